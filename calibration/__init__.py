@@ -1,0 +1,1 @@
+"""Samples, the runtimes and statistics. Knows model files and their ports, never the graph."""

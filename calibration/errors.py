@@ -1,0 +1,21 @@
+"""The errors that users read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QuantkitError(Exception):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class RuntimeFailure(QuantkitError):
+    """A runtime refused a model, crashed on it or hung."""
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    items = [str(name) for name in names]
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def near_names(wanted: str, known: Iterable[str]) -> str:
+    return listed(difflib.get_close_matches(wanted, sorted(set(known)), n=3, cutoff=0.0))

@@ -1,0 +1,1 @@
+"""Running model files in worker processes."""

@@ -1,0 +1,134 @@
+"""One worker process, and the pool of idle ones."""
+
+import atexit
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from quantkit.calibration import worker
+from quantkit.calibration.errors import RuntimeFailure, listed
+from quantkit.calibration.running.program import Program
+from quantkit.calibration.worker import wire
+
+# Loads the worker package by its path, so the environment needs no quantkit and the caller no __main__ guard.
+_BOOTSTRAP = """
+import sys
+sys.path[:] = sys.argv[2:] or [folder for folder in sys.path if folder]
+import importlib.util
+spec = importlib.util.spec_from_file_location("quantkit_worker", sys.argv[1])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+importlib.import_module("quantkit_worker.main").serve()
+"""
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+_PIPE_BYTES = 1 << 20
+
+
+class Worker:
+    def __init__(self, python: str) -> None:
+        self.python = python
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        search_path = [folder for folder in sys.path if folder] if python == sys.executable else []
+        try:
+            self._process = subprocess.Popen(
+                [python, "-c", _BOOTSTRAP, str(Path(worker.__file__)), *search_path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=os.environ | _ONE_THREAD,
+                start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers.
+            )
+        except OSError as error:
+            self._log.close()
+            raise RuntimeFailure(f"Cannot start {python}: {error.strerror}. Give the path of a Python.") from error
+        self._widen_pipes()
+
+    def _widen_pipes(self) -> None:
+        if sys.platform == "linux":
+            import fcntl
+
+            for pipe in (self._process.stdin, self._process.stdout):
+                assert pipe
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, job: str, programs: Sequence[Program], payload: Any, timeout: float) -> Any:
+        assert self._process.stdin and self._process.stdout
+        request = {"job": job, "programs": [p.message for p in programs], "payload": payload, "timeout": timeout}
+        self._log.truncate(0)
+        try:
+            wire.send(self._process.stdin, request)
+            reply = wire.receive(self._process.stdout)
+        except (EOFError, BrokenPipeError):
+            reply = {"error": self._cause_of_death(timeout)}
+        except BaseException:
+            self.kill()  # A half-sent message leaves the pipe unusable.
+            raise
+        if "error" in reply:
+            subject = " or ".join(program.title for program in programs)
+            raise RuntimeFailure(f"{listed({p.runtime for p in programs})} cannot run {subject}: {reply['error']}")
+        return reply["result"]
+
+    def _cause_of_death(self, timeout: float) -> str:
+        status = self._process.wait()
+        self._log.seek(0)
+        lines = [line for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]
+        if any(line.startswith("Timeout (") for line in lines):
+            return f"one call took over {timeout:g} s. Look for a loop that never ends, or raise --timeout."
+        said = "; ".join([line for line in lines if not line.startswith("INFO")][-2:])
+        ending = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        return f"the runtime {ending}" + (f" ({said[:400]})" if said else "") + "."
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        for stream in (self._process.stdin, self._process.stdout, self._log):
+            assert stream
+            with contextlib.suppress(OSError):
+                stream.close()
+
+
+_idle: list[Worker] = []
+_lock = threading.Lock()
+
+
+def borrow(python: str) -> Worker:
+    """An idle worker if there is one, since starting one costs more than quantizing a small model."""
+    with _lock:
+        for candidate in _idle:
+            if candidate.python == python and candidate.alive:
+                _idle.remove(candidate)
+                return candidate
+    return Worker(python)
+
+
+def give_back(borrowed: Worker) -> None:
+    if not borrowed.alive:
+        borrowed.close()
+        return
+    with _lock:
+        _idle.append(borrowed)
+
+
+@atexit.register
+def close_idle() -> None:
+    with _lock:
+        while _idle:
+            _idle.pop().close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)

@@ -1,0 +1,66 @@
+"""The value types of sample reading."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from quantkit.kernels import Array
+
+
+class Calls:
+    """One sample of a stateful model: the inputs of consecutive calls, starting from the initial state.
+
+    Each call is an array, a list with one array per input, or a dict by input name. The label belongs to the
+    last call.
+    """
+
+    def __init__(self, calls: Iterable[Any], label: int | None = None) -> None:
+        self.calls = list(calls)
+        self.label = label
+
+
+@dataclass(frozen=True)
+class Record:
+    """One sample as a reader found it, not yet checked against the model."""
+
+    value: Any
+    """An array, a list with one array per input, a dict by input name, or Calls."""
+    label: Any = None
+    name: str = ""
+    """Where it came from, for messages and reports."""
+
+
+@dataclass(frozen=True)
+class Records:
+    """Records that can be read in any order, one at a time."""
+
+    count: int
+    read: Callable[[int], Record | None]
+    """Gives None for a record that had to be skipped."""
+
+    def __iter__(self) -> Iterator[Record]:
+        return (record for record in map(self.read, range(self.count)) if record is not None)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Checked inputs for one entry point."""
+
+    entry: int
+    calls: tuple[tuple[Array, ...], ...]
+    """For each call, one array per input in the model's order."""
+    label: Array | None = None
+    """The class of each row of the last call's batch."""
+    name: str = ""
+    in_stream: bool = False
+    """Whether the state carries from sample to sample."""
+    continues: bool = False
+    """Whether it starts from the state that the previous sample left."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for call in self.calls for value in call)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return {"entry": self.entry, "calls": self.calls, "continues": self.continues}

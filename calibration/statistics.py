@@ -1,0 +1,110 @@
+"""What calibration saw of each tensor, and the file that stores it."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantkit.calibration.errors import QuantkitError
+from quantkit.calibration.files import PathLike, replacing
+from quantkit.kernels.affine import Range
+from quantkit.kernels.histogram import Histogram
+
+FORMAT = "quantkit-statistics"
+FORMAT_VERSION = 1
+_MEMBER = "statistics.json"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, OverflowError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class Observed:
+    range: Range
+    """The exact minimum and maximum."""
+    histogram: Histogram = field(default_factory=Histogram)
+    """Of values at fixed positions; empty if only the extremes were taken."""
+
+    def merge(self, other: "Observed") -> "Observed":
+        histogram = self.histogram.merge(other.histogram) if other.histogram.bins.size else self.histogram
+        return Observed(self.range.union(other.range), histogram)
+
+
+def merge_into(total: dict[str, Observed], key: str, observed: Observed) -> None:
+    total[key] = total[key].merge(observed) if key in total else observed
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Calibration statistics of one model. Save them, load them, and merge those of separate runs."""
+
+    model_sha256: str
+    samples: int
+    _tensors: Mapping[str, Observed] = field(repr=False)
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The minimum and maximum of each tensor, by "subgraph:tensor" index in the source file."""
+        return {key: (seen.range.low, seen.range.high) for key, seen in self._tensors.items()}
+
+    def merge(self, other: "Statistics") -> "Statistics":
+        """The statistics of both runs' samples together."""
+        if other.model_sha256 != self.model_sha256:
+            raise QuantkitError("These statistics were taken from different models, so they cannot be merged.")
+        tensors = dict(self._tensors)
+        for key, observed in other._tensors.items():
+            merge_into(tensors, key, observed)
+        return Statistics(self.model_sha256, self.samples + other.samples, tensors)
+
+    def save(self, path: PathLike) -> None:
+        tensors = {
+            # As text, since JSON has no infinity.
+            key: {
+                "min": repr(seen.range.low),
+                "max": repr(seen.range.high),
+                "bins": seen.histogram.bins.tolist(),
+                "counts": seen.histogram.counts.tolist(),
+            }
+            for key, seen in sorted(self._tensors.items())
+        }
+        content = {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "model_sha256": self.model_sha256,
+            "samples": self.samples,
+            "tensors": tensors,
+        }
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(zipfile.ZipInfo(_MEMBER), json.dumps(content), zipfile.ZIP_DEFLATED)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Statistics":
+        try:
+            with zipfile.ZipFile(path) as archive:
+                content = json.loads(archive.read(_MEMBER))
+            if content["format"] != FORMAT:
+                raise ValueError("another format")
+            if content["version"] > FORMAT_VERSION:
+                raise QuantkitError(f"{path} was written by a newer quantkit. Upgrade, or calibrate again.")
+            tensors = {key: _parse(item) for key, item in dict(content["tensors"]).items()}
+            return cls(str(content["model_sha256"]), int(content["samples"]), tensors)
+        except OSError as error:
+            raise QuantkitError(f"Cannot read the statistics {path}: {error.strerror or error}.") from error
+        except _DAMAGE as error:
+            message = f"{path} is not a statistics file, or is damaged. Make one with `quantkit calibrate`."
+            raise QuantkitError(message) from error
+
+
+def _parse(item: Mapping[str, str]) -> Observed:
+    extremes = Range(float(item["min"]), float(item["max"]))
+    bins, counts = np.array(item["bins"], np.uint16), np.array(item["counts"], np.int64)
+    if not extremes.low <= extremes.high or bins.ndim != 1 or bins.shape != counts.shape or (counts < 1).any():
+        raise ValueError("inconsistent statistics")
+    return Observed(extremes, Histogram(bins, counts))
+
+
+def observations_for(statistics: Statistics, model_sha256: str) -> dict[str, Observed]:
+    if statistics.model_sha256 != model_sha256:
+        raise QuantkitError("The statistics were taken from another model. Run `quantkit calibrate` on this one.")
+    return dict(statistics._tensors)

@@ -1,0 +1,90 @@
+"""One interface over the runtimes' interpreters."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, Protocol
+
+_INTERPRETER_MODULES = {"litert": "ai_edge_litert.interpreter"}
+
+
+class Engine(Protocol):
+    def run(self, entry: dict[str, Any], inputs: list[Any]) -> list[Any]:
+        """Run one entry point on stored (not real) values, and return stored values."""
+
+    def invoke_again(self) -> None:
+        """Repeat the last call with no copying, for timing."""
+
+    def reset(self) -> None:
+        """Return to the initial state."""
+
+    def describe(self) -> dict[str, Any]:
+        """Facts about how the runtime laid the model out."""
+
+
+class InterpreterEngine:
+    """LiteRT and the runtimes that share its Interpreter class."""
+
+    def __init__(self, program: dict[str, Any]) -> None:
+        self._program = program
+        self._module = importlib.import_module(_INTERPRETER_MODULES[program["runtime"]])
+        self._load()
+
+    def _load(self) -> None:
+        resolvers = self._module.OpResolverType
+        resolver = resolvers.AUTO if self._program["xnnpack"] else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self._interpreter = self._module.Interpreter(
+            model_path=self._program["path"], num_threads=1, experimental_op_resolver_type=resolver
+        )
+        self._inputs = [port["index"] for port in self._interpreter.get_input_details()]
+        self._outputs = [port["index"] for port in self._interpreter.get_output_details()]
+        self._shapes: list[tuple[int, ...]] | None = None
+        self._runners: dict[str, Any] = {}
+        self._again = self._interpreter.invoke
+
+    def run(self, entry: dict[str, Any], inputs: list[Any]) -> list[Any]:
+        if entry["subgraph"]:
+            return self._run_signature(entry, inputs)
+        shapes = [value.shape for value in inputs]
+        if shapes != self._shapes:
+            for port, shape in zip(self._interpreter.get_input_details(), shapes):  # noqa: B905
+                if tuple(port["shape"]) != shape:
+                    self._interpreter.resize_tensor_input(port["index"], shape)
+            self._interpreter.allocate_tensors()
+            self._shapes = shapes
+        for position, index in enumerate(self._inputs):
+            self._interpreter.set_tensor(index, inputs[position])
+        self._again = self._interpreter.invoke
+        self._again()
+        return [self._interpreter.get_tensor(index) for index in self._outputs]
+
+    def _run_signature(self, entry: dict[str, Any], inputs: list[Any]) -> list[Any]:
+        name = entry["signature"]
+        if name not in self._runners:
+            self._runners[name] = self._interpreter.get_signature_runner(name)
+        runner = self._runners[name]
+        named = {port["name"]: inputs[position] for position, port in enumerate(entry["inputs"])}
+        self._again = lambda: runner(**named)
+        results = self._again()
+        # A live runner makes the interpreter refuse direct calls to the first subgraph.
+        if any(not other["subgraph"] for other in self._program["entries"]):
+            self._runners.clear()
+            self._again = lambda: self._interpreter.get_signature_runner(name)(**named)
+        return [results[port["name"]] for port in entry["outputs"]]
+
+    def invoke_again(self) -> None:
+        self._again()
+
+    def reset(self) -> None:
+        # reset_all_variables reaches neither resource variables nor the state in other subgraphs.
+        if self._program["state"] == "variables":
+            self._load()
+        elif self._program["state"] == "tensors" and self._shapes is not None:
+            self._interpreter.reset_all_variables()
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+
+def load(program: dict[str, Any]) -> Engine:
+    return InterpreterEngine(program)
