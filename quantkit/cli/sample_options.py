@@ -1,0 +1,66 @@
+"""The flags that name samples and say how to prepare them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import click
+
+from quantkit.calibration.samples.options import PRESETS, RESIZE_MODES, Arguments, Samples
+
+SOURCE_FORM = "[SIGNATURE/][INPUT=]PATH"
+
+
+def _numbers(_context: click.Context, _parameter: click.Parameter, text: str | None) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        return tuple(float(part) for part in text.strip("[]()").replace(",", " ").split())
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a number, or numbers with commas between them.") from None
+
+
+_OPTIONS = (
+    click.option(
+        "--data",
+        multiple=True,
+        metavar=SOURCE_FORM,
+        help="Samples: a folder of photos, audio or arrays, a list of paths, a CSV, .npy or .npz file, or "
+        "file.py:function. Repeat it for each input or signature.",
+    ),
+    click.option("--labels", metavar="FILE", help="A CSV of file and label, or a .npy with one label per sample."),
+    click.option("--class-names", metavar="FILE", help="Class names, one per line, in the order of the output."),
+    click.option("--label-column", metavar="COLUMN", help="A table's column of labels: a name, or a number from 1."),
+    click.option("--normalize", type=click.Choice(list(PRESETS)), help="A usual mean and std for photos."),
+    click.option("--mean", metavar="M[,M,M]", callback=_numbers, help="Subtract this; photos run from 0 to 255."),
+    click.option("--std", metavar="S[,S,S]", callback=_numbers, help="Then divide by this."),
+    click.option(
+        "--resize", type=click.Choice(RESIZE_MODES), help="How photos get the input's size.  [default: stretch]"
+    ),
+    click.option("--bgr", is_flag=True, default=None, help="The model takes blue first."),
+    click.option("--sample-rate", type=int, metavar="HZ", help="The rate of the model's audio."),
+)
+
+
+def sample_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the flags, and hands the command one argument for them all: `data`, a Samples or None."""
+
+    @functools.wraps(command)
+    def with_data(*args: Any, data: tuple[str, ...], **others: Any) -> Any:
+        options = {field.name: others.pop(field.name) for field in fields(Samples) if field.name != "source"}
+        given = [name for name, value in options.items() if value is not None]
+        if given and not data:
+            raise click.UsageError(f"--{given[0].replace('_', '-')} describes samples. Give them with --data.")
+        return command(*args, data=Samples(Arguments(data), **options) if data else None, **others)
+
+    for option in reversed(_OPTIONS):
+        with_data = option(with_data)  # type: ignore[assignment]
+    return with_data
+
+
+def prepared_like(data: Samples | None, texts: Sequence[str], labels: str | None = None) -> Samples | None:
+    """The samples of a second repeated flag, with the same preprocessing and class names but labels of their own."""
+    if not texts:
+        return None
+    return replace(data or Samples(None), source=Arguments(tuple(texts)), labels=labels)
