@@ -1,5 +1,6 @@
-""".npy and .npz files, read one sample at a time so that they may be larger than memory."""
+""".npy, .npz and raw files, read one sample at a time so that they may be larger than memory."""
 
+import lzma
 import math
 import tokenize
 import zipfile
@@ -13,16 +14,21 @@ import numpy as np
 from numpy.lib import format as npy
 
 from quantkit.calibration.errors import QuantkitError, listed
+from quantkit.calibration.running.program import Port
 from quantkit.calibration.samples.sample import Record, Records
 from quantkit.kernels import Array
 
 LABELS = "labels"
+MOST_UNPACKED_BYTES = 64 << 30
+MOST_BYTES_AT_ONCE = 2 << 30
 _DAMAGE = (
     ValueError,
     EOFError,
     OSError,
     SyntaxError,
     RuntimeError,
+    TypeError,
+    lzma.LZMAError,
     tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
@@ -37,30 +43,57 @@ def _reading(name: str) -> Iterator[None]:
         raise QuantkitError(f"Cannot read {name}: {error}. Save it again with numpy.save or numpy.savez.") from error
 
 
-class _StoredArray:
-    """The rows of an array in .npy format."""
+def as_array(value: Any, name: str) -> Array:
+    if hasattr(value, "detach"):  # A PyTorch tensor may track gradients or live on another device.
+        value = value.detach().cpu()
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise QuantkitError(f"{name} is not an array of numbers: {error}") from error
 
-    def __init__(self, file: IO[bytes], size: int, name: str) -> None:
-        self._file, self._name = file, name
-        with _reading(name):
-            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            self.shape, column_major, self._dtype = read_header(file)
-            if self._dtype.hasobject:
-                raise QuantkitError(f"{name} holds Python objects, which are not loaded. Save numeric arrays.")
-            self._start = file.tell()
-            if min(self.shape, default=0) < 0 or self._start + math.prod(self.shape) * self._dtype.itemsize > size:
-                raise ValueError("the file is cut short")
-            self._whole = self._values(self.shape[::-1]).T if column_major else None
 
-    def _values(self, shape: tuple[int, ...]) -> Array:
-        return np.frombuffer(self._file.read(math.prod(shape) * self._dtype.itemsize), self._dtype).reshape(shape)
+class StoredArray:
+    """The rows of an array that starts at a file's current position."""
+
+    def __init__(self, file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
+        self._file, self.shape, self._dtype, self._name = file, shape, dtype, name
+        self._start = file.tell()
+
+    def _values(self, row: int, shape: tuple[int, ...]) -> Array:
+        size = math.prod(shape) * self._dtype.itemsize
+        if size > MOST_BYTES_AT_ONCE:
+            raise QuantkitError(
+                f"{self._name} needs {size >> 20} MiB at once; the limit is {MOST_BYTES_AT_ONCE >> 20}. "
+                "Save it as one .npy file in C order, with the samples on the first axis."
+            )
+        with _reading(self._name):
+            self._file.seek(self._start + row * size)
+            return np.frombuffer(self._file.read(size), self._dtype).reshape(shape)
 
     def __getitem__(self, row: int) -> Array:
-        if self._whole is not None:
-            return np.asarray(self._whole[row])
-        with _reading(self._name):
-            self._file.seek(self._start + row * math.prod(self.shape[1:]) * self._dtype.itemsize)
-            return self._values(self.shape[1:])
+        return self._values(row, self.shape[1:])
+
+    def whole(self) -> Array:
+        return self._values(0, self.shape)
+
+
+def whole(array: StoredArray | Array) -> Array:
+    return array.whole() if isinstance(array, StoredArray) else array
+
+
+def _stored(file: IO[bytes], size: int, name: str) -> StoredArray | Array:
+    with _reading(name):
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, column_major, dtype = read_header(file)
+        if dtype.hasobject:
+            raise QuantkitError(f"{name} holds Python objects, which are not loaded. Save numeric arrays.")
+        if min(shape, default=0) < 0 or file.tell() + math.prod(shape) * dtype.itemsize > size:
+            raise ValueError("the file is cut short")
+        if not column_major:
+            return StoredArray(file, shape, dtype, name)
+        if isinstance(file, zipfile.ZipExtFile):
+            return StoredArray(file, shape[::-1], dtype, name).whole().T
+        return np.memmap(file, dtype, "r", file.tell(), shape, "F")
 
 
 def _row_count(arrays: Mapping[str, Any], source: str) -> int:
@@ -88,20 +121,39 @@ def named_rows_of(arrays: Mapping[str, Any], source: str) -> Records:
     return Records(_row_count(arrays, source), read)
 
 
-def read_npy(path: Path, files: ExitStack) -> Records:
+def open_npy(path: Path, files: ExitStack) -> StoredArray | Array:
     with _reading(str(path)):
-        array = _StoredArray(files.enter_context(path.open("rb")), path.stat().st_size, str(path))
-    return rows_of(array, path.name)
+        return _stored(files.enter_context(path.open("rb")), path.stat().st_size, str(path))
 
 
-def read_npz(path: Path, files: ExitStack) -> Records:
+def open_npz(path: Path, files: ExitStack) -> dict[str, StoredArray | Array]:
     with _reading(str(path)):
         archive = files.enter_context(zipfile.ZipFile(path))
-        arrays = {
-            member.filename.removesuffix(".npy"): _StoredArray(
+        members = [m for m in archive.infolist() if m.filename.endswith(".npy") and "__MACOSX/" not in m.filename]
+        if (size := sum(member.file_size for member in members)) > MOST_UNPACKED_BYTES:
+            raise QuantkitError(
+                f"{path} unpacks to {size >> 30} GiB; the limit is {MOST_UNPACKED_BYTES >> 30}. "
+                "Use fewer samples, or a .npy file for each input."
+            )
+        return {
+            member.filename.removesuffix(".npy"): _stored(
                 files.enter_context(archive.open(member)), member.file_size, f"{member.filename} in {path}"
             )
-            for member in archive.infolist()
-            if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
+            for member in members
         }
-    return named_rows_of(arrays, path.name)
+
+
+def open_raw(path: Path, port: Port, files: ExitStack) -> StoredArray:
+    """Values in the input's own type and shape, with no header."""
+    if port.dtype == "string":
+        raise QuantkitError(f"The input {port.name} takes text, which a raw file cannot hold. Give a .npy file.")
+    dtype = np.dtype(port.dtype).newbyteorder("<")
+    each = math.prod(port.shape) * dtype.itemsize
+    with _reading(str(path)):
+        size = path.stat().st_size
+        if not size or not each or size % each:
+            raise QuantkitError(
+                f"{path} has {size} bytes, but the input {port.name} takes {each}: {list(port.shape)} of "
+                f"{port.dtype}. Write the values in that type, or as .npy."
+            )
+        return StoredArray(files.enter_context(path.open("rb")), (size // each, *port.shape), dtype, str(path))

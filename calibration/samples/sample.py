@@ -14,20 +14,26 @@ class Calls:
     last call.
     """
 
-    def __init__(self, calls: Iterable[Any], label: int | None = None) -> None:
+    def __init__(self, calls: Iterable[Any], label: Any = None) -> None:
         self.calls = list(calls)
         self.label = label
 
 
+class Unreadable(Exception):
+    """A file that is named in a warning and left out."""
+
+
 @dataclass(frozen=True)
 class Record:
-    """One sample as a reader found it, not yet checked against the model."""
+    """One sample or batch as a reader found it, not yet checked against the model."""
 
     value: Any
     """An array, a list with one array per input, a dict by input name, or Calls."""
     label: Any = None
     name: str = ""
     """Where it came from, for messages and reports."""
+    from_loader: bool = False
+    """Whether its first axis is a batch wherever it could be one."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +41,19 @@ class Records:
     """Records that can be read in any order, one at a time."""
 
     count: int
-    read: Callable[[int], Record | None]
-    """Gives None for a record that had to be skipped."""
+    read: Callable[[int], Record]
+    """May raise Unreadable."""
+    suspect: Callable[[int], bool] | None = None
+    """For files that are slow to decode: a quick look that tells whether one may be unreadable."""
 
-    def __iter__(self) -> Iterator[Record]:
-        return (record for record in map(self.read, range(self.count)) if record is not None)
+
+@dataclass(frozen=True)
+class Stream:
+    """Records that can only be read in order, once."""
+
+    records: Iterator[Record]
+    count: int | None = None
+    endless: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,7 +64,7 @@ class Sample:
     calls: tuple[tuple[Array, ...], ...]
     """For each call, one array per input in the model's order."""
     label: Array | None = None
-    """The class of each row of the last call's batch."""
+    """Flat: the class of each row of the last call's batch, or the values that an output should have."""
     name: str = ""
     in_stream: bool = False
     """Whether the state carries from sample to sample."""

@@ -55,7 +55,7 @@ def sample_options(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(*args, data=Samples(Arguments(data), **options) if data else None, **others)
 
     for option in reversed(_OPTIONS):
-        with_data = option(with_data)  # type: ignore[assignment]
+        with_data = option(with_data)
     return with_data
 
 
