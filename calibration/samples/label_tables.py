@@ -8,6 +8,7 @@ from typing import Any
 
 from quantkit.calibration.errors import QuantkitError, listed
 from quantkit.calibration.samples import text
+from quantkit.calibration.samples.classes import Classes
 from quantkit.calibration.samples.listing import File, kind_of
 from quantkit.calibration.samples.numerals import decimal_mark, is_number, number
 from quantkit.calibration.samples.tables import read_table
@@ -51,7 +52,9 @@ class FileLabels:
         return found[0] if found else None
 
 
-def read_file_labels(path: Path, files: Sequence[File], wanted: str | int | None) -> FileLabels | None:
+def read_file_labels(
+    path: Path, files: Sequence[File], wanted: str | int | None, classes: Classes
+) -> FileLabels | None:
     """None if the file has a single column, which can only go by position."""
     delimiter = text.delimiter_of(path)
     rows = list(text.rows_of(path, delimiter))
@@ -76,7 +79,7 @@ def read_file_labels(path: Path, files: Sequence[File], wanted: str | int | None
             )
     chosen = _label_column(path, header, width, column, wanted)
     body = [cells for cells in body if chosen < len(cells) and cells[chosen]]
-    labels = _typed([cells[chosen] for cells in body], delimiter, path)
+    labels = _typed([cells[chosen] for cells in body], delimiter, path, classes)
     return FileLabels(zip((cells[column] for cells in body), labels, strict=True), str(path))
 
 
@@ -104,19 +107,21 @@ def _label_column(path: Path, header: list[str], width: int, file_column: int, w
     return (usual or others)[0]
 
 
-def _typed(cells: list[str], delimiter: str, path: Path) -> list[Any]:
+def _typed(cells: list[str], delimiter: str, path: Path, classes: Classes) -> list[Any]:
     """Whole numbers, real numbers or names: all of one type."""
-    if not all(map(is_number, cells)):
+    if 2 * sum(map(is_number, cells)) <= len(cells) or any(
+        classes.find(cell) is not None for cell in set(cells) if not is_number(cell)
+    ):
         return list(cells)
     mark = decimal_mark(cells, delimiter)
     numbers = [value for cell in cells if mark and (value := number(cell, mark)) is not None]
     if len(numbers) < len(cells):
-        odd = next(cell for cell in cells if "," in cell or number(cell, mark or ".") is None)
-        raise QuantkitError(f"The label {odd} in {path} is unclear. Use decimal points and no thousands separators.")
+        odd = next(cell for cell in cells if (number(cell, mark) is None if mark else "," in cell))
+        raise QuantkitError(f"The label {odd} in {path} is not a plain number like the others. Write it like 2 or 1.5.")
     return list(map(int, numbers)) if all(value.is_integer() for value in numbers) else numbers
 
 
-def labels_in_order(path: Path, wanted: str | int | None) -> list[Any]:
+def labels_in_order(path: Path, wanted: str | int | None, classes: Classes) -> list[Any]:
     """One label on each row: a number, a name, or several numbers."""
     delimiter = text.delimiter_of(path, spaces=False)
     rows = [cells for _, cells in text.rows_of(path, delimiter)]
@@ -125,14 +130,14 @@ def labels_in_order(path: Path, wanted: str | int | None) -> list[Any]:
         is_header = names[1:] and not is_number(names[0]) and all(map(is_number, names[1:]))
         if is_header or (names and text.plain(names[0]) in (*_USUAL_HEADS, text.plain(str(wanted)))):
             names = names[1:]
-        return _typed(names, delimiter, path)
+        return _typed(names, delimiter, path, classes)
     table = read_table(path, wanted)
     if wanted is None and table.header and not table.header[0] and table.width == 2:
         wanted = 2  # Beside the row numbers that pandas writes.
     wanted = wanted or next((name for name in table.header if text.plain(name) in _USUAL_HEADS[:-1]), None)
     if wanted is not None:
         column = text.column_number(wanted, table.header, table.width, path)
-        return _typed([cells[column] for _, cells in table.rows()], table.delimiter, path)
+        return _typed([cells[column] for _, cells in table.rows()], table.delimiter, path, classes)
     if len(table.numeric) < table.width:
         raise QuantkitError(f"Which column of {path} holds the labels? Give --label-column.")
     return [table.numbers(row, table.numeric) for row in table.rows()]

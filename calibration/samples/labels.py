@@ -40,7 +40,7 @@ def _by_position(reading: Reading) -> tuple[Any, int]:
             raise QuantkitError(f"{path} holds {listed(named)}. Name the array of labels '{arrays.LABELS}'.")
         labels = named.get(arrays.LABELS, next(iter(named.values())))
     else:
-        labels = labels_in_order(path, reading.options.label_column)
+        labels = labels_in_order(path, reading.options.label_column, reading.classes())
     shape = getattr(labels, "shape", None)
     if shape == ():
         raise QuantkitError("The labels are a single value. Give one for each sample.")
@@ -79,7 +79,7 @@ def labels_of_files(files: Sequence[File], reading: Reading, readable: Callable[
         return _by_folder(files, reading).__getitem__
     table = FileLabels(labels.items(), "the labels") if isinstance(labels, Mapping) else None
     if path is not None and path.suffix.lower() not in _ARRAY_SUFFIXES:
-        table = read_file_labels(path, files, reading.options.label_column)
+        table = read_file_labels(path, files, reading.options.label_column, reading.classes())
     if table is None:
         in_order, count = _by_position(reading)
         if count != len(files):

@@ -93,7 +93,7 @@ def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
     names: list[str] = []
     others: list[str] = []
     for line in lines_of(path):
-        name = unquoted(line)
+        name = os.fsdecode(unquoted(line).encode())
         if not name or (name.startswith("#") and not os.path.exists(path.parent / name)):
             continue
         name = name if kind_of(name) else unquoted(_COMMENT.sub("", name))
@@ -101,7 +101,7 @@ def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
             others.append(name)
             if len(others) > 100 and not names:
                 return []
-        elif not is_litter((name := name.replace("\\", "/")).rpartition("/")[2]):
+        elif "\0" not in name and not is_litter((name := name.replace("\\", "/")).rpartition("/")[2]):
             names.append(os.path.expanduser(name))
     if not names:
         return []

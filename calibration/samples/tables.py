@@ -1,6 +1,7 @@
 """The layout of a CSV or TSV file of numbers: where its rows start, and what its columns hold."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from quantkit.calibration.samples.text import Row
 from quantkit.kernels import Array
 
 _MISSING = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "inf", "-inf", "?", "-"})
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/?[AV]|#{3,}")
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Table:
 
 
 def _is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("#") and cells[0].lower() not in _MISSING
+    return cells[0].startswith("#") and not _SPREADSHEET_ERROR.fullmatch(cells[0])
 
 
 def read_table(path: Path, known_name: str | int | None = None) -> Table:
@@ -83,6 +85,7 @@ def read_table(path: Path, known_name: str | int | None = None) -> Table:
     above = [cells[1:] if delimiter == " " and not cells[0] else cells for cells in above]
     header = next((cells for cells in above if _names(cells, known_name)), None)
     header = header or max(above, key=lambda cells: (len(cells) == width, sum(map(bool, cells))), default=[])
+    width = max(width, len(header))  # The last columns may be mostly empty.
     table = Table(path, delimiter, header, top[start][0], width, numeric)
     mark = decimal_mark((cells[column] for _, cells in table.rows() for column in numeric), delimiter)
     if mark is None:

@@ -36,6 +36,7 @@ def lines_of(source: Path | bytes) -> Iterator[str]:
 
 def plain(text: str) -> str:
     """A name as it is compared: macOS and Linux spell accents differently, and people vary the case."""
+    text = text.encode(errors="surrogateescape").decode(errors="replace")  # A file name in an ASCII locale.
     return unicodedata.normalize("NFKC", text).casefold().strip()
 
 

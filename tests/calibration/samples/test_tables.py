@@ -82,6 +82,7 @@ def test_columns_named_after_inputs(tmp_path):
         ("a,b,c\n1,2,3\n1,,3\n4,5,6", "Line 3.*nothing in the column b"),
         ("1,2,\n1,2,3\n4,5,6", "Line 1.*nothing"),
         ("1,2x,3\n1,2,3\n4,5,6", "Line 1.*'2x'"),
+        ("1,2,3\n#DIV/0!,2,3\n4,5,6", "Line 2.*DIV"),
         ("1,2,3\n1,NaN,3\n4,5,6", "Line 2.*'NaN'"),
         ("1,2,3\n4,5,6\n1,2,3,4", "Line 3.*4 cells"),
         ("1,234\t2\t3\n4\t5\t6", "Line 1.*decimals or thousands"),
@@ -91,3 +92,8 @@ def test_columns_named_after_inputs(tmp_path):
 def test_unclear_tables_are_refused(tmp_path, text, message):
     with pytest.raises(QuantkitError, match=message):
         feed(table(tmp_path, text), MODEL)
+
+
+def test_an_empty_label_column_is_refused(tmp_path):
+    with pytest.raises(QuantkitError, match=r"Line 2.*no label"):
+        feed(table(tmp_path, "a,b,c,label\n1,2,3,\n4,5,6,"), MODEL, label_column="label")
