@@ -109,6 +109,10 @@ def _one_at_a_time(read: Callable[[int], Any]) -> Callable[[int], Any]:
 def _by_folder(files: Sequence[File], reading: Reading) -> list[int | None]:
     folders = [file.name.rpartition("/")[0] for file in files]
     names, classes = sorted(set(folders)), reading.classes()
+    outputs = reading.program.entries[reading.number or 0].outputs
+    # A detector or segmenter has a label file too, but no one class for each photo.
+    if not classes.given and not (len(outputs) == 1 and sum(size > 1 for size in outputs[0].shape[1:]) < 2):
+        return [None] * len(files)
     indices: dict[str, int | None] = {}
     for name in names:
         parts = name.split("/")[::-1] if name or not classes.given else [files[0].root.resolve().name]
@@ -116,7 +120,6 @@ def _by_folder(files: Sequence[File], reading: Reading) -> list[int | None]:
     strays = [name for name in names if indices[name] is None]
     if not strays:
         return [indices[name] for name in folders]
-    outputs = reading.program.entries[reading.number or 0].outputs
     one_per_class = len(names) > 1 and "" not in names and any(port.shape[-1:] == (len(names),) for port in outputs)
     if one_per_class and all(map(str.isdecimal, names)) and set(map(int, names)) == set(range(len(names))):
         return list(map(int, folders))

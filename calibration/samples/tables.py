@@ -78,14 +78,17 @@ def read_table(path: Path, known_name: str | int | None = None) -> Table:
     width = max(Counter(map(len, body)).items(), key=lambda item: item[::-1])[0]
     body = [cells for cells in body if len(cells) == width]
     numeric = [column for column in range(width) if 2 * sum(_could_be_number(row[column]) for row in body) >= len(body)]
-    start = next((n for n, (_, cells) in enumerate(top) if _is_data(cells, numeric, known_name, n == 0)), None)
+    skipped = int(_is_numbered_header(top))
+    start = next((n for n in range(skipped, len(top)) if _is_data(top[n][1], numeric, known_name)), None)
     if start is None:
         raise QuantkitError(f"{path} has a header but no rows of numbers. Put one sample on each row.")
     above = [[cells[0].lstrip("# "), *cells[1:]] for _, cells in top[:start] if len(cells) >= width]
     above = [cells[1:] if delimiter == " " and not cells[0] else cells for cells in above]
     header = next((cells for cells in above if _names(cells, known_name)), None)
     header = header or max(above, key=lambda cells: (len(cells) == width, sum(map(bool, cells))), default=[])
-    width = max(width, len(header))  # The last columns may be mostly empty.
+    if _names(header, known_name) or any(len(cells) == len(header) for _, cells in top[start:]):
+        width = max(width, len(header))  # The last columns may be mostly empty.
+    header = header[:width]
     table = Table(path, delimiter, header, top[start][0], width, numeric)
     mark = decimal_mark((cells[column] for _, cells in table.rows() for column in numeric), delimiter)
     if mark is None:
@@ -105,9 +108,9 @@ def _names(cells: list[str], name: str | int | None) -> bool:
     return isinstance(name, str) and not is_number(name) and text.plain(name) in map(text.plain, cells)
 
 
-def _is_data(cells: list[str], numeric: list[int], known_name: str | int | None, is_first: bool) -> bool:
+def _is_data(cells: list[str], numeric: list[int], known_name: str | int | None) -> bool:
     """A row with a stray word among its numbers is data, so that the word is reported."""
-    if _is_comment(cells) or _names(cells, known_name) or (is_first and _counts_columns(cells)):
+    if _is_comment(cells) or _names(cells, known_name):
         return False
     values = [cells[column] for column in numeric if column < len(cells)]
     words = sum(not is_number(cell) and cell.lower() not in _MISSING for cell in values)
@@ -115,7 +118,16 @@ def _is_data(cells: list[str], numeric: list[int], known_name: str | int | None,
     return numbers > words and 2 * len(values) > len(numeric)
 
 
-def _counts_columns(cells: list[str]) -> bool:
+def _is_numbered_header(top: list[Row]) -> bool:
+    """Whether a first row of 0, 1, 2 and so on is unlike the rows below it."""
+    first, below = top[0][1], [cell for _, cells in top[1:] for cell in cells if is_number(cell)]
+    if not counts_columns(first):
+        return False
+    whole = [float(cell) for cell in below if cell.removeprefix("-").isdecimal()]
+    return not all(map(is_number, first)) or len(whole) < len(below) or max(whole, default=len(first)) < len(first) - 1
+
+
+def counts_columns(cells: list[str]) -> bool:
     """pandas heads unnamed columns 0, 1, 2 and so on, and its index with nothing."""
     names = [cell for cell in cells if is_number(cell)]
     return len(names) > (2 if cells[0] else 0) and names == [str(column) for column in range(len(names))]

@@ -14,7 +14,7 @@ from quantkit.calibration.samples.arrays import StoredArray
 from quantkit.calibration.samples.binding import supplied
 from quantkit.calibration.samples.reading import Reading
 from quantkit.calibration.samples.sample import Record, Records
-from quantkit.calibration.samples.tables import Table, read_table
+from quantkit.calibration.samples.tables import Table, counts_columns, read_table
 from quantkit.calibration.samples.text import column_number
 from quantkit.kernels import Array
 
@@ -27,6 +27,10 @@ def read_rows(path: Path, reading: Reading) -> Records:
     # With a file of labels, the label column is that file's.
     wanted = options.label_column if options.labels is None else None
     table = read_table(path, wanted)
+    if not table.header and counts_columns(next(table.rows())[1]):
+        reading.warn(
+            f"The first row of {path.name}, 0, 1, 2 and so on, was used as a sample. Remove it if it is a header."
+        )
     label_column = None if wanted is None else column_number(wanted, table.header, table.width, path)
     columns, window, shaper = _layout(table, label_column, reading)
     values, labels = _parsed(table, columns, label_column, reading)

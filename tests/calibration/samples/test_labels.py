@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from quantkit.calibration.errors import QuantkitError
-from tests.calibration.samples.feeding import feed, labels, program, ramp
+from tests.calibration.samples.feeding import feed, labels, port, program, program_of, ramp
 
 MODEL = program((1, 4))
 
@@ -103,3 +105,9 @@ def test_a_chosen_column_of_real_numbers(tmp_path, pets):
 @pytest.mark.parametrize("text", ["2\n0\n", ",y\n0,2\n1,0\n", "id,label\n7,2\n8,0", "0,0,1\n1,0,0", "z z\nx"])
 def test_labels_for_arrays_go_by_position(tmp_path, text):
     assert labels(feed(ramp(2, 4), MODEL, labels=written(tmp_path, text), class_names=["x", "y", "z z"])) == [2, 0]
+
+
+def test_a_segmenters_label_file_does_not_make_folders_classes(tmp_path):
+    segmenter = replace(MODEL.entries[0], outputs=(port("mask", (1, 8, 8, 1)),))
+    model = program_of(segmenter, attachments=(("labels.txt", b"person"),))
+    assert labels(feed(folder(tmp_path, "person/a.npy"), model)) == [None]

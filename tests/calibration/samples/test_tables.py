@@ -97,3 +97,22 @@ def test_unclear_tables_are_refused(tmp_path, text, message):
 def test_an_empty_label_column_is_refused(tmp_path):
     with pytest.raises(QuantkitError, match=r"Line 2.*no label"):
         feed(table(tmp_path, "a,b,c,label\n1,2,3,\n4,5,6,"), MODEL, label_column="label")
+
+
+def test_a_first_row_that_may_be_a_header_is_pointed_out(tmp_path):
+    samples = feed(table(tmp_path, "0,1,2\n3,4,5"), MODEL)
+    np.testing.assert_array_equal(values(samples), ramp(2, 3))
+    assert "header" in samples.warnings[0]
+
+
+def test_damaged_tables_give_samples_or_a_message(tmp_path):
+    random, pieces, refused = np.random.default_rng(0), [*',;\t\n"#.-e \0', "", "label"], 0
+    for _ in range(300):
+        text = list("a,b,c,label\n1.5,2,3,0\n4,5,6,1\n7,8,9,2\n"[random.integers(14) :])
+        for position in random.integers(len(text), size=random.integers(5)):
+            text[position] = pieces[random.integers(len(pieces))]
+        try:
+            list(feed(table(tmp_path, "".join(text)), MODEL, label_column=[-1, "label", None][random.integers(3)]))
+        except QuantkitError:
+            refused += 1
+    assert 0 < refused < 300
