@@ -1,0 +1,1 @@
+"""The model as objects, and its flatbuffer form."""

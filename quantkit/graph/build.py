@@ -1,0 +1,60 @@
+"""Making new tensors and ops."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from quantkit.graph import codes
+from quantkit.graph.model import FLOAT, Op, Subgraph, Tensor
+
+_TABLES = {name.lower().removesuffix("options"): name for name in codes.OPTION_TABLES.values()}
+_IRREGULAR_TABLES = {
+    "DEPTHWISE_CONV_2D": "DepthwiseConv2DOptions",
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"), "Pool2DOptions"),
+    **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"), "ReducerOptions"),
+    "L2_NORMALIZATION": "L2NormOptions",
+}
+
+
+def new_op(key: str, kind: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], **options: Any) -> Op:
+    """Options take the schema's field names; those that name a subgraph take the subgraph."""
+    subgraphs = {name: options.pop(name) for name, value in list(options.items()) if isinstance(value, Subgraph)}
+    table = _IRREGULAR_TABLES.get(kind) or _TABLES.get(kind.replace("_", "").lower(), "")
+    return Op(key, kind, list(inputs), list(outputs), options, table, subgraphs=subgraphs)
+
+
+class Builder:
+    """Appends ops to a list, making up keys under a prefix. Numbers and arrays become constants."""
+
+    def __init__(self, prefix: str, ops: list[Op] | None = None) -> None:
+        self._prefix, self._serial = prefix, itertools.count()
+        self.ops = [] if ops is None else ops
+
+    def _key(self) -> str:
+        return f"{self._prefix}/{next(self._serial)}"
+
+    def tensor(self, shape: Sequence[int] = (), dtype: str = FLOAT) -> Tensor:
+        key = self._key()
+        return Tensor(key, key, dtype, tuple(shape))
+
+    def constant(self, value: Any) -> Tensor:
+        data = np.asarray(value)
+        if not isinstance(value, np.ndarray | np.generic):
+            data = data.astype({"f": FLOAT, "i": "int32", "b": "bool"}[data.dtype.kind])
+        tensor = self.tensor(data.shape, data.dtype.name)
+        tensor.data = data
+        return tensor
+
+    def op(self, kind: str, inputs: Sequence[Any], outputs: Sequence[Tensor], **options: Any) -> Op:
+        operands = [item if item is None or isinstance(item, Tensor) else self.constant(item) for item in inputs]
+        self.ops.append(new_op(self._key(), kind, operands, outputs, **options))
+        return self.ops[-1]
+
+    def __call__(self, kind: str, *inputs: Any, shape: Sequence[int] = (), dtype: str = FLOAT, **options: Any) -> Tensor:
+        """Add an op with one output. LiteRT infers its shape; other runtimes need it given."""
+        return self.op(kind, inputs, [self.tensor(shape, dtype)], **options).output
+
+    def subgraph(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Subgraph:
+        return Subgraph(self._key(), self._prefix, list(inputs), list(outputs), self.ops)

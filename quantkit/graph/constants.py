@@ -1,0 +1,49 @@
+"""Reading and writing constants in their storage forms: sparse, packed and quantized."""
+
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from quantkit.graph import codes
+from quantkit.graph.model import Quantization, Tensor
+from quantkit.kernels import Array, packing
+
+
+def stored_values(tensor: Tensor) -> Array:
+    """The stored numbers, dense and one to an element."""
+    if (sparsity := tensor.other_fields.get("sparsity")) is not None:
+        levels = [_level(level) for level in sparsity.dimMetadata]
+        block_axes = [] if sparsity.blockMap is None else sparsity.blockMap.tolist()
+        stored = tensor.values.view(tensor.dtype)
+        return packing.densify(stored, tensor.shape, sparsity.traversalOrder.tolist(), block_axes, levels)
+    if tensor.dtype in codes.PACKED_BITS:
+        return packing.unpack_bits(tensor.values, codes.PACKED_BITS[tensor.dtype], tensor.size).reshape(tensor.shape)
+    return tensor.values
+
+
+def _level(level: Any) -> int | tuple[Array, Array]:
+    if level.format == schema.DimensionType.DENSE:
+        return int(level.denseSize)
+    return level.arraySegments.values, level.arrayIndices.values
+
+
+def real_values(tensor: Tensor) -> Array:
+    values, quantization = stored_values(tensor).astype(np.float32, copy=False), tensor.quantization
+    if quantization is None or tensor.dtype.startswith("float"):
+        return values
+    if quantization.details is not None:
+        scales = quantization.detail_tensors["scales"].values
+        return (values.reshape(scales.size, -1) * scales.reshape(-1, 1)).reshape(tensor.shape)
+    along = [-1 if axis == quantization.axis else 1 for axis in range(values.ndim)]
+    return np.asarray((values - quantization.zero_points.reshape(along).astype(np.float32)) * quantization.scales.reshape(along))
+
+
+def storage(values: Array, bits: int) -> Array:
+    return packing.pack_bits(values, bits) if bits < 8 else values
+
+
+def blockwise(weights: Tensor, scales: Array, block_size: int) -> Quantization:
+    table = weights.derive("scales", dtype="float16", shape=scales.shape, data=scales.astype(np.float16), shape_signature=None)
+    details = schema.BlockwiseQuantizationT(zeroPoints=-1, blockSize=block_size)
+    return Quantization(np.zeros(0, np.float32), np.zeros(0, np.int64), 0, details, {"scales": table})

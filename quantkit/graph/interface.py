@@ -1,0 +1,94 @@
+"""How a model is called: its entry points and its state, as the runner needs them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
+
+from quantkit.calibration.errors import QuantkitError, listed
+from quantkit.calibration.running.program import Entry, Port, Program
+from quantkit.calibration.running.runner import Runner
+from quantkit.graph.exporter import write_model
+from quantkit.graph.model import Model, Tensor
+from quantkit.graph.source import Source
+
+Feedback = Mapping[str, str]
+"""From an output's name to the input that takes it on the next call."""
+
+
+def entries_of(model: Model, feedback: Feedback | None = None) -> tuple[Entry, ...]:
+    entries = []
+    for subgraph in model.entry_subgraphs():
+        signature = next((s for s in model.signatures if s.subgraph is subgraph), None)
+        inputs = _ports(subgraph.inputs, signature.inputs if signature else {})
+        outputs = _ports(subgraph.outputs, signature.outputs if signature else {})
+        entries.append(Entry(signature.name if signature else None, model.subgraphs.index(subgraph), inputs, outputs))
+    for source, target in (feedback or {}).items():
+        entries = _with_feedback(entries, source, target)
+    return tuple(entries)
+
+
+def _ports(tensors: list[Tensor], named: dict[str, int]) -> tuple[Port, ...]:
+    names = {position: name for name, position in named.items()}
+    return tuple(
+        Port(
+            names.get(position, tensor.name),
+            tensor.dtype,
+            tensor.shape,
+            tensor.shape_signature or tensor.shape,
+            *((affine.scale, affine.zero_point) if (affine := tensor.affine) else (0.0, 0)),
+            tensor_name=tensor.name,
+        )
+        for position, tensor in enumerate(tensors)
+    )
+
+
+def position_of(name: str, ports: tuple[Port, ...]) -> int | None:
+    for names in ([port.name for port in ports], [port.tensor_name for port in ports]):
+        if name in names:
+            return names.index(name)
+    return None
+
+
+def _with_feedback(entries: list[Entry], source: str, target: str) -> list[Entry]:
+    updated = []
+    for entry in entries:
+        output, input_ = position_of(source, entry.outputs), position_of(target, entry.inputs)
+        if output is not None and input_ is not None:
+            shapes = [[size for size in port.shape if size != 1] for port in (entry.outputs[output], entry.inputs[input_])]
+            if shapes[0] != shapes[1]:
+                raise QuantkitError(f"Cannot feed {source} back to {target}: their shapes differ. Check the names.")
+            entry = replace(entry, feedback=(*entry.feedback, (output, input_)))
+        updated.append(entry)
+    if updated == entries:
+        outputs, inputs = (listed(p.name for e in entries for p in getattr(e, side)) for side in ("outputs", "inputs"))
+        raise QuantkitError(f"Cannot feed {source} back to {target}. The outputs are {outputs}; the inputs {inputs}.")
+    return updated
+
+
+def state_of(model: Model) -> Literal["none", "tensors", "variables"]:
+    if any(op.kind == "ASSIGN_VARIABLE" for op in model.ops()):
+        return "variables"
+    holders = [graph for graph in model.subgraphs if any(t.is_variable for op in graph.ops for t in op.operands)]
+    return "tensors" if holders else "none"
+
+
+def _program(model: Model, path: str, title: str, feedback: Feedback | None) -> Program:
+    metadata = dict(model.metadata).get("TFLITE_METADATA", b"")
+    entries = entries_of(model, feedback)
+    return Program(path, entries, title, state_of(model), metadata=metadata, attachments=tuple(model.attachments))
+
+
+def source_program(source: Source, model: Model, runner: Runner, feedback: Feedback | None = None) -> Program:
+    """The user's own file, byte for byte."""
+    path = source.path
+    if path is None:
+        path = runner.scratch_file(".tflite")
+        path.write_bytes(source.content)
+    return _program(model, str(path), source.title, feedback)
+
+
+def export_program(model: Model, runner: Runner, title: str, feedback: Feedback | None = None) -> Program:
+    path = runner.scratch_file(".tflite")
+    with path.open("wb") as file:
+        write_model(model, file)
+    return _program(model, str(path), title, feedback)

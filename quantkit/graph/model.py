@@ -1,0 +1,247 @@
+"""The object graph. Ops hold tensors; only the importer and exporter know indices.
+
+Names are for people: they repeat and may be empty. Keys are unique, survive copies and passes, and start with
+an address in the source file, so statistics, plans and recipes refer to them.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from quantkit.kernels import Array
+from quantkit.kernels.affine import Affine
+
+FLOAT = "float32"
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    scales: Array
+    zero_points: Array
+    axis: int = 0
+    details: Any = None
+    """A blockwise or other extended table, as the schema gives it."""
+    detail_tensors: dict[str, "Tensor"] = field(default_factory=dict)
+    """The tensors that fields of that table refer to."""
+
+    @classmethod
+    def of(cls, affine: Affine) -> "Quantization":
+        return cls(np.array([affine.scale], np.float32), np.array([affine.zero_point], np.int64))
+
+    @classmethod
+    def symmetric(cls, scales: Array, axis: int = 0) -> "Quantization":
+        return cls(scales.astype(np.float32).reshape(-1), np.zeros(scales.size, np.int64), axis if scales.size > 1 else 0)
+
+
+@dataclass(eq=False)
+class Tensor:
+    key: str
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    shape_signature: tuple[int, ...] | None = None
+    data: Array | None = field(default=None, repr=False)
+    """Never changed in place. Sparse, sub-byte and string constants hold their raw bytes."""
+    quantization: Quantization | None = None
+    is_variable: bool = False
+    other_fields: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype == FLOAT
+
+    @property
+    def is_static(self) -> bool:
+        return -1 not in (self.shape_signature or ())
+
+    @property
+    def affine(self) -> Affine | None:
+        """Its parameters, if it is quantized with a single scale."""
+        if self.quantization is None or len(self.quantization.scales) != 1 or "int" not in self.dtype:
+            return None
+        return Affine(self.dtype, float(self.quantization.scales[0]), int(self.quantization.zero_points[0]))
+
+    @property
+    def values(self) -> Array:
+        assert self.data is not None, f"{self.name} is not a constant"
+        return self.data
+
+    def derive(self, suffix: str, **changes: Any) -> "Tensor":
+        return replace(self, **{"key": f"{self.key}/{suffix}", "name": f"{self.name}/{suffix}", **changes})
+
+
+@dataclass(eq=False)
+class Op:
+    key: str
+    kind: str
+    """The builtin's name, or CUSTOM."""
+    inputs: list[Tensor | None]
+    outputs: list[Tensor]
+    options: dict[str, Any] = field(default_factory=dict)
+    options_table: str = ""
+    version: int = 1
+    subgraphs: dict[str, "Subgraph"] = field(default_factory=dict, repr=False)
+    """The subgraphs that it calls, by the option that names each."""
+    intermediates: list[Tensor] = field(default_factory=list)
+    custom_code: str = ""
+    custom_options: bytes = field(default=b"", repr=False)
+    other_fields: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def type(self) -> str:
+        return self.custom_code or self.kind
+
+    @property
+    def name(self) -> str:
+        """Ops have no names of their own in a flatbuffer; people know them by their first output."""
+        return next((tensor.name for tensor in (*self.outputs, *self.operands[::-1]) if tensor.name), self.key)
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def activation(self) -> int:
+        return self.options.get("fusedActivationFunction", 0)
+
+    def input(self, position: int) -> Tensor:
+        tensor = self.inputs[position]
+        assert tensor is not None, f"{self.kind} lacks input {position}"
+        return tensor
+
+    def optional(self, position: int | None) -> Tensor | None:
+        return self.inputs[position] if position is not None and position < len(self.inputs) else None
+
+    def float_inputs(self) -> list[tuple[int, Tensor]]:
+        return [(position, t) for position, t in enumerate(self.inputs) if t is not None and t.is_float]
+
+    def float_outputs(self) -> list[Tensor]:
+        return [tensor for tensor in self.outputs if tensor.is_float]
+
+
+@dataclass(eq=False)
+class Subgraph:
+    key: str
+    name: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    ops: list[Op]
+    other_fields: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def tensors(self) -> list[Tensor]:
+        found = dict.fromkeys(self.inputs)
+        for op in self.ops:
+            found.update(dict.fromkeys((*op.operands, *op.outputs, *op.intermediates)))
+        found.update(dict.fromkeys(self.outputs))
+        for tensor in list(found):
+            if tensor.quantization:
+                found.update(dict.fromkeys(tensor.quantization.detail_tensors.values()))
+        return list(found)
+
+    def copy(self, rekey: Callable[[str], str] = str) -> "Subgraph":
+        """A copy that shares constant data, and calls the same subgraphs."""
+        twin = {tensor: replace(tensor, key=rekey(tensor.key)) for tensor in self.tensors()}
+        ops = [
+            replace(
+                op,
+                key=rekey(op.key),
+                inputs=[tensor and twin[tensor] for tensor in op.inputs],
+                outputs=[twin[tensor] for tensor in op.outputs],
+                intermediates=[twin[tensor] for tensor in op.intermediates],
+                options=dict(op.options),
+                subgraphs=dict(op.subgraphs),
+            )
+            for op in self.ops
+        ]
+        inputs, outputs = ([twin[tensor] for tensor in side] for side in (self.inputs, self.outputs))
+        return replace(self, key=rekey(self.key), inputs=inputs, outputs=outputs, ops=ops)
+
+    def substitute(self, replacements: dict[Tensor, Tensor]) -> None:
+        """Make every reader of each tensor read its replacement."""
+        for op in self.ops:
+            op.inputs = [tensor and replacements.get(tensor, tensor) for tensor in op.inputs]
+        self.outputs = [replacements.get(tensor, tensor) for tensor in self.outputs]
+
+    def prune(self, removable: Callable[[Op], bool]) -> None:
+        """Drop the removable ops whose results nothing reads."""
+        needed, kept = set(self.outputs), []
+        for op in reversed(self.ops):
+            if not removable(op) or not needed.isdisjoint(op.outputs):
+                kept.append(op)
+                needed.update(op.operands)
+        self.ops = kept[::-1]
+
+
+@dataclass(eq=False)
+class Signature:
+    name: str
+    subgraph: Subgraph
+    inputs: dict[str, int]
+    """Positions among the subgraph's inputs, so replacing a tensor cannot leave a signature stale."""
+    outputs: dict[str, int]
+
+
+@dataclass(eq=False)
+class Model:
+    subgraphs: list[Subgraph]
+    signatures: list[Signature] = field(default_factory=list)
+    metadata: list[tuple[str, bytes]] = field(default_factory=list, repr=False)
+    description: str = ""
+    attachments: list[tuple[str, bytes]] = field(default_factory=list, repr=False)
+    """The files in the zip after the flatbuffer."""
+
+    def ops(self) -> Iterator[Op]:
+        return (op for subgraph in self.subgraphs for op in subgraph.ops)
+
+    def entry_subgraphs(self) -> list[Subgraph]:
+        """The subgraphs that an application calls."""
+        return list(dict.fromkeys([self.subgraphs[0], *(signature.subgraph for signature in self.signatures)]))
+
+    def copy(self) -> "Model":
+        twin = {subgraph: subgraph.copy() for subgraph in self.subgraphs}
+        for subgraph in twin.values():
+            for op in subgraph.ops:
+                op.subgraphs = {option: twin[called] for option, called in op.subgraphs.items()}
+        signatures = [replace(s, subgraph=twin[s.subgraph], outputs=dict(s.outputs)) for s in self.signatures]
+        return replace(self, subgraphs=list(twin.values()), signatures=signatures, metadata=list(self.metadata))
+
+
+def reachable(roots: list[Subgraph], through: Callable[[Op], bool] = lambda _: True) -> list[Subgraph]:
+    """The roots and all that they call, callers first."""
+    found, seen = list(roots), set(roots)
+    for subgraph in found:
+        for op in filter(through, subgraph.ops):
+            fresh = [called for called in dict.fromkeys(op.subgraphs.values()) if called not in seen]
+            found += fresh
+            seen.update(fresh)
+    return found
+
+
+class Edges:
+    """Who writes and who reads each tensor, as the subgraphs stood when it was made."""
+
+    def __init__(self, *subgraphs: Subgraph) -> None:
+        self.producer: dict[Tensor, Op] = {}
+        self.consumers: dict[Tensor, list[Op]] = defaultdict(list)
+        self.outputs = {tensor for subgraph in subgraphs for tensor in subgraph.outputs}
+        for subgraph in subgraphs:
+            for op in subgraph.ops:
+                self.producer.update(dict.fromkeys(op.outputs, op))
+                for tensor in dict.fromkeys(op.operands):
+                    self.consumers[tensor].append(op)
+
+    def only_consumer(self, tensor: Tensor) -> Op | None:
+        readers = self.consumers[tensor]
+        return readers[0] if len(readers) == 1 and tensor not in self.outputs else None

@@ -1,0 +1,37 @@
+"""Calibration of a model: tap every float activation, and run the calibrator."""
+
+from collections.abc import Iterable
+
+from quantkit.calibration.calibrator import collect
+from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.samples.sample import Sample
+from quantkit.calibration.statistics import Observed
+from quantkit.graph.interface import Feedback
+from quantkit.graph.model import Model, Tensor
+from quantkit.observe.inner import expose_inner_values
+from quantkit.observe.taps import tapped_program
+
+_HISTOGRAM_VALUES = 8192
+_HISTOGRAM_VALUES_PER_RUN = 256
+
+
+def sampled_width(tensor: Tensor, nested: bool) -> int:
+    most = _HISTOGRAM_VALUES_PER_RUN if nested else _HISTOGRAM_VALUES
+    size_known = -1 not in (tensor.shape_signature or ())[1:]
+    return max(min(tensor.size, most), 1) if size_known else most
+
+
+def observe_model(
+    model: Model,
+    runner: Runner,
+    samples: Iterable[Sample],
+    count: int | None,
+    *,
+    histograms: bool,
+    feedback: Feedback | None = None,
+) -> dict[str, Observed]:
+    keys = {tensor.key for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float}
+    model = model.copy()
+    keys |= expose_inner_values(model)
+    program = tapped_program(model, keys, sampled_width if histograms else None, runner, "the float model", feedback)
+    return collect(runner, program, samples, count)

@@ -1,0 +1,1 @@
+"""What is known of each op and each target."""

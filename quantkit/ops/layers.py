@@ -1,0 +1,57 @@
+"""Ops with constant weights, seen through their table row."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from quantkit.graph.model import Edges, Op, Tensor
+from quantkit.ops.row import Weights
+from quantkit.ops.table import TABLE
+
+
+@dataclass(frozen=True)
+class Layer:
+    op: Op
+    row: Weights
+    weights: Tensor
+    """The constant: float, or the integers that the source file already had."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.op.input(self.row.data)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.op.optional(self.row.bias)
+
+    @property
+    def channels(self) -> int:
+        return self.weights.shape[self.row.axis]
+
+    @property
+    def width(self) -> int:
+        """How many weights each output channel has."""
+        return self.weights.size // self.channels
+
+    @cached_property
+    def peak(self) -> float:
+        """The largest float weight; NaN if any is."""
+        return float(np.maximum(self.weights.values.max(), -self.weights.values.min()))
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.row.bias is None
+
+
+def layer_of(op: Op, edges: Edges | None = None) -> Layer | None:
+    """With `edges`, weights are also found behind a DEQUANTIZE."""
+    row = TABLE[op.kind].weights if op.kind in TABLE else None
+    if row is None or (weights := op.optional(row.position)) is None:
+        return None
+    if edges and (producer := edges.producer.get(weights)) and producer.kind == "DEQUANTIZE":
+        weights = producer.input(0)
+    bias = op.optional(row.bias)
+    if weights.data is None or not weights.size or len(weights.shape) <= row.axis or (bias and bias.data is None):
+        return None
+    return Layer(op, row, weights)

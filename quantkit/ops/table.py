@@ -1,0 +1,189 @@
+"""One row for each op that can run in integers. An op with no row stays float.
+
+Letters name runtimes: L is LiteRT, O is tflite-runtime 2.14 and M is TFLite Micro. The tests run every claim.
+"""
+
+from collections.abc import Callable, Sequence
+from math import inf
+
+from quantkit.kernels.affine import Affine, Range
+from quantkit.ops.row import Form, Row, Support, Weights, on
+
+_NONE = Support()
+_PROBABILITY = {"int8": Affine("int8", 1 / 256, -128), "int16": Affine("int16", 1 / 32768, 0)}
+_UNIT = {"int8": Affine("int8", 1 / 128, 0), "int16": Affine("int16", 1 / 32768, 0)}
+# XNNPACK refuses a requantization multiplier of 256 or more.
+MOST_MULTIPLIER = 255.0
+
+
+def _ratio_below(limit: float) -> Callable[[Sequence[float], str], float]:
+    return lambda scales, _: max(scales) / limit
+
+
+def _product_ratio(scales: Sequence[float], dtype: str) -> float:
+    return scales[0] * scales[1] / MOST_MULTIPLIER
+
+
+def _squared_ratio(scales: Sequence[float], dtype: str) -> float:
+    return max(scales) ** 2 / (2**11 if dtype == "int8" else 2)
+
+
+def _visible(low: float, high: float) -> dict[str, Range]:
+    return dict.fromkeys(("int8", "int16"), Range(low, high))
+
+
+def _moves(int8: Support, int16: Support, xnnpack: bool = False) -> Row:
+    return Row(int8, int16, tied=True, moves=True, xnnpack=xnnpack)
+
+
+def _both(letters: str, version: int) -> Form:
+    return Form(on(letters, version), on(letters, version))
+
+
+def _weighted(weights: Weights) -> Row:
+    return Row(weights.forms["int8", 8].tensor, weights.forms["int16", 8].tensor, weights=weights)
+
+
+_CONV = {
+    ("int8", 8): _both("LOM", 3),
+    ("int16", 8): _both("LOM", 4),
+    ("int8", 4): _both("LOM", 7),
+    ("int16", 4): _both("L", 7),
+    ("float32", 8): Form(on("LO", 5), on("LO", 2)),
+    ("float32", 4): Form(on("L", 7)),
+}
+_DEPTHWISE = {
+    ("int8", 8): _both("LOM", 3),
+    ("int16", 8): _both("LOM", 5),
+    ("int8", 4): _both("LOM", 7),
+    ("float32", 8): _both("LO", 6),
+}
+_DENSE = {
+    ("int8", 8): _both("LOM", 4),
+    ("int16", 8): _both("LOM", 7),
+    ("int8", 4): Form(on("L", 10), on("LOM", 10)),
+    ("int16", 4): _both("L", 13),
+    ("int8", 2): _both("L", 14),
+    ("int16", 2): _both("L", 14),
+    ("float32", 8): Form(on("L", 12), on("LO", 9)),
+    ("float32", 4): Form(on("L", 12), on("L", 10), on("L", 12)),
+    ("float32", 2): _both("L", 14),
+}
+_TRANSPOSE_CONV = {("int8", 8): _both("LOM", 3), ("int16", 8): _both("LOM", 3), ("float32", 8): _both("L", 3)}
+_LOOKUP = {
+    ("float32", 8): Form(on("L", 4), on("LOM")),
+    ("float32", 4): Form(on("L", 4), on("L", 4), on("L", 4)),
+    ("float32", 2): _both("L", 5),
+}
+
+# Constants behind a DEQUANTIZE, by their bits.
+DEQUANTIZED = {8: Form(on("LO", 5), on("LOM", 2)), 4: _both("L", 6), 2: _both("L", 7)}
+FLOAT16 = on("LO", 3)
+# Casts that not every runtime has; the others go through float.
+DIRECT_CASTS = {("int8", "int16"): on("LM", 2)}
+
+TABLE: dict[str, Row] = {
+    "CONV_2D": _weighted(Weights(0, 1, 2, 0, _CONV, needs_bias=True)),
+    "DEPTHWISE_CONV_2D": _weighted(Weights(0, 1, 2, 3, _DEPTHWISE, needs_bias=True, repeats_scale=True)),
+    "FULLY_CONNECTED": _weighted(Weights(0, 1, 2, 0, _DENSE)),
+    "TRANSPOSE_CONV": _weighted(Weights(2, 1, 3, 0, _TRANSPOSE_CONV)),
+    "EMBEDDING_LOOKUP": Row(on("LOM", 3), tied=True, moves=True, weights=Weights(0, 1, None, 0, _LOOKUP), xnnpack=False),
+    "BATCH_MATMUL": Row(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": Row(on("LOM"), xnnpack=False),
+    "SVDF": Row(on("LOM", 3), xnnpack=False),
+    # Free output scale.
+    "ADD": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
+    "SUB": Row(on("LOM", 2), on("LOM", 5), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
+    "MUL": Row(on("LOM", 2), on("LOM", 4), least_output_scale=_product_ratio),
+    "DIV": Row(on("LM"), on("L"), xnnpack=False),
+    "SQUARED_DIFFERENCE": Row(on("LOM", 2), on("M", 2), least_output_scale=_squared_ratio, xnnpack=False),
+    "MEAN": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127)),
+    "SUM": Row(on("LOM", 2), on("LM"), least_output_scale=_ratio_below(127)),
+    "REDUCE_PROD": Row(on("LO", 2), on("LO", 2), xnnpack=False),
+    "EXP": Row(on("LO", 2), on("LO", 2), xnnpack=False),
+    "ABS": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), xnnpack=False),
+    "RELU": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), visible=_visible(0, inf)),
+    "RELU6": Row(
+        on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), visible=_visible(0, 6), tied_on=on("M").runtimes
+    ),
+    "RELU_N1_TO_1": Row(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(-1, 1)),
+    "RELU_0_TO_1": Row(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(0, 1), xnnpack=False),
+    "LEAKY_RELU": Row(on("LOM"), on("LOM", 2), least_output_scale=_ratio_below(127)),
+    "PRELU": Row(on("LOM"), on("LM"), least_output_scale=lambda s, _: s[0] / 127, int8_inputs=(1,), xnnpack=False),
+    "HARD_SWISH": Row(on("LOM"), least_output_scale=_ratio_below(100), visible=_visible(-3, inf), xnnpack=False),
+    "ELU": Row(on("LOM"), visible=_visible(-7, inf)),
+    "GELU": Row(on("LO", 2), on("L"), visible={"int8": Range(-4, inf), "int16": Range(-6, inf)}, xnnpack=False),
+    "RSQRT": Row(on("LOM", 2), on("LM", 3), xnnpack=False),
+    "SQRT": Row(on("L", 2), on("L", 2), xnnpack=False),
+    "LOG": Row(on("L", 2), on("L", 2), xnnpack=False),
+    "ARG_MAX": Row(on("LOM", 2), xnnpack=False),
+    "ARG_MIN": Row(on("LOM", 2), xnnpack=False),
+    # Fixed output scale.
+    "LOGISTIC": Row(
+        on("LOM", 2), on("LOM", 3), fixed=_PROBABILITY, visible={"int8": Range(-6.4, 6.4), "int16": Range(-11.2, 11.2)}
+    ),
+    "TANH": Row(on("LOM", 2), on("LOM", 3), fixed=_UNIT, visible={"int8": Range(-3.2, 3.2), "int16": Range(-6, 6)}),
+    "SOFTMAX": Row(on("LOM", 2), on("LOM", 3), fixed=_PROBABILITY, least_input_scale=1e-6, xnnpack=False),
+    "LOG_SOFTMAX": Row(on("LOM", 2), fixed={"int8": Affine("int8", 1 / 16, 127)}, least_input_scale=1e-6, xnnpack=False),
+    "L2_NORMALIZATION": Row(on("LOM", 2), fixed={"int8": _UNIT["int8"]}, xnnpack=False),
+    # One scale for inputs and outputs.
+    "AVERAGE_POOL_2D": Row(on("LOM", 2), on("LOM", 3), tied=True, xnnpack=False),
+    "RESIZE_BILINEAR": Row(on("LOM", 2), on("LO", 4), tied=True),
+    "MAX_POOL_2D": _moves(on("LOM", 2), on("LOM", 3), xnnpack=True),
+    "REDUCE_MAX": _moves(on("LOM", 2), on("LO", 3), xnnpack=True),
+    "REDUCE_MIN": _moves(on("LOM", 2), on("LO", 3), xnnpack=True),
+    "MAXIMUM": _moves(on("LOM", 2), on("LOM", 4)),
+    "MINIMUM": _moves(on("LOM", 2), on("LOM", 4)),
+    "RESHAPE": _moves(on("LOM"), on("LOM"), xnnpack=True),
+    "SQUEEZE": _moves(on("LOM"), on("LOM")),
+    "EXPAND_DIMS": _moves(on("LOM"), on("LOM"), xnnpack=True),
+    "TRANSPOSE": _moves(on("LOM", 2), on("LOM", 5), xnnpack=True),
+    "CONCATENATION": _moves(on("LOM", 2), on("LOM", 3), xnnpack=True),
+    "PACK": _moves(on("LOM", 2), on("LOM", 3)),
+    "UNPACK": _moves(on("LOM", 2), on("LOM", 4)),
+    "SPLIT": _moves(on("LOM", 2), on("LOM", 4), xnnpack=True),
+    "SPLIT_V": _moves(on("LOM", 2), on("LOM")),
+    "SLICE": _moves(on("LOM", 2), on("LOM", 4), xnnpack=True),
+    "STRIDED_SLICE": _moves(on("LOM", 2), on("LOM"), xnnpack=True),
+    "DYNAMIC_UPDATE_SLICE": _moves(on("LOM"), on("LM", 4)),
+    "GATHER": _moves(on("LOM", 2), on("LO", 4)),
+    "GATHER_ND": _moves(on("LOM"), on("LO", 3)),
+    "SELECT": _moves(on("LO"), on("LO")),
+    "SELECT_V2": _moves(on("LOM"), on("LOM")),
+    "PAD": _moves(on("LOM", 2), on("LOM", 3), xnnpack=True),
+    "PADV2": _moves(on("LOM", 2), on("LOM", 3)),
+    "MIRROR_PAD": _moves(on("LOM", 2), on("LO", 3)),
+    "TILE": _moves(on("LO", 3), on("L")),
+    "BROADCAST_TO": _moves(on("LOM", 3), on("LOM", 3)),
+    "REVERSE_V2": _moves(on("LOM", 3), on("LOM")),
+    "RESIZE_NEAREST_NEIGHBOR": _moves(on("LOM", 2), on("LOM", 4)),
+    "SPACE_TO_DEPTH": _moves(on("LOM", 2), _NONE, xnnpack=True),
+    "DEPTH_TO_SPACE": _moves(on("LOM", 2), _NONE, xnnpack=True),
+    "SPACE_TO_BATCH_ND": _moves(on("LOM", 2), on("LO", 4)),
+    "BATCH_TO_SPACE_ND": _moves(on("LOM", 2), on("LO", 4)),
+    # These copy bytes. The planner ties each slot and each variable across subgraphs.
+    "WHILE": Row(on("LOM"), on("LOM"), xnnpack=False),
+    "IF": Row(on("LOM"), on("LOM"), xnnpack=False),
+    "READ_VARIABLE": Row(on("LOM"), on("LOM")),
+    "ASSIGN_VARIABLE": Row(on("LOM"), on("LOM")),
+    # It gives its range to its input and output, and disappears.
+    "FAKE_QUANT": Row(on("LOM"), on("LOM"), tied=True),
+}
+
+CASTS = ("QUANTIZE", "DEQUANTIZE")
+CONTROL_FLOW = ("WHILE", "IF")
+VARIABLE_ACCESS = ("READ_VARIABLE", "ASSIGN_VARIABLE")
+# They look at a tensor's shape alone, so any type will do.
+SHAPE_READERS = ("SHAPE", "RANK")
+
+_COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+FLOAT_REASONS = {
+    **dict.fromkeys(_COMPARISONS, "integer comparisons are wrong or abort at some scales"),
+    **dict.fromkeys(("SIGN", "CUMSUM", "ZEROS_LIKE"), "its integer kernel gives wrong numbers on some runtimes"),
+    "CUSTOM": "it is a custom op",
+    "CAST": "it converts to or from float",
+}
+
+
+def moves_values(kind: str) -> bool:
+    return kind in TABLE and TABLE[kind].moves

@@ -1,0 +1,1 @@
+"""Decides the precision of each op and the parameters of each port. Changes nothing."""

@@ -1,0 +1,115 @@
+"""Finds the small regions whose tensors 8 bits cannot carry."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from quantkit.graph.model import Tensor
+from quantkit.kernels.affine import Range
+from quantkit.ops.table import moves_values
+from quantkit.plan.nodes import Network, Node
+
+# Beyond this ratio of largest to smallest input, one step changes the smallest values by several percent.
+_WIDEST_RATIO = {"LOG": 32, "DIV": 32, "RSQRT": 64}
+# Beyond this ratio, the linear layers that compute such a tensor cannot round their inputs either.
+_RATIO_OF_A_FRONT_END = 1e5
+# A part of a joined output this much narrower than the widest loses three bits.
+_UNEVEN_HEADS = 8
+_ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE", "MEAN", "SUM", "SQRT", "RSQRT", "ABS", "EXP")
+
+
+def fragile_regions(network: Network, ranges: Mapping[str, Range]) -> Iterator[tuple[Iterable[Node], str]]:
+    in_a_norm: set[Node] = set()
+    for node in network.nodes:
+        if node.op.kind in ("RSQRT", "SQRT") and (region := _normalization(node, network)):
+            in_a_norm |= region
+            yield region, "it is part of a normalization, whose variance 8 bits cannot carry"
+    for node in network.nodes:
+        if node.op.kind in _WIDEST_RATIO and node not in in_a_norm and node.reads:
+            operand = node.reads[-1].tensor
+            values = ranges.get(operand.key)
+            ratio = values.peak / max(min(map(abs, values)), 1e-30) if values else 0
+            if ratio > _WIDEST_RATIO[node.op.kind]:
+                region = _feeding(operand, network, through_layers=ratio > _RATIO_OF_A_FRONT_END and node.op.kind == "LOG")
+                yield {node, *region}, f"{node.op.kind} needs small values that 8 bits would round away"
+
+
+def uneven_heads(network: Network, ranges: Mapping[str, Range]) -> Iterator[list[Node]]:
+    """Each op that joins parts of very different size into an output, with the ops from it to that output."""
+    for output in (tensor for subgraph in network.entries for tensor in subgraph.outputs):
+        pending = [[network.writer[output]]] if output in network.writer else []
+        seen: set[Node] = set()
+        while pending:
+            path = pending.pop()
+            node = path[0]
+            if node in seen or not moves_values(node.op.kind):
+                continue
+            seen.add(node)
+            spans = [ranges[t.key].span for t in node.activations if t.key in ranges and ranges[t.key].span]
+            if node.op.kind in ("CONCATENATION", "PACK") and spans and max(spans) > _UNEVEN_HEADS * min(spans):
+                yield path
+            pending += ([earlier, *path] for earlier in network.before(node))
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return node.op.kind in _ARITHMETIC or (moves_values(node.op.kind) and not node.layer)
+
+
+def _is_square(node: Node) -> bool:
+    return node.op.kind == "SQUARED_DIFFERENCE" or (node.op.kind == "MUL" and len(set(node.op.operands)) == 1)
+
+
+def _spread(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found = set(start)
+    pending = list(found)
+    while pending:
+        fresh = set(step(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _normalization(root: Node, network: Network) -> set[Node]:
+    """From the tensor whose spread is measured, to the last op that reads a statistic of it."""
+    chain = [root]
+    while not _is_square(chain[-1]):
+        earlier = [node for node in network.before(chain[-1]) if _is_arithmetic(node)]
+        if not earlier:
+            return set()
+        chain.append(earlier[0])
+    full_size = chain[-1].op.output.size
+    if root.op.output.size >= full_size:
+        return set()
+
+    def is_statistic(tensor: Tensor) -> bool:
+        return tensor.size < full_size
+
+    def neighbours(node: Node) -> Iterator[Node]:
+        for tensor in filter(is_statistic, node.writes):
+            yield from filter(_is_arithmetic, network.readers[tensor])
+        for earlier in filter(_is_arithmetic, network.before(node)):
+            if any(map(is_statistic, earlier.writes)):
+                yield earlier
+
+    region = _spread(chain, neighbours)
+    divides = any(node.op.kind in ("RSQRT", "DIV") for node in region)
+    return _spread(region, lambda node: _residual_sums(node, network)) if divides else set()
+
+
+def _residual_sums(node: Node, network: Network) -> Iterator[Node]:
+    """The stream that a layer norm reads gathers outliers, and its nearly constant rows get magnified."""
+    return (n for n in network.before(node) if n.op.kind in ("ADD", "RESHAPE") and not n.op.activation)
+
+
+def _feeding(operand: Tensor, network: Network, through_layers: bool) -> set[Node]:
+    """The ops that compute a tensor, back to the last point where values were of ordinary size."""
+
+    def joins(node: Node) -> bool:
+        if node.layer and not node.layer.is_lookup:
+            return through_layers and not node.op.activation
+        return _is_arithmetic(node) or node.op.kind in ("SOFTMAX", "LOGISTIC")
+
+    def step(node: Node) -> Iterable[Node]:
+        restores_size = node.op.kind in ("SOFTMAX", "LOGISTIC", "EXP")
+        return () if restores_size else filter(joins, network.before(node))
+
+    first = network.writer.get(operand)
+    return _spread([first] if first and joins(first) else [], step)

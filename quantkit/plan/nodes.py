@@ -1,0 +1,113 @@
+"""The model as the planner sees it: nodes that each read and write float tensors at one precision.
+
+Most ops are a node. A WHILE or IF is one node per slot, and all accesses of a variable are one node.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
+from quantkit.observe.taps import calls_inline
+from quantkit.ops import recurrent
+from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.table import CONTROL_FLOW, SHAPE_READERS, TABLE, VARIABLE_ACCESS
+
+
+class Read(NamedTuple):
+    owner: str
+    position: int
+    tensor: Tensor
+
+
+@dataclass(eq=False)
+class Node:
+    ops: list[Op]
+    reads: list[Read]
+    writes: list[Tensor]
+    tied: bool = False
+    layer: Layer | None = None
+
+    @property
+    def op(self) -> Op:
+        return self.ops[0]
+
+    @property
+    def activations(self) -> list[Tensor]:
+        return list(dict.fromkeys(read.tensor for read in self.reads if read.tensor.data is None))
+
+
+class Network:
+    """The nodes of every subgraph that runs inline, and the float tensors between them."""
+
+    def __init__(self, model: Model) -> None:
+        self.entries = model.entry_subgraphs()
+        self.subgraphs = reachable(self.entries, calls_inline)
+        self.edges = Edges(*self.subgraphs)
+        self.nodes = list(_nodes(self.subgraphs, self.edges))
+        self.inputs = {tensor for subgraph in self.entries for tensor in subgraph.inputs}
+        self.outputs = {tensor for subgraph in self.entries for tensor in subgraph.outputs}
+        self.writer = {tensor: node for node in self.nodes for tensor in node.writes}
+        self.readers: dict[Tensor, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for tensor in node.activations:
+                self.readers[tensor].append(node)
+
+    def before(self, node: Node) -> list[Node]:
+        return [self.writer[tensor] for tensor in node.activations if tensor in self.writer]
+
+    def after(self, node: Node) -> list[Node]:
+        return [reader for tensor in node.writes for reader in self.readers[tensor]]
+
+
+def _nodes(subgraphs: list[Subgraph], edges: Edges) -> Iterator[Node]:
+    names = variable_names(subgraphs)
+    variables: dict[object, Node] = {}
+    for op in (op for subgraph in subgraphs for op in subgraph.ops):
+        reads = [Read(op.key, position, tensor) for position, tensor in op.float_inputs()]
+        if op.kind in SHAPE_READERS or not (reads or op.float_outputs()):
+            continue
+        if op.kind in CONTROL_FLOW:
+            yield from (slot for slot in slots_of(op) if slot.reads[0].tensor.is_float)
+        elif op.kind in VARIABLE_ACCESS:
+            name = names.get(op.input(0))
+            if name not in variables:
+                variables[name] = Node([], [], [], tied=True)
+                yield variables[name]
+            variables[name].ops.append(op)
+            variables[name].reads += reads
+            variables[name].writes += op.outputs
+        elif (layer := layer_of(op, edges)) and not layer.is_lookup:
+            yield Node([op], [read for read in reads if read.position == layer.row.data], op.float_outputs(), layer=layer)
+        elif op.kind in recurrent.FUSED:
+            yield Node([op], reads[:1], op.float_outputs())
+        elif not (op.kind == "DEQUANTIZE" and op.input(0).data is not None):
+            yield Node([op], reads, op.float_outputs(), op.kind in TABLE and TABLE[op.kind].tied, layer)
+
+
+def slots_of(op: Op) -> Iterator[Node]:
+    """The ports that copy one value across the boundaries of a WHILE or IF."""
+    if op.kind == "WHILE":
+        condition, body = op.subgraphs["condSubgraphIndex"], op.subgraphs["bodySubgraphIndex"]
+        for slot, operand in enumerate(op.operands):
+            reads = [Read(op.key, slot, operand), Read(body.key, slot, body.outputs[slot])]
+            yield Node([op], reads, [condition.inputs[slot], body.inputs[slot], op.outputs[slot]], tied=True)
+        return
+    branches = list(op.subgraphs.values())
+    for slot, operand in enumerate(op.operands[1:]):
+        yield Node([op], [Read(op.key, slot + 1, operand)], [branch.inputs[slot] for branch in branches], tied=True)
+    for slot, result in enumerate(op.outputs):
+        yield Node([op], [Read(branch.key, slot, branch.outputs[slot]) for branch in branches], [result], tied=True)
+
+
+def variable_names(subgraphs: list[Subgraph]) -> dict[Tensor, tuple[bytes, bytes]]:
+    """The variable behind each handle, also where a handle is passed into a loop or a branch."""
+    names: dict[Tensor, tuple[bytes, bytes]] = {}
+    for op in (op for subgraph in subgraphs for op in subgraph.ops):
+        if op.kind == "VAR_HANDLE":
+            names[op.output] = (op.options.get("container") or b"", op.options.get("sharedName") or b"")
+        for slot in slots_of(op) if op.kind in CONTROL_FLOW else ():
+            if slot.reads[0].tensor in names:
+                names |= dict.fromkeys(slot.writes, names[slot.reads[0].tensor])
+    return names

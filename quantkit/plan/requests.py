@@ -1,0 +1,64 @@
+"""What the recipe asks of each op."""
+
+from dataclasses import dataclass, replace
+
+from quantkit.calibration.errors import QuantkitError, listed, near_names
+from quantkit.graph.model import Model, Op
+from quantkit.ops.targets import TARGETS
+from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
+
+
+@dataclass(frozen=True)
+class Request:
+    precision: str
+    weight_bits: int
+    block_size: int | None
+    per_tensor: bool
+    ranges: str | None = None
+    by_rule: frozenset[str] = frozenset()
+    """The settings that a rule gave. The planner's own judgement does not override those."""
+
+
+def requests_of(model: Model, recipe: Recipe) -> dict[Op, Request]:
+    default = Request(recipe.scheme, recipe.weight_bits, recipe.block_size, recipe.per_tensor)
+    requests = dict.fromkeys(model.ops(), default)
+    by_address = {op.key: [op] for op in requests}
+    for rule in recipe.rules:
+        candidates = requests if rule.at is None else by_address.get(rule.at, [])
+        matched = [op for op in candidates if rule.matches(op.type, op.name, op.key)]
+        if not matched:
+            raise QuantkitError(_no_match(rule, list(requests)))
+        for op in matched:
+            requests[op] = replace(requests[op], **rule.settings, by_rule=requests[op].by_rule | set(rule.settings))
+    return requests
+
+
+def _no_match(rule: Rule, ops: list[Op]) -> str:
+    selectors = {"op": [op.type for op in ops], "name": [op.name for op in ops], "at": [op.key for op in ops]}
+    given = {field: pattern for field in selectors if (pattern := getattr(rule, field)) is not None}
+    hints = [f"near {field} {pattern!r}: {near_names(pattern, selectors[field])}" for field, pattern in given.items()]
+    return f"A rule matches no op ({'; '.join(hints)}). Patterns match whole names; use * for the rest."
+
+
+def quantizes_activations(recipe: Recipe) -> bool:
+    return any(precision in INTEGER_SCHEMES for precision in (recipe.scheme, *(r.precision for r in recipe.rules)))
+
+
+def io_type(recipe: Recipe) -> str:
+    integer = TARGETS[recipe.target].prefers_integers and recipe.scheme in INTEGER_SCHEMES
+    return recipe.io or (recipe.scheme if integer else "float")
+
+
+def check_combination(recipe: Recipe) -> None:
+    """Refuse settings that contradict each other, before any work is done."""
+    io = io_type(recipe)
+    if recipe.scheme not in INTEGER_SCHEMES and (io != "float" or recipe.integer_only):
+        wanted = "--integer-only" if recipe.integer_only else f"--io {io}"
+        raise QuantkitError(f"--scheme {recipe.scheme} computes in float. For {wanted}, use {listed(INTEGER_SCHEMES)}.")
+    if recipe.input_range and io == "float":
+        raise QuantkitError("--input-range fixes the scale of integer inputs. Add --io int8 or --io uint8.")
+    precisions = {recipe.scheme, *(rule.precision for rule in recipe.rules)}
+    if recipe.block_size and ("dynamic" not in precisions or recipe.weight_bits != 4):
+        raise QuantkitError("Runtimes run blocks correctly only with --scheme dynamic --weight-bits 4. Add those.")
+    if precisions == {"float16"} and (recipe.weight_bits != 8 or recipe.per_tensor):
+        raise QuantkitError("--scheme float16 has no integer weights. Leave out --weight-bits and --per-tensor.")

@@ -1,0 +1,110 @@
+"""Huge numbers that only mean "ignore this": attention masks, and the padding of a max pool.
+
+They get the range at which they already have their full effect, and saturate there.
+"""
+
+import math
+
+import numpy as np
+
+from quantkit.graph.model import Op, Tensor
+from quantkit.kernels.affine import Range
+from quantkit.ops.table import moves_values
+from quantkit.plan.nodes import Network
+
+# BERT's mask is -10000; later ones are larger.
+_HUGE = 9000.0
+_DEEPEST_MASK = 64
+
+
+def softmax_margin(softmax: Op, dtype: str) -> float:
+    """How far below a row's largest score all the others together weigh under half a step."""
+    length = softmax.input(0).shape[-1] if softmax.input(0).shape else 1
+    length = max(length, 1) if -1 not in (softmax.input(0).shape_signature or ())[-1:] else 4096
+    return math.log(length * (512 if dtype == "int8" else 65536)) / max(softmax.options.get("beta", 1.0), 1e-6)
+
+
+def saturate_sentinels(network: Network, ranges: dict[str, Range]) -> None:
+    masks = _Masks(network, dict(ranges))
+    narrowed: dict[str, Range] = {}
+    for node in network.nodes:
+        op = node.op
+        if op.kind == "SOFTMAX" and masks.is_masked(op.input(0)) and (scores := masks.unmasked(op.input(0))):
+            masks.narrow(op.input(0), scores.low - softmax_margin(op, "int16"), narrowed)
+        elif op.kind == "PADV2" and (data := ranges.get(op.input(0).key)) and (pad := ranges.get(op.input(2).key)):
+            padded = _up_to_max_pool(op.output, network)
+            if padded and pad.high < data.low:
+                for tensor in (op.input(2), *padded):
+                    _widen(narrowed, tensor, data)
+    ranges |= narrowed
+
+
+def _widen(narrowed: dict[str, Range], tensor: Tensor, values: Range) -> None:
+    narrowed[tensor.key] = values.union(narrowed.get(tensor.key, values))
+
+
+def _up_to_max_pool(tensor: Tensor, network: Network) -> list[Tensor]:
+    path = [tensor]
+    while (reader := network.edges.only_consumer(path[-1])) and reader.kind in ("TRANSPOSE", "RESHAPE"):
+        path.append(reader.output)
+    readers = network.edges.consumers[path[-1]]
+    pooled = readers and all(reader.kind in ("MAX_POOL_2D", "REDUCE_MAX") for reader in readers)
+    return path if pooled and path[-1] not in network.outputs else []
+
+
+class _Masks:
+    def __init__(self, network: Network, ranges: dict[str, Range]) -> None:
+        self._producer, self._ranges = network.edges.producer, ranges
+        self._unmasked: dict[Tensor, Range | None] = {}
+        self._narrowed_to: dict[Tensor, float] = {}
+
+    def is_masked(self, tensor: Tensor) -> bool:
+        return tensor.key in self._ranges and self._ranges[tensor.key].peak >= _HUGE
+
+    def unmasked(self, tensor: Tensor, depth: int = 0) -> Range | None:
+        """The range of the values that are not masked, or None if the mask is built in an unknown way."""
+        if tensor not in self._unmasked:
+            self._unmasked[tensor] = self._compute(tensor, depth) if depth < _DEEPEST_MASK else None
+        return self._unmasked[tensor]
+
+    def _compute(self, tensor: Tensor, depth: int) -> Range | None:
+        if not self.is_masked(tensor):
+            return self._ranges.get(tensor.key)
+        if tensor.data is not None:
+            ordinary = tensor.data[np.abs(tensor.data) < _HUGE]
+            return Range(float(ordinary.min(initial=0)), float(ordinary.max(initial=0)))
+        op = self._producer.get(tensor)
+        if op is None:
+            return Range(*(end if abs(end) < _HUGE else 0.0 for end in self._ranges[tensor.key]))
+        found = [self.unmasked(operand, depth + 1) for _, operand in op.float_inputs()]
+        parts = [part for part in found if part is not None]
+        if not parts or len(parts) < len(found) or op.activation:
+            return None
+        if moves_values(op.kind):
+            return Range(min(part.low for part in parts), max(part.high for part in parts))
+        if op.kind not in ("ADD", "SUB", "MUL") or not any(map(self.is_masked, op.operands)):
+            return None
+        combine = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}[op.kind]
+        corners = combine.outer(*map(np.array, parts))
+        return Range(float(corners.min()), float(corners.max()))
+
+    def narrow(self, tensor: Tensor, bound: float, narrowed: dict[str, Range]) -> None:
+        """Let the tensor's huge values saturate at the bound, and those that they come from likewise."""
+        ordinary, full = self._unmasked[tensor], self._ranges[tensor.key]
+        assert ordinary is not None
+        # Reaching further on the huge side keeps the zero point there, so QUANTIZE cannot wrap an infinity round.
+        depth = max(abs(bound), ordinary.peak)
+        if depth <= self._narrowed_to.get(tensor, 0):
+            return
+        self._narrowed_to[tensor] = depth
+        end = -depth if -full.low >= full.high else depth
+        _widen(narrowed, tensor, ordinary.union(Range(end, end)))
+        if (op := self._producer.get(tensor)) is None:
+            return
+        for position, operand in op.float_inputs():
+            if not self.is_masked(operand):
+                continue
+            needed = depth
+            if op.kind in ("ADD", "SUB", "MUL") and (other := self._unmasked[op.input(1 - position)]):
+                needed = depth / (other.peak or 1) if op.kind == "MUL" else depth + other.peak
+            self.narrow(operand, needed, narrowed)

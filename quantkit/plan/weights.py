@@ -1,0 +1,138 @@
+"""Chooses how each layer's weights are stored."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from quantkit.graph.codes import PACKED_BITS
+from quantkit.graph.model import FLOAT, Op, Tensor
+from quantkit.kernels.affine import Range, covering
+from quantkit.kernels.weights import least_scales
+from quantkit.ops import recurrent
+from quantkit.ops.layers import Layer
+from quantkit.ops.row import Form
+from quantkit.ops.table import DEQUANTIZED, FLOAT16
+from quantkit.plan.nodes import Network, Node
+from quantkit.plan.plan import Choice, Granularity, WeightFormat
+from quantkit.plan.requests import Request
+
+BIAS_TYPES = {"int8": "int32", "int16": "int64"}
+# Below this share of all weights, narrowing a first or depthwise layer saves too little for the harm it does.
+_SMALL_SHARE = 0.1
+_LEAST_CONSTANT_WORTH_A_CAST = 1024
+_FLOAT16_LIMIT = 65504
+
+
+def form_of(layer: Layer, precision: str, bits: int) -> Form:
+    if precision == "weight-only":
+        return DEQUANTIZED[bits]
+    return layer.row.forms.get((FLOAT if precision == "dynamic" else precision, bits), Form())
+
+
+def stored_format(weights: Tensor) -> WeightFormat | None:
+    """The format of weights that the source file had already quantized, if integer ops can take it."""
+    table = weights.quantization
+    if weights.dtype not in ("int8", *PACKED_BITS) or table is None or table.details or table.zero_points.any():
+        return None
+    return WeightFormat(PACKED_BITS.get(weights.dtype, 8), "channel" if len(table.scales) > 1 else "tensor")
+
+
+def stored_weights_obstacle(node: Node, dtype: str, runtime: str, ranges: Mapping[str, Range] | None) -> str:
+    layer = node.layer
+    if layer is None or layer.weights.is_float:
+        return ""
+    stored, table = stored_format(layer.weights), layer.weights.quantization
+    if layer.is_lookup or not stored or not table or runtime not in getattr(form_of(layer, dtype, stored.bits), stored.granularity).runtimes:
+        return f"its weights are already quantized, in a form that the {dtype} kernel does not take"
+    if ranges and layer.bias:
+        scales = (covering(ranges[tensor.key], dtype).scale for tensor in (layer.data, layer.op.output))
+        if (least_scales(layer.bias.values, BIAS_TYPES[dtype], *scales)[:, 0] > table.scales).any():
+            return "its weights are already quantized, at scales that its bias would overflow"
+    return ""
+
+
+def delicate_layers(network: Network) -> dict[Op, str]:
+    """The layers that keep 8 bits when fewer are asked for."""
+    layers = [node.layer for node in network.nodes if node.layer]
+    total = sum(layer.weights.size for layer in layers)
+    raw = set(network.inputs)
+    for node in network.nodes:
+        if not node.layer and node.activations and raw.issuperset(node.activations):
+            raw.update(node.writes)
+    reasons = {}
+    for layer in layers:
+        if layer.weights.size < _SMALL_SHARE * total and not layer.is_lookup:
+            if layer.op.kind == "DEPTHWISE_CONV_2D":
+                reasons[layer.op] = "fewer bits would ruin a depthwise layer for little saving"
+            elif layer.data in raw:
+                reasons[layer.op] = "fewer bits would ruin the first layer for little saving"
+    return reasons
+
+
+def layer_choice(layer: Layer, precision: str, request: Request, runtime: str, delicate: str = "") -> Choice | None:
+    """The nearest to the request that the runtime runs correctly at this precision."""
+    if not layer.weights.is_float:
+        return Choice(precision, stored_format(layer.weights))
+    widths = [bits for bits in (2, 4, 8) if bits >= request.weight_bits]
+    reason = ""
+    if delicate and request.weight_bits < 8 and "weight_bits" not in request.by_rule:
+        widths, reason = [8], delicate
+    order: list[Granularity] = ["tensor", "channel"] if request.per_tensor else ["channel", "tensor"]
+    if request.block_size:
+        order.insert(0, "block")
+    for bits in widths:
+        for granularity in order:
+            refusal = _refusal(layer, precision, WeightFormat(bits, granularity, request.block_size or 0), runtime)
+            if not refusal:
+                block_size = (request.block_size or 0) if granularity == "block" else 0
+                return Choice(precision, WeightFormat(bits, granularity, block_size), reason)
+            reason = reason or refusal
+    return None
+
+
+def _refusal(layer: Layer, precision: str, wanted: WeightFormat, runtime: str) -> str:
+    if runtime not in getattr(form_of(layer, precision, wanted.bits), wanted.granularity).runtimes:
+        return f"{runtime} has no correct {precision} kernel for {wanted.bits}-bit weights with a scale per {wanted.granularity}"
+    if wanted.granularity == "block" and (layer.width % wanted.block_size or wanted.block_size % 2):
+        return f"its rows of {layer.width} weights do not divide into even blocks of {wanted.block_size}"
+    if precision == "dynamic" and layer.width * wanted.bits % 8:
+        return f"its rows of {layer.width} weights do not fill whole bytes at {wanted.bits} bits"
+    return ""
+
+
+def large_constants(op: Op, layer: Layer | None, precision: str) -> list[int]:
+    """The inputs that weight-only and float16 store narrow behind a DEQUANTIZE."""
+    limit = _FLOAT16_LIMIT if precision == "float16" else 1e4
+    weights = layer.row.position if layer else None
+
+    def worth_it(position: int, tensor: Tensor) -> bool:
+        is_table = len(tensor.shape) > 1 and (tensor.size >= _LEAST_CONSTANT_WORTH_A_CAST or op.kind in recurrent.FUSED)
+        return tensor.data is not None and (position == weights or is_table)
+
+    return [
+        position
+        for position, tensor in op.float_inputs()
+        if worth_it(position, tensor) and max(-tensor.values.min(), tensor.values.max()) <= np.float32(limit)
+    ]
+
+
+def float_compute_choice(node: Node, request: Request, precision: str, runtime: str, delicate: str) -> Choice:
+    """For an op that computes in float: as narrow a store for its constants as the request allows."""
+    op, layer = node.op, node.layer
+    if layer and not layer.weights.is_float:
+        return Choice("dynamic" if layer.weights is op.input(layer.row.position) else "weight-only")
+    if layer and precision != "float16":
+        # A lookup that expands only the rows it needs is exact, so weight-only uses it too.
+        tried = ["dynamic", "weight-only"] if precision == "dynamic" or layer.is_lookup else ["weight-only"]
+        for option in tried:
+            if choice := layer_choice(layer, option, request, runtime, delicate):
+                fell_back = f"{runtime} has no correct dynamic kernel for it" if option != tried[0] else ""
+                return Choice(option, choice.weights, fell_back or choice.reason)
+    if op.kind == recurrent.LSTM and precision == "dynamic" and runtime != "micro" and large_constants(op, None, precision):
+        return Choice("dynamic", WeightFormat(8, "tensor"))
+    if not large_constants(op, layer, precision):
+        return Choice("float", reason="its weights exceed the range of float16" if layer else "")
+    if precision == "float16":
+        return Choice(precision) if runtime in FLOAT16.runtimes else Choice("float", reason=f"{runtime} cannot read float16")
+    by_channel = runtime in DEQUANTIZED[8].channel.runtimes and not request.per_tensor
+    return Choice("weight-only", WeightFormat(8, "channel" if by_channel else "tensor"))

@@ -1,0 +1,170 @@
+"""Everything that decides a quantized model's bytes, apart from the model and the samples."""
+
+import math
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from quantkit.calibration.errors import QuantkitError, listed, near_names
+from quantkit.calibration.files import PathLike, replacing
+from quantkit.calibration.ranges import METHODS
+from quantkit.calibration.samples.feed import STATE_MODES
+from quantkit.ops.targets import TARGETS
+
+FORMAT_VERSION = 1
+INTEGER_SCHEMES = ("int8", "int16")
+SCHEMES = (*INTEGER_SCHEMES, "dynamic", "weight-only", "float16")
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "scheme": SCHEMES,
+    "precision": (*SCHEMES, "float"),
+    "target": tuple(TARGETS),
+    "io": ("float", "int8", "uint8", "int16"),
+    "effort": ("fast", "balanced", "best"),
+    "ranges": METHODS,
+    "weight_bits": (8, 4, 2),
+    "state": STATE_MODES,
+    "integer_only": (False, True),
+    "per_tensor": (False, True),
+}
+_COUNTS = ("block_size", "samples", "seed")
+
+
+def _check_fields(settings: "Rule | Recipe") -> None:
+    for item in fields(settings):
+        value = getattr(settings, item.name)
+        if value is None and item.default is None:
+            continue
+        options = CHOICES.get(item.name)
+        if options and not any(value == option and type(value) is type(option) for option in options):
+            raise QuantkitError(f"{item.name} must be one of {listed(options)}, not {value!r}.")
+        if item.name in _COUNTS and (type(value) is not int or value < 0):
+            raise QuantkitError(f"{item.name} must be a whole number, 0 or more, not {value!r}.")
+    if settings.block_size and settings.per_tensor:
+        raise QuantkitError("block_size and per_tensor contradict each other. Give one of them.")
+
+
+def _matches(text: str, pattern: str | None) -> bool:
+    return pattern is None or text == pattern or fnmatchcase(text, pattern)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Settings for the ops that match every selector given. A later rule overrides an earlier one."""
+
+    op: str | None = None
+    """An op type such as CONV_2D; * and ? are wildcards."""
+    name: str | None = None
+    """The name of the op's output; * and ? are wildcards."""
+    at: str | None = None
+    """One op, by the address that `inspect` shows, for names that repeat."""
+    precision: str | None = None
+    weight_bits: int | None = None
+    block_size: int | None = None
+    per_tensor: bool | None = None
+    ranges: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        if not all(isinstance(selector, str | None) for selector in (self.op, self.name, self.at)):
+            raise QuantkitError("A rule's op, name and at must be text.")
+        if not self.settings:
+            raise QuantkitError("A rule sets nothing. Give it a precision, weight_bits or ranges.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in _given(self).items() if name not in ("op", "name", "at")}
+
+    def matches(self, op_type: str, name: str, address: str) -> bool:
+        return _matches(op_type, self.op) and _matches(name, self.name) and self.at in (None, address)
+
+
+def _given(rule: Rule) -> dict[str, Any]:
+    return {name: value for name, value in vars(rule).items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The settings of a run. Each is also an argument of `quantize`, and a flag of the command."""
+
+    scheme: str = "int8"
+    target: str = "litert"
+    io: str | None = None
+    """Unset, it is float, or the scheme's integer type for micro and ethos-u."""
+    input_range: tuple[float, float] | None = None
+    integer_only: bool = False
+    effort: str = "balanced"
+    ranges: str | None = None
+    """Unset, the held-out samples decide between mse and minmax."""
+    weight_bits: int = 8
+    block_size: int | None = None
+    per_tensor: bool = False
+    samples: int | None = None
+    seed: int = 0
+    state: str | None = None
+    feedback: Mapping[str, str] = field(default_factory=dict)
+    rules: tuple[Rule, ...] = ()
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        if not isinstance(self.rules, list | tuple) or not all(isinstance(rule, Rule) for rule in self.rules):
+            raise QuantkitError("rules must be a list of rules.")
+        object.__setattr__(self, "rules", tuple(self.rules))
+        if not isinstance(self.feedback, Mapping) or not all(isinstance(n, str) for n in self.feedback.values()):
+            raise QuantkitError("feedback must map the names of outputs to the names of inputs.")
+        if self.input_range is not None:
+            object.__setattr__(self, "input_range", _checked_range(self.input_range))
+
+    def save(self, path: PathLike) -> None:
+        import tomli_w
+
+        content = {name: value for name, value in asdict(self).items() if value not in (None, {}, ())}
+        if self.rules:
+            content["rules"] = [_given(rule) for rule in self.rules]
+        with replacing(path) as file:
+            tomli_w.dump({"version": FORMAT_VERSION, **content}, file)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Recipe":
+        try:
+            raw = Path(path).read_bytes()
+            content = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        except OSError as error:
+            raise QuantkitError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from error
+        except (ValueError, RecursionError) as error:
+            raise QuantkitError(f"The recipe {path} is not valid TOML: {error}.") from error
+        try:
+            return cls._parse(content)
+        except QuantkitError as error:
+            raise QuantkitError(f"In the recipe {path}: {error}") from error
+
+    @classmethod
+    def _parse(cls, content: dict[str, Any]) -> "Recipe":
+        version, rules = content.pop("version", None), content.pop("rules", [])
+        if type(version) is not int or version < 1:
+            raise QuantkitError(f"the version is missing. Start the file with `version = {FORMAT_VERSION}`.")
+        if version > FORMAT_VERSION:
+            raise QuantkitError("it was written for a newer quantkit. Upgrade.")
+        if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
+            raise QuantkitError("each rule must start with [[rules]].")
+        return cls(**_known(content, cls), rules=tuple(Rule(**_known(rule, Rule)) for rule in rules))
+
+
+def _known(table: dict[str, Any], kind: type[Rule | Recipe]) -> dict[str, Any]:
+    names = [item.name for item in fields(kind)]
+    for key in table:
+        if key not in names:
+            raise QuantkitError(f"{key} is not a setting. The nearest are {near_names(key, names)}.")
+    return table
+
+
+def _checked_range(ends: Any) -> tuple[float, float]:
+    try:
+        low, high = map(float, ends)
+    except (TypeError, ValueError, OverflowError):
+        low = high = math.nan
+    if not (low <= 0 <= high and 0 < high - low < 1e30):
+        raise QuantkitError(f"input_range must be a minimum and a maximum that include 0, such as 0,255; not {ends!r}.")
+    return low, high

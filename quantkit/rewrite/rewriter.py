@@ -1,0 +1,87 @@
+"""Builds the quantized model from the float model and a plan."""
+
+from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
+from quantkit.ops import recurrent
+from quantkit.ops.layers import layer_of
+from quantkit.ops.releases import stamp_min_runtime_version
+from quantkit.ops.table import CASTS, SHAPE_READERS
+from quantkit.plan.plan import Choice, Plan
+from quantkit.recipe import INTEGER_SCHEMES
+from quantkit.rewrite.casts import Forms, retype
+from quantkit.rewrite.quirks import adapt
+from quantkit.rewrite.recurrent import quantize_lstm, quantize_lstm_weights, quantize_svdf
+from quantkit.rewrite.weights import WeightStore
+
+# It lets delegates compute in float16, which describes the float16 weights of the source file.
+_FLOAT16_HINT = "reduced_precision_support"
+
+
+def rewrite(float_model: Model, plan: Plan) -> Model:
+    """Ops and activations keep their keys."""
+    model = float_model.copy()
+    for subgraph in model.subgraphs:
+        _Rewriter(subgraph, plan).run()
+    if any(choice.precision not in ("float", "float16") for choice in plan.choices.values()):
+        model.metadata = [entry for entry in model.metadata if entry[0] != _FLOAT16_HINT]
+    stamp_min_runtime_version(model)
+    return model
+
+
+class _Rewriter:
+    def __init__(self, subgraph: Subgraph, plan: Plan) -> None:
+        self._subgraph, self._plan = subgraph, plan
+        self._edges = Edges(subgraph)
+        self._floats = {tensor for tensor in subgraph.tensors() if tensor.is_float}
+        self._forms = Forms(plan.runtime)
+        self._weights = WeightStore(self._forms.ops)
+
+    def run(self) -> None:
+        subgraph = self._subgraph
+        self._write(subgraph.inputs)
+        for op in subgraph.ops:
+            if op.kind in SHAPE_READERS:
+                op.inputs = [self._forms.as_written(op.input(0))]
+            else:
+                op.inputs = [tensor and self._read(op.key, position, tensor) for position, tensor in enumerate(op.inputs)]
+            if self._vanishes(op):
+                self._forms.alias(op.output, op.input(0))
+                continue
+            self._write(op.outputs)
+            if choice := self._plan.choices.get(op.key):
+                self._convert(op, choice)
+            self._forms.ops.append(op)
+        originals = subgraph.outputs
+        subgraph.outputs = [self._read(subgraph.key, position, tensor) for position, tensor in enumerate(originals)]
+        for original, final in dict(zip(originals, subgraph.outputs, strict=True)).items():
+            if final is not original and final not in (*subgraph.inputs, *originals) and original not in subgraph.inputs:
+                final.name, original.name = original.name, f"{original.name}/{original.dtype}"
+        subgraph.ops = self._forms.ops
+        subgraph.prune(lambda op: op.kind in CASTS)
+
+    def _read(self, owner: str, position: int, tensor: Tensor) -> Tensor:
+        if tensor not in self._floats:
+            return self._forms.as_written(tensor)
+        return self._forms.get(tensor, self._plan.read.get((owner, position)))
+
+    def _write(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.key in self._plan.written:
+                retype(tensor, self._plan.written[tensor.key])
+
+    def _vanishes(self, op: Op) -> bool:
+        """The source's own casts say only what the plan now says, and are made again wherever they are needed."""
+        planned = (op.key, 0) in self._plan.read or any(t.key in self._plan.written for t in op.outputs)
+        return planned and op.kind in (*CASTS, "FAKE_QUANT")
+
+    def _convert(self, op: Op, choice: Choice) -> None:
+        layer = layer_of(op, self._edges)
+        if choice.precision in INTEGER_SCHEMES:
+            adapt(op, choice.precision, self._forms.ops)
+            if op.kind in recurrent.FUSED:
+                (quantize_lstm if op.kind == recurrent.LSTM else quantize_svdf)(op, self._plan.written)
+        if layer and choice.weights:
+            self._weights.quantize_layer(layer, choice)
+        elif op.kind == recurrent.LSTM and choice.precision == "dynamic":
+            quantize_lstm_weights(op)
+        elif choice.precision in ("weight-only", "float16"):
+            self._weights.narrow_constants(op, layer, choice)

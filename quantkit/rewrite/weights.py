@@ -1,0 +1,121 @@
+"""Stores weights and biases in their planned form."""
+
+import numpy as np
+
+from quantkit.graph import constants
+from quantkit.graph.build import new_op
+from quantkit.graph.model import FLOAT, Op, Quantization, Tensor
+from quantkit.graph.source import release_pages
+from quantkit.kernels import Array
+from quantkit.kernels import weights as arithmetic
+from quantkit.ops.layers import Layer
+from quantkit.ops.table import DEQUANTIZED, FLOAT16
+from quantkit.plan.plan import Choice, WeightFormat
+from quantkit.plan.weights import BIAS_TYPES, form_of, large_constants
+
+_LEAST_FLOAT16 = 2.0**-24
+
+
+def scales_for(op: Op, data: Tensor, rows: Array, bias: Array, form: WeightFormat) -> Array:
+    """Weight scales for a layer whose activations already have their final types."""
+    blocks = rows.shape[1] // form.block_size if form.granularity == "block" else 1
+    scales = arithmetic.choose_scales(rows, form.bits, blocks, form.granularity == "tensor")
+    if form.granularity == "block":
+        # The file holds float16 and XNNPACK computes with bfloat16, so the scales must be exact in both.
+        coarse = ((scales.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
+        return np.maximum(coarse, _LEAST_FLOAT16).astype(np.float16).astype(np.float32)
+    if data.affine and op.output.affine:
+        least = arithmetic.least_scales(bias, BIAS_TYPES[data.dtype], data.affine.scale, op.output.affine.scale)
+        scales = np.maximum(scales, least.max() if form.granularity == "tensor" else least)
+    return scales
+
+
+def set_weights(stored: Tensor, values: Array, scales: Array, form: WeightFormat, axis: int, repeat: bool = False) -> None:
+    stored.dtype = f"int{form.bits}"
+    stored.data = constants.storage(arithmetic.from_rows(values, stored.shape, axis), form.bits)
+    if form.granularity == "block":
+        stored.quantization = constants.blockwise(stored, scales, form.block_size)
+    else:
+        stored.quantization = Quantization.symmetric(scales[:1] if form.granularity == "tensor" and not repeat else scales, axis)
+
+
+def set_bias(layer: Layer, values: Array) -> None:
+    """Each op gets a bias of its own, since kernels assume its scale and never read it."""
+    op, table = layer.op, layer.weights.quantization
+    assert layer.row.bias is not None and table is not None
+    name = layer.bias.name if layer.bias else f"{op.name}/bias"
+    bias = Tensor(f"{op.key}/bias", name, FLOAT, values.shape, data=values.astype(np.float32))
+    if affine := layer.data.affine:
+        scales = table.scales.astype(np.float64) * affine.scale
+        bias.dtype, bias.quantization = BIAS_TYPES[affine.dtype], Quantization.symmetric(scales)
+        bias.data = arithmetic.quantize_bias(values, scales, bias.dtype)
+    op.inputs = [*op.inputs[: layer.row.bias], bias]
+
+
+def bias_of(layer: Layer) -> Array:
+    return constants.real_values(layer.bias) if layer.bias else np.zeros(layer.channels, np.float32)
+
+
+class WeightStore:
+    """Converts the constants of one subgraph, each once for each form that it is wanted in."""
+
+    def __init__(self, ops: list[Op]) -> None:
+        self._ops = ops
+        self._stored: dict[tuple[Tensor, object], Tensor] = {}
+        self._expanded: dict[Tensor, Tensor] = {}
+
+    def quantize_layer(self, layer: Layer, choice: Choice) -> None:
+        op, form, stored = layer.op, choice.weights, layer.weights
+        assert form is not None
+        bias = bias_of(layer)
+        if stored.is_float:
+            rows = arithmetic.as_rows(stored.values, layer.row.axis)
+            scales = scales_for(op, layer.data, rows, bias, form)
+            stored = self._integers(stored, rows, scales, form, layer.row.axis, layer.row.repeats_scale)
+        if choice.precision == "weight-only":
+            op.inputs[layer.row.position] = self._expand(stored, getattr(DEQUANTIZED[form.bits], form.granularity).version)
+            return
+        op.inputs[layer.row.position] = stored
+        op.version = max(op.version, getattr(form_of(layer, choice.precision, form.bits), form.granularity).version)
+        if choice.precision == "dynamic" and op.kind == "FULLY_CONNECTED":
+            # XNNPACK always does this, so the builtin kernel should agree with it.
+            op.options_table, op.options["asymmetricQuantizeInputs"] = "FullyConnectedOptions", True
+        if choice.precision != "dynamic" or (layer.row.needs_bias and not layer.bias):
+            set_bias(Layer(op, layer.row, stored), bias)
+
+    def narrow_constants(self, op: Op, layer: Layer | None, choice: Choice) -> None:
+        for position in large_constants(op, layer, choice.precision):
+            source, form = op.input(position), choice.weights
+            if form is None:
+                op.inputs[position] = self._expand(self._halves(source), FLOAT16.version)
+                continue
+            axis = next(axis for axis, size in enumerate(source.shape) if size > 1 or source.size == 1)
+            rows = arithmetic.as_rows(source.values, axis)
+            scales = arithmetic.choose_scales(rows, form.bits, per_tensor=form.granularity == "tensor")
+            stored = self._integers(source, rows, scales, form, axis, False)
+            op.inputs[position] = self._expand(stored, getattr(DEQUANTIZED[form.bits], form.granularity).version)
+
+    def _copy(self, source: Tensor) -> Tensor:
+        return source.derive(f"stored{len(self._stored)}", name=source.name)
+
+    def _integers(self, source: Tensor, rows: Array, scales: Array, form: WeightFormat, axis: int, repeat: bool) -> Tensor:
+        key = (source, (form, axis, repeat, scales.tobytes()))
+        if key not in self._stored:
+            self._stored[key] = self._copy(source)
+            set_weights(self._stored[key], arithmetic.round_nearest(rows, scales, form.bits), scales, form, axis, repeat)
+            release_pages(source.values)
+        return self._stored[key]
+
+    def _halves(self, source: Tensor) -> Tensor:
+        if (source, "float16") not in self._stored:
+            stored = self._stored[source, "float16"] = self._copy(source)
+            stored.dtype, stored.data = "float16", source.values.astype(np.float16)
+            release_pages(source.values)
+        return self._stored[source, "float16"]
+
+    def _expand(self, stored: Tensor, version: int) -> Tensor:
+        if stored not in self._expanded:
+            self._expanded[stored] = stored.derive(FLOAT, dtype=FLOAT, data=None, quantization=None)
+            self._ops.append(new_op(f"{stored.key}/cast", "DEQUANTIZE", [stored], [self._expanded[stored]]))
+            self._ops[-1].version = version
+        return self._expanded[stored]

@@ -1,0 +1,33 @@
+"""Passes that keep the float function and make the graph easier to quantize."""
+
+from quantkit.graph.model import Model
+from quantkit.simplify.folding import fold_constants
+from quantkit.simplify.fusion import fuse_activations, fuse_biases
+from quantkit.simplify.inlining import inline_composites, unshare_subgraphs
+from quantkit.simplify.substitution import substitute_ops
+from quantkit.simplify.trained import pair_casts
+
+
+def lower(source: Model, integers: bool = True) -> Model:
+    """A copy in the form that the op table describes, with every activation of the source still in it.
+
+    `integers` says that some activations will be quantized.
+    """
+    model = source.copy()
+    inline_composites(model)
+    unshare_subgraphs(model)  # Each call site then has ranges of its own.
+    for subgraph in model.subgraphs:
+        fold_constants(subgraph, integers)  # First, since the other passes look for constants.
+        if integers:
+            pair_casts(subgraph)
+        substitute_ops(subgraph, integers)
+    return model
+
+
+def simplify(source: Model, integers: bool = True) -> Model:
+    """Lower, then remove the activations that would be rounded for nothing."""
+    model = lower(source, integers)
+    for subgraph in model.subgraphs:
+        fuse_biases(subgraph)
+        fuse_activations(subgraph)
+    return model

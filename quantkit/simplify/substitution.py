@@ -1,0 +1,104 @@
+"""Replaces single ops with equal ones that quantize better. Each keeps its output tensor and its key."""
+
+import struct
+from collections.abc import Callable
+
+import numpy as np
+
+from quantkit.graph import codes
+from quantkit.graph.build import Builder, new_op
+from quantkit.graph.model import Op, Subgraph
+
+
+# A smaller table is not worth the reshapes.
+_LEAST_EMBEDDING = 4096
+
+
+def substitute_ops(subgraph: Subgraph, integers: bool) -> None:
+    rules = _FOR_WEIGHTS | _FOR_ACTIVATIONS if integers else _FOR_WEIGHTS
+    ops: list[Op] = []
+    for op in subgraph.ops:
+        applies = op.type in rules and op.input(0).is_float and op.output.is_float
+        ops.append((applies and rules[op.type](op, Builder(op.key, ops))) or op)
+    subgraph.ops = ops
+
+
+def _transposed_convolution(op: Op, build: Builder) -> Op | None:
+    """MediaPipe's form runs only under XNNPACK, and only in float."""
+    if len(op.custom_options) < 12 or not op.output.is_static:
+        return None
+    padding, stride_w, stride_h = struct.unpack_from("<3i", op.custom_options)
+    data, weights, bias = op.inputs
+    options = {"padding": codes.SAME if padding == 1 else codes.VALID, "strideW": stride_w, "strideH": stride_h}
+    builtin = new_op(op.key, "TRANSPOSE_CONV", [build.constant(op.output.shape), weights, data, bias], op.outputs, **options)
+    builtin.version = 3
+    return builtin
+
+
+def _matrix_product(op: Op, build: Builder) -> Op | None:
+    """FULLY_CONNECTED has a scale per channel; BATCH_MATMUL runs those wrongly."""
+    data, weights = op.input(0), op.input(1)
+    if weights.data is None or not weights.is_float or op.options.get("adjX") or len(weights.shape) > len(data.shape):
+        return None
+    if weights.size != weights.shape[-2] * weights.shape[-1]:
+        return None
+    matrix = weights.data.reshape(weights.shape[-2:])
+    rows = np.ascontiguousarray(matrix if op.options.get("adjY") else matrix.T)
+    transposed = weights.derive(f"rows{int(bool(op.options.get('adjY')))}", data=rows, shape=rows.shape, shape_signature=None)
+    dense = new_op(op.key, "FULLY_CONNECTED", [data, transposed, None], op.outputs, keepNumDims=True)
+    dense.version = 5
+    return dense
+
+
+def _embedding(op: Op, build: Builder) -> Op | None:
+    """EMBEDDING_LOOKUP can have a scale per row; GATHER has one for the whole table."""
+    table, ids = op.operands
+    shape = op.output.shape_signature or op.output.shape
+    is_embedding = table.data is not None and len(table.shape) == 2 and table.size >= _LEAST_EMBEDDING
+    if not is_embedding or ids.dtype != "int32" or any(op.options.values()) or not shape or shape.count(-1) > 1:
+        return None
+    flat = build("RESHAPE", ids, [-1], shape=[ids.size], dtype="int32")
+    rows = build("EMBEDDING_LOOKUP", flat, table, shape=[ids.size, table.shape[1]])
+    rows.name = f"{op.name}/rows"
+    if -1 in shape:
+        flat.shape_signature, rows.shape_signature = (-1,), (-1, table.shape[1])
+    return new_op(op.key, "RESHAPE", [rows, build.constant(shape)], op.outputs)
+
+
+def _global_pool(op: Op, build: Builder) -> Op | None:
+    """A pool must keep its input's scale, though an average spans far less. MEAN has a scale of its own."""
+    data, window = op.input(0), (op.options["filterHeight"], op.options["filterWidth"])
+    whole = (data.shape_signature or data.shape)[1:3] == window and op.output.shape[1:3] == (1, 1)
+    if not whole or op.activation:
+        return None
+    return new_op(op.key, "MEAN", [data, build.constant([1, 2])], op.outputs, keepDims=True)
+
+
+def _division(op: Op, build: Builder) -> Op | None:
+    divisor = op.input(1).data
+    if divisor is None or not (np.abs(divisor) > 1e-30).all():
+        return None
+    inverse = build.constant(np.asarray(1 / divisor))
+    return new_op(op.key, "MUL", [op.input(0), inverse], op.outputs, fusedActivationFunction=op.activation)
+
+
+def _square(op: Op, build: Builder) -> Op | None:
+    if op.kind == "POW" and not (op.input(1).data is not None and op.input(1).size == 1 and op.input(1).values.item() == 2):
+        return None
+    return new_op(op.key, "MUL", [op.input(0)] * 2, op.outputs) if op.input(0).shape == op.output.shape else None
+
+
+def _negation(op: Op, build: Builder) -> Op | None:
+    """The integer NEG ignores scales and zero points."""
+    return new_op(op.key, "MUL", [op.input(0), build.constant(-1.0)], op.outputs)
+
+
+_Rule = Callable[[Op, Builder], Op | None]
+_FOR_WEIGHTS: dict[str, _Rule] = {"Convolution2DTransposeBias": _transposed_convolution, "BATCH_MATMUL": _matrix_product, "GATHER": _embedding}
+_FOR_ACTIVATIONS: dict[str, _Rule] = {
+    "AVERAGE_POOL_2D": _global_pool,
+    "DIV": _division,
+    "SQUARE": _square,
+    "POW": _square,
+    "NEG": _negation,
+}

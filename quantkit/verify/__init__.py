@@ -1,0 +1,1 @@
+"""Checks on a quantized model before anyone gets it."""
