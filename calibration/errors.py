@@ -12,6 +12,10 @@ class RuntimeFailure(QuantkitError):
     """A runtime refused a model, crashed on it or hung."""
 
 
+class QuantkitWarning(UserWarning):
+    """A result exists, but something about it needs attention."""
+
+
 def listed(names: Iterable[object], most: int = 8) -> str:
     items = [str(name) for name in names]
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -12,6 +12,7 @@ from quantkit.calibration.errors import QuantkitError, listed, near_names
 from quantkit.calibration.files import PathLike, replacing
 from quantkit.calibration.ranges import METHODS
 from quantkit.calibration.samples.feed import STATE_MODES
+from quantkit.graph.codes import OP_CODES
 from quantkit.ops.targets import TARGETS
 
 FORMAT_VERSION = 1
@@ -72,6 +73,11 @@ class Rule:
             raise QuantkitError("A rule's op, name and at must be text.")
         if not self.settings:
             raise QuantkitError("A rule sets nothing. Give it a precision, weight_bits or ranges.")
+
+    @classmethod
+    def keeping_float(cls, pattern: str) -> "Rule":
+        """A builtin op's type selects by type; anything else is a pattern of names."""
+        return cls(op=pattern, precision="float") if pattern in OP_CODES else cls(name=pattern, precision="float")
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -45,6 +45,8 @@ class Entry:
     feedback: tuple[tuple[int, int], ...] = ()
     """Output and input positions: each call's output becomes the next call's input."""
     taps: tuple[Tap, ...] = ()
+    input_sources: tuple[int, ...] = ()
+    """Which of a call's arrays each input takes, if not the one at its own position."""
 
 
 @dataclass(frozen=True)

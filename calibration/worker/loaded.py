@@ -42,7 +42,8 @@ class Loaded:
         self._used = True
         number = sample["entry"]
         entry = self.program["entries"][number]
-        for values in sample["calls"]:
+        for call in sample["calls"]:
+            values = [call[source] for source in entry["input_sources"]] or call
             self.deadline.renew()
             inputs = [
                 _to_stored(self._fed_back.get((number, position), values[position]), port)

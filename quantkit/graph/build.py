@@ -52,7 +52,9 @@ class Builder:
         self.ops.append(new_op(self._key(), kind, operands, outputs, **options))
         return self.ops[-1]
 
-    def __call__(self, kind: str, *inputs: Any, shape: Sequence[int] = (), dtype: str = FLOAT, **options: Any) -> Tensor:
+    def __call__(
+        self, kind: str, *inputs: Any, shape: Sequence[int] = (), dtype: str = FLOAT, **options: Any
+    ) -> Tensor:
         """Add an op with one output. LiteRT infers its shape; other runtimes need it given."""
         return self.op(kind, inputs, [self.tensor(shape, dtype)], **options).output
 

@@ -36,7 +36,9 @@ def real_values(tensor: Tensor) -> Array:
         scales = quantization.detail_tensors["scales"].values
         return (values.reshape(scales.size, -1) * scales.reshape(-1, 1)).reshape(tensor.shape)
     along = [-1 if axis == quantization.axis else 1 for axis in range(values.ndim)]
-    return np.asarray((values - quantization.zero_points.reshape(along).astype(np.float32)) * quantization.scales.reshape(along))
+    return np.asarray(
+        (values - quantization.zero_points.reshape(along).astype(np.float32)) * quantization.scales.reshape(along)
+    )
 
 
 def storage(values: Array, bits: int) -> Array:
@@ -44,6 +46,8 @@ def storage(values: Array, bits: int) -> Array:
 
 
 def blockwise(weights: Tensor, scales: Array, block_size: int) -> Quantization:
-    table = weights.derive("scales", dtype="float16", shape=scales.shape, data=scales.astype(np.float16), shape_signature=None)
+    table = weights.derive(
+        "scales", dtype="float16", shape=scales.shape, data=scales.astype(np.float16), shape_signature=None
+    )
     details = schema.BlockwiseQuantizationT(zeroPoints=-1, blockSize=block_size)
     return Quantization(np.zeros(0, np.float32), np.zeros(0, np.int64), 0, details, {"scales": table})

@@ -27,8 +27,7 @@ def import_model(source: Source) -> Model:
         model = _Importer(source).model()
         check_structure(model)
     except _DAMAGE as error:
-        detail = "it ends too early" if "buffer" in str(error) and "than" in str(error) else error
-        detail = "it ends too early" if isinstance(error, struct.error) else detail
+        detail = "it ends too early" if isinstance(error, struct.error) or "than" in str(error) else error
         raise QuantkitError(f"{source.title} is damaged or cut short ({detail}). Copy or export it again.") from error
     return model
 
@@ -97,7 +96,9 @@ class _Importer:
     def _tensor(self, key: str, flat: Any) -> Tensor:
         if flat.type not in codes.TYPE_NAMES:
             raise ValueError(f"tensor {key} has the unknown type {flat.type}")
-        tensor = Tensor(key, _text(flat.name), codes.TYPE_NAMES[flat.type], _ints(flat.shape), is_variable=flat.isVariable)
+        tensor = Tensor(
+            key, _text(flat.name), codes.TYPE_NAMES[flat.type], _ints(flat.shape), is_variable=flat.isVariable
+        )
         if min(tensor.shape, default=0) < 0:
             raise ValueError(f"tensor {key} has a negative size")
         tensor.shape_signature = _ints(flat.shapeSignature) or None
@@ -125,7 +126,8 @@ class _Importer:
             intermediates=[_at(tensors, index, "tensor") for index in _ints(flat.intermediates)],
             custom_code=_text(entry.customCode) if code == codes.OP_CODES["CUSTOM"] else "",
             other_fields={
-                name: getattr(flat, name) for name in ("customOptionsFormat", "mutatingVariableInputs", "debugMetadataIndex")
+                name: getattr(flat, name)
+                for name in ("customOptionsFormat", "mutatingVariableInputs", "debugMetadataIndex")
             },
         )
         if (start := flat.largeCustomOptionsOffset) > 1:
@@ -146,7 +148,9 @@ class _Importer:
     def _link_subgraphs(self, op: Op) -> None:
         for option in [name for name in op.options if "subgraph" in name.lower()]:
             value = op.options.pop(option)
-            named = {option: value} if np.isscalar(value) else {f"{option}.{i}": n for i, n in enumerate(_ints(value))}
+            named = (
+                {option: value} if isinstance(value, int) else {f"{option}.{i}": n for i, n in enumerate(_ints(value))}
+            )
             op.subgraphs |= {name: _at(self._subgraphs, index, "subgraph") for name, index in named.items()}
 
     def _signature(self, flat: Any) -> Signature:

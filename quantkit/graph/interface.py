@@ -54,7 +54,9 @@ def _with_feedback(entries: list[Entry], source: str, target: str) -> list[Entry
     for entry in entries:
         output, input_ = position_of(source, entry.outputs), position_of(target, entry.inputs)
         if output is not None and input_ is not None:
-            shapes = [[size for size in port.shape if size != 1] for port in (entry.outputs[output], entry.inputs[input_])]
+            shapes = [
+                [size for size in port.shape if size != 1] for port in (entry.outputs[output], entry.inputs[input_])
+            ]
             if shapes[0] != shapes[1]:
                 raise QuantkitError(f"Cannot feed {source} back to {target}: their shapes differ. Check the names.")
             entry = replace(entry, feedback=(*entry.feedback, (output, input_)))

@@ -34,7 +34,9 @@ class Quantization:
 
     @classmethod
     def symmetric(cls, scales: Array, axis: int = 0) -> "Quantization":
-        return cls(scales.astype(np.float32).reshape(-1), np.zeros(scales.size, np.int64), axis if scales.size > 1 else 0)
+        return cls(
+            scales.astype(np.float32).reshape(-1), np.zeros(scales.size, np.int64), axis if scales.size > 1 else 0
+        )
 
 
 @dataclass(eq=False)

@@ -31,5 +31,5 @@ def _depth(subgraph: Subgraph, callers: list[Subgraph], depths: dict[Subgraph, i
         called = [inner for op in subgraph.ops for inner in op.subgraphs.values()]
         depths[subgraph] = max((1 + _depth(inner, [*callers, subgraph], depths) for inner in called), default=0)
     if len(callers) + depths.get(subgraph, 0) > MOST_NESTING:
-        raise ValueError(f"its subgraphs nest more than {MOST_NESTING} deep")
+        raise ValueError(f"its subgraphs nest over {MOST_NESTING} deep")
     return depths[subgraph]

@@ -40,7 +40,9 @@ def _shadow_lstm(lstm: Op, outer: Builder, model: Model) -> dict[str, Tensor]:
     """A loop that repeats the LSTM's arithmetic, since only its last cell value can be seen from outside."""
     frames = lstm.input(0) if lstm.options.get("timeMajor") else outer("TRANSPOSE", lstm.input(0), [1, 0, 2])
     length = outer("GATHER", outer("SHAPE", frames, dtype="int32", outType=2), 0, dtype="int32")
-    states = [outer("ADD", s, 0.0, shape=s.shape) for s in map(lstm.input, (recurrent.OUTPUT_STATE, recurrent.CELL_STATE))]
+    states = [
+        outer("ADD", s, 0.0, shape=s.shape) for s in map(lstm.input, (recurrent.OUTPUT_STATE, recurrent.CELL_STATE))
+    ]
     start = [outer.constant(0), length, frames, *states]
 
     condition = Builder(f"{lstm.key}/condition")
@@ -79,8 +81,12 @@ def _lstm_step(lstm: Op, build: Builder, frame: Tensor, output: Tensor, cell: Te
             inner[f"gate{number}"] = total
             centred = build("SUB", total, build("MEAN", total, [1], keepDims=True))
             variance = build("MEAN", build("MUL", centred, centred), [1], keepDims=True)
-            total = build("MUL", build("MUL", centred, build("RSQRT", build("ADD", variance, _LAYER_NORM_EPSILON))), gain)
-        return build("TANH" if number == 2 else "LOGISTIC", build("ADD", total, constant(recurrent.GATE_BIASES[number])))
+            total = build(
+                "MUL", build("MUL", centred, build("RSQRT", build("ADD", variance, _LAYER_NORM_EPSILON))), gain
+            )
+        return build(
+            "TANH" if number == 2 else "LOGISTIC", build("ADD", total, constant(recurrent.GATE_BIASES[number]))
+        )
 
     forget = gate(1, cell)
     admit = gate(0, cell) if lstm.optional(recurrent.INPUT_WEIGHTS[0]) else build("SUB", np.float32(1), forget)

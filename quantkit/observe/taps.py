@@ -38,7 +38,12 @@ class _Report:
 
 
 def tapped_program(
-    model: Model, keys: Collection[str], width: Width | None, runner: Runner, title: str, feedback: Feedback | None = None
+    model: Model,
+    keys: Collection[str],
+    width: Width | None,
+    runner: Runner,
+    title: str,
+    feedback: Feedback | None = None,
 ) -> Program:
     """A program whose entries list their taps. Quantized tensors are reported as real values."""
     state, model = state_of(model), model.copy()
@@ -53,7 +58,9 @@ def tapped_program(
         _accumulate(subgraph, report)
     taps = []
     for entry in entries:
-        found = [_read_back(entry, inner, nested[inner]) for inner in reachable([entry], calls_inline) if inner in nested]
+        found = [
+            _read_back(entry, inner, nested[inner]) for inner in reachable([entry], calls_inline) if inner in nested
+        ]
         found += [reports[entry]] if entry in reports else []
         taps.append(tuple(_publish(model, entry, report) for report in found))
     program = export_program(model, runner, title, feedback)

@@ -15,7 +15,11 @@ def _number(release: str) -> tuple[int, ...]:
 
 
 def stamp_min_runtime_version(model: Model) -> None:
-    stamped = [_number(value.rstrip(b"\0").decode("ascii", "replace")) for name, value in model.metadata if name == METADATA_NAME]
+    stamped = [
+        _number(value.rstrip(b"\0").decode("ascii", "replace"))
+        for name, value in model.metadata
+        if name == METADATA_NAME
+    ]
     needed = []
     for kind, version in {(op.kind, op.version) for op in model.ops() if op.kind != "CUSTOM"}:
         releases = FIRST_RELEASES.get(kind, "").split()

@@ -87,7 +87,9 @@ TABLE: dict[str, Row] = {
     "DEPTHWISE_CONV_2D": _weighted(Weights(0, 1, 2, 3, _DEPTHWISE, needs_bias=True, repeats_scale=True)),
     "FULLY_CONNECTED": _weighted(Weights(0, 1, 2, 0, _DENSE)),
     "TRANSPOSE_CONV": _weighted(Weights(2, 1, 3, 0, _TRANSPOSE_CONV)),
-    "EMBEDDING_LOOKUP": Row(on("LOM", 3), tied=True, moves=True, weights=Weights(0, 1, None, 0, _LOOKUP), xnnpack=False),
+    "EMBEDDING_LOOKUP": Row(
+        on("LOM", 3), tied=True, moves=True, weights=Weights(0, 1, None, 0, _LOOKUP), xnnpack=False
+    ),
     "BATCH_MATMUL": Row(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": Row(on("LOM"), xnnpack=False),
     "SVDF": Row(on("LOM", 3), xnnpack=False),
@@ -104,7 +106,11 @@ TABLE: dict[str, Row] = {
     "ABS": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), xnnpack=False),
     "RELU": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), visible=_visible(0, inf)),
     "RELU6": Row(
-        on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), visible=_visible(0, 6), tied_on=on("M").runtimes
+        on("LOM", 2),
+        on("LOM", 3),
+        least_output_scale=_ratio_below(127),
+        visible=_visible(0, 6),
+        tied_on=on("M").runtimes,
     ),
     "RELU_N1_TO_1": Row(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(-1, 1)),
     "RELU_0_TO_1": Row(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(0, 1), xnnpack=False),
@@ -124,7 +130,9 @@ TABLE: dict[str, Row] = {
     ),
     "TANH": Row(on("LOM", 2), on("LOM", 3), fixed=_UNIT, visible={"int8": Range(-3.2, 3.2), "int16": Range(-6, 6)}),
     "SOFTMAX": Row(on("LOM", 2), on("LOM", 3), fixed=_PROBABILITY, least_input_scale=1e-6, xnnpack=False),
-    "LOG_SOFTMAX": Row(on("LOM", 2), fixed={"int8": Affine("int8", 1 / 16, 127)}, least_input_scale=1e-6, xnnpack=False),
+    "LOG_SOFTMAX": Row(
+        on("LOM", 2), fixed={"int8": Affine("int8", 1 / 16, 127)}, least_input_scale=1e-6, xnnpack=False
+    ),
     "L2_NORMALIZATION": Row(on("LOM", 2), fixed={"int8": _UNIT["int8"]}, xnnpack=False),
     # One scale for inputs and outputs.
     "AVERAGE_POOL_2D": Row(on("LOM", 2), on("LOM", 3), tied=True, xnnpack=False),

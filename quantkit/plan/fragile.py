@@ -28,7 +28,9 @@ def fragile_regions(network: Network, ranges: Mapping[str, Range]) -> Iterator[t
             values = ranges.get(operand.key)
             ratio = values.peak / max(min(map(abs, values)), 1e-30) if values else 0
             if ratio > _WIDEST_RATIO[node.op.kind]:
-                region = _feeding(operand, network, through_layers=ratio > _RATIO_OF_A_FRONT_END and node.op.kind == "LOG")
+                region = _feeding(
+                    operand, network, through_layers=ratio > _RATIO_OF_A_FRONT_END and node.op.kind == "LOG"
+                )
                 yield {node, *region}, f"{node.op.kind} needs small values that 8 bits would round away"
 
 

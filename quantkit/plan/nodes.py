@@ -79,7 +79,9 @@ def _nodes(subgraphs: list[Subgraph], edges: Edges) -> Iterator[Node]:
             variables[name].reads += reads
             variables[name].writes += op.outputs
         elif (layer := layer_of(op, edges)) and not layer.is_lookup:
-            yield Node([op], [read for read in reads if read.position == layer.row.data], op.float_outputs(), layer=layer)
+            yield Node(
+                [op], [read for read in reads if read.position == layer.row.data], op.float_outputs(), layer=layer
+            )
         elif op.kind in recurrent.FUSED:
             yield Node([op], reads[:1], op.float_outputs())
         elif not (op.kind == "DEQUANTIZE" and op.input(0).data is not None):

@@ -18,7 +18,9 @@ def obstacle(node: Node, dtype: str, runtime: str, ranges: Mapping[str, Range] |
     """Empty if there is none. Without ranges, only the graph is judged."""
     op = node.op
     if op.kind not in TABLE:
-        return FLOAT_REASONS.get(op.kind, "it casts a type that no integer op takes" if op.kind in CASTS else "it has no integer kernel")
+        return FLOAT_REASONS.get(
+            op.kind, "it casts a type that no integer op takes" if op.kind in CASTS else "it has no integer kernel"
+        )
     row = TABLE[op.kind]
     if runtime not in row.support(dtype).runtimes:
         return f"{runtime} has no correct {dtype} kernel for it"

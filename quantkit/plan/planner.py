@@ -81,7 +81,8 @@ class Planner:
         boundary = [t for s in self.network.entries for t in (*s.inputs, *s.outputs) if t.is_float and io != "float"]
         if unknown := [t.name for t in boundary if not ranges.get(t.key, Range(0, float("inf"))).span < 1e30]:
             raise QuantkitError(
-                f"--io {io} needs a finite range for {listed(unknown)}. Give samples for every signature, or use --io float."
+                f"--io {io} needs a finite range for {listed(unknown)}. "
+                "Give samples for every signature, or use --io float."
             )
         for tensor in boundary:
             if recipe.input_range and tensor in self.network.inputs:
@@ -100,7 +101,9 @@ class Planner:
             keys = {recurrent.inner_key(node.op.output.key, name): dtype for name, dtype in _INNER_TYPES.items()}
             written |= {key: covering(ranges[key], dtype) for key, dtype in keys.items() if key in ranges}
         for subgraph in self.network.entries if io != "float" else ():
-            at_edge = {t: groups.affine(t, inner_io).as_type(io) for t in (*subgraph.inputs, *subgraph.outputs) if t.is_float}
+            at_edge = {
+                t: groups.affine(t, inner_io).as_type(io) for t in (*subgraph.inputs, *subgraph.outputs) if t.is_float
+            }
             written |= {t.key: at_edge[t] for t in subgraph.inputs if t in at_edge}
             read |= {(subgraph.key, place): at_edge[t] for place, t in enumerate(subgraph.outputs) if t in at_edge}
         return written, read
@@ -114,7 +117,11 @@ def _choice(node: Node, request: Request, precisions: Precisions, runtime: str, 
     if request.precision == "float":
         return Choice("float", reason="a rule keeps it float")
     if request.precision not in INTEGER_SCHEMES:
-        return Choice("float") if node.op.kind in CONTROL_FLOW else float_compute_choice(node, request, request.precision, runtime, delicate)
+        return (
+            Choice("float")
+            if node.op.kind in CONTROL_FLOW
+            else float_compute_choice(node, request, request.precision, runtime, delicate)
+        )
     if layer and reason != NEVER_RAN and (runtime != "micro" or layer.is_lookup):
         # Its activations stay float, but the file can still be small.
         return replace(float_compute_choice(node, request, "weight-only", runtime, delicate), reason=reason)

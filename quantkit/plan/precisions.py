@@ -42,7 +42,9 @@ def choose_precisions(
                 result.reasons[node] = reason
 
     for region, reason in fragile_regions(network, ranges or {}):
-        narrow = [node for node in network.nodes if node in region and result.dtypes.get(node) == "int8"] if insists else []
+        narrow = (
+            [node for node in network.nodes if node in region and result.dtypes.get(node) == "int8"] if insists else []
+        )
         if not insists:
             keep_float(region, reason)
         elif narrow:
@@ -119,7 +121,9 @@ def _islands(network: Network, dtypes: Mapping[Node, str], float_io: bool) -> li
     if float_io:
         sources += [reader for tensor in network.inputs for reader in network.readers[tensor]]
         sinks += [network.writer[tensor] for tensor in network.outputs if tensor in network.writer]
-    candidates = (after_float & (before_float | reached(sinks, network.before))) | (before_float & reached(sources, network.after))
+    candidates = (after_float & (before_float | reached(sinks, network.before))) | (
+        before_float & reached(sources, network.after)
+    )
     return _enclosed(candidates, network, dtypes, float_io)
 
 

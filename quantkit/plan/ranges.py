@@ -27,7 +27,7 @@ def given_range(op: Op) -> Range | None:
     if op.kind == "FAKE_QUANT":
         return trained_range(op)
     affine = op.output.affine if op.kind == "QUANTIZE" else op.input(0).affine if op.kind == "DEQUANTIZE" else None
-    return affine and affine.range
+    return affine.range if affine else None
 
 
 def exact_ranges(network: Network, observed: Mapping[str, Observed]) -> dict[str, Range]:
@@ -82,12 +82,16 @@ def chosen_ranges(
         if tensor.key in observed and own_method != "minmax":
             steps = 255 if "int8" in types else 65535
             seen_range = ranges[tensor.key].within(visible[tensor])
-            ranges[tensor.key] = choose_range(Observed(seen_range, observed[tensor.key].histogram), own_method, steps, _CLIP_COST)
+            ranges[tensor.key] = choose_range(
+                Observed(seen_range, observed[tensor.key].histogram), own_method, steps, _CLIP_COST
+            )
         ranges[tensor.key] = ranges[tensor.key].within(visible[tensor])
     return ranges
 
 
-def _visible_to(reader: Node, dtype: str | None, visible: Mapping[Tensor, Range], observed: Mapping[str, Observed]) -> Range:
+def _visible_to(
+    reader: Node, dtype: str | None, visible: Mapping[Tensor, Range], observed: Mapping[str, Observed]
+) -> Range:
     op = reader.op
     if given := given_range(op):
         return given

@@ -42,7 +42,12 @@ def stored_weights_obstacle(node: Node, dtype: str, runtime: str, ranges: Mappin
     if layer is None or layer.weights.is_float:
         return ""
     stored, table = stored_format(layer.weights), layer.weights.quantization
-    if layer.is_lookup or not stored or not table or runtime not in getattr(form_of(layer, dtype, stored.bits), stored.granularity).runtimes:
+    if (
+        layer.is_lookup
+        or not stored
+        or not table
+        or runtime not in getattr(form_of(layer, dtype, stored.bits), stored.granularity).runtimes
+    ):
         return f"its weights are already quantized, in a form that the {dtype} kernel does not take"
     if ranges and layer.bias:
         scales = (covering(ranges[tensor.key], dtype).scale for tensor in (layer.data, layer.op.output))
@@ -92,7 +97,8 @@ def layer_choice(layer: Layer, precision: str, request: Request, runtime: str, d
 
 def _refusal(layer: Layer, precision: str, wanted: WeightFormat, runtime: str) -> str:
     if runtime not in getattr(form_of(layer, precision, wanted.bits), wanted.granularity).runtimes:
-        return f"{runtime} has no correct {precision} kernel for {wanted.bits}-bit weights with a scale per {wanted.granularity}"
+        weights = f"{wanted.bits}-bit weights with a scale per {wanted.granularity}"
+        return f"{runtime} has no correct {precision} kernel for {weights}"
     if wanted.granularity == "block" and (layer.width % wanted.block_size or wanted.block_size % 2):
         return f"its rows of {layer.width} weights do not divide into even blocks of {wanted.block_size}"
     if precision == "dynamic" and layer.width * wanted.bits % 8:
@@ -128,11 +134,20 @@ def float_compute_choice(node: Node, request: Request, precision: str, runtime: 
             if choice := layer_choice(layer, option, request, runtime, delicate):
                 fell_back = f"{runtime} has no correct dynamic kernel for it" if option != tried[0] else ""
                 return Choice(option, choice.weights, fell_back or choice.reason)
-    if op.kind == recurrent.LSTM and precision == "dynamic" and runtime != "micro" and large_constants(op, None, precision):
+    if (
+        op.kind == recurrent.LSTM
+        and precision == "dynamic"
+        and runtime != "micro"
+        and large_constants(op, None, precision)
+    ):
         return Choice("dynamic", WeightFormat(8, "tensor"))
     if not large_constants(op, layer, precision):
         return Choice("float", reason="its weights exceed the range of float16" if layer else "")
     if precision == "float16":
-        return Choice(precision) if runtime in FLOAT16.runtimes else Choice("float", reason=f"{runtime} cannot read float16")
+        return (
+            Choice(precision)
+            if runtime in FLOAT16.runtimes
+            else Choice("float", reason=f"{runtime} cannot read float16")
+        )
     by_channel = runtime in DEQUANTIZED[8].channel.runtimes and not request.per_tensor
     return Choice("weight-only", WeightFormat(8, "channel" if by_channel else "tensor"))

@@ -61,7 +61,9 @@ def quantize_lstm(op: Op, written: Mapping[str, Affine]) -> None:
         scale = _weights(op, slots.INPUT_WEIGHTS[gate], least_scale=0 if normed else _least_scale(op, bias, data.scale))
         _weights(op, slots.RECURRENT_WEIGHTS[gate])
         _weights(op, slots.PEEPHOLES[gate], "int16")
-        gain = _weights(op, slots.LAYER_NORMS[gate], "int16", least_scale=_least_scale(op, bias, 1 / _LAYER_NORM_BIAS_SHIFT))
+        gain = _weights(
+            op, slots.LAYER_NORMS[gate], "int16", least_scale=_least_scale(op, bias, 1 / _LAYER_NORM_BIAS_SHIFT)
+        )
         _bias(op, bias, gain / _LAYER_NORM_BIAS_SHIFT if normed else data.scale * scale)
     projection = _weights(op, slots.PROJECTION, least_scale=_least_scale(op, slots.PROJECTION_BIAS, hidden.scale))
     _bias(op, slots.PROJECTION_BIAS, projection * hidden.scale)

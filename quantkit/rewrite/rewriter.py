@@ -42,7 +42,9 @@ class _Rewriter:
             if op.kind in SHAPE_READERS:
                 op.inputs = [self._forms.as_written(op.input(0))]
             else:
-                op.inputs = [tensor and self._read(op.key, position, tensor) for position, tensor in enumerate(op.inputs)]
+                op.inputs = [
+                    tensor and self._read(op.key, position, tensor) for position, tensor in enumerate(op.inputs)
+                ]
             if self._vanishes(op):
                 self._forms.alias(op.output, op.input(0))
                 continue
@@ -53,7 +55,11 @@ class _Rewriter:
         originals = subgraph.outputs
         subgraph.outputs = [self._read(subgraph.key, position, tensor) for position, tensor in enumerate(originals)]
         for original, final in dict(zip(originals, subgraph.outputs, strict=True)).items():
-            if final is not original and final not in (*subgraph.inputs, *originals) and original not in subgraph.inputs:
+            if (
+                final is not original
+                and final not in (*subgraph.inputs, *originals)
+                and original not in subgraph.inputs
+            ):
                 final.name, original.name = original.name, f"{original.name}/{original.dtype}"
         subgraph.ops = self._forms.ops
         subgraph.prune(lambda op: op.kind in CASTS)

@@ -30,13 +30,17 @@ def scales_for(op: Op, data: Tensor, rows: Array, bias: Array, form: WeightForma
     return scales
 
 
-def set_weights(stored: Tensor, values: Array, scales: Array, form: WeightFormat, axis: int, repeat: bool = False) -> None:
+def set_weights(
+    stored: Tensor, values: Array, scales: Array, form: WeightFormat, axis: int, repeat: bool = False
+) -> None:
     stored.dtype = f"int{form.bits}"
     stored.data = constants.storage(arithmetic.from_rows(values, stored.shape, axis), form.bits)
     if form.granularity == "block":
         stored.quantization = constants.blockwise(stored, scales, form.block_size)
     else:
-        stored.quantization = Quantization.symmetric(scales[:1] if form.granularity == "tensor" and not repeat else scales, axis)
+        stored.quantization = Quantization.symmetric(
+            scales[:1] if form.granularity == "tensor" and not repeat else scales, axis
+        )
 
 
 def set_bias(layer: Layer, values: Array) -> None:
@@ -73,7 +77,9 @@ class WeightStore:
             scales = scales_for(op, layer.data, rows, bias, form)
             stored = self._integers(stored, rows, scales, form, layer.row.axis, layer.row.repeats_scale)
         if choice.precision == "weight-only":
-            op.inputs[layer.row.position] = self._expand(stored, getattr(DEQUANTIZED[form.bits], form.granularity).version)
+            op.inputs[layer.row.position] = self._expand(
+                stored, getattr(DEQUANTIZED[form.bits], form.granularity).version
+            )
             return
         op.inputs[layer.row.position] = stored
         op.version = max(op.version, getattr(form_of(layer, choice.precision, form.bits), form.granularity).version)
@@ -98,11 +104,15 @@ class WeightStore:
     def _copy(self, source: Tensor) -> Tensor:
         return source.derive(f"stored{len(self._stored)}", name=source.name)
 
-    def _integers(self, source: Tensor, rows: Array, scales: Array, form: WeightFormat, axis: int, repeat: bool) -> Tensor:
+    def _integers(
+        self, source: Tensor, rows: Array, scales: Array, form: WeightFormat, axis: int, repeat: bool
+    ) -> Tensor:
         key = (source, (form, axis, repeat, scales.tobytes()))
         if key not in self._stored:
             self._stored[key] = self._copy(source)
-            set_weights(self._stored[key], arithmetic.round_nearest(rows, scales, form.bits), scales, form, axis, repeat)
+            set_weights(
+                self._stored[key], arithmetic.round_nearest(rows, scales, form.bits), scales, form, axis, repeat
+            )
             release_pages(source.values)
         return self._stored[key]
 

@@ -45,9 +45,13 @@ def fuse_biases(subgraph: Subgraph) -> None:
         addend = next((tensor for tensor in reader.operands if tensor.data is not None), None)
         if addend is None or reader.output.shape != op.output.shape or not op.options_table:
             return False
-        if (addend.size != 1 and (addend.size, addend.shape[-1]) != (layer.channels,) * 2) or not np.isfinite(addend.values).all():
+        if (addend.size != 1 and (addend.size, addend.shape[-1]) != (layer.channels,) * 2) or not np.isfinite(
+            addend.values
+        ).all():
             return False
-        total = np.zeros(layer.channels, np.float32) + addend.values.reshape(-1) + (layer.bias.values if layer.bias else 0)
+        total = (
+            np.zeros(layer.channels, np.float32) + addend.values.reshape(-1) + (layer.bias.values if layer.bias else 0)
+        )
         bias = reader.output.derive("bias", data=total, shape=total.shape, shape_signature=None)
         op.inputs = [*op.inputs[: layer.row.bias], bias]
         op.options["fusedActivationFunction"] = reader.activation

@@ -22,7 +22,9 @@ def _check_expansion(model: Model) -> None:
         return sizes[subgraph]
 
     if sum(map(size, model.entry_subgraphs())) > MOST_OPS:
-        raise QuantkitError(f"The model has more than {MOST_OPS:,} ops once its calls are expanded, which is the limit.")
+        raise QuantkitError(
+            f"The model has more than {MOST_OPS:,} ops once its calls are expanded, which is the limit."
+        )
 
 
 def inline_composites(model: Model) -> None:

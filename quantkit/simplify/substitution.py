@@ -9,7 +9,6 @@ from quantkit.graph import codes
 from quantkit.graph.build import Builder, new_op
 from quantkit.graph.model import Op, Subgraph
 
-
 # A smaller table is not worth the reshapes.
 _LEAST_EMBEDDING = 4096
 
@@ -30,7 +29,9 @@ def _transposed_convolution(op: Op, build: Builder) -> Op | None:
     padding, stride_w, stride_h = struct.unpack_from("<3i", op.custom_options)
     data, weights, bias = op.inputs
     options = {"padding": codes.SAME if padding == 1 else codes.VALID, "strideW": stride_w, "strideH": stride_h}
-    builtin = new_op(op.key, "TRANSPOSE_CONV", [build.constant(op.output.shape), weights, data, bias], op.outputs, **options)
+    builtin = new_op(
+        op.key, "TRANSPOSE_CONV", [build.constant(op.output.shape), weights, data, bias], op.outputs, **options
+    )
     builtin.version = 3
     return builtin
 
@@ -44,7 +45,9 @@ def _matrix_product(op: Op, build: Builder) -> Op | None:
         return None
     matrix = weights.data.reshape(weights.shape[-2:])
     rows = np.ascontiguousarray(matrix if op.options.get("adjY") else matrix.T)
-    transposed = weights.derive(f"rows{int(bool(op.options.get('adjY')))}", data=rows, shape=rows.shape, shape_signature=None)
+    transposed = weights.derive(
+        f"rows{int(bool(op.options.get('adjY')))}", data=rows, shape=rows.shape, shape_signature=None
+    )
     dense = new_op(op.key, "FULLY_CONNECTED", [data, transposed, None], op.outputs, keepNumDims=True)
     dense.version = 5
     return dense
@@ -83,7 +86,9 @@ def _division(op: Op, build: Builder) -> Op | None:
 
 
 def _square(op: Op, build: Builder) -> Op | None:
-    if op.kind == "POW" and not (op.input(1).data is not None and op.input(1).size == 1 and op.input(1).values.item() == 2):
+    if op.kind == "POW" and not (
+        op.input(1).data is not None and op.input(1).size == 1 and op.input(1).values.item() == 2
+    ):
         return None
     return new_op(op.key, "MUL", [op.input(0)] * 2, op.outputs) if op.input(0).shape == op.output.shape else None
 
@@ -94,7 +99,11 @@ def _negation(op: Op, build: Builder) -> Op | None:
 
 
 _Rule = Callable[[Op, Builder], Op | None]
-_FOR_WEIGHTS: dict[str, _Rule] = {"Convolution2DTransposeBias": _transposed_convolution, "BATCH_MATMUL": _matrix_product, "GATHER": _embedding}
+_FOR_WEIGHTS: dict[str, _Rule] = {
+    "Convolution2DTransposeBias": _transposed_convolution,
+    "BATCH_MATMUL": _matrix_product,
+    "GATHER": _embedding,
+}
 _FOR_ACTIVATIONS: dict[str, _Rule] = {
     "AVERAGE_POOL_2D": _global_pool,
     "DIV": _division,

@@ -53,7 +53,9 @@ def _faults(op: Op) -> Iterator[str]:
         yield "needs one scale for its inputs and outputs"
     if row.fixed and row.fixed.get(result.dtype) != result:
         yield "needs a fixed output scale"
-    if row.least_output_scale and result.scale < 0.99 * row.least_output_scale([a.scale for a in quantized], result.dtype):
+    if row.least_output_scale and result.scale < 0.99 * row.least_output_scale(
+        [a.scale for a in quantized], result.dtype
+    ):
         yield "has an output scale too fine for its inputs"
     if (layer := layer_of(op)) and not layer.is_lookup:
         yield from _layer_faults(layer, result.scale)
@@ -65,7 +67,9 @@ def _layer_faults(layer: Layer, output_scale: float) -> Iterator[str]:
         yield "lacks a scale or a bias, or changes its activation type"
         return
     products = table.scales.astype(np.float64) * data.scale
-    if table.zero_points.any() or (len(table.scales) > 1 and (table.axis, len(table.scales)) != (layer.row.axis, layer.channels)):
+    if table.zero_points.any() or (
+        len(table.scales) > 1 and (table.axis, len(table.scales)) != (layer.row.axis, layer.channels)
+    ):
         yield "has weights that are not symmetric, or not scaled by output channel"
     elif not np.allclose(bias.quantization.scales, products, rtol=1e-5, atol=0):
         yield "has a bias whose scale is not the product of the input's and the weights'"

@@ -1,0 +1,1 @@
+"""The techniques that make a quantized model more accurate, and the order in which they are tried."""

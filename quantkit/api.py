@@ -1,0 +1,147 @@
+"""The verbs."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from typing import Any, TypedDict, Unpack
+
+from quantkit.calibration.errors import QuantkitWarning
+from quantkit.calibration.files import PathLike
+from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.samples.feed import Feed
+from quantkit.calibration.statistics import Statistics
+from quantkit.comparison.measure import measure
+from quantkit.comparison.result import Comparison
+from quantkit.graph.importer import import_model
+from quantkit.graph.interface import source_program
+from quantkit.graph.source import ModelLike, Source, open_source
+from quantkit.inspection import inspect_source
+from quantkit.job import CALIBRATION_SAMPLES, start_job
+from quantkit.observe.statistics import observe_model
+from quantkit.pipeline import quantize_job
+from quantkit.recipe import Recipe, Rule
+from quantkit.results import Inspection, QuantizedModel
+from quantkit.simplify import lower
+from quantkit.verify.causes import explaining_failures
+
+_TIMING_SECONDS = 0.3
+
+
+class RunOptions(TypedDict, total=False):
+    jobs: int | None
+    """Worker processes; all cores by default."""
+    timeout: float | None
+    """Seconds that one call of a model may take."""
+    progress: bool | None
+    """Whether to show progress bars; by default in terminals and notebooks."""
+
+
+class SampleOptions(RunOptions, total=False):
+    samples: int | None
+    """How many to use; 0 for all."""
+    seed: int | None
+    state: str | None
+    feedback: Mapping[str, str] | None
+
+
+class Options(SampleOptions, total=False):
+    """Each one given overrides the recipe's."""
+
+    scheme: str | None
+    target: str | None
+    io: str | None
+    input_range: tuple[float, float] | None
+    integer_only: bool | None
+    effort: str | None
+    ranges: str | None
+    weight_bits: int | None
+    block_size: int | None
+    per_tensor: bool | None
+    keep_float: str | Sequence[str] | None
+    """Op types, or patterns of op names."""
+
+
+def quantize(
+    model: ModelLike,
+    data: Any = None,
+    *,
+    stats: Statistics | PathLike | None = None,
+    recipe: Recipe | PathLike | None = None,
+    **options: Unpack[Options],
+) -> QuantizedModel:
+    """Quantize a float model, and verify the result on the runtime.
+
+    `model` is a path or bytes. `data` is a path, an array or a dict of arrays with samples on the first axis, any
+    iterable of samples, or a function that returns one, such as TFLiteConverter's `representative_dataset`.
+    Bad input raises QuantkitError. Each of the result's warnings is also issued as a QuantkitWarning.
+    """
+    settings = recipe_from(recipe, options, Options)
+    if stats is not None and not isinstance(stats, Statistics):
+        stats = Statistics.load(stats)
+    with running(model, options) as (source, runner):
+        result = quantize_job(start_job(source, data, stats, settings, runner))
+    warn(result.warnings)
+    return result
+
+
+def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> Statistics:
+    """Take the range and a histogram of every float tensor, for `quantize(model, stats=...)`."""
+    recipe = recipe_from(None, options, SampleOptions)
+    with running(model, options) as (source, runner):
+        original = import_model(source)
+        program = source_program(source, original, runner, recipe.feedback)
+        feed = Feed(
+            data, program, state=recipe.state, limit=recipe.samples, default_limit=CALIBRATION_SAMPLES, seed=recipe.seed
+        )
+        observed = observe_model(
+            lower(original), runner, feed, feed.expected, histograms=True, feedback=recipe.feedback
+        )
+    warn(feed.warnings)
+    return Statistics(source.sha256, feed.used, observed)
+
+
+def compare(
+    float_model: ModelLike, quantized_model: ModelLike | QuantizedModel, data: Any, **options: Unpack[SampleOptions]
+) -> Comparison:
+    """Run both models on the samples. The quantized one may come from any tool."""
+    recipe = recipe_from(None, options, SampleOptions)
+    other = open_source(quantized_model.to_bytes() if isinstance(quantized_model, QuantizedModel) else quantized_model)
+    with running(float_model, options) as (source, runner):
+        reference = source_program(source, import_model(source), runner, recipe.feedback)
+        quantized = source_program(other, import_model(other), runner)
+        feed = Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
+        comparison = measure(runner, reference, quantized, feed, feed.expected, _TIMING_SECONDS)
+    comparison = replace(comparison, warnings=(*feed.warnings, *comparison.warnings))
+    warn(comparison.warnings)
+    return comparison
+
+
+def inspect(model: ModelLike, *, scheme: str = "int8", target: str = "litert") -> Inspection:
+    """The model's inputs, outputs, ops and scales, and what would stay float under a scheme and why."""
+    return inspect_source(open_source(model), Recipe(scheme=scheme, target=target))
+
+
+def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], allowed: type) -> Recipe:
+    if unknown := options.keys() - allowed.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    base = Recipe() if recipe is None else recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
+    given = {item.name: options[item.name] for item in fields(Recipe) if options.get(item.name) is not None}
+    patterns = options.get("keep_float") or ()
+    rules = [Rule.keeping_float(pattern) for pattern in ([patterns] if isinstance(patterns, str) else patterns)]
+    return replace(base, **given, rules=(*base.rules, *rules))
+
+
+@contextmanager
+def running(model: ModelLike, options: RunOptions) -> Iterator[tuple[Source, Runner]]:
+    source = open_source(model)
+    with (
+        Runner(options.get("jobs"), options.get("timeout"), options.get("progress")) as runner,
+        explaining_failures(source),
+    ):
+        yield source, runner
+
+
+def warn(messages: Sequence[str]) -> None:
+    for message in messages:
+        warnings.warn(message, QuantkitWarning, stacklevel=3)

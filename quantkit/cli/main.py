@@ -1,0 +1,58 @@
+"""The entry point: turns errors and signals into messages and exit codes."""
+
+import json
+import signal
+import sys
+import warnings
+from typing import NoReturn
+
+import click
+
+from quantkit.calibration.errors import QuantkitError, QuantkitWarning
+from quantkit.cli import commands
+from quantkit.cli.terminal import say, show_warning
+from quantkit.version import VERSION
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(VERSION, prog_name="quantkit")
+def cli() -> None:
+    """Quantize TFLite (LiteRT) models, and check the result.
+
+    Exit status: 0 for success, 1 for a missed accuracy budget, 2 for bad input.
+    """
+
+
+for command in commands.ALL:
+    cli.add_command(command)
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", QuantkitWarning)
+            warnings.showwarning = lambda message, *_, **__: show_warning(str(message))
+            return cli.main(arguments, prog_name="quantkit", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return _failed(arguments, error.format_message(), BAD_INPUT)
+    except QuantkitError as error:
+        message, status = str(error), BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        message, status = "Interrupted. Any existing output is untouched.", INTERRUPTED
+    say(f"Error: {message}")
+    return _failed(arguments, message, status)
+
+
+def _failed(arguments: list[str], message: str, status: int) -> int:
+    if "--json" in arguments:
+        click.echo(json.dumps({"error": message}))
+    return status
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that workers and drafts are cleaned up.
+    sys.exit(run(sys.argv[1:]))

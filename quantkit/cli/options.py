@@ -1,0 +1,85 @@
+"""Flags that several commands share. Each arrives under the name of the Python argument."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from quantkit.calibration.running.runner import DEFAULT_TIMEOUT
+from quantkit.cli.sample_options import sample_options
+from quantkit.job import CALIBRATION_SAMPLES
+from quantkit.recipe import CHOICES
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def stacked(*decorators: Decorator) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def choice(name: str, help: str, default: str | None = None) -> Decorator:
+    return click.option(f"--{name.replace('_', '-')}", type=click.Choice(CHOICES[name]), default=default, help=help)
+
+
+def _pair(_context: click.Context, _parameter: click.Parameter, text: str | None) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not two numbers with a comma between them, such as 0,255.") from None
+    return low, high
+
+
+def _feedback(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:
+    if not all("=" in text for text in texts):
+        raise click.BadParameter("write it as OUTPUT=INPUT.")
+    return dict(text.split("=", 1) for text in texts) or None
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+run_options = stacked(
+    click.option("--jobs", type=int, metavar="N", help="Worker processes.  [default: all cores]"),
+    click.option(
+        "--timeout", type=float, metavar="SECONDS", help=f"For one call of a model.  [default: {DEFAULT_TIMEOUT:g}]"
+    ),
+    click.option("--progress/--no-progress", default=None, help="Progress bars on stderr.  [default: in a terminal]"),
+    json_option,
+)
+
+data_options = stacked(
+    sample_options,
+    click.option(
+        "--samples",
+        type=int,
+        metavar="N",
+        help=f"Use an even subset; 0 for all.  [default: {CALIBRATION_SAMPLES} to calibrate, all to compare]",
+    ),
+    click.option("--seed", type=int, help="Chooses that subset.  [default: 0]"),
+    choice("state", "Whether a stateful model's state carries from sample to sample."),
+    click.option(
+        "--feedback", multiple=True, metavar="OUTPUT=INPUT", callback=_feedback, help="Feed an output to the next call."
+    ),
+)
+
+recipe_options = stacked(
+    choice("scheme", "What becomes integer.  [default: int8]"),
+    choice("target", "Where the model will run.  [default: litert]"),
+    choice("io", "The type of inputs and outputs.  [default: float; integer for micro and ethos-u]"),
+    click.option("--input-range", metavar="MIN,MAX", callback=_pair, help="The real values that integer inputs span."),
+    click.option("--integer-only", is_flag=True, default=None, help="Fail if any op would stay float."),
+    choice("effort", "How much work goes into accuracy.  [default: balanced]"),
+    choice("ranges", "How ranges are chosen.  [default: by measurement]"),
+    choice("weight_bits", "Bits per weight.  [default: 8]"),
+    click.option("--block-size", type=int, metavar="N", help="One scale for every N weights."),
+    click.option("--per-tensor", is_flag=True, default=None, help="One scale for all of a layer's weights."),
+    click.option("--keep-float", multiple=True, metavar="PATTERN", help="An op type, or op names with * and ?."),
+    click.option("--recipe", metavar="FILE", help="Settings and rules in TOML. Flags override it."),
+    click.option("--save-recipe", metavar="FILE", help="Write the recipe that reproduces this run."),
+)

@@ -1,0 +1,94 @@
+"""Results, as people read them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from quantkit.calibration.errors import listed
+from quantkit.cli.terminal import show, show_table
+from quantkit.comparison.result import Comparison
+from quantkit.results import Inspection, OpInfo, PortInfo, QuantizedModel
+
+
+def size_text(count: int) -> str:
+    return f"{count / 1e6:.2f} MB" if count >= 1e6 else f"{count / 1e3:.1f} KB"
+
+
+def show_quantized(result: QuantizedModel, path: str) -> None:
+    show(f"Wrote {path}: {size_text(result.size_bytes)}, from {size_text(result.float_bytes)}.")
+    counts = Counter(op.precision for op in result.ops)
+    show(f"Ops: {listed(f'{count} {precision}' for precision, count in counts.most_common())}.")
+    if result.samples:
+        more = result.samples_available and result.samples_available > result.samples
+        show(f"Samples: {result.samples}" + (f" of {result.samples_available}; --samples 0 uses all." if more else "."))
+    show()
+    _show_reasons("Not as asked", [op for op in result.ops if op.reason])
+    if any(port.scale for port in (*result.inputs, *result.outputs)):
+        show("The application must convert: real = scale * (stored - zero point)")
+        _show_ports(result.inputs, result.outputs)
+    if result.steps:
+        rows = [(step.name, f"{step.gain_db:+.1f}", "kept" if step.kept else "dropped") for step in result.steps]
+        show_table(("Technique", "Gain (dB)", ""), rows, numeric=[1])
+    if result.comparison:
+        show(f"Checked on {result.comparison.samples} of the calibration samples:")
+        show_comparison(result.comparison)
+
+
+def show_comparison(comparison: Comparison) -> None:
+    rows = [(o.name, f"{o.sqnr_db:.1f}", f"{o.cosine:.5f}", f"{o.max_error:.4g}") for o in comparison.outputs]
+    show_table(("Output", "SQNR (dB)", "Cosine", "Largest error"), rows, numeric=[1, 2, 3])
+    percentages = [
+        ("Top-1", comparison.float_top1, comparison.quantized_top1),
+        ("Top-5", comparison.float_top5, comparison.quantized_top5),
+        ("Top-1 agreement", None, comparison.top1_agreement),
+    ]
+    pairs = [
+        (name, *("" if v is None else f"{v:.2f}%" for v in pair)) for name, *pair in percentages if pair[1] is not None
+    ]
+    pairs.append(("Size", size_text(comparison.float_bytes), size_text(comparison.quantized_bytes)))
+    pairs.append(
+        ("Latency, 1 thread", f"{comparison.float_latency_ms:.3f} ms", f"{comparison.quantized_latency_ms:.3f} ms")
+    )
+    show_table(("", "Float", "Quantized"), pairs, numeric=[1, 2])
+
+
+def show_inspection(inspection: Inspection) -> None:
+    _show_ports(inspection.inputs, inspection.outputs)
+    rows = [
+        (op.at, op.type, op.precision, op.weight_bits, _scale(op.scale), op.zero_point, op.name)
+        for op in inspection.ops
+    ]
+    show_table(("At", "Op", "Precision", "Weight bits", "Scale", "Zero point", "Name"), rows, numeric=[3, 4, 5])
+    show(f"{len(inspection.ops)} ops, {size_text(inspection.size_bytes)}.")
+    for title, names in (("Metadata", inspection.metadata), ("Appended files", inspection.attachments)):
+        if names:
+            show(f"{title}: {listed(names)}.")
+    if inspection.would_stay_float:
+        show()
+        _show_reasons("Would stay float", inspection.would_stay_float)
+    else:
+        show("Nothing in the graph keeps an op in float.")
+
+
+def _scale(scale: float | None) -> str:
+    return "" if scale is None else f"{scale:.9g}"
+
+
+def _show_ports(inputs: Sequence[PortInfo], outputs: Sequence[PortInfo]) -> None:
+    rows = [
+        (side, port.signature, port.name, port.dtype, list(port.shape), _scale(port.scale), port.zero_point)
+        for side, ports in (("input", inputs), ("output", outputs))
+        for port in ports
+    ]
+    show_table(("", "Signature", "Name", "Type", "Shape", "Scale", "Zero point"), rows, numeric=[5, 6])
+
+
+def _show_reasons(title: str, ops: Sequence[OpInfo]) -> None:
+    groups: dict[tuple[str, str], list[OpInfo]] = defaultdict(list)
+    for op in ops:
+        groups[op.precision, op.reason].append(op)
+    rows = []
+    for (precision, reason), members in groups.items():
+        kinds = listed(f"{count} {kind}" for kind, count in Counter(op.type for op in members).items())
+        rows.append((f"{members[0].type} {members[0].name}" if len(members) == 1 else kinds, precision, reason))
+    if rows:
+        show_table((title, "Precision", "Because"), rows)

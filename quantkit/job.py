@@ -1,0 +1,94 @@
+"""The start of a run: read the model, read the samples once, and calibrate."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from quantkit.calibration.errors import QuantkitError, listed
+from quantkit.calibration.running.program import Program
+from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.samples.feed import Feed
+from quantkit.calibration.samples.store import Store, Subset
+from quantkit.calibration.statistics import Observed, Statistics, observations_for
+from quantkit.graph.importer import import_model
+from quantkit.graph.interface import source_program
+from quantkit.graph.model import Model
+from quantkit.graph.source import Source
+from quantkit.observe.statistics import observe_model
+from quantkit.ops.table import CASTS
+from quantkit.plan.requests import check_combination, quantizes_activations, requests_of
+from quantkit.recipe import Recipe
+from quantkit.simplify import simplify
+
+CALIBRATION_SAMPLES = 500
+# How many samples each effort keeps for fitting and checking.
+_KEPT = {"fast": 8, "balanced": 256, "best": 512}
+_HELD_SHARE = 4
+
+
+@dataclass
+class Job:
+    source: Source
+    model: Model
+    """Simplified."""
+    recipe: Recipe
+    runner: Runner
+    reference: Program
+    """The source file itself, which every result is measured against."""
+    observed: dict[str, Observed] = field(default_factory=dict)
+    kept: Subset = field(default_factory=Subset)
+    samples_read: int = 0
+    samples_available: int | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def held(self) -> Subset:
+        """The samples that no weight is fitted to. When nothing is fitted, that is all of them."""
+        count = len(self.kept) // _HELD_SHARE
+        return self.kept[:count] if count and self.recipe.effort != "fast" else self.kept
+
+    @property
+    def fit(self) -> Subset:
+        return self.kept[len(self.held) :]
+
+
+def start_job(source: Source, data: Any, stats: Statistics | None, recipe: Recipe, runner: Runner) -> Job:
+    check_combination(recipe)
+    original = import_model(source)
+    if not any(op.kind not in CASTS and (op.float_inputs() or op.float_outputs()) for op in original.ops()):
+        raise QuantkitError(f"{source.title} is already fully quantized, or has no float op. Give the float model.")
+    integers = quantizes_activations(recipe)
+    reference = source_program(source, original, runner, recipe.feedback)
+    job = Job(source, simplify(original, integers), recipe, runner, reference)
+    requests_of(job.model, recipe)  # A rule that matches nothing fails now, not after calibration.
+    if stats is not None:
+        job.observed = observations_for(stats, source.sha256)
+    if data is not None:
+        _read_samples(job, data, calibrate=integers and stats is None)
+    return job
+
+
+def _read_samples(job: Job, data: Any, calibrate: bool) -> None:
+    recipe, runner = job.recipe, job.runner
+    feed = Feed(
+        data,
+        job.reference,
+        state=recipe.state,
+        limit=recipe.samples,
+        default_limit=CALIBRATION_SAMPLES,
+        seed=recipe.seed,
+    )
+    store = Store(_KEPT[recipe.effort], recipe.seed, runner.scratch_file)
+    samples = store.passing(feed)
+    if calibrate:
+        methods = {recipe.ranges or ("minmax" if recipe.effort == "fast" else "mse"), *(r.ranges for r in recipe.rules)}
+        histograms = bool(methods - {"minmax", None})
+        job.observed = observe_model(
+            job.model, runner, samples, feed.expected, histograms=histograms, feedback=recipe.feedback
+        )
+    else:
+        deque(samples, maxlen=0)
+    job.kept, job.samples_read, job.samples_available = store.subset(), feed.used, feed.available
+    job.warnings += feed.warnings
+    if idle := [e.signature for n, e in enumerate(job.reference.entries) if not len(job.kept.of_entry(n))]:
+        job.warnings.append(f"There were no samples for the signature(s) {listed(idle)}, so they were not checked.")

@@ -1,0 +1,56 @@
+"""The end of a run: plan, refine, export and verify."""
+
+import mmap
+from pathlib import Path
+
+from quantkit.accuracy.improve import Outcome, improve
+from quantkit.graph.interface import export_program
+from quantkit.job import Job
+from quantkit.plan.requests import io_type
+from quantkit.results import QuantizedModel, describe_ops, describe_ports
+from quantkit.verify.verifier import check_invariants, verify
+
+# A larger result stays in its file.
+_IN_MEMORY_BYTES = 32 << 20
+
+
+def quantize_job(job: Job) -> QuantizedModel:
+    return deliver(job, improve(job))
+
+
+def deliver(job: Job, outcome: Outcome) -> QuantizedModel:
+    """Takes the outcome's model apart, so that its weights are not in memory twice while it is verified."""
+    model, plan = outcome.quantized, outcome.plan
+    check_invariants(model, plan)
+    program = export_program(model, job.runner, "the quantized model", job.recipe.feedback)
+    ops = describe_ops(model, dict(plan.choices), {op.key: op.name for op in job.model.ops()})
+    for subgraph in model.subgraphs:
+        for tensor in subgraph.tensors():
+            tensor.data = None
+    verdict = verify(job, program)
+    warnings = [*job.warnings, *plan.warnings, *verdict.warnings]
+    if all(op.precision == "float" for op in ops):
+        warnings.append("Nothing was quantized: every op stays float.")
+    if program.metadata and io_type(job.recipe) != "float":
+        warnings.append("The model's metadata still describes float inputs and outputs. Apply the scales yourself.")
+    content = _content(Path(program.path))
+    return QuantizedModel(
+        size_bytes=len(content),
+        float_bytes=len(job.source.content),
+        **describe_ports(program.entries),
+        ops=ops,
+        samples=job.samples_read,
+        samples_available=job.samples_available,
+        steps=tuple(outcome.steps),
+        comparison=verdict.comparison,
+        warnings=tuple(warnings),
+        recipe=job.recipe,
+        _content=content,
+    )
+
+
+def _content(path: Path) -> bytes | mmap.mmap:
+    if path.stat().st_size <= _IN_MEMORY_BYTES:
+        return path.read_bytes()
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
