@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from quantkit.diagnosis.result import Diagnosis
 from quantkit.plain import plain
 
 
@@ -34,6 +35,8 @@ class Comparison:
     quantized_latency_ms: float
     runtime: str
     warnings: tuple[str, ...] = ()
+    diagnosis: Diagnosis | None = None
+    """Only with `layers=True`."""
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self)

@@ -1,0 +1,65 @@
+"""What a diagnosis found."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """A histogram with even bins from the smallest value to the largest."""
+
+    low: float
+    high: float
+    counts: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerError:
+    """An op's output, or a model input. Shares are in percent; a figure is None where it does not apply."""
+
+    at: str
+    """The op's address in the float file, which a recipe's rules can use; empty for an input."""
+    type: str
+    """INPUT for a model input."""
+    name: str
+    precision: str
+    sqnr_db: float
+    """With all the error that has built up so far."""
+    own_sqnr_db: float | None
+    """With only the error that this layer adds."""
+    clipped: float | None
+    """The share of values outside `range`, of those that the next ops can tell apart."""
+    range_used: float | None
+    """The share of `range` that the middle 99.8% of the values span."""
+    range: tuple[float, float] | None
+    """The real values that the integers cover."""
+    histogram: Distribution = field(repr=False)
+    """Of the float model's values, in the units of `range`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sensitivity:
+    """A group of ops that share a scale. Each figure is the worst output's SQNR with nothing else quantized."""
+
+    at: tuple[str, ...]
+    """The addresses of its ops."""
+    type: str
+    """With `name`, its first layer in `Diagnosis.layers`."""
+    name: str
+    sqnr_db: float
+    weights_sqnr_db: float | None
+    activations_sqnr_db: float | None
+    cause: str = ""
+    """outliers, uneven channels, shared scale, too few samples or few bits. Empty for all but the worst few."""
+    explanation: str = ""
+    remedy: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    samples: int
+    layers: tuple[LayerError, ...] = field(repr=False)
+    """In the order that they run."""
+    sensitivities: tuple[Sensitivity, ...] = field(repr=False)
+    """The most harmful first."""
+    unmatched: int
+    """How many of the float model's layers could not be found in the quantized one."""

@@ -1,0 +1,1 @@
+"""Searches for the cheapest model that meets a budget."""
