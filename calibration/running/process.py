@@ -31,8 +31,8 @@ _PIPE_BYTES = 1 << 20
 
 
 class Worker:
-    def __init__(self, python: str) -> None:
-        self.python = python
+    def __init__(self, python: str, runtime: str = "litert") -> None:
+        self.python, self.runtime = python, runtime  # Runtimes export the same symbols, so a worker loads only one.
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         search_path = [folder for folder in sys.path if folder] if python == sys.executable else []
         try:
@@ -105,14 +105,14 @@ _idle: list[Worker] = []
 _lock = threading.Lock()
 
 
-def borrow(python: str) -> Worker:
+def borrow(python: str, runtime: str = "litert") -> Worker:
     """An idle worker if there is one, since starting one costs more than quantizing a small model."""
     with _lock:
         for candidate in _idle:
-            if candidate.python == python and candidate.alive:
+            if (candidate.python, candidate.runtime) == (python, runtime) and candidate.alive:
                 _idle.remove(candidate)
                 return candidate
-    return Worker(python)
+    return Worker(python, runtime)
 
 
 def give_back(borrowed: Worker) -> None:

@@ -59,6 +59,8 @@ class Program:
     """What survives a call: nothing, the state tensors of fused recurrent ops, or resource variables."""
     xnnpack: bool = True
     runtime: str = "litert"
+    python: str = ""
+    """The Python whose environment has that runtime, if not our own."""
     token: str = field(default_factory=lambda: secrets.token_hex(8))
     """Identifies the file's content to workers, which keep the last models loaded."""
     metadata: bytes = field(default=b"", repr=False)

@@ -6,7 +6,7 @@ import os
 import queue
 import sys
 import tempfile
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +26,9 @@ _SHARD_BYTES = 2 << 20
 
 Outputs = list[list[Array]]
 """What a model gave for one sample: for each call, each output."""
+_Home = tuple[str, str]
+"""The Python that a worker runs in, and the runtime that it loads."""
+_OWN_HOME = (sys.executable, "litert")
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -50,9 +53,7 @@ def shards_of(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
 class Runner:
     """The workers and the scratch folder of one command."""
 
-    def __init__(
-        self, jobs: int | None = None, timeout: float | None = None, progress: bool | None = None, python: str = ""
-    ) -> None:
+    def __init__(self, jobs: int | None = None, timeout: float | None = None, progress: bool | None = None) -> None:
         if jobs is not None and jobs < 1:
             raise QuantkitError(f"jobs must be 1 or more, not {jobs}.")
         if timeout is not None and not 0 < timeout < 1e6:
@@ -60,21 +61,20 @@ class Runner:
         self.jobs = jobs or available_cores()
         self.timeout = timeout or DEFAULT_TIMEOUT
         self.progress = progress
-        self._python = python or sys.executable
         self._scratch = tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True)
         self._names = itertools.count()
         self._threads = ThreadPoolExecutor(self.jobs)
         self._workers: list[process.Worker] = []
-        self._free: queue.LifoQueue[process.Worker] = queue.LifoQueue()
+        self._free: dict[_Home, queue.LifoQueue[process.Worker]] = defaultdict(queue.LifoQueue)
         # They import their runtime while the caller reads the model.
         for _ in range(min(self.jobs, 2)):
-            self._free.put(self._hire())
+            self._free[_OWN_HOME].put(self._hire(_OWN_HOME))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if error is not None and self._free.qsize() < len(self._workers):
+        if error is not None and sum(free.qsize() for free in list(self._free.values())) < len(self._workers):
             for worker in self._workers:
                 worker.kill()
         self._threads.shutdown(cancel_futures=True)
@@ -85,28 +85,42 @@ class Runner:
             process.give_back(worker)
         self._scratch.cleanup()
 
-    def _hire(self) -> process.Worker:
-        self._workers.append(process.borrow(self._python))
-        return self._workers[-1]
+    def _hire(self, home: _Home) -> process.Worker:
+        worker = process.borrow(*home)
+        self._workers.append(worker)
+        return worker
 
     @contextlib.contextmanager
-    def _worker(self) -> Iterator[process.Worker]:
+    def _worker(self, home: _Home) -> Iterator[process.Worker]:
         try:
-            worker = self._free.get_nowait()
+            worker = self._free[home].get_nowait()
         except queue.Empty:
-            worker = self._hire()
+            worker = self._hire(home)
         try:
             yield worker
         finally:
             if worker.alive:
-                self._free.put(worker)
+                self._free[home].put(worker)
+
+    @contextlib.contextmanager
+    def _asking(self, job: str, programs: Sequence[Program]) -> Iterator[Callable[[Any], Any]]:
+        """Holds a worker for each runtime among the programs. Several answer together, with one item per program."""
+        with contextlib.ExitStack() as stack:
+            groups = itertools.groupby(programs, lambda program: (program.python or sys.executable, program.runtime))
+            team = [(stack.enter_context(self._worker(home)), list(members)) for home, members in groups]
+
+            def ask(payload: Any) -> Any:
+                answers = [worker.ask(job, members, payload, self.timeout) for worker, members in team]
+                return answers[0] if len(answers) == 1 else [item for answer in answers for item in answer]
+
+            yield ask
 
     def scratch_file(self, suffix: str = "") -> Path:
         return Path(self._scratch.name, f"{next(self._names)}{suffix}")
 
     def ask(self, job: str, programs: Sequence[Program], payload: Any) -> Any:
-        with self._worker() as worker:
-            return worker.ask(job, programs, payload, self.timeout)
+        with self._asking(job, programs) as ask:
+            return ask(payload)
 
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """Apply the function on `jobs` threads, reading only a little ahead. It may call `ask`, but not `map`."""
@@ -134,9 +148,9 @@ class Runner:
         if not any(sample.in_stream for sample in first):
             yield from self.map(lambda shard: (shard, self.ask(job, programs, [s.message for s in shard])), shards)
             return
-        with self._worker() as worker:  # One interpreter holds the state of the whole stream.
+        with self._asking(job, programs) as ask:  # One interpreter holds the state of the whole stream.
             for shard in shards:
-                yield shard, worker.ask(job, programs, [sample.message for sample in shard], self.timeout)
+                yield shard, ask([sample.message for sample in shard])
 
     def predict(self, programs: Sequence[Program], samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[Outputs]]]:
         """Each sample with every program's outputs for it, as real values."""

@@ -5,7 +5,15 @@ from __future__ import annotations
 import importlib
 from typing import Any, Protocol
 
-_INTERPRETER_MODULES = {"litert": "ai_edge_litert.interpreter"}
+from .delegation import outside_delegate
+from .micro import MicroEngine
+
+RUNTIME_MODULES = {
+    "litert": "ai_edge_litert.interpreter",
+    "tflite-runtime": "tflite_runtime.interpreter",
+    "tensorflow": "tensorflow.lite.python.interpreter",
+    "micro": "tflite_micro",
+}
 
 
 class Engine(Protocol):
@@ -25,9 +33,9 @@ class Engine(Protocol):
 class InterpreterEngine:
     """LiteRT and the runtimes that share its Interpreter class."""
 
-    def __init__(self, program: dict[str, Any]) -> None:
+    def __init__(self, program: dict[str, Any], module: Any) -> None:
         self._program = program
-        self._module = importlib.import_module(_INTERPRETER_MODULES[program["runtime"]])
+        self._module = module
         self._load()
 
     def _load(self) -> None:
@@ -83,8 +91,9 @@ class InterpreterEngine:
             self._interpreter.reset_all_variables()
 
     def describe(self) -> dict[str, Any]:
-        return {}
+        return {"outside_delegate": outside_delegate(self._interpreter)}
 
 
 def load(program: dict[str, Any]) -> Engine:
-    return InterpreterEngine(program)
+    module = importlib.import_module(RUNTIME_MODULES[program["runtime"]])
+    return MicroEngine(program, module.runtime) if program["runtime"] == "micro" else InterpreterEngine(program, module)
