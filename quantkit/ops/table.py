@@ -81,6 +81,8 @@ DEQUANTIZED = {8: Form(on("LO", 5), on("LOM", 2)), 4: _both("L", 6), 2: _both("L
 FLOAT16 = on("LO", 3)
 # Casts that not every runtime has; the others go through float.
 DIRECT_CASTS = {("int8", "int16"): on("LM", 2)}
+# Where SPACE_TO_BATCH_ND pads with whatever was in memory, so a PAD must do it instead.
+PADS_WRONGLY = on("M")
 
 TABLE: dict[str, Row] = {
     "CONV_2D": _weighted(Weights(0, 1, 2, 0, _CONV, needs_bias=True)),
@@ -90,29 +92,32 @@ TABLE: dict[str, Row] = {
     "EMBEDDING_LOOKUP": Row(
         on("LOM", 3), tied=True, moves=True, weights=Weights(0, 1, None, 0, _LOOKUP), xnnpack=False
     ),
-    "BATCH_MATMUL": Row(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio),
+    "BATCH_MATMUL": Row(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio, xnnpack=False),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": Row(on("LOM"), xnnpack=False),
     "SVDF": Row(on("LOM", 3), xnnpack=False),
     # Free output scale.
     "ADD": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
     "SUB": Row(on("LOM", 2), on("LOM", 5), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
     "MUL": Row(on("LOM", 2), on("LOM", 4), least_output_scale=_product_ratio),
-    "DIV": Row(on("LM"), on("L"), xnnpack=False),
+    "DIV": Row(on("LM"), xnnpack=False),
     "SQUARED_DIFFERENCE": Row(on("LOM", 2), on("M", 2), least_output_scale=_squared_ratio, xnnpack=False),
     "MEAN": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127)),
     "SUM": Row(on("LOM", 2), on("LM"), least_output_scale=_ratio_below(127)),
     "REDUCE_PROD": Row(on("LO", 2), on("LO", 2), xnnpack=False),
     "EXP": Row(on("LO", 2), on("LO", 2), xnnpack=False),
     "ABS": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), xnnpack=False),
-    "RELU": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), visible=_visible(0, inf)),
+    "RELU": Row(
+        on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), visible=_visible(0, inf), xnnpack=False
+    ),
     "RELU6": Row(
         on("LOM", 2),
         on("LOM", 3),
         least_output_scale=_ratio_below(127),
         visible=_visible(0, 6),
         tied_on=on("M").runtimes,
+        xnnpack=False,
     ),
-    "RELU_N1_TO_1": Row(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(-1, 1)),
+    "RELU_N1_TO_1": Row(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(-1, 1), xnnpack=False),
     "RELU_0_TO_1": Row(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(0, 1), xnnpack=False),
     "LEAKY_RELU": Row(on("LOM"), on("LOM", 2), least_output_scale=_ratio_below(127)),
     "PRELU": Row(on("LOM"), on("LM"), least_output_scale=lambda s, _: s[0] / 127, int8_inputs=(1,), xnnpack=False),
@@ -144,7 +149,7 @@ TABLE: dict[str, Row] = {
     "MINIMUM": _moves(on("LOM", 2), on("LOM", 4)),
     "RESHAPE": _moves(on("LOM"), on("LOM"), xnnpack=True),
     "SQUEEZE": _moves(on("LOM"), on("LOM")),
-    "EXPAND_DIMS": _moves(on("LOM"), on("LOM"), xnnpack=True),
+    "EXPAND_DIMS": _moves(on("LOM"), on("LOM")),
     "TRANSPOSE": _moves(on("LOM", 2), on("LOM", 5), xnnpack=True),
     "CONCATENATION": _moves(on("LOM", 2), on("LOM", 3), xnnpack=True),
     "PACK": _moves(on("LOM", 2), on("LOM", 3)),

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from quantkit.graph.build import new_op
+from quantkit.graph.build import Builder, new_op
 from quantkit.graph.model import Op
-from quantkit.ops.table import TABLE
+from quantkit.ops.table import PADS_WRONGLY, TABLE
 
 
-def adapt(op: Op, dtype: str, ops: list[Op]) -> None:
+def adapt(op: Op, dtype: str, runtime: str, ops: list[Op]) -> None:
     """Set the op's version and options, and append to `ops` anything that must run just before it."""
     op.version = max(op.version, TABLE[op.kind].support(dtype).version)
     if op.kind in ("ADD", "SUB") and dtype == "int16":
@@ -18,6 +18,23 @@ def adapt(op: Op, dtype: str, ops: list[Op]) -> None:
         op.version = max(op.version, 3 if first * second >= result else 1)
     elif op.kind in ("DIV", "LOG"):
         _keep_off_zero(op, len(op.inputs) - 1, ops)
+    elif op.kind == "SPACE_TO_BATCH_ND" and runtime in PADS_WRONGLY.runtimes:
+        _pad_beforehand(op, ops)
+
+
+def _pad_beforehand(op: Op, ops: list[Op]) -> None:
+    data, spatial = op.input(0), op.input(2).data
+    if spatial is None or not spatial.any():
+        return
+    amounts = np.zeros((len(data.shape), 2), np.int32)
+    amounts[1 : 1 + len(spatial)] = spatial
+    shape = tuple(np.add(data.shape, amounts.sum(axis=1)).tolist())
+    padded, build = (
+        data.derive(f"{op.key}/padded", data=None, shape=shape, shape_signature=None),
+        Builder(f"{op.key}/pad", ops),
+    )
+    build.op("PAD", [data, amounts], [padded]).version = TABLE["PAD"].support(data.dtype).version
+    op.inputs[0], op.inputs[2] = padded, build.constant(np.zeros_like(spatial))
 
 
 def _keep_off_zero(op: Op, position: int, ops: list[Op]) -> None:

@@ -82,7 +82,7 @@ class _Rewriter:
     def _convert(self, op: Op, choice: Choice) -> None:
         layer = layer_of(op, self._edges)
         if choice.precision in INTEGER_SCHEMES:
-            adapt(op, choice.precision, self._forms.ops)
+            adapt(op, choice.precision, self._plan.runtime, self._forms.ops)
             if op.kind in recurrent.FUSED:
                 (quantize_lstm if op.kind == recurrent.LSTM else quantize_svdf)(op, self._plan.written)
         if layer and choice.weights:
