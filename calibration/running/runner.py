@@ -118,6 +118,11 @@ class Runner:
     def scratch_file(self, suffix: str = "") -> Path:
         return Path(self._scratch.name, f"{next(self._names)}{suffix}")
 
+    def discard(self, program: Program) -> None:
+        """Free the disk space of a scratch model. Windows refuses while a worker still has it open."""
+        with contextlib.suppress(OSError):
+            os.unlink(program.path)
+
     def ask(self, job: str, programs: Sequence[Program], payload: Any) -> Any:
         with self._asking(job, programs) as ask:
             return ask(payload)

@@ -149,12 +149,14 @@ def _read_back(entry: Subgraph, inner: Subgraph, report: _Report) -> _Report:
     return replace(report, extremes=extremes, values=values)
 
 
-def _publish(model: Model, entry: Subgraph, report: _Report) -> Tap:
-    def output(tensor: Tensor) -> int:
-        entry.outputs.append(tensor)
-        for signature in model.signatures:
-            if signature.subgraph is entry:
-                signature.outputs[tensor.name] = len(entry.outputs) - 1
-        return len(entry.outputs) - 1
+def add_output(model: Model, entry: Subgraph, tensor: Tensor) -> int:
+    entry.outputs.append(tensor)
+    for signature in model.signatures:
+        if signature.subgraph is entry:
+            signature.outputs[tensor.name] = len(entry.outputs) - 1
+    return len(entry.outputs) - 1
 
-    return Tap(report.keys, output(report.extremes), output(report.values) if report.values else None, report.widths)
+
+def _publish(model: Model, entry: Subgraph, report: _Report) -> Tap:
+    extremes = add_output(model, entry, report.extremes)
+    return Tap(report.keys, extremes, add_output(model, entry, report.values) if report.values else None, report.widths)

@@ -1,6 +1,6 @@
 """From a simplified model, its statistics and a recipe to a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -28,26 +28,31 @@ _INNER_TYPES = {"cell": "int16", "hidden": "int8", "state": "int16"} | {f"gate{n
 class Planner:
     """Holds what does not depend on the recipe, so that a search can make many plans cheaply."""
 
-    def __init__(self, model: Model, observed: Mapping[str, Observed]) -> None:
-        self.model, self.observed = model, observed
+    def __init__(self, model: Model, observed: Mapping[str, Observed], gains: Collection[str] = ()) -> None:
+        """`gains` are the multipliers that equalization put beside float ops. They stay float too."""
+        self.model, self.observed, self.gains = model, observed, gains
         self.network = Network(model)
 
     @cached_property
     def exact(self) -> dict[str, Range]:
         return exact_ranges(self.network, self.observed)
 
+    def _requests(self, recipe: Recipe) -> dict[Op, Request]:
+        requests = requests_of(self.model, recipe)
+        return requests | {op: replace(requests[op], precision="float") for op in requests if op.key in self.gains}
+
     def precisions(self, recipe: Recipe) -> Precisions:
         ranges = self.exact if quantizes_activations(recipe) else {}
-        return choose_precisions(self.network, recipe, requests_of(self.model, recipe), ranges)
+        return choose_precisions(self.network, recipe, self._requests(recipe), ranges)
 
     def preview(self, recipe: Recipe) -> dict[str, Choice]:
         """The choices that the graph alone decides, before any sample is seen."""
-        requests = requests_of(self.model, recipe)
+        requests = self._requests(recipe)
         return self._choices(recipe, requests, choose_precisions(self.network, recipe, requests, None))
 
     def plan(self, recipe: Recipe, method: str = "minmax", overrides: Mapping[str, Range] | None = None) -> Plan:
         """`method` chooses the ranges that no rule and no override does."""
-        requests, precisions = requests_of(self.model, recipe), self.precisions(recipe)
+        requests, precisions = self._requests(recipe), self.precisions(recipe)
         choices, runtime = self._choices(recipe, requests, precisions), TARGETS[recipe.target].runtime
         warnings = (*precisions.warnings, *_unseen_warnings(precisions))
         if not quantizes_activations(recipe):
@@ -67,6 +72,7 @@ class Planner:
                 # A loop or branch counts as float if any of its slots is.
                 if op.key not in choices or choices[op.key].precision != "float":
                     choices[op.key] = choice
+        choices |= dict.fromkeys(self.gains, Choice("float", reason="it evens out channels next to a float op"))
         inline = set(self.network.subgraphs)
         for op in (op for subgraph in self.model.subgraphs if subgraph not in inline for op in subgraph.ops):
             if op.float_inputs() or op.float_outputs():
