@@ -11,8 +11,10 @@ from quantkit.calibration.files import PathLike
 from quantkit.calibration.running.runner import Runner
 from quantkit.calibration.samples.feed import Feed
 from quantkit.calibration.statistics import Statistics
-from quantkit.comparison.measure import measure
+from quantkit.comparison.budget import Budget
+from quantkit.comparison.metrics import metric_names
 from quantkit.comparison.result import Comparison
+from quantkit.comparison.review import review
 from quantkit.graph.importer import import_model
 from quantkit.graph.interface import source_program
 from quantkit.graph.source import ModelLike, Source, open_source
@@ -24,8 +26,6 @@ from quantkit.recipe import Recipe, Rule
 from quantkit.results import Inspection, QuantizedModel
 from quantkit.simplify import lower
 from quantkit.verify.causes import explaining_failures
-
-_TIMING_SECONDS = 0.3
 
 
 class RunOptions(TypedDict, total=False):
@@ -102,16 +102,28 @@ def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> 
 
 
 def compare(
-    float_model: ModelLike, quantized_model: ModelLike | QuantizedModel, data: Any, **options: Unpack[SampleOptions]
+    float_model: ModelLike,
+    quantized_model: ModelLike | QuantizedModel,
+    data: Any,
+    *,
+    metric: str | Sequence[str] | None = None,
+    min_sqnr: float | None = None,
+    max_drop: float | None = None,
+    **options: Unpack[SampleOptions],
 ) -> Comparison:
-    """Run both models on the samples. The quantized one may come from any tool."""
+    """Run both models on the samples. The quantized one may come from any tool.
+
+    `metric` adds mae, rmse or iou. A budget (`min_sqnr`, `max_drop`) that is not met is named in the result's `missed`.
+    """
+    metrics, budget = metric_names(metric), Budget(min_sqnr, max_drop)
     recipe = recipe_from(None, options, SampleOptions)
     other = open_source(quantized_model.to_bytes() if isinstance(quantized_model, QuantizedModel) else quantized_model)
     with running(float_model, options) as (source, runner):
         reference = source_program(source, import_model(source), runner, recipe.feedback)
-        quantized = source_program(other, import_model(other), runner)
+        graph = import_model(other)
+        quantized = source_program(other, graph, runner)
         feed = Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
-        comparison = measure(runner, reference, quantized, feed, feed.expected, _TIMING_SECONDS)
+        comparison = review(runner, reference, quantized, graph, feed, feed.expected, metrics, budget)
     comparison = replace(comparison, warnings=(*feed.warnings, *comparison.warnings))
     warn(comparison.warnings)
     return comparison

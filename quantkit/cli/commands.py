@@ -12,7 +12,7 @@ from quantkit.calibration.files import check_writable
 from quantkit.cli.options import choice, data_options, json_option, recipe_options, run_options
 from quantkit.cli.summaries import show_comparison, show_inspection, show_quantized
 from quantkit.cli.terminal import say, show, show_json
-from quantkit.comparison.budget import missed_budgets
+from quantkit.comparison.metrics import METRICS
 
 MISSED_BUDGET = 1
 
@@ -71,28 +71,26 @@ def calibrate(model: str, output: str, data: Any, as_json: bool, **options: Any)
 @click.argument("quantized_model", metavar="QUANTIZED")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Exit 1 if any output is below this.")
 @click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if top-1 falls by more.")
+@click.option("--metric", type=click.Choice(METRICS), multiple=True, help="For regression or masks. May be repeated.")
 @data_options
 @run_options
 def compare(
     float_model: str,
     quantized_model: str,
     data: Any,
-    min_sqnr: float | None,
-    max_drop: float | None,
     as_json: bool,
     **options: Any,
 ) -> int:
     """Measure QUANTIZED, from any tool, against FLOAT."""
     comparison = api.compare(float_model, quantized_model, required(data), **options)
-    missed = missed_budgets(comparison, min_sqnr, max_drop)
     if as_json:
-        show_json({**comparison.to_dict(), "missed": missed})
+        show_json(comparison.to_dict())
     else:
         show(f"Compared on {comparison.samples} samples with {comparison.runtime}:")
         show_comparison(comparison)
-    for message in missed:
+    for message in comparison.missed:
         say(message)
-    return MISSED_BUDGET if missed else 0
+    return MISSED_BUDGET if comparison.missed else 0
 
 
 @click.command()

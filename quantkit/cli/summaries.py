@@ -6,11 +6,8 @@ from collections.abc import Sequence
 from quantkit.calibration.errors import listed
 from quantkit.cli.terminal import show, show_table
 from quantkit.comparison.result import Comparison
+from quantkit.comparison.wording import OUTPUT_HEADERS, change_sentence, figure_rows, output_rows, size_text
 from quantkit.results import Inspection, OpInfo, PortInfo, QuantizedModel
-
-
-def size_text(count: int) -> str:
-    return f"{count / 1e6:.2f} MB" if count >= 1e6 else f"{count / 1e3:.1f} KB"
 
 
 def show_quantized(result: QuantizedModel, path: str) -> None:
@@ -34,21 +31,10 @@ def show_quantized(result: QuantizedModel, path: str) -> None:
 
 
 def show_comparison(comparison: Comparison) -> None:
-    rows = [(o.name, f"{o.sqnr_db:.1f}", f"{o.cosine:.5f}", f"{o.max_error:.4g}") for o in comparison.outputs]
-    show_table(("Output", "SQNR (dB)", "Cosine", "Largest error"), rows, numeric=[1, 2, 3])
-    percentages = [
-        ("Top-1", comparison.float_top1, comparison.quantized_top1),
-        ("Top-5", comparison.float_top5, comparison.quantized_top5),
-        ("Top-1 agreement", None, comparison.top1_agreement),
-    ]
-    pairs = [
-        (name, *("" if v is None else f"{v:.2f}%" for v in pair)) for name, *pair in percentages if pair[1] is not None
-    ]
-    pairs.append(("Size", size_text(comparison.float_bytes), size_text(comparison.quantized_bytes)))
-    pairs.append(
-        ("Latency, 1 thread", f"{comparison.float_latency_ms:.3f} ms", f"{comparison.quantized_latency_ms:.3f} ms")
-    )
-    show_table(("", "Float", "Quantized"), pairs, numeric=[1, 2])
+    show_table(OUTPUT_HEADERS, output_rows(comparison), numeric=[1, 2, 3])
+    show_table(("", "Float", "Quantized"), figure_rows(comparison), numeric=[1, 2])
+    if comparison.top1_change:
+        show(change_sentence(comparison.top1_change))
 
 
 def show_inspection(inspection: Inspection) -> None:

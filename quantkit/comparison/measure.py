@@ -2,100 +2,116 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-from quantkit.calibration.errors import QuantkitError
+from quantkit.calibration.errors import QuantkitError, listed
 from quantkit.calibration.progress import progress_bar
 from quantkit.calibration.running.program import Entry, Program
 from quantkit.calibration.running.runner import Outputs, Runner
 from quantkit.calibration.samples.sample import Sample
-from quantkit.comparison.classes import ClassScores, class_output
-from quantkit.comparison.matching import align
-from quantkit.comparison.result import Comparison, OutputError
-from quantkit.kernels.measures import ErrorSums
+from quantkit.comparison.changes import Changes
+from quantkit.comparison.classes import ClassScores
+from quantkit.comparison.errors import Key, OutputErrors
+from quantkit.comparison.matching import align, with_real_values
+from quantkit.comparison.metrics import Metrics
+from quantkit.comparison.result import Comparison, Metric
 
 FAR_BELOW_DB = 15.0
-_FAR_BELOW_AGREEMENT = 80.0
+FAR_BELOW_AGREEMENT = 80.0
 
 
-class OutputErrors:
-    """The error of each output, over every call of the samples seen so far."""
+class Tally:
+    """All that is counted about two models' outputs."""
 
-    def __init__(self, entries: tuple[Entry, ...]) -> None:
-        self._entries = entries
-        self.sums: dict[tuple[int, int], ErrorSums] = defaultdict(ErrorSums)
+    def __init__(self, entries: tuple[Entry, ...], metrics: Sequence[str] = ()) -> None:
+        # What is fed back is state, not an answer.
+        self._answers = [sorted(set(range(len(e.outputs))) - {source for source, _ in e.feedback}) for e in entries]
+        self._classes: dict[Key, ClassScores] = defaultdict(ClassScores)
+        self.errors, self.metrics, self.changes = OutputErrors(entries), Metrics(metrics), Changes()
+        self.samples = self.labelled = 0
 
-    def add(self, entry: int, expected: Outputs, actual: Outputs) -> None:
-        for wanted, got in zip(expected, actual, strict=True):
-            for position, value in enumerate(wanted):
-                if value.dtype.kind in "biuf":
-                    self.sums[entry, position].add(value, got[position])
+    def add(self, sample: Sample, expected: Outputs, actual: Outputs) -> None:
+        self.samples += 1
+        self.labelled += sample.label is not None
+        self.changes.add(sample, self.errors.add(sample.entry, expected, actual), expected[-1], actual[-1])
+        answers = self._answers[sample.entry]
+        for position in answers:
+            key, wanted, got = (sample.entry, position), expected[-1][position], actual[-1][position]
+            self.metrics.add(key, wanted, got, sample.label)
+            # Among several outputs, only labels can say which holds classes.
+            if sample.label is not None or len(answers) == 1:
+                self._classes[key].add(wanted, got, sample.label)
 
-    def name(self, entry: int, position: int) -> str:
-        prefix = f"{self._entries[entry].signature}/" if len(self._entries) > 1 else ""
-        return prefix + self._entries[entry].outputs[position].name
-
-    def by_output(self) -> tuple[OutputError, ...]:
-        return tuple(
-            OutputError(self.name(*key), sums.sqnr_db, sums.cosine, sums.largest_error)
-            for key, sums in sorted(self.sums.items())
-        )
+    def classifier(self) -> tuple[Key, ClassScores] | None:
+        """The output that holds classes: of those that could, the one where the float model is right most often."""
+        able = [(key, scores) for key, scores in sorted(self._classes.items()) if scores.counts]
+        return max(able, key=lambda item: item[1].percentages().get("float_top1", -1), default=None)
 
 
 def measure(
-    runner: Runner, reference: Program, quantized: Program, samples: Iterable[Sample], count: int | None, timing: float
+    runner: Runner,
+    reference: Program,
+    quantized: Program,
+    samples: Iterable[Sample],
+    count: int | None,
+    timing: float,
+    metrics: Sequence[str] = (),
 ) -> Comparison:
     """`timing` is how many seconds to spend on latency."""
-    aligned = align(reference, quantized)
-    errors, classes = OutputErrors(reference.entries), ClassScores()
-    first, seen = None, 0
+    aligned, tally, first = align(reference, quantized), Tally(reference.entries, metrics), None
+    samples = (with_real_values(sample, reference.entries[sample.entry]) for sample in samples)
     with progress_bar("Comparing", count, runner.progress) as advance:
-        for sample, (expected, unordered) in runner.predict([reference, aligned.program], samples):
-            actual = [[call[place] for place in aligned.output_order[sample.entry]] for call in unordered]
-            errors.add(sample.entry, expected, actual)
-            entry = reference.entries[sample.entry]
-            if (scores := _scores_position(entry, sample.label is not None)) is not None:
-                classes.add(expected[-1][scores], actual[-1][scores], sample.label)
-            first, seen = first or sample, seen + 1
+        for sample, (expected, actual) in runner.predict([reference, aligned.program], samples):
+            tally.add(sample, expected, aligned.outputs_like(expected, actual, sample.entry))
+            first = first or sample
             advance(1)
-    if first is None or not errors.sums:
+    if first is None or not tally.errors.sums:
         raise QuantkitError("There is nothing to compare: the samples reach no numeric output.")
     latencies = runner.ask("latency", [reference, aligned.program], {"sample": first.message, "seconds": timing})
-    outputs, percentages = errors.by_output(), classes.percentages()
+    measured, classifier = tally.metrics.results(tally.errors), tally.classifier()
+    if measured and classifier and (_use_labels(measured) or not classifier[1].counts["labelled"]):
+        classifier = None  # Asking for such a metric says that the outputs are not classes.
+    scores = classifier[1] if classifier else ClassScores()
+    warnings = [*tally.errors.warnings(), *_far_from_float(tally.errors, scores), *scores.warnings()]
+    if aligned.guessed:
+        warnings.append(f"Neither names nor shapes tell {listed(aligned.guessed)} apart, so they were paired in order.")
+    if "iou" in metrics and all(metric.name != "iou" for metric in measured):
+        warnings.append("No output is a mask, with a height and a width, so there is no IoU.")
     return Comparison(
-        samples=seen,
-        outputs=outputs,
-        sqnr_db=min(output.sqnr_db for output in outputs),
+        samples=tally.samples,
+        outputs=tally.errors.by_output(),
+        sqnr_db=tally.errors.worst_sqnr_db,
+        **scores.figures(),
+        metrics=measured,
+        changed_most=tally.changes.worst(tally.errors, classifier),
         float_bytes=os.path.getsize(reference.path),
         quantized_bytes=os.path.getsize(quantized.path),
         float_latency_ms=1000 * latencies[0],
         quantized_latency_ms=1000 * latencies[1],
         runtime=quantized.runtime,
-        warnings=tuple(_warnings(errors, percentages.get("top1_agreement"))),
-        **percentages,
+        warnings=tuple(warnings),
     )
 
 
-def _scores_position(entry: Entry, labelled: bool) -> int | None:
-    fed_back = {source for source, _ in entry.feedback}
-    places = [place for place in range(len(entry.outputs)) if place not in fed_back]
-    found = class_output([entry.outputs[place] for place in places], labelled)
-    return None if found is None else places[found]
+def _use_labels(metrics: Sequence[Metric]) -> bool:
+    return any(metric.float_value is not None for metric in metrics)
 
 
-def _warnings(errors: OutputErrors, agreement: float | None) -> Iterable[str]:
-    remedy = (
-        "Check the samples' preprocessing; `quantkit compare --layers` finds the cause and `quantkit tune` mends it."
-    )
+def used_labels(comparison: Comparison) -> bool:
+    return comparison.float_top1 is not None or _use_labels(comparison.metrics)
+
+
+def _far_from_float(errors: OutputErrors, scores: ClassScores) -> Iterator[str]:
     far = []
-    for key, sums in sorted(errors.sums.items()):
-        if sums.unusable:
-            yield f"In {sums.unusable} call(s) the output {errors.name(*key)} had another shape, or was not finite."
-        if not sums.count and not sums.unusable:
-            yield f"The float model's output {errors.name(*key)} was never finite, so it was not compared."
-        if sums.sqnr_db < FAR_BELOW_DB:
-            far.append(f"{errors.name(*key)} is at {sums.sqnr_db:.1f} dB")
-    if far and agreement is not None and agreement < _FAR_BELOW_AGREEMENT:
+    for output in errors.by_output():
+        if output.identical is None and output.sqnr_db < FAR_BELOW_DB:
+            far.append(f"{output.name} is at {output.sqnr_db:.1f} dB")
+        elif output.identical is not None and output.identical < FAR_BELOW_AGREEMENT:
+            far.append(f"only {output.identical:.0f}% of {output.name} is the same")
+    if far and (agreement := scores.percentages().get("top1_agreement", 100)) < FAR_BELOW_AGREEMENT:
         far.append(f"only {agreement:.0f}% of top-1 classes agree")
     if far:
-        yield f"The quantized model is FAR FROM the float model: {'; '.join(far)}. {remedy}"
+        yield (
+            f"The quantized model is FAR FROM the float model: {listed(far)}. Check the samples' preprocessing; "
+            "`quantkit compare --layers` finds the cause and `quantkit tune` mends it."
+        )
