@@ -33,7 +33,7 @@ _PIPE_BYTES = 1 << 20
 class Worker:
     def __init__(self, python: str, runtime: str = "litert") -> None:
         self.python, self.runtime = python, runtime  # Runtimes export the same symbols, so a worker loads only one.
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         search_path = [folder for folder in sys.path if folder] if python == sys.executable else []
         try:
             self._process = subprocess.Popen(
@@ -65,7 +65,8 @@ class Worker:
     def ask(self, job: str, programs: Sequence[Program], payload: Any, timeout: float) -> Any:
         assert self._process.stdin and self._process.stdout
         request = {"job": job, "programs": [p.message for p in programs], "payload": payload, "timeout": timeout}
-        self._log.truncate(0)
+        self._log.seek(0)
+        self._log.truncate()
         try:
             wire.send(self._process.stdin, request)
             reply = wire.receive(self._process.stdout)
@@ -83,7 +84,7 @@ class Worker:
         status = self._process.wait()
         self._log.seek(0)
         lines = [line for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]
-        if any(line.startswith("Timeout (") for line in lines):
+        if any("Timeout (" in line for line in lines):
             return f"one call took over {timeout:g} s. Look for a loop that never ends, or raise --timeout."
         said = "; ".join([line for line in lines if not line.startswith("INFO")][-2:])
         ending = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"

@@ -58,6 +58,8 @@ class Program:
     state: Literal["none", "tensors", "variables"] = "none"
     """What survives a call: nothing, the state tensors of fused recurrent ops, or resource variables."""
     xnnpack: bool = True
+    hidden_state: bool = False
+    """Whether some state tensors lie outside the first subgraph, where no reset reaches them."""
     runtime: str = "litert"
     python: str = ""
     """The Python whose environment has that runtime, if not our own."""

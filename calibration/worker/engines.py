@@ -85,7 +85,7 @@ class InterpreterEngine:
 
     def reset(self) -> None:
         # reset_all_variables reaches neither resource variables nor the state in other subgraphs.
-        if self._program["state"] == "variables":
+        if self._program["state"] == "variables" or self._program["hidden_state"]:
             self._load()
         elif self._program["state"] == "tensors" and self._shapes is not None:
             self._interpreter.reset_all_variables()

@@ -8,7 +8,7 @@ from quantkit.calibration.errors import QuantkitError, listed
 from quantkit.calibration.running.program import Entry, Port, Program
 from quantkit.calibration.running.runner import Runner
 from quantkit.graph.exporter import write_model
-from quantkit.graph.model import Model, Tensor
+from quantkit.graph.model import Model, Subgraph, Tensor
 from quantkit.graph.source import Source
 
 Feedback = Mapping[str, str]
@@ -70,14 +70,23 @@ def _with_feedback(entries: list[Entry], source: str, target: str) -> list[Entry
 def state_of(model: Model) -> Literal["none", "tensors", "variables"]:
     if any(op.kind == "ASSIGN_VARIABLE" for op in model.ops()):
         return "variables"
-    holders = [graph for graph in model.subgraphs if any(t.is_variable for op in graph.ops for t in op.operands)]
-    return "tensors" if holders else "none"
+    return "tensors" if _holds_state(model.subgraphs) else "none"
+
+
+def _holds_state(subgraphs: list[Subgraph]) -> bool:
+    return any(tensor.is_variable for subgraph in subgraphs for op in subgraph.ops for tensor in op.operands)
 
 
 def _program(model: Model, path: str, title: str, feedback: Feedback | None) -> Program:
-    metadata = dict(model.metadata).get("TFLITE_METADATA", b"")
-    entries = entries_of(model, feedback)
-    return Program(path, entries, title, state_of(model), metadata=metadata, attachments=tuple(model.attachments))
+    return Program(
+        path,
+        entries_of(model, feedback),
+        title,
+        state_of(model),
+        hidden_state=_holds_state(model.subgraphs[1:]),
+        metadata=dict(model.metadata).get("TFLITE_METADATA", b""),
+        attachments=tuple(model.attachments),
+    )
 
 
 def source_program(source: Source, model: Model, runner: Runner, feedback: Feedback | None = None) -> Program:

@@ -8,6 +8,7 @@ from quantkit.calibration.samples.sample import Sample
 from quantkit.calibration.statistics import Observed
 from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Model, Tensor
+from quantkit.kernels.affine import Range
 from quantkit.observe.inner import expose_inner_values
 from quantkit.observe.taps import tapped_program
 
@@ -30,8 +31,11 @@ def observe_model(
     histograms: bool,
     feedback: Feedback | None = None,
 ) -> dict[str, Observed]:
-    keys = {tensor.key for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float}
+    floats = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float]
+    keys = {tensor.key for tensor in floats}
+    # An empty tensor shows no value, but any range serves it.
+    empty = {t.key: Observed(Range(0.0, 0.0)) for t in floats if t.is_static and not t.size and t.data is None}
     model = model.copy()
     keys |= expose_inner_values(model)
     program = tapped_program(model, keys, sampled_width if histograms else None, runner, "the float model", feedback)
-    return collect(runner, program, samples, count)
+    return empty | collect(runner, program, samples, count)

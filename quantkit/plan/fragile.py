@@ -1,6 +1,7 @@
 """Finds the small regions whose tensors 8 bits cannot carry."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 
 from quantkit.graph.model import Tensor
 from quantkit.kernels.affine import Range
@@ -13,11 +14,16 @@ _WIDEST_RATIO = {"LOG": 32, "DIV": 32, "RSQRT": 64}
 _RATIO_OF_A_FRONT_END = 1e5
 # A part of a joined output this much narrower than the widest loses three bits.
 _UNEVEN_HEADS = 8
+# No normalization has more ops than this between its square and its root, or between two uses of its data.
+_LONGEST_STEP = 8
 _ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE", "MEAN", "SUM", "SQRT", "RSQRT", "ABS", "EXP")
 
 
 def fragile_regions(network: Network, ranges: Mapping[str, Range]) -> Iterator[tuple[Iterable[Node], str]]:
+    if deciding := _loop_counters(network):
+        yield deciding, "it decides when a loop ends, which rounding could change or prevent"
     in_a_norm: set[Node] = set()
+    feeding: dict[bool, set[Node]] = {False: set(), True: set()}
     for node in network.nodes:
         if node.op.kind in ("RSQRT", "SQRT") and (region := _normalization(node, network)):
             in_a_norm |= region
@@ -28,27 +34,30 @@ def fragile_regions(network: Network, ranges: Mapping[str, Range]) -> Iterator[t
             values = ranges.get(operand.key)
             ratio = values.peak / max(min(map(abs, values)), 1e-30) if values else 0
             if ratio > _WIDEST_RATIO[node.op.kind]:
-                region = _feeding(
-                    operand, network, through_layers=ratio > _RATIO_OF_A_FRONT_END and node.op.kind == "LOG"
-                )
+                through_layers = ratio > _RATIO_OF_A_FRONT_END and node.op.kind == "LOG"
+                region = _feeding(operand, network, through_layers, feeding[through_layers])
+                feeding[through_layers] |= region
                 yield {node, *region}, f"{node.op.kind} needs small values that 8 bits would round away"
 
 
 def uneven_heads(network: Network, ranges: Mapping[str, Range]) -> Iterator[list[Node]]:
     """Each op that joins parts of very different size into an output, with the ops from it to that output."""
-    for output in (tensor for subgraph in network.entries for tensor in subgraph.outputs):
-        pending = [[network.writer[output]]] if output in network.writer else []
-        seen: set[Node] = set()
-        while pending:
-            path = pending.pop()
-            node = path[0]
-            if node in seen or not moves_values(node.op.kind):
-                continue
-            seen.add(node)
-            spans = [ranges[t.key].span for t in node.activations if t.key in ranges and ranges[t.key].span]
-            if node.op.kind in ("CONCATENATION", "PACK") and spans and max(spans) > _UNEVEN_HEADS * min(spans):
-                yield path
-            pending += ([earlier, *path] for earlier in network.before(node))
+    pending = [network.writer[t] for subgraph in network.entries for t in subgraph.outputs if t in network.writer]
+    seen: set[Node] = set()
+    heads = []
+    while pending:
+        node = pending.pop()
+        if node in seen or not moves_values(node.op.kind):
+            continue
+        seen.add(node)
+        spans = [ranges[t.key].span for t in node.activations if t.key in ranges and ranges[t.key].span]
+        if node.op.kind in ("CONCATENATION", "PACK") and spans and max(spans) > _UNEVEN_HEADS * min(spans):
+            heads.append(node)
+        pending += network.before(node)
+    for head in heads:
+        later = _spread([head], lambda node: seen.intersection(network.after(node)))
+        seen.difference_update(later)
+        yield [head, *(later - {head})]
 
 
 def _is_arithmetic(node: Node) -> bool:
@@ -69,20 +78,39 @@ def _spread(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> se
     return found
 
 
+def _loop_counters(network: Network) -> set[Node]:
+    """The float scalars that a loop's condition depends on. In 8 bits, adding a small step can change nothing."""
+
+    def is_scalar(node: Node) -> bool:
+        return not node.layer and all(tensor.size == 1 for tensor in (*node.activations, *node.writes))
+
+    loops = [op for subgraph in network.subgraphs for op in subgraph.ops if op.kind == "WHILE"]
+    tests = {op for loop in loops for op in loop.subgraphs["condSubgraphIndex"].ops}
+    start = [node for node in network.nodes if node.op in tests and is_scalar(node)]
+    return _spread(start, lambda node: filter(is_scalar, network.before(node)))
+
+
 def _normalization(root: Node, network: Network) -> set[Node]:
     """From the tensor whose spread is measured, to the last op that reads a statistic of it."""
     chain = [root]
     while not _is_square(chain[-1]):
         earlier = [node for node in network.before(chain[-1]) if _is_arithmetic(node)]
-        if not earlier:
+        if not earlier or len(chain) > _LONGEST_STEP:
             return set()
         chain.append(earlier[0])
     full_size = chain[-1].op.output.size
     if root.op.output.size >= full_size:
         return set()
 
-    def is_statistic(tensor: Tensor) -> bool:
-        return tensor.size < full_size
+    @cache
+    def is_statistic(tensor: Tensor, depth: int = 0) -> bool:
+        """Also when a constant has broadcast it to full size, as Keras's gain and offset do."""
+        if tensor.size < full_size:
+            return True
+        writer = network.writer.get(tensor)
+        if writer is None or depth > _LONGEST_STEP or writer.op.kind not in ("ADD", "SUB", "MUL"):
+            return False
+        return bool(writer.activations) and all(is_statistic(source, depth + 1) for source in writer.activations)
 
     def neighbours(node: Node) -> Iterator[Node]:
         for tensor in filter(is_statistic, node.writes):
@@ -101,10 +129,12 @@ def _residual_sums(node: Node, network: Network) -> Iterator[Node]:
     return (n for n in network.before(node) if n.op.kind in ("ADD", "RESHAPE") and not n.op.activation)
 
 
-def _feeding(operand: Tensor, network: Network, through_layers: bool) -> set[Node]:
-    """The ops that compute a tensor, back to the last point where values were of ordinary size."""
+def _feeding(operand: Tensor, network: Network, through_layers: bool, known: set[Node]) -> set[Node]:
+    """The ops that compute a tensor, back to the last point where values were of ordinary size, less the known."""
 
     def joins(node: Node) -> bool:
+        if node in known:
+            return False
         if node.layer and not node.layer.is_lookup:
             return through_layers and not node.op.activation
         return _is_arithmetic(node) or node.op.kind in ("SOFTMAX", "LOGISTIC")

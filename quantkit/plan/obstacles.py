@@ -61,6 +61,9 @@ def _recurrent_obstacle(op: Op, runtime: str) -> str:
         return "" if op.activation == codes.RELU else "the integer kernel supports only RELU"
     if op.activation != codes.TANH or op.options.get("diagonalRecurrentTensors"):
         return "the integer kernel supports only TANH cells with full recurrent weights"
+    cells, outputs = (op.input(slot).shape[-1] for slot in (recurrent.CELL_STATE, recurrent.OUTPUT_STATE))
+    if cells != outputs and any(map(op.optional, recurrent.PEEPHOLES)):
+        return "the integer kernel gives wrong numbers for peepholes together with a projection"
     extras = (*recurrent.PEEPHOLES, recurrent.PROJECTION, *recurrent.LAYER_NORMS)
     if runtime == "micro" and (any(map(op.optional, extras)) or not op.optional(recurrent.INPUT_WEIGHTS[0])):
         return "micro runs no LSTM with peepholes, a projection, a layer norm or coupled gates"

@@ -35,7 +35,9 @@ class Planner:
 
     @cached_property
     def exact(self) -> dict[str, Range]:
-        return exact_ranges(self.network, self.observed)
+        constants = [tensor for tensor in self.network.outputs if tensor.is_float and tensor.data is not None]
+        given = {t.key: Range(float(t.values.min(initial=0)), float(t.values.max(initial=0))) for t in constants}
+        return given | exact_ranges(self.network, self.observed)
 
     def _requests(self, recipe: Recipe) -> dict[Op, Request]:
         requests = requests_of(self.model, recipe)
@@ -90,14 +92,16 @@ class Planner:
                 f"--io {io} needs a finite range for {listed(unknown)}. "
                 "Give samples for every signature, or use --io float."
             )
-        for tensor in boundary:
-            if recipe.input_range and tensor in self.network.inputs:
-                groups.pin(tensor, covering(Range(*recipe.input_range), inner_io))
+        fed_back = set()
         for entry in entries_of(self.model, recipe.feedback):
             subgraph = self.model.subgraphs[entry.subgraph]
             for output, input_ in ((subgraph.outputs[o], subgraph.inputs[i]) for o, i in entry.feedback):
+                fed_back.add(input_)
                 for dtype in INTEGER_SCHEMES if output.key in ranges and input_.key in ranges else ():
                     groups.share(output, input_, dtype)
+        for tensor in boundary:
+            if recipe.input_range and tensor in self.network.inputs and tensor not in fed_back:
+                groups.pin(tensor, covering(Range(*recipe.input_range), inner_io))
         groups.join()
         groups.settle()
 

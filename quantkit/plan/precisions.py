@@ -41,10 +41,9 @@ def choose_precisions(
                 del result.dtypes[node]
                 result.reasons[node] = reason
 
+    places = {node: place for place, node in enumerate(network.nodes)}
     for region, reason in fragile_regions(network, ranges or {}):
-        narrow = (
-            [node for node in network.nodes if node in region and result.dtypes.get(node) == "int8"] if insists else []
-        )
+        narrow = sorted((node for node in region if result.dtypes.get(node) == "int8"), key=places.__getitem__)
         if not insists:
             keep_float(region, reason)
         elif narrow:

@@ -104,6 +104,10 @@ class _Masks:
         for position, operand in op.float_inputs():
             if not self.is_masked(operand):
                 continue
+            if moves_values(op.kind) and operand.data is not None:
+                # It is stored at its reader's scale, and saturates wherever that ends.
+                _widen(narrowed, operand, self._unmasked[operand] or ordinary)
+                continue
             needed = depth
             if op.kind in ("ADD", "SUB", "MUL") and (other := self._unmasked[op.input(1 - position)]):
                 needed = depth / (other.peak or 1) if op.kind == "MUL" else depth + other.peak

@@ -9,7 +9,7 @@ from quantkit.simplify.trained import pair_casts
 
 
 def lower(source: Model, integers: bool = True) -> Model:
-    """A copy in the form that the op table describes, with every activation of the source still in it.
+    """A copy in the form that the op table describes. What `simplify` does further changes no value, even by a bit.
 
     `integers` says that some activations will be quantized.
     """
@@ -21,6 +21,7 @@ def lower(source: Model, integers: bool = True) -> Model:
         if integers:
             pair_casts(subgraph)
         substitute_ops(subgraph, integers)
+        fuse_biases(subgraph)
     return model
 
 
@@ -28,6 +29,5 @@ def simplify(source: Model, integers: bool = True) -> Model:
     """Lower, then remove the activations that would be rounded for nothing."""
     model = lower(source, integers)
     for subgraph in model.subgraphs:
-        fuse_biases(subgraph)
         fuse_activations(subgraph)
     return model

@@ -13,12 +13,12 @@ from quantkit.graph.source import Source
 from quantkit.kernels import Array
 from quantkit.plan.refusals import NO_CALIBRATION_SCHEMES
 
-_MISSING_OP = re.compile(r"unresolved custom op: ([^\s]+?)\.(?:\s|$|See)|(Select TensorFlow op)")
+_MISSING_OP = re.compile(r"unresolved custom op: ([^\s]+?)\.(?:\s|$|See)|\((Flex\w+)\) failed")
 
 
 def missing_op(failure: RuntimeFailure) -> str | None:
     found = _MISSING_OP.search(str(failure))
-    return found and (found[1] or "a Flex (Select TensorFlow) op")
+    return found and (found[1] or found[2])
 
 
 def made_up_samples(program: Program) -> list[Sample]:
