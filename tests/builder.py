@@ -3,6 +3,7 @@
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+import quantkit
 from quantkit.graph import codes
 from quantkit.graph.build import Builder
 from quantkit.graph.exporter import model_bytes
@@ -63,6 +64,75 @@ class Net(Builder):
         shape = (x.shape[0], -(-x.shape[1] // stride), -(-x.shape[2] // stride), width)
         options |= {"padding": codes.SAME, "strideH": stride, "strideW": stride, "fusedActivationFunction": activation}
         return self(kind, x, weights, bias, shape=shape, name=name, **options)
+
+    def handle(self, variable):
+        return self("VAR_HANDLE", dtype="resource", shape=(), container=b"", sharedName=variable.encode())
+
+    def read(self, variable, shape):
+        """A variable is given by its name or its handle."""
+        return self("READ_VARIABLE", variable if isinstance(variable, Tensor) else self.handle(variable), shape=shape)
+
+    def assign(self, variable, value):
+        self.op("ASSIGN_VARIABLE", [variable if isinstance(variable, Tensor) else self.handle(variable), value], [])
+
+    def initialize(self, graph=None, **values):
+        """Give variables their first values. Returns the initializer, which another signature can be given."""
+        if graph is None:
+            inner = Net(f"{self._key()}/initializer")
+            for variable, value in values.items():
+                inner.assign(variable, value)
+            graph = inner.graph()
+        self.op("CALL_ONCE", [], [], initSubgraphIndex=graph)
+        return graph
+
+    def function(self, like, build):
+        """A subgraph from `build(net, *inputs)`, which returns a list."""
+        inner = Net(self._key(), self.random.integers(2**31))
+        return inner.graph(*build(inner, *(inner.input(t.shape, inner._key(), t.dtype) for t in like)))
+
+    def loop(self, count, start, body):
+        """Apply `body(net, *values)` to the values `count` times."""
+        start = [self.constant(0), *start]
+        test = self.function(start, lambda net, step, *_: [net("LESS", step, count, dtype="bool")])
+        turn = self.function(start, lambda net, step, *rest: [net("ADD", step, 1, dtype="int32"), *body(net, *rest)])
+        ends = [self.tensor(tensor.shape, tensor.dtype) for tensor in start]
+        return self.op("WHILE", start, ends, condSubgraphIndex=test, bodySubgraphIndex=turn).outputs[1:]
+
+    def branch(self, condition, operands, then, otherwise):
+        first, second = (self.function(operands, build) for build in (then, otherwise))
+        ends = [self.tensor(tensor.shape, tensor.dtype) for tensor in first.outputs]
+        return self.op("IF", [condition, *operands], ends, thenSubgraphIndex=first, elseSubgraphIndex=second).outputs
+
+    def state(self, *shape):
+        tensor = self.tensor(shape)
+        tensor.is_variable = True
+        return tensor
+
+    def lstm(self, x, cells, *, cifg=False, peephole=False, projection=0, norm=False, time_major=False, **options):
+        width, size, batch = x.shape[2], projection or cells, x.shape[1 if time_major else 0]
+
+        def gates(make, present=True):
+            return [make() if present and (gate or not cifg) else None for gate in range(4)]
+
+        peepholes = gates(lambda: self.normal(cells, scale=0.3), peephole)
+        inputs = [
+            x,
+            *gates(lambda: self.normal(cells, width, scale=width**-0.5)),
+            *gates(lambda: self.normal(cells, size, scale=0.5 * size**-0.5)),
+            *peepholes[:2],
+            peepholes[3],
+            *gates(lambda: self.normal(cells, scale=0.2)),
+            *(
+                [self.normal(size, cells, scale=cells**-0.5), self.normal(size, scale=0.1)]
+                if projection
+                else [None] * 2
+            ),
+            self.state(batch, size),
+            self.state(batch, cells),
+            *gates(lambda: 1 + self.normal(cells, scale=0.1), norm),
+        ]
+        options = {"fusedActivationFunction": codes.TANH, "timeMajor": time_major, **options}
+        return self("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, shape=(*x.shape[:2], size), **options)
 
     def graph(self, *outputs):
         return self.subgraph(self.inputs, outputs)
@@ -142,3 +212,19 @@ def sqnr(expected, actual):
 def worst_sqnr(float_model, quantized, *inputs, xnnpack=True):
     pairs = zip(run(float_model, *inputs), run(quantized, *inputs, xnnpack=xnnpack), strict=True)
     return min(sqnr(expected, actual) for expected, actual in pairs)
+
+
+def quantized(model, *inputs, **options):
+    """The bytes of a quick quantization, on samples given for each input in order."""
+    return quantization(model, *inputs, **options).to_bytes()
+
+
+def quantization(model, *inputs, **options):
+    graph = load(model).subgraphs[0]
+    data = {tensor.name: values for tensor, values in zip(graph.inputs, inputs, strict=False)}
+    return quantkit.quantize(model, data or None, **{"effort": "fast", "jobs": 1, **options})
+
+
+def tracking(float_model, content, *inputs):
+    """The worst output's SQNR, with and without XNNPACK."""
+    return min(worst_sqnr(float_model, content, *inputs, xnnpack=xnnpack) for xnnpack in (True, False))
