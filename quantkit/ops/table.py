@@ -44,13 +44,14 @@ def _weighted(weights: Weights) -> Row:
     return Row(weights.forms["int8", 8].tensor, weights.forms["int16", 8].tensor, weights=weights)
 
 
+# Some forms have no version of their own and run wrongly on tflite-runtime. They get the first that it refuses.
 _CONV = {
     ("int8", 8): _both("LOM", 3),
     ("int16", 8): _both("LOM", 4),
     ("int8", 4): _both("LOM", 7),
-    ("int16", 4): _both("L", 7),
+    ("int16", 4): _both("L", 8),
     ("float32", 8): Form(on("LO", 5), on("LO", 2)),
-    ("float32", 4): Form(on("L", 7)),
+    ("float32", 4): Form(on("L", 8)),
 }
 _DEPTHWISE = {
     ("int8", 8): _both("LOM", 3),
@@ -66,12 +67,12 @@ _DENSE = {
     ("int8", 2): _both("L", 14),
     ("int16", 2): _both("L", 14),
     ("float32", 8): Form(on("L", 12), on("LO", 9)),
-    ("float32", 4): Form(on("L", 12), on("L", 10), on("L", 12)),
+    ("float32", 4): Form(on("L", 12), on("LO", 10), on("L", 12)),
     ("float32", 2): _both("L", 14),
 }
 _TRANSPOSE_CONV = {("int8", 8): _both("LOM", 3), ("int16", 8): _both("LOM", 3), ("float32", 8): _both("L", 3)}
 _LOOKUP = {
-    ("float32", 8): Form(on("L", 4), on("LOM")),
+    ("float32", 8): Form(on("L", 4), on("LOM", 3)),
     ("float32", 4): Form(on("L", 4), on("L", 4), on("L", 4)),
     ("float32", 2): _both("L", 5),
 }
@@ -79,8 +80,13 @@ _LOOKUP = {
 # Constants behind a DEQUANTIZE, by their bits.
 DEQUANTIZED = {8: Form(on("LO", 5), on("LOM", 2)), 4: _both("L", 6), 2: _both("L", 7)}
 FLOAT16 = on("LO", 3)
+DYNAMIC_LSTM = on("LO", 3)
 # Casts that not every runtime has; the others go through float.
 DIRECT_CASTS = {("int8", "int16"): on("LM", 2)}
+# Where int16 FULLY_CONNECTED with a scale per channel is right even if its output has more than two axes.
+DEEP_INT16_DENSE = on("LM", 11)
+# The least outputs and inputs of a FULLY_CONNECTED whose weights have blocks.
+LEAST_BLOCKWISE_SHAPE = (4, 32)
 # Where SPACE_TO_BATCH_ND pads with whatever was in memory, so a PAD must do it instead.
 PADS_WRONGLY = on("M")
 
@@ -100,7 +106,8 @@ TABLE: dict[str, Row] = {
     "SUB": Row(on("LOM", 2), on("LOM", 5), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
     "MUL": Row(on("LOM", 2), on("LOM", 4), least_output_scale=_product_ratio),
     "DIV": Row(on("LM"), xnnpack=False),
-    "SQUARED_DIFFERENCE": Row(on("LOM", 2), on("M", 2), least_output_scale=_squared_ratio, xnnpack=False),
+    # Only Micro has its int16 kernel, so that form is written as SUB and MUL.
+    "SQUARED_DIFFERENCE": Row(on("LOM", 2), on("LOM", 4), least_output_scale=_squared_ratio, xnnpack=False),
     "MEAN": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127)),
     "SUM": Row(on("LOM", 2), on("LM"), least_output_scale=_ratio_below(127)),
     "REDUCE_PROD": Row(on("LO", 2), on("LO", 2), xnnpack=False),

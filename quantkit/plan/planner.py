@@ -122,7 +122,7 @@ class Planner:
 def _choice(node: Node, request: Request, precisions: Precisions, runtime: str, delicate: str) -> Choice:
     dtype, reason, layer = precisions.dtypes.get(node), precisions.reasons.get(node, ""), node.layer
     if dtype:
-        choice = layer_choice(layer, dtype, request, runtime, delicate) if layer and not layer.is_lookup else None
+        choice = layer_choice(layer, dtype, request, delicate) if layer and not layer.is_lookup else None
         return replace(choice, reason=reason or choice.reason) if choice else Choice(dtype, reason=reason)
     if request.precision == "float":
         return Choice("float", reason="a rule keeps it float")

@@ -14,13 +14,14 @@ class Request:
     weight_bits: int
     block_size: int | None
     per_tensor: bool
+    target: str
     ranges: str | None = None
     by_rule: frozenset[str] = frozenset()
     """The settings that a rule gave. The planner's own judgement does not override those."""
 
 
 def requests_of(model: Model, recipe: Recipe) -> dict[Op, Request]:
-    default = Request(recipe.scheme, recipe.weight_bits, recipe.block_size, recipe.per_tensor)
+    default = Request(recipe.scheme, recipe.weight_bits, recipe.block_size, recipe.per_tensor, recipe.target)
     requests = dict.fromkeys(model.ops(), default)
     by_address = {op.key: [op] for op in requests}
     for rule in recipe.rules:
@@ -28,8 +29,9 @@ def requests_of(model: Model, recipe: Recipe) -> dict[Op, Request]:
         matched = [op for op in candidates if rule.matches(op.type, op.name, op.key)]
         if not matched:
             raise QuantkitError(_no_match(rule, list(requests)))
+        settings = {"block_size": None, **rule.settings} if rule.per_tensor else rule.settings
         for op in matched:
-            requests[op] = replace(requests[op], **rule.settings, by_rule=requests[op].by_rule | set(rule.settings))
+            requests[op] = replace(requests[op], **settings, by_rule=requests[op].by_rule | set(rule.settings))
     return requests
 
 
@@ -58,7 +60,10 @@ def check_combination(recipe: Recipe) -> None:
     if recipe.input_range and io == "float":
         raise QuantkitError("--input-range fixes the scale of integer inputs. Add --io int8 or --io uint8.")
     precisions = {recipe.scheme, *(rule.precision for rule in recipe.rules)}
-    if recipe.block_size and ("dynamic" not in precisions or recipe.weight_bits != 4):
+    if TARGETS[recipe.target].npu_ops and recipe.scheme not in INTEGER_SCHEMES:
+        raise QuantkitError(f"The NPU of {recipe.target} computes only in integers. Use --scheme int8 or int16.")
+    widths = {recipe.weight_bits, *(rule.weight_bits for rule in recipe.rules)}
+    if recipe.block_size and ("dynamic" not in precisions or 4 not in widths):
         raise QuantkitError("Runtimes run blocks correctly only with --scheme dynamic --weight-bits 4. Add those.")
-    if precisions == {"float16"} and (recipe.weight_bits != 8 or recipe.per_tensor):
+    if precisions <= {"float16", "float", None} and (recipe.weight_bits != 8 or recipe.per_tensor):
         raise QuantkitError("--scheme float16 has no integer weights. Leave out --weight-bits and --per-tensor.")

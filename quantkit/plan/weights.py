@@ -10,8 +10,10 @@ from quantkit.kernels.affine import Range, covering
 from quantkit.kernels.weights import least_scales
 from quantkit.ops import recurrent
 from quantkit.ops.layers import Layer
-from quantkit.ops.row import Form
-from quantkit.ops.table import DEQUANTIZED, FLOAT16
+from quantkit.ops.row import Form, Support
+from quantkit.ops.table import DEEP_INT16_DENSE, DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, LEAST_BLOCKWISE_SHAPE
+from quantkit.ops.targets import TARGETS
+from quantkit.ops.versions import is_deep_int16_dense, is_grouped
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.plan import Choice, Granularity, WeightFormat
 from quantkit.plan.requests import Request
@@ -23,10 +25,15 @@ _LEAST_CONSTANT_WORTH_A_CAST = 1024
 _FLOAT16_LIMIT = 65504
 
 
-def form_of(layer: Layer, precision: str, bits: int) -> Form:
+def support_of(layer: Layer, precision: str, form: WeightFormat) -> Support:
     if precision == "weight-only":
-        return DEQUANTIZED[bits]
-    return layer.row.forms.get((FLOAT if precision == "dynamic" else precision, bits), Form())
+        return getattr(DEQUANTIZED[form.bits], form.granularity)
+    forms = layer.row.forms.get((FLOAT if precision == "dynamic" else precision, form.bits), Form())
+    if form.bits == 8 and is_deep_int16_dense(layer, precision, form.granularity):
+        return DEEP_INT16_DENSE
+    if (precision, form.granularity) == ("dynamic", "tensor") and is_grouped(layer):
+        return Support()
+    return getattr(forms, form.granularity)
 
 
 def stored_format(weights: Tensor) -> WeightFormat | None:
@@ -42,12 +49,7 @@ def stored_weights_obstacle(node: Node, dtype: str, runtime: str, ranges: Mappin
     if layer is None or layer.weights.is_float:
         return ""
     stored, table = stored_format(layer.weights), layer.weights.quantization
-    if (
-        layer.is_lookup
-        or not stored
-        or not table
-        or runtime not in getattr(form_of(layer, dtype, stored.bits), stored.granularity).runtimes
-    ):
+    if layer.is_lookup or not stored or not table or runtime not in support_of(layer, dtype, stored).runtimes:
         return f"its weights are already quantized, in a form that the {dtype} kernel does not take"
     if ranges and layer.bias:
         scales = (covering(ranges[tensor.key], dtype).scale for tensor in (layer.data, layer.op.output))
@@ -74,8 +76,8 @@ def delicate_layers(network: Network) -> dict[Op, str]:
     return reasons
 
 
-def layer_choice(layer: Layer, precision: str, request: Request, runtime: str, delicate: str = "") -> Choice | None:
-    """The nearest to the request that the runtime runs correctly at this precision."""
+def layer_choice(layer: Layer, precision: str, request: Request, delicate: str = "") -> Choice | None:
+    """The nearest to the request that the target runs correctly at this precision."""
     if not layer.weights.is_float:
         return Choice(precision, stored_format(layer.weights))
     widths = [bits for bits in (2, 4, 8) if bits >= request.weight_bits]
@@ -87,20 +89,26 @@ def layer_choice(layer: Layer, precision: str, request: Request, runtime: str, d
         order.insert(0, "block")
     for bits in widths:
         for granularity in order:
-            refusal = _refusal(layer, precision, WeightFormat(bits, granularity, request.block_size or 0), runtime)
-            if not refusal:
-                block_size = (request.block_size or 0) if granularity == "block" else 0
-                return Choice(precision, WeightFormat(bits, granularity, block_size), reason)
+            form = WeightFormat(bits, granularity, (request.block_size or 0) if granularity == "block" else 0)
+            if not (refusal := form_refusal(layer, precision, form, request.target)):
+                return Choice(precision, form, reason)
             reason = reason or refusal
     return None
 
 
-def _refusal(layer: Layer, precision: str, wanted: WeightFormat, runtime: str) -> str:
-    if runtime not in getattr(form_of(layer, precision, wanted.bits), wanted.granularity).runtimes:
+def form_refusal(layer: Layer, precision: str, wanted: WeightFormat, target: str) -> str:
+    """Why the layer cannot have its weights in this form; empty if it can."""
+    runtime = TARGETS[target].runtime
+    if wanted.bits not in TARGETS[target].weight_bits:
+        return f"the compiler for {target} does not take {wanted.bits}-bit weights"
+    if runtime not in support_of(layer, precision, wanted).runtimes:
         weights = f"{wanted.bits}-bit weights with a scale per {wanted.granularity}"
         return f"{runtime} has no correct {precision} kernel for {weights}"
     if wanted.granularity == "block" and (layer.width % wanted.block_size or wanted.block_size % 2):
         return f"its rows of {layer.width} weights do not divide into even blocks of {wanted.block_size}"
+    outputs, inputs = LEAST_BLOCKWISE_SHAPE
+    if wanted.granularity == "block" and not layer.is_lookup and (layer.channels < outputs or layer.width < inputs):
+        return f"blocks need at least {outputs} outputs and {inputs} inputs"
     if precision == "dynamic" and layer.width * wanted.bits % 8:
         return f"its rows of {layer.width} weights do not fill whole bytes at {wanted.bits} bits"
     return ""
@@ -131,15 +139,11 @@ def float_compute_choice(node: Node, request: Request, precision: str, runtime: 
         # A lookup that expands only the rows it needs is exact, so weight-only uses it too.
         tried = ["dynamic", "weight-only"] if precision == "dynamic" or layer.is_lookup else ["weight-only"]
         for option in tried:
-            if choice := layer_choice(layer, option, request, runtime, delicate):
+            if choice := layer_choice(layer, option, request, delicate):
                 fell_back = f"{runtime} has no correct dynamic kernel for it" if option != tried[0] else ""
                 return Choice(option, choice.weights, fell_back or choice.reason)
-    if (
-        op.kind == recurrent.LSTM
-        and precision == "dynamic"
-        and runtime != "micro"
-        and large_constants(op, None, precision)
-    ):
+    is_dynamic_lstm = op.kind == recurrent.LSTM and precision == "dynamic" and runtime in DYNAMIC_LSTM.runtimes
+    if is_dynamic_lstm and large_constants(op, None, precision):
         return Choice("dynamic", WeightFormat(8, "tensor"))
     if not large_constants(op, layer, precision):
         return Choice("float", reason="its weights exceed the range of float16" if layer else "")

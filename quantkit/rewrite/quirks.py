@@ -1,10 +1,16 @@
 """What single integer kernels need beyond their types."""
 
+import math
+
 import numpy as np
 
+from quantkit.graph import codes
 from quantkit.graph.build import Builder, new_op
-from quantkit.graph.model import Op
+from quantkit.graph.model import Op, Quantization
+from quantkit.kernels.affine import Affine
 from quantkit.ops.table import PADS_WRONGLY, TABLE
+
+_ACTIVATION_OPS = {codes.RELU: "RELU", codes.RELU_N1_TO_1: "RELU_N1_TO_1", codes.RELU6: "RELU6", codes.TANH: "TANH"}
 
 
 def adapt(op: Op, dtype: str, runtime: str, ops: list[Op]) -> None:
@@ -18,8 +24,29 @@ def adapt(op: Op, dtype: str, runtime: str, ops: list[Op]) -> None:
         op.version = max(op.version, 3 if first * second >= result else 1)
     elif op.kind in ("DIV", "LOG"):
         _keep_off_zero(op, len(op.inputs) - 1, ops)
+    elif op.kind == "SQUARED_DIFFERENCE" and dtype == "int16":
+        _subtract_then_square(op, runtime, ops)
     elif op.kind == "SPACE_TO_BATCH_ND" and runtime in PADS_WRONGLY.runtimes:
         _pad_beforehand(op, ops)
+
+
+def ops_after(op: Op) -> list[Op]:
+    """What must follow a converted op. LiteRT 2.3 ignores the fused activation of a layer with blockwise weights."""
+    if op.activation not in _ACTIVATION_OPS or not any(t.quantization and t.quantization.details for t in op.operands):
+        return []
+    result, kind = op.output, _ACTIVATION_OPS[op.activation]
+    op.outputs, op.options["fusedActivationFunction"] = [result.derive("linear")], codes.NO_ACTIVATION
+    return [new_op(f"{op.key}/activation", kind, op.outputs, [result])]
+
+
+def _subtract_then_square(op: Op, runtime: str, ops: list[Op]) -> None:
+    assert op.output.affine
+    affine = Affine("int16", math.sqrt(op.output.affine.scale / np.iinfo(np.int16).max), 0)
+    difference = op.output.derive("difference", quantization=Quantization.of(affine))
+    subtraction = new_op(f"{op.key}/subtract", "SUB", op.inputs, [difference])
+    adapt(subtraction, "int16", runtime, ops)
+    ops.append(subtraction)
+    op.kind, op.options_table, op.options, op.inputs = "MUL", "MulOptions", {}, [difference, difference]
 
 
 def _pad_beforehand(op: Op, ops: list[Op]) -> None:

@@ -8,7 +8,7 @@ from quantkit.ops.table import CASTS, SHAPE_READERS
 from quantkit.plan.plan import Choice, Plan
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.rewrite.casts import Forms, retype
-from quantkit.rewrite.quirks import adapt
+from quantkit.rewrite.quirks import adapt, ops_after
 from quantkit.rewrite.recurrent import quantize_lstm, quantize_lstm_weights, quantize_svdf
 from quantkit.rewrite.weights import WeightStore
 
@@ -51,7 +51,7 @@ class _Rewriter:
             self._write(op.outputs)
             if choice := self._plan.choices.get(op.key):
                 self._convert(op, choice)
-            self._forms.ops.append(op)
+            self._forms.ops += [op, *ops_after(op)]
         originals = subgraph.outputs
         subgraph.outputs = [self._read(subgraph.key, position, tensor) for position, tensor in enumerate(originals)]
         for original, final in dict(zip(originals, subgraph.outputs, strict=True)).items():

@@ -10,8 +10,9 @@ from quantkit.kernels import Array
 from quantkit.kernels import weights as arithmetic
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import DEQUANTIZED, FLOAT16
+from quantkit.ops.versions import options_version
 from quantkit.plan.plan import Choice, WeightFormat
-from quantkit.plan.weights import BIAS_TYPES, form_of, large_constants
+from quantkit.plan.weights import BIAS_TYPES, large_constants, support_of
 
 _LEAST_FLOAT16 = 2.0**-24
 
@@ -71,6 +72,7 @@ class WeightStore:
     def quantize_layer(self, layer: Layer, choice: Choice) -> None:
         op, form, stored = layer.op, choice.weights, layer.weights
         assert form is not None
+        op.options.pop("quantizedBiasType", None)  # Unset, kernels expect the types that set_bias writes.
         bias = bias_of(layer)
         if stored.is_float:
             rows = arithmetic.as_rows(stored.values, layer.row.axis)
@@ -80,14 +82,15 @@ class WeightStore:
             op.inputs[layer.row.position] = self._expand(
                 stored, getattr(DEQUANTIZED[form.bits], form.granularity).version
             )
+            op.version = options_version(layer)
             return
         op.inputs[layer.row.position] = stored
-        op.version = max(op.version, getattr(form_of(layer, choice.precision, form.bits), form.granularity).version)
         if choice.precision == "dynamic" and op.kind == "FULLY_CONNECTED":
             # XNNPACK always does this, so the builtin kernel should agree with it.
             op.options_table, op.options["asymmetricQuantizeInputs"] = "FullyConnectedOptions", True
         if choice.precision != "dynamic" or (layer.row.needs_bias and not layer.bias):
             set_bias(Layer(op, layer.row, stored), bias)
+        op.version = max(options_version(layer), support_of(layer, choice.precision, form).version)
 
     def narrow_constants(self, op: Op, layer: Layer | None, choice: Choice) -> None:
         for position in large_constants(op, layer, choice.precision):

@@ -1,0 +1,120 @@
+"""Every claim of the op table, run on the real runtimes against the float model."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from quantkit.calibration.running.runner import Runner
+from quantkit.graph.interface import export_program
+from quantkit.graph.source import open_source
+from quantkit.job import start_job
+from quantkit.ops import table
+from quantkit.plan.planner import Planner
+from quantkit.recipe import Recipe, Rule
+from quantkit.rewrite.rewriter import rewrite
+from quantkit.verify.verifier import check_invariants
+from tests.builder import Net, sqnr
+from tests.ops.cases import LAYERS, OTHERS, add_case, kind_of
+from tests.runtimes import on, python_for
+
+GRANULARITIES = ("channel", "tensor", "block")
+LEAST_DB = {"int8": 33, "int16": 60, "dynamic": 33, "weight-only": 100, "float16": 100}
+# Kernels that are right but coarse, and ops whose 8-bit constants set the limit.
+COARSE_DB = {("UNIDIRECTIONAL_SEQUENCE_LSTM", "int8"): 30, ("PRELU", "int16"): 45, ("FAKE_QUANT", "int16"): 45}
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with Runner(jobs=1) as runner:
+        yield runner
+
+
+@cache
+def calibrated(runner, case, bits, granularity):
+    net = Net()
+    outputs, samples = add_case(net, case, bits, granularity)
+    job = start_job(open_source(net.build(*outputs)), samples, None, Recipe(effort="fast"), runner)
+    return job, Planner(job.model, job.observed), outputs_of(runner, job.reference, job)
+
+
+def outputs_of(runner, program, job):
+    calls = [call for _, (outputs,) in runner.predict([program], job.kept) for call in outputs]
+    return [np.stack(column) for column in zip(*calls, strict=True)]
+
+
+def quantized(runner, case, precision, runtime, bits=8, granularity="channel"):
+    """The case in exactly this form, with the float model's outputs."""
+    kind = kind_of(case)
+    job, planner, expected = calibrated(runner, case, bits, granularity)
+    form = {"weight_bits": bits, "per_tensor": granularity == "tensor", "block_size": 32 * (granularity == "block")}
+    plan = planner.plan(Recipe(scheme=precision, target=runtime, rules=[Rule(precision=precision, **form)]))
+    for choice in (plan.choices[op.key] for op in job.model.ops() if op.kind == kind):
+        if case != kind and choice.reason:
+            # The planner may step back from a form at an awkward shape. The numbers must still be right.
+            assert choice.weights, choice.reason
+            return quantized(runner, case, precision, runtime, choice.weights.bits, choice.weights.granularity)
+        assert (choice.precision, choice.reason) == (precision, "")
+        assert not choice.weights or (choice.weights.bits, choice.weights.granularity) == (bits, granularity)
+    assert kind in {op.kind for op in job.model.ops()}
+    model = rewrite(job.model, plan)
+    check_invariants(model, plan)
+    return job, model, expected
+
+
+def check_numbers(runner, case, precision, runtime, *form):
+    python_for(runtime)
+    job, model, expected = quantized(runner, case, precision, runtime, *form)
+    kind = kind_of(case)
+    if precision in ("int8", "int16"):
+        assert not any(op.float_inputs() or op.float_outputs() for op in model.ops() if op.kind == kind)
+    program = export_program(model, runner, kind)
+    for xnnpack in (True, False) if runtime != "micro" else (False,):
+        actual = outputs_of(runner, on(runtime, program, xnnpack), job)
+        worst = min(sqnr(*pair) for pair in zip(expected, actual, strict=True))
+        assert worst >= COARSE_DB.get((kind, precision), LEAST_DB[precision]), f"{worst:.1f} dB, xnnpack={xnnpack}"
+
+
+def claims_without_weights():
+    for case in (*OTHERS, *LAYERS):
+        row = table.TABLE[kind_of(case)]
+        for precision in ("int8", "int16") if not row.weights or row.tied else ():
+            yield from ((case, precision, runtime) for runtime in sorted(row.support(precision).runtimes))
+
+
+def claims_with_weights():
+    for case in LAYERS:
+        row = table.TABLE[kind_of(case)]
+        forms = {
+            ("dynamic" if dtype == "float32" else dtype, bits): f for (dtype, bits), f in row.weights.forms.items()
+        }
+        if not row.tied and (case in table.TABLE or "odd" in case):
+            forms |= {("weight-only", bits): form for bits, form in table.DEQUANTIZED.items()}
+        for (precision, bits), form in forms.items():
+            for granularity in GRANULARITIES:
+                for runtime in sorted(getattr(form, granularity).runtimes):
+                    yield case, precision, runtime, bits, granularity
+        if case in table.TABLE:
+            yield from ((case, "float16", runtime, 8, "channel") for runtime in sorted(table.FLOAT16.runtimes))
+
+
+def test_every_row_has_a_case():
+    assert {*LAYERS, *OTHERS} >= set(table.TABLE)
+
+
+@pytest.mark.parametrize(("case", "precision", "runtime"), list(claims_without_weights()))
+def test_op_gives_the_float_numbers(runner, case, precision, runtime):
+    check_numbers(runner, case, precision, runtime)
+
+
+@pytest.mark.parametrize(("case", "precision", "runtime", "bits", "granularity"), list(claims_with_weights()))
+def test_weight_form_gives_the_float_numbers(runner, case, precision, runtime, bits, granularity):
+    check_numbers(runner, case, precision, runtime, bits, granularity)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in table.TABLE if kind != "FAKE_QUANT"])
+def test_xnnpack_takes_the_ops_that_the_table_says(runner, kind):
+    job, model, _ = quantized(runner, kind, "int8", "litert")
+    facts = runner.ask("describe", [export_program(model, runner, kind)], next(iter(job.kept)).message)
+    outside = {model.subgraphs[0].ops[position].kind for position in facts["outside_delegate"]}
+    assert (kind not in outside) == table.TABLE[kind].xnnpack
