@@ -15,17 +15,21 @@ from quantkit.comparison.budget import Budget
 from quantkit.comparison.metrics import metric_names
 from quantkit.comparison.result import Comparison
 from quantkit.comparison.review import review
+from quantkit.conversion.opening import open_model
+from quantkit.devices.runtimes import find_runtime, moved_to
 from quantkit.graph.importer import import_model
 from quantkit.graph.interface import source_program
 from quantkit.graph.source import ModelLike, Source, open_source
 from quantkit.inspection import inspect_source
 from quantkit.job import CALIBRATION_SAMPLES, start_job
 from quantkit.observe.statistics import observe_model
+from quantkit.ops.targets import TARGETS
 from quantkit.pipeline import quantize_job
 from quantkit.recipe import Recipe, Rule
 from quantkit.results import Inspection, QuantizedModel
 from quantkit.simplify import lower
 from quantkit.verify.causes import explaining_failures
+from quantkit.verify.reference import reference_beside
 
 
 class RunOptions(TypedDict, total=False):
@@ -60,6 +64,8 @@ class Options(SampleOptions, total=False):
     per_tensor: bool | None
     keep_float: str | Sequence[str] | None
     """Op types, or patterns of op names."""
+    runtime_python: PathLike | None
+    """The Python of another environment, whose copy of the target's runtime verifies the result."""
 
 
 def quantize(
@@ -109,11 +115,14 @@ def compare(
     metric: str | Sequence[str] | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
+    runtime: str = "litert",
+    runtime_python: PathLike | None = None,
     **options: Unpack[SampleOptions],
 ) -> Comparison:
     """Run both models on the samples. The quantized one may come from any tool.
 
     `metric` adds mae, rmse or iou. A budget (`min_sqnr`, `max_drop`) that is not met is named in the result's `missed`.
+    `runtime` is litert, tflite-runtime, tensorflow or micro; `runtime_python` finds it in another environment.
     """
     metrics, budget = metric_names(metric), Budget(min_sqnr, max_drop)
     recipe = recipe_from(None, options, SampleOptions)
@@ -121,17 +130,18 @@ def compare(
     with running(float_model, options) as (source, runner):
         reference = source_program(source, import_model(source), runner, recipe.feedback)
         graph = import_model(other)
-        quantized = source_program(other, graph, runner)
+        quantized = moved_to(source_program(other, graph, runner), runtime, runtime_python)
+        reference, notes = reference_beside(runner, reference, quantized)
         feed = Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
         comparison = review(runner, reference, quantized, graph, feed, feed.expected, metrics, budget)
-    comparison = replace(comparison, warnings=(*feed.warnings, *comparison.warnings))
+    comparison = replace(comparison, warnings=(*feed.warnings, *notes, *comparison.warnings))
     warn(comparison.warnings)
     return comparison
 
 
 def inspect(model: ModelLike, *, scheme: str = "int8", target: str = "litert") -> Inspection:
     """The model's inputs, outputs, ops and scales, and what would stay float under a scheme and why."""
-    return inspect_source(open_source(model), Recipe(scheme=scheme, target=target))
+    return inspect_source(open_model(model), Recipe(scheme=scheme, target=target))
 
 
 def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], allowed: type) -> Recipe:
@@ -141,14 +151,19 @@ def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], al
     given = {item.name: options[item.name] for item in fields(Recipe) if options.get(item.name) is not None}
     patterns = options.get("keep_float") or ()
     rules = [Rule.keeping_float(pattern) for pattern in ([patterns] if isinstance(patterns, str) else patterns)]
-    return replace(base, **given, rules=(*base.rules, *rules))
+    settings = replace(base, **given, rules=(*base.rules, *rules))
+    if python := options.get("runtime_python"):  # A wrong path fails now, not after calibration.
+        find_runtime(TARGETS[settings.target].runtime, python)
+    return settings
 
 
 @contextmanager
-def running(model: ModelLike, options: RunOptions) -> Iterator[tuple[Source, Runner]]:
-    source = open_source(model)
+def running(model: ModelLike, options: Mapping[str, Any]) -> Iterator[tuple[Source, Runner]]:
+    source = open_model(model)
     with (
-        Runner(options.get("jobs"), options.get("timeout"), options.get("progress")) as runner,
+        Runner(
+            options.get("jobs"), options.get("timeout"), options.get("progress"), options.get("runtime_python")
+        ) as runner,
         explaining_failures(source),
     ):
         yield source, runner

@@ -10,6 +10,7 @@ from quantkit.calibration.running.runner import Runner
 from quantkit.calibration.samples.feed import Feed
 from quantkit.calibration.samples.store import Store, Subset
 from quantkit.calibration.statistics import Observed, Statistics, observations_for
+from quantkit.devices.missing import refuse_missing_ops
 from quantkit.graph.importer import import_model
 from quantkit.graph.interface import source_program
 from quantkit.graph.model import Model
@@ -61,6 +62,7 @@ def start_job(source: Source, data: Any, stats: Statistics | None, recipe: Recip
     reference = source_program(source, original, runner, recipe.feedback)
     job = Job(source, simplify(original, integers), recipe, runner, reference)
     requests_of(job.model, recipe)  # A rule that matches nothing fails now, not after calibration.
+    refuse_missing_ops(job.model, recipe.target, final=False)
     if stats is not None:
         job.observed = observations_for(stats, source.sha256)
     if data is not None:

@@ -4,6 +4,7 @@ import mmap
 from pathlib import Path
 
 from quantkit.accuracy.improve import Outcome, improve
+from quantkit.devices.missing import refuse_missing_ops
 from quantkit.graph.interface import export_program
 from quantkit.job import Job
 from quantkit.plan.requests import io_type
@@ -22,12 +23,13 @@ def deliver(job: Job, outcome: Outcome) -> QuantizedModel:
     """Takes the outcome's model apart, so that its weights are not in memory twice while it is verified."""
     model, plan = outcome.quantized, outcome.plan
     check_invariants(model, plan)
+    refuse_missing_ops(model, job.recipe.target)
     program = export_program(model, job.runner, "the quantized model", job.recipe.feedback)
     ops = describe_ops(model, dict(plan.choices), {op.key: op.name for op in job.model.ops()})
     for subgraph in model.subgraphs:
         for tensor in subgraph.tensors():
             tensor.data = None
-    verdict = verify(job, program)
+    verdict = verify(job, program, model)
     warnings = [*job.warnings, *plan.warnings, *verdict.warnings]
     if all(op.precision == "float" for op in ops):
         warnings.append("Nothing was quantized: every op stays float.")
@@ -43,6 +45,7 @@ def deliver(job: Job, outcome: Outcome) -> QuantizedModel:
         samples_available=job.samples_available,
         steps=tuple(outcome.steps),
         comparison=verdict.comparison,
+        deployment=verdict.deployment,
         warnings=tuple(warnings),
         recipe=job.recipe,
         _content=content,

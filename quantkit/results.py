@@ -7,6 +7,8 @@ from typing import Any
 from quantkit.calibration.files import PathLike, replacing
 from quantkit.calibration.running.program import Entry, Port
 from quantkit.comparison.result import Comparison
+from quantkit.devices.c_source import write_c_array
+from quantkit.devices.result import Deployment
 from quantkit.graph.model import Model
 from quantkit.plain import plain
 from quantkit.plan.plan import Choice
@@ -68,6 +70,7 @@ class QuantizedModel:
     steps: tuple[Step, ...]
     comparison: Comparison | None
     """On some of the calibration samples; None if there were none."""
+    deployment: Deployment
     warnings: tuple[str, ...]
     recipe: Recipe
     """Given the same model and samples, it makes the same bytes."""
@@ -81,6 +84,10 @@ class QuantizedModel:
         with replacing(path) as file:
             for start in range(0, len(self._content), _WRITE_BYTES):
                 file.write(self._content[start : start + _WRITE_BYTES])
+
+    def save_c_array(self, path: PathLike) -> None:
+        """Write an aligned C source and its header. `kws.c` defines `kws_data` and `kws_size`."""
+        write_c_array(self._content, path)
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self)

@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from quantkit.calibration.errors import QuantkitError, RuntimeFailure
+from quantkit.calibration.files import PathLike
 from quantkit.calibration.running import process
 from quantkit.calibration.running.program import Program
 from quantkit.calibration.samples.sample import Sample
@@ -53,7 +54,13 @@ def shards_of(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
 class Runner:
     """The workers and the scratch folder of one command."""
 
-    def __init__(self, jobs: int | None = None, timeout: float | None = None, progress: bool | None = None) -> None:
+    def __init__(
+        self,
+        jobs: int | None = None,
+        timeout: float | None = None,
+        progress: bool | None = None,
+        runtime_python: PathLike | None = None,
+    ) -> None:
         if jobs is not None and jobs < 1:
             raise QuantkitError(f"jobs must be 1 or more, not {jobs}.")
         if timeout is not None and not 0 < timeout < 1e6:
@@ -61,6 +68,8 @@ class Runner:
         self.jobs = jobs or available_cores()
         self.timeout = timeout or DEFAULT_TIMEOUT
         self.progress = progress
+        self.runtime_python = runtime_python
+        """The Python that the user named for running the quantized model."""
         self._scratch = tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True)
         self._names = itertools.count()
         self._threads = ThreadPoolExecutor(self.jobs)

@@ -9,10 +9,12 @@ import click
 from quantkit import api, demo
 from quantkit.calibration.errors import QuantkitError
 from quantkit.calibration.files import check_writable
-from quantkit.cli.options import choice, data_options, json_option, recipe_options, run_options
+from quantkit.cli.options import choice, data_options, json_option, recipe_options, run_options, runtime_python_option
 from quantkit.cli.summaries import show_comparison, show_inspection, show_quantized
 from quantkit.cli.terminal import say, show, show_json
 from quantkit.comparison.metrics import METRICS
+from quantkit.devices.c_source import c_paths
+from quantkit.devices.runtimes import RUNTIMES
 
 MISSED_BUDGET = 1
 
@@ -34,14 +36,19 @@ def required(data: Any) -> Any:
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="OUT", help="The quantized .tflite.")
 @click.option("--stats", metavar="FILE", help="Statistics from `calibrate`, in place of samples.")
+@click.option("--c-array", metavar="FILE", help="Also write the model as a C source and header.")
 @recipe_options
 @data_options
 @run_options
-def quantize(model: str, output: str, save_recipe: str | None, as_json: bool, **options: Any) -> None:
+def quantize(
+    model: str, output: str, c_array: str | None, save_recipe: str | None, as_json: bool, **options: Any
+) -> None:
     """Quantize MODEL, verify the result and write it."""
-    check_outputs(model, output, save_recipe)
+    check_outputs(model, output, *map(str, c_paths(c_array) if c_array else ()), save_recipe)
     result = api.quantize(model, **options)
     result.save(output)
+    if c_array:
+        result.save_c_array(c_array)
     if save_recipe:
         result.recipe.save(save_recipe)
     if as_json:
@@ -72,6 +79,8 @@ def calibrate(model: str, output: str, data: Any, as_json: bool, **options: Any)
 @click.option("--min-sqnr", type=float, metavar="DB", help="Exit 1 if any output is below this.")
 @click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if top-1 falls by more.")
 @click.option("--metric", type=click.Choice(METRICS), multiple=True, help="For regression or masks. May be repeated.")
+@click.option("--runtime", type=click.Choice(RUNTIMES), default="litert", help="Where to run.  [default: litert]")
+@runtime_python_option
 @data_options
 @run_options
 def compare(

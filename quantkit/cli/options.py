@@ -42,6 +42,10 @@ def _feedback(_context: click.Context, _parameter: click.Parameter, texts: tuple
     return dict(text.split("=", 1) for text in texts) or None
 
 
+runtime_python_option = click.option(
+    "--runtime-python", metavar="PATH", help="Run the quantized model with this Python's copy of the runtime."
+)
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 run_options = stacked(
@@ -82,4 +86,5 @@ recipe_options = stacked(
     click.option("--keep-float", multiple=True, metavar="PATTERN", help="An op type, or op names with * and ?."),
     click.option("--recipe", metavar="FILE", help="Settings and rules in TOML. Flags override it."),
     click.option("--save-recipe", metavar="FILE", help="Write the recipe that reproduces this run."),
+    runtime_python_option,
 )

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from quantkit.calibration.errors import listed
+from quantkit.cli.deployment import show_deployment
 from quantkit.cli.terminal import show, show_table
 from quantkit.comparison.result import Comparison
 from quantkit.comparison.wording import OUTPUT_HEADERS, change_sentence, figure_rows, output_rows, size_text
@@ -26,8 +27,9 @@ def show_quantized(result: QuantizedModel, path: str) -> None:
         rows = [(step.name, f"{step.gain_db:+.1f}", "kept" if step.kept else "dropped") for step in result.steps]
         show_table(("Technique", "Gain (dB)", ""), rows, numeric=[1])
     if result.comparison:
-        show(f"Checked on {result.comparison.samples} of the calibration samples:")
+        show(f"Checked on {result.comparison.samples} of the calibration samples, with {result.comparison.runtime}:")
         show_comparison(result.comparison)
+    show_deployment(result.deployment, result.recipe.target)
 
 
 def show_comparison(comparison: Comparison) -> None:

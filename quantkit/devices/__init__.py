@@ -1,0 +1,1 @@
+"""The real runtimes, and what a device needs to run a model."""

@@ -1,0 +1,32 @@
+"""Where the float model runs when the quantized one is on another runtime."""
+
+from dataclasses import replace
+
+from quantkit.calibration.errors import RuntimeFailure
+from quantkit.calibration.running.program import Program
+from quantkit.calibration.running.runner import Runner
+from quantkit.kernels.measures import ErrorSums
+from quantkit.verify.causes import made_up_samples
+
+_SAME_DB = 60
+
+
+def reference_beside(runner: Runner, reference: Program, quantized: Program) -> tuple[Program, list[str]]:
+    """On the same runtime, so that latencies compare, if it gives LiteRT's numbers there. With any warning."""
+    moved = replace(reference, runtime=quantized.runtime, python=quantized.python)
+    if moved == reference or _agree(runner, reference, moved):
+        return moved, []
+    note = f"{moved.runtime} cannot run the float model correctly, so that ran on litert. The latencies do not compare."
+    return reference, [note]
+
+
+def _agree(runner: Runner, first: Program, second: Program) -> bool:
+    sums = ErrorSums()
+    try:
+        for _, ((expected,), (actual,)) in runner.predict([first, second], made_up_samples(first)):
+            for wanted, got in zip(expected, actual, strict=True):
+                if wanted.dtype.kind in "biuf":
+                    sums.add(wanted, got)
+    except RuntimeFailure:
+        return False
+    return not sums.unusable and sums.sqnr_db >= _SAME_DB
