@@ -1,0 +1,41 @@
+"""A diagnosis, as people read it."""
+
+from quantkit.cli.terminal import show, show_table
+from quantkit.diagnosis.result import Diagnosis
+
+_RANKED = 10
+
+
+def _figure(value: float | None, digits: int = 1, unit: str = "") -> str:
+    return "" if value is None else f"{value:.{digits}f}{unit}"
+
+
+def show_diagnosis(diagnosis: Diagnosis) -> None:
+    show(f"Layers, on {diagnosis.samples} samples. SQNR in dB, with the error built up so far and with its own alone:")
+    rows = [
+        (
+            *(layer.at, layer.type, layer.precision, _figure(layer.sqnr_db), _figure(layer.own_sqnr_db)),
+            *(_figure(layer.clipped, 2, "%"), _figure(layer.range_used, 0, "%"), layer.name),
+        )
+        for layer in diagnosis.layers
+    ]
+    show_table(("At", "Op", "Precision", "Built up", "Own", "Clipped", "Range used", "Name"), rows, range(3, 7))
+    if diagnosis.unmatched:
+        show(f"{diagnosis.unmatched} layer(s) of the float model were not found in the quantized one.")
+    if not diagnosis.sensitivities:
+        show("Nothing that was matched is quantized, so there is nothing to rank.")
+        return
+    show("Most harmful first. The worst output's SQNR in dB, with nothing else quantized:")
+    ranked = list(enumerate(diagnosis.sensitivities[:_RANKED], 1))
+    rows = [
+        (
+            *(str(place), group.at[0] if group.at else "", group.type, _figure(group.sqnr_db)),
+            *(_figure(group.weights_sqnr_db), _figure(group.activations_sqnr_db), group.cause, group.name),
+        )
+        for place, group in ranked
+    ]
+    show_table(("", "At", "Op", "Both", "Weights", "Activations", "Cause", "Name"), rows, numeric=[0, 3, 4, 5])
+    for place, group in ranked:
+        if group.cause:
+            show(f"{place}. {group.type}, {group.cause}. {group.explanation}")
+            show(f"   {group.remedy}")

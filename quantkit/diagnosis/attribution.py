@@ -1,0 +1,64 @@
+"""Measures what each of many disturbances does to the outputs, in a bounded number of runs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from quantkit.calibration.progress import progress_bar
+from quantkit.diagnosis.bench import Bench
+from quantkit.diagnosis.disturbances import Disturbance, disturbed
+from quantkit.diagnosis.work import constant_bytes, model_work
+from quantkit.graph.model import Model
+from quantkit.kernels import Array
+
+# Writing and loading one byte of a variant, in multiply-adds.
+_PER_BYTE = 50
+_FEWEST_SAMPLES = 4
+_FEWEST_RUNS = 24
+
+Source = Callable[[], Sequence[Disturbance]]
+"""Called late, so that only a few copies of weights exist at a time."""
+
+
+@dataclass(frozen=True)
+class Effect:
+    ratios: Array
+    """Noise over signal, for each output."""
+    alone: bool
+    """False if it is an even share of what several neighbours did together."""
+
+
+def affordable(model: Model, sources: int, calls: int, most_samples: int, work: float) -> tuple[int, int]:
+    """How many samples of so many calls, and how many runs, an amount of work pays for."""
+    per_sample, per_run = model_work(model) * calls, _PER_BYTE * constant_bytes(model)
+    samples = int((work / max(sources, 1) - per_run) / per_sample)
+    samples = min(max(samples, _FEWEST_SAMPLES), most_samples)
+    return samples, max(int(work / (per_run + samples * per_sample)), _FEWEST_RUNS)
+
+
+def attribute(
+    bench: Bench, model: Model, sources: Sequence[Source], runs: int, stop: Callable[[], bool] = lambda: False
+) -> list[Effect]:
+    """With too few runs for one each, neighbours are measured together, and the worst batches split first."""
+    size = 1 if len(sources) <= runs else math.ceil(2 * len(sources) / runs)
+    fresh = [range(start, min(start + size, len(sources))) for start in range(0, len(sources), size)]
+    measured: dict[range, Array] = {}
+
+    def measure(batch: range) -> Array:
+        return bench.ratios(disturbed(model, [item for place in batch for item in sources[place]()]))
+
+    with progress_bar("Ranking layers", min(runs, len(sources)), bench.runner.progress, "runs") as advance:
+        while fresh:
+            for batch, ratios in zip(fresh, bench.runner.map(measure, fresh), strict=True):
+                measured[batch] = ratios
+                runs -= 1
+                advance(1)
+                if stop():
+                    return []
+            worst = max((b for b in measured if len(b) > 1), key=lambda b: measured[b].max(initial=0), default=None)
+            fresh = []
+            if worst and runs >= 2:
+                del measured[worst]
+                fresh = [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
+    batches = sorted(measured, key=lambda batch: batch.start)
+    return [Effect(measured[batch] / len(batch), len(batch) == 1) for batch in batches for _ in batch]

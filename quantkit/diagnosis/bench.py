@@ -1,0 +1,99 @@
+"""Runs variants of a model on the same samples, and measures the error of their outputs."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.calibration.running.program import Program
+from quantkit.calibration.running.runner import Outputs, Runner, shards_of
+from quantkit.calibration.samples.sample import Sample
+from quantkit.graph.interface import Feedback, export_program
+from quantkit.graph.model import Model
+from quantkit.kernels import Array
+from quantkit.kernels.measures import decibels
+
+# What an output counts as, relative to its signal, if it has another shape or is not finite.
+_UNUSABLE = 100.0
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Sums of squares, with a row for each sample and a column for each output."""
+
+    signal: Array
+    noise: Array
+    counts: Array
+
+    @property
+    def ratios(self) -> Array:
+        """Noise over signal, for each output. One that is always zero gets its mean squared error."""
+        signal = self.signal.sum(axis=0)
+        return self.noise.sum(axis=0) / np.where(signal > 0, signal, np.maximum(self.counts.sum(axis=0), 1))
+
+    @property
+    def sqnr_db(self) -> float:
+        return worst_db(self.ratios)
+
+
+def worst_db(ratios: Array) -> float:
+    return decibels(float(ratios.max(initial=0)))
+
+
+def errors_of(reference: Program, pairs: Iterable[tuple[Sample, Outputs, Outputs]]) -> Errors:
+    """Each pair is a sample, the outputs expected of it, and those it got."""
+    starts = np.cumsum([0, *(len(entry.outputs) for entry in reference.entries)])
+    rows = []
+    for sample, expected, actual in pairs:
+        rows.append(np.zeros((3, starts[-1])))
+        for wanted, got in zip(expected, actual, strict=True):
+            for position, value in enumerate(wanted):
+                if value.dtype.kind in "biuf":
+                    rows[-1][:, starts[sample.entry] + position] += _sums(value, got[position])
+    return Errors(*np.stack(rows, axis=1))
+
+
+def _sums(expected: Array, actual: Array) -> tuple[float, float, int]:
+    finite = np.isfinite(expected)
+    wanted = np.where(finite, expected, 0).astype(np.float64)
+    signal = float(np.square(wanted).sum())
+    if actual.shape == expected.shape:
+        noise = float(np.square(np.where(finite, actual, 0) - wanted).sum())
+        if np.isfinite(noise):
+            return signal, noise, expected.size
+    return signal, _UNUSABLE * (signal or 1.0), expected.size
+
+
+class Bench:
+    def __init__(self, runner: Runner, reference: Model, samples: Iterable[Sample], feedback: Feedback | None) -> None:
+        self.runner, self._feedback = runner, feedback
+        self._samples = list(samples)
+        self._reference = self._export(reference)
+        self._expected = [outputs for _, (outputs,) in runner.predict([self._reference], self._samples)]
+        runner.discard(self._reference)
+
+    def _export(self, model: Model) -> Program:
+        return export_program(model, self.runner, "a variant of the model", self._feedback)
+
+    def errors(self, model: Model) -> tuple[Errors, int]:
+        """With the size of its file. It uses every worker."""
+        program = self._export(model)
+        actual = (outputs for _, (outputs,) in self.runner.predict([program], self._samples))
+        return self._finish(program, actual)
+
+    def ratios(self, model: Model) -> Array:
+        """It uses one worker, so that `runner.map` can measure many variants at once."""
+        program = self._export(model)
+
+        def actual() -> Iterator[Outputs]:
+            for shard in shards_of(self._samples):
+                yield from self.runner.ask("predict", [program], [sample.message for sample in shard])[0]
+
+        return self._finish(program, actual())[0].ratios
+
+    def _finish(self, program: Program, actual: Iterable[Outputs]) -> tuple[Errors, int]:
+        errors = errors_of(self._reference, zip(self._samples, self._expected, actual, strict=True))
+        size = os.path.getsize(program.path)
+        self.runner.discard(program)
+        return errors, size

@@ -1,0 +1,169 @@
+"""Says why a group of ops loses accuracy, and what would mend it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.diagnosis.traces import Trace
+from quantkit.graph.model import Op, Tensor
+from quantkit.kernels import Array
+from quantkit.kernels.affine import Range
+
+OUTLIERS, UNEVEN, SHARED, TOO_FEW, FEW_BITS = (
+    "outliers",
+    "uneven channels",
+    "shared scale",
+    "too few samples",
+    "few bits",
+)
+# A cause is named when it wastes more of the range than this: two bits.
+_NOTABLE = 4.0
+# Clipping this share of the values is more than any way of choosing ranges does on purpose.
+_OFTEN_CLIPPED = 0.005
+_USUAL_PERCENTILE = 90
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    explanation: str
+    remedy: str
+
+
+def rules(ops: Sequence[Op], setting: str) -> str:
+    """A line for a recipe. It selects by address, since names may repeat and may hold anything."""
+    listed = ", ".join(f'{{at = "{op.key}", {setting}}}' for op in ops)
+    return f"add to a recipe: rules = [{listed}]"
+
+
+def _usual_sizes(values: Array) -> Array:
+    """For each live column, the size that nine in ten of its nonzero values stay below."""
+    sizes = np.sort(np.nan_to_num(np.abs(values)), axis=0)
+    live = (sizes > 0).sum(axis=0)
+    places = len(sizes) - 1 - live * (100 - _USUAL_PERCENTILE) // 100
+    return sizes[places, np.arange(sizes.shape[1])][live > 0]
+
+
+def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> Finding:
+    """`ops` are those that write or read the group's tensors."""
+    wider = f"{rules(ops, _precision('float'))} (int16 where float is not an option)"
+    rounded = {tensor: trace for tensor, trace in traces.items() if trace.grid}
+    if not rounded:
+        remedy = f"To compute in float, {rules(ops, _precision('weight-only'))}"
+        return Finding(FEW_BITS, "Its input needs more than the 8 bits that a dynamic-range kernel gives it.", remedy)
+    if finding := _clipping(rounded, wider) or _sharing(rounded, wider):
+        return finding
+    tensor, trace = max(rounded.items(), key=lambda item: _waste(item[1]))
+    assert trace.grid is not None
+    sizes, peak = _usual_sizes(trace.values), trace.grid.range.peak
+    if len(sizes):
+        # Bell-shaped values reach about three times their usual size.
+        by_outliers, by_channels = peak / (3 * sizes.max()), sizes.max() / np.median(sizes)
+        if by_channels > max(by_outliers, _NOTABLE):
+            return Finding(
+                UNEVEN,
+                f"The widest channel of {tensor.name} is {by_channels:.0f} times the typical one, under one scale.",
+                f"--effort balanced or best equalizes channels where the graph allows. Otherwise {wider}",
+            )
+        if by_outliers > _NOTABLE:
+            return Finding(
+                OUTLIERS,
+                f"Rare values stretch the range of {tensor.name} to {peak:.3g}; most stay below {sizes.max():.3g}.",
+                f"Remove any faulty samples, or clip with --ranges percentile. If the rare values matter, {wider}",
+            )
+    bits = np.iinfo(trace.grid.dtype).bits
+    return Finding(
+        FEW_BITS,
+        f"{tensor.name} fills its range, but the outputs depend on it more finely than {bits} bits allow.",
+        f"Run `quantkit tune`, or {wider}",
+    )
+
+
+def _precision(name: str) -> str:
+    return f'precision = "{name}"'
+
+
+def _waste(trace: Trace) -> float:
+    sizes = _usual_sizes(trace.values)
+    return trace.grid.scale / float(np.median(sizes)) if trace.grid and len(sizes) else 0.0
+
+
+def _clipping(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
+    def harm(trace: Trace) -> float:
+        """The error from clipping, over that from rounding."""
+        assert trace.grid is not None
+        return float(np.square(trace.beyond()).mean()) / (trace.grid.scale**2 / 12)
+
+    tensor, trace = max(traces.items(), key=lambda item: harm(item[1]))
+    if harm(trace) < _NOTABLE or trace.grid is None:
+        return None
+    share, (low, high) = float((trace.beyond() > 0).mean()), trace.grid.range
+    fact = (
+        f"{100 * share:.2g}% of the values of {tensor.name} are clipped: its range is {low:.3g} to {high:.3g}, "
+        f"and these samples reach from {trace.extremes.low:.3g} to {trace.extremes.high:.3g}."
+    )
+    if share < _OFTEN_CLIPPED:
+        return Finding(OUTLIERS, fact, f"Keep the rare large values with --ranges minmax, or {wider}")
+    return Finding(TOO_FEW, fact, "Calibrate on more samples, and on samples like these: --data, with --samples 0.")
+
+
+def _sharing(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
+    """Parts of unlike size that meet under one scale."""
+    spans = {tensor: trace.extremes.span for tensor, trace in traces.items() if trace.extremes.span}
+    if len(spans) < 2:
+        return None
+    narrow, wide = min(spans, key=spans.__getitem__), max(spans, key=spans.__getitem__)
+    ratio = spans[wide] / spans[narrow]
+    sizes = _usual_sizes(traces[wide].values)
+    by_outliers = traces[wide].extremes.peak / (3 * sizes.max()) if len(sizes) else 0.0
+    if ratio < max(_NOTABLE, by_outliers):
+        return None
+    return Finding(
+        SHARED,
+        f"{narrow.name} spans {_text(traces[narrow].extremes)}, but must share a scale with {wide.name}, "
+        f"which is {ratio:.0f} times as wide.",
+        f"Scale the parts alike in the float model, or {wider}",
+    )
+
+
+def _text(values: Range) -> str:
+    return f"{values.low:.3g} to {values.high:.3g}"
+
+
+def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -> Finding:
+    """`rows` are the float weights as the quantizer saw them, by output channel; `columns` counts input channels."""
+    in_float = rules([op], _precision("float"))
+    sizes = np.abs(rows[rows.any(axis=1)]) if rows.any() else np.ones((1, rows.shape[1]))
+    peaks = sizes.max(axis=1)
+    one_scale = stored.quantization is not None and len(stored.quantization.scales) == 1 < len(rows)
+    typical = np.percentile(sizes, _USUAL_PERCENTILE, axis=1)
+    by_rows = typical.max() / max(np.median(typical), 1e-30)
+    if one_scale and by_rows > _NOTABLE:
+        return Finding(
+            UNEVEN,
+            f"The widest output channel of its weights is {by_rows:.0f} times the typical one, and all have one scale.",
+            f"Leave out --per-tensor, or {rules([op], 'per_tensor = false')}",
+        )
+    relative = sizes / (peaks.max() if one_scale else peaks[:, None])
+    by_column = np.median(relative.reshape(-1, columns), axis=0)
+    by_columns = by_column.max() / max(np.median(by_column), 1e-30)
+    if len(sizes) >= _NOTABLE and by_column.max() > 1 / _NOTABLE and by_columns > 2 * _NOTABLE:
+        return Finding(
+            UNEVEN,
+            "Its weights are far larger for some input channels than for the rest, which get few levels.",
+            f"--effort balanced or best compensates for rounding. Otherwise {in_float}",
+        )
+    usual = np.array([np.percentile(row[row > 0], 75) for row in sizes])
+    by_outliers = float(np.percentile((peaks.max() if one_scale else peaks) / usual, 90))
+    if by_outliers > 3 * _NOTABLE:
+        return Finding(
+            OUTLIERS,
+            f"A few of its weights are {by_outliers:.0f} times the usual size, and they set the scale for the rest.",
+            f"Run `quantkit tune`, or {rules([op], 'weight_bits = 8') if bits < 8 else in_float}",
+        )
+    return Finding(
+        FEW_BITS,
+        f"Its weights fill their range, but the outputs depend on them more finely than {bits} bits allow.",
+        f"Run `quantkit tune`, or {rules([op], 'weight_bits = 8') if bits < 8 else in_float}",
+    )

@@ -1,0 +1,72 @@
+"""From two models and some samples to a diagnosis."""
+
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+
+from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.samples.sample import Sample
+from quantkit.diagnosis.pair import Pair
+from quantkit.diagnosis.result import Diagnosis, Distribution, LayerError
+from quantkit.diagnosis.sensitivity import rank
+from quantkit.diagnosis.traces import Trace, trace
+from quantkit.graph.interface import Feedback
+from quantkit.graph.model import Model, Op, Tensor
+from quantkit.ops.table import CASTS
+
+DIAGNOSIS_SAMPLES = 32
+_BINS = 48
+_MIDDLE = (0.1, 99.9)
+
+
+def diagnose(
+    runner: Runner, model: Model, quantized: Model, samples: Iterable[Sample], feedback: Feedback | None = None
+) -> Diagnosis:
+    """The models are as imported, and stay so. The samples come from a Store, and only the first few are used."""
+    chosen = list(itertools.islice(samples, DIAGNOSIS_SAMPLES))
+    pair = Pair(model, quantized, feedback)
+    traces = trace(runner, pair, chosen)
+    layers, unmatched = [], 0
+    for subgraph in pair.network.entries:
+        for tensor in (tensor for tensor in subgraph.inputs if tensor in traces):
+            grid = traces[tensor].grid
+            layers.append(_layer("", "INPUT", tensor, grid.dtype if grid else "float", traces[tensor]))
+        for op in _in_running_order(subgraph.ops):
+            for tensor in op.float_outputs():
+                if tensor in traces:
+                    layers.append(_layer(op.key, op.type, tensor, pair.precision(op), traces[tensor]))
+                unmatched += tensor not in pair.matches.tensors
+    return Diagnosis(
+        samples=len(chosen),
+        layers=tuple(layers),
+        sensitivities=rank(runner, pair, traces, chosen, feedback),
+        unmatched=unmatched,
+    )
+
+
+def _in_running_order(ops: list[Op]) -> Iterable[Op]:
+    for op in ops:
+        for called in dict.fromkeys(op.subgraphs.values()):
+            yield from _in_running_order(called.ops)
+        if op.kind not in (*CASTS, "FAKE_QUANT"):
+            yield op
+
+
+def _layer(at: str, kind: str, tensor: Tensor, precision: str, found: Trace) -> LayerError:
+    values, grid = found.finite.astype(np.float64), found.grid
+    low, high = found.extremes
+    places = np.clip((values - low) * (_BINS / (high - low) if high > low else 0), 0, _BINS - 1).astype(int)
+    middle = np.clip(np.percentile(values, _MIDDLE), *grid.range) if grid else None
+    return LayerError(
+        at=at,
+        type=kind,
+        name=tensor.name,
+        precision=precision,
+        sqnr_db=found.sqnr_db,
+        own_sqnr_db=found.own_sqnr_db,
+        clipped=100 * float((found.beyond() > 0).mean()) if grid else None,
+        range_used=100 * float(middle[1] - middle[0]) / grid.range.span if grid and middle is not None else None,
+        range=(grid.range.low, grid.range.high) if grid else None,
+        histogram=Distribution(low, high, tuple(np.bincount(places, minlength=_BINS).tolist())),
+    )

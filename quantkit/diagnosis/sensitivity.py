@@ -1,0 +1,146 @@
+"""Ranks groups of ops by what their quantization alone does to the outputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import numpy as np
+
+from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.samples.sample import Sample
+from quantkit.diagnosis.attribution import Source, affordable, attribute
+from quantkit.diagnosis.bench import Bench, worst_db
+from quantkit.diagnosis.causes import Finding, activation_cause, weight_cause
+from quantkit.diagnosis.disturbances import Constants, Disturbance, InputRounding, Rounding
+from quantkit.diagnosis.pair import Pair
+from quantkit.diagnosis.regions import scale_groups
+from quantkit.diagnosis.result import Sensitivity
+from quantkit.diagnosis.traces import Trace
+from quantkit.diagnosis.weights import bits_of
+from quantkit.graph.constants import real_values
+from quantkit.graph.interface import Feedback
+from quantkit.graph.model import Op, Tensor
+from quantkit.kernels import Array
+from quantkit.kernels.weights import as_rows
+from quantkit.ops.layers import layer_of
+from quantkit.ops.table import CASTS
+
+# In multiply-adds: about half a minute of one core.
+_WORK = 8e11
+_EXPLAINED = 5
+# A group this far above the worst is no fault worth a sentence.
+_NEGLIGIBLE_DB = 20.0
+
+
+@dataclass
+class _Group:
+    tensors: list[Tensor]
+    ops: list[Op]
+    """Those that write its tensors."""
+    weights: Array | None = None
+    activations: Array | None = None
+
+    @property
+    def sqnr_db(self) -> float:
+        return worst_db(np.sum([part for part in (self.weights, self.activations) if part is not None], axis=0))
+
+
+def rank(
+    runner: Runner, pair: Pair, traces: Mapping[Tensor, Trace], samples: Sequence[Sample], feedback: Feedback | None
+) -> tuple[Sensitivity, ...]:
+    writer = pair.network.writer
+    groups = [
+        _Group(tensors, list(dict.fromkeys(op for t in tensors if t in writer for op in writer[t].ops)))
+        for tensors in scale_groups(pair.network)
+    ]
+    sources: list[tuple[_Group, str, Source]] = []
+    for group in groups:
+        if any(pair.constants.get(op) for op in group.ops):
+            sources.append((group, "weights", partial(_weights, pair, traces, group.ops)))
+        if roundings := _roundings(pair, traces, group):
+            sources.append((group, "activations", partial(list, roundings)))
+    if not sources:
+        return ()
+    calls = max(len(sample.calls) for sample in samples)
+    count, runs = affordable(pair.model, len(sources), calls, len(samples), _WORK)
+    bench = Bench(runner, pair.model, samples[:count], feedback)
+    effects = attribute(bench, pair.model, [source for _, _, source in sources], runs)
+    for (group, part, _), effect in zip(sources, effects, strict=True):
+        if effect.alone:
+            setattr(group, part, effect.ratios)
+    ranked = sorted((g for g in groups if g.weights is not None or g.activations is not None), key=lambda g: g.sqnr_db)
+    return tuple(
+        _described(pair, traces, group, place < _EXPLAINED and group.sqnr_db < ranked[0].sqnr_db + _NEGLIGIBLE_DB)
+        for place, group in enumerate(ranked)
+    )
+
+
+def _roundings(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group) -> list[Disturbance]:
+    found: list[Disturbance] = [
+        Rounding(tensor.key, trace.grid, trace.channels)
+        for tensor in group.tensors
+        if (trace := traces.get(tensor)) and trace.grid
+    ]
+    return found + [InputRounding(op.key) for op in group.ops if pair.precision(op) == "dynamic" and _is_dense(op)]
+
+
+def _is_dense(op: Op) -> bool:
+    return (layer := layer_of(op)) is not None and not layer.is_lookup
+
+
+def _weights(pair: Pair, traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> list[Disturbance]:
+    return [Constants(op.key, values) for op in ops if (values := _constants(pair, traces, op))]
+
+
+def _constants(pair: Pair, traces: Mapping[Tensor, Trace], op: Op) -> dict[int, Array]:
+    values = {position: real_values(stored) for position, stored in pair.constants.get(op, {}).items()}
+    if not any(tensor in traces and traces[tensor].channels for tensor in (*op.operands, *op.outputs)):
+        return values
+    layer = layer_of(op)
+    if layer is None or layer.row.position not in values:
+        return {}
+    weights = values[layer.row.position] / pair.gains[op].of(layer)
+    if layer.row.bias is None or (data := traces.get(layer.data)) is None:
+        return {layer.row.position: weights}
+    # The stored bias is in other units, so take the float one, corrected as the quantizer would.
+    mean = np.nan_to_num(data.channels.backward(data.values) if data.channels else data.values).mean(axis=0)
+    change = weights - layer.weights.values
+    if op.kind == "TRANSPOSE_CONV" or len(mean) != change.shape[-1]:
+        return {layer.row.position: weights}
+    drift = as_rows(change * mean, layer.row.axis).sum(axis=1)
+    return {layer.row.position: weights, layer.row.bias: (layer.bias.values if layer.bias else 0) - drift}
+
+
+def _described(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, explained: bool) -> Sensitivity:
+    weights, activations = (None if part is None else worst_db(part) for part in (group.weights, group.activations))
+    first = group.ops[0] if group.ops else None
+    by_weights = activations is None or (weights is not None and weights < activations)
+    return Sensitivity(
+        at=tuple(op.key for op in group.ops),
+        type=first.type if first else "INPUT",
+        name=first.name if first else group.tensors[0].name,
+        sqnr_db=group.sqnr_db,
+        weights_sqnr_db=weights,
+        activations_sqnr_db=activations,
+        **(asdict(_finding(pair, traces, group, by_weights)) if explained else {}),
+    )
+
+
+def _finding(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, by_weights: bool) -> Finding:
+    if not by_weights:
+        readers = [op for t in group.tensors for node in pair.network.readers[t] for op in node.ops]
+        own = {tensor: traces[tensor] for tensor in group.tensors if tensor in traces}
+        ops = [*group.ops, *(readers if any(trace.grid for trace in own.values()) else ())]
+        return activation_cause(own, [op for op in dict.fromkeys(ops) if op.kind not in CASTS])
+
+    def own_error(op: Op) -> float:
+        return (op.outputs and op.output in traces and traces[op.output].own_sqnr_db) or np.inf
+
+    op = min((op for op in group.ops if pair.constants.get(op)), key=own_error)
+    layer = layer_of(op)
+    if layer and (stored := pair.constants[op].get(layer.row.position)):
+        gains = pair.gains[op]
+        seen = layer.weights.values * (gains.of(layer) if gains.rescaled else 1)
+        return weight_cause(op, as_rows(seen, layer.row.axis), len(gains.inputs), stored, bits_of(stored))
+    position, stored = max(pair.constants[op].items(), key=lambda item: item[1].size)
+    return weight_cause(op, op.input(position).values.reshape(1, -1), 1, stored, bits_of(stored))

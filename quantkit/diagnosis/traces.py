@@ -1,0 +1,115 @@
+"""Follows the samples through both models, and keeps what each matched tensor held."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.samples.sample import Sample
+from quantkit.diagnosis.channels import ChannelMap, recover
+from quantkit.diagnosis.pair import Pair
+from quantkit.diagnosis.readings import View, paired, read
+from quantkit.diagnosis.shadows import add_shadows
+from quantkit.graph.model import Tensor
+from quantkit.kernels import Array
+from quantkit.kernels.affine import Affine, Range
+from quantkit.kernels.measures import decibels
+from quantkit.ops.table import TABLE, moves_values
+from quantkit.plan.nodes import Network
+
+_VALUES_IN_ALL = 12_000_000
+_VALUES_PER_SAMPLE = (256, 16_384)
+_EVERYTHING = Range(-math.inf, math.inf)
+# A score this far below its row's largest gets no weight from a softmax.
+_SOFTMAX_DEPTH = 8.0
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Values and extremes are the float model's, in the quantized tensor's units."""
+
+    values: Array
+    """Rows of channels, limited to what the next ops can tell apart. NaN stands for any that is not finite."""
+    extremes: Range
+    grid: Affine | None
+    channels: ChannelMap | None
+    sqnr_db: float
+    own_sqnr_db: float | None
+
+    @property
+    def finite(self) -> Array:
+        return self.values[np.isfinite(self.values)]
+
+    def beyond(self) -> Array:
+        """How far outside the grid each finite value lies."""
+        assert self.grid is not None
+        low, high = self.grid.range
+        excess = np.maximum(low - self.finite, self.finite - high)
+        return np.where(excess > self.grid.scale, excess, 0).astype(np.float64)
+
+
+def trace(runner: Runner, pair: Pair, samples: Sequence[Sample]) -> dict[Tensor, Trace]:
+    """Leaves shadow ops in the pair's quantized model."""
+    twins = {t: twin for t, twin in pair.matches.tensors.items() if t.is_float and (twin.is_float or twin.affine)}
+    if not twins:
+        return {}
+    width = int(np.clip(_VALUES_IN_ALL // (len(samples) * len(twins)), *_VALUES_PER_SAMPLE))
+    ours = read(runner, pair.model, pair.entries, {t.key: View(t, t) for t in twins}, samples, width)
+    views = {t.key: View(twin, t) for t, twin in twins.items()}
+    theirs = read(runner, pair.quantized, pair.quantized_entries, views, samples, width)
+    maps = {
+        tensor: found
+        for tensor in pair.equalizable() & twins.keys()
+        if (found := recover(*paired(ours[tensor.key], theirs[tensor.key]), twins[tensor].affine))
+    }
+    views = {t.key: View(shadow, t) for t, shadow in add_shadows(pair.matches, maps).items() if t in twins}
+    shadows = read(runner, pair.quantized, pair.quantized_entries, views, samples, width) if views else {}
+
+    traces = {}
+    for tensor, twin in twins.items():
+        channels, key = maps.get(tensor), tensor.key
+        expected, actual = paired(ours[key], theirs[key])
+        if not np.isfinite(expected).any():
+            continue
+        visible = _visible(pair.network, tensor, expected)
+        built_up = _sqnr(expected, actual, channels, visible)
+        own = _sqnr(*paired(shadows[key], theirs[key]), channels, visible) if key in shadows else None
+        values = np.clip(expected, *visible)
+        values = np.where(np.isfinite(values), channels.forward(values) if channels else values, np.nan)
+        extremes = Range(float(np.nanmin(values)), float(np.nanmax(values)))
+        everything = theirs[key].extremes if channels else ours[key].extremes.within(visible)
+        extremes = extremes.union(everything) if math.isfinite(everything.span) else extremes
+        own = built_up if tensor in pair.network.inputs else own
+        traces[tensor] = Trace(values, extremes, twin.affine, channels, built_up, own)
+    return traces
+
+
+def _sqnr(expected: Array, actual: Array, channels: ChannelMap | None, visible: Range) -> float:
+    actual = channels.backward(actual) if channels else actual
+    expected, actual = (np.clip(values, *visible).astype(np.float64) for values in (expected, actual))
+    finite = np.isfinite(expected)
+    signal, noise = np.square(expected[finite]).sum(), np.square(actual[finite] - expected[finite]).sum()
+    return decibels(float(noise / (signal or max(finite.sum(), 1))))
+
+
+def _visible(network: Network, tensor: Tensor, values: Array) -> Range:
+    """The values that some reader can tell apart. A quantizer loses nothing by clipping the rest."""
+    seen, pending, found = {tensor}, [tensor], list[Range]()
+    while pending:
+        current = pending.pop()
+        if current in network.outputs or not network.readers[current]:
+            return _EVERYTHING
+        for reader in network.readers[current]:
+            op = reader.op
+            if moves_values(op.kind):
+                pending += [later for later in reader.writes if later not in seen]
+                seen.update(reader.writes)
+            elif op.kind == "SOFTMAX" and current is tensor:
+                peaks = np.fmax.reduce(values, axis=1)
+                depth = _SOFTMAX_DEPTH / (op.options.get("beta") or 1.0)
+                found.append(Range(float(peaks[np.isfinite(peaks)].min(initial=0)) - depth, math.inf))
+            else:
+                found.append(TABLE[op.kind].visible.get("int8", _EVERYTHING) if op.kind in TABLE else _EVERYTHING)
+    return Range(min(r.low for r in found), max(r.high for r in found)) if found else _EVERYTHING
