@@ -10,6 +10,7 @@ from quantkit.calibration.errors import QuantkitWarning
 from quantkit.calibration.files import PathLike
 from quantkit.calibration.running.runner import Runner
 from quantkit.calibration.samples.feed import Feed
+from quantkit.calibration.samples.store import Store
 from quantkit.calibration.statistics import Statistics
 from quantkit.comparison.budget import Budget
 from quantkit.comparison.metrics import metric_names
@@ -17,6 +18,7 @@ from quantkit.comparison.result import Comparison
 from quantkit.comparison.review import review
 from quantkit.conversion.opening import open_model
 from quantkit.devices.runtimes import find_runtime, moved_to
+from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
 from quantkit.graph.importer import import_model
 from quantkit.graph.interface import source_program
 from quantkit.graph.source import ModelLike, Source, open_source
@@ -112,6 +114,7 @@ def compare(
     quantized_model: ModelLike | QuantizedModel,
     data: Any,
     *,
+    layers: bool = False,
     metric: str | Sequence[str] | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
@@ -121,6 +124,7 @@ def compare(
 ) -> Comparison:
     """Run both models on the samples. The quantized one may come from any tool.
 
+    `layers` adds a diagnosis: the error of each layer, and those that harm the outputs most, with causes and remedies.
     `metric` adds mae, rmse or iou. A budget (`min_sqnr`, `max_drop`) that is not met is named in the result's `missed`.
     `runtime` is litert, tflite-runtime, tensorflow or micro; `runtime_python` finds it in another environment.
     """
@@ -128,12 +132,18 @@ def compare(
     recipe = recipe_from(None, options, SampleOptions)
     other = open_source(quantized_model.to_bytes() if isinstance(quantized_model, QuantizedModel) else quantized_model)
     with running(float_model, options) as (source, runner):
-        reference = source_program(source, import_model(source), runner, recipe.feedback)
+        original = import_model(source)
+        reference = source_program(source, original, runner, recipe.feedback)
         graph = import_model(other)
         quantized = moved_to(source_program(other, graph, runner), runtime, runtime_python)
         reference, notes = reference_beside(runner, reference, quantized)
         feed = Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
-        comparison = review(runner, reference, quantized, graph, feed, feed.expected, metrics, budget)
+        store = Store(DIAGNOSIS_SAMPLES, recipe.seed, runner.scratch_file)
+        samples = store.passing(feed) if layers else feed
+        comparison = review(runner, reference, quantized, graph, samples, feed.expected, metrics, budget)
+        if layers:
+            diagnosis = diagnose(runner, original, graph, store.subset(), recipe.feedback)
+            comparison = replace(comparison, diagnosis=diagnosis)
     comparison = replace(comparison, warnings=(*feed.warnings, *notes, *comparison.warnings))
     warn(comparison.warnings)
     return comparison

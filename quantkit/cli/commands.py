@@ -9,6 +9,7 @@ import click
 from quantkit import api, demo
 from quantkit.calibration.errors import QuantkitError
 from quantkit.calibration.files import check_writable
+from quantkit.cli.layers import show_diagnosis
 from quantkit.cli.options import choice, data_options, json_option, recipe_options, run_options, runtime_python_option
 from quantkit.cli.summaries import show_comparison, show_inspection, show_quantized
 from quantkit.cli.terminal import say, show, show_json
@@ -78,6 +79,7 @@ def calibrate(model: str, output: str, data: Any, as_json: bool, **options: Any)
 @click.argument("quantized_model", metavar="QUANTIZED")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Exit 1 if any output is below this.")
 @click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if top-1 falls by more.")
+@click.option("--layers", is_flag=True, help="Find the layers that lose accuracy, and why.")
 @click.option("--metric", type=click.Choice(METRICS), multiple=True, help="For regression or masks. May be repeated.")
 @click.option("--runtime", type=click.Choice(RUNTIMES), default="litert", help="Where to run.  [default: litert]")
 @runtime_python_option
@@ -97,6 +99,8 @@ def compare(
     else:
         show(f"Compared on {comparison.samples} samples with {comparison.runtime}:")
         show_comparison(comparison)
+        if comparison.diagnosis:
+            show_diagnosis(comparison.diagnosis)
     for message in comparison.missed:
         say(message)
     return MISSED_BUDGET if comparison.missed else 0

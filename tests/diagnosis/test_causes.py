@@ -30,7 +30,9 @@ def test_a_planted_fault_ranks_first_with_its_cause_and_a_remedy_that_works(faul
     assert worst.sqnr_db < second.sqnr_db - 10
     assert getattr(worst, f"{part}_sqnr_db") == pytest.approx(worst.sqnr_db, abs=1)
 
-    mended = quantkit.quantize(model, data, effort="fast", recipe=quantkit.Recipe(rules=rules_in(worst.remedy)), **options)
+    mended = quantkit.quantize(
+        model, data, effort="fast", recipe=quantkit.Recipe(rules=rules_in(worst.remedy)), **options
+    )
     assert worst_sqnr(model, mended.to_bytes(), fresh) > worst_sqnr(model, quantized.to_bytes(), fresh) + 8
 
 
