@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from quantkit.diagnosis.result import Diagnosis
 from quantkit.kernels import Array
 from quantkit.plain import plain
 
@@ -75,6 +76,8 @@ class Comparison:
     missed: tuple[str, ...] = ()
     """A sentence for each budget that was missed."""
     warnings: tuple[str, ...] = ()
+    diagnosis: Diagnosis | None = None
+    """Only with `layers=True`."""
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self)

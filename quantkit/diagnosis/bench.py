@@ -44,12 +44,15 @@ def worst_db(ratios: Array) -> float:
 def errors_of(reference: Program, pairs: Iterable[tuple[Sample, Outputs, Outputs]]) -> Errors:
     """Each pair is a sample, the outputs expected of it, and those it got."""
     starts = np.cumsum([0, *(len(entry.outputs) for entry in reference.entries)])
+    ports = [port for entry in reference.entries for port in entry.outputs]
+    # Distances between indices mean little, so those count only in a model that gives nothing else.
+    kinds = "f" if any(port.scale or port.dtype.startswith("float") for port in ports) else "biuf"
     rows = []
     for sample, expected, actual in pairs:
         rows.append(np.zeros((3, starts[-1])))
         for wanted, got in zip(expected, actual, strict=True):
             for position, value in enumerate(wanted):
-                if value.dtype.kind in "biuf":
+                if value.dtype.kind in kinds:
                     rows[-1][:, starts[sample.entry] + position] += _sums(value, got[position])
     return Errors(*np.stack(rows, axis=1))
 

@@ -38,11 +38,12 @@ def rules(ops: Sequence[Op], setting: str) -> str:
 
 
 def _usual_sizes(values: Array) -> Array:
-    """For each live column, the size that nine in ten of its nonzero values stay below."""
+    """The size that nine in ten nonzero values stay below, for each column that is not nearly always zero."""
     sizes = np.sort(np.nan_to_num(np.abs(values)), axis=0)
-    live = (sizes > 0).sum(axis=0)
+    live = np.maximum((sizes > 0).sum(axis=0), len(sizes) // 3)
     places = len(sizes) - 1 - live * (100 - _USUAL_PERCENTILE) // 100
-    return sizes[places, np.arange(sizes.shape[1])][live > 0]
+    usual = sizes[places, np.arange(sizes.shape[1])]
+    return usual[usual > 0]
 
 
 def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> Finding:
