@@ -96,6 +96,13 @@ class Op:
     custom_code: str = ""
     custom_options: bytes = field(default=b"", repr=False)
     other_fields: dict[str, Any] = field(default_factory=dict, repr=False)
+    formerly: tuple[tuple[str, str, str], ...] = field(default=(), repr=False)
+    """The identities of the source's ops that it stands for, by which users know it."""
+
+    @property
+    def identities(self) -> tuple[tuple[str, str, str], ...]:
+        """Each type, name and key that it answers to."""
+        return ((self.type, self.name, self.key), *self.formerly)
 
     @property
     def type(self) -> str:

@@ -16,6 +16,7 @@ _RATIO_OF_A_FRONT_END = 1e5
 _UNEVEN_HEADS = 8
 # No normalization has more ops than this between its square and its root, or between two uses of its data.
 _LONGEST_STEP = 8
+_LOWEST_LOG_SOFTMAX = -16
 _ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE", "MEAN", "SUM", "SQRT", "RSQRT", "ABS", "EXP")
 
 
@@ -29,6 +30,8 @@ def fragile_regions(network: Network, ranges: Mapping[str, Range]) -> Iterator[t
             in_a_norm |= region
             yield region, "it is part of a normalization, whose variance 8 bits cannot carry"
     for node in network.nodes:
+        if node.op.kind == "LOG_SOFTMAX" and ranges.get(node.op.output.key, Range(0, 0)).low < _LOWEST_LOG_SOFTMAX:
+            yield [node], f"its outputs go below {_LOWEST_LOG_SOFTMAX}, where the integer kernel stops"
         if node.op.kind in _WIDEST_RATIO and node not in in_a_norm and node.reads:
             operand = node.reads[-1].tensor
             values = ranges.get(operand.key)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from quantkit.graph.model import Tensor
 from quantkit.kernels.affine import Affine, Range, covering
+from quantkit.ops import recurrent
 from quantkit.ops.table import CASTS, TABLE
 from quantkit.plan.limits import least_output_scale
 from quantkit.plan.nodes import Network, Node, Read
@@ -64,6 +65,8 @@ class Groups:
         for node, dtype in self._dtypes.items():
             if not self._is_tied(node) and (fixed := TABLE[node.op.kind].fixed.get(dtype)):
                 self.pin(node.writes[0], fixed)
+            elif node.op.kind == recurrent.SVDF:  # Its kernel leaves the RELU to a range that starts at zero.
+                self.pin(node.writes[0], covering(self._ranges[node.writes[0].key], dtype))
         for node in tied:
             self._start(node, self._dtypes[node])
         # Chains first, so that each meeting point sees the whole of the groups that meet there.

@@ -1,5 +1,6 @@
 """What the recipe asks of each op."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from quantkit.calibration.errors import QuantkitError, listed, near_names
@@ -23,10 +24,13 @@ class Request:
 def requests_of(model: Model, recipe: Recipe) -> dict[Op, Request]:
     default = Request(recipe.scheme, recipe.weight_bits, recipe.block_size, recipe.per_tensor, recipe.target)
     requests = dict.fromkeys(model.ops(), default)
-    by_address = {op.key: [op] for op in requests}
+    by_address: dict[str, dict[Op, None]] = defaultdict(dict)
+    for op in requests if recipe.rules else ():
+        for _, _, address in op.identities:
+            by_address[address][op] = None
     for rule in recipe.rules:
-        candidates = requests if rule.at is None else by_address.get(rule.at, [])
-        matched = [op for op in candidates if rule.matches(op.type, op.name, op.key)]
+        candidates = requests if rule.at is None else by_address[rule.at]
+        matched = [op for op in candidates if any(rule.matches(*identity) for identity in op.identities)]
         if not matched:
             raise QuantkitError(_no_match(rule, list(requests)))
         settings = {"block_size": None, **rule.settings} if rule.per_tensor else rule.settings

@@ -24,6 +24,8 @@ def adapt(op: Op, dtype: str, runtime: str, ops: list[Op]) -> None:
         op.version = max(op.version, 3 if first * second >= result else 1)
     elif op.kind in ("DIV", "LOG"):
         _keep_off_zero(op, len(op.inputs) - 1, ops)
+        if op.kind == "DIV":
+            _coarsen_dividend(op, ops)
     elif op.kind == "SQUARED_DIFFERENCE" and dtype == "int16":
         _subtract_then_square(op, runtime, ops)
     elif op.kind == "SPACE_TO_BATCH_ND" and runtime in PADS_WRONGLY.runtimes:
@@ -62,6 +64,18 @@ def _pad_beforehand(op: Op, ops: list[Op]) -> None:
     )
     build.op("PAD", [data, amounts], [padded]).version = TABLE["PAD"].support(data.dtype).version
     op.inputs[0], op.inputs[2] = padded, build.constant(np.zeros_like(spatial))
+
+
+def _coarsen_dividend(op: Op, ops: list[Op]) -> None:
+    """The kernel's shift overflows on a quotient under a quarter of a step, which then comes out at full scale."""
+    dividend, affine, divisor, result = op.input(0), op.input(0).affine, op.input(1).affine, op.output.affine
+    assert affine and divisor and result
+    steps = np.ones(1) if dividend.data is None else np.abs(dividend.data.astype(np.int64) - affine.zero_point)
+    least = 64.1 * divisor.scale * result.scale
+    if affine.scale * max(steps[steps > 0].min(initial=255) / 2, 1) < least:
+        coarse = Quantization.of(Affine(affine.dtype, least, affine.zero_point))
+        op.inputs[0] = dividend.derive(f"{op.key}/coarse", data=None, quantization=coarse)
+        ops.append(new_op(f"{op.key}/coarsen", "QUANTIZE", [dividend], [op.input(0)]))
 
 
 def _keep_off_zero(op: Op, position: int, ops: list[Op]) -> None:

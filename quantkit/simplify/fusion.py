@@ -19,7 +19,7 @@ def _fuse(subgraph: Subgraph, absorb: Callable[[Op, Op], bool]) -> None:
             reader = edges.only_consumer(op.output)
             if reader is None or not absorb(op, reader):
                 break
-            op.outputs = reader.outputs
+            op.formerly, op.outputs = op.identities, reader.outputs
             absorbed.add(reader)
     subgraph.ops = [op for op in subgraph.ops if op not in absorbed]
 
@@ -29,6 +29,7 @@ def fuse_activations(subgraph: Subgraph) -> None:
         if op.kind not in _TAKES_ACTIVATION or reader.kind not in _ACTIVATIONS:
             return False
         op.options["fusedActivationFunction"] = _ACTIVATIONS[reader.kind]
+        op.formerly += reader.identities
         op.options_table = op.options_table or f"{op.kind.title().replace('_', '')}Options"
         return True
 

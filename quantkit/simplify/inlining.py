@@ -10,7 +10,10 @@ MOST_OPS = 1_000_000
 
 
 def _copy_for(site: Op, subgraph: Subgraph, role: str = "") -> Subgraph:
-    return subgraph.copy(lambda key: f"{site.key}{role}/{key}")
+    twin = subgraph.copy(lambda key: f"{site.key}{role}/{key}")
+    for op, original in zip(twin.ops, subgraph.ops, strict=True):
+        op.formerly = original.identities
+    return twin
 
 
 def _check_expansion(model: Model) -> None:
@@ -57,6 +60,7 @@ def _decomposition(composite: Op) -> list[Op]:
     body.substitute(renamed)
     for op in body.ops:
         op.outputs = [renamed.get(tensor, tensor) for tensor in op.outputs]
+        op.formerly = (*op.formerly, *composite.identities)
     return body.ops
 
 

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +19,11 @@ def substitute_ops(subgraph: Subgraph, integers: bool) -> None:
     ops: list[Op] = []
     for op in subgraph.ops:
         applies = op.type in rules and op.input(0).is_float and op.output.is_float
-        ops.append((applies and rules[op.type](op, Builder(op.key, ops))) or op)
+        build = Builder(op.key)
+        if applies and (last := rules[op.type](op, build)):
+            ops += (replace(part, formerly=op.identities) for part in (*build.ops, last))
+        else:
+            ops.append(op)
     subgraph.ops = ops
 
 

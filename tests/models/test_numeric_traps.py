@@ -194,6 +194,22 @@ def test_six_decades_forced_into_integers_run_and_warn(kind, xnnpack):
     assert np.isfinite(run(result.to_bytes(), np.concatenate([x, 0 * x]), xnnpack=xnnpack)).all()
 
 
+@kernels
+def test_a_quotient_near_zero_stays_near_zero(xnnpack):
+    net = Net()
+    model = net.build(net("DIV", net.input([1, 64]), net.input([1, 64])))
+    inputs = normal(32, 64), np.random.default_rng(0).uniform(0.2, 2, (32, 64)).astype(np.float32)
+    (expected,), (actual,) = run(model, *inputs), run(quantized(model, *inputs), *inputs, xnnpack=xnnpack)
+    assert np.abs(expected - actual).max() < 0.03 * np.ptp(expected)
+
+
+def test_a_log_softmax_beyond_the_integer_kernels_range_stays_float():
+    net = Net()
+    model, x = net.build(net("LOG_SOFTMAX", net.dense(net.input([1, 8]), 8))), normal(16, 8)
+    assert not float_ops(quantized(model, x))
+    assert tracking(model, quantized(model, x * 20), x * 20) > 35
+
+
 def shared_layers():
     net = Net()
     small, large = net.input([1, 64]), net.input([1, 64])

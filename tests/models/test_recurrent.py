@@ -131,3 +131,13 @@ def test_svdf_runs_in_integers(rank, memory, biased):
     model = net.build(net("SVDF", *inputs, shape=[1, 6], rank=rank, fusedActivationFunction=codes.RELU))
     x = normal(100, 8)
     assert tracking(model, quantized(model, x, integer_only=True, state="carry"), x) > 28
+
+
+def test_svdf_keeps_its_relu_when_joined_to_negative_values():
+    net = Net()
+    x = net.input([1, 8])
+    inputs = x, net.normal(8, 8, scale=0.3), net.normal(8, 2), None, net.state(1, 16)
+    filtered = net("SVDF", *inputs, shape=[1, 8], rank=1, fusedActivationFunction=codes.RELU)
+    model = net.build(net("CONCATENATION", filtered, net("MUL", x, 0.5), axis=1, shape=[1, 16]))
+    samples = normal(32, 8)
+    assert tracking(model, quantized(model, samples, state="carry"), samples) > 28

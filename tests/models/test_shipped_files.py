@@ -70,6 +70,16 @@ def test_a_lone_activation_is_fused_unless_its_input_is_needed(kind):
     assert tracking(model, content, x) > 28
 
 
+@pytest.mark.parametrize("pattern", ["BATCH_MATMUL", "product", "RELU", "0#0"])
+def test_a_rule_finds_an_op_that_was_rewritten_or_fused(pattern):
+    net = Net()
+    product = net("BATCH_MATMUL", net.input([1, 8]), net.normal(8, 8), shape=[1, 8], name="product")
+    model = net.build(net.dense(net("RELU", product), 4))
+    rule = quantkit.Rule(at=pattern, precision="float") if "#" in pattern else quantkit.Rule.keeping_float(pattern)
+    result = quantization(model, normal(8, 8), recipe=quantkit.Recipe(rules=[rule]))
+    assert [op.precision for op in result.ops] == ["float", "int8"]
+
+
 def custom(net, code, inputs, shapes, options=b""):
     op = net.op("CUSTOM", inputs, [net.tensor(shape) for shape in shapes])
     op.custom_code, op.custom_options = code, bytes(options)
