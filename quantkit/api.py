@@ -30,6 +30,10 @@ from quantkit.pipeline import quantize_job
 from quantkit.recipe import Recipe, Rule
 from quantkit.results import Inspection, QuantizedModel
 from quantkit.simplify import lower
+from quantkit.tuning.budgets import Budgets, Metric
+from quantkit.tuning.clock import Clock
+from quantkit.tuning.result import TunedModel
+from quantkit.tuning.tune import tune_source
 from quantkit.verify.causes import explaining_failures
 from quantkit.verify.reference import reference_beside
 
@@ -93,6 +97,33 @@ def quantize(
     return result
 
 
+def tune(
+    model: ModelLike,
+    data: Any,
+    *,
+    min_sqnr: float | None = None,
+    max_drop: float | None = None,
+    max_size: int | None = None,
+    metric: Metric | None = None,
+    validation: Any = None,
+    time_limit: float | None = None,
+    recipe: Recipe | PathLike | None = None,
+    **options: Unpack[Options],
+) -> TunedModel:
+    """Find the cheapest quantization that meets the budgets. If none does, the result is the closest, and not `met`.
+
+    `max_drop` is in points of top-1, or in the units of `metric(outputs, labels)`, which gets a dict of outputs and a
+    label for each sample and returns a score; higher is better. `max_size` is in bytes and `time_limit` in seconds.
+    The budgets are checked on `validation`, or else on some of `data` that is set aside.
+    """
+    clock, settings = Clock(time_limit), recipe_from(recipe, options, Options)
+    budgets = Budgets(min_sqnr=min_sqnr, max_drop=max_drop, max_size=max_size, metric=metric)
+    with running(model, options) as (source, runner):
+        result = tune_source(source, data, validation, settings, budgets, clock, runner)
+    warn(result.warnings)
+    return result
+
+
 def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> Statistics:
     """Take the range and a histogram of every float tensor, for `quantize(model, stats=...)`."""
     recipe = recipe_from(None, options, SampleOptions)
@@ -111,7 +142,7 @@ def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> 
 
 def compare(
     float_model: ModelLike,
-    quantized_model: ModelLike | QuantizedModel,
+    quantized_model: ModelLike | QuantizedModel | TunedModel,
     data: Any,
     *,
     layers: bool = False,
@@ -130,6 +161,8 @@ def compare(
     """
     metrics, budget = metric_names(metric), Budget(min_sqnr, max_drop)
     recipe = recipe_from(None, options, SampleOptions)
+    if isinstance(quantized_model, TunedModel):
+        quantized_model = quantized_model.model
     other = open_source(quantized_model.to_bytes() if isinstance(quantized_model, QuantizedModel) else quantized_model)
     with running(float_model, options) as (source, runner):
         original = import_model(source)

@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from quantkit.calibration.errors import QuantkitError, QuantkitWarning
-from quantkit.cli import commands
+from quantkit.cli import commands, tuning
 from quantkit.cli.terminal import say, show_warning
 from quantkit.version import VERSION
 
@@ -26,7 +26,7 @@ def cli() -> None:
     """
 
 
-for command in commands.ALL:
+for command in (*commands.ALL, tuning.tune):
     cli.add_command(command)
 
 

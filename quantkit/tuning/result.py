@@ -18,7 +18,7 @@ class Check:
     limit: float
     value: float
     margin: float
-    """How far chance alone could move the value, at 95% confidence on one side."""
+    """How far chance alone could move the value, by its 95% confidence interval."""
     verdict: str
     """met, missed, or unsure when the value is within the limit but the samples are too few to tell."""
 
@@ -49,7 +49,7 @@ class TunedModel:
     """The verdict, in a sentence or two."""
     checks: tuple[Check, ...]
     checked_on: str
-    """validation, or held-out for calibration samples that were set aside."""
+    """validation, held-out for samples that were set aside, or calibration if none could be."""
     checked_samples: int
     raised: tuple[str, ...]
     """The addresses of the ops that the search gave a higher precision."""

@@ -1,0 +1,112 @@
+"""The tune command."""
+
+import csv
+import io
+import math
+import re
+from dataclasses import astuple, fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quantkit import api
+from quantkit.calibration.files import replacing
+from quantkit.cli.commands import MISSED_BUDGET, check_outputs, required
+from quantkit.cli.options import data_options, recipe_options, run_options
+from quantkit.cli.sample_options import SOURCE_FORM, prepared_like
+from quantkit.cli.summaries import show_quantized
+from quantkit.cli.terminal import say, show, show_json, show_table
+from quantkit.comparison.wording import size_text
+from quantkit.devices.c_source import c_paths
+from quantkit.tuning.result import Trial, TunedModel
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def _bytes(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (parts := re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *([kmg]i?)?b?", text.strip().lower())):
+        raise click.BadParameter(f"{text!r} is not a size, such as 250000, 250KB or 1.5MiB.")
+    return math.floor(round(float(parts[1]) * _UNITS[parts[2] or ""], 3))
+
+
+@click.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="OUT", help="The quantized .tflite.")
+@click.option("--min-sqnr", type=float, metavar="DB", help="The least SQNR of any output.")
+@click.option("--max-drop", type=float, metavar="POINTS", help="The most that top-1 may fall. Needs labels.")
+@click.option("--max-size", metavar="SIZE", callback=_bytes, help="The largest file, such as 250KB or 1.5MiB.")
+@click.option(
+    "--validation",
+    multiple=True,
+    metavar=SOURCE_FORM,
+    help="Samples for the final check, prepared like --data.  [default: some of --data, set aside]",
+)
+@click.option("--validation-labels", metavar="FILE", help="As --labels, for those samples.")
+@click.option("--time-limit", type=float, metavar="SECONDS", help="Then settle for the best model so far.")
+@click.option("--c-array", metavar="FILE", help="Also write the model as a C source and header.")
+@recipe_options
+@data_options
+@run_options
+def tune(
+    model: str,
+    output: str,
+    data: Any,
+    validation: tuple[str, ...],
+    validation_labels: str | None,
+    c_array: str | None,
+    save_recipe: str | None,
+    as_json: bool,
+    **options: Any,
+) -> int:
+    """Find the cheapest quantization of MODEL that meets a budget.
+
+    Beside OUT it writes the recipe that reproduces it (.recipe.toml) and the models that it tried (.tradeoff.csv).
+    If the budget cannot be met, it writes the closest model and exits with 1.
+    """
+    if validation_labels and not validation:
+        raise click.UsageError("--validation-labels describes samples. Give them with --validation.")
+    check_outputs(model, output)
+    recipe = save_recipe or str(Path(output).with_suffix(".recipe.toml"))
+    tradeoff = str(Path(output).with_suffix(".tradeoff.csv"))
+    check_outputs(model, output, recipe, tradeoff, *map(str, c_paths(c_array) if c_array else ()))
+    if options["recipe"] and not save_recipe and Path(options["recipe"]).resolve() == Path(recipe).resolve():
+        raise click.UsageError(f"The new recipe would overwrite {recipe}. Say where it goes with --save-recipe.")
+    result = api.tune(model, required(data), validation=prepared_like(data, validation, validation_labels), **options)
+    result.save(output)
+    result.recipe.save(recipe)
+    _save_tradeoff(result, tradeoff)
+    if c_array:
+        result.model.save_c_array(c_array)
+    if as_json:
+        show_json({"output": output, "recipe_file": recipe, "tradeoff_file": tradeoff, **result.to_dict()})
+    else:
+        show_quantized(result.model, output)
+        _show_search(result, recipe, tradeoff)
+    if not result.met:
+        say(result.summary)
+    return 0 if result.met else MISSED_BUDGET
+
+
+def _save_tradeoff(result: TunedModel, path: str) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows([[item.name for item in fields(Trial)], *map(astuple, result.tradeoff)])
+    with replacing(path) as file:
+        file.write(text.getvalue().encode())
+
+
+def _show_search(result: TunedModel, recipe: str, tradeoff: str) -> None:
+    finished = sorted((trial for trial in result.tradeoff if trial.finished), key=lambda trial: trial.cost)
+    rows = [
+        (str(t.raised_ops), size_text(t.size_bytes), f"{t.cost:.2f}", f"{t.sqnr_db:.1f}", "chosen" if t.chosen else "")
+        for t in finished
+    ]
+    show_table(("Ops raised", "Size", "Cost", "SQNR in the search (dB)", ""), rows, numeric=range(4))
+    if raised := [op for op in result.model.ops if op.at in result.raised]:
+        ops = [(op.at, op.type, op.precision, op.weight_bits, op.name) for op in raised]
+        show_table(("Raised", "Op", "Precision", "Weight bits", "Name"), ops, numeric=[3])
+    show(f"Wrote {recipe}, for `quantkit quantize --recipe`, and {len(result.tradeoff)} trial(s) to {tradeoff}.")
+    if result.met:
+        show(result.summary)

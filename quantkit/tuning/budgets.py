@@ -1,0 +1,199 @@
+"""Judges a model against the user's budgets, with the uncertainty that the samples leave."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantkit.calibration.errors import QuantkitError
+from quantkit.calibration.progress import progress_bar
+from quantkit.calibration.running.program import Program
+from quantkit.calibration.running.runner import Outputs, Runner
+from quantkit.calibration.samples.sample import Sample
+from quantkit.calibration.samples.store import Subset
+from quantkit.comparison.budget import NEEDS_LABELS
+from quantkit.comparison.classes import paired_change
+from quantkit.comparison.measure import Tally
+from quantkit.diagnosis.bench import Errors, errors_of, worst_db
+from quantkit.kernels import Array
+from quantkit.tuning.result import Check
+
+Metric = Callable[[list[dict[str, Array]], list[Any]], float]
+"""From each sample's outputs by name, and each sample's label, to a score. Higher is better."""
+
+_Z = 1.96
+# With fewer samples, their spread says too little about the spread of others.
+FEWEST_TO_TELL = 20
+_JACKKNIFE_GROUPS = 10
+# Beyond this, more samples are a better answer to doubt than more ops in float.
+_MOST_PAID_FOR_DOUBT_DB = 0.5
+# How far one step of the search trusts the rule that a drop grows with the error to the power 1.5.
+_LONGEST_STEP_DB = 6.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budgets:
+    min_sqnr: float | None = None
+    max_drop: float | None = None
+    max_size: int | None = None
+    metric: Metric | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("min_sqnr", "max_drop", "max_size"):
+            limit = getattr(self, name)
+            if limit is not None and not (isinstance(limit, int | float | np.number) and math.isfinite(limit)):
+                raise QuantkitError(f"{flag(name)} must be a finite number, not {limit!r}.")
+        if self.max_drop is not None and self.max_drop < 0:
+            raise QuantkitError("--max-drop is how much may be lost, so it cannot be negative.")
+        if self.max_size is not None and self.max_size <= 0:
+            raise QuantkitError("--max-size must be more than 0 bytes.")
+        if self.metric is not None and not (callable(self.metric) and self.max_drop is not None):
+            raise QuantkitError(
+                "metric must be a function of outputs and labels, with max_drop for how far it may fall."
+            )
+        if not self.on_accuracy and self.max_size is None:
+            raise QuantkitError("There is no budget to meet. Give --min-sqnr, --max-drop or --max-size.")
+
+    @property
+    def on_accuracy(self) -> bool:
+        return self.min_sqnr is not None or self.max_drop is not None
+
+
+def flag(budget: str) -> str:
+    return f"--{budget.replace('_', '-')}"
+
+
+@dataclass(frozen=True)
+class Standing:
+    check: Check
+    slack_db: float
+    """About how much more error the model could have, and still be expected to pass the final check."""
+    tells: bool
+    """Whether the samples are enough for a somewhat better model to be shown to meet the budget."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    sqnr_db: float
+    size_bytes: int
+    standings: tuple[Standing, ...]
+    """For the budgets on accuracy."""
+
+    @property
+    def slack_db(self) -> float:
+        return min((standing.slack_db for standing in self.standings), default=0.0)
+
+
+def judge(
+    runner: Runner, reference: Program, program: Program, samples: Subset, budgets: Budgets, checked: int
+) -> Judgement:
+    """`checked` is how many samples the final check has."""
+    tally, scored = Tally(reference.entries), list[tuple[Sample, list[Array], list[Array]]]()
+
+    def pairs() -> Iterator[tuple[Sample, Outputs, Outputs]]:
+        with progress_bar("Checking", len(samples), runner.progress) as advance:
+            for sample, (expected, actual) in runner.predict([reference, program], samples):
+                if budgets.metric:
+                    scored.append((Sample(sample.entry, (), sample.label), expected[-1], actual[-1]))
+                elif budgets.max_drop is not None:
+                    tally.add(sample, expected, actual)
+                advance(1)
+                yield sample, expected, actual
+
+    errors, scale = errors_of(reference, pairs()), checked / len(samples)
+    standings = []
+    if budgets.min_sqnr is not None:
+        standings.append(_sqnr_standing(errors, budgets.min_sqnr, scale))
+    if budgets.max_drop is not None and budgets.metric:
+        standings.append(_metric_standing(reference, scored, budgets.metric, budgets.max_drop, scale))
+    elif budgets.max_drop is not None:
+        standings.append(_top1_standing(tally, budgets.max_drop, scale))
+    return Judgement(errors.sqnr_db, os.path.getsize(program.path), tuple(standings))
+
+
+def _check(budget: str, limit: float, value: float, margin: float, samples: int) -> Check:
+    room = (value - limit if budget == "min_sqnr" else limit - value) + 1e-9
+    verdict = "missed" if room < 0 else "met" if room >= margin and samples >= FEWEST_TO_TELL else "unsure"
+    return Check(budget=budget, limit=float(limit), value=value, margin=margin, verdict=verdict)
+
+
+def size_check(limit: int, size: int) -> Check:
+    return Check(budget="max_size", limit=limit, value=size, margin=0, verdict="met" if size <= limit else "missed")
+
+
+def _sqnr_standing(errors: Errors, limit: float, scale: float) -> Standing:
+    """The ratio of two sums varies as the sum of each sample's noise less its expected share."""
+    count, signal = len(errors.noise), errors.signal.sum(axis=0)
+    residuals = errors.noise - errors.ratios * np.where(signal > 0, errors.signal, errors.counts)
+    doubt = np.sqrt(np.square(residuals).sum(axis=0) * count / max(count - 1, 1))
+    relative = doubt / np.maximum(errors.noise.sum(axis=0), 1e-300)
+    margin, later = (errors.sqnr_db - worst_db(errors.ratios * (1 + _Z * relative / k)) for k in (1, scale**0.5))
+    slack = errors.sqnr_db - limit - margin - min(later, _MOST_PAID_FOR_DOUBT_DB)
+    tells = count >= FEWEST_TO_TELL and margin <= _MOST_PAID_FOR_DOUBT_DB
+    return Standing(_check("min_sqnr", limit, errors.sqnr_db, margin, count), slack, tells)
+
+
+def _drop_slack(feared: float, limit: float) -> float:
+    if min(feared, limit) <= 0:
+        return _LONGEST_STEP_DB if feared <= limit else -_LONGEST_STEP_DB
+    return float(np.clip(20 / 1.5 * math.log10(limit / feared), -_LONGEST_STEP_DB, _LONGEST_STEP_DB))
+
+
+def samples_needed(limit: float) -> int | None:
+    """The fewest labelled samples that can show a drop of top-1 to be within the limit: if no answer changes."""
+    return math.ceil(100 * _Z * math.sqrt(2) / limit) if limit > 0 else None
+
+
+def _top1_standing(tally: Tally, limit: float, scale: float) -> Standing:
+    found = tally.classifier()
+    if found is None or not (count := found[1].counts["labelled"]):
+        raise QuantkitError(NEEDS_LABELS)
+    lost, gained = found[1].counts["lost"], found[1].counts["gained"]
+    change, needed = paired_change(lost, gained, count), samples_needed(limit) or math.inf
+    drop = 100 * (lost - gained) / count
+    feared = drop + 100 * _Z * math.sqrt(lost + gained) / count
+    if count * scale >= needed:
+        later = paired_change(round(lost * scale), round(gained * scale), round(count * scale))
+        # The two sets of samples err independently.
+        feared = drop + math.hypot(feared - drop, later.points - later.low)
+    return Standing(
+        _check("max_drop", limit, drop, -change.low - drop, count), _drop_slack(feared, limit), count >= needed
+    )
+
+
+def _metric_standing(
+    reference: Program,
+    scored: Sequence[tuple[Sample, list[Array], list[Array]]],
+    metric: Metric,
+    limit: float,
+    scale: float,
+) -> Standing:
+    def score(places: Sequence[int], side: int) -> float:
+        rows = [scored[place] for place in places]
+        outputs = [
+            {port.name: value for port, value in zip(reference.entries[sample.entry].outputs, both[side], strict=True)}
+            for sample, *both in rows
+        ]
+        result = metric(outputs, [sample.label for sample, _, _ in rows])
+        try:
+            return float(result)
+        except (TypeError, ValueError):
+            raise QuantkitError(f"The metric must return one number, not {type(result).__name__}.") from None
+
+    everything = range(len(scored))
+    if not math.isfinite(original := score(everything, 0)):
+        raise QuantkitError(f"The metric is {original} for the float model. Check the function and the labels.")
+    drop, groups = original - score(everything, 1), min(_JACKKNIFE_GROUPS, len(scored))
+    # Scores such as mAP are no mean over samples, so the doubt comes from leaving out each group in turn.
+    parts = ([place for place in everything if place % groups != group] for group in range(groups if groups > 1 else 0))
+    drops = [value for part in parts if math.isfinite(value := score(part, 0) - score(part, 1))]
+    doubt = _Z * float(np.std(drops)) * math.sqrt(groups - 1) if drops else 0.0
+    # A score that counts answers and did not move at all may still move on one sample in a third of this many.
+    margin = doubt or 3 * abs(original) / len(scored)
+    drop = drop if math.isfinite(drop) else float(np.finfo(np.float32).max)
+    slack = _drop_slack(drop + math.hypot(doubt, doubt / math.sqrt(scale)), limit)
+    tells = len(scored) >= FEWEST_TO_TELL and margin < limit
+    return Standing(_check("max_drop", limit, drop, margin, len(scored)), slack, tells)

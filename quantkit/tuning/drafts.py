@@ -1,0 +1,56 @@
+"""Quick trials. They keep the starting model's ranges and fitted weights, where `quantize` would fit them anew."""
+
+from dataclasses import dataclass
+
+from quantkit.accuracy.improve import Outcome
+from quantkit.calibration.samples.store import Subset
+from quantkit.diagnosis.bench import Bench, worst_db
+from quantkit.diagnosis.work import model_work
+from quantkit.graph.constants import real_values
+from quantkit.graph.importer import import_model
+from quantkit.graph.model import FLOAT, Edges, Model, Tensor
+from quantkit.job import Job
+from quantkit.kernels import Array
+from quantkit.ops.layers import layer_of
+from quantkit.recipe import Recipe
+from quantkit.rewrite.rewriter import rewrite
+
+# In multiply-adds for one trial: about a second of one core.
+_WORK = 3e10
+_SAMPLES = (16, 64)
+
+
+@dataclass(frozen=True)
+class Draft:
+    ratios: Array
+    size_bytes: int
+
+    @property
+    def sqnr_db(self) -> float:
+        return worst_db(self.ratios)
+
+
+class Drafts:
+    def __init__(self, job: Job, start: Outcome, samples: Subset) -> None:
+        self._start, edges = start, Edges(*start.quantized.subgraphs)
+        self._fitted = {op.key: layer for op in start.quantized.ops() if (layer := layer_of(op, edges))}
+        work = model_work(job.model) * max(len(sample.calls) for sample in samples[:4])
+        count = min(max(int(_WORK / work), _SAMPLES[0]), _SAMPLES[1])
+        self._bench = Bench(job.runner, import_model(job.source), samples[:count], job.recipe.feedback)
+
+    def measure(self, recipe: Recipe) -> Draft:
+        errors, size = self._bench.errors(self._model(recipe))
+        return Draft(errors.ratios, size)
+
+    def _model(self, recipe: Recipe) -> Model:
+        start = self._start
+        plan, model = start.planner.plan(recipe, start.method, start.overrides), start.planner.model.copy()
+        for op in model.ops():
+            fitted, choice = self._fitted.get(op.key), plan.choices.get(op.key)
+            if fitted and choice and choice.weights and choice.weights == start.plan.choices[op.key].weights:
+                op.inputs[fitted.row.position] = fitted.weights
+                if fitted.bias and fitted.row.bias is not None:
+                    values = real_values(fitted.bias)
+                    bias = Tensor(fitted.bias.key, fitted.bias.name, FLOAT, values.shape, data=values)
+                    op.inputs = [*op.inputs[: fitted.row.bias], bias]
+        return rewrite(model, plan)

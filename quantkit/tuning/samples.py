@@ -1,0 +1,167 @@
+"""Divides the samples among calibration, the search and the final check.
+
+Calibration reads the user's data exactly as `quantize` would, with the recipe's `samples` and `seed`. Setting samples
+aside is therefore only a lower `samples`, and the recipe reproduces the model.
+"""
+
+import copy
+import hashlib
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from quantkit.calibration.progress import progress_bar
+from quantkit.calibration.running.program import Program
+from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.samples.batches import fixed_batch
+from quantkit.calibration.samples.feed import Feed
+from quantkit.calibration.samples.options import Samples
+from quantkit.calibration.samples.reading import is_stateful
+from quantkit.calibration.samples.sample import Sample
+from quantkit.calibration.samples.store import Store, Subset
+from quantkit.graph.importer import import_model
+from quantkit.graph.interface import source_program
+from quantkit.graph.source import Source
+from quantkit.job import CALIBRATION_SAMPLES, Job, start_job
+from quantkit.recipe import Recipe
+
+# SQNR settles on hundreds of samples. A fraction of a point of accuracy takes thousands.
+_MOST_FOR_SQNR, _MOST_FOR_LABELS = 1000, 20_000
+_MOST_SEARCHED_FOR_SQNR = 128
+_MOST_BYTES = 2 << 30
+_ASIDE_SHARE = 4
+_FEWEST_CHECKED_BEFORE_SHARING = 128
+
+
+@dataclass(frozen=True)
+class Split:
+    job: Job
+    search: Subset
+    """No weight is fitted to these."""
+    check: Subset
+    checked_on: str
+    warnings: tuple[str, ...]
+
+
+def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Runner, labelled: bool) -> Split:
+    """`labelled` says that a budget needs labels, and so many samples."""
+    data, reader = _replayable(data), _Reader(source, recipe, runner)
+    most = reader.most(_MOST_FOR_LABELS if labelled or is_stateful(reader.program) else _MOST_FOR_SQNR)
+    given = None if validation is None else reader.read(validation, reader.most(_MOST_FOR_LABELS))
+    most = max(most, 2 * (recipe.samples or 0))
+    everything = reader.read(data, most)
+    separable = not reader.fills_batches(data, everything)
+    if given is None and separable:
+        recipe = replace(recipe, samples=_calibration_count(recipe.samples, everything))
+    job = start_job(source, data, None, recipe, runner)
+    calibration = reader.read(data, recipe.samples, capacity=most).samples
+    calibrated, kept = _digests(calibration), _digests(job.kept)
+    warnings = list(given.warnings if given else ())
+    if job.samples_read <= most and not kept <= calibrated:
+        warnings.append(
+            "The samples differ from one reading to the next, so the recipe cannot reproduce this model, and samples "
+            "that were set aside may have been fitted to. Turn off shuffling and augmentation."
+        )
+    spare = _without(everything.samples, calibrated | kept) if separable else Subset()
+    search = Subset([*job.held.items, *_without(calibration, kept).items])
+    if given is None:
+        count = max(len(spare) // 2, _FEWEST_CHECKED_BEFORE_SHARING)
+        check, spare, checked_on = spare[:count], spare[count:], "held-out"
+    else:
+        check, checked_on = _without(given.samples, calibrated | kept), "validation"
+        if repeats := len(given.samples) - len(check):
+            warnings.append(f"{repeats} validation sample(s) are calibration samples too, so they were left out.")
+        spare = _without(spare, _digests(check))
+    search = Subset([*search.items, *spare.items])[: None if labelled else _MOST_SEARCHED_FOR_SQNR]
+    if not len(check):
+        check, checked_on = search, "calibration"
+    return Split(job, search, check, checked_on, tuple(warnings))
+
+
+@dataclass(frozen=True)
+class _Read:
+    samples: Subset
+    count: int
+    """Of the entry point that has most. A stream counts its calls."""
+    is_stream: bool
+    warnings: list[str]
+
+
+class _Reader:
+    def __init__(self, source: Source, recipe: Recipe, runner: Runner) -> None:
+        self._recipe, self._runner = recipe, runner
+        self.program: Program = source_program(source, import_model(source), runner, recipe.feedback)
+
+    def most(self, wanted: int) -> int:
+        values = max(sum(math.prod(port.shape) for port in entry.inputs) for entry in self.program.entries)
+        return max(min(wanted, _MOST_BYTES // max(4 * values, 1)), 2 * _FEWEST_CHECKED_BEFORE_SHARING)
+
+    def _feed(self, data: Any, limit: int | None) -> Feed:
+        recipe = self._recipe
+        return Feed(
+            data, self.program, state=recipe.state, limit=limit, default_limit=CALIBRATION_SAMPLES, seed=recipe.seed
+        )
+
+    def read(self, data: Any, limit: int | None, capacity: int = 0) -> _Read:
+        feed, counts, is_stream = self._feed(data, limit), Counter[int](), False
+        store = Store(capacity or limit or 1, self._recipe.seed, self._runner.scratch_file)
+
+        def counted() -> Iterator[Sample]:
+            nonlocal is_stream
+            with progress_bar("Reading samples", feed.expected, self._runner.progress) as advance:
+                for sample in feed:
+                    counts[sample.entry] += 1
+                    is_stream = sample.in_stream
+                    advance(1)
+                    yield sample
+
+        for _ in store.passing(counted()):
+            pass
+        return _Read(store.subset(), max(counts.values()), is_stream, feed.warnings)
+
+    def fills_batches(self, data: Any, everything: _Read) -> bool:
+        """Single samples are batched anew for each count, so that no batch can be told to be unused."""
+        rows = max(fixed_batch(entry) for entry in self.program.entries)
+        return rows > 1 and self.read(data, rows).count < min(rows, everything.count)
+
+
+def _calibration_count(asked: int | None, everything: _Read) -> int:
+    """As many as were asked for, while that leaves a quarter."""
+    total = everything.count
+    wanted = asked or (total if asked == 0 or everything.is_stream else CALIBRATION_SAMPLES)
+    return min(wanted, total - total // _ASIDE_SHARE)
+
+
+def _prefixes(sample: Sample) -> list[bytes]:
+    """A digest of its first call, of its first two, and so on."""
+    digest, found = hashlib.sha256(bytes([sample.entry % 256])), []
+    for call in sample.calls:
+        for value in call:
+            digest.update(np.ascontiguousarray(value).data)
+        found.append(digest.digest())
+    return found
+
+
+def _digests(samples: Subset) -> set[bytes]:
+    return {_prefixes(sample)[-1] for sample in samples}
+
+
+def _without(samples: Subset, digests: set[bytes]) -> Subset:
+    return Subset([item for item in samples.items if digests.isdisjoint(_prefixes(item.load()))])
+
+
+def _replayable(data: Any) -> Any:
+    """A one-shot iterator becomes a function that gives its items again."""
+    if isinstance(data, Samples):
+        return replace(data, source=_replayable(data.source))
+    if type(data) is dict:
+        return {name: _replayable(part) for name, part in data.items()}
+    if not isinstance(data, Iterator) or isinstance(data, Sized):
+        return data
+    (items,) = itertools.tee(map(copy.deepcopy, data), 1)  # A generator may reuse its buffer.
+    return lambda: copy.copy(items)

@@ -1,0 +1,81 @@
+"""From a model, samples and budgets to a checked model."""
+
+from dataclasses import replace
+from typing import Any
+
+from quantkit.calibration.errors import QuantkitError
+from quantkit.calibration.progress import progress_bar
+from quantkit.calibration.running.runner import Runner
+from quantkit.comparison.budget import NEEDS_LABELS
+from quantkit.graph.source import Source
+from quantkit.pipeline import deliver
+from quantkit.recipe import Recipe
+from quantkit.tuning.budgets import Budgets, Judgement, size_check
+from quantkit.tuning.clock import Clock
+from quantkit.tuning.result import TunedModel
+from quantkit.tuning.samples import split
+from quantkit.tuning.search import Finished, Search
+from quantkit.tuning.upgrades import raised_ops
+from quantkit.tuning.verdicts import sentence
+
+# Each look at the final samples is one more chance to pass by luck, so there are few.
+_CHECKS = 3
+_LEAST_RETRY_DB = 1.0
+
+
+def tune_source(
+    source: Source, data: Any, validation: Any, recipe: Recipe, budgets: Budgets, clock: Clock, runner: Runner
+) -> TunedModel:
+    if data is None:
+        raise QuantkitError("The search needs samples. Give them with --data.")
+    if not budgets.on_accuracy and recipe.weight_bits == 8:
+        raise QuantkitError("--max-size alone chooses each layer's bits. Add --weight-bits 4, or --min-sqnr.")
+    samples = split(source, data, validation, recipe, runner, labelled=budgets.max_drop is not None)
+    if budgets.max_drop is not None and not budgets.metric:
+        for name, part in (("--data", samples.search), ("--validation", samples.check)):
+            if all(item.sample.label is None for item in part.items):
+                raise QuantkitError(f"The samples of {name} have no labels. {NEEDS_LABELS}")
+    with progress_bar("Searching", None, runner.progress, "trials") as advance:
+        search = Search(samples, budgets, clock, advance)
+        chosen, judgement = _checked(search)
+
+    checks = [standing.check for standing in judgement.standings]
+    if samples.checked_on == "calibration":
+        checks = [replace(check, verdict="unsure") if check.verdict == "met" else check for check in checks]
+    tradeoff, model = search.tradeoff(chosen), deliver(chosen.job, chosen.outcome)
+    if budgets.max_size is not None:
+        checks.append(size_check(budgets.max_size, model.size_bytes))
+    sentences = [sentence(check, len(samples.check), samples.checked_on, bool(budgets.metric)) for check in checks]
+    warnings = [*model.warnings, *samples.warnings]
+    warnings += [text for text, check in zip(sentences, checks, strict=True) if check.verdict == "unsure"]
+    if clock.cut_short:
+        warnings.append("The time limit cut the search short. More time may find a better model.")
+    raised = raised_ops(chosen.state)
+    return TunedModel(
+        model=model,
+        met=all(check.verdict != "missed" for check in checks),
+        summary=" ".join(sentences),
+        checks=tuple(checks),
+        checked_on=samples.checked_on,
+        checked_samples=len(samples.check),
+        raised=tuple(op.key for op in chosen.job.model.ops() if op.key in raised),
+        tradeoff=tradeoff,
+        warnings=tuple(warnings),
+    )
+
+
+def _checked(search: Search) -> tuple[Finished, Judgement]:
+    """The final samples choose no op. They can only send the search back for a more accurate model."""
+    chosen = search.best()
+    judgement = search.judge(chosen.job, chosen.outcome, final=True)
+    for _ in range(_CHECKS - 1):
+        short = [
+            s for s in judgement.standings if s.check.verdict == "missed" or (s.check.verdict == "unsure" and s.tells)
+        ]
+        if not short:
+            break
+        better = search.best(chosen, max(_LEAST_RETRY_DB, *(-standing.slack_db for standing in short)))
+        if better.judgement.sqnr_db <= chosen.judgement.sqnr_db:
+            break
+        chosen, judgement = better, search.judge(better.job, better.outcome, final=True)
+    return chosen, judgement
