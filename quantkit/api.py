@@ -28,6 +28,7 @@ from quantkit.observe.statistics import observe_model
 from quantkit.ops.targets import TARGETS
 from quantkit.pipeline import quantize_job
 from quantkit.recipe import Recipe, Rule
+from quantkit.report.files import Reports
 from quantkit.results import Inspection, QuantizedModel
 from quantkit.simplify import lower
 from quantkit.tuning.budgets import Budgets, Metric
@@ -80,19 +81,24 @@ def quantize(
     *,
     stats: Statistics | PathLike | None = None,
     recipe: Recipe | PathLike | None = None,
+    report: PathLike | None = None,
+    explorer: PathLike | None = None,
     **options: Unpack[Options],
 ) -> QuantizedModel:
     """Quantize a float model, and verify the result on the runtime.
 
     `model` is a path or bytes. `data` is a path, an array or a dict of arrays with samples on the first axis, any
     iterable of samples, or a function that returns one, such as TFLiteConverter's `representative_dataset`.
+    `report` is an HTML file to write, and `explorer` a JSON file of each layer's error for Model Explorer.
     Bad input raises QuantkitError. Each of the result's warnings is also issued as a QuantkitWarning.
     """
-    settings = recipe_from(recipe, options, Options)
+    settings, reports = recipe_from(recipe, options, Options), Reports(report, explorer, data)
     if stats is not None and not isinstance(stats, Statistics):
         stats = Statistics.load(stats)
     with running(model, options) as (source, runner):
-        result = quantize_job(start_job(source, data, stats, settings, runner))
+        job = start_job(source, data, stats, settings, runner)
+        result = quantize_job(job)
+        result = replace(result, warnings=(*result.warnings, *reports.write_made(job, result)))
     warn(result.warnings)
     return result
 
@@ -151,6 +157,8 @@ def compare(
     max_drop: float | None = None,
     runtime: str = "litert",
     runtime_python: PathLike | None = None,
+    report: PathLike | None = None,
+    explorer: PathLike | None = None,
     **options: Unpack[SampleOptions],
 ) -> Comparison:
     """Run both models on the samples. The quantized one may come from any tool.
@@ -158,8 +166,10 @@ def compare(
     `layers` adds a diagnosis: the error of each layer, and those that harm the outputs most, with causes and remedies.
     `metric` adds mae, rmse or iou. A budget (`min_sqnr`, `max_drop`) that is not met is named in the result's `missed`.
     `runtime` is litert, tflite-runtime, tensorflow or micro; `runtime_python` finds it in another environment.
+    `report` and `explorer` are files to write, as for `quantize`; they imply `layers`.
     """
-    metrics, budget = metric_names(metric), Budget(min_sqnr, max_drop)
+    metrics, budget, reports = metric_names(metric), Budget(min_sqnr, max_drop), Reports(report, explorer, data)
+    layers = layers or reports.wanted
     recipe = recipe_from(None, options, SampleOptions)
     if isinstance(quantized_model, TunedModel):
         quantized_model = quantized_model.model
@@ -178,6 +188,7 @@ def compare(
             diagnosis = diagnose(runner, original, graph, store.subset(), recipe.feedback)
             comparison = replace(comparison, diagnosis=diagnosis)
     comparison = replace(comparison, warnings=(*feed.warnings, *notes, *comparison.warnings))
+    reports.write_compared(comparison, source, reference, other, quantized_model)
     warn(comparison.warnings)
     return comparison
 

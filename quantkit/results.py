@@ -92,6 +92,11 @@ class QuantizedModel:
     def to_dict(self) -> dict[str, Any]:
         return plain(self)
 
+    def _repr_html_(self) -> str:
+        from quantkit.report.rendering import notebook_cell
+
+        return notebook_cell(self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
@@ -107,6 +112,11 @@ class Inspection:
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self)
+
+    def _repr_html_(self) -> str:
+        from quantkit.report.rendering import notebook_cell
+
+        return notebook_cell(self)
 
 
 def describe_ports(entries: tuple[Entry, ...]) -> dict[str, Any]:

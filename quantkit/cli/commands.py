@@ -10,7 +10,15 @@ from quantkit import api, demo
 from quantkit.calibration.errors import QuantkitError
 from quantkit.calibration.files import check_writable
 from quantkit.cli.layers import show_diagnosis
-from quantkit.cli.options import choice, data_options, json_option, recipe_options, run_options, runtime_python_option
+from quantkit.cli.options import (
+    choice,
+    data_options,
+    json_option,
+    recipe_options,
+    report_options,
+    run_options,
+    runtime_python_option,
+)
 from quantkit.cli.summaries import show_comparison, show_inspection, show_quantized
 from quantkit.cli.terminal import say, show, show_json
 from quantkit.comparison.metrics import METRICS
@@ -39,13 +47,15 @@ def required(data: Any) -> Any:
 @click.option("--stats", metavar="FILE", help="Statistics from `calibrate`, in place of samples.")
 @click.option("--c-array", metavar="FILE", help="Also write the model as a C source and header.")
 @recipe_options
+@report_options
 @data_options
 @run_options
 def quantize(
     model: str, output: str, c_array: str | None, save_recipe: str | None, as_json: bool, **options: Any
 ) -> None:
     """Quantize MODEL, verify the result and write it."""
-    check_outputs(model, output, *map(str, c_paths(c_array) if c_array else ()), save_recipe)
+    c_files = map(str, c_paths(c_array) if c_array else ())
+    check_outputs(model, output, *c_files, save_recipe, options["report"], options["explorer"])
     result = api.quantize(model, **options)
     result.save(output)
     if c_array:
@@ -83,6 +93,7 @@ def calibrate(model: str, output: str, data: Any, as_json: bool, **options: Any)
 @click.option("--metric", type=click.Choice(METRICS), multiple=True, help="For regression or masks. May be repeated.")
 @click.option("--runtime", type=click.Choice(RUNTIMES), default="litert", help="Where to run.  [default: litert]")
 @runtime_python_option
+@report_options
 @data_options
 @run_options
 def compare(
@@ -99,7 +110,7 @@ def compare(
     else:
         show(f"Compared on {comparison.samples} samples with {comparison.runtime}:")
         show_comparison(comparison)
-        if comparison.diagnosis:
+        if comparison.diagnosis and options["layers"]:
             show_diagnosis(comparison.diagnosis)
     for message in comparison.missed:
         say(message)
@@ -129,14 +140,18 @@ def run_demo(folder: str, as_json: bool) -> None:
     output = str(model.with_name("digits_int8.tflite"))
     result = api.quantize(model, calibration)
     result.save(output)
-    comparison = api.compare(model, output, test)
+    report = str(model.with_name("report.html"))
+    comparison = api.compare(model, output, test, report=report)
     if as_json:
-        show_json({"quantize": {"output": output, **result.to_dict()}, "compare": comparison.to_dict()})
+        show_json(
+            {"quantize": {"output": output, **result.to_dict()}, "compare": comparison.to_dict(), "report": report}
+        )
         return
     show(f"$ quantkit quantize {model} --data {calibration} -o {output}")
     show_quantized(result, output)
-    show(f"$ quantkit compare {model} {output} --data {test}")
+    show(f"$ quantkit compare {model} {output} --data {test} --report {report}")
     show_comparison(comparison)
+    show(f"Open {report} in a browser for the report.")
 
 
 ALL = (quantize, calibrate, compare, inspect, run_demo)

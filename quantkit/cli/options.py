@@ -57,6 +57,11 @@ run_options = stacked(
     json_option,
 )
 
+report_options = stacked(
+    click.option("--report", metavar="FILE.html", help="Write the result as one page, with plots of the layers."),
+    click.option("--explorer", metavar="FILE.json", help="Write each layer's error for Model Explorer."),
+)
+
 data_options = stacked(
     sample_options,
     click.option(

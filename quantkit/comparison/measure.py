@@ -14,7 +14,7 @@ from quantkit.comparison.classes import ClassScores
 from quantkit.comparison.errors import Key, OutputErrors
 from quantkit.comparison.matching import align, with_real_values
 from quantkit.comparison.metrics import Metrics
-from quantkit.comparison.result import Comparison, Metric
+from quantkit.comparison.result import Comparison, Metric, OutputError
 
 FAR_BELOW_DB = 15.0
 FAR_BELOW_AGREEMENT = 80.0
@@ -101,13 +101,17 @@ def used_labels(comparison: Comparison) -> bool:
     return comparison.float_top1 is not None or _use_labels(comparison.metrics)
 
 
+def is_far(output: OutputError) -> bool:
+    return output.sqnr_db < FAR_BELOW_DB if output.identical is None else output.identical < FAR_BELOW_AGREEMENT
+
+
 def _far_from_float(errors: OutputErrors, scores: ClassScores) -> Iterator[str]:
-    far = []
-    for output in errors.by_output():
-        if output.identical is None and output.sqnr_db < FAR_BELOW_DB:
-            far.append(f"{output.name} is at {output.sqnr_db:.1f} dB")
-        elif output.identical is not None and output.identical < FAR_BELOW_AGREEMENT:
-            far.append(f"only {output.identical:.0f}% of {output.name} is the same")
+    far = [
+        f"{one.name} is at {one.sqnr_db:.1f} dB"
+        if one.identical is None
+        else f"only {one.identical:.0f}% of {one.name} is the same"
+        for one in filter(is_far, errors.by_output())
+    ]
     if far and (agreement := scores.percentages().get("top1_agreement", 100)) < FAR_BELOW_AGREEMENT:
         far.append(f"only {agreement:.0f}% of top-1 classes agree")
     if far:

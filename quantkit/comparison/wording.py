@@ -23,6 +23,11 @@ def metric_text(metric: Metric, value: float | None) -> str:
 
 def change_sentence(change: AccuracyChange) -> str:
     verdict = "a real loss" if change.high < 0 else "a real gain" if change.low > 0 else "within chance"
+    if not change.points:
+        return (
+            f"Top-1 is unchanged ({change.lost} lost, {change.gained} gained). "
+            f"The 95% interval is {change.low:+.2f} to {change.high:+.2f} points."
+        )
     return (
         f"Top-1 changed by {change.points:+.2f} points ({change.lost} lost, {change.gained} gained). "
         f"The 95% interval is {change.low:+.2f} to {change.high:+.2f}, so that is {verdict}."

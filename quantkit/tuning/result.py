@@ -70,3 +70,8 @@ class TunedModel:
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self)
+
+    def _repr_html_(self) -> str:
+        from quantkit.report.rendering import notebook_cell
+
+        return notebook_cell(self)

@@ -1,0 +1,106 @@
+"""Writes the report and the overlay that a verb was asked for."""
+
+import json
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from quantkit.calibration.errors import QuantkitError
+from quantkit.calibration.files import PathLike, check_writable, replacing
+from quantkit.calibration.running.program import Program
+from quantkit.calibration.samples.classes import read_classes
+from quantkit.calibration.samples.metadata import label_file
+from quantkit.calibration.samples.options import Samples
+from quantkit.comparison.result import Comparison
+from quantkit.diagnosis.diagnose import diagnose
+from quantkit.graph.importer import import_model
+from quantkit.graph.source import Source, open_source
+from quantkit.inspection import inspect_source
+from quantkit.job import Job
+from quantkit.ops.table import CASTS
+from quantkit.recipe import Recipe
+from quantkit.report.explorer import overlay
+from quantkit.report.findings import Findings, findings_of
+from quantkit.results import OpInfo, QuantizedModel
+from quantkit.tuning.result import TunedModel
+
+
+@dataclass(frozen=True)
+class Reports:
+    """Make it before the long work: it checks the paths."""
+
+    report: PathLike | None
+    explorer: PathLike | None
+    data: Any
+
+    def __post_init__(self) -> None:
+        # The suffix also keeps a slip of the hand from overwriting a model or samples.
+        for name, path, suffixes in (
+            ("report", self.report, (".html", ".htm")),
+            ("explorer", self.explorer, (".json",)),
+        ):
+            if path is None:
+                continue
+            if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in suffixes:
+                raise QuantkitError(f"The {name} file must have a name that ends in {suffixes[0]}, not {path}.")
+            check_writable(path)
+        if self.explorer is not None and self.data is None:
+            raise QuantkitError("--explorer shows errors measured on samples. Give some with --data.")
+
+    @property
+    def wanted(self) -> bool:
+        return self.report is not None or self.explorer is not None
+
+    def write_made(self, job: Job, result: QuantizedModel | TunedModel) -> list[str]:
+        """For a model that the job made. Returns warnings: a failure here must not cost the user that model."""
+        if not self.wanted:
+            return []
+        findings, problems = findings_of(result), []
+        try:
+            if len(job.held):
+                graphs = import_model(job.source), import_model(open_source(result.to_bytes()))
+                findings = replace(findings, diagnosis=diagnose(job.runner, *graphs, job.held, job.recipe.feedback))
+        except QuantkitError as error:
+            problems.append(f"The layers could not be measured for the report: {error}")
+        try:
+            self._write(replace(findings, warnings=(*findings.warnings, *problems)), job.source, job.reference)
+        except QuantkitError as error:
+            problems.append(str(error))
+        return problems
+
+    def write_compared(
+        self, comparison: Comparison, source: Source, reference: Program, other: Source, made: object
+    ) -> None:
+        """`made` is what the user gave as the quantized model, which may know the reasons for its precisions."""
+        if self.wanted:
+            ops = made.ops if isinstance(made, QuantizedModel) else _ops_in(other)
+            self._write(replace(findings_of(comparison), ops=ops, quantized_name=_name(other)), source, reference)
+
+    def _write(self, findings: Findings, source: Source, reference: Program) -> None:
+        if self.report is not None:
+            from quantkit.report.rendering import page
+
+            given = Samples(None).around(self.data).class_names
+            classes = read_classes(given, label_file(reference, reference.entries[0]), warn=lambda _: None)
+            _save(self.report, page(replace(findings, float_name=_name(source), class_names=classes.names)))
+        if self.explorer is not None and findings.diagnosis is not None:
+            _save(self.explorer, json.dumps(overlay(findings.diagnosis, import_model(source)), indent=1))
+
+
+def _name(source: Source) -> str:
+    """Without its folders, which are no business of the reader's."""
+    return Path(source.title).name if source.path else ""
+
+
+def _ops_in(source: Source) -> tuple[OpInfo, ...]:
+    """A file does not say why an op is float, but its graph may."""
+    inspection = inspect_source(source, Recipe())
+    reasons = {op.at: op.reason for op in inspection.would_stay_float}
+    ops = (op for op in inspection.ops if op.type not in CASTS)
+    return tuple(replace(op, reason=reasons.get(op.at, "")) if op.precision == "float" else op for op in ops)
+
+
+def _save(path: PathLike, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -1,0 +1,32 @@
+"""All that a report can show."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from quantkit.comparison.result import Comparison
+from quantkit.diagnosis.result import Diagnosis
+from quantkit.results import OpInfo, QuantizedModel
+from quantkit.tuning.result import TunedModel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    float_name: str = ""
+    quantized_name: str = ""
+    comparison: Comparison | None
+    warnings: tuple[str, ...]
+    ops: tuple[OpInfo, ...] = ()
+    diagnosis: Diagnosis | None = None
+    model: QuantizedModel | None = None
+    """Set if this run made the model, so that the comparison was on calibration or validation samples."""
+    tuned: TunedModel | None = None
+    class_names: Mapping[int, str] = field(default_factory=dict)
+
+
+def findings_of(result: Comparison | QuantizedModel | TunedModel) -> Findings:
+    if isinstance(result, Comparison):
+        return Findings(comparison=result, warnings=result.warnings, diagnosis=result.diagnosis)
+    tuned = result if isinstance(result, TunedModel) else None
+    model = result.model if isinstance(result, TunedModel) else result
+    warnings = tuple(dict.fromkeys((*result.warnings, *model.warnings)))
+    return Findings(comparison=model.comparison, warnings=warnings, ops=model.ops, model=model, tuned=tuned)

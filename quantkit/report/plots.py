@@ -1,0 +1,155 @@
+"""Plots as inline SVG. leather lays them out; the page's style sheet gives them their fonts and colours."""
+
+import base64
+import io
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from xml.etree import ElementTree
+
+import leather
+import numpy as np
+from markupsafe import Markup
+from PIL import Image
+
+from quantkit.comparison.wording import size_text
+from quantkit.diagnosis.result import LayerError
+from quantkit.kernels import Array
+from quantkit.report.tables import listed_layers
+from quantkit.report.text import shortened, visible
+from quantkit.tuning.result import TunedModel
+
+# Exact layers are at 200 dB, and would squeeze the others into a strip.
+_CEILING_DB, _FLOOR_DB = 70.0, -20.0
+_WIDE = (1000, 330)
+_SMALL = (440, 140)
+_MOST_TICKS = 8
+_LONG_NUMBER = re.compile(r"\d+\.\d+(?:[eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class _Mark:
+    """A series of dots if it has a radius, else a line."""
+
+    style: str
+    points: Sequence[tuple[float, float]]
+    radius: float = 0
+    tips: Sequence[str] = ()
+
+
+class _Scale(leather.Scale):  # type: ignore[misc]
+    """Fits the values closely. leather's own runs on to the next tick, which can leave a third of a plot empty."""
+
+    def __init__(self, values: Sequence[float], least_step: float = 0) -> None:
+        low, high = float(min(values)), float(max(values))
+        room = (high - low) / 40 if high - low > 1e-3 * max(abs(low), abs(high)) else abs(high) / 10 or 1
+        self._low, self._high = low - room, high + room
+        rough = max((self._high - self._low) / _MOST_TICKS, least_step)
+        power = 10.0 ** math.floor(math.log10(rough))
+        self._step = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
+
+    def contains(self, value: float) -> bool:
+        return self._low <= value <= self._high
+
+    def project(self, value: float, start: float, end: float) -> float:
+        return start + (end - start) * (value - self._low) / (self._high - self._low)
+
+    def ticks(self) -> list[float]:
+        return [n * self._step for n in range(math.ceil(self._low / self._step), int(self._high // self._step) + 1)]
+
+    def format_tick(self, value: float, *_: int) -> str:
+        return f"{value:.5g}"
+
+
+def _draw(
+    title: str, marks: Sequence[_Mark], size: tuple[int, int], axes: tuple[str, str] | None = None, x_step: float = 0
+) -> Markup:
+    """Without names for the axes, heights go unlabelled."""
+    chart, marks = leather.Chart(), [mark for mark in marks if mark.points]
+    for mark in marks:
+        shape = leather.Dots("grey", mark.radius) if mark.radius else leather.Line("grey")
+        shape.legend_to_svg = lambda *_: []  # The caption has the legend.
+        chart.add_series(leather.Series([(float(x), float(y)) for x, y in mark.points]), shape)
+    chart.set_x_scale(_Scale([x for mark in marks for x, _ in mark.points], x_step))
+    chart.set_y_scale(_Scale([y for mark in marks for _, y in mark.points]))
+    if axes:
+        chart.add_x_axis(name=axes[0])
+        chart.add_y_axis(name=axes[1])
+    else:
+        chart.add_y_axis(tick_formatter=lambda *_: "")
+    # leather leaves a margin of a twentieth of the width all round, which the view cuts down.
+    margin = size[0] / 18
+    drawing = chart.to_svg_group(size[0] + 2 * margin, size[1] + 2 * margin)
+    drawing.remove(drawing[0])  # Its background.
+    series = [group for group in drawing.iter("g") if group.get("class", "").startswith("series")]
+    for mark, group in zip(marks, series, strict=True):
+        group.set("class", f"series {mark.style}")
+        for dot, tip in zip(group, mark.tips, strict=False):
+            ElementTree.SubElement(dot, "title").text = visible(tip)
+    for element in drawing.iter():
+        element.attrib = {name: _rounded(value) for name, value in element.items() if value}
+    view = f"{margin - 14:.0f} {margin - 6:.0f} {size[0] + 28} {size[1] + 18}"
+    svg = ElementTree.Element("svg", {"viewBox": view, "role": "img", "aria-label": title, "class": "plot"})
+    svg.append(drawing)
+    return Markup(ElementTree.tostring(svg, encoding="unicode"))
+
+
+def _rounded(value: str) -> str:
+    return _LONG_NUMBER.sub(lambda found: f"{round(float(found[0]), 2):g}", value)
+
+
+def _capped(decibels: float) -> float:
+    return min(max(decibels, _FLOOR_DB), _CEILING_DB)
+
+
+def error_along(layers: Sequence[LayerError]) -> Markup:
+    def dots(style: str, radius: float, figure: Callable[[LayerError], float | None]) -> _Mark:
+        found = [(n, one, db) for n, one in listed_layers(layers).items() if (db := figure(one)) is not None]
+        tips = [f"{n}. {one.type} {shortened(one.name, 60)}: {db:.1f} dB" for n, one, db in found]
+        return _Mark(style, [(n, _capped(db)) for n, _, db in found], radius, tips)
+
+    radius = 4.5 if len(layers) < 40 else 3.2 if len(layers) < 200 else 2.2
+    marks = [
+        dots("own", radius, lambda layer: layer.own_sqnr_db if (layer.own_sqnr_db or 0) < _CEILING_DB else None),
+        _Mark("total", [(n, _capped(layer.sqnr_db)) for n, layer in enumerate(layers, 1)]),
+        dots("total", radius / 1.5, lambda layer: layer.sqnr_db),
+    ]
+    return _draw("Error along the layers", marks, _WIDE, ("Layer, in running order", "SQNR (dB)"), x_step=1)
+
+
+def histogram(layer: LayerError) -> Markup | None:
+    """On a logarithmic scale, since the rare values are what set a range."""
+    values = layer.histogram
+    if not any(values.counts) or not np.isfinite([values.low, values.high, *(layer.range or ())]).all():
+        return None
+    heights = np.log1p(np.array(values.counts, np.float64))
+    edges = np.linspace(values.low, values.high, len(heights) + 1)
+    outline = list(zip(np.repeat(edges, 2), [0, *np.repeat(heights / heights.max() * 0.9, 2), 0], strict=True))
+    marks = [_Mark("values", outline)]
+    if layer.range:
+        low, high = layer.range
+        marks.insert(0, _Mark("range", [(low, 0), (low, 1), (high, 1), (high, 0)]))
+    return _draw("Histogram of the layer's values", marks, _SMALL)
+
+
+def tradeoff(tuned: TunedModel) -> Markup:
+    def dots(style: str, radius: float) -> _Mark:
+        trials = [t for t in tuned.tradeoff if style == ("chosen" if t.chosen else "total" if t.finished else "draft")]
+        tips = [f"{t.raised_ops} ops raised, {size_text(t.size_bytes)}, {t.sqnr_db:.1f} dB" for t in trials]
+        return _Mark(style, [(t.cost, _capped(t.sqnr_db)) for t in trials], radius, tips)
+
+    costs = [end(trial.cost for trial in tuned.tradeoff) + room for end, room in ((min, -0.01), (max, 0.01))]
+    budgets = [_Mark("budget", [(x, c.limit) for x in costs]) for c in tuned.checks if c.budget == "min_sqnr"]
+    marks = [*budgets, dots("draft", 4), dots("total", 5), dots("chosen", 8)]
+    return _draw("Accuracy against cost", marks, _WIDE, ("Cost: size and latency, 1 at the start", "SQNR (dB)"))
+
+
+def thumbnail(values: Array) -> str:
+    """As a data URL, stretched from black to white, which undoes most normalizations."""
+    finite = values[np.isfinite(values)].astype(np.float64)
+    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
+    pixels = np.nan_to_num((np.clip(values, low, high) - low) * (255 / ((high - low) or 1)))
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

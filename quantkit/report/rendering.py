@@ -1,0 +1,68 @@
+"""Fills the templates. Every value is escaped, so names from models and files stay text."""
+
+from functools import cache
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from quantkit.comparison import wording
+from quantkit.comparison.result import Comparison
+from quantkit.report import tables
+from quantkit.report.findings import Findings, findings_of
+from quantkit.report.text import shortened, visible, with_code, with_short_names
+from quantkit.report.verdict import cards_of, verdict_of
+from quantkit.results import Inspection, QuantizedModel
+from quantkit.tuning.result import TunedModel
+from quantkit.version import VERSION
+
+
+def _shown(value: Any) -> Any:
+    return (
+        "" if value is None else visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    )
+
+
+def _figure(value: float | None, form: str = ".1f", unit: str = "") -> str:
+    return "" if value is None else f"{value:{form}}{unit}"
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("quantkit.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "short": shortened,
+        "short_names": with_short_names,
+        "with_code": with_code,
+        "figure": _figure,
+        "size": wording.size_text,
+    }
+    templates.globals.update(wording=wording, tables=tables, version=VERSION)
+    return templates
+
+
+def _fill(template: str, findings: Findings, **more: Any) -> str:
+    return (
+        _templates()
+        .get_template(template)
+        .render(**vars(findings), verdict=verdict_of(findings), cards=cards_of(findings), **more)
+    )
+
+
+def page(findings: Findings) -> str:
+    from quantkit.report import plots  # A notebook cell does without them.
+
+    return _fill("page.html", findings, plots=plots)
+
+
+def notebook_cell(result: Comparison | QuantizedModel | TunedModel | Inspection) -> str:
+    if isinstance(result, Inspection):
+        return _templates().get_template("inspection.html").render(inspection=result)
+    return _fill("cell.html", findings_of(result))

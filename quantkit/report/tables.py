@@ -1,0 +1,70 @@
+"""Ops and layers, grouped and cut down to what a person can read."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from quantkit.calibration.errors import listed
+from quantkit.diagnosis.result import Diagnosis, LayerError, Sensitivity
+from quantkit.results import OpInfo
+
+MOST_ROWS = 1000
+_MOST_SENSITIVE = 6
+
+
+@dataclass(frozen=True)
+class OpGroup:
+    precision: str
+    weight_bits: int | None
+    reason: str
+    ops: list[OpInfo]
+
+    @property
+    def kinds(self) -> str:
+        return listed((f"{count} {kind}" for kind, count in Counter(op.type for op in self.ops).most_common()), 20)
+
+
+@dataclass(frozen=True)
+class Suspect:
+    sensitivity: Sensitivity | None
+    layer: LayerError | None
+    number: int | None
+
+
+def op_groups(ops: Sequence[OpInfo]) -> list[OpGroup]:
+    """The ops that are as asked come first."""
+    groups: dict[tuple[str, int | None, str], list[OpInfo]] = defaultdict(list)
+    for op in ops:
+        groups[op.precision, op.weight_bits if op.weight_bits in (2, 4) else None, op.reason].append(op)
+    found = [OpGroup(*key, members) for key, members in groups.items()]
+    return sorted(found, key=lambda group: (bool(group.reason), -len(group.ops)))
+
+
+def runs(ops: Sequence[OpInfo]) -> list[list[OpInfo]]:
+    """Stretches of ops with one precision."""
+    return [list(run) for _, run in itertools.groupby(ops, lambda op: op.precision)]
+
+
+def harm(layer: LayerError) -> tuple[bool, float]:
+    """Sorts the layers that add the most error first."""
+    return (True, layer.sqnr_db) if layer.own_sqnr_db is None else (False, layer.own_sqnr_db)
+
+
+def listed_layers(layers: Sequence[LayerError]) -> dict[int, LayerError]:
+    """By their number from 1. Of very many, only the worst."""
+    return dict(sorted(sorted(enumerate(layers, 1), key=lambda item: harm(item[1]))[:MOST_ROWS]))
+
+
+def suspects(diagnosis: Diagnosis) -> list[Suspect]:
+    """The most sensitive groups; without sensitivities, the layers that add the most error."""
+    numbered = list(enumerate(diagnosis.layers, 1))
+    if not diagnosis.sensitivities:
+        worst = sorted(numbered, key=lambda item: harm(item[1]))[:_MOST_SENSITIVE]
+        return [Suspect(None, layer, number) for number, layer in worst]
+    found = []
+    for group in diagnosis.sensitivities[:_MOST_SENSITIVE]:
+        named = [(n, layer) for n, layer in numbered if (layer.type, layer.name) == (group.type, group.name)]
+        number, layer = max(named, key=lambda item: item[1].at in group.at, default=(None, None))
+        found.append(Suspect(group, layer, number))
+    return found

@@ -1,0 +1,26 @@
+"""Names and sentences, made fit for a page."""
+
+import re
+
+from markupsafe import Markup
+
+_CODE = re.compile(r"`([^`]+)`")
+
+
+def visible(text: str) -> str:
+    """Control codes, and marks that turn the direction of writing, are spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shortened(text: str, most: int = 90) -> str:
+    """Converters join the names of fused ops into hundreds of letters, of which both ends tell the most."""
+    return text if len(text) <= most else f"{text[: most // 2]}\N{HORIZONTAL ELLIPSIS}{text[-(most // 2) :]}"
+
+
+def with_short_names(sentence: str) -> str:
+    return " ".join(shortened(word, 48) for word in sentence.split(" "))
+
+
+def with_code(sentence: str) -> Markup:
+    parts = _CODE.split(visible(sentence))
+    return Markup().join(Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts))
