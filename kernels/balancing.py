@@ -1,0 +1,67 @@
+"""Per-channel factors that minimize a model of the rounding noise.
+
+A tensor's step is set by its widest channel, and a channel multiplied by s suffers 1/s of that step. A dense layer
+that reads the channel divides its weights by s, which can widen the weights' own step. In log s the total is
+convex. Maxima are softened into p-norms, which also leaves weak channels some headroom for unseen samples.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.kernels import Array
+
+_POWER = 8
+_ROUNDS = 40
+_TINY = 1e-200
+
+
+@dataclass(frozen=True)
+class ActivationNoise:
+    factors: Array
+    """Which factor each channel takes."""
+    above: Array
+    below: Array
+    """How far each channel reaches on each side of zero."""
+    harm: Array
+    """The output error per unit of noise variance in each channel, over the squared number of steps."""
+
+    def pulls(self, scale: Array) -> tuple[Array, Array]:
+        """How strongly the noise wants each channel's factor lower, and higher."""
+        span, shares = 0.0, np.zeros(len(scale))
+        for side in (self.above * scale, self.below * scale):
+            if (peak := side.max()) > 0:
+                powers = (side / peak) ** _POWER
+                norm = peak * powers.sum() ** (1 / _POWER)
+                span, shares = span + norm, shares + norm * powers / powers.sum()
+        suffered = self.harm / scale**2
+        return span * shares * suffered.sum(), span**2 * suffered
+
+
+class WeightNoise:
+    def __init__(self, factors: Array, peaks: Array, variance: Array, harm: Array) -> None:
+        """`peaks` is [output, input channel]; `variance` is by input channel, and `harm` by output."""
+        self.factors, self._variance = factors, variance
+        row_peaks = np.maximum(peaks.max(axis=1), 1e-30).astype(np.float64)
+        self._powers, self._harm = (peaks / row_peaks[:, None]) ** _POWER, harm * row_peaks**2
+
+    def pulls(self, scale: Array) -> tuple[Array, Array]:
+        shrink = scale**-_POWER
+        sums = self._powers @ shrink + _TINY
+        steps, energy = self._harm * sums ** (2 / _POWER), self._variance * scale**2
+        return steps.sum() * energy, energy.sum() * shrink * ((steps / sums) @ self._powers)
+
+
+def balance(terms: Sequence[ActivationNoise | WeightNoise], lowest: Array, highest: Array) -> Array:
+    """The factors, each between its limits."""
+    factors = np.ones(len(lowest))
+    for _ in range(_ROUNDS):
+        down, up = np.full(len(factors), _TINY), np.full(len(factors), _TINY)
+        for term in terms:
+            lower, higher = term.pulls(factors[term.factors])
+            np.add.at(down, term.factors, lower)
+            np.add.at(up, term.factors, higher)
+        # For one tensor alone this exponent lands on the optimum.
+        factors = np.clip(factors * np.clip((up / down) ** (1 / (_POWER + 2)), 0.5, 2), lowest, highest)
+    return factors

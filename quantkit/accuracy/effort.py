@@ -1,0 +1,34 @@
+"""How much work each effort does. These are counts, never times, so the result is the same on any machine."""
+
+from dataclasses import dataclass
+
+from quantkit.graph.model import Model
+from quantkit.ops.layers import Layer
+
+
+@dataclass(frozen=True)
+class Effort:
+    activations: float
+    """The activation values that one pass may compute, which sets how many samples it takes."""
+    rows: int
+    """The most rows that a layer is fitted to."""
+    row_values: float
+    """The most input values in those rows."""
+    products: float
+    """The most multiplications for a layer's Gram matrix."""
+    ridges: tuple[float, ...]
+    """Further dampings to try in a refit."""
+
+    def sample_count(self, model: Model) -> int:
+        per_sample = sum(tensor.size for op in model.ops() for tensor in op.outputs)
+        return max(int(self.activations / max(per_sample, 1)), 48)
+
+    def row_count(self, layer: Layer, groups: int) -> int:
+        affordable = min(self.row_values / max(groups * layer.width, layer.channels), self.products / layer.width**2)
+        return int(max(min(self.rows, affordable), 256))
+
+
+EFFORTS = {
+    "balanced": Effort(5e8, 8192, 4e6, 2e10, ()),
+    "best": Effort(2e9, 32768, 2e7, 2e11, (0.01, 1, 10)),
+}

@@ -1,0 +1,62 @@
+"""Any layer as a batch of matrix products: rows of input values, times weights, give rows of outputs."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from quantkit.graph import codes
+from quantkit.kernels import Array
+from quantkit.kernels.patches import Window, patch_pixels, patches
+from quantkit.ops.layers import Layer
+
+
+def group_count(layer: Layer) -> int:
+    if layer.op.kind == "DEPTHWISE_CONV_2D":
+        return layer.data.shape[-1]
+    return layer.data.shape[-1] // layer.weights.shape[-1] if layer.op.kind == "CONV_2D" else 1
+
+
+def choose_positions(output_shape: tuple[int, ...], channels: int, most: int, random: np.random.Generator) -> Array:
+    count = math.prod(output_shape) // channels
+    return np.arange(count) if count <= most else np.sort(random.choice(count, most, replace=False))
+
+
+def row_reader(
+    layer: Layer, input_shape: tuple[int, ...], output_shape: tuple[int, ...], positions: Array
+) -> Callable[[Array, float], Array]:
+    """From an input, and the value that padding holds, to [group, position, input] in the input's own type."""
+    op, groups = layer.op, group_count(layer)
+    if op.kind == "FULLY_CONNECTED":
+        return lambda value, _: value.reshape(1, -1, layer.width)[:, positions]
+    window = Window(
+        (layer.weights.shape[1], layer.weights.shape[2]),
+        (op.options["strideH"], op.options["strideW"]),
+        (op.options.get("dilationHFactor", 1), op.options.get("dilationWFactor", 1)),
+        op.options.get("padding", codes.SAME) == codes.SAME,
+        op.kind == "TRANSPOSE_CONV",
+    )
+    pixels = (
+        positions[:, None] if window == Window((1, 1)) else patch_pixels(window, input_shape, output_shape, positions)
+    )
+
+    def read(value: Array, padding: float) -> Array:
+        by_group = patches(value, pixels, padding).reshape(*pixels.shape, groups, -1).transpose(2, 0, 1, 3)
+        return np.ascontiguousarray(by_group).reshape(groups, len(positions), layer.width)
+
+    return read
+
+
+def output_rows(layer: Layer, value: Array, positions: Array) -> Array:
+    """[group, position, output]"""
+    groups = group_count(layer)
+    return value.reshape(-1, groups, layer.channels // groups)[positions].swapaxes(0, 1)
+
+
+def to_grouped(rows: Array, groups: int) -> Array:
+    """From a row per output channel to [group, input, output]."""
+    return np.ascontiguousarray(rows.reshape(groups, -1, rows.shape[1]).swapaxes(1, 2))
+
+
+def from_grouped(grouped: Array) -> Array:
+    return grouped.swapaxes(1, 2).reshape(-1, grouped.shape[1])

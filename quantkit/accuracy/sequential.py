@@ -1,0 +1,91 @@
+"""Fits the layers in order, each to the float layer's output from what the quantized layers before it give."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from quantkit.accuracy.channel_flow import shared_weights
+from quantkit.accuracy.effort import Effort
+from quantkit.accuracy.frontier import Frontier
+from quantkit.accuracy.layer_fit import ACTIVATION_LIMITS, Rows, correct_bias, fit_weights
+from quantkit.accuracy.rows import choose_positions, group_count, output_rows, row_reader
+from quantkit.calibration.progress import progress_bar
+from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.samples.store import Subset
+from quantkit.graph.model import Edges, Model, Subgraph
+from quantkit.kernels import Array
+from quantkit.ops.layers import Layer, layer_of
+from quantkit.plan.plan import Plan
+
+# Beyond this many weights per channel, a Gram matrix takes too much memory.
+WIDEST_LAYER = 6144
+# A plain regression on noisy inputs shrinks the weights, which trades noise that later layers would average away
+# for an error that they would not. Correlating with the float inputs avoids that, but removes no noise either.
+_NOISE_IN_INSTRUMENTS = 0.5
+
+
+def layer_pairs(source: Subgraph, quantized: Subgraph) -> Iterator[tuple[Layer, Layer]]:
+    """Each float layer whose weights were rounded, with its twin."""
+    twins, edges = {op.key: op for op in quantized.ops}, Edges(quantized)
+    for op in source.ops:
+        layer = layer_of(op)
+        twin = layer_of(twins[op.key], edges) if layer and op.key in twins else None
+        if not layer or not twin or layer.is_lookup or layer.data.data is not None:
+            continue
+        if layer.weights.is_float and not twin.weights.is_float and op.activation in ACTIVATION_LIMITS:
+            yield layer, twin
+
+
+def fit_in_order(
+    model: Model, quantized: Model, plan: Plan, runner: Runner, samples: Subset, effort: Effort, *, weights: bool
+) -> None:
+    """Changes the quantized model's biases and, if asked, its weights. Both models must be stateless."""
+    shared = shared_weights(model)
+    for entry, (source, target) in enumerate(zip(model.entry_subgraphs(), quantized.entry_subgraphs(), strict=True)):
+        pairs, own = list(layer_pairs(source, target)), samples.of_entry(entry)
+        if not pairs or not len(own):
+            continue
+        floats, integers = Frontier(source, runner, own), Frontier(target, runner, own)
+        with progress_bar("Fitting", len(pairs), runner.progress, "layers") as advance:
+            for number, (layer, twin) in enumerate(pairs):
+                floats.run_through(layer.op)
+                integers.run_before(twin.op)
+                if integers.holds(twin.data):
+                    inputs, wanted, instruments = _gather(layer, twin, floats, integers, runner, effort, number)
+                    if weights and layer.op not in shared and layer.width <= WIDEST_LAYER:
+                        rows = Rows(inputs, wanted, instruments)
+                        fit_weights(layer, twin, plan.choices[layer.op.key].weights, rows, effort.ridges)
+                    correct_bias(twin, inputs, wanted)
+                advance(1)
+        floats.close()
+        integers.close()
+
+
+def _gather(
+    layer: Layer, twin: Layer, floats: Frontier, integers: Frontier, runner: Runner, effort: Effort, seed: int
+) -> list[Array]:
+    """The fields of Rows, at random positions of each sample."""
+    most = -(-effort.row_count(layer, group_count(layer)) // sum(floats.counts))
+    affine = twin.data.affine
+
+    def of_shard(shard: int) -> list[Array]:
+        random, found = np.random.default_rng([seed, shard]), []
+        sources = (
+            integers.values(twin.data, shard),
+            floats.values(layer.op.output, shard),
+            floats.values(layer.data, shard),
+        )
+        for noisy, output, exact in zip(*sources, strict=True):
+            positions = choose_positions(output.shape, layer.channels, most, random)
+            read = row_reader(layer, exact.shape, output.shape, positions)
+            found.append(
+                (read(noisy, affine.zero_point if affine else 0), output_rows(layer, output, positions), read(exact, 0))
+            )
+        inputs, wanted, instruments = (np.concatenate(parts, axis=1) for parts in zip(*found, strict=True))
+        inputs = affine.dequantize(inputs) if affine else inputs
+        instruments += np.float32(_NOISE_IN_INSTRUMENTS) * (inputs - instruments)
+        return [inputs, wanted, instruments]
+
+    return [
+        np.concatenate(parts, axis=1) for parts in zip(*runner.map(of_shard, range(len(floats.counts))), strict=True)
+    ]
