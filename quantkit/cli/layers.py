@@ -1,5 +1,6 @@
 """A diagnosis, as people read it."""
 
+from quantkit.calibration.errors import listed
 from quantkit.cli.terminal import show, show_table
 from quantkit.diagnosis.result import Diagnosis
 
@@ -29,7 +30,7 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     ranked = list(enumerate(diagnosis.sensitivities[:_RANKED], 1))
     rows = [
         (
-            *(str(place), group.at[0] if group.at else "", group.type, _figure(group.sqnr_db)),
+            *(str(place), listed(group.at, 2), group.type, _figure(group.sqnr_db)),
             *(_figure(group.weights_sqnr_db), _figure(group.activations_sqnr_db), group.cause, group.name),
         )
         for place, group in ranked

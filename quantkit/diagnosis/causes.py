@@ -10,13 +10,8 @@ from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 
-OUTLIERS, UNEVEN, SHARED, TOO_FEW, FEW_BITS = (
-    "outliers",
-    "uneven channels",
-    "shared scale",
-    "too few samples",
-    "few bits",
-)
+OUTLIERS, UNEVEN, SHARED = "outliers", "uneven channels", "shared scale"
+TOO_FEW, FEW_BITS, WRONG = "too few samples", "few bits", "wrong weights"
 # A cause is named when it wastes more of the range than this: two bits.
 _NOTABLE = 4.0
 # Clipping this share of the values is more than any way of choosing ranges does on purpose.
@@ -46,8 +41,8 @@ def _usual_sizes(values: Array) -> Array:
     return usual[usual > 0]
 
 
-def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> Finding:
-    """`ops` are those that write or read the group's tensors."""
+def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: bool) -> Finding:
+    """`ops` are those that write or read the group's tensors. `fixed` says that a kernel dictates their scale."""
     wider = f"{rules(ops, _precision('float'))} (int16 where float is not an option)"
     rounded = {tensor: trace for tensor, trace in traces.items() if trace.grid}
     if not rounded:
@@ -58,7 +53,7 @@ def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> Findi
     tensor, trace = max(rounded.items(), key=lambda item: _waste(item[1]))
     assert trace.grid is not None
     sizes, peak = _usual_sizes(trace.values), trace.grid.range.peak
-    if len(sizes):
+    if len(sizes) and not fixed:
         # Bell-shaped values reach about three times their usual size.
         by_outliers, by_channels = peak / (3 * sizes.max()), sizes.max() / np.median(sizes)
         if by_channels > max(by_outliers, _NOTABLE):
@@ -74,9 +69,10 @@ def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> Findi
                 f"Remove any faulty samples, or clip with --ranges percentile. If the rare values matter, {wider}",
             )
     bits = np.iinfo(trace.grid.dtype).bits
+    fact = f"{next(iter(rounded)).name} " + ("has the scale that its kernel demands" if fixed else "fills its range")
     return Finding(
         FEW_BITS,
-        f"{tensor.name} fills its range, but the outputs depend on it more finely than {bits} bits allow.",
+        f"{fact}, but the outputs depend on it more finely than {bits} bits allow.",
         f"Run `quantkit tune`, or {wider}",
     )
 
@@ -130,6 +126,14 @@ def _sharing(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
 
 def _text(values: Range) -> str:
     return f"{values.low:.3g} to {values.high:.3g}"
+
+
+def wrong_weights(sqnr_db: float) -> Finding:
+    return Finding(
+        WRONG,
+        f"Its stored weights match the float ones to only {sqnr_db:.0f} dB, far worse than rounding explains.",
+        "Check that the quantized file was made from this float model, and quantize it again.",
+    )
 
 
 def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -> Finding:

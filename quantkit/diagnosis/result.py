@@ -49,7 +49,7 @@ class Sensitivity:
     weights_sqnr_db: float | None
     activations_sqnr_db: float | None
     cause: str = ""
-    """outliers, uneven channels, shared scale, too few samples or few bits. Empty for all but the worst few."""
+    """outliers, uneven channels, shared scale, too few samples, few bits or wrong weights; only for the worst few."""
     explanation: str = ""
     remedy: str = ""
 

@@ -10,20 +10,20 @@ from quantkit.calibration.running.runner import Runner
 from quantkit.calibration.samples.sample import Sample
 from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.bench import Bench, worst_db
-from quantkit.diagnosis.causes import Finding, activation_cause, weight_cause
+from quantkit.diagnosis.causes import Finding, activation_cause, weight_cause, wrong_weights
 from quantkit.diagnosis.disturbances import Constants, Disturbance, InputRounding, Rounding
 from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.regions import scale_groups
 from quantkit.diagnosis.result import Sensitivity
 from quantkit.diagnosis.traces import Trace
-from quantkit.diagnosis.weights import bits_of
+from quantkit.diagnosis.weights import bits_of, mismatch_db
 from quantkit.graph.constants import real_values
 from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.weights import as_rows
 from quantkit.ops.layers import layer_of
-from quantkit.ops.table import CASTS
+from quantkit.ops.table import CASTS, TABLE
 
 # In multiply-adds: about half a minute of one core.
 _WORK = 8e11
@@ -92,9 +92,13 @@ def _weights(pair: Pair, traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> l
     return [Constants(op.key, values) for op in ops if (values := _constants(pair, traces, op))]
 
 
+def _is_equalized(traces: Mapping[Tensor, Trace], op: Op) -> bool:
+    return any(tensor in traces and traces[tensor].channels for tensor in (*op.operands, *op.outputs))
+
+
 def _constants(pair: Pair, traces: Mapping[Tensor, Trace], op: Op) -> dict[int, Array]:
     values = {position: real_values(stored) for position, stored in pair.constants.get(op, {}).items()}
-    if not any(tensor in traces and traces[tensor].channels for tensor in (*op.operands, *op.outputs)):
+    if not _is_equalized(traces, op):
         return values
     layer = layer_of(op)
     if layer is None or layer.row.position not in values:
@@ -131,7 +135,8 @@ def _finding(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, by_weigh
         readers = [op for t in group.tensors for node in pair.network.readers[t] for op in node.ops]
         own = {tensor: traces[tensor] for tensor in group.tensors if tensor in traces}
         ops = [*group.ops, *(readers if any(trace.grid for trace in own.values()) else ())]
-        return activation_cause(own, [op for op in dict.fromkeys(ops) if op.kind not in CASTS])
+        fixed = any(op.kind in TABLE and TABLE[op.kind].fixed for op in group.ops)
+        return activation_cause(own, [op for op in dict.fromkeys(ops) if op.kind not in CASTS], fixed)
 
     def own_error(op: Op) -> float:
         return (op.outputs and op.output in traces and traces[op.output].own_sqnr_db) or np.inf
@@ -140,7 +145,9 @@ def _finding(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, by_weigh
     layer = layer_of(op)
     if layer and (stored := pair.constants[op].get(layer.row.position)):
         gains = pair.gains[op]
-        seen = layer.weights.values * (gains.of(layer) if gains.rescaled else 1)
+        seen = layer.weights.values * (gains.of(layer) if _is_equalized(traces, op) else 1)
+        if (found := mismatch_db(seen, stored)) is not None:
+            return wrong_weights(found)
         return weight_cause(op, as_rows(seen, layer.row.axis), len(gains.inputs), stored, bits_of(stored))
     position, stored = max(pair.constants[op].items(), key=lambda item: item[1].size)
     return weight_cause(op, op.input(position).values.reshape(1, -1), 1, stored, bits_of(stored))

@@ -22,7 +22,6 @@ from quantkit.plan.nodes import Network
 _VALUES_IN_ALL = 12_000_000
 _VALUES_PER_SAMPLE = (256, 16_384)
 _EVERYTHING = Range(-math.inf, math.inf)
-# A score this far below its row's largest gets no weight from a softmax.
 _SOFTMAX_DEPTH = 8.0
 
 
@@ -73,10 +72,13 @@ def trace(runner: Runner, pair: Pair, samples: Sequence[Sample]) -> dict[Tensor,
         expected, actual = paired(ours[key], theirs[key])
         if not np.isfinite(expected).any():
             continue
-        visible = _visible(pair.network, tensor, expected)
-        built_up = _sqnr(expected, actual, channels, visible)
-        own = _sqnr(*paired(shadows[key], theirs[key]), channels, visible) if key in shadows else None
+        visible, depth = _visible(pair.network, tensor), _softmax_depth(pair.network, tensor)
+        built_up = _sqnr(expected, actual, channels, visible, depth)
+        own = _sqnr(*paired(shadows[key], theirs[key]), channels, visible, depth) if key in shadows else None
         values = np.clip(expected, *visible)
+        if depth and twin.affine:
+            values = np.maximum(values, np.minimum(_floors(values, depth), twin.affine.range.low))
+            visible = Range(float(np.nanmin(values)), visible.high)
         values = np.where(np.isfinite(values), channels.forward(values) if channels else values, np.nan)
         extremes = Range(float(np.nanmin(values)), float(np.nanmax(values)))
         everything = theirs[key].extremes if channels else ours[key].extremes.within(visible)
@@ -86,15 +88,17 @@ def trace(runner: Runner, pair: Pair, samples: Sequence[Sample]) -> dict[Tensor,
     return traces
 
 
-def _sqnr(expected: Array, actual: Array, channels: ChannelMap | None, visible: Range) -> float:
+def _sqnr(expected: Array, actual: Array, channels: ChannelMap | None, visible: Range, depth: float) -> float:
     actual = channels.backward(actual) if channels else actual
     expected, actual = (np.clip(values, *visible).astype(np.float64) for values in (expected, actual))
+    if depth:
+        expected, actual = (np.maximum(values, _floors(expected, depth)) for values in (expected, actual))
     finite = np.isfinite(expected)
     signal, noise = np.square(expected[finite]).sum(), np.square(actual[finite] - expected[finite]).sum()
     return decibels(float(noise / (signal or max(finite.sum(), 1))))
 
 
-def _visible(network: Network, tensor: Tensor, values: Array) -> Range:
+def _visible(network: Network, tensor: Tensor) -> Range:
     """The values that some reader can tell apart. A quantizer loses nothing by clipping the rest."""
     seen, pending, found = {tensor}, [tensor], list[Range]()
     while pending:
@@ -106,10 +110,18 @@ def _visible(network: Network, tensor: Tensor, values: Array) -> Range:
             if moves_values(op.kind):
                 pending += [later for later in reader.writes if later not in seen]
                 seen.update(reader.writes)
-            elif op.kind == "SOFTMAX" and current is tensor:
-                peaks = np.fmax.reduce(values, axis=1)
-                depth = _SOFTMAX_DEPTH / (op.options.get("beta") or 1.0)
-                found.append(Range(float(peaks[np.isfinite(peaks)].min(initial=0)) - depth, math.inf))
             else:
                 found.append(TABLE[op.kind].visible.get("int8", _EVERYTHING) if op.kind in TABLE else _EVERYTHING)
     return Range(min(r.low for r in found), max(r.high for r in found)) if found else _EVERYTHING
+
+
+def _softmax_depth(network: Network, tensor: Tensor) -> float:
+    """How far below its row's largest a score still counts; 0 unless only a softmax reads them."""
+    readers = [node.op for node in network.readers[tensor]]
+    if tensor in network.outputs or [op.kind for op in readers] != ["SOFTMAX"]:
+        return 0.0
+    return _SOFTMAX_DEPTH / (readers[0].options.get("beta") or 1.0)
+
+
+def _floors(rows: Array, depth: float) -> Array:
+    return np.fmax.reduce(rows, axis=1, keepdims=True) - depth

@@ -8,18 +8,20 @@ from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.kernels import Array
+from quantkit.kernels.measures import decibels
 from quantkit.kernels.weights import as_rows, from_rows
 from quantkit.ops.layers import Layer
 
 # Rounding and refitting change a channel's gain by less than this, even at 4 bits.
 _RESCALED_BEYOND = 1.25
 _ROUNDS = 8
+_FAR_IN_STEPS, _FAR_SHARE = 4, 0.2
 
 
 def narrow_constants(op: Op, twin: Op, edges: Edges) -> dict[int, Tensor]:
     """By input position, the twin's stored form of each float constant that it no longer holds in float."""
     found = {}
-    for position, tensor in op.float_inputs():
+    for position, tensor in () if op.subgraphs else op.float_inputs():
         stored = twin.optional(position)
         if stored and (producer := edges.producer.get(stored)) and producer.kind == "DEQUANTIZE":
             stored = producer.input(0)
@@ -32,6 +34,14 @@ def narrow_constants(op: Op, twin: Op, edges: Edges) -> dict[int, Tensor]:
 
 def bits_of(stored: Tensor) -> int:
     return PACKED_BITS.get(stored.dtype) or 8 * np.dtype(stored.dtype).itemsize
+
+
+def mismatch_db(expected: Array, stored: Tensor) -> float | None:
+    """The SQNR of stored weights that are too far from the expected ones for rounding or refitting to explain."""
+    noise = float(np.square(real_values(stored) - expected).mean())
+    table, signal = stored.quantization, float(np.square(expected).mean())
+    steps = float(np.square(table.scales).mean()) if table and table.details is None else signal
+    return decibels(noise / signal) if signal and noise > max(_FAR_IN_STEPS**2 * steps, _FAR_SHARE * signal) else None
 
 
 @dataclass(frozen=True)
