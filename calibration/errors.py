@@ -12,6 +12,10 @@ class RuntimeFailure(QuantkitError):
     """A runtime refused a model, crashed on it or hung."""
 
 
+class InternalError(QuantkitError):
+    """quantkit tripped over a model that the runtime accepts."""
+
+
 class QuantkitWarning(UserWarning):
     """A result exists, but something about it needs attention."""
 

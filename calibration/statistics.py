@@ -2,12 +2,12 @@
 
 import json
 import zipfile
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from quantkit.calibration import archives
 from quantkit.calibration.errors import QuantkitError
 from quantkit.calibration.files import PathLike, replacing
 from quantkit.kernels.affine import Range
@@ -16,7 +16,10 @@ from quantkit.kernels.histogram import Histogram
 FORMAT = "quantkit-statistics"
 FORMAT_VERSION = 1
 _MEMBER = "statistics.json"
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, OverflowError, RuntimeError)
+MOST_UNPACKED_BYTES = 512 << 20
+# Sums over all 65,536 bins must fit 64 bits.
+_MOST_COUNTS = 2**46
+_DAMAGE = (*archives.DAMAGE, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,11 @@ class Statistics:
     def load(cls, path: PathLike) -> "Statistics":
         try:
             with zipfile.ZipFile(path) as archive:
-                content = json.loads(archive.read(_MEMBER))
+                member = archive.getinfo(_MEMBER)
+                if member.file_size > MOST_UNPACKED_BYTES:
+                    limit = f"{MOST_UNPACKED_BYTES >> 20} MiB"
+                    raise QuantkitError(f"{path} unpacks to over {limit}, which is the limit. Use --data instead.")
+                content = json.loads(archives.read_member(archive, member))
             if content["format"] != FORMAT:
                 raise ValueError("another format")
             if content["version"] > FORMAT_VERSION:
@@ -90,7 +97,9 @@ class Statistics:
             tensors = {key: _parse(item) for key, item in dict(content["tensors"]).items()}
             return cls(str(content["model_sha256"]), int(content["samples"]), tensors)
         except OSError as error:
-            raise QuantkitError(f"Cannot read the statistics {path}: {error.strerror or error}.") from error
+            raise QuantkitError(
+                f"Cannot read the statistics {path}: {error.strerror or error}. Check the path."
+            ) from error
         except _DAMAGE as error:
             message = f"{path} is not a statistics file, or is damaged. Make one with `quantkit calibrate`."
             raise QuantkitError(message) from error
@@ -99,7 +108,8 @@ class Statistics:
 def _parse(item: Mapping[str, str]) -> Observed:
     extremes = Range(float(item["min"]), float(item["max"]))
     bins, counts = np.array(item["bins"], np.uint16), np.array(item["counts"], np.int64)
-    if not extremes.low <= extremes.high or bins.ndim != 1 or bins.shape != counts.shape or (counts < 1).any():
+    ordered = extremes.low <= extremes.high and bins.ndim == 1 and (bins[1:] > bins[:-1]).all()
+    if not ordered or bins.shape != counts.shape or ((counts < 1) | (counts > _MOST_COUNTS)).any():
         raise ValueError("inconsistent statistics")
     return Observed(extremes, Histogram(bins, counts))
 

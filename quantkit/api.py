@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, TypedDict, Unpack
@@ -46,6 +47,8 @@ class RunOptions(TypedDict, total=False):
     """Seconds that one call of a model may take."""
     progress: bool | None
     """Whether to show progress bars; by default in terminals and notebooks."""
+    executor: Executor | None
+    """Runs the shards of samples, perhaps on other machines. Its workers need quantkit installed."""
 
 
 class SampleOptions(RunOptions, total=False):
@@ -195,7 +198,9 @@ def compare(
 
 def inspect(model: ModelLike, *, scheme: str = "int8", target: str = "litert") -> Inspection:
     """The model's inputs, outputs, ops and scales, and what would stay float under a scheme and why."""
-    return inspect_source(open_model(model), Recipe(scheme=scheme, target=target))
+    source = open_model(model)
+    with explaining_failures(source):
+        return inspect_source(source, Recipe(scheme=scheme, target=target))
 
 
 def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], allowed: type) -> Recipe:
@@ -214,12 +219,8 @@ def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], al
 @contextmanager
 def running(model: ModelLike, options: Mapping[str, Any]) -> Iterator[tuple[Source, Runner]]:
     source = open_model(model)
-    with (
-        Runner(
-            options.get("jobs"), options.get("timeout"), options.get("progress"), options.get("runtime_python")
-        ) as runner,
-        explaining_failures(source),
-    ):
+    settings = {name: options.get(name) for name in (*RunOptions.__annotations__, "runtime_python")}
+    with Runner(**settings) as runner, explaining_failures(source, runner.timeout):
         yield source, runner
 
 

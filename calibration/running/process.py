@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import errno
 import os
 import signal
 import subprocess
@@ -28,6 +29,21 @@ importlib.import_module("quantkit_worker.main").serve()
 """
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 _PIPE_BYTES = 1 << 20
+_LOG_BYTES = 1 << 16
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def request_for(job: str, programs: Sequence[Program], payload: Any, timeout: float) -> dict[str, Any]:
+    return {"job": job, "programs": [program.message for program in programs], "payload": payload, "timeout": timeout}
+
+
+def result_of(reply: dict[str, Any], programs: Sequence[Program]) -> Any:
+    if "error" not in reply:
+        return reply["result"]
+    if reply.get("errno") in NO_SPACE:
+        raise OSError(reply["errno"], os.strerror(reply["errno"]))
+    subject = " or ".join(program.title for program in programs)
+    raise RuntimeFailure(f"{listed({p.runtime for p in programs})} cannot run {subject}: {reply['error']}")
 
 
 class Worker:
@@ -62,27 +78,22 @@ class Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, job: str, programs: Sequence[Program], payload: Any, timeout: float) -> Any:
+    def exchange(self, request: dict[str, Any]) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
-        request = {"job": job, "programs": [p.message for p in programs], "payload": payload, "timeout": timeout}
         self._log.seek(0)
         self._log.truncate()
         try:
             wire.send(self._process.stdin, request)
-            reply = wire.receive(self._process.stdout)
+            return wire.receive(self._process.stdout)
         except (EOFError, BrokenPipeError):
-            reply = {"error": self._cause_of_death(timeout)}
+            return {"error": self._cause_of_death(request["timeout"])}
         except BaseException:
             self.kill()  # A half-sent message leaves the pipe unusable.
             raise
-        if "error" in reply:
-            subject = " or ".join(program.title for program in programs)
-            raise RuntimeFailure(f"{listed({p.runtime for p in programs})} cannot run {subject}: {reply['error']}")
-        return reply["result"]
 
     def _cause_of_death(self, timeout: float) -> str:
         status = self._process.wait()
-        self._log.seek(0)
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
         lines = [line for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]
         if any("Timeout (" in line for line in lines):
             return f"one call took over {timeout:g} s. Look for a loop that never ends, or raise --timeout."

@@ -6,17 +6,19 @@ import os
 import queue
 import sys
 import tempfile
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from quantkit.calibration.errors import QuantkitError, RuntimeFailure
+from quantkit.calibration.errors import QuantkitError
 from quantkit.calibration.files import PathLike
 from quantkit.calibration.running import process
 from quantkit.calibration.running.program import Program
+from quantkit.calibration.running.remote import Remote
 from quantkit.calibration.samples.sample import Sample
 from quantkit.kernels import Array
 
@@ -24,6 +26,9 @@ DEFAULT_TIMEOUT = 120.0
 # Shards are cut by the samples alone, so results never depend on the number of workers.
 _SHARD_SAMPLES = 16
 _SHARD_BYTES = 2 << 20
+# The other jobs read local files, or measure this machine.
+_PORTABLE_JOBS = ("observe", "predict")
+_LEAST_SHARDS_IN_FLIGHT = 32
 
 Outputs = list[list[Array]]
 """What a model gave for one sample: for each call, each output."""
@@ -51,6 +56,26 @@ def shards_of(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
         yield shard
 
 
+def _no_scratch(error: OSError) -> QuantkitError:
+    return QuantkitError(f"Cannot write scratch files: {error.strerror}. Free some space, or set TMPDIR elsewhere.")
+
+
+def _in_order(
+    threads: Executor, ahead: int, function: Callable[[_Item], _Result], items: Iterable[_Item]
+) -> Iterator[_Result]:
+    pending: deque[Future[_Result]] = deque()
+    try:
+        for item in items:
+            pending.append(threads.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
 class Runner:
     """The workers and the scratch folder of one command."""
 
@@ -60,6 +85,7 @@ class Runner:
         timeout: float | None = None,
         progress: bool | None = None,
         runtime_python: PathLike | None = None,
+        executor: Executor | None = None,
     ) -> None:
         if jobs is not None and jobs < 1:
             raise QuantkitError(f"jobs must be 1 or more, not {jobs}.")
@@ -70,10 +96,17 @@ class Runner:
         self.progress = progress
         self.runtime_python = runtime_python
         """The Python that the user named for running the quantized model."""
-        self._scratch = tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True)
+        self._remote = None if executor is None else Remote(executor)
+        self._in_flight = max(self.jobs, _LEAST_SHARDS_IN_FLIGHT)
+        self._couriers = ThreadPoolExecutor(self._in_flight)  # They only wait for the executor.
+        try:
+            self._scratch = tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True)
+        except OSError as error:
+            raise _no_scratch(error) from error
         self._names = itertools.count()
         self._threads = ThreadPoolExecutor(self.jobs)
         self._workers: list[process.Worker] = []
+        self._hiring, self._closed = threading.Lock(), False
         self._free: dict[_Home, queue.LifoQueue[process.Worker]] = defaultdict(queue.LifoQueue)
         # They import their runtime while the caller reads the model.
         for _ in range(min(self.jobs, 2)):
@@ -83,21 +116,29 @@ class Runner:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        with self._hiring:
+            self._closed = True
+        if self._remote:
+            self._remote.abandon()
         if error is not None and sum(free.qsize() for free in list(self._free.values())) < len(self._workers):
             for worker in self._workers:
                 worker.kill()
-        self._threads.shutdown(cancel_futures=True)
+        for threads in (self._couriers, self._threads):
+            threads.shutdown(cancel_futures=True)
         for worker in self._workers:
             if worker.alive:
-                with contextlib.suppress(RuntimeFailure):
-                    worker.ask("forget", [], None, self.timeout)
+                worker.exchange(process.request_for("forget", [], None, self.timeout))
             process.give_back(worker)
         self._scratch.cleanup()
+        if isinstance(error, OSError) and error.errno in process.NO_SPACE:
+            raise _no_scratch(error) from error
 
     def _hire(self, home: _Home) -> process.Worker:
-        worker = process.borrow(*home)
-        self._workers.append(worker)
-        return worker
+        with self._hiring:
+            if self._closed:  # A queued shard must not start a worker in place of one that was just killed.
+                raise CancelledError
+            self._workers.append(process.borrow(*home))
+            return self._workers[-1]
 
     @contextlib.contextmanager
     def _worker(self, home: _Home) -> Iterator[process.Worker]:
@@ -119,10 +160,19 @@ class Runner:
             team = [(stack.enter_context(self._worker(home)), list(members)) for home, members in groups]
 
             def ask(payload: Any) -> Any:
-                answers = [worker.ask(job, members, payload, self.timeout) for worker, members in team]
+                answers = [self._ask_worker(worker, job, members, payload) for worker, members in team]
                 return answers[0] if len(answers) == 1 else [item for answer in answers for item in answer]
 
             yield ask
+
+    def _ask_worker(self, worker: process.Worker, job: str, programs: Sequence[Program], payload: Any) -> Any:
+        request = process.request_for(job, programs, payload, self.timeout) | {"scratch": self._scratch.name}
+        return process.result_of(worker.exchange(request), programs)
+
+    def _remote_for(self, job: str, programs: Sequence[Program]) -> Remote | None:
+        """The executor's workers are sure to have only the runtime that quantkit depends on."""
+        at_home = all((program.python or sys.executable, program.runtime) == _OWN_HOME for program in programs)
+        return self._remote if job in _PORTABLE_JOBS and at_home else None
 
     def scratch_file(self, suffix: str = "") -> Path:
         return Path(self._scratch.name, f"{next(self._names)}{suffix}")
@@ -133,22 +183,14 @@ class Runner:
             os.unlink(program.path)
 
     def ask(self, job: str, programs: Sequence[Program], payload: Any) -> Any:
+        if remote := self._remote_for(job, programs):
+            return remote.ask(job, programs, payload, self.timeout)
         with self._asking(job, programs) as ask:
             return ask(payload)
 
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """Apply the function on `jobs` threads, reading only a little ahead. It may call `ask`, but not `map`."""
-        pending: deque[Future[_Result]] = deque()
-        try:
-            for item in items:
-                pending.append(self._threads.submit(function, item))
-                if len(pending) > 2 * self.jobs:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            for future in pending:
-                future.cancel()
+        return _in_order(self._threads, 2 * self.jobs, function, items)
 
     def run(
         self, job: str, programs: Sequence[Program], samples: Iterable[Sample]
@@ -160,9 +202,16 @@ class Runner:
             return
         shards = itertools.chain([first], shards)
         if not any(sample.in_stream for sample in first):
-            yield from self.map(lambda shard: (shard, self.ask(job, programs, [s.message for s in shard])), shards)
+
+            def answered(shard: list[Sample]) -> tuple[list[Sample], Any]:
+                return shard, self.ask(job, programs, [sample.message for sample in shard])
+
+            if self._remote_for(job, programs):
+                yield from _in_order(self._couriers, self._in_flight, answered, shards)
+            else:
+                yield from self.map(answered, shards)
             return
-        with self._asking(job, programs) as ask:  # One interpreter holds the state of the whole stream.
+        with self._asking(job, programs) as ask:  # One local interpreter holds the state of the whole stream.
             for shard in shards:
                 yield shard, ask([sample.message for sample in shard])
 

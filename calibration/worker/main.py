@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, NoReturn
 
 from . import wire
 from .deadline import Deadline
@@ -14,10 +15,22 @@ from .jobs import JOBS
 from .loaded import Loaded
 
 
-def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
+class _Lifeline:
+    """A parent that was killed cannot clean up, so the worker does: it removes the scratch folder and exits."""
+
+    def __init__(self) -> None:
+        self.scratch: str | None = None
+        threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
+
+    def _watch(self, parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        self.cut()
+
+    def cut(self) -> NoReturn:
+        if self.scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+        os._exit(0)
 
 
 def _answer(request: dict[str, Any], cache: dict[Any, Loaded]) -> Any:
@@ -44,16 +57,17 @@ def serve() -> None:
     # Runtimes print to stdout, so replies move to a descriptor of their own.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    lifeline = _Lifeline()
     cache: dict[Any, Loaded] = {}
-    while True:
-        try:
+    try:
+        while True:
             request = wire.receive(sys.stdin.buffer)
-        except EOFError:
-            os._exit(0)
-        try:
-            reply = {"result": _answer(request, cache)}
-        except Exception as error:
-            cache.clear()
-            reply = {"error": str(error) or type(error).__name__, "kind": type(error).__name__}
-        wire.send(replies, reply)
+            lifeline.scratch = request.get("scratch")
+            try:
+                reply = {"result": _answer(request, cache)}
+            except Exception as error:
+                cache.clear()
+                reply = {"error": str(error) or type(error).__name__, "errno": getattr(error, "errno", None)}
+            wire.send(replies, reply)
+    except (EOFError, BrokenPipeError):
+        lifeline.cut()

@@ -1,10 +1,12 @@
 """Flags that several commands share. Each arrives under the name of the Python argument."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor
 from typing import Any
 
 import click
 
+from quantkit.calibration.running.cluster import dask_executor
 from quantkit.calibration.running.runner import DEFAULT_TIMEOUT
 from quantkit.cli.sample_options import sample_options
 from quantkit.job import CALIBRATION_SAMPLES
@@ -36,6 +38,10 @@ def _pair(_context: click.Context, _parameter: click.Parameter, text: str | None
     return low, high
 
 
+def _cluster(context: click.Context, _parameter: click.Parameter, address: str | None) -> Executor | None:
+    return None if address is None else context.with_resource(dask_executor(address))
+
+
 def _feedback(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:
     if not all("=" in text for text in texts):
         raise click.BadParameter("write it as OUTPUT=INPUT.")
@@ -52,6 +58,9 @@ run_options = stacked(
     click.option("--jobs", type=int, metavar="N", help="Worker processes.  [default: all cores]"),
     click.option(
         "--timeout", type=float, metavar="SECONDS", help=f"For one call of a model.  [default: {DEFAULT_TIMEOUT:g}]"
+    ),
+    click.option(
+        "--scheduler", "executor", metavar="ADDRESS", callback=_cluster, help="Run samples on a Dask cluster."
     ),
     click.option("--progress/--no-progress", default=None, help="Progress bars on stderr.  [default: in a terminal]"),
     json_option,

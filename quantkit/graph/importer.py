@@ -1,17 +1,20 @@
 """Flatbuffer to object graph."""
 
 import io
+import math
 import struct
 import zipfile
-import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from quantkit.calibration import archives
 from quantkit.calibration.errors import QuantkitError
-from quantkit.graph import codes
+from quantkit.graph import codes, limits
+from quantkit.graph.limits import Damage
 from quantkit.graph.model import Model, Op, Quantization, Signature, Subgraph, Tensor
 from quantkit.graph.source import Source
 from quantkit.graph.structure import check_structure
@@ -26,8 +29,10 @@ def import_model(source: Source) -> Model:
     try:
         model = _Importer(source).model()
         check_structure(model)
+    except limits.OverLimit as error:
+        raise QuantkitError(f"{source.title} {error}. If it is a real model, please report this.") from error
     except _DAMAGE as error:
-        detail = "it ends too early" if isinstance(error, struct.error) or "than" in str(error) else error
+        detail = error if isinstance(error, Damage) else "it points beyond its end"
         raise QuantkitError(f"{source.title} is damaged or cut short ({detail}). Copy or export it again.") from error
     return model
 
@@ -42,51 +47,90 @@ def _ints(vector: Any) -> tuple[int, ...]:
 
 def _at(items: Sequence[_Item], index: int, what: str) -> _Item:
     if not 0 <= index < len(items):
-        raise ValueError(f"there is no {what} {index}")
+        raise Damage(f"there is no {what} {index}")
     return items[index]
 
 
 class _Importer:
+    """Unpacks one table at a time, so that each is counted against the limits before the next is read."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._flat = schema.ModelT.InitFromPackedBuf(source.content, 0)
-        self._subgraphs = [
-            Subgraph(f"graph {number}", _text(flat.name), [], [], [], {"debugMetadataIndex": flat.debugMetadataIndex})
-            for number, flat in enumerate(self._flat.subgraphs or [])
-        ]
+        self._root = root = schema.Model.GetRootAs(source.content, 0)
+        self._allowance = limits.Allowance(len(source.content))
+        self._subgraphs: list[Subgraph] = []
         self._tensors: list[list[Tensor]] = []
+        self._codes = [
+            self._unpacked(schema.OperatorCodeT, root.OperatorCodes(number))
+            for number in self._allowance.take_tables(root.OperatorCodesLength())
+        ]
 
     def model(self) -> Model:
-        if self._flat.version != codes.SCHEMA_VERSION:
-            raise ValueError(f"its schema version is {self._flat.version}")
-        if self._flat.externalBuffers:
+        root, take_tables = self._root, self._allowance.take_tables
+        if root.Version() != codes.SCHEMA_VERSION:
+            raise Damage(f"its schema version is {root.Version()}")
+        if root.ExternalBuffersLength():
             raise QuantkitError(f"{self._source.title} keeps its weights in other files. Export it as one file.")
-        for number, flat in enumerate(self._flat.subgraphs or []):
-            self._fill(number, flat)
+        numbers = take_tables(root.SubgraphsLength())
+        limits.check_count(len(numbers), limits.MOST_SUBGRAPHS, "subgraphs")
+        graphs = [root.Subgraphs(number) for number in numbers]
+        limits.check_count(sum(len(take_tables(g.OperatorsLength())) for g in graphs), limits.MOST_OPS, "ops")
+        limits.check_count(sum(len(take_tables(g.TensorsLength())) for g in graphs), limits.MOST_TENSORS, "tensors")
+        self._subgraphs = [Subgraph(f"graph {number}", "", [], [], []) for number in numbers]
+        for number, graph in enumerate(graphs):
+            self._fill(number, graph)
         return Model(
             self._subgraphs,
-            [self._signature(flat) for flat in self._flat.signatureDefs or []],
-            [(_text(entry.name), self._buffer(entry.buffer).tobytes()) for entry in self._flat.metadata or []],
-            _text(self._flat.description),
+            [self._signature(root.SignatureDefs(number)) for number in take_tables(root.SignatureDefsLength())],
+            [self._metadata(root.Metadata(number)) for number in take_tables(root.MetadataLength())],
+            _text(root.Description()),
             self._attachments(),
         )
 
-    def _buffer(self, index: int) -> Array:
-        flat = _at(self._flat.buffers or [], index, "buffer")
-        if flat.offset > 1:
-            return np.frombuffer(self._source.content, np.uint8, flat.size, flat.offset)
-        return np.zeros(0, np.uint8) if flat.data is None else flat.data
+    def _counted(self, content: _Item) -> _Item:
+        self._allowance.take_content(content)
+        return content
 
-    def _fill(self, number: int, flat: Any) -> None:
-        tensors = [self._tensor(f"{number}:{index}", item) for index, item in enumerate(flat.tensors or [])]
+    def _unpacked(self, kind: Any, table: Any) -> Any:
+        return self._counted(kind.InitFromObj(table))
+
+    def _outside(self, start: int, size: int) -> Array:
+        return np.frombuffer(self._source.content, np.uint8, size, start)
+
+    def _buffer(self, index: int) -> Array:
+        if index >= self._root.BuffersLength():
+            raise Damage(f"there is no buffer {index}")
+        table = self._root.Buffers(index)
+        if table.Offset() > 1:
+            return self._outside(table.Offset(), table.Size())
+        return table.DataAsNumpy() if table.DataLength() else np.zeros(0, np.uint8)
+
+    def _metadata(self, table: Any) -> tuple[str, bytes]:
+        return _text(self._counted(table.Name())), self._counted(self._buffer(table.Buffer())).tobytes()
+
+    def _flat_tensor(self, table: Any) -> Any:
+        sparsity = table.Sparsity()
+        self._allowance.take_tables(table.VariantTensorsLength() + (sparsity.DimMetadataLength() if sparsity else 0))
+        return self._unpacked(schema.TensorT, table)
+
+    def _fill(self, number: int, graph: Any) -> None:
+        flats = [self._flat_tensor(graph.Tensors(index)) for index in range(graph.TensorsLength())]
+        tensors = [self._tensor(f"{number}:{index}", flat) for index, flat in enumerate(flats)]
         self._tensors.append(tensors)
-        for tensor, item in zip(tensors, flat.tensors or [], strict=True):
-            tensor.quantization = _quantization(item.quantization, tensors)
+        for tensor, flat in zip(tensors, flats, strict=True):
+            tensor.quantization = _quantization(flat.quantization, tensors)
         subgraph = self._subgraphs[number]
+        subgraph.name = _text(self._counted(graph.Name()))
+        subgraph.other_fields = {"debugMetadataIndex": graph.DebugMetadataIndex()}
+        # The schema gives 0 for a vector that is absent.
         subgraph.inputs, subgraph.outputs = (
-            [_at(tensors, index, "tensor") for index in _ints(side)] for side in (flat.inputs, flat.outputs)
+            [] if isinstance(side, int) else [_at(tensors, index, "tensor") for index in _ints(self._counted(side))]
+            for side in (graph.InputsAsNumpy(), graph.OutputsAsNumpy())
         )
-        subgraph.ops = [self._op(f"{number}#{index}", item, tensors) for index, item in enumerate(flat.operators or [])]
+        subgraph.ops = [
+            self._op(f"{number}#{index}", self._unpacked(schema.OperatorT, graph.Operators(index)), tensors)
+            for index in range(graph.OperatorsLength())
+        ]
         # An empty constant has no bytes to mark it as one.
         written = {*subgraph.inputs, *(t for op in subgraph.ops for t in (*op.outputs, *op.intermediates))}
         for tensor in tensors:
@@ -95,27 +139,30 @@ class _Importer:
 
     def _tensor(self, key: str, flat: Any) -> Tensor:
         if flat.type not in codes.TYPE_NAMES:
-            raise ValueError(f"tensor {key} has the unknown type {flat.type}")
+            raise Damage(f"tensor {key} has the unknown type {flat.type}")
         tensor = Tensor(
             key, _text(flat.name), codes.TYPE_NAMES[flat.type], _ints(flat.shape), is_variable=flat.isVariable
         )
         if min(tensor.shape, default=0) < 0:
-            raise ValueError(f"tensor {key} has a negative size")
+            raise Damage(f"tensor {key} has a negative size")
+        limits.check_count(len(tensor.shape), limits.MOST_AXES, "axes in one tensor")
+        limits.check_count(math.prod(filter(None, tensor.shape)), limits.MOST_ELEMENTS, "values in one tensor")
         tensor.shape_signature = _ints(flat.shapeSignature) or None
         kept = {"hasRank": flat.hasRank, "sparsity": flat.sparsity, "variantTensors": flat.variantTensors}
         tensor.other_fields = {name: value for name, value in kept.items() if value}
         raw = self._buffer(flat.buffer) if flat.buffer else None
         if raw is not None and raw.size:
+            self._allowance.take_constant(tensor.size)
             tensor.data = raw
             if tensor.dtype in codes.NUMPY_TYPES and flat.sparsity is None:
                 length = tensor.size * np.dtype(tensor.dtype).itemsize
                 if raw.size < length:
-                    raise ValueError(f"tensor {key} has too few bytes for its shape")
+                    raise Damage(f"tensor {key} has too few bytes for its shape")
                 tensor.data = raw[:length].view(tensor.dtype).reshape(tensor.shape)
         return tensor
 
     def _op(self, key: str, flat: Any, tensors: list[Tensor]) -> Op:
-        entry = _at(self._flat.operatorCodes or [], flat.opcodeIndex, "operator code")
+        entry = _at(self._codes, flat.opcodeIndex, "operator code")
         code = max(entry.builtinCode, entry.deprecatedBuiltinCode)
         op = Op(
             key,
@@ -131,7 +178,7 @@ class _Importer:
             },
         )
         if (start := flat.largeCustomOptionsOffset) > 1:
-            op.custom_options = bytes(self._source.content[start : start + flat.largeCustomOptionsSize])
+            op.custom_options = self._counted(self._outside(start, flat.largeCustomOptionsSize)).tobytes()
         elif flat.customOptions is not None:
             op.custom_options = flat.customOptions.tobytes()
         for tables, number, table in (
@@ -153,31 +200,40 @@ class _Importer:
             )
             op.subgraphs |= {name: _at(self._subgraphs, index, "subgraph") for name, index in named.items()}
 
-    def _signature(self, flat: Any) -> Signature:
-        subgraph = _at(self._subgraphs, flat.subgraphIndex, "subgraph")
+    def _signature(self, table: Any) -> Signature:
+        number = table.SubgraphIndex()
+        subgraph = _at(self._subgraphs, number, "subgraph")
 
-        def positions(entries: Any, side: list[Tensor]) -> dict[str, int]:
+        def positions(entry_at: Any, count: int, side: list[Tensor]) -> dict[str, int]:
+            places: dict[Tensor, list[int]] = defaultdict(list)
+            for place, tensor in reversed(list(enumerate(side))):
+                places[tensor].append(place)
             found: dict[str, int] = {}
-            for entry in entries or []:
-                tensor = _at(self._tensors[flat.subgraphIndex], entry.tensorIndex, "tensor")
-                places = [place for place, item in enumerate(side) if item is tensor]
-                if not places:
-                    raise ValueError(f"the signature's {_text(entry.name)} is not an input or output")
-                found[_text(entry.name)] = next((place for place in places if place not in found.values()), places[0])
+            for index in self._allowance.take_tables(count):
+                entry = self._unpacked(schema.TensorMapT, entry_at(index))
+                free = places[_at(self._tensors[number], entry.tensorIndex, "tensor")]
+                if not free:
+                    raise Damage(f"the signature's {_text(entry.name)} is not an input or output")
+                found[_text(entry.name)] = free.pop() if len(free) > 1 else free[0]
             return found
 
-        inputs, outputs = positions(flat.inputs, subgraph.inputs), positions(flat.outputs, subgraph.outputs)
-        return Signature(_text(flat.signatureKey), subgraph, inputs, outputs)
+        inputs = positions(table.Inputs, table.InputsLength(), subgraph.inputs)
+        outputs = positions(table.Outputs, table.OutputsLength(), subgraph.outputs)
+        return Signature(_text(self._counted(table.SignatureKey())), subgraph, inputs, outputs)
 
     def _attachments(self) -> list[tuple[str, bytes]]:
         try:
-            with zipfile.ZipFile(self._source.path or io.BytesIO(self._source.content)) as archive:
-                try:
-                    return [(member.filename, archive.read(member)) for member in archive.infolist()]
-                except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
-                    raise ValueError(f"its appended files are unreadable: {error}") from error
-        except (zipfile.BadZipFile, NotImplementedError, OSError):
+            archive = zipfile.ZipFile(self._source.path or io.BytesIO(self._source.content))
+        except (*archives.DAMAGE, OSError):
             return []
+        with archive:
+            members = archive.infolist()
+            unpacked = sum(member.file_size for member in members)
+            limits.check_count(unpacked, limits.MOST_ATTACHED_BYTES, "bytes of appended files")
+            try:
+                return [(member.filename, archives.read_member(archive, member)) for member in members]
+            except (*archives.DAMAGE, OSError) as error:
+                raise Damage(f"its appended files are unreadable: {error}") from error
 
 
 def _quantization(flat: Any, tensors: list[Tensor]) -> Quantization | None:

@@ -57,7 +57,8 @@ def _map(path: Path) -> Source:
     try:
         with path.open("rb") as file:
             if not path.is_file() or not path.stat().st_size:
-                return Source(str(path), file.read())
+                head = file.read(64)  # A pipe or a device may never end.
+                return Source(str(path), head + file.read() if head[4:8] == IDENTIFIER else head)
             return Source(str(path), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), path.resolve())
     except OSError as error:
         raise QuantkitError(f"Cannot read the model {path}: {error.strerror}. Check the path.") from error

@@ -1,35 +1,43 @@
-"""What every pass may assume of a graph. A breach is a ValueError."""
+"""What every pass may assume of a graph."""
 
+from quantkit.graph import limits
+from quantkit.graph.limits import Damage
 from quantkit.graph.model import Model, Subgraph
-
-MOST_NESTING = 32
 
 
 def check_structure(model: Model) -> None:
+    """Raises Damage or OverLimit."""
     if not model.subgraphs:
-        raise ValueError("it has no subgraph")
-    depths: dict[Subgraph, int] = {}
+        raise Damage("it has no subgraph")
+    extents: dict[Subgraph, tuple[int, int]] = {}
     for subgraph in model.subgraphs:
         _check_order(subgraph)
-        _depth(subgraph, [], depths)
+        _extent(subgraph, [], extents)
+    called = {inner for op in model.ops() for inner in op.subgraphs.values()}
+    expanded = sum(extents[subgraph][1] for subgraph in model.subgraphs if subgraph not in called)
+    limits.check_count(expanded, limits.MOST_OPS, "ops once its calls are expanded")
+    for entry in model.entry_subgraphs():
+        limits.check_count(sum(t.size for t in entry.inputs), limits.MOST_INPUT_ELEMENTS, "input values for one call")
 
 
 def _check_order(subgraph: Subgraph) -> None:
     pending = {tensor for op in subgraph.ops for tensor in op.outputs}
     for op in subgraph.ops:
         if any(tensor in pending and not tensor.is_variable for tensor in op.operands):
-            raise ValueError(f"{op.type} reads a tensor before it is written")
+            raise Damage(f"{op.type} reads a tensor before it is written")
         if not pending.issuperset(op.outputs):
-            raise ValueError(f"{op.type} writes a tensor that another op writes")
+            raise Damage(f"{op.type} writes a tensor that another op writes")
         pending.difference_update(op.outputs)
 
 
-def _depth(subgraph: Subgraph, callers: list[Subgraph], depths: dict[Subgraph, int]) -> int:
+def _extent(subgraph: Subgraph, callers: list[Subgraph], known: dict[Subgraph, tuple[int, int]]) -> tuple[int, int]:
+    """How deep its calls go, and how many ops it has with a copy for every call."""
     if subgraph in callers:
-        raise ValueError("a subgraph calls itself")
-    if subgraph not in depths and len(callers) <= MOST_NESTING:
-        called = [inner for op in subgraph.ops for inner in op.subgraphs.values()]
-        depths[subgraph] = max((1 + _depth(inner, [*callers, subgraph], depths) for inner in called), default=0)
-    if len(callers) + depths.get(subgraph, 0) > MOST_NESTING:
-        raise ValueError(f"its subgraphs nest over {MOST_NESTING} deep")
-    return depths[subgraph]
+        raise Damage("a subgraph calls itself")
+    if subgraph not in known and len(callers) <= limits.MOST_NESTING:
+        called = [_extent(inner, [*callers, subgraph], known) for op in subgraph.ops for inner in op.subgraphs.values()]
+        depth = max((1 + depth for depth, _ in called), default=0)
+        known[subgraph] = depth, len(subgraph.ops) + sum(count for _, count in called)
+    if subgraph not in known or len(callers) + known[subgraph][0] > limits.MOST_NESTING:
+        raise limits.OverLimit(f"has subgraphs that nest over {limits.MOST_NESTING} deep, which is the limit")
+    return known[subgraph]

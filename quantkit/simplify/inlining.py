@@ -1,12 +1,8 @@
 """Gives every call site its own copy of what it calls."""
 
-from quantkit.calibration.errors import QuantkitError
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Op, Subgraph, reachable
 from quantkit.ops.table import CONTROL_FLOW
-
-# Nested calls can multiply a small file beyond any real model.
-MOST_OPS = 1_000_000
 
 
 def _copy_for(site: Op, subgraph: Subgraph, role: str = "") -> Subgraph:
@@ -16,22 +12,7 @@ def _copy_for(site: Op, subgraph: Subgraph, role: str = "") -> Subgraph:
     return twin
 
 
-def _check_expansion(model: Model) -> None:
-    sizes: dict[Subgraph, int] = {}
-
-    def size(subgraph: Subgraph) -> int:
-        if subgraph not in sizes:
-            sizes[subgraph] = sum(1 + sum(map(size, op.subgraphs.values())) for op in subgraph.ops)
-        return sizes[subgraph]
-
-    if sum(map(size, model.entry_subgraphs())) > MOST_OPS:
-        raise QuantkitError(
-            f"The model has more than {MOST_OPS:,} ops once its calls are expanded, which is the limit."
-        )
-
-
 def inline_composites(model: Model) -> None:
-    _check_expansion(model)
     used_before = set(reachable(model.entry_subgraphs()))
     for subgraph in model.subgraphs:
         pending, subgraph.ops = subgraph.ops[::-1], []

@@ -1,14 +1,19 @@
 """Turns a failure into its cause, when that lies in the user's model."""
 
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
-from quantkit.calibration.errors import QuantkitError, RuntimeFailure
+from quantkit.calibration.errors import InternalError, QuantkitError, RuntimeFailure
 from quantkit.calibration.running.program import Port, Program
+from quantkit.calibration.running.runner import Runner
 from quantkit.calibration.samples.sample import Sample
+from quantkit.graph.importer import import_model
+from quantkit.graph.interface import source_program
 from quantkit.graph.source import Source
 from quantkit.kernels import Array
 from quantkit.plan.refusals import NO_CALIBRATION_SCHEMES
@@ -29,14 +34,14 @@ def made_up_samples(program: Program) -> list[Sample]:
         if port.dtype == "string":
             return np.full(port.shape, b"a")
         if port.scale or port.dtype.startswith("float"):
-            return random.uniform(0.1, 1, port.shape).astype(np.float32)
+            return np.asarray(0.1 + 0.9 * random.random(port.shape, np.float32), np.float32)
         return np.zeros(port.shape, port.dtype)
 
     return [Sample(number, (tuple(map(value, entry.inputs)),)) for number, entry in enumerate(program.entries)]
 
 
 @contextmanager
-def explaining_failures(source: Source) -> Iterator[None]:
+def explaining_failures(source: Source, timeout: float | None = None) -> Iterator[None]:
     try:
         yield
     except RuntimeFailure as failure:
@@ -46,3 +51,29 @@ def explaining_failures(source: Source) -> Iterator[None]:
                 f"{NO_CALIBRATION_SCHEMES} need no calibration: use one of them without --data."
             ) from failure
         raise
+    except (QuantkitError, OSError, Warning):
+        raise
+    except MemoryError as error:
+        raise QuantkitError(f"There is not enough memory for {source.title}. Use fewer --jobs.") from error
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(frame.f_globals.get("__package__") == Sample.__module__.rpartition(".")[0] for frame, _ in frames):
+            raise  # It arose in reading samples, so it may be from the user's own loader.
+        raise _blamed(source, error, timeout) from error
+
+
+def _blamed(source: Source, error: Exception, timeout: float | None) -> QuantkitError:
+    """The passes assume a model that the runtime accepts, so the runtime says whose fault it is."""
+    model = import_model(source)
+    try:
+        with Runner(1, timeout) as runner:
+            program = source_program(source, model, runner)
+            list(runner.predict([program], made_up_samples(program)))
+    except RuntimeFailure as failure:
+        if not missing_op(failure):
+            return QuantkitError(f"{source.title} is not a valid model. Export it again.\n{failure}")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return InternalError(
+        f"quantkit failed on {source.title}, through a fault of its own: {type(error).__name__}: {error} "
+        f"({Path(frame.filename).name}, line {frame.lineno}). Please report this."
+    )
