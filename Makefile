@@ -1,14 +1,24 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+ALL := .venv-all
+OLD := .venv-tflite-runtime
+# tflite-runtime 2.14 has no wheels after Python 3.11.
+OLD_PYTHON ?= $(PYTHON)
+# test-all installs every extra in pyproject.toml but these. tflite-runtime needs numpy 1, and the peers an older LiteRT.
+LEFT_OUT := lint peers tflite-runtime
+DECLARED = $(shell $(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies'])")
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-all lint clean
 
 demo: $(VENV)/.core
 	$(BIN)/quantkit demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n auto
+
+test-all: $(ALL)/.done $(OLD)/.done
+	EXPECT_ALL_EXTRAS=1 TFLITE_RUNTIME_PYTHON=$(OLD)/bin/python $(ALL)/bin/pytest -q -n auto -rfEs
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -17,7 +27,7 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf $(VENV) build dist quantkit.egg-info quantkit-demo
+	rm -rf $(VENV) $(ALL) $(OLD) build dist quantkit.egg-info quantkit-demo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -28,4 +38,14 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
+
+$(ALL)/.done: pyproject.toml
+	$(PYTHON) -m venv $(ALL)
+	$(ALL)/bin/python -m pip install -q -e ".[$$(echo $(filter-out $(LEFT_OUT),$(DECLARED)) | tr ' ' ,)]"
+	touch $@
+
+$(OLD)/.done:
+	$(OLD_PYTHON) -m venv $(OLD)
+	$(OLD)/bin/python -m pip install -q tflite-runtime==2.14.0 "numpy<2"
 	touch $@

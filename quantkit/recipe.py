@@ -1,6 +1,7 @@
 """Everything that decides a quantized model's bytes, apart from the model and the samples."""
 
 import math
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -140,7 +141,8 @@ class Recipe:
         except OSError as error:
             raise QuantkitError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from error
         except (ValueError, RecursionError) as error:
-            raise QuantkitError(f"The recipe {path} is not valid TOML: {error}.") from error
+            hint = " It looks like JSON; docs/migrating.md shows the form." if re.match(rb"[\s\[]*\{", raw) else ""
+            raise QuantkitError(f"The recipe {path} is not valid TOML: {error}.{hint}") from error
         try:
             return cls._parse(content)
         except QuantkitError as error:
@@ -155,7 +157,18 @@ class Recipe:
             raise QuantkitError("it was written for a newer quantkit. Upgrade.")
         if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
             raise QuantkitError("each rule must start with [[rules]].")
-        return cls(**_known(content, cls), rules=tuple(Rule(**_known(rule, Rule)) for rule in rules))
+        return cls(**_known(content, cls), rules=tuple(_parse_rule(n, rule) for n, rule in enumerate(rules, start=1)))
+
+
+def _parse_rule(number: int, table: dict[str, Any]) -> Rule:
+    try:
+        if stray := table.keys() & {item.name for item in fields(Recipe)} - {item.name for item in fields(Rule)}:
+            raise QuantkitError(
+                f"{min(stray)} is for the whole model, so it goes before the first [[rules]]. A rule sets a precision."
+            )
+        return Rule(**_known(table, Rule))
+    except QuantkitError as error:
+        raise QuantkitError(f"rule {number}: {error}") from error
 
 
 def _known(table: dict[str, Any], kind: type[Rule | Recipe]) -> dict[str, Any]:
@@ -168,7 +181,7 @@ def _known(table: dict[str, Any], kind: type[Rule | Recipe]) -> dict[str, Any]:
 
 def _checked_range(ends: Any) -> tuple[float, float]:
     try:
-        low, high = map(float, ends)
+        low, high = map(float, () if isinstance(ends, str) else ends)
     except (TypeError, ValueError, OverflowError):
         low = high = math.nan
     if not (low <= 0 <= high and 0 < high - low < 1e30):

@@ -16,6 +16,7 @@ def python_for(runtime):
     if runtime == "tflite-runtime" and OLD_PYTHON:
         return os.path.abspath(OLD_PYTHON)
     if not importlib.util.find_spec(_PACKAGES.get(runtime, runtime)):
+        assert not os.environ.get("EXPECT_ALL_EXTRAS"), f"{runtime} is not installed"
         pytest.skip(f"{runtime} is not installed")
     return None
 

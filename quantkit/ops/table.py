@@ -85,6 +85,8 @@ DYNAMIC_LSTM = on("LO", 3)
 DIRECT_CASTS = {("int8", "int16"): on("LM", 2)}
 # Where int16 FULLY_CONNECTED with a scale per channel is right even if its output has more than two axes.
 DEEP_INT16_DENSE = on("LM", 11)
+# Where a dynamic layer is right even if a row of packed weights ends inside a byte.
+SPLIT_BYTES = on("L")
 # The least outputs and inputs of a FULLY_CONNECTED whose weights have blocks.
 LEAST_BLOCKWISE_SHAPE = (4, 32)
 # Where SPACE_TO_BATCH_ND pads with whatever was in memory, so a PAD must do it instead.

@@ -17,8 +17,15 @@ _MICRO_OPS = """
     TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK VAR_HANDLE WHILE ZEROS_LIKE
 """
 MICRO_OPS = frozenset(_MICRO_OPS.split())
-_NPU_INT16_OPS = ""
-_NPU_INT8_OPS = ""
+_NPU_INT16_OPS = """
+    ABS ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOGISTIC
+    MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL PACK PAD PADV2 RELU RELU6 RESHAPE RESIZE_NEAREST_NEIGHBOR RSQRT SLICE SOFTMAX
+    SPLIT SPLIT_V SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV UNPACK
+"""
+_NPU_INT8_OPS = f"""
+    {_NPU_INT16_OPS} ARG_MAX BATCH_MATMUL ELU HARD_SWISH MIRROR_PAD PRELU REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR
+    UNIDIRECTIONAL_SEQUENCE_LSTM
+"""
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class Target:
     one_signature: bool = False
     weight_bits: tuple[int, ...] = (8, 4, 2)
     """The widths that its tools accept, whatever the kernels could run."""
+    uncompilable: tuple[tuple[str, str], ...] = ()
+    """The ops and types that its compiler fails on."""
     npu_ops: Mapping[str, frozenset[str]] | None = None
     """By type, the ops that Vela places on the NPU if their shapes allow."""
 
@@ -50,6 +59,7 @@ TARGETS = {
         ops=MICRO_OPS,
         one_signature=True,
         weight_bits=(8,),
+        uncompilable=(("PRELU", "int16"),),
         npu_ops={"int8": frozenset(_NPU_INT8_OPS.split()), "int16": frozenset(_NPU_INT16_OPS.split())},
     ),
 }

@@ -7,12 +7,12 @@ from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
 from quantkit.ops import recurrent
 from quantkit.ops.table import CASTS, CONTROL_FLOW, TABLE, VARIABLE_ACCESS
-from quantkit.ops.targets import TARGETS
+from quantkit.ops.targets import TARGETS, Target
 from quantkit.plan.fragile import fragile_regions, uneven_heads
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.obstacles import obstacle
 from quantkit.plan.requests import Request, io_type
-from quantkit.plan.weights import stored_weights_obstacle
+from quantkit.plan.weights import has_narrow_table, stored_weights_obstacle
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
 
 BETWEEN_FLOATS = "it lies between ops that stay float"
@@ -33,7 +33,7 @@ def choose_precisions(
     target, result = TARGETS[recipe.target], Precisions()
     insists = recipe.integer_only or target.prefers_integers
     for node in network.nodes:
-        _choose(node, _wanted(node, requests), target.runtime, ranges, insists, result)
+        _choose(node, _wanted(node, requests), target, ranges, insists, result)
 
     def keep_float(nodes: Iterable[Node], reason: str) -> None:
         for node in nodes:
@@ -42,6 +42,9 @@ def choose_precisions(
                 result.reasons[node] = reason
 
     places = {node: place for place, node in enumerate(network.nodes)}
+    if not insists:
+        tables = [node for node in network.nodes if has_narrow_table(node, requests[node.op])]
+        keep_float(tables, "only a lookup with float output takes a table of fewer than 8 bits")
     for region, reason in fragile_regions(network, ranges or {}):
         narrow = sorted((node for node in region if result.dtypes.get(node) == "int8"), key=places.__getitem__)
         if not insists:
@@ -72,9 +75,14 @@ def _wanted(node: Node, requests: Mapping[Op, Request]) -> str | None:
 
 
 def _choose(
-    node: Node, wanted: str | None, runtime: str, ranges: Mapping[str, Range] | None, insists: bool, result: Precisions
+    node: Node,
+    wanted: str | None,
+    target: Target,
+    ranges: Mapping[str, Range] | None,
+    insists: bool,
+    result: Precisions,
 ) -> None:
-    op = node.op
+    op, runtime = node.op, target.runtime
     if wanted is None:
         return
     if op.kind in CASTS:
@@ -84,6 +92,8 @@ def _choose(
         return
 
     def blocked(dtype: str) -> str:
+        if (op.kind, dtype) in target.uncompilable:
+            return f"the target's compiler fails on its {dtype} form"
         return obstacle(node, dtype, runtime, ranges) or stored_weights_obstacle(node, dtype, runtime, ranges)
 
     if not (reason := blocked(wanted)):

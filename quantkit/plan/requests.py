@@ -41,9 +41,16 @@ def requests_of(model: Model, recipe: Recipe) -> dict[Op, Request]:
 
 def _no_match(rule: Rule, ops: list[Op]) -> str:
     selectors = {"op": [op.type for op in ops], "name": [op.name for op in ops], "at": [op.key for op in ops]}
+    selectors["name"] += selectors["op"] if rule.op is None else []  # A mistyped type is taken for a name.
     given = {field: pattern for field in selectors if (pattern := getattr(rule, field)) is not None}
-    hints = [f"near {field} {pattern!r}: {near_names(pattern, selectors[field])}" for field, pattern in given.items()]
+    hints = [f"near {field} {pattern!r}: {_nearest(pattern, selectors[field])}" for field, pattern in given.items()]
     return f"A rule matches no op ({'; '.join(hints)}). Patterns match whole names; use * for the rest."
+
+
+def _nearest(pattern: str, names: list[str]) -> str:
+    """Real names are long paths, so one that holds the pattern is nearer than one of the same length."""
+    holding = [name for name in dict.fromkeys(names) if pattern.strip("*").lower() in name.lower()]
+    return listed(holding, 3) if holding else near_names(pattern, names)
 
 
 def quantizes_activations(recipe: Recipe) -> bool:

@@ -11,7 +11,7 @@ from quantkit.kernels.weights import least_scales
 from quantkit.ops import recurrent
 from quantkit.ops.layers import Layer
 from quantkit.ops.row import Form, Support
-from quantkit.ops.table import DEEP_INT16_DENSE, DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, LEAST_BLOCKWISE_SHAPE
+from quantkit.ops.table import DEEP_INT16_DENSE, DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, LEAST_BLOCKWISE_SHAPE, SPLIT_BYTES
 from quantkit.ops.targets import TARGETS
 from quantkit.ops.versions import is_deep_int16_dense, is_grouped
 from quantkit.plan.nodes import Network, Node
@@ -109,9 +109,17 @@ def form_refusal(layer: Layer, precision: str, wanted: WeightFormat, target: str
     outputs, inputs = LEAST_BLOCKWISE_SHAPE
     if wanted.granularity == "block" and not layer.is_lookup and (layer.channels < outputs or layer.width < inputs):
         return f"blocks need at least {outputs} outputs and {inputs} inputs"
-    if precision == "dynamic" and layer.width * wanted.bits % 8:
+    needs_whole_bytes = layer.is_lookup or runtime not in SPLIT_BYTES.runtimes
+    if precision == "dynamic" and needs_whole_bytes and layer.width * wanted.bits % 8:
         return f"its rows of {layer.width} weights do not fill whole bytes at {wanted.bits} bits"
     return ""
+
+
+def has_narrow_table(node: Node, request: Request) -> bool:
+    """Whether it is a lookup that was asked for fewer bits, and could have them if its output were float."""
+    layer = node.layer
+    choice = layer_choice(layer, "dynamic", request) if layer and layer.is_lookup else None
+    return bool(choice and choice.weights and choice.weights.bits < 8)
 
 
 def large_constants(op: Op, layer: Layer | None, precision: str) -> list[int]:

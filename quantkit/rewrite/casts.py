@@ -43,11 +43,13 @@ class Forms:
         """The form to cast from: the one at hand, unless no kernel goes straight from it."""
         if have is None or wanted is None:
             return have
+        support = DIRECT_CASTS.get((have.dtype.removeprefix("u"), wanted.dtype))
+        if support and self._runtime not in support.runtimes:
+            return None
         if "uint8" in (have.dtype, wanted.dtype):
             signed = (have if have.dtype == "uint8" else wanted).as_type("int8")
             return have if signed == wanted else signed
-        support = DIRECT_CASTS.get((have.dtype, wanted.dtype))
-        return have if support is None or self._runtime in support.runtimes else None
+        return have
 
     def _cast(self, source: Tensor, result: Tensor) -> None:
         op = new_op(f"{result.key}/cast", "DEQUANTIZE" if result.is_float else "QUANTIZE", [source], [result])

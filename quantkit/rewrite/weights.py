@@ -93,6 +93,8 @@ class WeightStore:
         op.version = max(options_version(layer), support_of(layer, choice.precision, form).version)
 
     def narrow_constants(self, op: Op, layer: Layer | None, choice: Choice) -> None:
+        if layer:
+            op.version = options_version(layer)
         for position in large_constants(op, layer, choice.precision):
             source, form = op.input(position), choice.weights
             if form is None:

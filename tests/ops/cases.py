@@ -26,7 +26,7 @@ def on_grid(random, shape, axis, bits, granularity):
     rows[:, ::32] = highest
     blocks = {"tensor": (1, 1), "channel": (channels, 1), "block": (channels, max(1, rows.shape[1] // 32))}[granularity]
     gains = 2.0 ** -random.integers(bits + 1, bits + 4, blocks)
-    rows *= np.repeat(gains, rows.shape[1] // blocks[1], axis=1)
+    rows *= gains[:, np.minimum(np.arange(rows.shape[1]) // 32, blocks[1] - 1)]
     return np.ascontiguousarray(np.moveaxis(rows.reshape(channels, *np.delete(shape, axis)), 0, axis))
 
 
@@ -227,6 +227,7 @@ LAYERS |= {
     "FULLY_CONNECTED odd": lambda net, weights: net.dense(net.input((3, 7)), weights=weights((5, 7), 0)),
     "FULLY_CONNECTED one output": lambda net, weights: net.dense(net.input((3, 64)), weights=weights((1, 64), 0)),
     "FULLY_CONNECTED narrow": lambda net, weights: net.dense(net.input((1, 6)), weights=weights((3, 6), 0)),
+    "FULLY_CONNECTED odd, wide": lambda net, weights: net.dense(net.input((5, 67)), weights=weights((9, 67), 0)),
     "FULLY_CONNECTED wide": lambda net, weights: net.dense(net.input((5, 256)), weights=weights((40, 256), 0)),
     "FULLY_CONNECTED unbiased": _unbiased,
     "EMBEDDING_LOOKUP odd": lambda net, weights: _lookup(net, weights, 7),

@@ -1,15 +1,18 @@
 """Every claim of the op table, run on the real runtimes against the float model."""
 
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from quantkit.calibration.running.runner import Runner
+from quantkit.devices.vela import compile_for_npu
 from quantkit.graph.interface import export_program
 from quantkit.graph.source import open_source
 from quantkit.job import start_job
 from quantkit.ops import table
+from quantkit.ops.targets import TARGETS
 from quantkit.plan.planner import Planner
 from quantkit.recipe import Recipe, Rule
 from quantkit.rewrite.rewriter import rewrite
@@ -20,8 +23,8 @@ from tests.runtimes import on, python_for
 
 GRANULARITIES = ("channel", "tensor", "block")
 LEAST_DB = {"int8": 33, "int16": 60, "dynamic": 33, "weight-only": 100, "float16": 100}
-# Kernels that are right but coarse, and ops whose 8-bit constants set the limit.
-COARSE_DB = {("UNIDIRECTIONAL_SEQUENCE_LSTM", "int8"): 30, ("PRELU", "int16"): 45, ("FAKE_QUANT", "int16"): 45}
+# 8 bits set the limit: those of the slopes, and those that the float op rounds to.
+COARSE_DB = {("PRELU", "int16"): 45, ("FAKE_QUANT", "int16"): 45}
 
 
 @pytest.fixture(scope="module")
@@ -118,3 +121,34 @@ def test_xnnpack_takes_the_ops_that_the_table_says(runner, kind):
     facts = runner.ask("describe", [export_program(model, runner, kind)], next(iter(job.kept)).message)
     outside = {model.subgraphs[0].ops[position].kind for position in facts["outside_delegate"]}
     assert (kind not in outside) == table.TABLE[kind].xnnpack
+
+
+@pytest.mark.parametrize("runtime", ["litert", "tflite-runtime"])
+def test_dynamic_lstm_gives_the_float_numbers(runner, runtime):
+    assert table.DYNAMIC_LSTM.runtimes == {"litert", "tflite-runtime"}
+    check_numbers(runner, "UNIDIRECTIONAL_SEQUENCE_LSTM", "dynamic", runtime, 8, "tensor")
+
+
+def test_litert_runs_whatever_another_runtime_does():
+    """Calibration, the accuracy steps and verification without an extra all stand on this."""
+    claims = {*claims_without_weights(), *claims_with_weights()}
+    assert {(case, precision, "litert", *form) for case, precision, _, *form in claims} <= claims
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16"])
+def test_vela_places_the_ops_that_the_table_says(runner, precision):
+    python_for("vela")
+    target, net, outputs, samples = TARGETS["ethos-u"], Net(), [], {}
+    kinds = {kind for kind, row in table.TABLE.items() if "micro" in row.support(precision).runtimes}
+    # Vela fails on this loop's counter, and the other two have no op of their own left to place.
+    kinds -= {"WHILE", "FAKE_QUANT", "ASSIGN_VARIABLE"}
+    for kind in sorted(kinds):
+        results, more = add_case(net, kind)
+        outputs, samples = outputs + results, samples | more
+    recipe = Recipe(scheme=precision, target="ethos-u", effort="fast")
+    job = start_job(open_source(net.build(*outputs)), samples, None, recipe, runner)
+    plan = Planner(job.model, job.observed).plan(recipe)
+    as_asked = {op.kind for op in job.model.ops() if op.kind in kinds and plan.choices[op.key].precision == precision}
+    path = export_program(rewrite(job.model, plan), runner, "all ops").path
+    _, on_cpu = compile_for_npu(Path(path), runner.scratch_file())
+    assert as_asked - {op.type for op in on_cpu} == target.npu_ops[precision]
