@@ -29,7 +29,7 @@ from quantkit.observe.statistics import observe_model
 from quantkit.ops.targets import TARGETS
 from quantkit.pipeline import quantize_job
 from quantkit.recipe import Recipe, Rule
-from quantkit.report.files import Reports
+from quantkit.report.files import Reports, try_diagnosis
 from quantkit.results import Inspection, QuantizedModel
 from quantkit.simplify import lower
 from quantkit.tuning.budgets import Budgets, Metric
@@ -117,6 +117,8 @@ def tune(
     validation: Any = None,
     time_limit: float | None = None,
     recipe: Recipe | PathLike | None = None,
+    report: PathLike | None = None,
+    explorer: PathLike | None = None,
     **options: Unpack[Options],
 ) -> TunedModel:
     """Find the cheapest quantization that meets the budgets. If none does, the result is the closest, and not `met`.
@@ -124,11 +126,13 @@ def tune(
     `max_drop` is in points of top-1, or in the units of `metric(outputs, labels)`, which gets a dict of outputs and a
     label for each sample and returns a score; higher is better. `max_size` is in bytes and `time_limit` in seconds.
     The budgets are checked on `validation`, or else on some of `data` that is set aside.
+    `report` and `explorer` are files to write, as for `quantize`.
     """
     clock, settings = Clock(time_limit), recipe_from(recipe, options, Options)
     budgets = Budgets(min_sqnr=min_sqnr, max_drop=max_drop, max_size=max_size, metric=metric)
+    reports = Reports(report, explorer, data)
     with running(model, options) as (source, runner):
-        result = tune_source(source, data, validation, settings, budgets, clock, runner)
+        result = tune_source(source, data, validation, settings, budgets, clock, runner, reports)
     warn(result.warnings)
     return result
 
@@ -172,7 +176,6 @@ def compare(
     `report` and `explorer` are files to write, as for `quantize`; they imply `layers`.
     """
     metrics, budget, reports = metric_names(metric), Budget(min_sqnr, max_drop), Reports(report, explorer, data)
-    layers = layers or reports.wanted
     recipe = recipe_from(None, options, SampleOptions)
     if isinstance(quantized_model, TunedModel):
         quantized_model = quantized_model.model
@@ -185,11 +188,14 @@ def compare(
         reference, notes = reference_beside(runner, reference, quantized)
         feed = Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
         store = Store(DIAGNOSIS_SAMPLES, recipe.seed, runner.scratch_file)
-        samples = store.passing(feed) if layers else feed
+        samples = store.passing(feed) if layers or reports.wanted else feed
         comparison = review(runner, reference, quantized, graph, samples, feed.expected, metrics, budget)
         if layers:
             diagnosis = diagnose(runner, original, graph, store.subset(), recipe.feedback)
             comparison = replace(comparison, diagnosis=diagnosis)
+        elif reports.wanted:
+            found, problems = try_diagnosis(runner, original, graph, store.subset(), recipe.feedback)
+            comparison = replace(comparison, diagnosis=found, warnings=(*comparison.warnings, *problems))
     comparison = replace(comparison, warnings=(*feed.warnings, *notes, *comparison.warnings))
     reports.write_compared(comparison, source, reference, other, quantized_model)
     warn(comparison.warnings)

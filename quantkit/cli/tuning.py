@@ -13,7 +13,7 @@ import click
 from quantkit import api
 from quantkit.calibration.files import replacing
 from quantkit.cli.commands import MISSED_BUDGET, check_outputs, required
-from quantkit.cli.options import data_options, recipe_options, run_options
+from quantkit.cli.options import data_options, recipe_options, report_options, run_options
 from quantkit.cli.sample_options import SOURCE_FORM, prepared_like
 from quantkit.cli.summaries import show_quantized
 from quantkit.cli.terminal import say, show, show_json, show_table
@@ -48,6 +48,7 @@ def _bytes(_context: click.Context, _parameter: click.Parameter, text: str | Non
 @click.option("--time-limit", type=float, metavar="SECONDS", help="Then settle for the best model so far.")
 @click.option("--c-array", metavar="FILE", help="Also write the model as a C source and header.")
 @recipe_options
+@report_options
 @data_options
 @run_options
 def tune(
@@ -71,7 +72,8 @@ def tune(
     check_outputs(model, output)
     recipe = save_recipe or str(Path(output).with_suffix(".recipe.toml"))
     tradeoff = str(Path(output).with_suffix(".tradeoff.csv"))
-    check_outputs(model, output, recipe, tradeoff, *map(str, c_paths(c_array) if c_array else ()))
+    c_files = map(str, c_paths(c_array) if c_array else ())
+    check_outputs(model, output, recipe, tradeoff, *c_files, options["report"], options["explorer"])
     if options["recipe"] and not save_recipe and Path(options["recipe"]).resolve() == Path(recipe).resolve():
         raise click.UsageError(f"The new recipe would overwrite {recipe}. Say where it goes with --save-recipe.")
     result = api.tune(model, required(data), validation=prepared_like(data, validation, validation_labels), **options)

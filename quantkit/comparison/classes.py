@@ -60,21 +60,23 @@ class ClassScores:
         self._refuted = False
         self._width = 0
 
-    def add(self, expected: Array, actual: Array, labels: Array | None) -> None:
+    def add(self, expected: Array, actual: Array, labels: Array | None) -> Array | None:
+        """Returns which rows of the batch changed their class."""
         wanted, got = score_rows(expected, labels), score_rows(actual, labels)
         if wanted is None or got is None or wanted.shape != got.shape:
-            return
+            return None
         self._width = wanted.shape[1]
         self._lone_score = self._width == 1 and wanted.dtype.kind == "f"
         if labels is not None:
             whole = len(labels) == len(wanted) and bool((labels == np.rint(labels.astype(np.float64))).all())
             self._refuted |= not whole or (self._lone_score and not np.isin(labels, (0, 1)).all())
         if self._refuted:
-            return
+            return None
         if self._lone_score:
             self._probabilities &= not ((wanted < 0) | (wanted > 1)).any()
         for threshold in self._counts if self._lone_score else [_PROBABILITY]:
             self._count(wanted, got, None if labels is None else labels.astype(np.int64), threshold)
+        return _classes(wanted, self._threshold) != _classes(got, self._threshold)
 
     def _count(self, wanted: Array, got: Array, labels: Array | None, threshold: float) -> None:
         first, second, counts = _classes(wanted, threshold), _classes(got, threshold), self._counts[threshold]

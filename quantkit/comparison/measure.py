@@ -15,6 +15,7 @@ from quantkit.comparison.errors import Key, OutputErrors
 from quantkit.comparison.matching import align, with_real_values
 from quantkit.comparison.metrics import Metrics
 from quantkit.comparison.result import Comparison, Metric, OutputError
+from quantkit.kernels import Array
 
 FAR_BELOW_DB = 15.0
 FAR_BELOW_AGREEMENT = 80.0
@@ -33,14 +34,16 @@ class Tally:
     def add(self, sample: Sample, expected: Outputs, actual: Outputs) -> None:
         self.samples += 1
         self.labelled += sample.label is not None
-        self.changes.add(sample, self.errors.add(sample.entry, expected, actual), expected[-1], actual[-1])
+        noise = self.errors.add(sample.entry, expected, actual)
+        flips: dict[int, Array | None] = {}
         answers = self._answers[sample.entry]
         for position in answers:
             key, wanted, got = (sample.entry, position), expected[-1][position], actual[-1][position]
             self.metrics.add(key, wanted, got, sample.label)
             # Among several outputs, only labels can say which holds classes.
             if sample.label is not None or len(answers) == 1:
-                self._classes[key].add(wanted, got, sample.label)
+                flips[position] = self._classes[key].add(wanted, got, sample.label)
+        self.changes.add(sample, noise, flips, expected[-1], actual[-1])
 
     def classifier(self) -> tuple[Key, ClassScores] | None:
         """The output that holds classes: of those that could, the one where the float model is right most often."""

@@ -9,12 +9,17 @@ from typing import Any
 from quantkit.calibration.errors import QuantkitError
 from quantkit.calibration.files import PathLike, check_writable, replacing
 from quantkit.calibration.running.program import Program
+from quantkit.calibration.running.runner import Runner
 from quantkit.calibration.samples.classes import read_classes
 from quantkit.calibration.samples.metadata import label_file
 from quantkit.calibration.samples.options import Samples
+from quantkit.calibration.samples.store import Subset
 from quantkit.comparison.result import Comparison
 from quantkit.diagnosis.diagnose import diagnose
+from quantkit.diagnosis.result import Diagnosis
 from quantkit.graph.importer import import_model
+from quantkit.graph.interface import Feedback
+from quantkit.graph.model import Model
 from quantkit.graph.source import Source, open_source
 from quantkit.inspection import inspect_source
 from quantkit.job import Job
@@ -56,13 +61,11 @@ class Reports:
         """For a model that the job made. Returns warnings: a failure here must not cost the user that model."""
         if not self.wanted:
             return []
-        findings, problems = findings_of(result), []
-        try:
-            if len(job.held):
-                graphs = import_model(job.source), import_model(open_source(result.to_bytes()))
-                findings = replace(findings, diagnosis=diagnose(job.runner, *graphs, job.held, job.recipe.feedback))
-        except QuantkitError as error:
-            problems.append(f"The layers could not be measured for the report: {error}")
+        findings, problems = findings_of(result), list[str]()
+        if len(job.held):
+            graphs = import_model(job.source), import_model(open_source(result.to_bytes()))
+            diagnosis, problems = try_diagnosis(job.runner, *graphs, job.held, job.recipe.feedback)
+            findings = replace(findings, diagnosis=diagnosis)
         try:
             self._write(replace(findings, warnings=(*findings.warnings, *problems)), job.source, job.reference)
         except QuantkitError as error:
@@ -86,6 +89,16 @@ class Reports:
             _save(self.report, page(replace(findings, float_name=_name(source), class_names=classes.names)))
         if self.explorer is not None and findings.diagnosis is not None:
             _save(self.explorer, json.dumps(overlay(findings.diagnosis, import_model(source)), indent=1))
+
+
+def try_diagnosis(
+    runner: Runner, model: Model, quantized: Model, samples: Subset, feedback: Feedback | None
+) -> tuple[Diagnosis | None, list[str]]:
+    """The diagnosis or a warning, since a report without its layers is still worth having."""
+    try:
+        return diagnose(runner, model, quantized, samples, feedback), []
+    except QuantkitError as error:
+        return None, [f"The layers could not be measured, so there is no plot or overlay of them: {error}"]
 
 
 def _name(source: Source) -> str:

@@ -28,5 +28,6 @@ def findings_of(result: Comparison | QuantizedModel | TunedModel) -> Findings:
         return Findings(comparison=result, warnings=result.warnings, diagnosis=result.diagnosis)
     tuned = result if isinstance(result, TunedModel) else None
     model = result.model if isinstance(result, TunedModel) else result
-    warnings = tuple(dict.fromkeys((*result.warnings, *model.warnings)))
+    # The verdict already gives a search's summary.
+    warnings = tuple(warning for warning in result.warnings if not (tuned and warning in tuned.summary))
     return Findings(comparison=model.comparison, warnings=warnings, ops=model.ops, model=model, tuned=tuned)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantkit.calibration.errors import listed
+from quantkit.devices.result import CpuOp
 from quantkit.diagnosis.result import Diagnosis, LayerError, Sensitivity
 from quantkit.results import OpInfo
 
@@ -19,10 +20,6 @@ class OpGroup:
     weight_bits: int | None
     reason: str
     ops: list[OpInfo]
-
-    @property
-    def kinds(self) -> str:
-        return listed((f"{count} {kind}" for kind, count in Counter(op.type for op in self.ops).most_common()), 20)
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,10 @@ def op_groups(ops: Sequence[OpInfo]) -> list[OpGroup]:
         groups[op.precision, op.weight_bits if op.weight_bits in (2, 4) else None, op.reason].append(op)
     found = [OpGroup(*key, members) for key, members in groups.items()]
     return sorted(found, key=lambda group: (bool(group.reason), -len(group.ops)))
+
+
+def kinds(ops: Sequence[OpInfo | CpuOp]) -> str:
+    return listed((f"{count} {kind}" for kind, count in Counter(op.type for op in ops).most_common()), 20)
 
 
 def runs(ops: Sequence[OpInfo]) -> list[list[OpInfo]]:

@@ -7,6 +7,7 @@ from quantkit.comparison.measure import is_far
 from quantkit.comparison.result import Comparison
 from quantkit.comparison.wording import change_sentence, latency_text, metric_text, metric_title, size_text
 from quantkit.report.findings import Findings
+from quantkit.tuning.result import TunedModel
 
 Tone = Literal["good", "fair", "bad"]
 _CLOSE_DB = 25.0
@@ -30,19 +31,20 @@ class Card:
 
 
 def verdict_of(findings: Findings) -> Verdict:
-    comparison, tuned = findings.comparison, findings.tuned
-    if tuned is not None:
-        if not tuned.met:
-            return Verdict("bad", "The budget was missed", tuned.summary)
-        if any(check.verdict == "unsure" for check in tuned.checks):
-            return Verdict("fair", "Within the budget, but on too few samples to be sure", tuned.summary)
-        return Verdict("good", "The budget is met", tuned.summary)
-    if comparison is None:
+    if findings.comparison is None:
         return Verdict("fair", "Accuracy was not checked", "There were no samples. Run `quantkit compare` with some.")
-    verdict = _measured(comparison)
+    verdict = _searched(findings.tuned) if findings.tuned else _measured(findings.comparison)
     if verdict.tone == "good" and findings.warnings:
         return Verdict("fair", f"{verdict.headline}, with warnings", verdict.detail)
     return verdict
+
+
+def _searched(tuned: TunedModel) -> Verdict:
+    if not tuned.met:
+        return Verdict("bad", "The budget was missed", tuned.summary)
+    if any(check.verdict == "unsure" for check in tuned.checks):
+        return Verdict("fair", "Within the budget, but on too few samples to be sure", tuned.summary)
+    return Verdict("good", "The budget is met", tuned.summary)
 
 
 def _measured(comparison: Comparison) -> Verdict:

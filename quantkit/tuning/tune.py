@@ -10,6 +10,7 @@ from quantkit.comparison.budget import NEEDS_LABELS
 from quantkit.graph.source import Source
 from quantkit.pipeline import deliver
 from quantkit.recipe import Recipe
+from quantkit.report.files import Reports
 from quantkit.tuning.budgets import Budgets, Judgement, size_check
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.result import TunedModel
@@ -24,7 +25,14 @@ _LEAST_RETRY_DB = 1.0
 
 
 def tune_source(
-    source: Source, data: Any, validation: Any, recipe: Recipe, budgets: Budgets, clock: Clock, runner: Runner
+    source: Source,
+    data: Any,
+    validation: Any,
+    recipe: Recipe,
+    budgets: Budgets,
+    clock: Clock,
+    runner: Runner,
+    reports: Reports,
 ) -> TunedModel:
     if data is None:
         raise QuantkitError("The search needs samples. Give them with --data.")
@@ -51,7 +59,7 @@ def tune_source(
     if clock.cut_short:
         warnings.append("The time limit cut the search short. More time may find a better model.")
     raised = raised_ops(chosen.state)
-    return TunedModel(
+    result = TunedModel(
         model=model,
         met=all(check.verdict != "missed" for check in checks),
         summary=" ".join(sentences),
@@ -62,6 +70,7 @@ def tune_source(
         tradeoff=tradeoff,
         warnings=tuple(warnings),
     )
+    return replace(result, warnings=(*warnings, *reports.write_made(chosen.job, result)))
 
 
 def _checked(search: Search) -> tuple[Finished, Judgement]:

@@ -107,16 +107,19 @@ def test_a_far_result_is_announced():
         compare_outputs(X, X[::-1])
 
 
-def test_the_samples_that_changed_most():
-    sizes = np.random.default_rng(0).permutation(40) / 10
+@pytest.mark.parametrize("step", [0.1, 0.02], ids=["many classes change", "few do"])
+def test_the_samples_that_changed_most(step):
+    sizes = np.random.default_rng(0).permutation(40) * step
     actual = X + sizes[:, None] * np.eye(12)[3]
     found = compare_outputs(X, actual, np.arange(40) % 12)
-    rows = np.argsort(-sizes)[:MOST_CHANGED]
+    rows = np.lexsort([-sizes, X.argmax(1) == actual.argmax(1)])[:MOST_CHANGED]
     assert [(one.label, one.float_class, one.quantized_class) for one in found.changed_most] == [
         (row % 12, X[row].argmax(), actual[row].argmax()) for row in rows
     ]
     assert str(rows[0]) in found.changed_most[0].name
-    assert found.changed_most[0].sqnr_db == pytest.approx(10 * np.log10((X**2).sum() / 40 / 3.9**2), abs=1e-3)
+    assert found.changed_most[0].sqnr_db == pytest.approx(
+        10 * np.log10((X**2).sum() / 40 / sizes[rows[0]] ** 2), abs=1e-3
+    )
     assert not compare_outputs(X, X).changed_most
 
 

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +10,7 @@ import quantkit
 from quantkit.cli.main import run
 from quantkit.comparison.classes import paired_change
 from quantkit.diagnosis.result import Distribution
+from quantkit.report import files
 from quantkit.report.findings import findings_of
 from quantkit.report.rendering import page
 from quantkit.report.verdict import verdict_of
@@ -183,3 +186,31 @@ def test_the_demo_writes_a_report_and_a_missed_budget_still_does(tmp_path, capsy
     flags = [f"--data={tmp_path}/test.npz", "--samples=8", "--min-sqnr=90", f"--report={report}"]
     assert run(["compare", *models, *flags]) == 1
     assert "below --min-sqnr 90" in report.read_text(encoding="utf-8")
+
+
+def test_tune_writes_a_report(tmp_path):
+    (tmp_path / "float.tflite").write_bytes(hostile_model())
+    np.save(tmp_path / "x.npy", X)
+    flags = [f"--data={tmp_path}/x.npy", "--min-sqnr=45", "--effort=fast", f"--report={tmp_path}/a.html"]
+    assert run(["tune", f"{tmp_path}/float.tflite", "-o", f"{tmp_path}/out.tflite", *flags]) == 0
+    text = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert all(part in text for part in ("series chosen", "series budget", 'id="layers"'))
+
+
+def test_a_failed_diagnosis_costs_neither_model_nor_report(tmp_path, made, monkeypatch):
+    def fail(*_):
+        raise quantkit.QuantkitError("It hung.")
+
+    monkeypatch.setattr(files, "diagnose", fail)
+    paths = tmp_path / "a.html", tmp_path / "b.html"
+    results = [
+        quantkit.quantize(hostile_model(), X, effort="fast", report=paths[0]),
+        quantkit.compare(hostile_model(), made, X, report=paths[1]),
+    ]
+    assert all("It hung." in result.warnings[-1] for result in results)
+    assert all("It hung." in path.read_text(encoding="utf-8") for path in paths)
+
+
+def test_the_report_libraries_load_only_for_a_report():
+    code = "import sys, quantkit.cli.main; sys.exit(bool({'jinja2', 'leather'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
