@@ -41,8 +41,7 @@ def sparse(net, matrix, block=1):
     return tensor
 
 
-@pytest.mark.parametrize("form", ["float16", "sparse", "sparse blocks", "sparse float16", "transposed"])
-def test_stored_forms_of_weights_are_folded(form):
+def one_layer(form):
     net = Net()
     x, matrix = net.input([1, 16]), net.normal(8, 16) * (net.random.random((8, 4)) < 0.6).repeat(4, axis=1)
     weights = {
@@ -54,7 +53,12 @@ def test_stored_forms_of_weights_are_folded(form):
         ),
         "transposed": lambda: net("TRANSPOSE", widened(net, matrix.T.copy()), [1, 0], shape=[8, 16]),
     }[form]()
-    model, samples = net.build(net.dense(x, weights=weights, bias=widened(net, net.normal(8)))), normal(16, 16)
+    return net.build(net.dense(x, weights=weights, bias=widened(net, net.normal(8))))
+
+
+@pytest.mark.parametrize("form", ["float16", "sparse", "sparse blocks", "sparse float16", "transposed"])
+def test_stored_forms_of_weights_are_folded(form):
+    model, samples = one_layer(form), normal(16, 16)
     content = quantized(model, samples)
     assert kinds(content) == ONE_LAYER
     assert tracking(model, content, samples) > 33
