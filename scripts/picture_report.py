@@ -19,7 +19,7 @@ def main() -> None:
         subprocess.run([sys.executable, "-m", "quantkit", "demo", folder], check=True)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
         page = browser.new_page(viewport={"width": WIDTH, "height": 600})
-        page.goto(Path(folder, "report.html").as_uri())
+        page.goto(Path(folder, "digits_report.html").as_uri())
         bottom = page.locator(".suspect").first.evaluate("card => card.getBoundingClientRect().bottom")
         shot = page.screenshot(full_page=True, clip={"x": 0, "y": 0, "width": WIDTH, "height": bottom + 10})
         browser.close()

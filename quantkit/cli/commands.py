@@ -140,7 +140,7 @@ def run_demo(folder: str, as_json: bool) -> None:
     output = str(model.with_name("digits_int8.tflite"))
     result = api.quantize(model, calibration)
     result.save(output)
-    report = str(model.with_name("report.html"))
+    report = str(model.with_name("digits_report.html"))
     comparison = api.compare(model, output, test, report=report)
     if as_json:
         show_json(

@@ -133,3 +133,12 @@ def test_wrong_preprocessing_is_named(io):
     assert warned(quantkit.compare(model, for_unit, unit * 2 - 1), "SATURATES")
     assert warned(quantkit.compare(model, for_bytes, unit), "uses only 0.39% of its range")
     assert not quantkit.compare(model, for_unit, unit * 1.02).warnings
+
+
+def test_an_attention_mask_is_meant_to_saturate():
+    net = Net()
+    model = net.build(net("SOFTMAX", net.input([1, 12]), beta=1.0))
+    quantized = quantkit.quantize(model, X, io="int8", effort="fast")
+    for lowest, expected in ((-1e9, False), (-np.inf, False), (-50, True)):
+        masked = np.where(np.arange(12) < 8, X, lowest)
+        assert bool(warned(quantkit.compare(model, quantized, masked), "SATURATES")) == expected

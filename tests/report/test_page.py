@@ -178,7 +178,7 @@ def test_a_bad_path_is_refused_before_any_sample_is_read(tmp_path, option, name,
 def test_the_demo_writes_a_report_and_a_missed_budget_still_does(tmp_path, capsys):
     assert run(["demo", str(tmp_path), "--json"]) == 0
     top1 = json.loads(capsys.readouterr().out)["compare"]["quantized_top1"]
-    report = tmp_path / "report.html"
+    report = tmp_path / "digits_report.html"
     text = report.read_text(encoding="utf-8")
     assert f"{top1:.2f}%" in text
     assert str(tmp_path) not in text
