@@ -152,7 +152,9 @@ class Recipe:
     def _parse(cls, content: dict[str, Any]) -> "Recipe":
         version, rules = content.pop("version", None), content.pop("rules", [])
         if type(version) is not int or version < 1:
-            raise QuantkitError(f"the version is missing. Start the file with `version = {FORMAT_VERSION}`.")
+            raise QuantkitError(
+                f"the version is missing, or not a whole number. Start the file with `version = {FORMAT_VERSION}`."
+            )
         if version > FORMAT_VERSION:
             raise QuantkitError("it was written for a newer quantkit. Upgrade.")
         if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):

@@ -150,3 +150,10 @@ def test_faulty_recipe_names_the_fault(tmp_path, text, message):
     (tmp_path / "recipe.toml").write_text(text)
     with pytest.raises(QuantkitError, match=rf"recipe\.toml.*{message}"):
         Recipe.load(tmp_path / "recipe.toml")
+
+
+@pytest.mark.parametrize("page", ["recipes.md", "migrating.md"])
+def test_documented_recipe_loads(tmp_path, page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
+    (tmp_path / "recipe.toml").write_text(text.split("```toml\n")[1].split("```")[0])
+    assert Recipe.load(tmp_path / "recipe.toml").rules[0].op == "FULLY_CONNECTED"

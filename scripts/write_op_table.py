@@ -1,0 +1,83 @@
+"""Writes docs/ops.md from the op table. Run it from the repository's root: python -m scripts.write_op_table"""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from quantkit.ops import table
+from quantkit.ops.row import RUNTIME_LETTERS, Form, Row, Support
+from quantkit.ops.targets import MICRO_OPS, TARGETS
+
+PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
+_INTRODUCTION = """\
+# Ops
+
+The forms of each op that give the right numbers on each target. The planner uses no others, and the tests run every
+letter on the real runtime. This page is written by `python -m scripts.write_op_table` from `quantkit/ops/`.
+
+| Letter | Target |
+|---|---|
+| L | `litert`: LiteRT 2.3 and later, with and without XNNPACK |
+| O | `tflite-runtime`: release 2.14 |
+| M | `micro` and `ethos-u`: TFLite Micro |
+| N | Vela places it on the NPU of an Ethos-U55, if its shapes allow |
+
+## Activations
+
+XNNPACK says whether that delegate takes the int8 form. It takes no int16 op.
+"""
+_WEIGHTS = """\
+## Weights
+
+By the number of scales. A layer whose shape rules a form out gets the nearest one, with the reason. `ethos-u` takes
+only 8 bits.
+"""
+
+
+def _letters(support: Support) -> str:
+    return " ".join(letter for letter, runtime in RUNTIME_LETTERS.items() if runtime in support.runtimes)
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (headers, *rows)]
+    return "\n".join([lines[0], "|---" * len(headers) + "|", *lines[1:], ""])
+
+
+def _activation_row(kind: str, row: Row) -> list[str]:
+    on_npu = TARGETS["ethos-u"].npu_ops or {}
+    cells = [_letters(row.support(dtype)) + " N" * (kind in on_npu[dtype]) for dtype in ("int8", "int16")]
+    copies = row.tied or kind in (*table.CONTROL_FLOW, *table.VARIABLE_ACCESS)
+    return [kind, *cells, "yes" * row.xnnpack, "the input's" if copies else "fixed" if row.fixed else "its own"]
+
+
+def _weight_rows() -> Iterator[list[object]]:
+    def cells(form: Form) -> list[str]:
+        return [_letters(support) for support in (form.channel, form.tensor, form.block)]
+
+    for kind, row in sorted(table.TABLE.items()):
+        for (dtype, bits), form in row.weights.forms.items() if row.weights else ():
+            yield [kind, "dynamic" if dtype == "float32" else dtype, bits, *cells(form)]
+    yield ["UNIDIRECTIONAL_SEQUENCE_LSTM", "dynamic", 8, *cells(Form(tensor=table.DYNAMIC_LSTM))]
+    yield from (["Any", "weight-only", bits, *cells(form)] for bits, form in table.DEQUANTIZED.items())
+
+
+def page() -> str:
+    # FAKE_QUANT only carries a range, and is never written.
+    rows = [_activation_row(kind, row) for kind, row in sorted(table.TABLE.items()) if kind != "FAKE_QUANT"]
+    float_only = ", ".join(sorted(MICRO_OPS - {k for k, row in table.TABLE.items() if "micro" in row.int8.runtimes}))
+    micro = f"Besides the ops marked M, Micro has these, which quantkit does not quantize there: {float_only}."
+    parts = [
+        _INTRODUCTION,
+        _table(("Op", "int8", "int16", "XNNPACK", "Output scale"), rows),
+        _WEIGHTS,
+        _table(("Op", "Scheme", "Bits", "Per channel", "Per tensor", "Per block"), _weight_rows()),
+        f"float16 weights run on {_letters(table.FLOAT16)}.\n",
+        "## Ops that stay float\n\nAny op with no row above stays float. Some have a reason beyond a missing kernel:\n",
+        _table(("Op", "Reason"), sorted(table.FLOAT_REASONS.items())),
+        textwrap.fill(f"{micro} A model with any other builtin op is refused for `micro` and `ethos-u`.", 120) + "\n",
+    ]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8", newline="\n")
