@@ -42,7 +42,7 @@ def _check_fields(settings: "Rule | Recipe") -> None:
         options = CHOICES.get(item.name)
         if options and not any(value == option and type(value) is type(option) for option in options):
             raise QuantkitError(f"{item.name} must be one of {listed(options)}, not {value!r}.")
-        if item.name in _COUNTS and (type(value) is not int or value < 0):
+        if item.name in _COUNTS and (type(value) is not int or not 0 <= value < 2**63):
             raise QuantkitError(f"{item.name} must be a whole number, 0 or more, not {value!r}.")
     if settings.block_size and settings.per_tensor:
         raise QuantkitError("block_size and per_tensor contradict each other. Give one of them.")

@@ -18,11 +18,15 @@ _IRREGULAR_TABLES = {
 }
 
 
+def options_table(kind: str) -> str:
+    """Empty for most ops whose table has no fields."""
+    return _IRREGULAR_TABLES.get(kind) or _TABLES.get(kind.replace("_", "").lower(), "")
+
+
 def new_op(key: str, kind: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], **options: Any) -> Op:
     """Options take the schema's field names; those that name a subgraph take the subgraph."""
     subgraphs = {name: options.pop(name) for name, value in list(options.items()) if isinstance(value, Subgraph)}
-    table = _IRREGULAR_TABLES.get(kind) or _TABLES.get(kind.replace("_", "").lower(), "")
-    return Op(key, kind, list(inputs), list(outputs), options, table, subgraphs=subgraphs)
+    return Op(key, kind, list(inputs), list(outputs), options, options_table(kind), subgraphs=subgraphs)
 
 
 class Builder:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from quantkit.calibration.errors import QuantkitError
 from quantkit.graph import codes
 from quantkit.graph.model import Quantization, Tensor
 from quantkit.kernels import Array, packing
@@ -13,13 +14,20 @@ from quantkit.kernels import Array, packing
 def stored_values(tensor: Tensor) -> Array:
     """The stored numbers, dense and one to an element."""
     if (sparsity := tensor.other_fields.get("sparsity")) is not None:
-        levels = [_level(level) for level in sparsity.dimMetadata]
-        block_axes = [] if sparsity.blockMap is None else sparsity.blockMap.tolist()
-        stored = tensor.values.view(tensor.dtype)
-        return packing.densify(stored, tensor.shape, sparsity.traversalOrder.tolist(), block_axes, levels)
+        try:
+            return _dense(tensor, sparsity)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:  # No runtime checks these tables.
+            raise QuantkitError(f"The sparse tensor {tensor.name} is damaged. Export the model again.") from error
     if tensor.dtype in codes.PACKED_BITS:
         return packing.unpack_bits(tensor.values, codes.PACKED_BITS[tensor.dtype], tensor.size).reshape(tensor.shape)
     return tensor.values
+
+
+def _dense(tensor: Tensor, sparsity: Any) -> Array:
+    levels = [_level(level) for level in sparsity.dimMetadata]
+    block_axes = [] if sparsity.blockMap is None else sparsity.blockMap.tolist()
+    stored = tensor.values.view(tensor.dtype)
+    return packing.densify(stored, tensor.shape, sparsity.traversalOrder.tolist(), block_axes, levels)
 
 
 def _level(level: Any) -> int | tuple[Array, Array]:

@@ -4,6 +4,7 @@ from quantkit.graph.model import Model
 from quantkit.simplify.folding import fold_constants
 from quantkit.simplify.fusion import fuse_activations, fuse_biases
 from quantkit.simplify.inlining import inline_composites, unshare_subgraphs
+from quantkit.simplify.screening import screen_options, screen_weights
 from quantkit.simplify.substitution import substitute_ops
 from quantkit.simplify.trained import pair_casts
 
@@ -17,10 +18,12 @@ def lower(source: Model, integers: bool = True) -> Model:
     inline_composites(model)
     unshare_subgraphs(model)  # Each call site then has ranges of its own.
     for subgraph in model.subgraphs:
-        fold_constants(subgraph, integers)  # First, since the other passes look for constants.
+        screen_options(subgraph)
+        fold_constants(subgraph, integers)  # Early, since the other passes look for constants.
         if integers:
             pair_casts(subgraph)
         substitute_ops(subgraph, integers)
+        screen_weights(subgraph)
         fuse_biases(subgraph)
     return model
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from quantkit.graph import codes
-from tests.builder import Net
+from quantkit.graph.exporter import model_bytes
+from tests.builder import Net, assemble
 
 SHAPE = (1, 4, 4, 4)
 _WINDOW = {"padding": codes.SAME, "strideH": 1, "strideW": 1, "filterHeight": 2, "filterWidth": 2}
@@ -184,9 +185,15 @@ def grow(net, values, count, structures=0.15):
     return values
 
 
-def random_model(seed):
+def random_graph(seed):
     net = Net(seed=seed)
     inputs = [net.input(SHAPE), net.input(SHAPE)]
     net.initialize(memory=np.zeros(SHAPE, np.float32))
     values = grow(net, inputs, 4, structures=0.25)
-    return net.build(net.conv(values[-1], 4), values[net.random.integers(2, len(values))])
+    return assemble(
+        {"serving_default": net.graph(net.conv(values[-1], 4), values[net.random.integers(2, len(values))])}
+    )
+
+
+def random_model(seed):
+    return model_bytes(random_graph(seed))

@@ -7,7 +7,7 @@ import pytest
 
 from quantkit.ops.table import TABLE
 from tests.builder import float_ops, kinds, normal, quantization, tracking
-from tests.models.random_graphs import SHAPE, random_model
+from tests.models.random_graphs import SHAPE, random_graph, random_model
 
 SEEDS = range(int(os.environ.get("QUANTKIT_GRAPHS", "80")))
 SETTINGS = ({}, {"io": "int8"}, {"integer_only": True}, {"io": "uint8"}, {"scheme": "int16"}, {"ranges": "mse"})
@@ -25,7 +25,7 @@ def check(seed, **options):
 
 
 def test_the_graphs_draw_on_the_whole_table():
-    assert TABLE.keys() <= {kind for seed in range(150) for kind in kinds(random_model(seed))}
+    assert TABLE.keys() <= {op.kind for seed in range(150) for op in random_graph(seed).ops()}
 
 
 @pytest.mark.parametrize("seed", SEEDS)

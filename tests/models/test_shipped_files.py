@@ -236,3 +236,21 @@ def test_a_fully_quantized_model_is_refused(io):
     x = normal(8, 32)
     with pytest.raises(quantkit.QuantkitError, match="already fully quantized"):
         quantized(quantized(three_layers(), x, io=io), x)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "dynamic"])
+@pytest.mark.parametrize(("position", "value"), [(1, np.nan), (1, np.inf), (2, np.nan)])
+def test_weights_from_a_training_run_that_diverged_are_refused(position, value, scheme):
+    net = Net()
+    output = net.dense(net.input([1, 8]), 8, name="head")
+    net.ops[0].input(position).data.flat[3] = value
+    with pytest.raises(quantkit.QuantkitError, match="head has weights that are NaN or infinite"):
+        quantized(net.build(output), normal(4, 8), scheme=scheme)
+
+
+@pytest.mark.parametrize("masked", [-1e9, -np.inf])
+def test_a_bias_that_masks_a_class(masked):
+    net = Net()
+    scores = net.dense(net.input([1, 8]), 4, bias=np.array([0, 0, 0, masked], np.float32))
+    model, x = net.build(net("SOFTMAX", scores, beta=1.0)), normal(32, 8)
+    assert tracking(model, quantized(model, x), x) > 28

@@ -62,7 +62,7 @@ def test_a_fault_is_found(message, content):
 
 def test_a_faulty_rewrite_gives_no_model(monkeypatch):
     monkeypatch.setattr(weights.arithmetic, "quantize_bias", lambda bias, *_: np.full(bias.shape, 2**31 - 1, np.int32))
-    with pytest.raises(quantkit.QuantkitError, match="nothing was written.*overflow"):
+    with pytest.raises(quantkit.QuantkitError, match=r"nothing was written.*overflow"):
         quantized(network(), normal(16, 8))
 
 

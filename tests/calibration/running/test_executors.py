@@ -87,7 +87,7 @@ def test_a_broken_executor_becomes_a_message(executor):
     executor.shutdown()
     with pytest.raises(quantkit.QuantkitError, match="The executor failed"):
         quantkit.calibrate(network(), normal(4, 16), executor=executor)
-    with pytest.raises(quantkit.QuantkitError, match="must be a concurrent.futures.Executor"):
+    with pytest.raises(quantkit.QuantkitError, match=r"must be a concurrent.futures.Executor"):
         quantkit.calibrate(network(), normal(4, 16), executor="cluster")
 
 

@@ -21,7 +21,7 @@ def test_an_abort_becomes_a_message_and_the_next_run_works():
     model, x = adder(), normal(4, 4)
     aborting = load(quantized(model, x))
     next(op for op in aborting.ops() if op.kind == "ADD").output.quantization = Quantization.of(Affine("int8", 1e-9, 0))
-    with pytest.raises(quantkit.QuantkitError, match="cannot run.*SIGABRT"):
+    with pytest.raises(quantkit.QuantkitError, match=r"cannot run.*SIGABRT"):
         quantkit.compare(model, model_bytes(aborting), x)
     assert quantkit.compare(model, quantized(model, x), x).sqnr_db > 30
 
