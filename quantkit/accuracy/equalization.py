@@ -10,7 +10,7 @@ from quantkit.accuracy.channel_flow import FIXED, ChannelFlow, constant_operand,
 from quantkit.accuracy.edges import insert_gains
 from quantkit.calibration.samples.store import Subset
 from quantkit.graph import codes
-from quantkit.graph.model import Model, Op, Tensor
+from quantkit.graph.model import Edges, Model, Op, Tensor
 from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise, balance
@@ -18,6 +18,7 @@ from quantkit.kernels.weights import as_rows, levels
 from quantkit.observe.channels import Channels, observe_channels
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Plan
+from quantkit.simplify.delegation import gate_floors
 
 _MOST_FACTOR = 32.0
 # A channel that was nearly silent on the samples may not stay so.
@@ -45,10 +46,18 @@ def equalize(job: Job, plan: Plan, samples: Subset) -> Equalized | None:
         return None
     channels = observe_channels(model, keys, job.runner, samples, job.recipe.feedback)
     for flow in flows:
+        _hide_shut_gates(flow, channels)
         centre_channels(flow, channels)
         terms = list(_noise_terms(flow, channels, plan))
         _apply(flow, balance(terms, *_limits(flow, channels)).astype(np.float32))
     return Equalized(model, frozenset(op.key for op in gains))
+
+
+def _hide_shut_gates(flow: ChannelFlow, channels: dict[str, Channels]) -> None:
+    edges = Edges(flow.subgraph)
+    for tensor in flow.numbers:
+        if (seen := channels.get(tensor.key)) and (floors := gate_floors(tensor, edges)) is not None:
+            channels[tensor.key] = replace(seen, low=np.maximum(seen.low, floors))
 
 
 def _limits(flow: ChannelFlow, channels: Mapping[str, Channels]) -> tuple[Array, Array]:

@@ -193,6 +193,14 @@ TABLE: dict[str, Row] = {
 }
 
 CASTS = ("QUANTIZE", "DEQUANTIZE")
+CLAMPS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
+# XNNPACK takes these only in float. Between two int8 convolutions, that and two casts are at least twice as fast
+# as the builtin int8 kernel; benchmarks/ops.py measures it.
+FASTER_IN_FLOAT = (
+    *CLAMPS,
+    *("ABS", "AVERAGE_POOL_2D", "BATCH_MATMUL", "DIV", "HARD_SWISH", "L2_NORMALIZATION", "PRELU", "RSQRT"),
+    "SQUARED_DIFFERENCE",
+)
 CONTROL_FLOW = ("WHILE", "IF")
 VARIABLE_ACCESS = ("READ_VARIABLE", "ASSIGN_VARIABLE")
 # They look at a tensor's shape alone, so any type will do.

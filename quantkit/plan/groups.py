@@ -58,7 +58,8 @@ class Groups:
         _merge(self._form(first, dtype), self._form(second, dtype))
 
     def _is_tied(self, node: Node) -> bool:
-        return node.tied or node.op.kind in CASTS or self._runtime in TABLE[node.op.kind].tied_on
+        by_kernel = node.tied or node.op.kind in CASTS or self._runtime in TABLE[node.op.kind].tied_on
+        return by_kernel or self._network.is_free_clamp(node)
 
     def join(self) -> None:
         tied = [node for node in self._dtypes if self._is_tied(node)]

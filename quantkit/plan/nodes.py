@@ -12,7 +12,7 @@ from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
 from quantkit.observe.taps import calls_inline
 from quantkit.ops import recurrent
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import CONTROL_FLOW, SHAPE_READERS, TABLE, VARIABLE_ACCESS
+from quantkit.ops.table import CLAMPS, CONTROL_FLOW, SHAPE_READERS, TABLE, VARIABLE_ACCESS
 
 
 class Read(NamedTuple):
@@ -53,6 +53,10 @@ class Network:
         for node in self.nodes:
             for tensor in node.activations:
                 self.readers[tensor].append(node)
+
+    def is_free_clamp(self, node: Node) -> bool:
+        """Whether saturation can do its work, since nothing else needs the values that it cuts off."""
+        return node.op.kind in CLAMPS and self.edges.only_consumer(node.op.input(0)) is node.op
 
     def before(self, node: Node) -> list[Node]:
         return [self.writer[tensor] for tensor in node.activations if tensor in self.writer]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
 from quantkit.ops import recurrent
-from quantkit.ops.table import CASTS, CONTROL_FLOW, TABLE, VARIABLE_ACCESS
+from quantkit.ops.table import CASTS, CONTROL_FLOW, FASTER_IN_FLOAT, TABLE, VARIABLE_ACCESS
 from quantkit.ops.targets import TARGETS, Target
 from quantkit.plan.fragile import fragile_regions, uneven_heads
 from quantkit.plan.nodes import Network, Node
@@ -16,6 +16,7 @@ from quantkit.plan.weights import has_narrow_table, stored_weights_obstacle
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
 
 BETWEEN_FLOATS = "it lies between ops that stay float"
+_LEAST_SIZE_FOR_SPEED, _LEAST_SHARE_FOR_SPEED = 4096, 0.001
 
 
 @dataclass
@@ -63,6 +64,8 @@ def choose_precisions(
                 "small ones lose precision. Use --io float without --integer-only, or export the parts as separate "
                 "outputs, or scale them alike."
             )
+    if not insists and target.xnnpack:
+        keep_float(_slow_in_int8(network, result.dtypes), "XNNPACK takes it only in float, which is much faster")
     if not insists:
         keep_float(_islands(network, result.dtypes, io_type(recipe) == "float"), BETWEEN_FLOATS)
     return result
@@ -103,6 +106,19 @@ def _choose(
     other = "int8" if wanted == "int16" else "int16"
     if insists and not blocked(other):
         result.dtypes[node] = other
+
+
+def _slow_in_int8(network: Network, dtypes: Mapping[Node, str]) -> list[Node]:
+    """Those large enough to matter, in a model that has layers to gain from int8."""
+    if not any(node.layer for node in dtypes):
+        return []
+    least = max(_LEAST_SIZE_FOR_SPEED, _LEAST_SHARE_FOR_SPEED * sum(t.size for t in network.writer))
+    return [
+        node
+        for node, dtype in dtypes.items()
+        if dtype == "int8" and node.op.kind in FASTER_IN_FLOAT and not network.is_free_clamp(node)
+        if max(tensor.size for tensor in (*node.activations, *node.writes)) >= least
+    ]
 
 
 def _islands(network: Network, dtypes: Mapping[Node, str], float_io: bool) -> list[Node]:

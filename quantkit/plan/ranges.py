@@ -15,6 +15,7 @@ from quantkit.ops.table import TABLE, moves_values
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.requests import Request
 from quantkit.plan.sentinels import saturate_sentinels, softmax_margin
+from quantkit.simplify.delegation import gate_floors
 from quantkit.simplify.trained import trained_range
 
 _EVERYTHING = Range(-math.inf, math.inf)
@@ -75,6 +76,8 @@ def chosen_ranges(
         seen = [_visible_to(reader, dtypes.get(reader), visible, observed) for reader in readers]
         everything = tensor in network.outputs or not seen
         visible[tensor] = _EVERYTHING if everything else Range(min(r.low for r in seen), max(r.high for r in seen))
+        if (floors := gate_floors(tensor, network.edges)) is not None:
+            visible[tensor] = Range(float(floors.min()), math.inf)
         types = {dtypes.get(node) for node in (writer, *readers) if node}
         if tensor.key not in ranges or types == {None}:
             continue

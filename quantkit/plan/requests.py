@@ -57,6 +57,10 @@ def quantizes_activations(recipe: Recipe) -> bool:
     return any(precision in INTEGER_SCHEMES for precision in (recipe.scheme, *(r.precision for r in recipe.rules)))
 
 
+def runs_on_xnnpack(recipe: Recipe) -> bool:
+    return TARGETS[recipe.target].xnnpack and recipe.scheme == "int8"
+
+
 def io_type(recipe: Recipe) -> str:
     integer = TARGETS[recipe.target].prefers_integers and recipe.scheme in INTEGER_SCHEMES
     return recipe.io or (recipe.scheme if integer else "float")

@@ -4,7 +4,7 @@ from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.releases import stamp_min_runtime_version
-from quantkit.ops.table import CASTS, SHAPE_READERS
+from quantkit.ops.table import CASTS, CLAMPS, SHAPE_READERS, TABLE
 from quantkit.plan.plan import Choice, Plan
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.rewrite.casts import Forms, retype
@@ -45,7 +45,7 @@ class _Rewriter:
                 op.inputs = [
                     tensor and self._read(op.key, position, tensor) for position, tensor in enumerate(op.inputs)
                 ]
-            if self._vanishes(op):
+            if self._vanishes(op) or self._clamps_nothing(op):
                 self._forms.alias(op.output, op.input(0))
                 continue
             self._write(op.outputs)
@@ -78,6 +78,13 @@ class _Rewriter:
         """The source's own casts say only what the plan now says, and are made again wherever they are needed."""
         planned = (op.key, 0) in self._plan.read or any(t.key in self._plan.written for t in op.outputs)
         return planned and op.kind in (*CASTS, "FAKE_QUANT")
+
+    def _clamps_nothing(self, op: Op) -> bool:
+        affine = op.input(0).affine if op.kind in CLAMPS else None
+        if affine is None or affine != self._plan.written.get(op.output.key) or op.output in self._edges.outputs:
+            return False
+        allowed, slack = TABLE[op.kind].visible[affine.dtype], 0.51 * affine.scale
+        return allowed.low - slack <= affine.range.low and affine.range.high <= allowed.high + slack
 
     def _convert(self, op: Op, choice: Choice) -> None:
         layer = layer_of(op, self._edges)

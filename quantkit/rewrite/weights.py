@@ -47,10 +47,10 @@ def set_weights(
 def set_bias(layer: Layer, values: Array) -> None:
     """Each op gets a bias of its own, since kernels assume its scale and never read it."""
     op, table = layer.op, layer.weights.quantization
-    assert layer.row.bias is not None and table is not None
+    assert layer.row.bias is not None
     name = layer.bias.name if layer.bias else f"{op.name}/bias"
     bias = Tensor(f"{op.key}/bias", name, FLOAT, values.shape, data=values.astype(np.float32))
-    if affine := layer.data.affine:
+    if table and (affine := layer.data.affine):
         scales = table.scales.astype(np.float64) * affine.scale
         bias.dtype, bias.quantization = BIAS_TYPES[affine.dtype], Quantization.symmetric(scales)
         bias.data = arithmetic.quantize_bias(values, scales, bias.dtype)

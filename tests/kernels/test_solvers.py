@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from quantkit.kernels.balancing import ActivationNoise, WeightNoise, balance
+from quantkit.kernels.solvers import damped_factor, round_compensated, solve_factored, transposed
+
+
+def correlated(seed, groups, width):
+    random = np.random.default_rng(seed)
+    inputs = random.normal(size=(groups, 4 * width, 3)) @ random.normal(size=(groups, 3, width))
+    return inputs + 0.1 * random.normal(size=inputs.shape), random.normal(size=(groups, width, 5))
+
+
+@pytest.mark.parametrize(("groups", "width"), [(1, 1), (7, 9), (1, 300)])
+def test_the_factored_solve_agrees_with_numpy(groups, width):
+    inputs, right = correlated(0, groups, width)
+    factor = damped_factor(transposed(inputs) @ inputs, 0.01)
+    assert np.allclose(solve_factored(factor, right), np.linalg.solve(factor @ transposed(factor), right))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("groups", "width"), [(7, 25), (1, 300)])
+def test_compensation_beats_nearest_rounding_on_correlated_inputs(seed, groups, width):
+    inputs, weights = correlated(seed, groups, width)
+    steps = np.full(weights.shape, 0.5)
+    stored = round_compensated(weights, steps, damped_factor(transposed(inputs) @ inputs, 0.001), (-8, 7))
+    assert np.array_equal(stored, np.clip(np.rint(stored), -8, 7))
+    ours, nearest = (np.square(inputs @ (each * steps - weights)).sum() for each in (stored, np.rint(weights / steps)))
+    assert ours < 0.3 * nearest
+
+
+def test_with_independent_inputs_it_is_nearest_rounding():
+    weights = np.random.default_rng(0).normal(size=(1, 200, 3))
+    stored = round_compensated(weights, np.full(weights.shape, 0.1), np.eye(200)[None], (-127, 127))
+    assert np.array_equal(stored, np.rint(weights / 0.1))
+
+
+def test_silent_inputs_still_factor():
+    assert np.isfinite(damped_factor(np.zeros((2, 4, 4), np.float32), 0.01)).all()
+
+
+def test_balancing_evens_out_channels_unless_the_next_weights_would_pay():
+    reach, numbers, limits = np.array([1.0, 0.1, 0.01]), np.arange(3), (np.full(3, 1e-3), np.full(3, 1e3))
+    noise = ActivationNoise(numbers, reach, np.zeros(3), np.ones(3))
+    alone = reach * balance([noise], *limits)
+    assert alone.max() / alone.min() < 3
+    costly = reach * balance([noise, WeightNoise(numbers, np.ones((4, 3)), reach**2, np.full(4, 1e4))], *limits)
+    assert costly.max() / costly.min() > 10
