@@ -24,6 +24,8 @@ ACTIVATION_LIMITS = {
     codes.RELU_N1_TO_1: (-1.0, 1.0),
     codes.RELU6: (0.0, 6.0),
 }
+# But for scale and offset, these ops are tanh(x / width).
+_SQUASH_WIDTHS = {"TANH": 1.0, "LOGISTIC": 2.0}
 _CHECKING_SHARE = 5
 # A mean over few rows is shrunk as if this many more had been zero.
 _PRIOR_ROWS = 10
@@ -40,15 +42,22 @@ class Rows:
     """[group, row, output]: what the float layer gave, after its activation."""
     instruments: Array | None = None
     """Like the inputs, but with less of their rounding noise."""
+    reader: str = ""
+    """The kind of the one op that reads the output."""
 
 
-def _residual(layer: Layer, wanted: Array, computed: Array) -> tuple[Array, Array]:
-    """What is missing from each output, and 1 where that shows: both may lie past the same end of the range."""
+def _residual(layer: Layer, rows: Rows, computed: Array) -> tuple[Array, Array]:
+    """What is missing from each output as its reader sees it, and how much of a change would show, from 0 to 1."""
+    assert rows.wanted is not None
     low, high = ACTIVATION_LIMITS[layer.op.activation]
     if affine := layer.op.output.affine:
         low, high = max(low, affine.range.low), min(high, affine.range.high)
+    wanted, computed = np.clip(rows.wanted, low, high), np.clip(computed, low, high)
     shows = ((np.maximum(wanted, computed) > low) & (np.minimum(wanted, computed) < high)).astype(np.float32)
-    return (wanted - computed) * shows, shows
+    if width := _SQUASH_WIDTHS.get(rows.reader):
+        wanted, computed = np.tanh(wanted / width), np.tanh(computed / width)
+        return (wanted - computed) * width, shows * (1 - wanted * computed)
+    return wanted - computed, shows
 
 
 def _sums(rows: Array) -> Array:
@@ -59,10 +68,11 @@ def _mean_where(values: Array, shows: Array) -> Array:
     return _sums(values) / (_sums(shows) + _PRIOR_ROWS)
 
 
-def correct_bias(layer: Layer, inputs: Array, wanted: Array) -> None:
+def correct_bias(layer: Layer, rows: Rows) -> None:
     """Removes the mean error of each output channel."""
-    weights, bias = to_grouped(as_rows(real_values(layer.weights), layer.row.axis), len(inputs)), bias_of(layer)
-    shift = _mean_where(*_residual(layer, wanted, inputs @ weights + bias.reshape(len(inputs), 1, -1)))
+    groups = len(rows.inputs)
+    weights, bias = to_grouped(as_rows(real_values(layer.weights), layer.row.axis), groups), bias_of(layer)
+    shift = _mean_where(*_residual(layer, rows, rows.inputs @ weights + bias.reshape(groups, 1, -1)))
     bias, table = bias + shift.reshape(-1), layer.weights.quantization
     if _runnable(layer, table.scales if table else shift, bias):
         set_bias(layer, bias)
@@ -87,7 +97,7 @@ def fit_weights(source: Layer, layer: Layer, form: WeightFormat | None, rows: Ro
     centre = bias_of(source).reshape(groups, 1, -1) + mean @ weights
 
     if rows.wanted is not None:
-        residual, shows = _residual(layer, rows.wanted, inputs @ weights + centre)
+        residual, shows = _residual(layer, rows, inputs @ weights + centre)
         residual -= _mean_where(residual, shows) * shows
         instruments = rows.inputs if rows.instruments is None else rows.instruments
         correlation = transposed(instruments[:, :split]) @ residual[:, :split] - transposed(mean) @ _sums(
@@ -126,8 +136,8 @@ def _best_step(changes: Iterable[Array], inputs: Array, residual: Array, shows: 
     best: Array | float = 0.0
     best_gain = 0.0
     for change in changes:
-        effect = (inputs @ change) * shows
-        along, size = float((effect * residual).sum()), float(np.square(effect).sum())
+        effect = inputs @ change
+        along, size = float((effect * residual).sum()), float((np.square(effect) * shows).sum())
         step = min(along / size, 1.0) if along > 0 and size > 0 else 0.0
         if (gain := 2 * step * along - step**2 * size) > best_gain:
             best, best_gain = change * np.float32(step), gain

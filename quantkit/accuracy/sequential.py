@@ -12,7 +12,7 @@ from quantkit.accuracy.rows import choose_positions, group_count, output_rows, r
 from quantkit.calibration.progress import progress_bar
 from quantkit.calibration.running.runner import Runner
 from quantkit.calibration.samples.store import Subset
-from quantkit.graph.model import Edges, Model, Subgraph
+from quantkit.graph.model import Edges, Model, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Plan
@@ -45,20 +45,26 @@ def fit_in_order(
         pairs, own = list(layer_pairs(source, target)), samples.of_entry(entry)
         if not pairs or not len(own):
             continue
-        floats, integers = Frontier(source, runner, own), Frontier(target, runner, own)
+        floats, integers, edges = Frontier(source, runner, own), Frontier(target, runner, own), Edges(source)
         with progress_bar("Fitting", len(pairs), runner.progress, "layers") as advance:
             for number, (layer, twin) in enumerate(pairs):
                 floats.run_through(layer.op)
                 integers.run_before(twin.op)
                 if integers.holds(twin.data):
                     inputs, wanted, instruments = _gather(layer, twin, floats, integers, runner, effort, number)
+                    rows = Rows(inputs, wanted, instruments, _reader_kind(layer.op.output, edges))
                     if weights and layer.op not in shared and layer.width <= WIDEST_LAYER:
-                        rows = Rows(inputs, wanted, instruments)
                         fit_weights(layer, twin, plan.choices[layer.op.key].weights, rows, effort.ridges)
-                    correct_bias(twin, inputs, wanted)
+                    correct_bias(twin, rows)
                 advance(1)
         floats.close()
         integers.close()
+
+
+def _reader_kind(tensor: Tensor, edges: Edges) -> str:
+    while (reader := edges.only_consumer(tensor)) and reader.kind == "RESHAPE":
+        tensor = reader.output
+    return reader.kind if reader else ""
 
 
 def _gather(

@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+
+import quantkit
+from quantkit.calibration.ranges import METHODS
+from quantkit.graph import codes
+from tests.builder import Net, load, normal, worst_sqnr
+
+
+def smooth_images(count, seed=1):
+    """Neighbouring pixels and channels are alike, as in photos."""
+    coarse = normal(count, 4, 4, 1, seed=seed).repeat(3, 1).repeat(3, 2)
+    return 1 + coarse + 0.1 * normal(count, 12, 12, 4, seed=seed + 100)
+
+
+def cnn():
+    net = Net()
+    x = net.conv(net.input([1, 12, 12, 4]), 16, activation=codes.RELU)
+    x = net("ADD", x, net.conv(net.depthwise(x, activation=codes.RELU), 16, 1))
+    return net.build(net.conv(net.conv(x, 16, activation=codes.RELU, stride=2), 8))
+
+
+def scores(model, samples, fresh, efforts=("fast", "balanced"), **options):
+    return [
+        worst_sqnr(model, quantkit.quantize(model, samples, effort=e, **options).to_bytes(), fresh) for e in efforts
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "gain"),
+    [
+        ({}, 1),
+        ({"weight_bits": 4}, 8),
+        ({"scheme": "int16"}, 6),
+        ({"scheme": "dynamic"}, 1),
+        ({"scheme": "weight-only"}, 6),
+        ({"scheme": "weight-only", "weight_bits": 4}, 8),
+        ({"scheme": "float16"}, 3),
+    ],
+)
+def test_samples_improve_every_scheme_on_fresh_data(options, gain):
+    fast, balanced = scores(cnn(), smooth_images(64), smooth_images(32, seed=2), **options)
+    assert balanced > fast + gain
+
+
+def test_best_is_no_worse_than_balanced():
+    balanced, best = scores(cnn(), smooth_images(64), smooth_images(32, seed=2), ("balanced", "best"))
+    assert best > balanced - 0.3
+
+
+def test_only_steps_that_gain_are_kept_and_their_gains_add_up():
+    model, samples = cnn(), smooth_images(64)
+    result = quantkit.quantize(model, samples, weight_bits=4)
+    assert all(step.kept == (step.gain_db > 0) for step in result.steps)
+    fast = quantkit.quantize(model, samples, weight_bits=4, effort="fast")
+    assert not fast.steps
+    gained = sum(step.gain_db for step in result.steps if step.kept)
+    assert result.comparison.sqnr_db - gained == pytest.approx(worst_sqnr(model, fast.to_bytes(), samples), abs=1.5)
+
+
+def test_the_bytes_depend_on_neither_order_nor_workers_nor_reading_once():
+    model, samples = cnn(), smooth_images(80)
+    expected = quantkit.quantize(model, samples, jobs=1).to_bytes()
+    assert quantkit.quantize(model, iter(samples[::-1]), jobs=3).to_bytes() == expected
+
+
+def test_a_hundred_times_more_heavy_tailed_samples_give_no_worse_a_model():
+    net = Net()
+    model = net.build(net.dense(net.dense(net.input([1, 16]), 32, codes.RELU), 8))
+    values = np.random.default_rng(0).standard_t(3, (12_000, 16)).astype(np.float32)
+    few, many = (quantkit.quantize(model, values[:count], samples=0).to_bytes() for count in (100, 10_000))
+    assert worst_sqnr(model, many, values[10_000:]) > worst_sqnr(model, few, values[10_000:])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_range_method_applies_to_saved_statistics(method):
+    model, samples = cnn(), smooth_images(64)
+    result = quantkit.quantize(model, stats=quantkit.calibrate(model, samples), ranges=method)
+    assert result.to_bytes() == quantkit.quantize(model, samples, ranges=method, effort="fast").to_bytes()
+    assert worst_sqnr(model, result.to_bytes(), smooth_images(32, seed=2)) > 22
+
+
+def test_the_input_of_a_saturating_op_spends_its_steps_where_they_show():
+    net = Net()
+    model = net.build(net("TANH", net.dense(net.input([1, 16]), weights=net.normal(16, 16, scale=5))))
+    dense = next(op for op in quantkit.quantize(model, normal(50, 16), effort="fast").ops if op.type != "TANH")
+    assert dense.scale < 7 / 255
+
+
+def test_shared_weights_are_rounded_together_and_stay_stored_once():
+    net = Net()
+    weights, x = net.constant(net.normal(16, 3, 3, 4)), net.input([1, 12, 12, 4])
+    model = net.build(net.conv(x, weights=weights), net.conv(net("MUL", x, 3.0), weights=weights))
+    result = quantkit.quantize(model, smooth_images(64), weight_bits=4)
+    first, second = (op.input(1).values for op in load(result.to_bytes()).ops() if op.kind == "CONV_2D")
+    assert np.shares_memory(first, second)
+    fast, balanced = scores(model, smooth_images(64), smooth_images(32, seed=2), weight_bits=4)
+    assert balanced > fast + 6
+
+
+def test_a_stateful_model_gets_compensated_rounding_judged_on_whole_sequences():
+    net = Net()
+    x, state = net.input([1, 24], "x"), net.input([1, 16], "h")
+    model = net.build(net("ADD", net("MUL", state, 0.5), net.dense(x, 16), name="next"))
+    sequences = normal(40, 10, 1) + 0.1 * normal(40, 10, 24, seed=2)
+    options = {"weight_bits": 4, "feedback": {"next": "h"}}
+    fast, balanced = (
+        quantkit.quantize(model, {"x": sequences[:30]}, effort=e, **options) for e in ("fast", "balanced")
+    )
+    before, after = (
+        quantkit.compare(model, each, {"x": sequences[30:]}, feedback={"next": "h"}) for each in (fast, balanced)
+    )
+    assert after.sqnr_db > before.sqnr_db + 6
+    assert "refit" not in " ".join(step.name for step in balanced.steps)
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 7])
+def test_very_few_samples_still_give_a_sound_model(count):
+    model, samples = cnn(), smooth_images(count)
+    assert worst_sqnr(model, quantkit.quantize(model, samples).to_bytes(), samples) > 25
+
+
+@pytest.mark.parametrize("kind", ["LOGISTIC", "TANH"])
+def test_errors_that_a_saturating_op_hides_do_not_move_the_bias(kind):
+    """Most scores lie far below the visible range, and an earlier layer's clipping shifts only those."""
+    net = Net()
+    hidden = net.conv(net.input([1, 12, 12, 4]), 1, 1, weights=np.ones((1, 1, 1, 4), np.float32))
+    model = net.build(net(kind, net.conv(hidden, 1, 1, weights=np.ones((1, 1, 1, 1), np.float32))))
+    samples = normal(96, 12, 12, 4) - 20 * np.abs(normal(96, 12, 12, 1, seed=2)) ** 3 * (normal(96, 12, 12, 1) > 0)
+    result = quantkit.quantize(model, samples, ranges="percentile")
+    assert all(step.gain_db > -1 for step in result.steps if "refit" in step.name or "bias" in step.name)
