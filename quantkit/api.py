@@ -32,6 +32,7 @@ from quantkit.recipe import Recipe, Rule
 from quantkit.report.files import Reports, try_diagnosis
 from quantkit.results import Inspection, QuantizedModel
 from quantkit.simplify import lower
+from quantkit.simplify.delegation import rewrite_for_xnnpack
 from quantkit.tuning.budgets import Budgets, Metric
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.result import TunedModel
@@ -146,9 +147,9 @@ def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> 
         feed = Feed(
             data, program, state=recipe.state, limit=recipe.samples, default_limit=CALIBRATION_SAMPLES, seed=recipe.seed
         )
-        observed = observe_model(
-            lower(original), runner, feed, feed.expected, histograms=True, feedback=recipe.feedback
-        )
+        lowered = lower(original)
+        rewrite_for_xnnpack(lowered)  # It only adds tensors, so the statistics serve every target.
+        observed = observe_model(lowered, runner, feed, feed.expected, histograms=True, feedback=recipe.feedback)
     warn(feed.warnings)
     return Statistics(source.sha256, feed.used, observed)
 

@@ -17,9 +17,10 @@ from quantkit.graph.model import Model
 from quantkit.graph.source import Source
 from quantkit.observe.statistics import observe_model
 from quantkit.ops.table import CASTS
-from quantkit.plan.requests import check_combination, quantizes_activations, requests_of
+from quantkit.plan.requests import check_combination, quantizes_activations, requests_of, runs_on_xnnpack
 from quantkit.recipe import Recipe
 from quantkit.simplify import simplify
+from quantkit.simplify.delegation import rewrite_for_xnnpack
 
 CALIBRATION_SAMPLES = 500
 # How many samples each effort keeps for fitting and checking.
@@ -61,6 +62,8 @@ def start_job(source: Source, data: Any, stats: Statistics | None, recipe: Recip
     integers = quantizes_activations(recipe)
     reference = source_program(source, original, runner, recipe.feedback)
     job = Job(source, simplify(original, integers), recipe, runner, reference)
+    if runs_on_xnnpack(recipe):
+        rewrite_for_xnnpack(job.model)
     requests_of(job.model, recipe)  # A rule that matches nothing fails now, not after calibration.
     refuse_missing_ops(job.model, recipe.target, final=False)
     if stats is not None:

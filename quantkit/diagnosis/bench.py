@@ -27,10 +27,17 @@ class Errors:
     counts: Array
 
     @property
-    def ratios(self) -> Array:
-        """Noise over signal, for each output. One that is always zero gets its mean squared error."""
+    def totals(self) -> Array:
+        """Each output's signal. One that is always zero is judged by its mean squared error."""
         signal = self.signal.sum(axis=0)
-        return self.noise.sum(axis=0) / np.where(signal > 0, signal, np.maximum(self.counts.sum(axis=0), 1))
+        return np.where(signal > 0, signal, np.maximum(self.counts.sum(axis=0), 1))
+
+    @property
+    def ratios(self) -> Array:
+        return self.noise.sum(axis=0) / self.totals
+
+    def first(self, count: int) -> "Errors":
+        return Errors(self.signal[:count], self.noise[:count], self.counts[:count])
 
     @property
     def sqnr_db(self) -> float:
@@ -58,6 +65,11 @@ def errors_of(reference: Program, pairs: Iterable[tuple[Sample, Outputs, Outputs
 
 
 def _sums(expected: Array, actual: Array) -> tuple[float, float, int]:
+    if actual.shape == expected.shape and expected.dtype.kind == "f":
+        with np.errstate(all="ignore"):
+            signal, noise = float(np.square(expected).sum()), float(np.square(actual - expected).sum())
+        if np.isfinite(signal + noise):
+            return signal, noise, expected.size
     finite = np.isfinite(expected)
     wanted = np.where(finite, expected, 0).astype(np.float64)
     signal = float(np.square(wanted).sum())
@@ -69,8 +81,16 @@ def _sums(expected: Array, actual: Array) -> tuple[float, float, int]:
 
 
 class Bench:
-    def __init__(self, runner: Runner, reference: Model, samples: Iterable[Sample], feedback: Feedback | None) -> None:
-        self.runner, self._feedback = runner, feedback
+    def __init__(
+        self,
+        runner: Runner,
+        reference: Model,
+        samples: Iterable[Sample],
+        feedback: Feedback | None,
+        weights: Array | None = None,
+    ) -> None:
+        """If the samples stand for more, `weights` turn each one's noise on each output into its part of a ratio."""
+        self.runner, self._feedback, self._weights = runner, feedback, weights
         self._samples = list(samples)
         self._reference = self._export(reference)
         self._expected = [outputs for _, (outputs,) in runner.predict([self._reference], self._samples)]
@@ -79,8 +99,8 @@ class Bench:
     def _export(self, model: Model) -> Program:
         return export_program(model, self.runner, "a variant of the model", self._feedback)
 
-    def errors(self, model: Model) -> tuple[Errors, int]:
-        """With the size of its file. It uses every worker."""
+    def ratios_and_size(self, model: Model) -> tuple[Array, int]:
+        """Noise over signal for each output, and the bytes of the file. It uses every worker."""
         program = self._export(model)
         actual = (outputs for _, (outputs,) in self.runner.predict([program], self._samples))
         return self._finish(program, actual)
@@ -93,10 +113,10 @@ class Bench:
             for shard in shards_of(self._samples):
                 yield from self.runner.ask("predict", [program], [sample.message for sample in shard])[0]
 
-        return self._finish(program, actual())[0].ratios
+        return self._finish(program, actual())[0]
 
-    def _finish(self, program: Program, actual: Iterable[Outputs]) -> tuple[Errors, int]:
+    def _finish(self, program: Program, actual: Iterable[Outputs]) -> tuple[Array, int]:
         errors = errors_of(self._reference, zip(self._samples, self._expected, actual, strict=True))
         size = os.path.getsize(program.path)
         self.runner.discard(program)
-        return errors, size
+        return errors.ratios if self._weights is None else (errors.noise * self._weights).sum(axis=0), size

@@ -71,16 +71,22 @@ class Standing:
     check: Check
     slack_db: float
     """About how much more error the model could have, and still be expected to pass the final check."""
+    shortfall_db: float
+    """About how much less error it would take to pass on these very samples."""
     tells: bool
     """Whether the samples are enough for a somewhat better model to be shown to meet the budget."""
 
 
 @dataclass(frozen=True)
 class Judgement:
-    sqnr_db: float
+    errors: Errors
     size_bytes: int
     standings: tuple[Standing, ...]
     """For the budgets on accuracy."""
+
+    @property
+    def sqnr_db(self) -> float:
+        return self.errors.sqnr_db
 
     @property
     def slack_db(self) -> float:
@@ -88,9 +94,9 @@ class Judgement:
 
 
 def judge(
-    runner: Runner, reference: Program, program: Program, samples: Subset, budgets: Budgets, checked: int
+    runner: Runner, reference: Program, program: Program, samples: Subset, budgets: Budgets, unfitted: int, checked: int
 ) -> Judgement:
-    """`checked` is how many samples the final check has."""
+    """No weight was fitted to the first `unfitted` samples. `checked` is how many samples the final check has."""
     tally, scored = Tally(reference.entries), list[tuple[Sample, list[Array], list[Array]]]()
 
     def pairs() -> Iterator[tuple[Sample, Outputs, Outputs]]:
@@ -106,12 +112,12 @@ def judge(
     errors, scale = errors_of(reference, pairs()), checked / len(samples)
     standings = []
     if budgets.min_sqnr is not None:
-        standings.append(_sqnr_standing(errors, budgets.min_sqnr, scale))
+        standings.append(_sqnr_standing(errors, budgets.min_sqnr, unfitted, scale))
     if budgets.max_drop is not None and budgets.metric:
         standings.append(_metric_standing(reference, scored, budgets.metric, budgets.max_drop, scale))
     elif budgets.max_drop is not None:
         standings.append(_top1_standing(tally, budgets.max_drop, scale))
-    return Judgement(errors.sqnr_db, os.path.getsize(program.path), tuple(standings))
+    return Judgement(errors, os.path.getsize(program.path), tuple(standings))
 
 
 def _check(budget: str, limit: float, value: float, margin: float, samples: int) -> Check:
@@ -124,16 +130,23 @@ def size_check(limit: int, size: int) -> Check:
     return Check(budget="max_size", limit=limit, value=size, margin=0, verdict="met" if size <= limit else "missed")
 
 
-def _sqnr_standing(errors: Errors, limit: float, scale: float) -> Standing:
+def _sqnr_standing(errors: Errors, limit: float, unfitted: int, scale: float) -> Standing:
     """The ratio of two sums varies as the sum of each sample's noise less its expected share."""
     count, signal = len(errors.noise), errors.signal.sum(axis=0)
     residuals = errors.noise - errors.ratios * np.where(signal > 0, errors.signal, errors.counts)
     doubt = np.sqrt(np.square(residuals).sum(axis=0) * count / max(count - 1, 1))
     relative = doubt / np.maximum(errors.noise.sum(axis=0), 1e-300)
     margin, later = (errors.sqnr_db - worst_db(errors.ratios * (1 + _Z * relative / k)) for k in (1, scale**0.5))
-    slack = errors.sqnr_db - limit - margin - min(later, _MOST_PAID_FOR_DOUBT_DB)
+    # Samples that weights were fitted to may flatter the model.
+    feared = min(errors.sqnr_db - margin, errors.first(unfitted).sqnr_db)
+    slack = feared - limit - min(later, _MOST_PAID_FOR_DOUBT_DB)
     tells = count >= FEWEST_TO_TELL and margin <= _MOST_PAID_FOR_DOUBT_DB
-    return Standing(_check("min_sqnr", limit, errors.sqnr_db, margin, count), slack, tells)
+    return Standing(
+        _check("min_sqnr", limit, errors.sqnr_db, margin, count),
+        slack,
+        limit - errors.sqnr_db + min(margin, _MOST_PAID_FOR_DOUBT_DB),
+        tells,
+    )
 
 
 def _drop_slack(feared: float, limit: float) -> float:
@@ -160,7 +173,10 @@ def _top1_standing(tally: Tally, limit: float, scale: float) -> Standing:
         # The two sets of samples err independently.
         feared = drop + math.hypot(feared - drop, later.points - later.low)
     return Standing(
-        _check("max_drop", limit, drop, -change.low - drop, count), _drop_slack(feared, limit), count >= needed
+        _check("max_drop", limit, drop, -change.low - drop, count),
+        _drop_slack(feared, limit),
+        -_drop_slack(-change.low if count >= needed else drop, limit),
+        count >= needed,
     )
 
 
@@ -196,4 +212,6 @@ def _metric_standing(
     drop = drop if math.isfinite(drop) else float(np.finfo(np.float32).max)
     slack = _drop_slack(drop + math.hypot(doubt, doubt / math.sqrt(scale)), limit)
     tells = len(scored) >= FEWEST_TO_TELL and margin < limit
-    return Standing(_check("max_drop", limit, drop, margin, len(scored)), slack, tells)
+    return Standing(
+        _check("max_drop", limit, drop, margin, len(scored)), slack, -_drop_slack(drop + margin * tells, limit), tells
+    )

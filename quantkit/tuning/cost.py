@@ -11,7 +11,8 @@ from quantkit.tuning.upgrades import Ladder, State, raised_ops
 # Time per multiply-add, over that of int8, as on processors with integer dot products.
 _SLOWDOWN = {"int8": 1.0, "dynamic": 1.3, "int16": 2.0, "float": 2.0, "weight-only": 2.0, "float16": 2.0}
 _BYTES_PER_CAST = 150
-_CAST_AS_OPS = 0.25
+# Equalization may put a float multiplier beside a cast.
+_CAST_AS_OPS = 0.6
 
 
 class Costs:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from quantkit.accuracy.improve import Outcome
-from quantkit.calibration.samples.store import Subset
-from quantkit.diagnosis.bench import Bench, worst_db
+from quantkit.diagnosis.bench import worst_db
 from quantkit.diagnosis.work import model_work
 from quantkit.graph.constants import real_values
 from quantkit.graph.importer import import_model
@@ -14,10 +13,11 @@ from quantkit.kernels import Array
 from quantkit.ops.layers import layer_of
 from quantkit.recipe import Recipe
 from quantkit.rewrite.rewriter import rewrite
+from quantkit.tuning.panel import Panel
 
 # In multiply-adds for one trial: about a second of one core.
 _WORK = 3e10
-_SAMPLES = (16, 64)
+_SAMPLES = (16, 48)
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,15 @@ class Draft:
 
 
 class Drafts:
-    def __init__(self, job: Job, start: Outcome, samples: Subset) -> None:
+    def __init__(self, job: Job, start: Outcome, panel: Panel) -> None:
         self._start, edges = start, Edges(*start.quantized.subgraphs)
         self._fitted = {op.key: layer for op in start.quantized.ops() if (layer := layer_of(op, edges))}
-        work = model_work(job.model) * max(len(sample.calls) for sample in samples[:4])
+        work = model_work(job.model) * panel.calls
         count = min(max(int(_WORK / work), _SAMPLES[0]), _SAMPLES[1])
-        self._bench = Bench(job.runner, import_model(job.source), samples[:count], job.recipe.feedback)
+        self._bench = panel.bench(job, import_model(job.source), count)
 
     def measure(self, recipe: Recipe) -> Draft:
-        errors, size = self._bench.errors(self._model(recipe))
-        return Draft(errors.ratios, size)
+        return Draft(*self._bench.ratios_and_size(self._model(recipe)))
 
     def _model(self, recipe: Recipe) -> Model:
         start = self._start

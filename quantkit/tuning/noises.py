@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from quantkit.accuracy.improve import Outcome
-from quantkit.calibration.samples.store import Subset
 from quantkit.diagnosis.attribution import Source, affordable, attribute
-from quantkit.diagnosis.bench import Bench
 from quantkit.diagnosis.disturbances import Constants, Disturbance, InputRounding, Rounding
 from quantkit.diagnosis.regions import scale_groups
 from quantkit.diagnosis.weights import narrow_constants
@@ -16,11 +14,12 @@ from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.ops.layers import layer_of
+from quantkit.tuning.panel import Panel
 from quantkit.tuning.upgrades import Ladder, State
 
 # In multiply-adds: about a minute of one core.
-_WORK = 1.5e12
-_MOST_SAMPLES = 48
+_WORK = 1e12
+_MOST_SAMPLES = 24
 
 
 @dataclass(frozen=True)
@@ -33,13 +32,13 @@ class Noise:
 _Shares = list[tuple[float, State]]
 
 
-def measure_noises(job: Job, start: Outcome, ladder: Ladder, samples: Subset, stop: Callable[[], bool]) -> list[Noise]:
+def measure_noises(job: Job, start: Outcome, ladder: Ladder, panel: Panel, stop: Callable[[], bool]) -> list[Noise]:
     parts = [*_activations(start, ladder), *_layers(start, ladder)]
     if not parts:
         return []
-    model, calls = start.planner.model, max(len(sample.calls) for sample in samples[:4])
-    count, runs = affordable(model, len(parts), calls, _MOST_SAMPLES, _WORK)
-    bench = Bench(job.runner, model, samples[:count], job.recipe.feedback)
+    model = start.planner.model
+    count, runs = affordable(model, len(parts), panel.calls, _MOST_SAMPLES, _WORK)
+    bench = panel.bench(job, model, count)
     effects = attribute(bench, model, [source for source, _ in parts], runs, stop)
     return [
         Noise(share * effect.ratios, needs)

@@ -32,7 +32,7 @@ from quantkit.recipe import Recipe
 
 # SQNR settles on hundreds of samples. A fraction of a point of accuracy takes thousands.
 _MOST_FOR_SQNR, _MOST_FOR_LABELS = 1000, 20_000
-_MOST_SEARCHED_FOR_SQNR = 128
+_ENOUGH_TO_SEARCH = 200
 _MOST_BYTES = 2 << 30
 _ASIDE_SHARE = 4
 _FEWEST_CHECKED_BEFORE_SHARING = 128
@@ -42,7 +42,8 @@ _FEWEST_CHECKED_BEFORE_SHARING = 128
 class Split:
     job: Job
     search: Subset
-    """No weight is fitted to these."""
+    unfitted: int
+    """How many of those, from the first on, no weight is fitted to."""
     check: Subset
     checked_on: str
     warnings: tuple[str, ...]
@@ -77,10 +78,11 @@ def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Ru
         if repeats := len(given.samples) - len(check):
             warnings.append(f"{repeats} validation sample(s) are calibration samples too, so they were left out.")
         spare = _without(spare, _digests(check))
-    search = Subset([*search.items, *spare.items])[: None if labelled else _MOST_SEARCHED_FOR_SQNR]
+    search = Subset([*search.items, *spare.items])[: None if labelled else _ENOUGH_TO_SEARCH]
     if not len(check):
         check, checked_on = search, "calibration"
-    return Split(job, search, check, checked_on, tuple(warnings))
+    filled = Subset([*search.items, *job.fit.items[: max(_ENOUGH_TO_SEARCH - len(search), 0)]])
+    return Split(job, filled, len(search), check, checked_on, tuple(warnings))
 
 
 @dataclass(frozen=True)

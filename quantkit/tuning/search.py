@@ -19,6 +19,7 @@ from quantkit.tuning.clock import Clock
 from quantkit.tuning.cost import Costs
 from quantkit.tuning.drafts import Draft, Drafts
 from quantkit.tuning.noises import measure_noises
+from quantkit.tuning.panel import Panel
 from quantkit.tuning.path import Forecast
 from quantkit.tuning.result import Trial
 from quantkit.tuning.samples import Split
@@ -49,14 +50,15 @@ class Search:
         self._walked: list[tuple[State, Draft | Finished]] = []
         self._finished: dict[State, Finished] = {}
         self._start = self._finish(State())
+        self._panel = Panel(split.search, self._start.judgement.errors)
         self._ladder = Ladder(split.job, self._start.outcome, bits_only=not budgets.on_accuracy)
         self._costs = Costs(self._ladder, self._start.outcome.planner.network, self._start.judgement.size_bytes)
 
     def judge(self, job: Job, outcome: Outcome, final: bool = False) -> Judgement:
         split, runner = self._split, job.runner
         program = export_program(outcome.quantized, runner, "the quantized model", job.recipe.feedback)
-        samples = split.check if final else split.search
-        judgement = judge(runner, job.reference, program, samples, self._budgets, len(split.check))
+        samples, unfitted = (split.check, len(split.check)) if final else (split.search, split.unfitted)
+        judgement = judge(runner, job.reference, program, samples, self._budgets, unfitted, len(split.check))
         runner.discard(program)
         return judgement
 
@@ -75,7 +77,7 @@ class Search:
 
     @cached_property
     def _drafts(self) -> Drafts:
-        return Drafts(self._split.job, self._start.outcome, self._split.search)
+        return Drafts(self._split.job, self._start.outcome, self._panel)
 
     def _draft(self, state: State) -> Draft:
         if state not in self._drafted:
@@ -89,7 +91,7 @@ class Search:
 
     @cached_property
     def _forecast(self) -> Forecast | None:
-        noises = measure_noises(self._split.job, self._start.outcome, self._ladder, self._split.search, self._is_late)
+        noises = measure_noises(self._split.job, self._start.outcome, self._ladder, self._panel, self._is_late)
         return Forecast(noises, self._costs) if noises else None
 
     def _fits(self, size: int) -> bool:

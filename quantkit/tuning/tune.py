@@ -21,7 +21,7 @@ from quantkit.tuning.verdicts import sentence
 
 # Each look at the final samples is one more chance to pass by luck, so there are few.
 _CHECKS = 3
-_LEAST_RETRY_DB = 1.0
+_LEAST_RETRY_DB = 0.5
 
 
 def tune_source(
@@ -83,7 +83,7 @@ def _checked(search: Search) -> tuple[Finished, Judgement]:
         ]
         if not short:
             break
-        better = search.best(chosen, max(_LEAST_RETRY_DB, *(-standing.slack_db for standing in short)))
+        better = search.best(chosen, max(_LEAST_RETRY_DB, *(standing.shortfall_db for standing in short)))
         if better.judgement.sqnr_db <= chosen.judgement.sqnr_db:
             break
         chosen, judgement = better, search.judge(better.job, better.outcome, final=True)
