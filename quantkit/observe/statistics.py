@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from quantkit.calibration.calibrator import collect
+from quantkit.calibration.running.program import Program
 from quantkit.calibration.running.runner import Runner
 from quantkit.calibration.samples.sample import Sample
 from quantkit.calibration.statistics import Observed
@@ -22,6 +23,16 @@ def sampled_width(tensor: Tensor, nested: bool) -> int:
     return max(min(tensor.size, most), 1) if size_known else most
 
 
+def _floats(model: Model) -> list[Tensor]:
+    return [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float]
+
+
+def calibration_program(model: Model, runner: Runner, *, histograms: bool, feedback: Feedback | None = None) -> Program:
+    model = model.copy()
+    keys = {tensor.key for tensor in _floats(model)} | expose_inner_values(model)
+    return tapped_program(model, keys, sampled_width if histograms else None, runner, "the float model", feedback)
+
+
 def observe_model(
     model: Model,
     runner: Runner,
@@ -31,11 +42,7 @@ def observe_model(
     histograms: bool,
     feedback: Feedback | None = None,
 ) -> dict[str, Observed]:
-    floats = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float]
-    keys = {tensor.key for tensor in floats}
     # An empty tensor shows no value, but any range serves it.
-    empty = {t.key: Observed(Range(0.0, 0.0)) for t in floats if t.is_static and not t.size and t.data is None}
-    model = model.copy()
-    keys |= expose_inner_values(model)
-    program = tapped_program(model, keys, sampled_width if histograms else None, runner, "the float model", feedback)
+    empty = {t.key: Observed(Range(0.0, 0.0)) for t in _floats(model) if t.is_static and not t.size and t.data is None}
+    program = calibration_program(model, runner, histograms=histograms, feedback=feedback)
     return empty | collect(runner, program, samples, count)
