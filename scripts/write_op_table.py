@@ -66,6 +66,10 @@ def page() -> str:
     rows = [_activation_row(kind, row) for kind, row in sorted(table.TABLE.items()) if kind != "FAKE_QUANT"]
     float_only = ", ".join(sorted(MICRO_OPS - {k for k, row in table.TABLE.items() if "micro" in row.int8.runtimes}))
     micro = f"Besides the ops marked M, Micro has these, which quantkit does not quantize there: {float_only}."
+    faster = (
+        "On XNNPACK these are faster in float, so they stay float unless they are small, can be rewritten or "
+        f"`--integer-only` is given: {', '.join(sorted(table.FASTER_IN_FLOAT))}."
+    )
     parts = [
         _INTRODUCTION,
         _table(("Op", "int8", "int16", "XNNPACK", "Output scale"), rows),
@@ -74,6 +78,7 @@ def page() -> str:
         f"float16 weights run on {_letters(table.FLOAT16)}.\n",
         "## Ops that stay float\n\nAny op with no row above stays float. Some have a reason beyond a missing kernel:\n",
         _table(("Op", "Reason"), sorted(table.FLOAT_REASONS.items())),
+        textwrap.fill(faster, 120) + "\n",
         textwrap.fill(f"{micro} A model with any other builtin op is refused for `micro` and `ethos-u`.", 120) + "\n",
     ]
     return "\n".join(parts)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from quantkit.accuracy.effort import EFFORTS
 from quantkit.accuracy.equalization import equalize
 from quantkit.accuracy.judge import Judge
@@ -48,7 +50,8 @@ def improve(job: Job) -> Outcome:
         return plain
     from threadpoolctl import threadpool_limits
 
-    with threadpool_limits(1):  # BLAS gives other bits with another number of threads.
+    # BLAS gives other bits with another number of threads. A step that overflows is dropped like any that fails.
+    with threadpool_limits(1), np.errstate(all="ignore"):
         return _Search(job, plain).run()
 
 

@@ -16,7 +16,7 @@ from quantkit.ops.layers import Layer
 from quantkit.ops.table import MOST_MULTIPLIER
 from quantkit.plan.plan import WeightFormat
 from quantkit.plan.weights import BIAS_TYPES
-from quantkit.rewrite.weights import bias_of, scales_for, set_bias, set_weights
+from quantkit.rewrite.weights import bias_of, scales_for, set_bias, set_weights, visible_bias
 
 ACTIVATION_LIMITS = {
     codes.NO_ACTIVATION: (-math.inf, math.inf),
@@ -94,7 +94,7 @@ def fit_weights(source: Layer, layer: Layer, form: WeightFormat | None, rows: Ro
     gram, undo = gram.take(order, axis=1).take(order, axis=2), np.argsort(order)
     factor = damped_factor(gram, _DAMPING + _DAMPING_WHEN_SCARCE * width / split)
     weights = to_grouped(as_rows(source.weights.values, source.row.axis), groups)
-    centre = bias_of(source).reshape(groups, 1, -1) + mean @ weights
+    centre = visible_bias(layer, from_grouped(weights), bias_of(source)).reshape(groups, 1, -1) + mean @ weights
 
     if rows.wanted is not None:
         residual, shows = _residual(layer, rows, inputs @ weights + centre)

@@ -18,10 +18,11 @@ from quantkit.calibration.samples.store import Subset
 from quantkit.graph.model import Model, Tensor
 from quantkit.job import Job
 from quantkit.kernels import Array
+from quantkit.kernels.weights import as_rows
 from quantkit.observe.taps import tapped_program
 from quantkit.ops.layers import Layer
 from quantkit.plan.plan import Plan
-from quantkit.rewrite.weights import bias_of, set_bias
+from quantkit.rewrite.weights import bias_of, set_bias, visible_bias
 
 Pair = tuple[Layer, Layer]
 
@@ -90,7 +91,9 @@ def _activations(job: Job, model: Model, keys: set[str], samples: Subset) -> Ite
 
 
 def _fit(pairs: list[Pair], plan: Plan, inputs: Array) -> None:
-    (layer, twin), biases = pairs[0], [bias_of(source) for source, _ in pairs]
+    layer, twin = pairs[0]
+    rows = as_rows(layer.weights.values, layer.row.axis)
+    biases = [visible_bias(other, rows, bias_of(source)) for source, other in pairs]
     fit_weights(layer, twin, plan.choices[layer.op.key].weights, Rows(inputs), ())
     change = bias_of(twin) - biases[0]
     for (_, other), bias in zip(pairs[1:], biases[1:], strict=True):

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from quantkit.kernels.weights import BIAS_LIMIT, levels
+from quantkit.kernels.weights import levels
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import MOST_MULTIPLIER, TABLE
 from quantkit.plan.nodes import Node
@@ -15,9 +13,7 @@ _HEADROOM = 2.0
 
 def least_output_scale(node: Node, input_scales: Sequence[float], dtype: str) -> float:
     if node.layer:
-        bias = float(np.abs(node.layer.bias.values).max()) if node.layer.bias else 0.0
-        product = max(input_scales[0] * _largest_weight_scale(node.layer), bias / BIAS_LIMIT["int32"])
-        return _HEADROOM * product / MOST_MULTIPLIER
+        return _HEADROOM * input_scales[0] * _largest_weight_scale(node.layer) / MOST_MULTIPLIER
     rule = TABLE[node.op.kind].least_output_scale
     return rule(input_scales, dtype) if rule else 0.0
 

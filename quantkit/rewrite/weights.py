@@ -15,6 +15,7 @@ from quantkit.plan.plan import Choice, WeightFormat
 from quantkit.plan.weights import BIAS_TYPES, large_constants, support_of
 
 _LEAST_FLOAT16 = 2.0**-24
+_ROOM_FOR_ROUNDING = 2.0
 
 
 def scales_for(op: Op, data: Tensor, rows: Array, bias: Array, form: WeightFormat) -> Array:
@@ -61,6 +62,15 @@ def bias_of(layer: Layer) -> Array:
     return constants.real_values(layer.bias) if layer.bias else np.zeros(layer.channels, np.float32)
 
 
+def visible_bias(layer: Layer, rows: Array, bias: Array) -> Array:
+    """Cuts a bias that masks a channel to what still saturates it. Kernels overflow on far larger sums."""
+    data, output = layer.data.affine, layer.op.output.affine
+    if not (data and output) or np.abs(bias).max() <= output.range.peak:
+        return bias
+    reach = _ROOM_FOR_ROUNDING * data.range.peak * np.abs(rows).sum(axis=1) + output.range.span
+    return np.clip(bias, output.range.low - reach, output.range.high + reach).astype(np.float32)
+
+
 class WeightStore:
     """Converts the constants of one subgraph, each once for each form that it is wanted in."""
 
@@ -76,6 +86,7 @@ class WeightStore:
         bias = bias_of(layer)
         if stored.is_float:
             rows = arithmetic.as_rows(stored.values, layer.row.axis)
+            bias = visible_bias(layer, rows, bias)
             scales = scales_for(op, layer.data, rows, bias, form)
             stored = self._integers(stored, rows, scales, form, layer.row.axis, layer.row.repeats_scale)
         if choice.precision == "weight-only":

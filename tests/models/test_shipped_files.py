@@ -248,9 +248,18 @@ def test_weights_from_a_training_run_that_diverged_are_refused(position, value, 
         quantized(net.build(output), normal(4, 8), scheme=scheme)
 
 
-@pytest.mark.parametrize("masked", [-1e9, -np.inf])
-def test_a_bias_that_masks_a_class(masked):
+@pytest.mark.parametrize("effort", ["fast", "balanced"])
+@pytest.mark.parametrize("masked", [-1e4, -1e9, -1e15, -3e38, -np.inf])
+def test_a_bias_that_masks_a_class(masked, effort):
     net = Net()
     scores = net.dense(net.input([1, 8]), 4, bias=np.array([0, 0, 0, masked], np.float32))
     model, x = net.build(net("SOFTMAX", scores, beta=1.0)), normal(32, 8)
-    assert tracking(model, quantized(model, x), x) > 28
+    assert tracking(model, quantized(model, x, effort=effort), x) > 28
+
+
+@pytest.mark.parametrize(("kind", "bias"), [("LOGISTIC", 1e9), ("TANH", -1e12), ("RELU6", 1e9), ("RELU", -1e9)])
+def test_a_bias_that_saturates_a_channel(kind, bias):
+    net = Net()
+    scores = net.dense(net.input([1, 8]), 4, bias=np.array([0, 0, 0, bias], np.float32))
+    model, x = net.build(net(kind, scores)), normal(32, 8)
+    assert tracking(model, quantized(model, x, integer_only=True), x) > 28

@@ -106,8 +106,15 @@ def test_a_size_limit_is_spent_where_it_helps_most():
 
 def test_a_fault_inside_a_loop_is_mended():
     net = Net()
-    (looped,) = net.loop(2, [net.dense(net.input([1, 8, 16]), 16)], lambda body, x: [planted.uneven_channels(body, x)])
-    model = net.build(net.dense(looped, 16))
+
+    def healthy(x):
+        """Enough layers that a model wholly in float is no bargain."""
+        for _ in range(4):
+            x = planted.layer(net, x, planted.rotation(net.random), "healthy")
+        return x
+
+    (looped,) = net.loop(2, [healthy(net.input([1, 8, 16]))], lambda body, x: [planted.uneven_channels(body, x)])
+    model = net.build(healthy(looped))
     result = tuned(model, min_sqnr=25)
     assert raised(result).keys() == {"planted", "after"}
     assert worst_sqnr(model, result.to_bytes(), FRESH) >= 25
