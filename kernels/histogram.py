@@ -21,8 +21,11 @@ class Histogram:
         return cls(*np.unique((bits >> 16).astype(np.uint16), return_counts=True))
 
     def merge(self, other: "Histogram") -> "Histogram":
-        bins, place = np.unique(np.concatenate([self.bins, other.bins]), return_inverse=True)
-        return Histogram(bins, np.bincount(place, np.concatenate([self.counts, other.counts])).astype(np.int64))
+        bins = np.concatenate([self.bins, other.bins])
+        order = np.argsort(bins, kind="stable")  # A radix sort, many times faster than that of np.unique.
+        bins, counts = bins[order], np.concatenate([self.counts, other.counts])[order]
+        starts = np.flatnonzero(np.diff(bins.astype(np.int32), prepend=-1))
+        return Histogram(bins[starts], np.add.reduceat(counts, starts))
 
     def finite_values(self) -> tuple[Array, Array]:
         """The centres of the finite bins in ascending order, and their counts."""

@@ -3,15 +3,9 @@
 The names in `__all__` are the public interface; every submodule is private.
 """
 
-from quantkit.api import calibrate, compare, inspect, quantize, tune
-from quantkit.calibration.errors import QuantkitError, QuantkitWarning
-from quantkit.calibration.samples.options import Samples
-from quantkit.calibration.samples.sample import Calls
-from quantkit.calibration.statistics import Statistics
-from quantkit.comparison.result import Comparison
-from quantkit.recipe import Recipe, Rule
-from quantkit.results import Inspection, QuantizedModel
-from quantkit.tuning.result import TunedModel
+import importlib
+from typing import TYPE_CHECKING
+
 from quantkit.version import VERSION
 
 __version__ = VERSION
@@ -33,3 +27,31 @@ __all__ = [
     "quantize",
     "tune",
 ]
+
+if TYPE_CHECKING:
+    from quantkit.api import calibrate, compare, inspect, quantize, tune
+    from quantkit.calibration.errors import QuantkitError, QuantkitWarning
+    from quantkit.calibration.samples.options import Samples
+    from quantkit.calibration.samples.sample import Calls
+    from quantkit.calibration.statistics import Statistics
+    from quantkit.comparison.result import Comparison
+    from quantkit.recipe import Recipe, Rule
+    from quantkit.results import Inspection, QuantizedModel
+    from quantkit.tuning.result import TunedModel
+else:
+    _HOMES = {
+        "Calls": "calibration.samples.sample",
+        "QuantkitError": "calibration.errors",
+        "QuantkitWarning": "calibration.errors",
+        "Rule": "recipe",
+        "Samples": "calibration.samples.options",
+    }
+
+    # On first use, so that the command can start a worker before it imports anything heavy.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'quantkit' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"quantkit.{_HOMES.get(name, 'api')}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,3 +1,3 @@
-from quantkit.cli.main import main
+from quantkit.cli.launch import main
 
 main()

@@ -1,4 +1,4 @@
-"""The verbs."""
+"""The verbs. What only one of them needs is imported there, to keep the others quick to start."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,6 @@ from quantkit.comparison.result import Comparison
 from quantkit.comparison.review import review
 from quantkit.conversion.opening import open_model
 from quantkit.devices.runtimes import find_runtime, moved_to
-from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
 from quantkit.graph.importer import import_model
 from quantkit.graph.interface import source_program
 from quantkit.graph.source import ModelLike, Source, open_source
@@ -33,10 +32,7 @@ from quantkit.report.files import Reports, try_diagnosis
 from quantkit.results import Inspection, QuantizedModel
 from quantkit.simplify import lower
 from quantkit.simplify.delegation import rewrite_for_xnnpack
-from quantkit.tuning.budgets import Budgets, Metric
-from quantkit.tuning.clock import Clock
-from quantkit.tuning.result import TunedModel
-from quantkit.tuning.tune import tune_source
+from quantkit.tuning.result import Metric, TunedModel
 from quantkit.verify.causes import explaining_failures
 from quantkit.verify.reference import reference_beside
 
@@ -99,6 +95,8 @@ def quantize(
     settings, reports = recipe_from(recipe, options, Options), Reports(report, explorer, data)
     if stats is not None and not isinstance(stats, Statistics):
         stats = Statistics.load(stats)
+    if data is None and options.get("jobs") is None:
+        options["jobs"] = 1  # There is nothing to share out.
     with running(model, options) as (source, runner):
         job = start_job(source, data, stats, settings, runner)
         result = quantize_job(job)
@@ -129,6 +127,10 @@ def tune(
     The budgets are checked on `validation`, or else on some of `data` that is set aside.
     `report` and `explorer` are files to write, as for `quantize`.
     """
+    from quantkit.tuning.budgets import Budgets
+    from quantkit.tuning.clock import Clock
+    from quantkit.tuning.tune import tune_source
+
     clock, settings = Clock(time_limit), recipe_from(recipe, options, Options)
     budgets = Budgets(min_sqnr=min_sqnr, max_drop=max_drop, max_size=max_size, metric=metric)
     reports = Reports(report, explorer, data)
@@ -176,6 +178,8 @@ def compare(
     `runtime` is litert, tflite-runtime, tensorflow or micro; `runtime_python` finds it in another environment.
     `report` and `explorer` are files to write, as for `quantize`; they imply `layers`.
     """
+    from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
+
     metrics, budget, reports = metric_names(metric), Budget(min_sqnr, max_drop), Reports(report, explorer, data)
     recipe = recipe_from(None, options, SampleOptions)
     if isinstance(quantized_model, TunedModel):

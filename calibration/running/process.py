@@ -1,4 +1,6 @@
-"""One worker process, and the pool of idle ones."""
+"""One worker process, and the pool of idle ones. It imports little, so that a worker can start early."""
+
+from __future__ import annotations
 
 import atexit
 import contextlib
@@ -11,21 +13,23 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quantkit.calibration import worker
 from quantkit.calibration.errors import RuntimeFailure, listed
-from quantkit.calibration.running.program import Program
-from quantkit.calibration.worker import wire
+
+if TYPE_CHECKING:
+    from quantkit.calibration.running.program import Program
 
 # Loads the worker package by its path, so the environment needs no quantkit and the caller no __main__ guard.
 _BOOTSTRAP = """
 import sys
-sys.path[:] = sys.argv[2:] or [folder for folder in sys.path if folder]
-import importlib.util
+sys.path[:] = sys.argv[3:] or [folder for folder in sys.path if folder]
+import gc, importlib.util
+gc.disable()
 spec = importlib.util.spec_from_file_location("quantkit_worker", sys.argv[1])
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-importlib.import_module("quantkit_worker.main").serve()
+importlib.import_module("quantkit_worker.main").serve(sys.argv[2])
 """
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 _PIPE_BYTES = 1 << 20
@@ -53,7 +57,7 @@ class Worker:
         search_path = [folder for folder in sys.path if folder] if python == sys.executable else []
         try:
             self._process = subprocess.Popen(
-                [python, "-c", _BOOTSTRAP, str(Path(worker.__file__)), *search_path],
+                [python, "-c", _BOOTSTRAP, str(Path(worker.__file__)), runtime, *search_path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
@@ -79,6 +83,8 @@ class Worker:
         return self._process.poll() is None
 
     def exchange(self, request: dict[str, Any]) -> dict[str, Any]:
+        from quantkit.calibration.worker import wire
+
         assert self._process.stdin and self._process.stdout
         self._log.seek(0)
         self._log.truncate()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+import importlib
 import os
 import shutil
 import sys
@@ -11,6 +14,7 @@ from typing import Any, NoReturn
 
 from . import wire
 from .deadline import Deadline
+from .engines import RUNTIME_MODULES
 from .jobs import JOBS
 from .loaded import Loaded
 
@@ -53,11 +57,15 @@ def _answer(request: dict[str, Any], cache: dict[Any, Loaded]) -> Any:
         deadline.cancel()
 
 
-def serve() -> None:
+def serve(runtime: str) -> None:
     # Runtimes print to stdout, so replies move to a descriptor of their own.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     lifeline = _Lifeline()
+    with contextlib.suppress(Exception):  # The first request meets the same failure, and reports it.
+        importlib.import_module(RUNTIME_MODULES[runtime])
+    gc.freeze()
+    gc.enable()  # It was off for the imports.
     cache: dict[Any, Loaded] = {}
     try:
         while True:

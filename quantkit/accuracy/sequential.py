@@ -1,6 +1,8 @@
 """Fits the layers in order, each to the float layer's output from what the quantized layers before it give."""
 
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -46,19 +48,31 @@ def fit_in_order(
         if not pairs or not len(own):
             continue
         floats, integers, edges = Frontier(source, runner, own), Frontier(target, runner, own), Edges(source)
-        with progress_bar("Fitting", len(pairs), runner.progress, "layers") as advance:
+        with progress_bar("Fitting", len(pairs), runner.progress, "layers") as advance, _helper() as helper:
+            ahead = helper.submit(floats.run_through, pairs[0][0].op)
             for number, (layer, twin) in enumerate(pairs):
-                floats.run_through(layer.op)
                 integers.run_before(twin.op)
-                if integers.holds(twin.data):
-                    inputs, wanted, instruments = _gather(layer, twin, floats, integers, runner, effort, number)
-                    rows = Rows(inputs, wanted, instruments, _reader_kind(layer.op.output, edges))
+                ahead.result()
+                found = integers.holds(twin.data) and _gather(layer, twin, floats, integers, runner, effort, number)
+                if number + 1 < len(pairs):  # The float model need not wait for this layer's fit.
+                    ahead = helper.submit(floats.run_through, pairs[number + 1][0].op)
+                if found:
+                    rows = Rows(found[0], found[1], found[2], _reader_kind(layer.op.output, edges))
                     if weights and layer.op not in shared and layer.width <= WIDEST_LAYER:
                         fit_weights(layer, twin, plan.choices[layer.op.key].weights, rows, effort.ridges)
                     correct_bias(twin, rows)
                 advance(1)
         floats.close()
         integers.close()
+
+
+@contextmanager
+def _helper() -> Iterator[Executor]:
+    thread = ThreadPoolExecutor(1)
+    try:
+        yield thread
+    finally:
+        thread.shutdown(wait=False)  # After an error, the runner ends its work.
 
 
 def _reader_kind(tensor: Tensor, edges: Edges) -> str:

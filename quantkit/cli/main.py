@@ -1,20 +1,17 @@
-"""The entry point: turns errors and signals into messages and exit codes."""
+"""Runs a command, and turns errors and signals into messages and exit codes."""
 
 import json
-import signal
-import sys
 import warnings
-from typing import NoReturn
 
 import click
 
 from quantkit.calibration.errors import QuantkitError, QuantkitWarning
 from quantkit.cli import commands, tuning
+from quantkit.cli.launch import INTERRUPTED
 from quantkit.cli.terminal import say, show_warning
 from quantkit.version import VERSION
 
 BAD_INPUT = 2
-INTERRUPTED = 130
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -51,8 +48,3 @@ def _failed(arguments: list[str], message: str, status: int) -> int:
     if "--json" in arguments:
         click.echo(json.dumps({"error": message}))
     return status
-
-
-def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that workers and drafts are cleaned up.
-    sys.exit(run(sys.argv[1:]))

@@ -15,7 +15,6 @@ from quantkit.calibration.samples.metadata import label_file
 from quantkit.calibration.samples.options import Samples
 from quantkit.calibration.samples.store import Subset
 from quantkit.comparison.result import Comparison
-from quantkit.diagnosis.diagnose import diagnose
 from quantkit.diagnosis.result import Diagnosis
 from quantkit.graph.importer import import_model
 from quantkit.graph.interface import Feedback
@@ -95,6 +94,8 @@ def try_diagnosis(
     runner: Runner, model: Model, quantized: Model, samples: Subset, feedback: Feedback | None
 ) -> tuple[Diagnosis | None, list[str]]:
     """The diagnosis or a warning, since a report without its layers is still worth having."""
+    from quantkit.diagnosis.diagnose import diagnose
+
     try:
         return diagnose(runner, model, quantized, samples, feedback), []
     except QuantkitError as error:

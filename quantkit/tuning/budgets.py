@@ -2,9 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -19,10 +18,7 @@ from quantkit.comparison.classes import paired_change
 from quantkit.comparison.measure import Tally
 from quantkit.diagnosis.bench import Errors, errors_of, worst_db
 from quantkit.kernels import Array
-from quantkit.tuning.result import Check
-
-Metric = Callable[[list[dict[str, Array]], list[Any]], float]
-"""From each sample's outputs by name, and each sample's label, to a score. Higher is better."""
+from quantkit.tuning.result import Check, Metric
 
 _Z = 1.96
 # With fewer samples, their spread says too little about the spread of others.

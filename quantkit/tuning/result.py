@@ -1,12 +1,17 @@
-"""What tune returns."""
+"""What tune takes and returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from quantkit.calibration.files import PathLike
+from quantkit.kernels import Array
 from quantkit.plain import plain
 from quantkit.recipe import Recipe
 from quantkit.results import QuantizedModel
+
+Metric = Callable[[list[dict[str, Array]], list[Any]], float]
+"""From each sample's outputs by name, and each sample's label, to a score. Higher is better."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from quantkit.verify.causes import made_up_samples, missing_op
 from quantkit.verify.invariants import breaches
 from quantkit.verify.reference import reference_beside
 
-_TIMING_SECONDS = 0.05
+_TIMING_SECONDS = 0.02
 
 
 @dataclass
