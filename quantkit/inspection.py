@@ -8,14 +8,18 @@ from quantkit.graph.source import Source
 from quantkit.ops.layers import layer_of
 from quantkit.plan.plan import Choice, WeightFormat
 from quantkit.plan.planner import Planner
+from quantkit.plan.requests import runs_on_xnnpack
 from quantkit.recipe import Recipe
 from quantkit.results import Inspection, describe_ops, describe_ports
 from quantkit.simplify import simplify
+from quantkit.simplify.delegation import rewrite_for_xnnpack
 
 
 def inspect_source(source: Source, recipe: Recipe) -> Inspection:
     model = import_model(source)
     edges, simplified = Edges(*model.subgraphs), simplify(model)
+    if runs_on_xnnpack(recipe):
+        rewrite_for_xnnpack(simplified)
     planned = Planner(simplified, {}).preview(recipe)
     floats = {
         key: choice for key, choice in planned.items() if choice.reason and not choice.precision.startswith("int")

@@ -18,6 +18,8 @@ class Effort:
     """The most multiplications for a layer's Gram matrix."""
     ridges: tuple[float, ...]
     """Further dampings to try in a refit."""
+    finishes_rivals: bool
+    """Whether the model is fitted with each kind of equalization and with none, before one is chosen."""
 
     def sample_count(self, model: Model) -> int:
         per_sample = sum(tensor.size for op in model.ops() for tensor in op.outputs)
@@ -29,6 +31,6 @@ class Effort:
 
 
 EFFORTS = {
-    "balanced": Effort(5e8, 8192, 4e6, 2e10, ()),
-    "best": Effort(2e9, 32768, 2e7, 2e11, (0.01, 1, 10)),
+    "balanced": Effort(5e8, 8192, 4e6, 2e10, (), finishes_rivals=False),
+    "best": Effort(1.5e9, 32768, 1e7, 1e11, (0.01, 1, 10), finishes_rivals=True),
 }

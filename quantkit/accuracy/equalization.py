@@ -8,6 +8,7 @@ import numpy as np
 from quantkit.accuracy.centring import centre_channels
 from quantkit.accuracy.channel_flow import FIXED, ChannelFlow, constant_operand, input_channel_of, reads_channels, width
 from quantkit.accuracy.edges import insert_gains
+from quantkit.accuracy.harm import USUAL_ACTIVITY, activities, harm_of
 from quantkit.calibration.samples.store import Subset
 from quantkit.graph import codes
 from quantkit.graph.model import Edges, Model, Op, Tensor
@@ -36,8 +37,8 @@ class Equalized:
     """The multipliers that were added beside float ops, and must be float themselves."""
 
 
-def equalize(job: Job, plan: Plan, samples: Subset) -> Equalized | None:
-    """None if no channel can change."""
+def equalize(job: Job, plan: Plan, samples: Subset, by_activity: bool = False) -> Equalized | None:
+    """None if no channel can change. `by_activity` favours the channels that are most often past their RELU."""
     model = job.model.copy()
     gains = {op for subgraph in model.entry_subgraphs() for op in insert_gains(subgraph, plan)}
     flows = [ChannelFlow(model, subgraph) for subgraph in model.entry_subgraphs()]
@@ -48,7 +49,8 @@ def equalize(job: Job, plan: Plan, samples: Subset) -> Equalized | None:
     for flow in flows:
         _hide_shut_gates(flow, channels)
         centre_channels(flow, channels)
-        terms = list(_noise_terms(flow, channels, plan))
+        active = activities(flow, channels) if by_activity else {}
+        terms = list(_noise_terms(flow, channels, plan, harm_of(flow, job.observed, active), active))
         _apply(flow, balance(terms, *_limits(flow, channels)).astype(np.float32))
     return Equalized(model, frozenset(op.key for op in gains))
 
@@ -72,46 +74,13 @@ def _limits(flow: ChannelFlow, channels: Mapping[str, Channels]) -> tuple[Array,
     return lowest, highest
 
 
-def _harm(flow: ChannelFlow) -> dict[Tensor, Array]:
-    """The output error that a unit of noise variance in each channel causes, taking all noise as independent."""
-    harm: dict[Tensor, Array] = {}
-
-    def add(tensor: Tensor, amount: Array | float) -> None:
-        if width(tensor):
-            harm[tensor] = harm.get(tensor, np.zeros(width(tensor))) + amount
-
-    for tensor in flow.subgraph.outputs:
-        add(tensor, 1.0)
-    for op in reversed(flow.subgraph.ops):
-        later = [harm[tensor] for tensor in op.outputs if tensor in harm]
-        role, layer = flow.roles.get(op), layer_of(op)
-        out = later[0] * (0.5 if op.activation else 1) if later else np.ones(width(op.output) if role else 1)
-        if role == "layer" and layer and reads_channels(layer):
-            add(layer.data, _through_weights(layer, out))
-        elif role == "gain" and (place := constant_operand(op)) is not None:
-            add(op.input(1 - place), out * op.input(place).values.reshape(-1).astype(np.float64) ** 2)
-        else:
-            linked = dict(flow.links.get(op, []))
-            averaged = (
-                min(op.output.size / max(op.input(0).size, 1), 1) if op.kind in ("MEAN", "AVERAGE_POOL_2D") else 1
-            )
-            for tensor in op.operands:
-                add(tensor, out[linked[tensor]] * averaged if tensor in linked else out.mean())
-    return harm
-
-
-def _through_weights(layer: Layer, harm: Array) -> Array:
-    weights = layer.weights.values
-    if layer.row.axis:
-        return np.bincount(input_channel_of(layer), np.square(weights).sum(axis=(0, 1, 2)) * harm)
-    by_tap = weights.reshape(len(weights), -1, weights.shape[-1])
-    return harm @ np.einsum("otc,otc->oc", by_tap, by_tap)
-
-
 def _noise_terms(
-    flow: ChannelFlow, channels: Mapping[str, Channels], plan: Plan
+    flow: ChannelFlow,
+    channels: Mapping[str, Channels],
+    plan: Plan,
+    harm: Mapping[Tensor, Array],
+    active: Mapping[Tensor, Array],
 ) -> Iterator[ActivationNoise | WeightNoise]:
-    harm = _harm(flow)
     rounded = {t: plan.written.get(t.key) for op in flow.subgraph.ops for t in op.outputs}
     for op in flow.subgraph.ops:
         for position, tensor in op.float_inputs():
@@ -124,7 +93,7 @@ def _noise_terms(
         if affine and tensor in harm and (seen := channels.get(tensor.key)):
             above, below = (np.maximum(side, _LEAST_SHARE * max(side.max(), 0)) for side in (seen.high, -seen.low))
             steps = 255 if affine.dtype == "int8" else 65535
-            yield ActivationNoise(flow.of(tensor), above, below, harm[tensor] / steps**2)
+            yield ActivationNoise(flow.of(tensor), above, below, harm[tensor] * active.get(tensor, 1) / steps**2)
     for op, role in flow.roles.items():
         layer, choice = layer_of(op), plan.choices.get(op.key)
         if role == "layer" and layer and choice and choice.weights and op.output in harm:
@@ -142,7 +111,7 @@ def _weight_terms(
         -1, layer.width // width(layer.data), width(layer.data)
     )
     # A symmetric range is twice its peak wide.
-    weight = 4 * _WEIGHT_NOISE_LEFT * stride * by_tap.shape[1] * (0.5 if layer.op.activation else 1)
+    weight = 4 * _WEIGHT_NOISE_LEFT * stride * by_tap.shape[1] * (USUAL_ACTIVITY if layer.op.activation else 1)
     yield WeightNoise(flow.of(layer.data), by_tap.max(axis=1), seen.variance, harm[::stride] * weight)
 
 

@@ -1,5 +1,6 @@
 """Tries each technique in turn, and keeps those that lower the error on held-out samples."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -27,6 +28,7 @@ _SAME_FUNCTION_DB = 60.0
 _SAME_FUNCTION_SAMPLES = 4
 # With fewer samples to fit to, ranges are taken over the held-out ones as well.
 _ENOUGH_FOR_RANGES = 96
+_EQUALIZATION = "channel equalization"
 
 
 @dataclass
@@ -70,21 +72,44 @@ class _Search:
         self._is_recurrent = job.reference.state != "none" or bool(job.recipe.feedback)
 
     def run(self) -> Outcome:
-        if self._best.plan.written:
-            self._try("ranges of least error", self._other_ranges(self._best.planner))
-            self._try("channel equalization", self._equalized())
+        if not self._best.plan.written:
+            return self._finish()
+        self._try("ranges of least error", self._other_ranges(self._best.planner))
+        if self._effort.finishes_rivals:
+            return self._best_of_rivals()
+        self._try(_EQUALIZATION, self._equalized())
+        return self._finish()
+
+    def _best_of_rivals(self) -> Outcome:
+        """How well a model can be fitted shows only afterwards."""
+        leader: tuple[float, Outcome] | None = None
+        for by_activity in (False, True):
+            rival = copy.copy(self)
+            rival._steps = [*self._steps]
+            if rival._try(_EQUALIZATION, self._equalized(by_activity), always=True):
+                outcome = rival._finish()
+                leader = leader if leader and leader[0] <= rival._error else (rival._error, outcome)
+        place, plain = len(self._steps), self._finish()
+        if leader is None:
+            return plain
+        if leader[0] < self._error:
+            return leader[1]
+        plain.steps.insert(place, Step(_EQUALIZATION, False, decibels(leader[0]) - decibels(self._error)))
+        return plain
+
+    def _finish(self) -> Outcome:
         self._try("compensated rounding", self._rounded())
         if not self._try("refit and compensated rounding", self._fitted(weights=True)):
             self._try("bias correction", self._fitted(weights=False))
         return replace(self._best, steps=self._steps)
 
-    def _try(self, name: str, candidates: Iterable[Outcome]) -> bool:
+    def _try(self, name: str, candidates: Iterable[Outcome], always: bool = False) -> bool:
         """Keeps the best candidate if it beats what there is. With no candidate, the step does not apply."""
         scored = ((self._judge.error(candidate.quantized), candidate) for candidate in candidates)
         error, candidate = min(scored, key=lambda pair: pair[0], default=(0.0, None))
         if candidate is None:
             return False
-        kept = error < self._error
+        kept = always or error < self._error
         self._steps.append(Step(name, kept, decibels(error) - decibels(self._error)))
         if kept:
             self._best, self._error = candidate, error
@@ -94,9 +119,9 @@ class _Search:
         if self._job.recipe.ranges is None:
             yield _planned(planner, self._job.recipe, "mse")
 
-    def _equalized(self) -> Iterator[Outcome]:
+    def _equalized(self, by_activity: bool = False) -> Iterator[Outcome]:
         job, samples = self._job, self._job.fit[: 2 * self._count]
-        equalized = equalize(job, self._best.plan, samples)
+        equalized = equalize(job, self._best.plan, samples, by_activity)
         if equalized is None:
             return
         if decibels(Judge(job, samples[:_SAME_FUNCTION_SAMPLES]).error(equalized.model)) < _SAME_FUNCTION_DB:

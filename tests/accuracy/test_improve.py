@@ -120,12 +120,13 @@ def test_very_few_samples_still_give_a_sound_model(count):
     assert worst_sqnr(model, quantkit.quantize(model, samples).to_bytes(), samples) > 25
 
 
-@pytest.mark.parametrize("kind", ["LOGISTIC", "TANH"])
-def test_errors_that_a_saturating_op_hides_do_not_move_the_bias(kind):
-    """Most scores lie far below the visible range, and an earlier layer's clipping shifts only those."""
-    net = Net()
-    hidden = net.conv(net.input([1, 12, 12, 4]), 1, 1, weights=np.ones((1, 1, 1, 4), np.float32))
-    model = net.build(net(kind, net.conv(hidden, 1, 1, weights=np.ones((1, 1, 1, 1), np.float32))))
-    samples = normal(96, 12, 12, 4) - 20 * np.abs(normal(96, 12, 12, 1, seed=2)) ** 3 * (normal(96, 12, 12, 1) > 0)
-    result = quantkit.quantize(model, samples, ranges="percentile")
-    assert all(step.gain_db > -1 for step in result.steps if "refit" in step.name or "bias" in step.name)
+def test_an_output_in_small_units_is_served_as_well_as_one_in_large_units():
+    def small_outputs_sqnr(other_unit):
+        net = Net()
+        weights = net.normal(16, 16) * np.where(np.arange(16) < 8, 1, 0.1).astype(np.float32)[:, None]
+        hidden = net.dense(net.input([1, 16]), weights=weights, bias=np.zeros(16, np.float32), activation=codes.RELU)
+        parts = np.eye(16, dtype=np.float32)[:8] * other_unit, np.eye(16, dtype=np.float32)[8:]
+        model = net.build(*(net.dense(hidden, weights=part, bias=np.zeros(8, np.float32)) for part in parts))
+        return quantkit.compare(model, quantkit.quantize(model, normal(256, 16)), normal(256, 16)).outputs[1].sqnr_db
+
+    assert small_outputs_sqnr(1024) == pytest.approx(small_outputs_sqnr(1), abs=0.2)

@@ -63,3 +63,8 @@ def test_other_targets_keep_the_op_and_rules_still_find_it():
     model = around(REWRITTEN["hard swish"])
     assert "HARD_SWISH" in kinds(quantkit.quantize(model, SAMPLES, effort="fast", target="tflite-runtime").to_bytes())
     assert "MUL" in float_ops(quantkit.quantize(model, SAMPLES, effort="fast", keep_float="HARD_SWISH").to_bytes())
+
+
+def test_inspect_does_not_list_an_op_that_will_be_rewritten():
+    assert not quantkit.inspect(around(REWRITTEN["hard swish"])).would_stay_float
+    assert [op.type for op in quantkit.inspect(around(LEFT_IN_FLOAT["ABS"])).would_stay_float] == ["ABS"]
