@@ -6,15 +6,16 @@ Neither can pass a factor on, but one more float MUL beside the cast can undo it
 
 import numpy as np
 
-from quantkit.accuracy.channel_flow import constant_operand, reads_channels, width
+from quantkit.accuracy.channel_flow import ChannelFlow, constant_operand, reads_channels, width
 from quantkit.graph.build import new_op
-from quantkit.graph.model import FLOAT, Edges, Op, Subgraph, Tensor
+from quantkit.graph.model import FLOAT, Edges, Op, Tensor
 from quantkit.ops.layers import layer_of
 from quantkit.plan.plan import Plan
 
 
-def insert_gains(subgraph: Subgraph, plan: Plan) -> list[Op]:
-    """Adds multipliers of 1, and returns them."""
+def insert_gains(flow: ChannelFlow, plan: Plan) -> list[Op]:
+    """Adds multipliers of 1 to tensors that can take no factor without, and returns them. The flow is then stale."""
+    subgraph = flow.subgraph
     edges, ops, gains = Edges(subgraph), [], []
 
     def is_integer_layer(op: Op) -> bool:
@@ -23,7 +24,7 @@ def insert_gains(subgraph: Subgraph, plan: Plan) -> list[Op]:
 
     for op in subgraph.ops:
         ops.append(op)
-        if len(op.outputs) != 1 or width(op.output) < 2:
+        if len(op.outputs) != 1 or width(op.output) < 2 or flow.of(op.output).any():
             continue
         tensor, readers = op.output, edges.consumers[op.output]
         if tensor.key not in plan.written:

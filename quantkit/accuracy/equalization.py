@@ -40,7 +40,7 @@ class Equalized:
 def equalize(job: Job, plan: Plan, samples: Subset, by_activity: bool = False) -> Equalized | None:
     """None if no channel can change. `by_activity` favours the channels that are most often past their RELU."""
     model = job.model.copy()
-    gains = {op for subgraph in model.entry_subgraphs() for op in insert_gains(subgraph, plan)}
+    gains = {op for subgraph in model.entry_subgraphs() for op in insert_gains(ChannelFlow(model, subgraph), plan)}
     flows = [ChannelFlow(model, subgraph) for subgraph in model.entry_subgraphs()]
     keys = {tensor.key for flow in flows for tensor, numbers in flow.numbers.items() if numbers.any()}
     if not keys:
