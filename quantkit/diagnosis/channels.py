@@ -12,7 +12,7 @@ from quantkit.kernels.affine import Affine
 # A map must divide the error by this much to be believed. Less could be ordinary error, which it would hide.
 _LEAST_GAIN = 2.0
 _LEAST_CERTAINTY = 3.0
-_FEWEST_ROWS = 4
+FEWEST_ROWS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ def recover(original: Array, equalized: Array, grid: Affine | None) -> ChannelMa
     if grid:  # Clipped values would flatten the slope. The end that is zero belongs to a RELU.
         for end, sign in ((grid.range.low, -1), (grid.range.high, 1)):
             usable &= (sign * (end - equalized) > grid.scale / 2) | (end == 0)
-    if len(original) < _FEWEST_ROWS or not usable.any():
+    if len(original) < FEWEST_ROWS or not usable.any():
         return None
     x, y = (np.where(usable, values, 0).astype(np.float64) for values in (original, equalized))
     best, least = None, float(np.square(y - x).sum())

@@ -11,6 +11,7 @@ from quantkit.calibration.samples.sample import Sample
 from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.bench import Bench, worst_db
 from quantkit.diagnosis.causes import Finding, activation_cause, weight_cause, wrong_weights
+from quantkit.diagnosis.channels import FEWEST_ROWS
 from quantkit.diagnosis.disturbances import Constants, Disturbance, InputRounding, Rounding
 from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.regions import scale_groups
@@ -93,7 +94,9 @@ def _weights(pair: Pair, traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> l
 
 
 def _is_equalized(traces: Mapping[Tensor, Trace], op: Op) -> bool:
-    return any(tensor in traces and traces[tensor].channels for tensor in (*op.operands, *op.outputs))
+    """Or may be, since a few rows cannot show it. Taking equalization for a fault would be worse."""
+    near = [traces[tensor] for tensor in (*op.operands, *op.outputs) if tensor in traces]
+    return any(trace.channels or len(trace.values) < FEWEST_ROWS for trace in near)
 
 
 def _constants(pair: Pair, traces: Mapping[Tensor, Trace], op: Op) -> dict[int, Array]:

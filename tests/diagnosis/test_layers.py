@@ -165,3 +165,17 @@ def test_a_model_against_itself_has_nothing_to_rank():
     diagnosis = diagnosis_of(model, model)
     assert diagnosis.sensitivities == ()
     assert min(layer.sqnr_db for layer in diagnosis.layers) > 100
+
+
+def test_with_two_samples_equalization_is_still_not_called_wrong_weights():
+    def pair(gains):
+        net = Net()
+        first, second = net.normal(16, 16), net.normal(16, 16)
+        middle = planted.layer(net, net.input([1, 16]), first * gains[:, None], "middle")
+        return net.build(planted.layer(net, middle, second / gains, "last"))
+
+    samples = planted.samples()[:, 0]
+    quantized = quantkit.quantize(pair(np.ones(16)), samples, effort="fast")
+    found = quantkit.compare(pair(np.geomspace(1, 50, 16)), quantized, samples[:2], layers=True).diagnosis
+    assert all(group.cause != "wrong weights" for group in found.sensitivities)
+    assert min(group.weights_sqnr_db or 200 for group in found.sensitivities) > 30
