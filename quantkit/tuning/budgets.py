@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -133,8 +133,8 @@ def _sqnr_standing(errors: Errors, limit: float, unfitted: int, scale: float) ->
     doubt = np.sqrt(np.square(residuals).sum(axis=0) * count / max(count - 1, 1))
     relative = doubt / np.maximum(errors.noise.sum(axis=0), 1e-300)
     margin, later = (errors.sqnr_db - worst_db(errors.ratios * (1 + _Z * relative / k)) for k in (1, scale**0.5))
-    # Samples that weights were fitted to may flatter the model.
-    feared = min(errors.sqnr_db - margin, errors.first(unfitted).sqnr_db)
+    # One standard error, since the check can still send the search back. Fitted samples may flatter the model.
+    feared = min(errors.sqnr_db - margin / _Z, errors.first(unfitted).sqnr_db)
     slack = feared - limit - min(later, _MOST_PAID_FOR_DOUBT_DB)
     tells = count >= FEWEST_TO_TELL and margin <= _MOST_PAID_FOR_DOUBT_DB
     return Standing(
@@ -143,6 +143,22 @@ def _sqnr_standing(errors: Errors, limit: float, unfitted: int, scale: float) ->
         limit - errors.sqnr_db + min(margin, _MOST_PAID_FOR_DOUBT_DB),
         tells,
     )
+
+
+def excused_by(search: Judgement, final: Judgement) -> Judgement:
+    """Two hard samples can sink a small check. Within its margin, a miss is in doubt if all samples together pass."""
+    pooled = worst_db(
+        (search.errors.ratios * search.errors.totals + final.errors.ratios * final.errors.totals)
+        / (search.errors.totals + final.errors.totals)
+    )
+
+    def reviewed(standing: Standing) -> Standing:
+        check = standing.check
+        by_chance = check.verdict == "missed" and not standing.tells and check.value + check.margin >= check.limit
+        excused = check.budget == "min_sqnr" and by_chance and pooled >= check.limit
+        return replace(standing, check=replace(check, verdict="unsure")) if excused else standing
+
+    return replace(final, standings=tuple(map(reviewed, final.standings)))
 
 
 def _drop_slack(feared: float, limit: float) -> float:

@@ -25,7 +25,7 @@ class Check:
     margin: float
     """How far chance alone could move the value, by its 95% confidence interval."""
     verdict: str
-    """met, missed, or unsure when the value is within the limit but the samples are too few to tell."""
+    """met, missed, or unsure when it seems met but the samples are too few to tell."""
 
 
 @dataclass(frozen=True, kw_only=True)

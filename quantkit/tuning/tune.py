@@ -11,7 +11,7 @@ from quantkit.graph.source import Source
 from quantkit.pipeline import deliver
 from quantkit.recipe import Recipe
 from quantkit.report.files import Reports
-from quantkit.tuning.budgets import Budgets, Judgement, size_check
+from quantkit.tuning.budgets import Budgets, Judgement, excused_by, size_check
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.result import TunedModel
 from quantkit.tuning.samples import split
@@ -45,7 +45,7 @@ def tune_source(
                 raise QuantkitError(f"The samples of {name} have no labels. {NEEDS_LABELS}")
     with progress_bar("Searching", None, runner.progress, "trials") as advance:
         search = Search(samples, budgets, clock, advance)
-        chosen, judgement = _checked(search)
+        chosen, judgement = _checked(search, samples.checked_on == "held-out")
 
     checks = [standing.check for standing in judgement.standings]
     if samples.checked_on == "calibration":
@@ -73,10 +73,15 @@ def tune_source(
     return replace(result, warnings=(*warnings, *reports.write_made(chosen.job, result)))
 
 
-def _checked(search: Search) -> tuple[Finished, Judgement]:
+def _checked(search: Search, one_source: bool) -> tuple[Finished, Judgement]:
     """The final samples choose no op. They can only send the search back for a more accurate model."""
+
+    def check(model: Finished) -> Judgement:
+        final = search.judge(model.job, model.outcome, final=True)
+        return excused_by(model.judgement, final) if one_source else final
+
     chosen = search.best()
-    judgement = search.judge(chosen.job, chosen.outcome, final=True)
+    judgement = check(chosen)
     for _ in range(_CHECKS - 1):
         short = [
             s for s in judgement.standings if s.check.verdict == "missed" or (s.check.verdict == "unsure" and s.tells)
@@ -86,5 +91,5 @@ def _checked(search: Search) -> tuple[Finished, Judgement]:
         better = search.best(chosen, max(_LEAST_RETRY_DB, *(standing.shortfall_db for standing in short)))
         if better.judgement.sqnr_db <= chosen.judgement.sqnr_db:
             break
-        chosen, judgement = better, search.judge(better.job, better.outcome, final=True)
+        chosen, judgement = better, check(better)
     return chosen, judgement

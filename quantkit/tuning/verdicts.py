@@ -21,6 +21,8 @@ def sentence(check: Check, count: int, checked_on: str, own_metric: bool) -> str
     if check.verdict == "met":
         return f"Met {budget}: {found}"
     advice = _advice(check, count, checked_on, own_metric)
+    if check.verdict == "unsure" and check.budget == "min_sqnr" and check.value < check.limit:
+        return f"All samples together meet {budget}, but they are too few to tell whether that holds: {found} {advice}"
     if check.verdict == "unsure":
         return f"Within {budget}, but the samples are too few to tell whether that holds: {found} {advice}"
     close = abs(check.value - check.limit) < check.margin

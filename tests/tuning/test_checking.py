@@ -7,7 +7,9 @@ import pytest
 import quantkit
 from quantkit.calibration.running.runner import Runner
 from quantkit.cli.main import run as command
+from quantkit.diagnosis.bench import Errors
 from quantkit.graph.source import open_source
+from quantkit.tuning.budgets import Judgement, _sqnr_standing, excused_by
 from quantkit.tuning.samples import split
 from tests.builder import Net, normal, run, worst_sqnr
 from tests.diagnosis import planted
@@ -182,3 +184,16 @@ def test_the_command_exits_1_and_says_how_close_it_came(files, capsys):
 def test_the_command_refuses_bad_flags(files, flags, tmp_path):
     assert command(["tune", *files, "-o", "out.tflite", "--min-sqnr", "20", *flags]) == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.tflite", "x.npy"]
+
+
+@pytest.mark.parametrize(
+    ("hard", "searched", "verdict"), [(40, 0.1, "unsure"), (40, 1.0, "missed"), (0, 0.1, "missed")]
+)
+def test_a_miss_is_in_doubt_only_if_chance_explains_it_and_all_samples_together_pass(hard, searched, verdict):
+    def judged(noise):
+        errors = Errors(np.full((len(noise), 1), 100.0), noise[:, None], np.ones((len(noise), 1)))
+        return Judgement(errors, 0, (_sqnr_standing(errors, 20, len(noise), 1),))
+
+    final = judged(np.array([hard] + [0.5] * 49) if hard else np.full(50, 1.3))
+    assert final.standings[0].check.verdict == "missed"
+    assert excused_by(judged(np.full(150, searched)), final).standings[0].check.verdict == verdict
