@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,8 @@ FEWEST_TO_TELL = 20
 _JACKKNIFE_GROUPS = 10
 # Beyond this, more samples are a better answer to doubt than more ops in float.
 _MOST_PAID_FOR_DOUBT_DB = 0.5
+# With a standard error of 1 dB, checking a somewhat better model says little more than tossing a coin.
+_VAGUE_CHECK_DB = _Z
 # How far one step of the search trusts the rule that a drop grows with the error to the power 1.5.
 _LONGEST_STEP_DB = 6.0
 
@@ -146,16 +148,17 @@ def _sqnr_standing(errors: Errors, limit: float, unfitted: int, scale: float) ->
 
 
 def excused_by(search: Judgement, final: Judgement) -> Judgement:
-    """Two hard samples can sink a small check. Within its margin, a miss is in doubt if all samples together pass."""
-    pooled = worst_db(
-        (search.errors.ratios * search.errors.totals + final.errors.ratios * final.errors.totals)
-        / (search.errors.totals + final.errors.totals)
-    )
+    """Two hard samples can sink a small check. Its narrow miss is then in doubt, if all samples together pass."""
+    pooled = Errors(*map(np.concatenate, zip(astuple(search.errors), astuple(final.errors), strict=True)))
 
     def reviewed(standing: Standing) -> Standing:
         check = standing.check
-        by_chance = check.verdict == "missed" and not standing.tells and check.value + check.margin >= check.limit
-        excused = check.budget == "min_sqnr" and by_chance and pooled >= check.limit
+        by_chance = check.verdict == "missed" and check.margin >= max(check.limit - check.value, _VAGUE_CHECK_DB)
+        if check.budget != "min_sqnr" or not by_chance:
+            return standing
+        # By a standard error, since the search's own samples flatter its choice.
+        together = _sqnr_standing(pooled, check.limit, len(pooled.noise), 1).check
+        excused = together.value - together.margin / _Z >= check.limit
         return replace(standing, check=replace(check, verdict="unsure")) if excused else standing
 
     return replace(final, standings=tuple(map(reviewed, final.standings)))

@@ -135,10 +135,10 @@ def test_a_handful_of_samples_is_never_enough_to_be_sure(count):
 
 def test_a_stream_is_cut_in_two():
     net = Net()
+    net.initialize(last=np.zeros((1, 16), np.float32))
     x = planted.uneven_channels(net, net.input([1, 16]))
     total = net("ADD", x, net("MUL", net.read("last", (1, 16)), 0.5))
     net.assign("last", total)
-    net.initialize(last=np.zeros((1, 16), np.float32))
     model, stream = net.build(net.dense(total, 4)), normal(800, 16)
     result = quantkit.tune(model, stream, min_sqnr=25, effort="fast")
     assert (result.recipe.samples, result.checked_samples) == (600, 6)
