@@ -1,5 +1,6 @@
 """Accuracy, size, time and memory of quantkit beside TensorFlow and litert-quantizer."""
 
+import shutil
 import statistics
 import sys
 import tempfile
@@ -85,6 +86,7 @@ def rows_for(
 @click.option("--flag", "flags", multiple=True, help="One more argument for quantkit, such as --flag=--integer-only.")
 @click.option("--repeat", default=0, help="Further runs to time, with no memory sampling; the median counts.")
 @click.option("--peer-python", default=sys.executable, help="A Python that has the peers, if not this one.")
+@click.option("--keep", type=click.Path(file_okay=False, path_type=Path), help="A folder for the quantized models.")
 def main(
     folder: Path,
     names: Sequence[str],
@@ -93,6 +95,7 @@ def main(
     flags: Sequence[str],
     repeat: int,
     peer_python: str,
+    keep: Path | None,
 ) -> None:
     """Benchmark each NAME.tflite in FOLDER, with NAME.calibration.npz and NAME.test.npz beside it."""
     warnings.simplefilter("ignore", quantkit.QuantkitWarning)
@@ -100,13 +103,15 @@ def main(
     needed = (model.with_suffix(suffix) for model in models for suffix in (".tflite", ".calibration.npz", ".test.npz"))
     if missing := next((path for path in needed if not path.is_file()), None if models else folder / "*.tflite"):
         raise click.UsageError(f"{missing} does not exist.")
-    rows: list[list[object]] = []
+    tools, rows = tools or ("fast", "balanced", *PEERS[:2]), list[list[object]]()
     for model in models:
         click.echo(model.stem, err=True)
         with tempfile.TemporaryDirectory() as scratch:
-            rows += rows_for(
-                model, tools or ("fast", "balanced", *PEERS[:2]), scheme, flags, repeat, peer_python, Path(scratch)
-            )
+            rows += rows_for(model, tools, scheme, flags, repeat, peer_python, Path(scratch))
+            for made in (Path(scratch, tool) for tool in tools):
+                if keep and made.exists():
+                    keep.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(made, keep / f"{model.stem}.{made.name}.tflite")
     show_table(HEADERS, rows, numeric=range(2, 9))
 
 
