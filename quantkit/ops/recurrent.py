@@ -1,5 +1,7 @@
 """The input slots of the fused recurrent ops. Gates go in the order input, forget, cell, output."""
 
+from quantkit.graph.model import Op
+
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 INPUT_WEIGHTS = (1, 2, 3, 4)
 RECURRENT_WEIGHTS = (5, 6, 7, 8)
@@ -19,3 +21,8 @@ FUSED = (LSTM, SVDF)
 def inner_key(output_key: str, value: str) -> str:
     """The statistics key of a value that the op keeps to itself: cell, hidden, gate0 to gate3, or state."""
     return f"{output_key}/{value}"
+
+
+def has_float_constants(op: Op) -> bool:
+    """Whether all its weights and biases are."""
+    return all(tensor.data is not None and tensor.is_float for tensor in op.operands[1:] if not tensor.is_variable)

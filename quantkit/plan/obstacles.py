@@ -54,8 +54,7 @@ def _range_obstacle(node: Node, ranges: Mapping[str, Range]) -> str:
 
 
 def _recurrent_obstacle(op: Op, runtime: str) -> str:
-    parameters = [tensor for tensor in op.operands[1:] if not tensor.is_variable]
-    if not all(tensor.data is not None and tensor.is_float for tensor in parameters):
+    if not recurrent.has_float_constants(op):
         return "its weights are not float constants"
     if op.kind == recurrent.SVDF:
         return "" if op.activation == codes.RELU else "the integer kernel supports only RELU"

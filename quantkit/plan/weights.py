@@ -151,7 +151,7 @@ def float_compute_choice(node: Node, request: Request, precision: str, runtime: 
                 fell_back = f"{runtime} has no correct dynamic kernel for it" if option != tried[0] else ""
                 return Choice(option, choice.weights, fell_back or choice.reason)
     is_dynamic_lstm = op.kind == recurrent.LSTM and precision == "dynamic" and runtime in DYNAMIC_LSTM.runtimes
-    if is_dynamic_lstm and large_constants(op, None, precision):
+    if is_dynamic_lstm and recurrent.has_float_constants(op) and large_constants(op, None, precision):
         return Choice("dynamic", WeightFormat(8, "tensor"))
     if not large_constants(op, layer, precision):
         return Choice("float", reason="its weights exceed the range of float16" if layer else "")

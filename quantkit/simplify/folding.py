@@ -49,7 +49,7 @@ def _result(op: Op, edges: Edges, integers: bool) -> Array | None:
         table, limits = op.output.quantization, np.iinfo(op.output.dtype)
         along = [-1 if axis == table.axis else 1 for axis in range(source.values.ndim)]
         steps = np.rint(source.values / table.scales.reshape(along)) + table.zero_points.reshape(along)
-        return np.asarray(np.clip(steps, limits.min, limits.max)).astype(op.output.dtype)
+        return np.asarray(np.clip(np.nan_to_num(steps), limits.min, limits.max)).astype(op.output.dtype)
     return None
 
 

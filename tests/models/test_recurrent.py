@@ -45,6 +45,17 @@ def test_each_lstm_variant_with_float_activations(variant, scheme):
     assert tracking(model, content, x) > 28
 
 
+@pytest.mark.parametrize("scheme", ["int8", "dynamic"])
+def test_an_lstm_with_a_computed_weight(scheme):
+    net = Net()
+    result = net.lstm(net.input([1, 5, 8]), 16)
+    lstm = net.ops.pop()
+    lstm.inputs[2] = net("SIN", lstm.inputs[2], shape=lstm.inputs[2].shape)
+    net.ops.append(lstm)
+    model, x = net.build(result), normal(8, 5, 8)
+    assert tracking(model, quantized(model, x, scheme=scheme), x) > 28
+
+
 def test_peepholes_with_a_narrower_projection_stay_float():
     net = Net()
     model, x = net.build(net.lstm(net.input([1, 5, 8]), 16, peephole=True, projection=6)), normal(16, 5, 8)
