@@ -5,6 +5,13 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from quantkit.calibration.errors import QuantkitError
+
+_FEEDABLE = {
+    *("bool", "string", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+}
+
 
 @dataclass(frozen=True)
 class Port:
@@ -19,6 +26,10 @@ class Port:
     scale: float = 0.0
     zero_point: int = 0
     tensor_name: str = ""
+
+    def check_feedable(self) -> None:
+        if self.dtype not in _FEEDABLE:
+            raise QuantkitError(f"The input {self.name} is {self.dtype}, which cannot be fed. Export it as float32.")
 
 
 @dataclass(frozen=True)

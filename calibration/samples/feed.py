@@ -48,6 +48,9 @@ class Feed:
             raise QuantkitError(f"state must be one of {listed(STATE_MODES)}, not {state!r}.")
         if limit is not None and limit < 0:
             raise QuantkitError(f"samples must be a count, or 0 for all, not {limit}.")
+        for entry in program.entries:
+            for port in entry.inputs:
+                port.check_feedable()
         self._program, self._seed = program, seed
         self._limit, self._default_limit = limit, default_limit
         self._stateful = is_stateful(program)

@@ -76,7 +76,8 @@ class ChannelFlow:
         untouched = {*op.operands, *op.outputs}
         if len(op.outputs) == 1 and width(op.output) and op.activation in _HOMOGENEOUS:
             layer = layer_of(op)
-            if layer and layer.weights.is_float and not layer.is_lookup and op not in self._shared:
+            as_declared = layer and layer.channels == width(op.output)  # The runtime corrects a stale shape.
+            if layer and as_declared and layer.weights.is_float and not layer.is_lookup and op not in self._shared:
                 self.roles[op] = "layer"
                 untouched -= {op.output, *([layer.data] if reads_channels(layer) else [])}
             elif op.kind == "MUL" and (place := constant_operand(op)) is not None and self._alike(op, 1 - place):

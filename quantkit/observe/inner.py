@@ -19,7 +19,8 @@ def expose_inner_values(model: Model) -> set[str]:
         build = Builder(f"{subgraph.key}/inner")
         for op in subgraph.ops:
             inner: dict[str, Tensor] = {}
-            if op.kind == recurrent.LSTM and op.activation == codes.TANH and all(t.is_float for t in op.operands):
+            is_plain_lstm = op.kind == recurrent.LSTM and op.activation == codes.TANH
+            if is_plain_lstm and recurrent.has_float_constants(op) and all(t.is_float for t in op.operands):
                 inner = _shadow_lstm(op, build, model)  # Before the op, which overwrites its state.
             build.ops.append(op)
             if op.kind == "SOFTMAX" and op.input(0).is_float:

@@ -18,7 +18,7 @@ def substitute_ops(subgraph: Subgraph, integers: bool) -> None:
     rules = _FOR_WEIGHTS | _FOR_ACTIVATIONS if integers else _FOR_WEIGHTS
     ops: list[Op] = []
     for op in subgraph.ops:
-        applies = op.type in rules and op.input(0).is_float and op.output.is_float
+        applies = op.type in rules and op.outputs and op.input(0).is_float and op.output.is_float
         build = Builder(op.key)
         if applies and (last := rules[op.type](op, build)):
             ops += (replace(part, formerly=op.identities) for part in (*build.ops, last))

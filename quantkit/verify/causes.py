@@ -31,6 +31,7 @@ def made_up_samples(program: Program) -> list[Sample]:
     random = np.random.default_rng(0)
 
     def value(port: Port) -> Array:
+        port.check_feedable()
         if port.dtype == "string":
             return np.full(port.shape, b"a")
         if port.scale or port.dtype.startswith("float"):

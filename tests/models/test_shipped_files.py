@@ -248,6 +248,20 @@ def test_weights_from_a_training_run_that_diverged_are_refused(position, value, 
         quantized(net.build(output), normal(4, 8), scheme=scheme)
 
 
+@pytest.mark.parametrize("scheme", ["int8", "dynamic"])
+@pytest.mark.parametrize("fault", ["3 biases for 8 channels", "no output", "int4, which cannot be fed"])
+def test_faults_that_the_runtime_may_let_pass_are_named(fault, scheme):
+    net = Net()
+    x = net.input([1, 8])
+    output = net.dense(x, 8, bias=np.zeros(3 if "biases" in fault else 8, np.float32))
+    if "output" in fault:
+        net.op("TANH", [x], [])
+    if "int4" in fault:
+        net.input([1, 8], "packed", "int4")
+    with pytest.raises(quantkit.QuantkitError, match=fault):
+        quantkit.quantize(net.build(output), normal(4, 8) if scheme == "int8" else None, scheme=scheme)
+
+
 @pytest.mark.parametrize("effort", ["fast", "balanced"])
 @pytest.mark.parametrize("masked", [-1e4, -1e9, -1e15, -3e38, -np.inf])
 def test_a_bias_that_masks_a_class(masked, effort):
