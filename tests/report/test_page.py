@@ -10,7 +10,6 @@ import quantkit
 from quantkit.cli.main import run
 from quantkit.comparison.classes import paired_change
 from quantkit.diagnosis.result import Distribution
-from quantkit.report import files
 from quantkit.report.findings import findings_of
 from quantkit.report.rendering import page
 from quantkit.report.verdict import verdict_of
@@ -201,7 +200,7 @@ def test_a_failed_diagnosis_costs_neither_model_nor_report(tmp_path, made, monke
     def fail(*_):
         raise quantkit.QuantkitError("It hung.")
 
-    monkeypatch.setattr(files, "diagnose", fail)
+    monkeypatch.setattr("quantkit.diagnosis.diagnose.diagnose", fail)
     paths = tmp_path / "a.html", tmp_path / "b.html"
     results = [
         quantkit.quantize(hostile_model(), X, effort="fast", report=paths[0]),
