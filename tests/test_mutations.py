@@ -5,6 +5,7 @@ import os
 import random
 
 import numpy as np
+import pytest
 
 import quantkit
 from quantkit.calibration.errors import InternalError
@@ -105,6 +106,11 @@ def outcome(seed, path):
         assert 20 < len(str(error)) < 3000
         return use, "refused"
     return use, "accepted"
+
+
+@pytest.mark.parametrize("seed", [1869, 2702, 2934, 6530, 7325, 8756])
+def test_damage_that_the_long_run_found(seed, tmp_path):
+    assert outcome(seed, tmp_path / "damaged")[0] is use_a_damaged_model
 
 
 def test_damaged_files(tmp_path):
