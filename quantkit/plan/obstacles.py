@@ -26,7 +26,7 @@ def obstacle(node: Node, dtype: str, runtime: str, ranges: Mapping[str, Range] |
         return f"{runtime} has no correct {dtype} kernel for it"
     if row.weights and not node.layer and not row.tied:
         return "its weights or its bias are not constants"
-    if row.least_output_scale and len(node.reads) < (2 if op.kind in ("MUL", "DIV") else 1):
+    if row.least_output_scale and len(node.reads) < (2 if op.kind in ("MUL", "BATCH_MATMUL") else 1):
         return "its inputs are not all float, though its output is declared so"
     if node.layer and not node.layer.is_lookup and not node.activations:
         return "its input is a constant"
