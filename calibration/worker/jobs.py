@@ -39,7 +39,7 @@ def _summarize(tap: dict[str, Any], extremes: Any, binned: list[Any]) -> list[An
         bins = counts = None
         if table is not None:
             every = np.bincount(table[:, start : start + tap["widths"][position]].reshape(-1))
-            bins = np.flatnonzero(every).astype(np.uint16)
+            bins = np.flatnonzero(every > 0).astype(np.uint16)
             counts, start = every[bins], start + tap["widths"][position]
         rows.append((key, -float(extremes[len(tap["keys"]) + position]), float(extremes[position]), bins, counts))
     return rows

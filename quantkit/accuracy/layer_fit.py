@@ -47,17 +47,20 @@ class Rows:
 
 
 def _residual(layer: Layer, rows: Rows, computed: Array) -> tuple[Array, Array]:
-    """What is missing from each output as its reader sees it, and how much of a change would show, from 0 to 1."""
+    """What is missing from each output as its reader sees it, and how much of a change would show, from 0 to 1.
+
+    It overwrites `computed`.
+    """
     assert rows.wanted is not None
     low, high = ACTIVATION_LIMITS[layer.op.activation]
     if affine := layer.op.output.affine:
         low, high = max(low, affine.range.low), min(high, affine.range.high)
-    wanted, computed = np.clip(rows.wanted, low, high), np.clip(computed, low, high)
-    shows = ((np.maximum(wanted, computed) > low) & (np.minimum(wanted, computed) < high)).astype(np.float32)
+    wanted, computed = np.clip(rows.wanted, low, high), np.clip(computed, low, high, out=computed)
+    shows = (((wanted > low) | (computed > low)) & ((wanted < high) | (computed < high))).astype(np.float32)
     if width := _SQUASH_WIDTHS.get(rows.reader):
         wanted, computed = np.tanh(wanted / width), np.tanh(computed / width)
         return (wanted - computed) * width, shows * (1 - wanted * computed)
-    return wanted - computed, shows
+    return np.subtract(wanted, computed, out=computed), shows
 
 
 def _sums(rows: Array) -> Array:

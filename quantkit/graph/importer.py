@@ -1,11 +1,13 @@
 """Flatbuffer to object graph."""
 
 import io
+import itertools
 import math
 import struct
 import zipfile
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -200,6 +202,14 @@ class _Importer:
             )
             op.subgraphs |= {name: _at(self._subgraphs, index, "subgraph") for name, index in named.items()}
 
+    @cached_property
+    def _across_casts(self) -> dict[Tensor, list[Tensor]]:
+        found = defaultdict(list)
+        for op in (op for subgraph in self._subgraphs for op in subgraph.ops if op.kind in ("QUANTIZE", "DEQUANTIZE")):
+            for near, far in itertools.permutations((*op.operands[:1], *op.outputs[:1]), 2):
+                found[near].append(far)
+        return found
+
     def _signature(self, table: Any) -> Signature:
         number = table.SubgraphIndex()
         subgraph = _at(self._subgraphs, number, "subgraph")
@@ -211,7 +221,9 @@ class _Importer:
             found: dict[str, int] = {}
             for index in self._allowance.take_tables(count):
                 entry = self._unpacked(schema.TensorMapT, entry_at(index))
-                free = places[_at(self._tensors[number], entry.tensorIndex, "tensor")]
+                named = _at(self._tensors[number], entry.tensorIndex, "tensor")
+                # litert-quantizer can leave a signature on the far side of a cast that it added.
+                free = places[named] or next((places[t] for t in self._across_casts[named] if places[t]), [])
                 if not free:
                     raise Damage(f"the signature's {_text(entry.name)} is not an input or output")
                 found[_text(entry.name)] = free.pop() if len(free) > 1 else free[0]

@@ -7,6 +7,7 @@ import quantkit
 from quantkit.comparison.changes import MOST_CHANGED
 from tests.builder import Net, normal, run, sqnr
 from tests.comparison.pairs import compare_outputs, warned
+from tests.graph.flat import flat, repacked
 
 X = normal(40, 12)
 
@@ -142,3 +143,12 @@ def test_an_attention_mask_is_meant_to_saturate():
     for lowest, expected in ((-1e9, False), (-np.inf, False), (-50, True)):
         masked = np.where(np.arange(12) < 8, X, lowest)
         assert bool(warned(quantkit.compare(model, quantized, masked), "SATURATES")) == expected
+
+
+def test_a_signature_that_another_tool_left_before_its_cast():
+    good = quantkit.quantize(dense_model(), X, effort="fast").to_bytes()
+    stale = flat(good)
+    stale.signatureDefs[0].outputs[0].tensorIndex = stale.subgraphs[0].operators[-1].inputs[0]
+    stale.signatureDefs[0].inputs[0].tensorIndex = stale.subgraphs[0].operators[0].outputs[0]
+    expected, found = (quantkit.compare(dense_model(), each, X) for each in (good, repacked(stale)))
+    assert found.outputs == expected.outputs
