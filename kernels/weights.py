@@ -15,7 +15,7 @@ BIAS_LIMIT = {"int32": 2.0**30, "int64": 2.0**46}
 # Kernels flush a smaller requantization multiplier to zero, and the channel's bias with it.
 LEAST_MULTIPLIER = 2.0**-30
 _LEAST_SCALE = 1e-18
-_CHUNK_ELEMENTS = 1 << 17
+_CHUNK_ELEMENTS = 1 << 18
 _SHRINK_STEPS = np.linspace(1.0, 0.3, 15)
 
 

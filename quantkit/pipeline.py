@@ -3,7 +3,8 @@
 import mmap
 from pathlib import Path
 
-from quantkit.accuracy.improve import Outcome, improve
+from quantkit.accuracy.improve import improve
+from quantkit.accuracy.outcome import Outcome
 from quantkit.devices.missing import refuse_missing_ops
 from quantkit.graph.interface import export_program
 from quantkit.job import Job

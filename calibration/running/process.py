@@ -32,6 +32,9 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 importlib.import_module("quantkit_worker.main").serve(sys.argv[2])
 """
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+# glibc would hand each large array back to the system, and fault its pages in again for the next.
+HEAP_BYTES_KEPT, LARGEST_HEAP_BLOCK = 128 << 20, 32 << 20
+_KEEP_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(HEAP_BYTES_KEPT), "MALLOC_MMAP_THRESHOLD_": str(LARGEST_HEAP_BLOCK)}
 _PIPE_BYTES = 1 << 20
 _LOG_BYTES = 1 << 16
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -61,7 +64,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env=os.environ | _ONE_THREAD,
+                env={**_KEEP_HEAP, **os.environ, **_ONE_THREAD},
                 start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers.
             )
         except OSError as error:

@@ -1,8 +1,9 @@
 """Fits the layers in order, each to the float layer's output from what the quantized layers before it give."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -49,15 +50,14 @@ def fit_in_order(
             continue
         floats, integers, edges = Frontier(source, runner, own), Frontier(target, runner, own), Edges(source)
         with progress_bar("Fitting", len(pairs), runner.progress, "layers") as advance, _helper() as helper:
-            ahead = helper.submit(floats.run_through, pairs[0][0].op)
+            ahead = helper.submit(_float_rows, pairs[0][0], floats, runner, effort, 0)
             for number, (layer, twin) in enumerate(pairs):
                 integers.run_before(twin.op)
-                ahead.result()
-                found = integers.holds(twin.data) and _gather(layer, twin, floats, integers, runner, effort, number)
+                exact = ahead.result()
                 if number + 1 < len(pairs):  # The float model need not wait for this layer's fit.
-                    ahead = helper.submit(floats.run_through, pairs[number + 1][0].op)
-                if found:
-                    rows = Rows(found[0], found[1], found[2], _reader_kind(layer.op.output, edges))
+                    ahead = helper.submit(_float_rows, pairs[number + 1][0], floats, runner, effort, number + 1)
+                if exact and integers.holds(twin.data):
+                    rows = _rows(twin, integers, exact, _reader_kind(layer.op.output, edges))
                     if weights and layer.op not in shared and layer.width <= WIDEST_LAYER:
                         fit_weights(layer, twin, plan.choices[layer.op.key].weights, rows, effort.ridges)
                     correct_bias(twin, rows)
@@ -81,31 +81,41 @@ def _reader_kind(tensor: Tensor, edges: Edges) -> str:
     return reader.kind if reader else ""
 
 
-def _gather(
-    layer: Layer, twin: Layer, floats: Frontier, integers: Frontier, runner: Runner, effort: Effort, seed: int
-) -> list[Array]:
-    """The fields of Rows, at random positions of each sample."""
+@dataclass(frozen=True)
+class _FloatRows:
+    """What the float layer read and wrote for one shard, at random positions of each sample."""
+
+    readers: list[Callable[[Array, float], Array]]
+    inputs: Array
+    outputs: Array
+
+
+def _float_rows(layer: Layer, floats: Frontier, runner: Runner, effort: Effort, seed: int) -> list[_FloatRows]:
+    floats.run_through(layer.op)
     most = -(-effort.row_count(layer, group_count(layer)) // sum(floats.counts))
-    affine = twin.data.affine
 
-    def of_shard(shard: int) -> list[Array]:
-        random, found = np.random.default_rng([seed, shard]), []
-        sources = (
-            integers.values(twin.data, shard),
-            floats.values(layer.op.output, shard),
-            floats.values(layer.data, shard),
-        )
-        for noisy, output, exact in zip(*sources, strict=True):
+    def of_shard(shard: int) -> _FloatRows:
+        random, readers, inputs, outputs = np.random.default_rng([seed, shard]), [], [], []
+        for output, exact in zip(floats.values(layer.op.output, shard), floats.values(layer.data, shard), strict=True):
             positions = choose_positions(output.shape, layer.channels, most, random)
-            read = row_reader(layer, exact.shape, output.shape, positions)
-            found.append(
-                (read(noisy, affine.zero_point if affine else 0), output_rows(layer, output, positions), read(exact, 0))
-            )
-        inputs, wanted, instruments = (np.concatenate(parts, axis=1) for parts in zip(*found, strict=True))
-        inputs = affine.dequantize(inputs) if affine else inputs
-        instruments += np.float32(_NOISE_IN_INSTRUMENTS) * (inputs - instruments)
-        return [inputs, wanted, instruments]
+            readers.append(row_reader(layer, exact.shape, output.shape, positions))
+            inputs.append(readers[-1](exact, 0))
+            outputs.append(output_rows(layer, output, positions))
+        return _FloatRows(readers, np.concatenate(inputs, axis=1), np.concatenate(outputs, axis=1))
 
-    return [
-        np.concatenate(parts, axis=1) for parts in zip(*runner.map(of_shard, range(len(floats.counts))), strict=True)
+    return list(runner.map(of_shard, range(len(floats.counts)))) if floats.holds(layer.data) else []
+
+
+def _rows(twin: Layer, integers: Frontier, exact: list[_FloatRows], reader: str) -> Rows:
+    """Adds what the quantized layer reads at the same positions."""
+    affine = twin.data.affine
+    parts = [
+        read(value, affine.zero_point if affine else 0)
+        for shard, rows in enumerate(exact)
+        for read, value in zip(rows.readers, integers.values(twin.data, shard), strict=True)
     ]
+    inputs = np.concatenate(parts, axis=1)
+    inputs = affine.dequantize(inputs) if affine else inputs
+    instruments = np.concatenate([rows.inputs for rows in exact], axis=1)
+    instruments += np.float32(_NOISE_IN_INSTRUMENTS) * (inputs - instruments)
+    return Rows(inputs, np.concatenate([rows.outputs for rows in exact], axis=1), instruments, reader)

@@ -12,6 +12,7 @@ INTERRUPTED = 130
 _RUNNING_MODELS = {"quantize", "calibrate", "compare", "tune", "demo"}
 # A graph is many small objects and little garbage.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _workers_wanted(arguments: list[str]) -> int:
@@ -21,6 +22,15 @@ def _workers_wanted(arguments: list[str]) -> int:
     return 2 if "--data" in arguments and "--jobs" not in arguments else 1
 
 
+def _keep_heap() -> None:
+    """As in the workers. This process has started, so it is too late for the environment."""
+    import ctypes
+
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_TRIM_THRESHOLD, process.HEAP_BYTES_KEPT)
+        mallopt(_M_MMAP_THRESHOLD, process.LARGEST_HEAP_BLOCK)
+
+
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that workers and drafts are cleaned up.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads are never used, and spin when they start.
@@ -28,6 +38,7 @@ def main() -> NoReturn:
     try:
         for _ in range(_workers_wanted(sys.argv[1:])):
             process.give_back(process.Worker(sys.executable))  # It imports its runtime while we import the rest.
+        _keep_heap()
         from quantkit.cli.main import run
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

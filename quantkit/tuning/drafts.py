@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quantkit.accuracy.improve import Outcome
+from quantkit.accuracy.outcome import Outcome
 from quantkit.diagnosis.bench import worst_db
 from quantkit.diagnosis.work import model_work
 from quantkit.graph.constants import real_values

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from quantkit.accuracy.improve import Outcome
+from quantkit.accuracy.outcome import Outcome
 from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.disturbances import Constants, Disturbance, InputRounding, Rounding
 from quantkit.diagnosis.regions import scale_groups

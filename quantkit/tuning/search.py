@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from quantkit.accuracy.improve import Outcome, improve
+from quantkit.accuracy.improve import improve
+from quantkit.accuracy.outcome import Outcome
 from quantkit.diagnosis.bench import worst_db
 from quantkit.graph.interface import export_program
 from quantkit.job import Job

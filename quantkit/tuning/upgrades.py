@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from quantkit.accuracy.improve import Outcome
+from quantkit.accuracy.outcome import Outcome
 from quantkit.graph.model import Op
 from quantkit.job import Job
 from quantkit.ops import recurrent
