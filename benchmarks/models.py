@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from quantkit.formats.exporter import write_model
 from quantkit.graph import codes
 from quantkit.graph.build import Builder
-from quantkit.graph.exporter import write_model
 from quantkit.graph.model import Model, Tensor
 from quantkit.kernels import Array
 

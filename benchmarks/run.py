@@ -13,11 +13,11 @@ import click
 import quantkit
 from benchmarks.processes import cost_of
 from quantkit.cli.terminal import show_table
-from quantkit.graph.exporter import write_model
-from quantkit.graph.importer import import_model
+from quantkit.formats.exporter import write_model
+from quantkit.formats.importer import import_model
+from quantkit.formats.source import open_source
 from quantkit.graph.model import Signature
-from quantkit.graph.source import open_source
-from quantkit.simplify import lower
+from quantkit.passes import lower
 
 EFFORTS = ("fast", "balanced", "best")
 PEERS = ("tensorflow", "litert-quantizer", "litert-quantizer-profiler")

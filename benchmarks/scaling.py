@@ -14,13 +14,13 @@ import numpy as np
 import quantkit
 from benchmarks.models import convolutions, dense_chain, normal
 from benchmarks.processes import Cost, cost_of
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.feed import Feed
-from quantkit.graph.importer import import_model
-from quantkit.graph.interface import source_program
-from quantkit.graph.source import open_source
+from quantkit.calibration.data.feed import Feed
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.formats.importer import import_model
+from quantkit.formats.programs import source_program
+from quantkit.formats.source import open_source
 from quantkit.observe.statistics import calibration_program
-from quantkit.simplify import simplify
+from quantkit.passes import simplify
 
 _GIGABYTES = 2.5
 

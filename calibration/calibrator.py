@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from quantkit.calibration.progress import progress_bar
-from quantkit.calibration.running.program import Program
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.sample import Sample
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Sample
 from quantkit.calibration.statistics import Observed, merge_into
 from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram
+from quantkit.progress import progress_bar
 
 
 def collect(runner: Runner, tapped: Program, samples: Iterable[Sample], count: int | None) -> dict[str, Observed]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from quantkit.calibration import archives
-from quantkit.calibration.errors import QuantkitError
-from quantkit.calibration.files import PathLike, replacing
+from quantkit.errors import QuantkitError
+from quantkit.files import PathLike, replacing
 from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram
 

@@ -30,21 +30,21 @@ __all__ = [
 
 if TYPE_CHECKING:
     from quantkit.api import calibrate, compare, inspect, quantize, tune
-    from quantkit.calibration.errors import QuantkitError, QuantkitWarning
-    from quantkit.calibration.samples.options import Samples
-    from quantkit.calibration.samples.sample import Calls
+    from quantkit.calibration.data.options import Samples
+    from quantkit.calibration.data.records import Calls
     from quantkit.calibration.statistics import Statistics
-    from quantkit.comparison.result import Comparison
+    from quantkit.errors import QuantkitError, QuantkitWarning
     from quantkit.recipe import Recipe, Rule
-    from quantkit.results import Inspection, QuantizedModel
-    from quantkit.tuning.result import TunedModel
+    from quantkit.results.comparison import Comparison
+    from quantkit.results.model import Inspection, QuantizedModel
+    from quantkit.results.tuning import TunedModel
 else:
     _HOMES = {
-        "Calls": "calibration.samples.sample",
-        "QuantkitError": "calibration.errors",
-        "QuantkitWarning": "calibration.errors",
+        "Calls": "calibration.data.records",
+        "QuantkitError": "errors",
+        "QuantkitWarning": "errors",
         "Rule": "recipe",
-        "Samples": "calibration.samples.options",
+        "Samples": "calibration.data.options",
     }
 
     # On first use, so that the command can start a worker before it imports anything heavy.

@@ -7,34 +7,44 @@ from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, TypedDict, Unpack
 
-from quantkit.calibration.errors import QuantkitWarning
-from quantkit.calibration.files import PathLike
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.feed import Feed
-from quantkit.calibration.samples.store import Store
+from quantkit.calibration.data.feed import Feed
+from quantkit.calibration.data.store import Store
+from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.statistics import Statistics
-from quantkit.comparison.budget import Budget
-from quantkit.comparison.metrics import metric_names
-from quantkit.comparison.result import Comparison
-from quantkit.comparison.review import review
-from quantkit.conversion.opening import open_model
-from quantkit.devices.runtimes import find_runtime, moved_to
-from quantkit.graph.importer import import_model
-from quantkit.graph.interface import source_program
-from quantkit.graph.source import ModelLike, Source, open_source
+from quantkit.errors import QuantkitWarning
+from quantkit.evaluation.budget import Budget
+from quantkit.evaluation.metrics import metric_names
+from quantkit.evaluation.review import review
+from quantkit.files import PathLike
+from quantkit.formats.importer import import_model
+from quantkit.formats.opening import open_model
+from quantkit.formats.programs import source_program
+from quantkit.formats.source import ModelLike, Source, open_source
 from quantkit.inspection import inspect_source
 from quantkit.job import CALIBRATION_SAMPLES, start_job
 from quantkit.observe.statistics import observe_model
-from quantkit.ops.targets import TARGETS
+from quantkit.passes import lower
 from quantkit.pipeline import quantize_job
 from quantkit.recipe import Recipe, Rule
 from quantkit.report.files import Reports, try_diagnosis
-from quantkit.results import Inspection, QuantizedModel
-from quantkit.simplify import lower
-from quantkit.simplify.delegation import rewrite_for_xnnpack
-from quantkit.tuning.result import Metric, TunedModel
+from quantkit.results.base import Result
+from quantkit.results.comparison import Comparison
+from quantkit.results.model import Inspection, QuantizedModel
+from quantkit.results.tuning import Metric, TunedModel
+from quantkit.targets.catalog import TARGETS
+from quantkit.targets.runtimes import find_runtime, moved_to
+from quantkit.targets.xnnpack import rewrite_for_xnnpack
 from quantkit.verify.causes import explaining_failures
 from quantkit.verify.reference import reference_beside
+
+
+def _notebook_cell(result: Any) -> str:
+    from quantkit.report.rendering import notebook_cell
+
+    return notebook_cell(result)
+
+
+Result.notebook_view = _notebook_cell
 
 
 class RunOptions(TypedDict, total=False):
@@ -135,7 +145,8 @@ def tune(
     budgets = Budgets(min_sqnr=min_sqnr, max_drop=max_drop, max_size=max_size, metric=metric)
     reports = Reports(report, explorer, data)
     with running(model, options) as (source, runner):
-        result = tune_source(source, data, validation, settings, budgets, clock, runner, reports)
+        job, result = tune_source(source, data, validation, settings, budgets, clock, runner)
+        result = replace(result, warnings=(*result.warnings, *reports.write_made(job, result)))
     warn(result.warnings)
     return result
 

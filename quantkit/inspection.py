@@ -1,18 +1,22 @@
 """Describes a model file without running it."""
 
+from typing import Any
+
+from quantkit.calibration.runtime.program import Entry, Port
+from quantkit.formats.importer import import_model
+from quantkit.formats.source import Source
 from quantkit.graph.codes import PACKED_BITS
-from quantkit.graph.importer import import_model
 from quantkit.graph.interface import entries_of
-from quantkit.graph.model import Edges, Op
-from quantkit.graph.source import Source
+from quantkit.graph.model import Edges, Model, Op
+from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import layer_of
-from quantkit.plan.plan import Choice, WeightFormat
+from quantkit.passes import simplify
+from quantkit.plan.plan import Choice
 from quantkit.plan.planner import Planner
 from quantkit.plan.requests import runs_on_xnnpack
 from quantkit.recipe import Recipe
-from quantkit.results import Inspection, describe_ops, describe_ports
-from quantkit.simplify import simplify
-from quantkit.simplify.delegation import rewrite_for_xnnpack
+from quantkit.results.model import Inspection, OpInfo, PortInfo
+from quantkit.targets.xnnpack import rewrite_for_xnnpack
 
 
 def inspect_source(source: Source, recipe: Recipe) -> Inspection:
@@ -46,3 +50,23 @@ def _as_it_is(op: Op, edges: Edges) -> Choice:
     if precision == "float":
         precision = "dynamic" if layer.weights in op.inputs else "weight-only"
     return Choice(precision, WeightFormat(PACKED_BITS.get(layer.weights.dtype, 8)))
+
+
+def describe_ports(entries: tuple[Entry, ...]) -> dict[str, Any]:
+    def info(entry: Entry, port: Port) -> PortInfo:
+        parameters = (port.scale, port.zero_point) if port.scale else (None, None)
+        return PortInfo(port.name, entry.signature, port.dtype, port.shape_signature, *parameters)
+
+    return {side: tuple(info(e, port) for e in entries for port in getattr(e, side)) for side in ("inputs", "outputs")}
+
+
+def describe_ops(model: Model, choices: dict[str, Choice], names: dict[str, str] | None = None) -> tuple[OpInfo, ...]:
+    found = []
+    for op in model.ops():
+        if choice := choices.get(op.key):
+            affine = op.outputs[0].affine if op.outputs else None
+            parameters = (affine.scale, affine.zero_point) if affine else (None, None)
+            bits = choice.weights.bits if choice.weights else 16 if choice.precision == "float16" else None
+            name = (names or {}).get(op.key, op.name)
+            found.append(OpInfo(op.key, op.type, name, choice.precision, bits, choice.reason, *parameters))
+    return tuple(found)

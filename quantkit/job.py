@@ -4,23 +4,23 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantkit.calibration.errors import QuantkitError, listed
-from quantkit.calibration.running.program import Program
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.feed import Feed
-from quantkit.calibration.samples.store import Store, Subset
+from quantkit.calibration.data.feed import Feed
+from quantkit.calibration.data.store import Store, Subset
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.statistics import Observed, Statistics, observations_for
-from quantkit.devices.missing import refuse_missing_ops
-from quantkit.graph.importer import import_model
-from quantkit.graph.interface import source_program
+from quantkit.errors import QuantkitError, listed
+from quantkit.formats.importer import import_model
+from quantkit.formats.programs import source_program
+from quantkit.formats.source import Source
 from quantkit.graph.model import Model
-from quantkit.graph.source import Source
 from quantkit.observe.statistics import observe_model
 from quantkit.ops.table import CASTS
+from quantkit.passes import simplify
 from quantkit.plan.requests import check_combination, quantizes_activations, requests_of, runs_on_xnnpack
 from quantkit.recipe import Recipe
-from quantkit.simplify import simplify
-from quantkit.simplify.delegation import rewrite_for_xnnpack
+from quantkit.targets.missing import refuse_missing_ops
+from quantkit.targets.xnnpack import rewrite_for_xnnpack
 
 CALIBRATION_SAMPLES = 500
 # How many samples each effort keeps for fitting and checking.

@@ -3,13 +3,14 @@
 import mmap
 from pathlib import Path
 
-from quantkit.accuracy.improve import improve
-from quantkit.accuracy.outcome import Outcome
-from quantkit.devices.missing import refuse_missing_ops
-from quantkit.graph.interface import export_program
+from quantkit.algorithms.improve import improve
+from quantkit.algorithms.outcome import Outcome
+from quantkit.formats.programs import export_program
+from quantkit.inspection import describe_ops, describe_ports
 from quantkit.job import Job
 from quantkit.plan.requests import io_type
-from quantkit.results import QuantizedModel, describe_ops, describe_ports
+from quantkit.results.model import QuantizedModel
+from quantkit.targets.missing import refuse_missing_ops
 from quantkit.verify.verifier import check_invariants, verify
 
 # A larger result stays in its file.

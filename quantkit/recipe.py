@@ -9,12 +9,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from quantkit.calibration.errors import QuantkitError, listed, near_names
-from quantkit.calibration.files import PathLike, replacing
+from quantkit.calibration.data.feed import STATE_MODES
 from quantkit.calibration.ranges import METHODS
-from quantkit.calibration.samples.feed import STATE_MODES
+from quantkit.errors import QuantkitError, listed, near_names
+from quantkit.files import PathLike, replacing
 from quantkit.graph.codes import OP_CODES
-from quantkit.ops.targets import TARGETS
+from quantkit.targets.catalog import TARGETS
 
 FORMAT_VERSION = 1
 INTEGER_SCHEMES = ("int8", "int16")

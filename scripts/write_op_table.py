@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from quantkit.ops import table
-from quantkit.ops.row import RUNTIME_LETTERS, Form, Row, Support
-from quantkit.ops.targets import MICRO_OPS, TARGETS
+from quantkit.ops.spec import RUNTIME_LETTERS, Form, OpSpec, Support
+from quantkit.targets.catalog import MICRO_OPS, TARGETS
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 _INTRODUCTION = """\
@@ -43,7 +43,7 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|---" * len(headers) + "|", *lines[1:], ""])
 
 
-def _activation_row(kind: str, row: Row) -> list[str]:
+def _activation_row(kind: str, row: OpSpec) -> list[str]:
     on_npu = TARGETS["ethos-u"].npu_ops or {}
     cells = [_letters(row.support(dtype)) + " N" * (kind in on_npu[dtype]) for dtype in ("int8", "int16")]
     copies = row.tied or kind in (*table.CONTROL_FLOW, *table.VARIABLE_ACCESS)

@@ -4,12 +4,12 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import quantkit
+from quantkit.formats.exporter import model_bytes
+from quantkit.formats.importer import import_model
+from quantkit.formats.source import open_source
 from quantkit.graph import codes
 from quantkit.graph.build import Builder
-from quantkit.graph.exporter import model_bytes
-from quantkit.graph.importer import import_model
 from quantkit.graph.model import Model, Signature, Tensor, reachable
-from quantkit.graph.source import open_source
 
 CASTS = ("QUANTIZE", "DEQUANTIZE")
 

@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from quantkit import api, demo
-from quantkit.calibration.errors import QuantkitError
-from quantkit.calibration.files import check_writable
+from quantkit.cli.exit_codes import MISSED_BUDGET
 from quantkit.cli.layers import show_diagnosis
 from quantkit.cli.options import (
     choice,
@@ -21,11 +20,11 @@ from quantkit.cli.options import (
 )
 from quantkit.cli.summaries import show_comparison, show_inspection, show_quantized
 from quantkit.cli.terminal import say, show, show_json
-from quantkit.comparison.metrics import METRICS
-from quantkit.devices.c_source import c_paths
-from quantkit.devices.runtimes import RUNTIMES
-
-MISSED_BUDGET = 1
+from quantkit.errors import QuantkitError
+from quantkit.evaluation.metrics import METRICS
+from quantkit.files import check_writable
+from quantkit.formats.c_array import c_paths
+from quantkit.targets.runtimes import RUNTIMES
 
 
 def check_outputs(model: str, *outputs: str | None) -> None:

@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from quantkit.calibration.errors import listed
 from quantkit.cli.terminal import show, show_table
-from quantkit.devices.c_source import resolver_lines
-from quantkit.devices.result import Deployment
-from quantkit.devices.vela import ACCELERATOR
-from quantkit.ops.targets import TARGETS
+from quantkit.errors import listed
+from quantkit.formats.c_array import resolver_lines
+from quantkit.targets.catalog import TARGETS
+from quantkit.targets.deployment import Deployment
+from quantkit.targets.vela import ACCELERATOR
 
 
 def show_deployment(deployment: Deployment, target: str) -> None:

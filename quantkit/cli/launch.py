@@ -6,9 +6,9 @@ import signal
 import sys
 from typing import NoReturn
 
-from quantkit.calibration.running import process
+from quantkit.calibration.runtime import process
+from quantkit.cli.exit_codes import INTERRUPTED
 
-INTERRUPTED = 130
 _RUNNING_MODELS = {"quantize", "calibrate", "compare", "tune", "demo"}
 # A graph is many small objects and little garbage.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000

@@ -1,8 +1,8 @@
 """A diagnosis, as people read it."""
 
-from quantkit.calibration.errors import listed
 from quantkit.cli.terminal import show, show_table
-from quantkit.diagnosis.result import Diagnosis
+from quantkit.errors import listed
+from quantkit.results.diagnosis import Diagnosis
 
 _RANKED = 10
 

@@ -5,13 +5,11 @@ import warnings
 
 import click
 
-from quantkit.calibration.errors import QuantkitError, QuantkitWarning
 from quantkit.cli import commands, tuning
-from quantkit.cli.launch import INTERRUPTED
+from quantkit.cli.exit_codes import BAD_INPUT, INTERRUPTED
 from quantkit.cli.terminal import say, show_warning
+from quantkit.errors import QuantkitError, QuantkitWarning
 from quantkit.version import VERSION
-
-BAD_INPUT = 2
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from quantkit.calibration.running.cluster import dask_executor
-from quantkit.calibration.running.runner import DEFAULT_TIMEOUT
+from quantkit.calibration.runtime.cluster import dask_executor
+from quantkit.calibration.runtime.runner import DEFAULT_TIMEOUT
 from quantkit.cli.sample_options import sample_options
 from quantkit.job import CALIBRATION_SAMPLES
 from quantkit.recipe import CHOICES

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from quantkit.calibration.samples.options import PRESETS, RESIZE_MODES, Arguments, Samples
+from quantkit.calibration.data.options import PRESETS, RESIZE_MODES, Arguments, Samples
 
 SOURCE_FORM = "[SIGNATURE/][INPUT=]PATH"
 

@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from quantkit.calibration.errors import listed
 from quantkit.cli.deployment import show_deployment
 from quantkit.cli.terminal import show, show_table
-from quantkit.comparison.result import Comparison
-from quantkit.comparison.wording import OUTPUT_HEADERS, change_sentence, figure_rows, output_rows, size_text
-from quantkit.results import Inspection, OpInfo, PortInfo, QuantizedModel
+from quantkit.errors import listed
+from quantkit.report.wording import OUTPUT_HEADERS, change_sentence, figure_rows, output_rows, size_text
+from quantkit.results.comparison import Comparison
+from quantkit.results.model import Inspection, OpInfo, PortInfo, QuantizedModel
 
 
 def show_quantized(result: QuantizedModel, path: str) -> None:

@@ -11,15 +11,16 @@ from typing import Any
 import click
 
 from quantkit import api
-from quantkit.calibration.files import replacing
-from quantkit.cli.commands import MISSED_BUDGET, check_outputs, required
+from quantkit.cli.commands import check_outputs, required
+from quantkit.cli.exit_codes import MISSED_BUDGET
 from quantkit.cli.options import data_options, recipe_options, report_options, run_options
 from quantkit.cli.sample_options import SOURCE_FORM, prepared_like
 from quantkit.cli.summaries import show_quantized
 from quantkit.cli.terminal import say, show, show_json, show_table
-from quantkit.comparison.wording import size_text
-from quantkit.devices.c_source import c_paths
-from quantkit.tuning.result import Trial, TunedModel
+from quantkit.files import replacing
+from quantkit.formats.c_array import c_paths
+from quantkit.report.wording import size_text
+from quantkit.results.tuning import Trial, TunedModel
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 

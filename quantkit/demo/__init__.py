@@ -6,8 +6,8 @@ Repository, CC BY 4.0), as shipped with scikit-learn.
 
 from pathlib import Path
 
-from quantkit.calibration.errors import QuantkitError
-from quantkit.calibration.files import replacing
+from quantkit.errors import QuantkitError
+from quantkit.files import replacing
 
 _FILES = ("digits.tflite", "calibration.npz", "test.npz")
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from quantkit.calibration.progress import progress_bar
 from quantkit.diagnosis.bench import Bench
-from quantkit.diagnosis.disturbances import Disturbance, disturbed
+from quantkit.diagnosis.fake_quantization import Disturbance, disturbed
 from quantkit.diagnosis.work import constant_bytes, model_work
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
+from quantkit.progress import progress_bar
 
 # Writing and loading one byte of a variant, in multiply-adds.
 _PER_BYTE = 50

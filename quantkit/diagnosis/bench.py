@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.calibration.running.program import Program
-from quantkit.calibration.running.runner import Outputs, Runner, shards_of
-from quantkit.calibration.samples.sample import Sample
-from quantkit.graph.interface import Feedback, export_program
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Outputs, Runner, shards_of
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.formats.programs import export_program
+from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.measures import decibels

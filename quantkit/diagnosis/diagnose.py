@@ -5,15 +5,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.sample import Sample
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.pair import Pair
-from quantkit.diagnosis.result import Diagnosis, Distribution, LayerError
 from quantkit.diagnosis.sensitivity import rank
 from quantkit.diagnosis.traces import Trace, trace
 from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Model, Op, Tensor
 from quantkit.ops.table import CASTS
+from quantkit.results.diagnosis import Diagnosis, Distribution, LayerError
 
 DIAGNOSIS_SAMPLES = 32
 _BINS = 48

@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from quantkit.comparison.matching import Aligned
+from quantkit.evaluation.matching import Aligned
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
-from quantkit.observe.taps import calls_inline
-from quantkit.ops.table import CASTS
+from quantkit.ops.table import CASTS, calls_inline
 
 # What quantizers append to the integer twin of a tensor that keeps its name.
 _TWIN_SUFFIX = re.compile(r"([/_](u?int8|int16|float32|quantized|dequant))+$")

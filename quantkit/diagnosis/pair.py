@@ -1,17 +1,17 @@
 """A float model and a quantized one, with their parts matched."""
 
-from quantkit.calibration.running.program import Program
-from quantkit.comparison.matching import align
+from quantkit.calibration.runtime.program import Program
 from quantkit.diagnosis.matching import match
 from quantkit.diagnosis.regions import connected
 from quantkit.diagnosis.weights import gains_of, narrow_constants
+from quantkit.evaluation.matching import align
 from quantkit.graph.constants import real_values
 from quantkit.graph.interface import Feedback, entries_of
 from quantkit.graph.model import Edges, Model, Op, Tensor
 from quantkit.ops.layers import layer_of
+from quantkit.passes import simplify
+from quantkit.passes.inlining import inline_composites, unshare_subgraphs
 from quantkit.plan.nodes import Network
-from quantkit.simplify import simplify
-from quantkit.simplify.inlining import inline_composites, unshare_subgraphs
 
 
 class Pair:

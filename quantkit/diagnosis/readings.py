@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.calibration.running.program import Entry
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.sample import Sample
+from quantkit.calibration.runtime.program import Entry
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Sample
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Subgraph, Tensor
 from quantkit.kernels import Array

@@ -6,16 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.sample import Sample
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.bench import Bench, worst_db
 from quantkit.diagnosis.causes import Finding, activation_cause, weight_cause, wrong_weights
 from quantkit.diagnosis.channels import FEWEST_ROWS
-from quantkit.diagnosis.disturbances import Constants, Disturbance, InputRounding, Rounding
+from quantkit.diagnosis.fake_quantization import Constants, Disturbance, InputRounding, Rounding
 from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.regions import scale_groups
-from quantkit.diagnosis.result import Sensitivity
 from quantkit.diagnosis.traces import Trace
 from quantkit.diagnosis.weights import bits_of, mismatch_db
 from quantkit.graph.constants import real_values
@@ -25,6 +24,7 @@ from quantkit.kernels import Array
 from quantkit.kernels.weights import as_rows
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS, TABLE
+from quantkit.results.diagnosis import Sensitivity
 
 # In multiply-adds: about half a minute of one core.
 _WORK = 8e11
@@ -104,18 +104,18 @@ def _constants(pair: Pair, traces: Mapping[Tensor, Trace], op: Op) -> dict[int, 
     if not _is_equalized(traces, op):
         return values
     layer = layer_of(op)
-    if layer is None or layer.row.position not in values:
+    if layer is None or layer.spec.position not in values:
         return {}
-    weights = values[layer.row.position] / pair.gains[op].of(layer)
-    if layer.row.bias is None or (data := traces.get(layer.data)) is None:
-        return {layer.row.position: weights}
+    weights = values[layer.spec.position] / pair.gains[op].of(layer)
+    if layer.spec.bias is None or (data := traces.get(layer.data)) is None:
+        return {layer.spec.position: weights}
     # The stored bias is in other units, so take the float one, corrected as the quantizer would.
     mean = np.nan_to_num(data.channels.backward(data.values) if data.channels else data.values).mean(axis=0)
     change = weights - layer.weights.values
     if op.kind == "TRANSPOSE_CONV" or len(mean) != change.shape[-1]:
-        return {layer.row.position: weights}
-    drift = as_rows(change * mean, layer.row.axis).sum(axis=1)
-    return {layer.row.position: weights, layer.row.bias: (layer.bias.values if layer.bias else 0) - drift}
+        return {layer.spec.position: weights}
+    drift = as_rows(change * mean, layer.spec.axis).sum(axis=1)
+    return {layer.spec.position: weights, layer.spec.bias: (layer.bias.values if layer.bias else 0) - drift}
 
 
 def _described(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, explained: bool) -> Sensitivity:
@@ -146,11 +146,11 @@ def _finding(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, by_weigh
 
     op = min((op for op in group.ops if pair.constants.get(op)), key=own_error)
     layer = layer_of(op)
-    if layer and (stored := pair.constants[op].get(layer.row.position)):
+    if layer and (stored := pair.constants[op].get(layer.spec.position)):
         gains = pair.gains[op]
         seen = layer.weights.values * (gains.of(layer) if _is_equalized(traces, op) else 1)
         if (found := mismatch_db(seen, stored)) is not None:
             return wrong_weights(found)
-        return weight_cause(op, as_rows(seen, layer.row.axis), len(gains.inputs), stored, bits_of(stored))
+        return weight_cause(op, as_rows(seen, layer.spec.axis), len(gains.inputs), stored, bits_of(stored))
     position, stored = max(pair.constants[op].items(), key=lambda item: item[1].size)
     return weight_cause(op, op.input(position).values.reshape(1, -1), 1, stored, bits_of(stored))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.sample import Sample
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.channels import ChannelMap, recover
 from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.readings import View, paired, read

@@ -59,14 +59,14 @@ class Gains:
     def of(self, layer: Layer) -> Array:
         """In the shape of the weights."""
         rows = self.outputs[:, None] * np.tile(self.inputs, layer.width // len(self.inputs))
-        return from_rows(rows.astype(np.float32), layer.weights.shape, layer.row.axis)
+        return from_rows(rows.astype(np.float32), layer.weights.shape, layer.spec.axis)
 
 
 def gains_of(layer: Layer, stored: Tensor) -> Gains:
     """The best fit of stored weights = output factor * input factor * float weights."""
     columns = 1 if layer.op.kind == "DEPTHWISE_CONV_2D" else layer.weights.shape[-1]
     ours, theirs = (
-        as_rows(values, layer.row.axis).reshape(layer.channels, -1, columns)
+        as_rows(values, layer.spec.axis).reshape(layer.channels, -1, columns)
         for values in (layer.weights.values, real_values(stored))
     )
     products, squares = (ours * theirs).sum(axis=1), np.square(ours).sum(axis=1)

@@ -1,1 +1,1 @@
-"""The model as objects, and its flatbuffer form."""
+"""The model as objects."""

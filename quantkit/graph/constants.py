@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from quantkit.calibration.errors import QuantkitError
+from quantkit.errors import QuantkitError
 from quantkit.graph import codes
 from quantkit.graph.model import Quantization, Tensor
 from quantkit.kernels import Array, packing

@@ -4,12 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
-from quantkit.calibration.errors import QuantkitError, listed
-from quantkit.calibration.running.program import Entry, Port, Program
-from quantkit.calibration.running.runner import Runner
-from quantkit.graph.exporter import write_model
+from quantkit.calibration.runtime.program import Entry, Port
+from quantkit.errors import QuantkitError, listed
 from quantkit.graph.model import Model, Subgraph, Tensor
-from quantkit.graph.source import Source
 
 Feedback = Mapping[str, str]
 """From an output's name to the input that takes it on the next call."""
@@ -70,36 +67,8 @@ def _with_feedback(entries: list[Entry], source: str, target: str) -> list[Entry
 def state_of(model: Model) -> Literal["none", "tensors", "variables"]:
     if any(op.kind == "ASSIGN_VARIABLE" for op in model.ops()):
         return "variables"
-    return "tensors" if _holds_state(model.subgraphs) else "none"
+    return "tensors" if holds_state(model.subgraphs) else "none"
 
 
-def _holds_state(subgraphs: list[Subgraph]) -> bool:
+def holds_state(subgraphs: list[Subgraph]) -> bool:
     return any(tensor.is_variable for subgraph in subgraphs for op in subgraph.ops for tensor in op.operands)
-
-
-def _program(model: Model, path: str, title: str, feedback: Feedback | None) -> Program:
-    return Program(
-        path,
-        entries_of(model, feedback),
-        title,
-        state_of(model),
-        hidden_state=_holds_state(model.subgraphs[1:]),
-        metadata=dict(model.metadata).get("TFLITE_METADATA", b""),
-        attachments=tuple(model.attachments),
-    )
-
-
-def source_program(source: Source, model: Model, runner: Runner, feedback: Feedback | None = None) -> Program:
-    """The user's own file, byte for byte."""
-    path = source.path
-    if path is None:
-        path = runner.scratch_file(".tflite")
-        path.write_bytes(source.content)
-    return _program(model, str(path), source.title, feedback)
-
-
-def export_program(model: Model, runner: Runner, title: str, feedback: Feedback | None = None) -> Program:
-    path = runner.scratch_file(".tflite")
-    with path.open("wb") as file:
-        write_model(model, file)
-    return _program(model, str(path), title, feedback)

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.calibration.progress import progress_bar
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.store import Subset
+from quantkit.calibration.data.store import Subset
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.formats.programs import export_program
 from quantkit.graph.build import Builder
-from quantkit.graph.interface import Feedback, export_program
+from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Model, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.observe.taps import add_output
+from quantkit.progress import progress_bar
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Op, Tensor
 from quantkit.ops import recurrent
 from quantkit.ops.recurrent import inner_key
+from quantkit.ops.table import SOFTMAX_PEAK
 
-SOFTMAX_PEAK = "peak"
 _LAYER_NORM_EPSILON = 1e-8
 
 

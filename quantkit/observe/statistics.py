@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from quantkit.calibration.calibrator import collect
-from quantkit.calibration.running.program import Program
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.sample import Sample
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Sample
 from quantkit.calibration.statistics import Observed
 from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Model, Tensor

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.calibration.running.program import Program, Tap
-from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.runtime.program import Program, Tap
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.formats.programs import export_program
 from quantkit.graph.build import Builder
-from quantkit.graph.interface import Feedback, export_program, state_of
-from quantkit.graph.model import Model, Op, Subgraph, Tensor, reachable
-from quantkit.ops.table import CONTROL_FLOW
+from quantkit.graph.interface import Feedback, state_of
+from quantkit.graph.model import Model, Subgraph, Tensor, reachable
+from quantkit.ops.table import calls_inline
 
 # Its multiples, modulo any tensor's size, spread evenly over channels and positions.
 _PRIME_STRIDE = 104_729
@@ -23,10 +24,6 @@ _MAY_BE_EMPTY_BELOW = 4096
 
 Width = Callable[[Tensor, bool], int]
 """How many values to take from a tensor on each run, given whether it is inside a loop or a branch."""
-
-
-def calls_inline(op: Op) -> bool:
-    return op.kind in CONTROL_FLOW or op.kind == "CALL_ONCE"
 
 
 @dataclass(frozen=True)

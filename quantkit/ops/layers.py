@@ -1,4 +1,4 @@
-"""Ops with constant weights, seen through their table row."""
+"""Ops with constant weights, seen through their spec in the op table."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,28 +6,28 @@ from functools import cached_property
 import numpy as np
 
 from quantkit.graph.model import Edges, Op, Tensor
-from quantkit.ops.row import Weights
+from quantkit.ops.spec import WeightSpec
 from quantkit.ops.table import TABLE
 
 
 @dataclass(frozen=True)
 class Layer:
     op: Op
-    row: Weights
+    spec: WeightSpec
     weights: Tensor
     """The constant: float, or the integers that the source file already had."""
 
     @property
     def data(self) -> Tensor:
-        return self.op.input(self.row.data)
+        return self.op.input(self.spec.data)
 
     @property
     def bias(self) -> Tensor | None:
-        return self.op.optional(self.row.bias)
+        return self.op.optional(self.spec.bias)
 
     @property
     def channels(self) -> int:
-        return self.weights.shape[self.row.axis]
+        return self.weights.shape[self.spec.axis]
 
     @property
     def width(self) -> int:
@@ -41,17 +41,17 @@ class Layer:
 
     @property
     def is_lookup(self) -> bool:
-        return self.row.bias is None
+        return self.spec.bias is None
 
 
 def layer_of(op: Op, edges: Edges | None = None) -> Layer | None:
     """With `edges`, weights are also found behind a DEQUANTIZE."""
-    row = TABLE[op.kind].weights if op.kind in TABLE else None
-    if row is None or (weights := op.optional(row.position)) is None:
+    spec = TABLE[op.kind].weights if op.kind in TABLE else None
+    if spec is None or (weights := op.optional(spec.position)) is None:
         return None
     if edges and (producer := edges.producer.get(weights)) and producer.kind == "DEQUANTIZE":
         weights = producer.input(0)
-    bias = op.optional(row.bias)
-    if weights.data is None or not weights.size or len(weights.shape) <= row.axis or (bias and bias.data is None):
+    bias = op.optional(spec.bias)
+    if weights.data is None or not weights.size or len(weights.shape) <= spec.axis or (bias and bias.data is None):
         return None
-    return Layer(op, row, weights)
+    return Layer(op, spec, weights)

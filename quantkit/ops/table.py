@@ -6,8 +6,9 @@ Letters name runtimes: L is LiteRT, O is tflite-runtime 2.14 and M is TFLite Mic
 from collections.abc import Callable, Sequence
 from math import inf
 
+from quantkit.graph.model import Op
 from quantkit.kernels.affine import Affine, Range
-from quantkit.ops.row import Form, Row, Support, Weights, on
+from quantkit.ops.spec import Form, OpSpec, Support, WeightSpec, on
 
 _NONE = Support()
 _PROBABILITY = {"int8": Affine("int8", 1 / 256, -128), "int16": Affine("int16", 1 / 32768, 0)}
@@ -32,16 +33,16 @@ def _visible(low: float, high: float) -> dict[str, Range]:
     return dict.fromkeys(("int8", "int16"), Range(low, high))
 
 
-def _moves(int8: Support, int16: Support, xnnpack: bool = False) -> Row:
-    return Row(int8, int16, tied=True, moves=True, xnnpack=xnnpack)
+def _moves(int8: Support, int16: Support, xnnpack: bool = False) -> OpSpec:
+    return OpSpec(int8, int16, tied=True, moves=True, xnnpack=xnnpack)
 
 
 def _both(letters: str, version: int) -> Form:
     return Form(on(letters, version), on(letters, version))
 
 
-def _weighted(weights: Weights) -> Row:
-    return Row(weights.forms["int8", 8].tensor, weights.forms["int16", 8].tensor, weights=weights)
+def _weighted(weights: WeightSpec) -> OpSpec:
+    return OpSpec(weights.forms["int8", 8].tensor, weights.forms["int16", 8].tensor, weights=weights)
 
 
 # Some forms have no version of their own and run wrongly on tflite-runtime. They get the first that it refuses.
@@ -92,33 +93,33 @@ LEAST_BLOCKWISE_SHAPE = (4, 32)
 # Where SPACE_TO_BATCH_ND pads with whatever was in memory, so a PAD must do it instead.
 PADS_WRONGLY = on("M")
 
-TABLE: dict[str, Row] = {
-    "CONV_2D": _weighted(Weights(0, 1, 2, 0, _CONV, needs_bias=True)),
-    "DEPTHWISE_CONV_2D": _weighted(Weights(0, 1, 2, 3, _DEPTHWISE, needs_bias=True, repeats_scale=True)),
-    "FULLY_CONNECTED": _weighted(Weights(0, 1, 2, 0, _DENSE)),
-    "TRANSPOSE_CONV": _weighted(Weights(2, 1, 3, 0, _TRANSPOSE_CONV)),
-    "EMBEDDING_LOOKUP": Row(
-        on("LOM", 3), tied=True, moves=True, weights=Weights(0, 1, None, 0, _LOOKUP), xnnpack=False
+TABLE: dict[str, OpSpec] = {
+    "CONV_2D": _weighted(WeightSpec(0, 1, 2, 0, _CONV, needs_bias=True)),
+    "DEPTHWISE_CONV_2D": _weighted(WeightSpec(0, 1, 2, 3, _DEPTHWISE, needs_bias=True, repeats_scale=True)),
+    "FULLY_CONNECTED": _weighted(WeightSpec(0, 1, 2, 0, _DENSE)),
+    "TRANSPOSE_CONV": _weighted(WeightSpec(2, 1, 3, 0, _TRANSPOSE_CONV)),
+    "EMBEDDING_LOOKUP": OpSpec(
+        on("LOM", 3), tied=True, moves=True, weights=WeightSpec(0, 1, None, 0, _LOOKUP), xnnpack=False
     ),
-    "BATCH_MATMUL": Row(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio, xnnpack=False),
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": Row(on("LOM"), xnnpack=False),
-    "SVDF": Row(on("LOM", 3), xnnpack=False),
+    "BATCH_MATMUL": OpSpec(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio, xnnpack=False),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(on("LOM"), xnnpack=False),
+    "SVDF": OpSpec(on("LOM", 3), xnnpack=False),
     # Free output scale.
-    "ADD": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
-    "SUB": Row(on("LOM", 2), on("LOM", 5), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
-    "MUL": Row(on("LOM", 2), on("LOM", 4), least_output_scale=_product_ratio),
-    "DIV": Row(on("LM"), xnnpack=False),
+    "ADD": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
+    "SUB": OpSpec(on("LOM", 2), on("LOM", 5), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
+    "MUL": OpSpec(on("LOM", 2), on("LOM", 4), least_output_scale=_product_ratio),
+    "DIV": OpSpec(on("LM"), xnnpack=False),
     # Only Micro has its int16 kernel, so that form is written as SUB and MUL.
-    "SQUARED_DIFFERENCE": Row(on("LOM", 2), on("LOM", 4), least_output_scale=_squared_ratio, xnnpack=False),
-    "MEAN": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127)),
-    "SUM": Row(on("LOM", 2), on("LM"), least_output_scale=_ratio_below(127)),
-    "REDUCE_PROD": Row(on("LO", 2), on("LO", 2), xnnpack=False),
-    "EXP": Row(on("LO", 2), on("LO", 2), xnnpack=False),
-    "ABS": Row(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), xnnpack=False),
-    "RELU": Row(
+    "SQUARED_DIFFERENCE": OpSpec(on("LOM", 2), on("LOM", 4), least_output_scale=_squared_ratio, xnnpack=False),
+    "MEAN": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127)),
+    "SUM": OpSpec(on("LOM", 2), on("LM"), least_output_scale=_ratio_below(127)),
+    "REDUCE_PROD": OpSpec(on("LO", 2), on("LO", 2), xnnpack=False),
+    "EXP": OpSpec(on("LO", 2), on("LO", 2), xnnpack=False),
+    "ABS": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), xnnpack=False),
+    "RELU": OpSpec(
         on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), visible=_visible(0, inf), xnnpack=False
     ),
-    "RELU6": Row(
+    "RELU6": OpSpec(
         on("LOM", 2),
         on("LOM", 3),
         least_output_scale=_ratio_below(127),
@@ -126,31 +127,31 @@ TABLE: dict[str, Row] = {
         tied_on=on("M").runtimes,
         xnnpack=False,
     ),
-    "RELU_N1_TO_1": Row(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(-1, 1), xnnpack=False),
-    "RELU_0_TO_1": Row(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(0, 1), xnnpack=False),
-    "LEAKY_RELU": Row(on("LOM"), on("LOM", 2), least_output_scale=_ratio_below(127)),
-    "PRELU": Row(on("LOM"), on("LM"), least_output_scale=lambda s, _: s[0] / 127, int8_inputs=(1,), xnnpack=False),
-    "HARD_SWISH": Row(on("LOM"), least_output_scale=_ratio_below(100), visible=_visible(-3, inf), xnnpack=False),
-    "ELU": Row(on("LOM"), visible=_visible(-7, inf)),
-    "GELU": Row(on("LO", 2), on("L"), visible={"int8": Range(-4, inf), "int16": Range(-6, inf)}, xnnpack=False),
-    "RSQRT": Row(on("LOM", 2), on("LM", 3), xnnpack=False),
-    "SQRT": Row(on("L", 2), on("L", 2), xnnpack=False),
-    "LOG": Row(on("L", 2), on("L", 2), xnnpack=False),
-    "ARG_MAX": Row(on("LOM", 2), xnnpack=False),
-    "ARG_MIN": Row(on("LOM", 2), xnnpack=False),
+    "RELU_N1_TO_1": OpSpec(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(-1, 1), xnnpack=False),
+    "RELU_0_TO_1": OpSpec(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(0, 1), xnnpack=False),
+    "LEAKY_RELU": OpSpec(on("LOM"), on("LOM", 2), least_output_scale=_ratio_below(127)),
+    "PRELU": OpSpec(on("LOM"), on("LM"), least_output_scale=lambda s, _: s[0] / 127, int8_inputs=(1,), xnnpack=False),
+    "HARD_SWISH": OpSpec(on("LOM"), least_output_scale=_ratio_below(100), visible=_visible(-3, inf), xnnpack=False),
+    "ELU": OpSpec(on("LOM"), visible=_visible(-7, inf)),
+    "GELU": OpSpec(on("LO", 2), on("L"), visible={"int8": Range(-4, inf), "int16": Range(-6, inf)}, xnnpack=False),
+    "RSQRT": OpSpec(on("LOM", 2), on("LM", 3), xnnpack=False),
+    "SQRT": OpSpec(on("L", 2), on("L", 2), xnnpack=False),
+    "LOG": OpSpec(on("L", 2), on("L", 2), xnnpack=False),
+    "ARG_MAX": OpSpec(on("LOM", 2), xnnpack=False),
+    "ARG_MIN": OpSpec(on("LOM", 2), xnnpack=False),
     # Fixed output scale.
-    "LOGISTIC": Row(
+    "LOGISTIC": OpSpec(
         on("LOM", 2), on("LOM", 3), fixed=_PROBABILITY, visible={"int8": Range(-6.4, 6.4), "int16": Range(-11.2, 11.2)}
     ),
-    "TANH": Row(on("LOM", 2), on("LOM", 3), fixed=_UNIT, visible={"int8": Range(-3.2, 3.2), "int16": Range(-6, 6)}),
-    "SOFTMAX": Row(on("LOM", 2), on("LOM", 3), fixed=_PROBABILITY, least_input_scale=1e-6, xnnpack=False),
-    "LOG_SOFTMAX": Row(
+    "TANH": OpSpec(on("LOM", 2), on("LOM", 3), fixed=_UNIT, visible={"int8": Range(-3.2, 3.2), "int16": Range(-6, 6)}),
+    "SOFTMAX": OpSpec(on("LOM", 2), on("LOM", 3), fixed=_PROBABILITY, least_input_scale=1e-6, xnnpack=False),
+    "LOG_SOFTMAX": OpSpec(
         on("LOM", 2), fixed={"int8": Affine("int8", 1 / 16, 127)}, least_input_scale=1e-6, xnnpack=False
     ),
-    "L2_NORMALIZATION": Row(on("LOM", 2), fixed={"int8": _UNIT["int8"]}, xnnpack=False),
+    "L2_NORMALIZATION": OpSpec(on("LOM", 2), fixed={"int8": _UNIT["int8"]}, xnnpack=False),
     # One scale for inputs and outputs.
-    "AVERAGE_POOL_2D": Row(on("LOM", 2), on("LOM", 3), tied=True, xnnpack=False),
-    "RESIZE_BILINEAR": Row(on("LOM", 2), on("LO", 4), tied=True),
+    "AVERAGE_POOL_2D": OpSpec(on("LOM", 2), on("LOM", 3), tied=True, xnnpack=False),
+    "RESIZE_BILINEAR": OpSpec(on("LOM", 2), on("LO", 4), tied=True),
     "MAX_POOL_2D": _moves(on("LOM", 2), on("LOM", 3), xnnpack=True),
     "REDUCE_MAX": _moves(on("LOM", 2), on("LO", 3), xnnpack=True),
     "REDUCE_MIN": _moves(on("LOM", 2), on("LO", 3), xnnpack=True),
@@ -184,12 +185,12 @@ TABLE: dict[str, Row] = {
     "SPACE_TO_BATCH_ND": _moves(on("LOM", 2), on("LO", 4)),
     "BATCH_TO_SPACE_ND": _moves(on("LOM", 2), on("LO", 4)),
     # These copy bytes. The planner ties each slot and each variable across subgraphs.
-    "WHILE": Row(on("LOM"), on("LOM"), xnnpack=False),
-    "IF": Row(on("LOM"), on("LOM"), xnnpack=False),
-    "READ_VARIABLE": Row(on("LOM"), on("LOM")),
-    "ASSIGN_VARIABLE": Row(on("LOM"), on("LOM")),
+    "WHILE": OpSpec(on("LOM"), on("LOM"), xnnpack=False),
+    "IF": OpSpec(on("LOM"), on("LOM"), xnnpack=False),
+    "READ_VARIABLE": OpSpec(on("LOM"), on("LOM")),
+    "ASSIGN_VARIABLE": OpSpec(on("LOM"), on("LOM")),
     # It gives its range to its input and output, and disappears.
-    "FAKE_QUANT": Row(on("LOM"), on("LOM"), tied=True),
+    "FAKE_QUANT": OpSpec(on("LOM"), on("LOM"), tied=True),
 }
 
 CASTS = ("QUANTIZE", "DEQUANTIZE")
@@ -206,6 +207,9 @@ VARIABLE_ACCESS = ("READ_VARIABLE", "ASSIGN_VARIABLE")
 # They look at a tensor's shape alone, so any type will do.
 SHAPE_READERS = ("SHAPE", "RANK")
 
+# The name under which statistics hold the largest score of each row that a SOFTMAX reads.
+SOFTMAX_PEAK = "peak"
+
 _COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 FLOAT_REASONS = {
     **dict.fromkeys(_COMPARISONS, "integer comparisons are wrong or abort at some scales"),
@@ -217,3 +221,7 @@ FLOAT_REASONS = {
 
 def moves_values(kind: str) -> bool:
     return kind in TABLE and TABLE[kind].moves
+
+
+def calls_inline(op: Op) -> bool:
+    return op.kind in CONTROL_FLOW or op.kind == "CALL_ONCE"

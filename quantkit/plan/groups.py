@@ -7,9 +7,9 @@ from quantkit.graph.model import Tensor
 from quantkit.kernels.affine import Affine, Range, covering
 from quantkit.ops import recurrent
 from quantkit.ops.table import CASTS, TABLE
+from quantkit.passes.trained import trained_grid, trained_range
 from quantkit.plan.limits import least_output_scale
 from quantkit.plan.nodes import Network, Node, Read
-from quantkit.simplify.trained import trained_grid, trained_range
 
 # Sharing a scale is free until it costs a tensor more than one bit; past that, a requantization is worth its time.
 _TOLERATED_WIDENING = 2.0

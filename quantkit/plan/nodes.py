@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
-from quantkit.observe.taps import calls_inline
 from quantkit.ops import recurrent
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import CLAMPS, CONTROL_FLOW, SHAPE_READERS, TABLE, VARIABLE_ACCESS
+from quantkit.ops.table import CLAMPS, CONTROL_FLOW, SHAPE_READERS, TABLE, VARIABLE_ACCESS, calls_inline
 
 
 class Read(NamedTuple):
@@ -84,7 +83,7 @@ def _nodes(subgraphs: list[Subgraph], edges: Edges) -> Iterator[Node]:
             variables[name].writes += op.outputs
         elif (layer := layer_of(op, edges)) and not layer.is_lookup:
             yield Node(
-                [op], [read for read in reads if read.position == layer.row.data], op.float_outputs(), layer=layer
+                [op], [read for read in reads if read.position == layer.spec.data], op.float_outputs(), layer=layer
             )
         elif op.kind in recurrent.FUSED:
             yield Node([op], reads[:1], op.float_outputs())

@@ -21,12 +21,12 @@ def obstacle(node: Node, dtype: str, runtime: str, ranges: Mapping[str, Range] |
         return FLOAT_REASONS.get(
             op.kind, "it casts a type that no integer op takes" if op.kind in CASTS else "it has no integer kernel"
         )
-    row = TABLE[op.kind]
-    if runtime not in row.support(dtype).runtimes:
+    spec = TABLE[op.kind]
+    if runtime not in spec.support(dtype).runtimes:
         return f"{runtime} has no correct {dtype} kernel for it"
-    if row.weights and not node.layer and not row.tied:
+    if spec.weights and not node.layer and not spec.tied:
         return "its weights or its bias are not constants"
-    if row.least_output_scale and len(node.reads) < (2 if op.kind in ("MUL", "BATCH_MATMUL") else 1):
+    if spec.least_output_scale and len(node.reads) < (2 if op.kind in ("MUL", "BATCH_MATMUL") else 1):
         return "its inputs are not all float, though its output is declared so"
     if node.layer and not node.layer.is_lookup and not node.activations:
         return "its input is a constant"

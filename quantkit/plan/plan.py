@@ -2,18 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from quantkit.kernels.affine import Affine
-
-Granularity = Literal["channel", "tensor", "block"]
-
-
-@dataclass(frozen=True)
-class WeightFormat:
-    bits: int = 8
-    granularity: Granularity = "channel"
-    block_size: int = 0
+from quantkit.ops.forms import WeightFormat
 
 
 @dataclass(frozen=True)

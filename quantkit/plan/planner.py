@@ -4,14 +4,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from quantkit.calibration.errors import QuantkitError, listed
 from quantkit.calibration.statistics import Observed
+from quantkit.errors import QuantkitError, listed
 from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Model, Op
 from quantkit.kernels.affine import Affine, Range, covering
 from quantkit.ops import recurrent
 from quantkit.ops.table import CASTS, CONTROL_FLOW
-from quantkit.ops.targets import TARGETS
 from quantkit.plan.groups import Groups
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.obstacles import NEVER_RAN
@@ -21,6 +20,7 @@ from quantkit.plan.ranges import chosen_ranges, exact_ranges
 from quantkit.plan.requests import Request, io_type, quantizes_activations, requests_of
 from quantkit.plan.weights import delicate_layers, float_compute_choice, layer_choice
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
+from quantkit.targets.catalog import TARGETS
 
 _INNER_TYPES = {"cell": "int16", "hidden": "int8", "state": "int16"} | {f"gate{n}": "int16" for n in range(4)}
 

@@ -7,13 +7,13 @@ from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
 from quantkit.ops import recurrent
 from quantkit.ops.table import CASTS, CONTROL_FLOW, FASTER_IN_FLOAT, TABLE, VARIABLE_ACCESS
-from quantkit.ops.targets import TARGETS, Target
 from quantkit.plan.fragile import fragile_regions, uneven_heads
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.obstacles import obstacle
 from quantkit.plan.requests import Request, io_type
 from quantkit.plan.weights import has_narrow_table, stored_weights_obstacle
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
+from quantkit.targets.catalog import TARGETS, Target
 
 BETWEEN_FLOATS = "it lies between ops that stay float"
 _LEAST_SIZE_FOR_SPEED, _LEAST_SHARE_FOR_SPEED = 4096, 0.001

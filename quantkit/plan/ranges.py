@@ -9,14 +9,13 @@ from quantkit.calibration.ranges import choose_range
 from quantkit.calibration.statistics import Observed
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels.affine import Range
-from quantkit.observe.inner import SOFTMAX_PEAK
 from quantkit.ops.recurrent import inner_key
-from quantkit.ops.table import TABLE, moves_values
+from quantkit.ops.table import SOFTMAX_PEAK, TABLE, moves_values
+from quantkit.passes.trained import trained_range
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.requests import Request
 from quantkit.plan.sentinels import saturate_sentinels, softmax_margin
-from quantkit.simplify.delegation import gate_floors
-from quantkit.simplify.trained import trained_range
+from quantkit.targets.xnnpack import gate_floors
 
 _EVERYTHING = Range(-math.inf, math.inf)
 # A clipped value does more harm than its squared error says, since large values tend to be the ones that matter.

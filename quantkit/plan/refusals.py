@@ -1,14 +1,15 @@
 """Plans that do not give what the user asked for."""
 
-from quantkit.calibration.errors import QuantkitError, listed
+from quantkit.errors import QuantkitError, listed
 from quantkit.graph.model import Op
+from quantkit.ops.forms import Granularity, WeightFormat
 from quantkit.ops.layers import Layer
-from quantkit.ops.targets import TARGETS
 from quantkit.plan.obstacles import NEVER_RAN
-from quantkit.plan.plan import Granularity, Plan, WeightFormat
+from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
 from quantkit.plan.weights import form_refusal
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
+from quantkit.targets.catalog import TARGETS
 
 NO_CALIBRATION_SCHEMES = "--scheme dynamic, weight-only or float16"
 _WEIGHT_SCHEMES = (*INTEGER_SCHEMES, "dynamic", "weight-only")

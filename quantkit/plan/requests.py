@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from quantkit.calibration.errors import QuantkitError, listed, near_names
+from quantkit.errors import QuantkitError, listed, near_names
 from quantkit.graph.model import Model, Op
-from quantkit.ops.targets import TARGETS
 from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
+from quantkit.targets.catalog import TARGETS
 
 
 @dataclass(frozen=True)

@@ -4,44 +4,23 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quantkit.graph.codes import PACKED_BITS
-from quantkit.graph.model import FLOAT, Op, Tensor
+from quantkit.graph.model import Op, Tensor
 from quantkit.kernels.affine import Range, covering
 from quantkit.kernels.weights import least_scales
 from quantkit.ops import recurrent
+from quantkit.ops.forms import Granularity, WeightFormat, stored_format, support_of
 from quantkit.ops.layers import Layer
-from quantkit.ops.row import Form, Support
-from quantkit.ops.table import DEEP_INT16_DENSE, DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, LEAST_BLOCKWISE_SHAPE, SPLIT_BYTES
-from quantkit.ops.targets import TARGETS
-from quantkit.ops.versions import is_deep_int16_dense, is_grouped
+from quantkit.ops.table import DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, LEAST_BLOCKWISE_SHAPE, SPLIT_BYTES
 from quantkit.plan.nodes import Network, Node
-from quantkit.plan.plan import Choice, Granularity, WeightFormat
+from quantkit.plan.plan import Choice
 from quantkit.plan.requests import Request
+from quantkit.targets.catalog import TARGETS
 
 BIAS_TYPES = {"int8": "int32", "int16": "int64"}
 # Below this share of all weights, narrowing a first or depthwise layer saves too little for the harm it does.
 _SMALL_SHARE = 0.1
 _LEAST_CONSTANT_WORTH_A_CAST = 1024
 _FLOAT16_LIMIT = 65504
-
-
-def support_of(layer: Layer, precision: str, form: WeightFormat) -> Support:
-    if precision == "weight-only":
-        return getattr(DEQUANTIZED[form.bits], form.granularity)
-    forms = layer.row.forms.get((FLOAT if precision == "dynamic" else precision, form.bits), Form())
-    if form.bits == 8 and is_deep_int16_dense(layer, precision, form.granularity):
-        return DEEP_INT16_DENSE
-    if (precision, form.granularity) == ("dynamic", "tensor") and is_grouped(layer):
-        return Support()
-    return getattr(forms, form.granularity)
-
-
-def stored_format(weights: Tensor) -> WeightFormat | None:
-    """The format of weights that the source file had already quantized, if integer ops can take it."""
-    table = weights.quantization
-    if weights.dtype not in ("int8", *PACKED_BITS) or table is None or table.details or table.zero_points.any():
-        return None
-    return WeightFormat(PACKED_BITS.get(weights.dtype, 8), "channel" if len(table.scales) > 1 else "tensor")
 
 
 def stored_weights_obstacle(node: Node, dtype: str, runtime: str, ranges: Mapping[str, Range] | None) -> str:
@@ -125,7 +104,7 @@ def has_narrow_table(node: Node, request: Request) -> bool:
 def large_constants(op: Op, layer: Layer | None, precision: str) -> list[int]:
     """The inputs that weight-only and float16 store narrow behind a DEQUANTIZE."""
     limit = _FLOAT16_LIMIT if precision == "float16" else 1e4
-    weights = layer.row.position if layer else None
+    weights = layer.spec.position if layer else None
 
     def worth_it(position: int, tensor: Tensor) -> bool:
         is_table = len(tensor.shape) > 1 and (tensor.size >= _LEAST_CONSTANT_WORTH_A_CAST or op.kind in recurrent.FUSED)
@@ -142,7 +121,7 @@ def float_compute_choice(node: Node, request: Request, precision: str, runtime: 
     """For an op that computes in float: as narrow a store for its constants as the request allows."""
     op, layer = node.op, node.layer
     if layer and not layer.weights.is_float:
-        return Choice("dynamic" if layer.weights is op.input(layer.row.position) else "weight-only")
+        return Choice("dynamic" if layer.weights is op.input(layer.spec.position) else "weight-only")
     if layer and precision != "float16":
         # A lookup that expands only the rows it needs is exact, so weight-only uses it too.
         tried = ["dynamic", "weight-only"] if precision == "dynamic" or layer.is_lookup else ["weight-only"]

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from typing import Any
 
-from quantkit.diagnosis.result import Diagnosis
 from quantkit.graph.model import Model
 from quantkit.kernels.measures import DECIBEL_LIMIT
+from quantkit.results.diagnosis import Diagnosis
 
 _ADDRESS = re.compile(r"(\d+)#(\d+)")
 # Each colour holds up to its number of decibels.

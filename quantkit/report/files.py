@@ -6,28 +6,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from quantkit.calibration.errors import QuantkitError
-from quantkit.calibration.files import PathLike, check_writable, replacing
-from quantkit.calibration.running.program import Program
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.classes import read_classes
-from quantkit.calibration.samples.metadata import label_file
-from quantkit.calibration.samples.options import Samples
-from quantkit.calibration.samples.store import Subset
-from quantkit.comparison.result import Comparison
-from quantkit.diagnosis.result import Diagnosis
-from quantkit.graph.importer import import_model
+from quantkit.calibration.data.classes import read_classes
+from quantkit.calibration.data.metadata import label_file
+from quantkit.calibration.data.options import Samples
+from quantkit.calibration.data.store import Subset
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.errors import QuantkitError
+from quantkit.files import PathLike, check_writable, replacing
+from quantkit.formats.importer import import_model
+from quantkit.formats.source import Source, open_source
 from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Model
-from quantkit.graph.source import Source, open_source
 from quantkit.inspection import inspect_source
 from quantkit.job import Job
 from quantkit.ops.table import CASTS
 from quantkit.recipe import Recipe
 from quantkit.report.explorer import overlay
 from quantkit.report.findings import Findings, findings_of
-from quantkit.results import OpInfo, QuantizedModel
-from quantkit.tuning.result import TunedModel
+from quantkit.results.comparison import Comparison
+from quantkit.results.diagnosis import Diagnosis
+from quantkit.results.model import OpInfo, QuantizedModel
+from quantkit.results.tuning import TunedModel
 
 
 @dataclass(frozen=True)

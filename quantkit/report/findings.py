@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from quantkit.comparison.result import Comparison
-from quantkit.diagnosis.result import Diagnosis
-from quantkit.results import OpInfo, QuantizedModel
-from quantkit.tuning.result import TunedModel
+from quantkit.results.comparison import Comparison
+from quantkit.results.diagnosis import Diagnosis
+from quantkit.results.model import OpInfo, QuantizedModel
+from quantkit.results.tuning import TunedModel
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,12 +13,12 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
-from quantkit.comparison.wording import size_text
-from quantkit.diagnosis.result import LayerError
 from quantkit.kernels import Array
 from quantkit.report.tables import listed_layers
 from quantkit.report.text import shortened, visible
-from quantkit.tuning.result import TunedModel
+from quantkit.report.wording import size_text
+from quantkit.results.diagnosis import LayerError
+from quantkit.results.tuning import TunedModel
 
 # Exact layers are at 200 dB, and would squeeze the others into a strip.
 _CEILING_DB, _FLOOR_DB = 70.0, -20.0

@@ -6,14 +6,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from quantkit.comparison import wording
-from quantkit.comparison.result import Comparison
-from quantkit.report import tables
+from quantkit.report import tables, wording
 from quantkit.report.findings import Findings, findings_of
 from quantkit.report.text import shortened, visible, with_code, with_short_names
 from quantkit.report.verdict import cards_of, verdict_of
-from quantkit.results import Inspection, QuantizedModel
-from quantkit.tuning.result import TunedModel
+from quantkit.results.comparison import Comparison
+from quantkit.results.model import Inspection, QuantizedModel
+from quantkit.results.tuning import TunedModel
 from quantkit.version import VERSION
 
 

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantkit.calibration.errors import listed
-from quantkit.devices.result import CpuOp
-from quantkit.diagnosis.result import Diagnosis, LayerError, Sensitivity
-from quantkit.results import OpInfo
+from quantkit.errors import listed
+from quantkit.results.diagnosis import Diagnosis, LayerError, Sensitivity
+from quantkit.results.model import OpInfo
+from quantkit.targets.deployment import CpuOp
 
 MOST_ROWS = 1000
 _MOST_SENSITIVE = 6

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from quantkit.comparison.measure import is_far
-from quantkit.comparison.result import Comparison
-from quantkit.comparison.wording import change_sentence, latency_text, metric_text, metric_title, size_text
+from quantkit.evaluation.measure import is_far
 from quantkit.report.findings import Findings
-from quantkit.tuning.result import TunedModel
+from quantkit.report.wording import change_sentence, latency_text, metric_text, metric_title, size_text
+from quantkit.results.comparison import Comparison
+from quantkit.results.tuning import TunedModel
 
 Tone = Literal["good", "fair", "bad"]
 _CLOSE_DB = 25.0

@@ -5,14 +5,15 @@ import numpy as np
 from quantkit.graph import constants
 from quantkit.graph.build import new_op
 from quantkit.graph.model import FLOAT, Op, Quantization, Tensor
-from quantkit.graph.source import release_pages
+from quantkit.graph.pages import release_pages
 from quantkit.kernels import Array
 from quantkit.kernels import weights as arithmetic
+from quantkit.ops.forms import WeightFormat, support_of
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import DEQUANTIZED, FLOAT16
 from quantkit.ops.versions import options_version
-from quantkit.plan.plan import Choice, WeightFormat
-from quantkit.plan.weights import BIAS_TYPES, large_constants, support_of
+from quantkit.plan.plan import Choice
+from quantkit.plan.weights import BIAS_TYPES, large_constants
 
 _LEAST_FLOAT16 = 2.0**-24
 _ROOM_FOR_ROUNDING = 2.0
@@ -48,14 +49,14 @@ def set_weights(
 def set_bias(layer: Layer, values: Array) -> None:
     """Each op gets a bias of its own, since kernels assume its scale and never read it."""
     op, table = layer.op, layer.weights.quantization
-    assert layer.row.bias is not None
+    assert layer.spec.bias is not None
     name = layer.bias.name if layer.bias else f"{op.name}/bias"
     bias = Tensor(f"{op.key}/bias", name, FLOAT, values.shape, data=values.astype(np.float32))
     if table and (affine := layer.data.affine):
         scales = table.scales.astype(np.float64) * affine.scale
         bias.dtype, bias.quantization = BIAS_TYPES[affine.dtype], Quantization.symmetric(scales)
         bias.data = arithmetic.quantize_bias(values, scales, bias.dtype)
-    op.inputs = [*op.inputs[: layer.row.bias], bias]
+    op.inputs = [*op.inputs[: layer.spec.bias], bias]
 
 
 def bias_of(layer: Layer) -> Array:
@@ -85,22 +86,22 @@ class WeightStore:
         op.options.pop("quantizedBiasType", None)  # Unset, kernels expect the types that set_bias writes.
         bias = bias_of(layer)
         if stored.is_float:
-            rows = arithmetic.as_rows(stored.values, layer.row.axis)
+            rows = arithmetic.as_rows(stored.values, layer.spec.axis)
             bias = visible_bias(layer, rows, bias)
             scales = scales_for(op, layer.data, rows, bias, form)
-            stored = self._integers(stored, rows, scales, form, layer.row.axis, layer.row.repeats_scale)
+            stored = self._integers(stored, rows, scales, form, layer.spec.axis, layer.spec.repeats_scale)
         if choice.precision == "weight-only":
-            op.inputs[layer.row.position] = self._expand(
+            op.inputs[layer.spec.position] = self._expand(
                 stored, getattr(DEQUANTIZED[form.bits], form.granularity).version
             )
             op.version = options_version(layer)
             return
-        op.inputs[layer.row.position] = stored
+        op.inputs[layer.spec.position] = stored
         if choice.precision == "dynamic" and op.kind == "FULLY_CONNECTED":
             # XNNPACK always does this, so the builtin kernel should agree with it.
             op.options_table, op.options["asymmetricQuantizeInputs"] = "FullyConnectedOptions", True
-        if choice.precision != "dynamic" or (layer.row.needs_bias and not layer.bias):
-            set_bias(Layer(op, layer.row, stored), bias)
+        if choice.precision != "dynamic" or (layer.spec.needs_bias and not layer.bias):
+            set_bias(Layer(op, layer.spec, stored), bias)
         op.version = max(options_version(layer), support_of(layer, choice.precision, form).version)
 
     def narrow_constants(self, op: Op, layer: Layer | None, choice: Choice) -> None:

@@ -7,18 +7,18 @@ from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
-from quantkit.calibration.errors import QuantkitError
-from quantkit.calibration.progress import progress_bar
-from quantkit.calibration.running.program import Program
-from quantkit.calibration.running.runner import Outputs, Runner
-from quantkit.calibration.samples.sample import Sample
-from quantkit.calibration.samples.store import Subset
-from quantkit.comparison.budget import NEEDS_LABELS
-from quantkit.comparison.classes import paired_change
-from quantkit.comparison.measure import Tally
+from quantkit.calibration.data.store import Subset
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Outputs, Runner
+from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.bench import Errors, errors_of, worst_db
+from quantkit.errors import QuantkitError
+from quantkit.evaluation.budget import NEEDS_LABELS
+from quantkit.evaluation.classes import paired_change
+from quantkit.evaluation.measure import Tally
 from quantkit.kernels import Array
-from quantkit.tuning.result import Check, Metric
+from quantkit.progress import progress_bar
+from quantkit.results.tuning import Check, Metric
 
 _Z = 1.96
 # With fewer samples, their spread says too little about the spread of others.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from quantkit.calibration.errors import QuantkitError
+from quantkit.errors import QuantkitError
 
 
 class Clock:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from quantkit.accuracy.outcome import Outcome
+from quantkit.algorithms.outcome import Outcome
 from quantkit.diagnosis.bench import worst_db
 from quantkit.diagnosis.work import model_work
+from quantkit.formats.importer import import_model
 from quantkit.graph.constants import real_values
-from quantkit.graph.importer import import_model
 from quantkit.graph.model import FLOAT, Edges, Model, Tensor
 from quantkit.job import Job
 from quantkit.kernels import Array
@@ -47,9 +47,9 @@ class Drafts:
         for op in model.ops():
             fitted, choice = self._fitted.get(op.key), plan.choices.get(op.key)
             if fitted and choice and choice.weights and choice.weights == start.plan.choices[op.key].weights:
-                op.inputs[fitted.row.position] = fitted.weights
-                if fitted.bias and fitted.row.bias is not None:
+                op.inputs[fitted.spec.position] = fitted.weights
+                if fitted.bias and fitted.spec.bias is not None:
                     values = real_values(fitted.bias)
                     bias = Tensor(fitted.bias.key, fitted.bias.name, FLOAT, values.shape, data=values)
-                    op.inputs = [*op.inputs[: fitted.row.bias], bias]
+                    op.inputs = [*op.inputs[: fitted.spec.bias], bias]
         return rewrite(model, plan)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from quantkit.accuracy.outcome import Outcome
+from quantkit.algorithms.outcome import Outcome
 from quantkit.diagnosis.attribution import Source, affordable, attribute
-from quantkit.diagnosis.disturbances import Constants, Disturbance, InputRounding, Rounding
+from quantkit.diagnosis.fake_quantization import Constants, Disturbance, InputRounding, Rounding
 from quantkit.diagnosis.regions import scale_groups
 from quantkit.diagnosis.weights import narrow_constants
 from quantkit.graph.constants import real_values
@@ -83,6 +83,6 @@ def _layers(start: Outcome, ladder: Ladder) -> Iterator[tuple[Source, _Shares]]:
 def _constants(op: Op, twin: Op, stored: dict[int, Tensor]) -> list[Disturbance]:
     values = {position: real_values(tensor) for position, tensor in stored.items()}
     layer = layer_of(op)
-    if layer and layer.row.bias is not None and (bias := twin.optional(layer.row.bias)) and bias.data is not None:
-        values[layer.row.bias] = real_values(bias)  # It was corrected for these weights.
+    if layer and layer.spec.bias is not None and (bias := twin.optional(layer.spec.bias)) and bias.data is not None:
+        values[layer.spec.bias] = real_values(bias)  # It was corrected for these weights.
     return [Constants(op.key, values)]

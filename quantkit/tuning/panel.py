@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.calibration.samples.store import Subset
+from quantkit.calibration.data.store import Subset
 from quantkit.diagnosis.bench import Bench, Errors
 from quantkit.graph.model import Model
 from quantkit.job import Job

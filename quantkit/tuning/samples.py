@@ -15,19 +15,19 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.calibration.progress import progress_bar
-from quantkit.calibration.running.program import Program
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.batches import fixed_batch
-from quantkit.calibration.samples.feed import Feed
-from quantkit.calibration.samples.options import Samples
-from quantkit.calibration.samples.reading import is_stateful
-from quantkit.calibration.samples.sample import Sample
-from quantkit.calibration.samples.store import Store, Subset
-from quantkit.graph.importer import import_model
-from quantkit.graph.interface import source_program
-from quantkit.graph.source import Source
+from quantkit.calibration.data.batches import fixed_batch
+from quantkit.calibration.data.feed import Feed
+from quantkit.calibration.data.options import Samples
+from quantkit.calibration.data.reading import is_stateful
+from quantkit.calibration.data.store import Store, Subset
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.formats.importer import import_model
+from quantkit.formats.programs import source_program
+from quantkit.formats.source import Source
 from quantkit.job import CALIBRATION_SAMPLES, Job, start_job
+from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
 
 # SQNR settles on hundreds of samples. A fraction of a point of accuracy takes thousands.

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from quantkit.accuracy.improve import improve
-from quantkit.accuracy.outcome import Outcome
+from quantkit.algorithms.improve import improve
+from quantkit.algorithms.outcome import Outcome
 from quantkit.diagnosis.bench import worst_db
-from quantkit.graph.interface import export_program
+from quantkit.formats.programs import export_program
 from quantkit.job import Job
+from quantkit.results.tuning import Trial
 from quantkit.tuning.budgets import Budgets, Judgement, judge
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.cost import Costs
@@ -22,7 +23,6 @@ from quantkit.tuning.drafts import Draft, Drafts
 from quantkit.tuning.noises import measure_noises
 from quantkit.tuning.panel import Panel
 from quantkit.tuning.path import Forecast
-from quantkit.tuning.result import Trial
 from quantkit.tuning.samples import Split
 from quantkit.tuning.upgrades import DYNAMIC, Ladder, State, Upgrade, raised_ops
 

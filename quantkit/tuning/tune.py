@@ -3,17 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from quantkit.calibration.errors import QuantkitError
-from quantkit.calibration.progress import progress_bar
-from quantkit.calibration.running.runner import Runner
-from quantkit.comparison.budget import NEEDS_LABELS
-from quantkit.graph.source import Source
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.errors import QuantkitError
+from quantkit.evaluation.budget import NEEDS_LABELS
+from quantkit.formats.source import Source
+from quantkit.job import Job
 from quantkit.pipeline import deliver
+from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
-from quantkit.report.files import Reports
+from quantkit.results.tuning import TunedModel
 from quantkit.tuning.budgets import Budgets, Judgement, excused_by, size_check
 from quantkit.tuning.clock import Clock
-from quantkit.tuning.result import TunedModel
 from quantkit.tuning.samples import split
 from quantkit.tuning.search import Finished, Search
 from quantkit.tuning.upgrades import raised_ops
@@ -32,8 +32,7 @@ def tune_source(
     budgets: Budgets,
     clock: Clock,
     runner: Runner,
-    reports: Reports,
-) -> TunedModel:
+) -> tuple[Job, TunedModel]:
     if data is None:
         raise QuantkitError("The search needs samples. Give them with --data.")
     if not budgets.on_accuracy and recipe.weight_bits == 8:
@@ -70,7 +69,7 @@ def tune_source(
         tradeoff=tradeoff,
         warnings=tuple(warnings),
     )
-    return replace(result, warnings=(*warnings, *reports.write_made(chosen.job, result)))
+    return chosen.job, result
 
 
 def _checked(search: Search, one_source: bool) -> tuple[Finished, Judgement]:

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from quantkit.accuracy.outcome import Outcome
+from quantkit.algorithms.outcome import Outcome
 from quantkit.graph.model import Op
 from quantkit.job import Job
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS
-from quantkit.ops.targets import TARGETS
 from quantkit.plan.requests import io_type, requests_of
 from quantkit.plan.weights import large_constants
 from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
+from quantkit.targets.catalog import TARGETS
 
 ACTIVATIONS, FLOAT_WEIGHTS, DYNAMIC = "activations", "float weights", "dynamic"
 BITS = {4: "4-bit weights", 8: "8-bit weights"}

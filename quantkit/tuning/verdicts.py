@@ -1,7 +1,7 @@
 """The final check, in words."""
 
+from quantkit.results.tuning import Check
 from quantkit.tuning.budgets import FEWEST_TO_TELL, flag, samples_needed
-from quantkit.tuning.result import Check
 
 _SAMPLES = {"validation": "validation samples", "held-out": "samples set aside", "calibration": "calibration samples"}
 

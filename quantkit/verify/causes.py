@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.calibration.errors import InternalError, QuantkitError, RuntimeFailure
-from quantkit.calibration.running.program import Port, Program
-from quantkit.calibration.running.runner import Runner
-from quantkit.calibration.samples.sample import Sample
-from quantkit.graph.importer import import_model
-from quantkit.graph.interface import source_program
-from quantkit.graph.source import Source
+from quantkit.calibration import data
+from quantkit.calibration.runtime.program import Port, Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.errors import InternalError, QuantkitError, RuntimeFailure
+from quantkit.formats.importer import import_model
+from quantkit.formats.programs import source_program
+from quantkit.formats.source import Source
 from quantkit.kernels import Array
 from quantkit.plan.refusals import NO_CALIBRATION_SCHEMES
 
@@ -58,7 +59,7 @@ def explaining_failures(source: Source, timeout: float | None = None) -> Iterato
         raise QuantkitError(f"There is not enough memory for {source.title}. Use fewer --jobs.") from error
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
-        if any(frame.f_globals.get("__package__") == Sample.__module__.rpartition(".")[0] for frame, _ in frames):
+        if any(frame.f_globals.get("__package__") == data.__name__ for frame, _ in frames):
             raise  # It arose in reading samples, so it may be from the user's own loader.
         raise _blamed(source, error, timeout) from error
 

@@ -8,9 +8,8 @@ import numpy as np
 from quantkit.graph.model import Model, Op, Tensor, reachable
 from quantkit.graph.structure import check_structure
 from quantkit.kernels.weights import BIAS_LIMIT
-from quantkit.observe.taps import calls_inline
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import CONTROL_FLOW, MOST_MULTIPLIER, TABLE, VARIABLE_ACCESS
+from quantkit.ops.table import CONTROL_FLOW, MOST_MULTIPLIER, TABLE, VARIABLE_ACCESS, calls_inline
 from quantkit.plan.nodes import slots_of, variable_names
 
 
@@ -43,17 +42,17 @@ def _faults(op: Op) -> Iterator[str]:
         if not all(_alike([*(read.tensor for read in slot.reads), *slot.writes]) for slot in slots_of(op)):
             yield "changes a type or scale across its boundary"
         return
-    row, result = TABLE.get(op.kind), op.outputs[0].affine if op.outputs else None
-    if row is None or result is None:
+    spec, result = TABLE.get(op.kind), op.outputs[0].affine if op.outputs else None
+    if spec is None or result is None:
         return
     if any(tensor.is_float for tensor in op.operands):
         yield "mixes float inputs with an integer output"
     quantized = [tensor.affine for tensor in op.operands if tensor.affine]
-    if row.tied and not _alike(t for t in (*op.operands, *op.outputs) if t.quantization):
+    if spec.tied and not _alike(t for t in (*op.operands, *op.outputs) if t.quantization):
         yield "needs one scale for its inputs and outputs"
-    if row.fixed and row.fixed.get(result.dtype) != result:
+    if spec.fixed and spec.fixed.get(result.dtype) != result:
         yield "needs a fixed output scale"
-    if row.least_output_scale and result.scale < 0.99 * row.least_output_scale(
+    if spec.least_output_scale and result.scale < 0.99 * spec.least_output_scale(
         [a.scale for a in quantized], result.dtype
     ):
         yield "has an output scale too fine for its inputs"
@@ -68,7 +67,7 @@ def _layer_faults(layer: Layer, output_scale: float) -> Iterator[str]:
         return
     products = table.scales.astype(np.float64) * data.scale
     if table.zero_points.any() or (
-        len(table.scales) > 1 and (table.axis, len(table.scales)) != (layer.row.axis, layer.channels)
+        len(table.scales) > 1 and (table.axis, len(table.scales)) != (layer.spec.axis, layer.channels)
     ):
         yield "has weights that are not symmetric, or not scaled by output channel"
     elif not np.allclose(bias.quantization.scales, products, rtol=1e-5, atol=0):

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from quantkit.calibration.errors import RuntimeFailure
-from quantkit.calibration.running.program import Program
-from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.errors import RuntimeFailure
 from quantkit.kernels.measures import ErrorSums
 from quantkit.verify.causes import made_up_samples
 

@@ -3,19 +3,19 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from quantkit.calibration.errors import QuantkitError, RuntimeFailure, listed
-from quantkit.calibration.running.program import Program
-from quantkit.calibration.samples.sample import Sample
-from quantkit.comparison.matching import with_real_values
-from quantkit.comparison.measure import measure
-from quantkit.comparison.result import Comparison
-from quantkit.devices import vela
-from quantkit.devices.result import CpuOp, Deployment
-from quantkit.devices.runtimes import find_runtime, install_hint
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.errors import QuantkitError, RuntimeFailure, listed
+from quantkit.evaluation.matching import with_real_values
+from quantkit.evaluation.measure import measure
 from quantkit.graph.model import Model
 from quantkit.job import Job
-from quantkit.ops.targets import TARGETS
 from quantkit.plan.plan import Plan
+from quantkit.results.comparison import Comparison
+from quantkit.targets import vela
+from quantkit.targets.catalog import TARGETS
+from quantkit.targets.deployment import CpuOp, Deployment
+from quantkit.targets.runtimes import find_runtime, install_hint
 from quantkit.verify.causes import made_up_samples, missing_op
 from quantkit.verify.invariants import breaches
 from quantkit.verify.reference import reference_beside

@@ -78,7 +78,7 @@ def test_a_full_scratch_folder(tmp_path):
 
 WRITE = """
 import os, signal
-from quantkit.calibration.files import replacing
+from quantkit.files import replacing
 with replacing("out.tflite") as file:
     file.write(bytes(100_000))
     os.kill(os.getpid(), signal.SIGKILL)

@@ -7,7 +7,7 @@ import pytest
 import quantkit
 from quantkit.cli.main import run as command
 from quantkit.diagnosis import sensitivity
-from quantkit.graph.exporter import model_bytes
+from quantkit.formats.exporter import model_bytes
 from tests.builder import Net, load, normal, run, sqnr, worst_sqnr
 from tests.diagnosis import planted
 

@@ -8,10 +8,10 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import quantkit
+from quantkit.formats.exporter import model_bytes
 from quantkit.graph import limits
-from quantkit.graph.exporter import model_bytes
 from tests.builder import Net, assemble, load
-from tests.graph.flat import Shared, flat, repacked
+from tests.formats.flat import Shared, flat, repacked
 
 
 def tiny():

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from quantkit.formats.exporter import model_bytes
 from quantkit.graph import codes
-from quantkit.graph.exporter import model_bytes
 from tests.builder import Net, assemble
 
 SHAPE = (1, 4, 4, 4)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.graph.exporter import model_bytes
+from quantkit.formats.exporter import model_bytes
 from tests.builder import Net, assemble, float_ops, interpreter, load, normal, quantization, quantized, sqnr, tracking
 
 

@@ -13,7 +13,7 @@ import quantkit
 from quantkit.graph.codes import OP_CODES, RELU
 from quantkit.ops.releases import FIRST_RELEASES, highest_version
 from quantkit.ops.table import TABLE
-from quantkit.ops.targets import MICRO_OPS, TARGETS
+from quantkit.targets.catalog import MICRO_OPS, TARGETS
 from tests.builder import Net, load, normal
 from tests.runtimes import python_for
 

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from quantkit.calibration.running.runner import Runner
-from quantkit.devices.vela import compile_for_npu
-from quantkit.graph.interface import export_program
-from quantkit.graph.source import open_source
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.formats.programs import export_program
+from quantkit.formats.source import open_source
 from quantkit.job import start_job
 from quantkit.ops import table
-from quantkit.ops.targets import TARGETS
 from quantkit.plan.planner import Planner
 from quantkit.recipe import Recipe, Rule
 from quantkit.rewrite.rewriter import rewrite
+from quantkit.targets.catalog import TARGETS
+from quantkit.targets.vela import compile_for_npu
 from quantkit.verify.verifier import check_invariants
 from tests.builder import Net, sqnr
 from tests.ops.cases import LAYERS, OTHERS, add_case, kind_of

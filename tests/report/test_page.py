@@ -8,12 +8,12 @@ import pytest
 
 import quantkit
 from quantkit.cli.main import run
-from quantkit.comparison.classes import paired_change
-from quantkit.diagnosis.result import Distribution
+from quantkit.evaluation.classes import paired_change
 from quantkit.report.findings import findings_of
 from quantkit.report.rendering import page
 from quantkit.report.verdict import verdict_of
-from quantkit.tuning.result import Check, Trial, TunedModel
+from quantkit.results.diagnosis import Distribution
+from quantkit.results.tuning import Check, Trial, TunedModel
 from tests.builder import Net, normal
 from tests.report.browser import visit
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.calibration.running.runner import Runner
+from quantkit.calibration.runtime.runner import Runner
 from quantkit.cli.main import run as command
 from quantkit.diagnosis.bench import Errors
-from quantkit.graph.source import open_source
+from quantkit.formats.source import open_source
 from quantkit.tuning.budgets import Judgement, _sqnr_standing, excused_by
 from quantkit.tuning.samples import split
 from tests.builder import Net, normal, run, worst_sqnr

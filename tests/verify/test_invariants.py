@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.calibration.errors import InternalError
+from quantkit.errors import InternalError
 from quantkit.graph.model import Quantization
 from quantkit.rewrite import weights
 from quantkit.verify.invariants import breaches
 from tests.builder import Net, load, normal, quantized
-from tests.graph.flat import flat, repacked
+from tests.formats.flat import flat, repacked
 
 
 def network():
@@ -76,7 +76,7 @@ def test_a_pass_that_trips_over_an_invalid_model_blames_the_model():
 
 
 def test_a_pass_that_trips_over_a_valid_model_blames_quantkit(monkeypatch):
-    monkeypatch.setattr("quantkit.simplify.fuse_biases", lambda subgraph: subgraph.ops[99])
+    monkeypatch.setattr("quantkit.passes.fuse_biases", lambda subgraph: subgraph.ops[99])
     with pytest.raises(InternalError, match=r"fault of its own: IndexError.*test_invariants.py, line") as raised:
         quantized(network(), normal(4, 8))
     assert isinstance(raised.value.__cause__, IndexError)

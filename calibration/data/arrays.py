@@ -1,0 +1,159 @@
+""".npy, .npz and raw files, read one sample at a time so that they may be larger than memory."""
+
+import lzma
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from quantkit.calibration.data.records import Record, Records
+from quantkit.calibration.runtime.program import Port
+from quantkit.errors import QuantkitError, listed
+from quantkit.kernels import Array
+
+LABELS = "labels"
+MOST_UNPACKED_BYTES = 64 << 30
+MOST_BYTES_AT_ONCE = 2 << 30
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    OSError,
+    SyntaxError,
+    RuntimeError,
+    TypeError,
+    lzma.LZMAError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise QuantkitError(f"Cannot read {name}: {error}. Save it again with numpy.save or numpy.savez.") from error
+
+
+def as_array(value: Any, name: str) -> Array:
+    if hasattr(value, "detach"):  # A PyTorch tensor may track gradients or live on another device.
+        value = value.detach().cpu()
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise QuantkitError(f"{name} is not an array of numbers: {error}") from error
+
+
+class StoredArray:
+    """The rows of an array that starts at a file's current position."""
+
+    def __init__(self, file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
+        self._file, self.shape, self._dtype, self._name = file, shape, dtype, name
+        self._start = file.tell()
+
+    def _values(self, row: int, shape: tuple[int, ...]) -> Array:
+        size = math.prod(shape) * self._dtype.itemsize
+        if size > MOST_BYTES_AT_ONCE:
+            raise QuantkitError(
+                f"{self._name} needs {size >> 20} MiB at once; the limit is {MOST_BYTES_AT_ONCE >> 20}. "
+                "Save it as one .npy file in C order, with the samples on the first axis."
+            )
+        with _reading(self._name):
+            self._file.seek(self._start + row * size)
+            return np.frombuffer(self._file.read(size), self._dtype).reshape(shape)
+
+    def __getitem__(self, row: int) -> Array:
+        return self._values(row, self.shape[1:])
+
+    def whole(self) -> Array:
+        return self._values(0, self.shape)
+
+
+def whole(array: StoredArray | Array) -> Array:
+    return array.whole() if isinstance(array, StoredArray) else array
+
+
+def _stored(file: IO[bytes], size: int, name: str) -> StoredArray | Array:
+    with _reading(name):
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, column_major, dtype = read_header(file)
+        if dtype.hasobject:
+            raise QuantkitError(f"{name} holds Python objects, which are not loaded. Save numeric arrays.")
+        if min(shape, default=0) < 0 or file.tell() + math.prod(shape) * dtype.itemsize > size:
+            raise ValueError("the file is cut short")
+        if not column_major:
+            return StoredArray(file, shape, dtype, name)
+        if isinstance(file, zipfile.ZipExtFile):
+            return StoredArray(file, shape[::-1], dtype, name).whole().T
+        return np.memmap(file, dtype, "r", file.tell(), shape, "F")
+
+
+def _row_count(arrays: Mapping[str, Any], source: str) -> int:
+    for name, array in arrays.items():
+        if not len(array.shape):
+            raise QuantkitError(f"{name} in {source} is a single number. Put the samples on the first axis.")
+    counts = {name: int(array.shape[0]) for name, array in arrays.items()}
+    if len(set(counts.values())) > 1:
+        sizes = listed(f"{name} has {count}" for name, count in counts.items())
+        raise QuantkitError(f"The arrays in {source} hold different numbers of samples: {sizes}. Make them equal.")
+    return next(iter(counts.values()), 0)
+
+
+def rows_of(array: Any, source: str) -> Records:
+    """Samples along the first axis of one array."""
+    return Records(_row_count({"The array": array}, source), lambda row: Record(array[row], name=f"{source}[{row}]"))
+
+
+def named_rows_of(arrays: Mapping[str, Any], source: str) -> Records:
+    """Samples along the first axis of an array per input."""
+
+    def read(row: int) -> Record:
+        return Record({name: array[row] for name, array in arrays.items()}, name=f"{source}[{row}]")
+
+    return Records(_row_count(arrays, source), read)
+
+
+def open_npy(path: Path, files: ExitStack) -> StoredArray | Array:
+    with _reading(str(path)):
+        return _stored(files.enter_context(path.open("rb")), path.stat().st_size, str(path))
+
+
+def open_npz(path: Path, files: ExitStack) -> dict[str, StoredArray | Array]:
+    with _reading(str(path)):
+        archive = files.enter_context(zipfile.ZipFile(path))
+        members = [m for m in archive.infolist() if m.filename.endswith(".npy") and "__MACOSX/" not in m.filename]
+        if (size := sum(member.file_size for member in members)) > MOST_UNPACKED_BYTES:
+            raise QuantkitError(
+                f"{path} unpacks to {size >> 30} GiB; the limit is {MOST_UNPACKED_BYTES >> 30}. "
+                "Use fewer samples, or a .npy file for each input."
+            )
+        return {
+            member.filename.removesuffix(".npy"): _stored(
+                files.enter_context(archive.open(member)), member.file_size, f"{member.filename} in {path}"
+            )
+            for member in members
+        }
+
+
+def open_raw(path: Path, port: Port, files: ExitStack) -> StoredArray:
+    """Values in the input's own type and shape, with no header."""
+    if port.dtype == "string":
+        raise QuantkitError(f"The input {port.name} takes text, which a raw file cannot hold. Give a .npy file.")
+    dtype = np.dtype(port.dtype).newbyteorder("<")
+    each = math.prod(port.shape) * dtype.itemsize
+    with _reading(str(path)):
+        size = path.stat().st_size
+        if not size or not each or size % each:
+            raise QuantkitError(
+                f"{path} has {size} bytes, but the input {port.name} takes {each}: {list(port.shape)} of "
+                f"{port.dtype}. Write the values in that type, or as .npy."
+            )
+        return StoredArray(files.enter_context(path.open("rb")), (size // each, *port.shape), dtype, str(path))

@@ -1,0 +1,108 @@
+"""WAV and FLAC files, resampled and cut for a waveform input."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.calibration.data.reading import Reading, is_stateful
+from quantkit.calibration.data.records import Calls, Unreadable
+from quantkit.errors import QuantkitError
+from quantkit.kernels import Array
+
+try:
+    import soundfile
+    import soxr
+except ImportError as missing:
+    raise QuantkitError('Reading audio needs an extra. From a clone of quantkit: pip install ".[audio]"') from missing
+
+USUAL_RATE = 16_000
+MOST_SECONDS = 60
+"""Where a file is cut when the model sets no length."""
+_RATES = range(1, 768_001)
+
+
+@dataclass(frozen=True)
+class Audio:
+    rate: int
+    length: int | None
+    """None where the model takes any length."""
+    channels: int
+    channels_first: bool
+    integers: bool
+    streaming: bool
+    """Whether a file becomes a sequence of calls."""
+
+    def read(self, path: Path) -> Array | Calls:
+        wave = self._wave(path, self.length if self.length and not self.streaming else MOST_SECONDS * self.rate)
+        length = self.length or len(wave)
+        wave = np.pad(wave, ((0, -len(wave) % length), (0, 0)))
+        if self.integers:
+            wave = np.clip(np.rint(wave * 32768), -32768, 32767).astype(np.int16)
+        pieces = [
+            piece[:, 0] if self.channels == 1 else piece.T if self.channels_first else piece
+            for piece in wave.reshape(-1, length, self.channels)
+        ]
+        return Calls(pieces) if self.streaming else pieces[0]
+
+    def _wave(self, path: Path, most: int) -> Array:
+        try:
+            with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+                rate = file.samplerate
+                if rate not in _RATES:
+                    raise Unreadable(f"its sample rate is {rate}")
+                # A little more than is needed, so that the resampler sees no false end.
+                frames = math.ceil(most * rate / self.rate) + rate // 10
+                wave = file.read(frames, "float32", always_2d=True)
+        except (soundfile.SoundFileError, OSError, ValueError) as error:
+            raise Unreadable("it is not a whole WAV or FLAC file") from error
+        if not np.isfinite(wave).all():
+            raise Unreadable("it holds NaN or infinity")
+        if wave.shape[1] != self.channels:
+            wave = np.repeat(wave.mean(axis=1, keepdims=True), self.channels, axis=1)
+        if rate != self.rate:
+            wave = soxr.resample(wave, rate, self.rate)
+        if not len(wave):
+            raise Unreadable("it is empty")
+        return wave[:most]
+
+    def suspect(self, path: Path) -> bool:
+        return _rate_of(path) is None
+
+
+def _rate_of(path: Path) -> int | None:
+    try:
+        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+            return file.samplerate if file.frames else None
+    except (soundfile.SoundFileError, OSError):
+        return None
+
+
+def audio_for(reading: Reading, some_files: list[Path]) -> Audio:
+    port = reading.port
+    axes = list(zip(port.shape, port.shape_signature, strict=True))
+    if len(axes) > 1 and port.shape[0] == 1 and any(free != 1 for _, free in axes[1:]):
+        axes = axes[1:]
+    sizes = [None if free == -1 and size <= 1 else size for size, free in axes if free != 1]
+    match sizes:
+        case [length]:
+            channels, channels_first = 1, False
+        case [length, 2]:
+            channels, channels_first = 2, False
+        case [2, length]:
+            channels, channels_first = 2, True
+        case _:
+            raise QuantkitError(
+                f"The input {port.name} takes {list(port.shape_signature)}, which is not a waveform. Compute its "
+                "features, such as a spectrogram, in a function: --data file.py:function."
+            )
+    rate = reading.options.sample_rate or (reading.hints.sample_rate if reading.hints.sample_rate in _RATES else 0)
+    if not rate and any(_rate_of(path) not in (None, USUAL_RATE) for path in some_files if path.is_file()):
+        reading.warn(
+            f"The model does not say its sample rate, so the audio was resampled to {USUAL_RATE} Hz. If it was "
+            "trained on another, give --sample-rate."
+        )
+    integers = port.dtype in ("int16", "int32") and not port.scale
+    streaming = is_stateful(reading.program) and reading.program.state != "tensors"
+    return Audio(rate or USUAL_RATE, length, channels, channels_first, integers, streaming)

@@ -1,0 +1,58 @@
+"""Single samples for a model whose batch size is fixed at more than one."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit.calibration.runtime.program import Entry
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.errors import QuantkitError
+
+
+def fixed_batch(entry: Entry) -> int:
+    """The first axis that all inputs share, or 1."""
+    sizes = {port.shape_signature[0] if len(port.shape) > 1 else 1 for port in entry.inputs}
+    return max(1, sizes.pop()) if len(sizes) == 1 else 1
+
+
+def one_at_a_time(entry: Entry) -> Entry:
+    inputs = (replace(p, shape=(1, *p.shape[1:]), shape_signature=(1, *p.shape_signature[1:])) for p in entry.inputs)
+    return replace(entry, inputs=tuple(inputs))
+
+
+def rows_wanted(sample: Sample, entries: Sequence[Entry]) -> int:
+    """How many samples like this one make a call."""
+    size = fixed_batch(entries[sample.entry])
+    return size if size > 1 and len(sample.calls[0][0]) == 1 else 1
+
+
+def filled(samples: Iterable[Sample], entries: Sequence[Entry], warn: Callable[[str], None]) -> Iterator[Sample]:
+    waiting: dict[int, list[Sample]] = defaultdict(list)
+    complete = False
+    for sample in samples:
+        if (size := rows_wanted(sample, entries)) > 1:
+            waiting[sample.entry].append(sample)
+            if len(waiting[sample.entry]) < size:
+                continue
+            sample = _stacked(waiting.pop(sample.entry))
+        complete = True
+        yield sample
+    for number, left in waiting.items():
+        size = fixed_batch(entries[number])
+        if not complete:
+            raise QuantkitError(
+                f"The model takes batches of {size}, and there are only {len(left)} samples. Give more."
+            )
+        warn(f"The last {len(left)} sample(s) do not fill a batch of {size} and were left out.")
+
+
+def _stacked(rows: list[Sample]) -> Sample:
+    try:
+        call = tuple(np.concatenate(column) for column in zip(*(row.calls[0] for row in rows), strict=True))
+    except ValueError as error:
+        raise QuantkitError(f"The samples from {rows[0].name} on differ in shape. Pad them to fill a batch.") from error
+    labels = [row.label for row in rows if row.label is not None]
+    label = np.concatenate(labels) if len(labels) == len(rows) else None
+    return Sample(rows[0].entry, (call,), label, f"{rows[0].name} to {rows[-1].name}")

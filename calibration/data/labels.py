@@ -1,0 +1,139 @@
+"""Finds each sample's label: by position, by file name, or by the folder that it is in."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from quantkit.calibration.data import arrays
+from quantkit.calibration.data.label_tables import FileLabels, labels_in_order, read_file_labels
+from quantkit.calibration.data.listing import File
+from quantkit.calibration.data.reading import Reading
+from quantkit.calibration.data.records import Record, Records, Stream
+from quantkit.errors import QuantkitError, listed, near_names
+
+_ARRAY_SUFFIXES = (".npy", ".npz")
+
+
+def label_path(reading: Reading) -> Path | None:
+    labels = reading.options.labels
+    if not isinstance(labels, str | os.PathLike):
+        return None
+    path = Path(os.path.expanduser(labels))
+    if not os.path.isfile(path):
+        raise QuantkitError(f"The labels {path} are not a file. Give a CSV of file and label, or a .npy file.")
+    return path
+
+
+def _by_position(reading: Reading) -> tuple[Any, int]:
+    """Something to index by sample, and its length."""
+    labels, path = reading.options.labels, label_path(reading)
+    if path is None:
+        labels = labels if isinstance(labels, list | tuple) else arrays.as_array(labels, "labels")
+    elif path.suffix.lower() == ".npy":
+        labels = arrays.open_npy(path, reading.files)
+    elif path.suffix.lower() == ".npz":
+        named = arrays.open_npz(path, reading.files)
+        if arrays.LABELS not in named and len(named) != 1:
+            raise QuantkitError(f"{path} holds {listed(named)}. Name the array of labels '{arrays.LABELS}'.")
+        labels = named.get(arrays.LABELS, next(iter(named.values())))
+    else:
+        labels = labels_in_order(path, reading.options.label_column, reading.classes())
+    shape = getattr(labels, "shape", None)
+    if shape == ():
+        raise QuantkitError("The labels are a single value. Give one for each sample.")
+    return labels, len(labels) if shape is None else shape[0]
+
+
+def _mismatch(labels: int, samples: object) -> QuantkitError:
+    return QuantkitError(f"There are {labels} labels for {samples} samples. Give one for each, in the same order.")
+
+
+def with_labels(records: Records | Stream, reading: Reading) -> Records | Stream:
+    """Labels by position, for records that are not files."""
+    if reading.options.labels is None:
+        return records
+    labels, count = _by_position(reading)
+    if records.count not in (None, count):
+        raise _mismatch(count, records.count)
+    if isinstance(records, Records):
+        return replace(records, read=lambda row: replace(records.read(row), label=labels[row]))
+
+    def labelled() -> Iterator[Record]:
+        row = -1
+        for row, record in enumerate(records.records):
+            if row == count:
+                raise _mismatch(count, "more")
+            yield replace(record, label=labels[row])
+        if row + 1 < count:
+            raise _mismatch(count, row + 1)
+
+    return replace(records, records=labelled())
+
+
+def labels_of_files(files: Sequence[File], reading: Reading, readable: Callable[[int], bool]) -> Callable[[int], Any]:
+    labels, path = reading.options.labels, label_path(reading)
+    if labels is None:
+        return _by_folder(files, reading).__getitem__
+    table = FileLabels(labels.items(), "the labels") if isinstance(labels, Mapping) else None
+    if path is not None and path.suffix.lower() not in _ARRAY_SUFFIXES:
+        table = read_file_labels(path, files, reading.options.label_column, reading.classes())
+    if table is None:
+        in_order, count = _by_position(reading)
+        if count != len(files):
+            raise _mismatch(count, len(files))
+        return _one_at_a_time(in_order.__getitem__)
+    found = [table.find(file) for file in files]
+    missing = [row for row, label in enumerate(found) if label is None]
+    if (row := next(filter(readable, missing), None)) is not None:
+        raise QuantkitError(
+            f"{len(missing)} file(s) have no label in {table.source}, such as {files[row].name}. Add them there, or "
+            "leave them out of the samples."
+        )
+    return found.__getitem__
+
+
+def _one_at_a_time(read: Callable[[int], Any]) -> Callable[[int], Any]:
+    """Files are decoded on several threads, which would move one another's place in a file of labels."""
+    lock = threading.Lock()
+
+    def locked(row: int) -> Any:
+        with lock:
+            return read(row)
+
+    return locked
+
+
+def _by_folder(files: Sequence[File], reading: Reading) -> list[int | None]:
+    folders = [file.name.rpartition("/")[0] for file in files]
+    names, classes = sorted(set(folders)), reading.classes()
+    outputs = reading.program.entries[reading.number or 0].outputs
+    # A detector or segmenter has a label file too, but no one class for each photo.
+    if not classes.given and not (len(outputs) == 1 and sum(size > 1 for size in outputs[0].shape[1:]) < 2):
+        return [None] * len(files)
+    indices: dict[str, int | None] = {}
+    for name in names:
+        parts = name.split("/")[::-1] if name or not classes.given else [files[0].root.resolve().name]
+        indices[name] = next((index for part in parts if part and (index := classes.find(part)) is not None), None)
+    strays = [name for name in names if indices[name] is None]
+    if not strays:
+        return [indices[name] for name in folders]
+    one_per_class = len(names) > 1 and "" not in names and any(port.shape[-1:] == (len(names),) for port in outputs)
+    if one_per_class and all(map(str.isdecimal, names)) and set(map(int, names)) == set(range(len(names))):
+        return list(map(int, folders))
+    if classes.given and names != [""]:
+        if not strays[0]:
+            raise QuantkitError(f"{files[folders.index('')].name} is in no class folder. Move it into one.")
+        raise QuantkitError(
+            f"The folder {strays[0]} is not among the class names; the nearest are "
+            f"{near_names(strays[0], classes.names.values())}. Rename it, or give other --class-names."
+        )
+    if len(strays) < len(names):
+        reading.warn(
+            f"The model has no class for the folder(s) {listed(s or '.' for s in strays)}, so no labels were used."
+        )
+    elif one_per_class:
+        reading.warn("The folders look like classes. To measure accuracy, give their order with --class-names.")
+    return [None] * len(files)

@@ -1,0 +1,116 @@
+"""Finds the sample files in a folder or a list, in an order that is the same on every machine."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantkit.calibration.data.text import lines_of, unquoted
+from quantkit.errors import QuantkitError, listed
+
+KINDS = {
+    **dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp"), "photos"),
+    **dict.fromkeys((".wav", ".flac"), "audio"),
+    **dict.fromkeys((".npy", ".npz", ".bin", ".raw"), "arrays"),
+}
+_OTHER_MEDIA = (".avif", ".gif", ".heic", ".heif", ".tif", ".tiff", ".aac", ".m4a", ".mp3", ".ogg", ".opus")
+_LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_COMMENT = re.compile(r"\s+#.*")
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    root: Path
+    name: str
+    """Its path from the root, as messages show it."""
+
+    @property
+    def path(self) -> Path:
+        return self.root / self.name
+
+
+def kind_of(name: str) -> str | None:
+    return KINDS.get(os.path.splitext(name)[1].lower())
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
+
+
+def in_folder(root: Path, labels: Path | None, warn: Callable[[str], None]) -> list[File]:
+    names = list(_walk(root, "", {root.resolve()}, warn))
+    if labels is not None:
+        names = [
+            name for name in names if not (name.endswith(labels.name) and labels.resolve() == (root / name).resolve())
+        ]
+    if other := [name for name in names if name.lower().endswith(_OTHER_MEDIA)]:
+        warn(f"{len(other)} file(s) are in a format that is not read: {listed(other, 3)}.")
+    files = of_one_kind([File(root, name) for name in names if kind_of(name)], str(root), warn)
+    if not files:
+        raise QuantkitError(
+            f"The folder {root} holds no samples{f', only {listed(names, 3)}' if names else ''}. Give one with "
+            "JPEG, PNG, BMP, WebP, WAV, FLAC, .npy, .npz or .bin files, or name a CSV file itself."
+        )
+    return files
+
+
+def _walk(folder: Path, prefix: str, above: set[Path], warn: Callable[[str], None]) -> Iterator[str]:
+    try:
+        with os.scandir(folder) as scan:
+            entries = sorted(scan, key=lambda entry: unicodedata.normalize("NFC", entry.name))
+    except OSError as error:
+        warn(f"The folder {folder} was left out: {error.strerror}.")
+        return
+    for entry in entries:
+        if is_litter(entry.name):
+            continue
+        if not os.path.isdir(entry):
+            yield prefix + entry.name
+        elif (target := Path(entry).resolve()) not in above:
+            yield from _walk(Path(entry), f"{prefix}{entry.name}/", above | {target}, warn)
+
+
+def of_one_kind(files: Sequence[File], source: str, warn: Callable[[str], None]) -> list[File]:
+    """The files of the most common kind."""
+    counts = Counter(kind_of(file.name) for file in files).most_common()
+    if len(counts) < 2:
+        return list(files)
+    (kind, most), (other_kind, next_most) = counts[:2]
+    if most < 2 * next_most:
+        raise QuantkitError(
+            f"{source} mixes {kind} ({most} files) and {other_kind} ({next_most}). Keep each kind in its own folder."
+        )
+    others = [file.name for file in files if kind_of(file.name) != kind]
+    warn(f"{len(others)} file(s) in {source} are not {kind} and were left out: {listed(others, 3)}.")
+    return [file for file in files if kind_of(file.name) == kind]
+
+
+def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
+    """The files that a text file names, one per line. Empty if it is no such list."""
+    names: list[str] = []
+    others: list[str] = []
+    for line in lines_of(path):
+        name = os.fsdecode(unquoted(line).encode())
+        if not name or (name.startswith("#") and not os.path.exists(path.parent / name)):
+            continue
+        name = name if kind_of(name) else unquoted(_COMMENT.sub("", name))
+        if not kind_of(name):
+            others.append(name)
+            if len(others) > 100 and not names:
+                return []
+        elif "\0" not in name and not is_litter((name := name.replace("\\", "/")).rpartition("/")[2]):
+            names.append(os.path.expanduser(name))
+    if not names:
+        return []
+    if others:
+        warn(f"{len(others)} line(s) of {path.name} name no sample file and were left out: {listed(others, 3)}.")
+    for root in (path.parent, Path()):
+        if any(os.path.exists(root / name) for name in names):
+            return of_one_kind([File(root, name) for name in names], str(path), warn)
+    raise QuantkitError(
+        f"None of the files in {path} exists, such as {names[0]}. Write one path on each line, starting from the "
+        "list's folder or the current one."
+    )

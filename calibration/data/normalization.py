@@ -1,0 +1,52 @@
+"""(values - mean) / std, in float32."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantkit.calibration.data.options import PRESETS, Samples
+from quantkit.calibration.runtime.program import Port
+from quantkit.errors import QuantkitError
+from quantkit.kernels import Array
+
+
+@dataclass(frozen=True)
+class Normalization:
+    mean: Array
+    std: Array
+
+    @classmethod
+    def of(cls, mean: Any, std: Any) -> "Normalization":
+        return cls(np.array(mean, np.float32, ndmin=1), np.array(std, np.float32, ndmin=1))
+
+    def fits(self, channels: int) -> bool:
+        return {len(self.mean), len(self.std)} <= {1, channels}
+
+    def of_channels_last(self, values: Array) -> Array:
+        if not self.fits(channels := values.shape[-1] if values.ndim else 1):
+            raise QuantkitError(
+                f"The mean has {len(self.mean)} value(s) and the std {len(self.std)}, but the input has "
+                f"{channels} channel(s). Give one value, or one for each channel."
+            )
+        with np.errstate(over="ignore"):
+            return ((values.astype(np.float32) - self.mean) / self.std).reshape(values.shape)
+
+    def of_input(self, values: Array) -> Array:
+        """The channels are the last axis or, if only that fits, the one after the batch."""
+        if values.ndim > 2 and not self.fits(values.shape[-1]) and self.fits(values.shape[1]):
+            return np.moveaxis(self.of_channels_last(np.moveaxis(values, 1, -1)), -1, 1)
+        return self.of_channels_last(values)
+
+
+def chosen_normalization(options: Samples, blue_first: bool = False) -> Normalization | None:
+    """What the user asked for. A preset follows the order of the channels; numbers are taken as they come."""
+    if options.normalize:
+        return Normalization.of(*(values[::-1] if blue_first else values for values in PRESETS[options.normalize]))
+    if options.normalizes:
+        return Normalization.of(0 if options.mean is None else options.mean, 1 if options.std is None else options.std)
+    return None
+
+
+def takes_reals(port: Port) -> bool:
+    return port.dtype.startswith("float") or bool(port.scale)

@@ -1,0 +1,95 @@
+"""A source of samples, with how to prepare and label them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from quantkit.errors import QuantkitError, listed
+from quantkit.files import PathLike
+
+RESIZE_MODES = ("stretch", "crop", "letterbox")
+PRESETS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
+    "0..1": ((0,), (255,)),
+    "-1..1": ((127.5,), (127.5,)),
+    "0..255": ((0,), (1,)),
+    "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+    "caffe": ((123.68, 116.779, 103.939), (1,)),
+    "clip": ((122.77094, 116.74601, 104.09374), (68.500533, 66.632158, 70.323163)),
+}
+"""Mean and standard deviation on the 0-255 scale, for red, green and blue."""
+
+_NORMALIZATION = ("mean", "std", "normalize")
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Anything that `data` takes, with how to prepare and label it.
+
+    It may also be a value in a dict by signature or input. What it leaves unset comes from the Samples around it.
+    """
+
+    source: Any
+    _: KW_ONLY
+    labels: Any = None
+    """A CSV of file and label, a .npy file, or a sequence with one label for each sample."""
+    class_names: PathLike | Sequence[str] | None = None
+    """The classes in the order of the model's output, or a file that lists them."""
+    label_column: str | int | None = None
+    """The column of a table that holds the labels: its name, or its number from 1 (-1 is the last)."""
+    mean: float | Sequence[float] | None = None
+    """Subtracted from the values, which for photos run from 0 to 255. One number, or one for each channel."""
+    std: float | Sequence[float] | None = None
+    """What the values are then divided by."""
+    normalize: str | None = None
+    """A usual mean and std for photos, by name: 0..1, -1..1, 0..255, imagenet, caffe or clip."""
+    resize: Literal["stretch", "crop", "letterbox"] | None = None
+    """How a photo gets the input's size. The default is to stretch."""
+    bgr: bool | None = None
+    """Whether the model takes blue first."""
+    sample_rate: int | None = None
+    """The rate in Hz that the model's audio has."""
+
+    def __post_init__(self) -> None:
+        for name, choices in (("normalize", tuple(PRESETS)), ("resize", RESIZE_MODES)):
+            if getattr(self, name) not in (None, *choices):
+                raise QuantkitError(f"{name} must be one of {listed(choices)}, not {getattr(self, name)!r}.")
+        if self.normalize and (self.mean is not None or self.std is not None):
+            raise QuantkitError("normalize is a name for a mean and std. Give either it or them.")
+        _check_numbers("mean", self.mean, "finite numbers", above=-math.inf)
+        _check_numbers("std", self.std, "numbers above zero", above=0)
+        if self.sample_rate is not None and not 1 <= self.sample_rate <= 768_000:
+            raise QuantkitError(f"The sample rate must be in Hz, such as 16000, not {self.sample_rate}.")
+
+    @property
+    def normalizes(self) -> bool:
+        return any(getattr(self, name) is not None for name in _NORMALIZATION)
+
+    def around(self, inner: Any) -> "Samples":
+        """A part of the source, with these options wherever it has none of its own."""
+        if not isinstance(inner, Samples):
+            return replace(self, source=inner)
+        own = {field.name: value for field in fields(inner) if (value := getattr(inner, field.name)) is not None}
+        if inner.normalizes:
+            own |= {name: getattr(inner, name) for name in _NORMALIZATION}
+        return replace(self, **own).around(inner.source)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Sources written as [SIGNATURE/][INPUT=]PATH, which only the model's names can split."""
+
+    texts: tuple[str, ...]
+
+
+def _check_numbers(name: str, value: Any, wanted: str, above: float) -> None:
+    if value is None:
+        return
+    try:
+        numbers = np.asarray(value, np.float32)
+    except (TypeError, ValueError):
+        numbers = np.empty(0, np.float32)
+    if not numbers.size or numbers.ndim > 1 or not ((numbers > above) & np.isfinite(numbers)).all():
+        raise QuantkitError(f"{name} is {value!r}. Give {wanted}: one, or one for each channel.")

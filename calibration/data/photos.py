@@ -1,0 +1,143 @@
+"""Photos, decoded and prepared for an input."""
+
+import os
+import struct
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from quantkit.calibration.data.normalization import Normalization, chosen_normalization, takes_reals
+from quantkit.calibration.data.reading import Reading
+from quantkit.calibration.data.records import Unreadable
+from quantkit.calibration.runtime.program import Port
+from quantkit.errors import QuantkitError
+from quantkit.kernels import Array
+
+MOST_PIXELS = 120_000_000
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, ZeroDivisionError, struct.error)
+_TOO_LARGE = f"it has more than {MOST_PIXELS // 10**6} million pixels"
+
+
+@dataclass(frozen=True)
+class Photos:
+    height: int | None
+    """None where the model takes any size."""
+    width: int | None
+    channels: int
+    channels_first: bool
+    resize: str
+    blue_first: bool
+    normalization: Normalization | None
+
+    def read(self, path: Path) -> Array:
+        try:
+            with Image.open(path, formats=_FORMATS) as image:
+                if image.width * image.height > MOST_PIXELS:
+                    raise Unreadable(_TOO_LARGE)
+                pixels = np.atleast_3d(np.asarray(self._resized(_upright(image, _MODES[self.channels]))))
+        except Image.DecompressionBombError as error:
+            raise Unreadable(_TOO_LARGE) from error
+        except UnidentifiedImageError as error:
+            raise Unreadable("it is not a JPEG, PNG, BMP or WebP photo") from error
+        except _DAMAGE as error:
+            raise Unreadable(getattr(error, "strerror", None) or str(error)) from error
+        if self.blue_first and self.channels > 1:
+            pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
+        if self.normalization:
+            pixels = self.normalization.of_channels_last(pixels)
+        if self.channels == 1:
+            return pixels[..., 0]
+        return pixels.transpose(2, 0, 1) if self.channels_first else pixels
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        size = (self.width or image.width, self.height or image.height)
+        if self.resize == "crop":
+            return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+        if self.resize == "letterbox":
+            return ImageOps.pad(image, size, Image.Resampling.BILINEAR)
+        return image.resize(size, Image.Resampling.BILINEAR)
+
+    def suspect(self, path: Path) -> bool:
+        """False if the file starts and ends as its format should, which is far quicker to see than decoding it."""
+        try:
+            with path.open("rb") as file:
+                head, size = file.read(12), file.seek(0, os.SEEK_END)
+                file.seek(max(0, size - min(4096, size // 4)))
+                tail = file.read()
+        except OSError:
+            return True
+        return not (
+            (head.startswith(b"\xff\xd8") and b"\xff\xd9" in tail)
+            or (head.startswith(b"\x89PNG") and b"IEND" in tail)
+            or (head.startswith(b"BM") and int.from_bytes(head[2:6], "little") == size)
+            or (head.endswith(b"WEBP") and int.from_bytes(head[4:8], "little") == size - 8)
+        )
+
+
+def _upright(image: Image.Image, mode: str) -> Image.Image:
+    image.load()
+    with suppress(*_DAMAGE):  # Broken EXIF data does not spoil the pixels.
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if "transparency" in image.info:
+        image = image.convert("RGBA")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def photos_for(reading: Reading) -> Photos:
+    options = reading.options
+    height, width, channels, channels_first = _geometry(reading.port)
+    blue_first = options.normalize == "caffe" if options.bgr is None else options.bgr
+    normalization = _normalization(reading, blue_first)
+    return Photos(height, width, channels, channels_first, options.resize or "stretch", blue_first, normalization)
+
+
+def _geometry(port: Port) -> tuple[int | None, int | None, int, bool]:
+    """Height, width, channels, and whether the channels come first."""
+    # A converter writes 1 for a free axis; any other number there is a size that the model was made for.
+    sizes = [
+        None if free == -1 and size <= 1 else size for size, free in zip(port.shape, port.shape_signature, strict=True)
+    ]
+    match sizes[1:] if len(sizes) == 4 else sizes:
+        case [height, width, (1 | 3 | 4) as channels]:
+            return height, width, channels, False
+        case [(1 | 3 | 4) as channels, height, width]:
+            return height, width, channels, True
+        case [_, height, width] if len(sizes) == 3:
+            return height, width, 1, True
+    raise QuantkitError(
+        f"The input {port.name} takes {list(port.shape_signature)}, which is not the shape of a photo. Give "
+        "arrays, or prepare the photos in a function: --data file.py:function."
+    )
+
+
+def _normalization(reading: Reading, blue_first: bool) -> Normalization | None:
+    port, chosen = reading.port, chosen_normalization(reading.options, blue_first)
+    if not takes_reals(port):
+        if chosen:
+            reading.warn(f"The input {port.name} takes {port.dtype} pixels as they are, so they were not normalized.")
+        return None
+    if chosen or port.dtype == "uint8":
+        return chosen
+    own = Normalization.of(reading.hints.mean or 0, reading.hints.std or 0)
+    if np.isfinite(own.mean).all() and (own.std > 0).all():
+        # Metadata for grey photos sometimes repeats its value three times.
+        return Normalization.of(*(v[:1] if len(set(v)) == 1 else v for v in (own.mean, own.std)))
+    raise QuantkitError(
+        "The model does not say how its photos are normalized, and a wrong guess would spoil the result. "
+        "Choose what its training used:\n"
+        "  --normalize 0..1      pixels / 255\n"
+        "  --normalize -1..1     pixels / 127.5 - 1 (MobileNet, Inception)\n"
+        "  --normalize imagenet  ImageNet's mean and std (most PyTorch models)\n"
+        "  --normalize 0..255    pixels as they are (models that rescale inside)\n"
+        "  --normalize caffe     BGR minus ImageNet's mean (VGG, Keras's ResNet50)\n"
+        "  --normalize clip      CLIP's mean and std\n"
+        "  --mean M --std S      (pixels - M) / S on the 0-255 scale: one number, or three with commas\n"
+        'In Python: Samples(folder, normalize="0..1").'
+    )

@@ -1,0 +1,73 @@
+"""What a reader knows about the model and the user's wishes."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantkit.calibration.data.binding import supplied
+from quantkit.calibration.data.classes import Classes, read_classes
+from quantkit.calibration.data.metadata import InputHints, input_hints, label_file
+from quantkit.calibration.data.options import Samples
+from quantkit.calibration.runtime.program import Entry, Port, Program
+from quantkit.errors import QuantkitError, listed
+
+
+@dataclass(frozen=True)
+class Reading:
+    options: Samples
+    program: Program
+    files: ExitStack
+    """Closed once the samples have been read."""
+    warn: Callable[[str], None]
+    number: int | None
+    """The entry point, or None if each record says so itself."""
+    input: str | None = None
+    """The input, if the source is for only one of several."""
+
+    def of(self, part: Any, **changes: Any) -> "Reading":
+        return replace(self, options=self.options.around(part), **changes)
+
+    @property
+    def entry(self) -> Entry:
+        if self.number is None:
+            raise which_signature(self.program)
+        return self.program.entries[self.number]
+
+    @property
+    def position(self) -> int:
+        """The input that a source of single arrays is for."""
+        inputs = self.entry.inputs
+        named = [n for n, port in enumerate(inputs) if self.input == port.name]
+        positions = (
+            named or [n for n, port in enumerate(inputs) if self.input == port.tensor_name] or supplied(self.entry)
+        )
+        if len(positions) != 1:
+            raise QuantkitError(
+                f"The model has the inputs {listed(port.name for port in inputs)}. Say which one each source is "
+                "for: --data INPUT=PATH, or in Python a dict by input name."
+            )
+        return positions[0]
+
+    @property
+    def port(self) -> Port:
+        return self.entry.inputs[self.position]
+
+    @property
+    def hints(self) -> InputHints:
+        return input_hints(self.program, self.entry, self.position)
+
+    def classes(self) -> Classes:
+        own = label_file(self.program, self.program.entries[self.number or 0])
+        return read_classes(self.options.class_names, own, self.warn)
+
+
+def which_signature(program: Program) -> QuantkitError:
+    return QuantkitError(
+        f"The model has the signatures {listed(entry.signature for entry in program.entries)}. Say which one the "
+        "samples are for: --data SIGNATURE/=PATH for each, or in Python a dict by signature."
+    )
+
+
+def is_stateful(program: Program) -> bool:
+    return program.state != "none" or any(entry.feedback for entry in program.entries)

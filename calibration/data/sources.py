@@ -1,0 +1,170 @@
+"""Turns whatever was given as data into records, for each entry point that it names."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from quantkit.calibration.data import arrays, listing
+from quantkit.calibration.data.arguments import by_entry
+from quantkit.calibration.data.binding import LABEL_KEYS
+from quantkit.calibration.data.classes import Classes
+from quantkit.calibration.data.folders import read_files
+from quantkit.calibration.data.joining import side_by_side
+from quantkit.calibration.data.labels import label_path, with_labels
+from quantkit.calibration.data.normalization import Normalization, chosen_normalization, takes_reals
+from quantkit.calibration.data.objects import is_array, read_object
+from quantkit.calibration.data.options import Arguments, Samples
+from quantkit.calibration.data.reading import Reading
+from quantkit.calibration.data.records import Records, Stream
+from quantkit.calibration.data.scripts import SCRIPT, call_function
+from quantkit.calibration.data.tabular import read_rows
+from quantkit.calibration.runtime.program import Entry
+from quantkit.errors import QuantkitError, listed
+
+_TABLES = (".csv", ".tsv", ".tab")
+_LISTS_OR_TABLES = (".txt", ".lst", ".list", ".dat", ".data", "")
+
+
+@dataclass(frozen=True)
+class Source:
+    number: int | None
+    """The entry point, or None if each record says so itself."""
+    records: Records | Stream
+    classes: Classes
+    normalizations: Mapping[str | None, Normalization] = field(default_factory=dict)
+    """Those that are still to be applied, by input."""
+    photos: bool = False
+
+
+def open_sources(reading: Reading) -> list[Source]:
+    reading = _called(reading)
+    data, entries = reading.options.source, reading.program.entries
+    signatures = [entry.signature for entry in entries]
+    if isinstance(data, Arguments):
+        parts = by_entry(data.texts, entries)
+        if list(parts) in ([None], [reading.number]):
+            return open_sources(reading.of(*parts.values()))
+        return [_open(reading.of(part, number=number)) for number, part in parts.items()]
+    if _is_by_signature(data, entries):
+        return [_open(reading.of(part, number=signatures.index(name))) for name, part in data.items()]
+    return [_open(reading)]
+
+
+def _is_by_signature(data: Any, entries: Sequence[Entry]) -> bool:
+    if not isinstance(data, Mapping) or not data or not set(data) <= {entry.signature for entry in entries}:
+        return False
+    # A signature may be named like an input.
+    inputs = {port.name for entry in entries for port in entry.inputs}
+    return not set(data) <= inputs or all(isinstance(part, Mapping) for part in data.values())
+
+
+def _is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def _called(reading: Reading) -> Reading:
+    """With a function replaced by what it returns."""
+    data = reading.options.source
+    if _is_path(data) and (script := SCRIPT.fullmatch(os.path.expanduser(data))) and not os.path.isdir(data):
+        return reading.of(call_function(Path(script[1]), script[2], reading.files))
+    if callable(data) and not isinstance(data, Iterable):
+        return reading.of(data())
+    return reading
+
+
+def _open(reading: Reading) -> Source:
+    reading = _called(reading)
+    data, options = reading.options.source, reading.options
+    if isinstance(data, Mapping) and not all(is_array(part) or _is_values(part) for part in data.values()):
+        return _by_input(data, reading)
+    files = _files(data, reading)
+    photos = bool(files) and listing.kind_of(files[0].name) == "photos"
+    if files:
+        records: Records | Stream = read_files(files, reading)
+    else:
+        records = with_labels(
+            _read_file(Path(os.path.expanduser(data)), reading) if _is_path(data) else read_object(data), reading
+        )
+    if not photos and reading.input is None and (options.resize or options.bgr):
+        reading.warn("Only photo files are resized or turned to BGR; these samples were used as they are.")
+    normalization = None if photos else chosen_normalization(options)
+    name = None if reading.input is None or normalization is None else reading.port.name
+    return Source(reading.number, records, reading.classes(), {name: normalization} if normalization else {}, photos)
+
+
+def _is_values(data: Any) -> bool:
+    return isinstance(data, list | tuple) and not any(
+        _is_path(item) and listing.kind_of(str(item)) for item in data[:1]
+    )
+
+
+def _files(data: Any, reading: Reading) -> list[listing.File]:
+    """The files of a source that has one for each sample; else none."""
+    if isinstance(data, list | tuple) and not _is_values(data):
+        files = [listing.File(Path(), Path(item).as_posix()) for item in data if listing.kind_of(str(item))]
+        return listing.of_one_kind(files, "the list", reading.warn)
+    if not _is_path(data):
+        return []
+    path = Path(os.path.expanduser(data))
+    if not os.fspath(data) or not os.path.exists(path):
+        raise QuantkitError(f"The samples {os.fspath(data) or repr('')} do not exist. Check the path.")
+    if path.is_dir():
+        return listing.in_folder(path, label_path(reading), reading.warn)
+    if not path.is_file():
+        raise QuantkitError(f"{path} is not an ordinary file or a folder. Save the samples to a file first.")
+    if listing.kind_of(path.name) in ("photos", "audio"):
+        return [listing.File(path.parent, path.name)]
+    return listing.in_list(path, reading.warn) if path.suffix.lower() in _LISTS_OR_TABLES else []
+
+
+def _read_file(path: Path, reading: Reading) -> Records:
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        return arrays.rows_of(arrays.open_npy(path, reading.files), path.name)
+    if suffix == ".npz":
+        return arrays.named_rows_of(arrays.open_npz(path, reading.files), path.name)
+    if listing.kind_of(path.name) == "arrays":
+        return arrays.rows_of(arrays.open_raw(path, reading.port, reading.files), path.name)
+    if suffix in _TABLES + _LISTS_OR_TABLES:
+        return read_rows(path, reading)
+    raise QuantkitError(
+        f"Cannot read samples from {path}. Give a folder, a .txt list of paths, a .csv, .tsv, .npy, .npz or .bin "
+        "file, or file.py:function."
+    )
+
+
+def _by_input(data: Mapping[str, Any], reading: Reading) -> Source:
+    """One source per input, joined row by row."""
+    if reading.number is None:
+        entries = enumerate(reading.program.entries)
+        fitting = [n for n, entry in entries if set(data) - set(LABEL_KEYS) == {port.name for port in entry.inputs}]
+        reading = replace(reading, number=fitting[0] if len(fitting) == 1 else None)
+    ports = {name: port for port in reading.entry.inputs for name in (port.tensor_name, port.name)}
+    data = dict(data)
+    for key in LABEL_KEYS:
+        if key in data and key not in ports:
+            reading = reading.of(Samples(data, labels=data.pop(key)))
+    if len(reading.entry.inputs) > 1 and (unknown := [name for name in data if name not in ports]):
+        names = listed(port.name for port in reading.entry.inputs)
+        raise QuantkitError(f"The model has no input {unknown[0]}. Its inputs are {names}.")
+    # Labels for the whole go with one part: a folder if there is one, since they may be by file name.
+    carrier = next((name for name, part in data.items() if _is_path(part) and os.path.isdir(part)), next(iter(data)))
+    rest = replace(reading, options=replace(reading.options, labels=None, label_column=None))
+    tables = [name for name, part in data.items() if _is_path(part) and Path(part).suffix.lower() in _TABLES]
+    if tables and reading.options.labels is None:
+        carrier = tables[0]
+    parts = {name: _open((reading if name == carrier else rest).of(part, input=name)) for name, part in data.items()}
+    # A normalization for the whole is for its photos if it has any, and otherwise for its one input of reals.
+    own = [name for name, part in data.items() if isinstance(part, Samples) and part.normalizes]
+    normalizations = {key: value for name in own for key, value in parts[name].normalizations.items()}
+    others = [
+        part for name, part in parts.items() if name not in own and (name not in ports or takes_reals(ports[name]))
+    ]
+    if not any(part.photos for part in others):
+        for part in others:
+            normalizations |= {None if len(others) > 1 else key: value for key, value in part.normalizations.items()}
+    classes = next((part.classes for part in parts.values() if part.classes.given), parts[carrier].classes)
+    ordered = {name: parts[name].records for name in dict.fromkeys([carrier, *parts])}
+    return Source(reading.number, side_by_side(ordered), classes, normalizations)

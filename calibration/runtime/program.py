@@ -1,0 +1,86 @@
+"""A model file, with what a worker must know to call it."""
+
+import secrets
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from quantkit.errors import QuantkitError
+
+_FEEDABLE = {
+    *("bool", "string", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output."""
+
+    name: str
+    """The signature's name for it, else the tensor's."""
+    dtype: str
+    shape: tuple[int, ...]
+    shape_signature: tuple[int, ...]
+    """The shape, with -1 for each axis that may change."""
+    scale: float = 0.0
+    zero_point: int = 0
+    tensor_name: str = ""
+
+    def check_feedable(self) -> None:
+        if self.dtype not in _FEEDABLE:
+            raise QuantkitError(f"The input {self.name} is {self.dtype}, which cannot be fed. Export it as float32.")
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Where a tapped model reports on the tensors of one subgraph."""
+
+    keys: tuple[str, ...]
+    extremes: int
+    """The output that holds each tensor's maximum, then each one's negated minimum; -inf if it never ran."""
+    values: int | None = None
+    """The output that holds a row of sampled values for each run of the subgraph."""
+    widths: tuple[int, ...] = ()
+    """How many columns of that row belong to each tensor."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A way to call a model: a signature, or the first subgraph of a file that has none."""
+
+    signature: str | None
+    subgraph: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    feedback: tuple[tuple[int, int], ...] = ()
+    """Output and input positions: each call's output becomes the next call's input."""
+    taps: tuple[Tap, ...] = ()
+    input_sources: tuple[int, ...] = ()
+    """Which of a call's arrays each input takes, if not the one at its own position."""
+
+
+@dataclass(frozen=True)
+class Program:
+    path: str
+    entries: tuple[Entry, ...]
+    title: str = "the model"
+    """What error messages call it."""
+    state: Literal["none", "tensors", "variables"] = "none"
+    """What survives a call: nothing, the state tensors of fused recurrent ops, or resource variables."""
+    xnnpack: bool = True
+    hidden_state: bool = False
+    """Whether some state tensors lie outside the first subgraph, where no reset reaches them."""
+    runtime: str = "litert"
+    python: str = ""
+    """The Python whose environment has that runtime, if not our own."""
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
+    """Identifies the file's content to workers, which keep the last models loaded."""
+    metadata: bytes = field(default=b"", repr=False)
+    """The file's TFLITE_METADATA flatbuffer, which may say how to prepare samples."""
+    attachments: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
+    """The names and contents of the files appended to it, such as class names."""
+
+    @cached_property
+    def message(self) -> dict[str, Any]:
+        return asdict(replace(self, metadata=b"", attachments=()))

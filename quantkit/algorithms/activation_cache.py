@@ -1,0 +1,108 @@
+"""Runs a model a few ops at a time over a set of samples, keeping the live tensors on disk.
+
+Running the whole prefix again for each layer would take quadratic time.
+"""
+
+import math
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.calibration.data.store import Subset
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.formats.programs import export_program
+from quantkit.graph.model import Model, Op, Subgraph, Tensor, reachable
+from quantkit.kernels import Array
+
+SHARD_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """One tensor's values for the samples of one shard."""
+
+    path: Path
+    shapes: list[tuple[int, ...]]
+
+
+class Frontier:
+    def __init__(self, subgraph: Subgraph, runner: Runner, samples: Subset) -> None:
+        self._runner = runner
+        # An op that expands a constant is run again in each piece that needs it.
+        self._constant_ops = {
+            op.output: op for op in subgraph.ops if op.kind == "DEQUANTIZE" and op.input(0).data is not None
+        }
+        self._ops = [op for op in subgraph.ops if not (op.outputs and op.output in self._constant_ops)]
+        self._places = {op.key: place for place, op in enumerate(self._ops)}
+        self._last_read = {tensor: place for place, op in enumerate(self._ops) for tensor in op.operands}
+        self._done = 0
+        shards = [samples[start : start + SHARD_SAMPLES] for start in range(0, len(samples), SHARD_SAMPLES)]
+        self.counts = [len(shard) for shard in shards]
+        self._live = {
+            tensor: [self._store(tensor, [sample.calls[0][place] for sample in shard]) for shard in shards]
+            for place, tensor in enumerate(subgraph.inputs)
+        }
+
+    def _store(self, tensor: Tensor, values: list[Array]) -> _Stored:
+        path = self._runner.scratch_file()
+        with path.open("wb") as file:
+            for value in values:
+                quantized = tensor.affine.quantize(value) if tensor.affine and value.dtype.kind == "f" else value
+                file.write(np.ascontiguousarray(quantized).data)
+        return _Stored(path, [value.shape for value in values])
+
+    def run_before(self, op: Op) -> None:
+        self._run_to(self._places[op.key], [])
+
+    def run_through(self, op: Op) -> None:
+        """Afterwards it holds the op's inputs and outputs."""
+        self._run_to(self._places[op.key] + 1, [*op.operands, *op.outputs])
+
+    def _run_to(self, end: int, wanted: list[Tensor]) -> None:
+        ops, self._done = self._ops[self._done : end], end
+        read = dict.fromkeys(tensor for op in ops for tensor in op.operands)
+        outputs = [t for op in ops for t in op.outputs if self._last_read.get(t, -1) >= end or t in wanted]
+        if outputs:
+            ops = [*(self._constant_ops[tensor] for tensor in read if tensor in self._constant_ops), *ops]
+            self._live |= self._run([tensor for tensor in read if tensor in self._live], ops, outputs)
+        for tensor in [t for t in self._live if self._last_read.get(t, -1) < end and t not in wanted]:
+            for stored in self._live.pop(tensor):
+                stored.path.unlink()
+
+    def _run(self, inputs: list[Tensor], ops: list[Op], outputs: list[Tensor]) -> dict[Tensor, list[_Stored]]:
+        piece = Subgraph("piece", "piece", inputs, outputs, ops)
+        program = export_program(Model(reachable([piece])), self._runner, "a part of the model")
+
+        def run(shard: int) -> list[_Stored]:
+            paths = [self._runner.scratch_file() for _ in outputs]
+            sources = [(tensor.dtype, self._live[tensor][shard]) for tensor in inputs]
+            request = {
+                "count": self.counts[shard],
+                "inputs": [{"path": str(item.path), "dtype": dtype, "shapes": item.shapes} for dtype, item in sources],
+                "outputs": [str(path) for path in paths],
+            }
+            return list(map(_Stored, paths, self._runner.ask("advance", [program], request)))
+
+        by_shard = list(self._runner.map(run, range(len(self.counts))))
+        self._runner.discard(program)
+        return {tensor: [shard[place] for shard in by_shard] for place, tensor in enumerate(outputs)}
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor in self._live
+
+    def values(self, tensor: Tensor, shard: int) -> Iterator[Array]:
+        """As stored, one sample at a time."""
+        stored, start = self._live[tensor][shard], 0
+        with stored.path.open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if stored.path.stat().st_size else b""
+        for shape in stored.shapes:
+            value = np.frombuffer(content, tensor.dtype, math.prod(shape), start).reshape(shape)
+            start += value.nbytes
+            yield value
+
+    def close(self) -> None:
+        self._done = len(self._ops)
+        self._run_to(len(self._ops), [])

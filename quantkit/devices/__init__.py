@@ -1,1 +1,0 @@
-"""The real runtimes, and what a device needs to run a model."""

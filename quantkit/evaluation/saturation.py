@@ -1,0 +1,96 @@
+"""Notices samples that do not fit the range that a quantized model's inputs were calibrated for."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.evaluation.matching import align
+from quantkit.graph.model import Edges, Model, Tensor
+from quantkit.kernels import Array
+from quantkit.kernels.affine import Range
+
+_ONLY_MOVE_VALUES = ("RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "PAD")
+# Calibration clips a few values on purpose. Both shares must be passed: of the values, and of their energy.
+_MOST_CLIPPED = 0.01
+_MOST_ENERGY_CLIPPED = 0.01
+_SLIVER = 1 / 16
+# A value this many spans below the range is an attention mask, which is meant to saturate.
+_MASK_SPANS = 50
+_MASK_BELOW = -1e3
+_ADVICE = "Prepare the samples as the calibration samples were, or calibrate again on ones like these."
+
+
+@dataclass
+class _Input:
+    name: str
+    calibrated: Range
+    low: float = math.inf
+    high: float = -math.inf
+    count: int = 0
+    outside: int = 0
+    energy: float = 0.0
+    excess: float = 0.0
+
+    def see(self, value: Array) -> None:
+        if value.min() < (floor := min(_MASK_BELOW, self.calibrated.low - _MASK_SPANS * self.calibrated.span)):
+            value = value[value >= floor]
+        low, high = float(value.min(initial=np.inf)), float(value.max(initial=-np.inf))
+        self.low, self.high, self.count = min(self.low, low), max(self.high, high), self.count + value.size
+        self.energy += float(np.square(value, dtype=np.float64).sum())
+        if low < self.calibrated.low or high > self.calibrated.high:
+            excess = value - np.clip(value, *self.calibrated)
+            self.outside += int(np.count_nonzero(excess))
+            self.excess += float(np.square(excess, dtype=np.float64).sum())
+
+    def warning(self) -> str | None:
+        seen, (low, high) = Range(self.low, self.high), self.calibrated
+        ranges = (
+            f"the samples run from {seen.low:.3g} to {seen.high:.3g}, and it was calibrated for {low:.3g} to {high:.3g}"
+        )
+        if self.outside > _MOST_CLIPPED * self.count and self.excess > _MOST_ENERGY_CLIPPED * self.energy:
+            times = seen.span / self.calibrated.span
+            wider = f" That is {times:.3g} times as wide." if times >= 1.5 else ""
+            share = f"{100 * self.outside / self.count:.3g}% of its values are clipped"
+            return f"The input {self.name} SATURATES: {share}, since {ranges}.{wider} {_ADVICE}"
+        if seen.low < seen.high and (used := seen.span / self.calibrated.span) < _SLIVER:
+            return f"The input {self.name} uses only {100 * used:.2g}% of its range: {ranges}. {_ADVICE}"
+        return None
+
+
+def _calibrated_range(tensor: Tensor, edges: Edges) -> Range | None:
+    """Of an integer input, or of the first cast that a float input reaches unchanged."""
+    if tensor.affine:
+        return tensor.affine.range
+    for op in edges.consumers[tensor] if tensor.is_float else ():
+        if op.kind in ("QUANTIZE", *_ONLY_MOVE_VALUES) and (found := _calibrated_range(op.output, edges)):
+            return found
+    return None
+
+
+class Saturation:
+    def __init__(self, reference: Program, quantized: Program, model: Model) -> None:
+        """`model` is the graph of `quantized`."""
+        self._inputs: dict[tuple[int, int], _Input] = {}
+        partners = align(reference, quantized).program.entries
+        for number, (entry, partner) in enumerate(zip(reference.entries, partners, strict=True)):
+            graph = model.subgraphs[partner.subgraph]
+            edges, fed_back = Edges(graph), {target for _, target in entry.feedback}
+            prefix = f"{entry.signature}/" if len(partners) > 1 else ""
+            for tensor, source in zip(graph.inputs, partner.input_sources, strict=True):
+                if source not in fed_back and (found := _calibrated_range(tensor, edges)) and found.span > 0:
+                    self._inputs[number, source] = _Input(prefix + entry.inputs[source].name, found)
+
+    def passing(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for sample in samples:
+            for call in sample.calls:
+                for position, value in enumerate(call):
+                    if (watched := self._inputs.get((sample.entry, position))) and value.dtype.kind == "f":
+                        watched.see(value)
+            yield sample
+
+    def warnings(self) -> list[str]:
+        return [warning for watched in self._inputs.values() if watched.count and (warning := watched.warning())]

@@ -1,0 +1,36 @@
+"""Models as files that the workers can run."""
+
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.formats.exporter import write_model
+from quantkit.formats.source import Source
+from quantkit.graph.interface import Feedback, entries_of, holds_state, state_of
+from quantkit.graph.model import Model
+
+
+def _program(model: Model, path: str, title: str, feedback: Feedback | None) -> Program:
+    return Program(
+        path,
+        entries_of(model, feedback),
+        title,
+        state_of(model),
+        hidden_state=holds_state(model.subgraphs[1:]),
+        metadata=dict(model.metadata).get("TFLITE_METADATA", b""),
+        attachments=tuple(model.attachments),
+    )
+
+
+def source_program(source: Source, model: Model, runner: Runner, feedback: Feedback | None = None) -> Program:
+    """The user's own file, byte for byte."""
+    path = source.path
+    if path is None:
+        path = runner.scratch_file(".tflite")
+        path.write_bytes(source.content)
+    return _program(model, str(path), source.title, feedback)
+
+
+def export_program(model: Model, runner: Runner, title: str, feedback: Feedback | None = None) -> Program:
+    path = runner.scratch_file(".tflite")
+    with path.open("wb") as file:
+        write_model(model, file)
+    return _program(model, str(path), title, feedback)

@@ -1,0 +1,39 @@
+"""The forms that a layer's weights can take, and the runtimes that run each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from quantkit.graph.codes import PACKED_BITS
+from quantkit.graph.model import FLOAT, Tensor
+from quantkit.ops.layers import Layer
+from quantkit.ops.spec import Form, Support
+from quantkit.ops.table import DEEP_INT16_DENSE, DEQUANTIZED
+from quantkit.ops.versions import is_deep_int16_dense, is_grouped
+
+Granularity = Literal["channel", "tensor", "block"]
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    bits: int = 8
+    granularity: Granularity = "channel"
+    block_size: int = 0
+
+
+def support_of(layer: Layer, precision: str, form: WeightFormat) -> Support:
+    if precision == "weight-only":
+        return getattr(DEQUANTIZED[form.bits], form.granularity)
+    forms = layer.spec.forms.get((FLOAT if precision == "dynamic" else precision, form.bits), Form())
+    if form.bits == 8 and is_deep_int16_dense(layer, precision, form.granularity):
+        return DEEP_INT16_DENSE
+    if (precision, form.granularity) == ("dynamic", "tensor") and is_grouped(layer):
+        return Support()
+    return getattr(forms, form.granularity)
+
+
+def stored_format(weights: Tensor) -> WeightFormat | None:
+    """The format of weights that the source file had already quantized, if integer ops can take it."""
+    table = weights.quantization
+    if weights.dtype not in ("int8", *PACKED_BITS) or table is None or table.details or table.zero_points.any():
+        return None
+    return WeightFormat(PACKED_BITS.get(weights.dtype, 8), "channel" if len(table.scales) > 1 else "tensor")

@@ -1,0 +1,99 @@
+"""What quantize and inspect return."""
+
+import mmap
+from dataclasses import dataclass, field
+
+from quantkit.files import PathLike, replacing
+from quantkit.formats.c_array import write_c_array
+from quantkit.recipe import Recipe
+from quantkit.results.base import Result
+from quantkit.results.comparison import Comparison
+from quantkit.targets.deployment import Deployment
+
+_WRITE_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class PortInfo:
+    """An input or output. If it has a scale, real = scale * (stored - zero_point)."""
+
+    name: str
+    signature: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    """With -1 for each axis that may change."""
+    scale: float | None
+    zero_point: int | None
+
+
+@dataclass(frozen=True)
+class OpInfo:
+    at: str
+    """Its address in the source file, which a recipe's rules can use."""
+    type: str
+    name: str
+    precision: str
+    """float, or the name of a scheme."""
+    weight_bits: int | None
+    reason: str
+    """Why it is not as asked; empty if it is."""
+    scale: float | None
+    """Of its first output."""
+    zero_point: int | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """An accuracy technique, and what it did to the error on held-out samples."""
+
+    name: str
+    kept: bool
+    gain_db: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedModel(Result):
+    """A verified model."""
+
+    size_bytes: int
+    float_bytes: int
+    inputs: tuple[PortInfo, ...]
+    outputs: tuple[PortInfo, ...]
+    ops: tuple[OpInfo, ...] = field(repr=False)
+    samples: int
+    """How many were read."""
+    samples_available: int | None
+    steps: tuple[Step, ...]
+    comparison: Comparison | None
+    """On some of the calibration samples; None if there were none."""
+    deployment: Deployment
+    warnings: tuple[str, ...]
+    recipe: Recipe
+    """Given the same model and samples, it makes the same bytes."""
+    _content: bytes | mmap.mmap = field(repr=False, compare=False)
+
+    def to_bytes(self) -> bytes:
+        return self._content[:]
+
+    def save(self, path: PathLike) -> None:
+        """Write the file whole, or leave what was there."""
+        with replacing(path) as file:
+            for start in range(0, len(self._content), _WRITE_BYTES):
+                file.write(self._content[start : start + _WRITE_BYTES])
+
+    def save_c_array(self, path: PathLike) -> None:
+        """Write an aligned C source and its header. `kws.c` defines `kws_data` and `kws_size`."""
+        write_c_array(self._content, path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection(Result):
+    size_bytes: int
+    inputs: tuple[PortInfo, ...]
+    outputs: tuple[PortInfo, ...]
+    ops: tuple[OpInfo, ...] = field(repr=False)
+    """As they are in the file."""
+    would_stay_float: tuple[OpInfo, ...]
+    """Judged from the graph alone. Samples can add to these."""
+    metadata: tuple[str, ...]
+    attachments: tuple[str, ...]

@@ -1,0 +1,74 @@
+"""What tune takes and returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from quantkit.files import PathLike
+from quantkit.kernels import Array
+from quantkit.recipe import Recipe
+from quantkit.results.base import Result
+from quantkit.results.model import QuantizedModel
+
+Metric = Callable[[list[dict[str, Array]], list[Any]], float]
+"""From each sample's outputs by name, and each sample's label, to a score. Higher is better."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """One budget, and how the model did against it."""
+
+    budget: str
+    """min_sqnr (dB), max_drop (points of top-1, or units of the user's metric) or max_size (bytes)."""
+    limit: float
+    value: float
+    margin: float
+    """How far chance alone could move the value, by its 95% confidence interval."""
+    verdict: str
+    """met, missed, or unsure when it seems met but the samples are too few to tell."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """A model that the search measured."""
+
+    raised_ops: int
+    """How many ops have a higher precision, or more weight bits, than at the start."""
+    size_bytes: int
+    cost: float
+    """Size and estimated latency together; the starting model costs 1."""
+    sqnr_db: float
+    """Of the worst output, on the search's samples."""
+    finished: bool
+    """Whether it had every accuracy technique. Drafts have no refitted weights, so they score lower."""
+    chosen: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TunedModel(Result):
+    model: QuantizedModel
+    """The cheapest found that meets the budget, or else the one that came closest."""
+    met: bool
+    """False if any check was missed."""
+    summary: str
+    """The verdict, in a sentence or two."""
+    checks: tuple[Check, ...]
+    checked_on: str
+    """validation, held-out for samples that were set aside, or calibration if none could be."""
+    checked_samples: int
+    raised: tuple[str, ...]
+    """The addresses of the ops that the search gave a higher precision."""
+    tradeoff: tuple[Trial, ...] = field(repr=False)
+    """In the order that they were tried."""
+    warnings: tuple[str, ...]
+
+    @property
+    def recipe(self) -> Recipe:
+        """Given to `quantize` with the same model and samples, it makes the same bytes."""
+        return self.model.recipe
+
+    def to_bytes(self) -> bytes:
+        return self.model.to_bytes()
+
+    def save(self, path: PathLike) -> None:
+        self.model.save(path)

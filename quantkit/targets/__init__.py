@@ -1,0 +1,1 @@
+"""The runtimes and devices that a model can be written for."""

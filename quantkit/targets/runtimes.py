@@ -1,0 +1,79 @@
+"""Finds the optional runtimes, in this environment or in another."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.worker.engines import RUNTIME_MODULES
+from quantkit.errors import QuantkitError, listed
+from quantkit.files import PathLike
+
+RUNTIMES = tuple(RUNTIME_MODULES)
+_PROBE_SECONDS = 60
+_PROBE = """
+import importlib.util, sys
+if importlib.util.find_spec(sys.argv[1]):
+    import numpy
+    print("quantkit found numpy", numpy.__version__)
+"""
+_REQUIREMENTS = {
+    "litert": "ai-edge-litert",
+    "tflite-runtime": 'tflite-runtime "numpy<2"',
+    "tensorflow": "tensorflow",
+    "micro": "tflite-micro",
+}
+
+
+def install_hint(extra: str) -> str:
+    if extra == "tflite-runtime":
+        return (
+            f"Run `pip install {_REQUIREMENTS[extra]}` in an environment of its own, and give it as --runtime-python."
+        )
+    return f'From a clone of quantkit: pip install ".[{extra}]"'
+
+
+def find_runtime(runtime: str, python: PathLike | None) -> str | None:
+    """The Python that has it: empty for our own, or None if ours lacks it. A Python that was named must have it."""
+    if runtime not in RUNTIMES:
+        raise QuantkitError(f"runtime must be one of {listed(RUNTIMES)}, not {runtime!r}.")
+    package = RUNTIME_MODULES[runtime].partition(".")[0]
+    if python is None:
+        return "" if importlib.util.find_spec(package) and _suits(runtime, np.__version__) else None
+    executable = _executable(python)
+    try:
+        probe = subprocess.run(
+            [executable, "-c", _PROBE, package], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise QuantkitError(f"Cannot run {python}. Give --runtime-python the path of a Python.") from error
+    _, found, version = probe.stdout.decode(errors="replace").partition("quantkit found numpy ")
+    if not found or not _suits(runtime, version):
+        raise QuantkitError(
+            f"{python} is not a Python with a working {runtime}. Run `pip install {_REQUIREMENTS[runtime]}` there, "
+            "or choose the runtime that it has with --target or --runtime."
+        )
+    return executable
+
+
+def _suits(runtime: str, numpy_version: str) -> bool:
+    return runtime != "tflite-runtime" or numpy_version.startswith("1.")
+
+
+def _executable(python: PathLike) -> str:
+    path = os.path.expanduser(python)
+    candidates = [Path(path, "bin", "python"), Path(path, "Scripts", "python.exe"), path]
+    if found := next(filter(None, map(shutil.which, map(str, candidates))), None):
+        return os.path.abspath(found)  # Following the link would leave its virtual environment.
+    raise QuantkitError(f"There is no Python at {python}. Give --runtime-python a Python, or a virtual environment.")
+
+
+def moved_to(program: Program, runtime: str, python: PathLike | None) -> Program:
+    if (found := find_runtime(runtime, python)) is None:
+        raise QuantkitError(f"The runtime {runtime} is not installed. {install_hint(runtime)}")
+    return replace(program, runtime=runtime, python=found)

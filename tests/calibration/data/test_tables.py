@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+
+from quantkit.errors import QuantkitError
+from tests.calibration.data.feeding import entry, feed, labels, port, program, program_of, ramp, values
+
+MODEL = program((1, 3))
+EXPECTED = np.float32([[1.5, -2, 1234.25], [0.125, 5, 6]])
+
+
+def table(tmp_path, text, encoding="utf-8", name="t.csv"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return tmp_path / name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.5,-2,1234.25\n0.125,5,6",
+        "a,b,°C\r\n1.5, -2, 1234.25\r\n\r\n,,\r\n1.25e-1,+5,6\r\n",
+        "Run 7, 2024\n\na;b;c\n1,5;-2;1.234,25\n0,125;5;6\n;;\n",
+        "sep=;\na;b;c;\n1,5;-2;1 234,25;\n0,125;5;6;\n",
+        "Title,,\na,b,c\nm,s,kg\n1.5,-2,1234.25\na,b,c\n.125,5,6",
+        "a\tb\tc\r1,5\t-2\t1234,25\r0,125\t5\t6\r",
+        '"a","b","c"\n"1.5","-2","1,234.25"\n"0.125","5","6"',
+        "# a b c\n  1.5  -2  1234.25\n  0.125  5  6\n",
+        "0,1,2\n1.5,-2,1234.25\n0.125,5,6",
+        ",0,1,2\n0,1.5,-2,1234.25\n1,0.125,5,6",
+        "time,a,b,c\n10:00:01,1.5,-2,1234.25\n10:00:02,0.125,5,6",
+    ],
+)
+def test_a_messy_table_gives_the_samples_of_its_clean_twin(tmp_path, text, encoding):
+    np.testing.assert_array_equal(values(feed(table(tmp_path, text, encoding), MODEL)), EXPECTED)
+
+
+@pytest.mark.parametrize("name", ["t.TSV", "t.txt"])
+def test_other_suffixes(tmp_path, name):
+    path = table(tmp_path, "1.5\t-2\t1234.25\n0.125\t5\t6", name=name)
+    np.testing.assert_array_equal(values(feed(path, MODEL)), EXPECTED)
+
+
+@pytest.mark.parametrize("column", ["kind", " Kind", 2, "2", "-3"])
+def test_label_column(tmp_path, column):
+    samples = list(feed(table(tmp_path, "a,kind,b,c\n1.5,2,-2,1234.25\n0.125,0,5,6"), MODEL, label_column=column))
+    np.testing.assert_array_equal(values(samples), EXPECTED)
+    assert repr(labels(samples)) == "[2, 0]"
+
+
+def test_named_classes_need_their_order(tmp_path):
+    path = table(tmp_path, "1,2,3,run\n4,5,6,walk")
+    assert labels(feed(path, MODEL, label_column=-1, class_names=["walk", "run"])) == [1, 0]
+    samples = feed(path, MODEL, label_column=-1)
+    assert labels(samples) == [None, None]
+    assert "--class-names" in samples.warnings[0]
+
+
+def test_rows_are_time_steps_of_a_window(tmp_path):
+    rows = ramp(9, 3) + 1
+    path = table(tmp_path, "\n".join(f"{a},{b},{c},{n}" for n, (a, b, c) in enumerate(rows)))
+    windows = rows[:8].reshape(2, 4, 3)
+    for shape, expected in (((1, 4, 3), windows), ((1, 3, 4), windows.transpose(0, 2, 1))):
+        source = feed(path, program(shape), label_column=4)
+        samples = list(source)
+        np.testing.assert_array_equal(values(samples), expected)
+        assert labels(samples) == [3, 7]
+        assert "last 1 row" in source.warnings[0]
+
+
+def test_columns_named_after_inputs(tmp_path):
+    model = program_of(entry(port("age", (1, 1), "int64"), port("kg", (1, 1))))
+    (sample,) = feed(table(tmp_path, "kg,age\n2.5,3"), model)
+    assert [value.item() for value in sample.calls[0]] == [3, 2.5]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no rows of numbers"),
+        ("a,b,c\n", "no rows of numbers"),
+        ("a,b,c,label\n1,2,3,0", "4 column.*--label-column"),
+        ("a,b,c\n1,2,3\n1,,3\n4,5,6", "Line 3.*nothing in the column b"),
+        ("1,2,\n1,2,3\n4,5,6", "Line 1.*nothing"),
+        ("1,2x,3\n1,2,3\n4,5,6", "Line 1.*'2x'"),
+        ("1,2,3\n#DIV/0!,2,3\n4,5,6", "Line 2.*DIV"),
+        ("1,2,3\n1,NaN,3\n4,5,6", "Line 2.*'NaN'"),
+        ("1,2,3\n4,5,6\n1,2,3,4", "Line 3.*4 cells"),
+        ("1,234\t2\t3\n4\t5\t6", "Line 1.*decimals or thousands"),
+        ("1,5;2;3\n4.5;5;6", "Line 2.*'4.5'"),
+    ],
+)
+def test_unclear_tables_are_refused(tmp_path, text, message):
+    with pytest.raises(QuantkitError, match=message):
+        feed(table(tmp_path, text), MODEL)
+
+
+def test_an_empty_label_column_is_refused(tmp_path):
+    with pytest.raises(QuantkitError, match=r"Line 2.*no label"):
+        feed(table(tmp_path, "a,b,c,label\n1,2,3,\n4,5,6,"), MODEL, label_column="label")
+
+
+def test_a_first_row_that_may_be_a_header_is_pointed_out(tmp_path):
+    samples = feed(table(tmp_path, "0,1,2\n3,4,5"), MODEL)
+    np.testing.assert_array_equal(values(samples), ramp(2, 3))
+    assert "header" in samples.warnings[0]
+
+
+def test_damaged_tables_give_samples_or_a_message(tmp_path):
+    random, pieces, refused = np.random.default_rng(0), [*',;\t\n"#.-e \0', "", "label"], 0
+    for _ in range(300):
+        text = list("a,b,c,label\n1.5,2,3,0\n4,5,6,1\n7,8,9,2\n"[random.integers(14) :])
+        for position in random.integers(len(text), size=random.integers(5)):
+            text[position] = pieces[random.integers(len(pieces))]
+        try:
+            list(feed(table(tmp_path, "".join(text)), MODEL, label_column=[-1, "label", None][random.integers(3)]))
+        except QuantkitError:
+            refused += 1
+    assert 0 < refused < 300

@@ -1,8 +1,0 @@
-import pytest
-
-from quantkit.comparison import review
-
-
-@pytest.fixture(autouse=True)
-def brief_timing(monkeypatch):
-    monkeypatch.setattr(review, "_TIMING_SECONDS", 0)
