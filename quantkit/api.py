@@ -23,8 +23,8 @@ from quantkit.formats.source import ModelLike, Source, open_source
 from quantkit.inspection import inspect_source
 from quantkit.job import CALIBRATION_SAMPLES, start_job
 from quantkit.observe.statistics import observe_model
-from quantkit.passes import lower
 from quantkit.pipeline import quantize_job
+from quantkit.preparation import prepare
 from quantkit.recipe import Recipe, Rule
 from quantkit.report.files import Reports, try_diagnosis
 from quantkit.results.base import Result
@@ -33,7 +33,6 @@ from quantkit.results.model import Inspection, QuantizedModel
 from quantkit.results.tuning import Metric, TunedModel
 from quantkit.targets.catalog import TARGETS
 from quantkit.targets.runtimes import find_runtime, moved_to
-from quantkit.targets.xnnpack import rewrite_for_xnnpack
 from quantkit.verify.causes import explaining_failures
 from quantkit.verify.reference import reference_beside
 
@@ -160,8 +159,8 @@ def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> 
         feed = Feed(
             data, program, state=recipe.state, limit=recipe.samples, default_limit=CALIBRATION_SAMPLES, seed=recipe.seed
         )
-        lowered = lower(original)
-        rewrite_for_xnnpack(lowered)  # It only adds tensors, so the statistics serve every target.
+        # The default target's rewrites only add tensors, so these statistics serve every target.
+        lowered = prepare(original, recipe, fuse_activations=False)
         observed = observe_model(lowered, runner, feed, feed.expected, histograms=True, feedback=recipe.feedback)
     warn(feed.warnings)
     return Statistics(source.sha256, feed.used, observed)

@@ -10,20 +10,17 @@ from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import layer_of
-from quantkit.passes import simplify
 from quantkit.plan.plan import Choice
 from quantkit.plan.planner import Planner
-from quantkit.plan.requests import runs_on_xnnpack
+from quantkit.preparation import prepare
 from quantkit.recipe import Recipe
 from quantkit.results.model import Inspection, OpInfo, PortInfo
-from quantkit.targets.xnnpack import rewrite_for_xnnpack
 
 
 def inspect_source(source: Source, recipe: Recipe) -> Inspection:
     model = import_model(source)
-    edges, simplified = Edges(*model.subgraphs), simplify(model)
-    if runs_on_xnnpack(recipe):
-        rewrite_for_xnnpack(simplified)
+    edges = Edges(*model.subgraphs)
+    simplified = prepare(model, recipe)
     planned = Planner(simplified, {}).preview(recipe)
     floats = {
         key: choice for key, choice in planned.items() if choice.reason and not choice.precision.startswith("int")

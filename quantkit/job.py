@@ -16,11 +16,10 @@ from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.observe.statistics import observe_model
 from quantkit.ops.table import CASTS
-from quantkit.passes import simplify
-from quantkit.plan.requests import check_combination, quantizes_activations, requests_of, runs_on_xnnpack
+from quantkit.plan.requests import check_combination, quantizes_activations, requests_of
+from quantkit.preparation import prepare
 from quantkit.recipe import Recipe
 from quantkit.targets.missing import refuse_missing_ops
-from quantkit.targets.xnnpack import rewrite_for_xnnpack
 
 CALIBRATION_SAMPLES = 500
 # How many samples each effort keeps for fitting and checking.
@@ -61,9 +60,7 @@ def start_job(source: Source, data: Any, stats: Statistics | None, recipe: Recip
         raise QuantkitError(f"{source.title} is already fully quantized, or has no float op. Give the float model.")
     integers = quantizes_activations(recipe)
     reference = source_program(source, original, runner, recipe.feedback)
-    job = Job(source, simplify(original, integers), recipe, runner, reference)
-    if runs_on_xnnpack(recipe):
-        rewrite_for_xnnpack(job.model)
+    job = Job(source, prepare(original, recipe), recipe, runner, reference)
     requests_of(job.model, recipe)  # A rule that matches nothing fails now, not after calibration.
     refuse_missing_ops(job.model, recipe.target, final=False)
     if stats is not None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantkit.calibration.runtime.program import Entry
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.errors import QuantkitError
 
 
@@ -25,7 +25,7 @@ def one_at_a_time(entry: Entry) -> Entry:
 def rows_wanted(sample: Sample, entries: Sequence[Entry]) -> int:
     """How many samples like this one make a call."""
     size = fixed_batch(entries[sample.entry])
-    return size if size > 1 and len(sample.calls[0][0]) == 1 else 1
+    return size if size > 1 and len(sample.calls[0].inputs[0]) == 1 else 1
 
 
 def filled(samples: Iterable[Sample], entries: Sequence[Entry], warn: Callable[[str], None]) -> Iterator[Sample]:
@@ -50,9 +50,9 @@ def filled(samples: Iterable[Sample], entries: Sequence[Entry], warn: Callable[[
 
 def _stacked(rows: list[Sample]) -> Sample:
     try:
-        call = tuple(np.concatenate(column) for column in zip(*(row.calls[0] for row in rows), strict=True))
+        inputs = tuple(np.concatenate(column) for column in zip(*(row.calls[0].inputs for row in rows), strict=True))
     except ValueError as error:
         raise QuantkitError(f"The samples from {rows[0].name} on differ in shape. Pad them to fill a batch.") from error
     labels = [row.label for row in rows if row.label is not None]
     label = np.concatenate(labels) if len(labels) == len(rows) else None
-    return Sample(rows[0].entry, (call,), label, f"{rows[0].name} to {rows[-1].name}")
+    return Sample((Call(rows[0].entry, inputs),), label, f"{rows[0].name} to {rows[-1].name}")

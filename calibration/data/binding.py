@@ -12,7 +12,7 @@ from quantkit.calibration.data.classes import Classes, flat_label
 from quantkit.calibration.data.normalization import Normalization, takes_reals
 from quantkit.calibration.data.records import Calls, Record
 from quantkit.calibration.runtime.program import Entry, Port
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
 
@@ -108,7 +108,7 @@ def _labelled(steps: list[tuple[Array, ...]], label: Array | None, record: Recor
         # The classes of a batch, such as [0, 1], can look like a one-hot row.
         is_batch = label.ndim == 1 and any(value.ndim > 1 and len(value) == len(label) for value in steps[-1])
         label = flat_label(label, () if is_batch else widths, target.classes, record.name)
-    return Sample(target.number, tuple(steps), label, record.name)
+    return Sample(tuple(Call(target.number, inputs) for inputs in steps), label, record.name)
 
 
 def supplied(entry: Entry) -> list[int]:

@@ -4,7 +4,6 @@ import numpy as np
 
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import listed
-from quantkit.kernels import Array
 
 _FEWEST_VALUES = 4
 _NAMES_SHOWN = 3
@@ -20,11 +19,11 @@ class Oddities:
 
     def see(self, sample: Sample) -> None:
         self._seen += 1
-        values = _values(sample)
+        values = list(sample.arrays())
         if self._first is None:
             self._first = sample
         elif self._all_alike:
-            first = _values(self._first)
+            first = list(self._first.arrays())
             self._all_alike = len(first) == len(values) and all(map(np.array_equal, first, values))
         large = [value for value in values if value.size >= _FEWEST_VALUES]
         if large and all(value.flat[0] == value.flat[-1] and (value == value.flat[0]).all() for value in large):
@@ -37,10 +36,6 @@ class Oddities:
                 f"{self._constant} of {self._seen} samples are constant, such as {listed(self._constant_names)}. "
                 "Check that they are real data."
             ]
-        if self._seen > 1 and self._all_alike and self._first and _values(self._first):
+        if self._seen > 1 and self._all_alike and self._first and self._first.calls[0].inputs:
             return [f"All {self._seen} samples are the same. Give varied ones, like those the model will meet."]
         return []
-
-
-def _values(sample: Sample) -> list[Array]:
-    return [value for call in sample.calls for value in call]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.calibration.runtime.worker import wire
 
 # A stream is kept as sequences of this many calls, each of which then starts from the initial state.
@@ -27,7 +27,7 @@ class Kept:
         if self.spilled_to is None:
             return self.sample
         with self.spilled_to.open("rb") as file:
-            return replace(self.sample, calls=wire.receive(file))
+            return replace(self.sample, calls=tuple(Call(*call) for call in wire.receive(file)))
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,8 @@ class Store:
 
     def _offer(self, sample: Sample) -> None:
         checksum = 0
-        for call in sample.calls:
-            for value in call:
-                checksum = zlib.crc32(np.ascontiguousarray(value).data, checksum)
+        for value in sample.arrays():
+            checksum = zlib.crc32(np.ascontiguousarray(value).data, checksum)
         rank = int.from_bytes(hashlib.blake2s(f"{self._seed}:{checksum}".encode(), digest_size=8).digest())
         heap = self._heaps[sample.entry]
         if len(heap) == self._capacity:
@@ -94,8 +93,8 @@ class Store:
             return Kept(sample)
         path = self._new_file()
         with path.open("wb") as file:
-            wire.send(file, sample.calls)
-        return Kept(replace(sample, calls=()), path)
+            wire.send(file, sample.message["calls"])
+        return Kept(replace(sample, calls=(Call(sample.entry, ()),)), path)
 
     def _drop(self, kept: Kept) -> None:
         self._in_memory -= kept.sample.nbytes

@@ -42,7 +42,7 @@ class Frontier:
         shards = [samples[start : start + SHARD_SAMPLES] for start in range(0, len(samples), SHARD_SAMPLES)]
         self.counts = [len(shard) for shard in shards]
         self._live = {
-            tensor: [self._store(tensor, [sample.calls[0][place] for sample in shard]) for shard in shards]
+            tensor: [self._store(tensor, [sample.calls[0].inputs[place] for sample in shard]) for shard in shards]
             for place, tensor in enumerate(subgraph.inputs)
         }
 

@@ -97,7 +97,7 @@ def _details(
         row = int((noise if among is None else np.where(among, noise, -1)).argmax())
     rows = {place: (pair[0][row].copy(), pair[1][row].copy()) for place, pair in scores.items() if row < len(pair[0])}
     label = int(sample.label[row]) if sample.label is not None and row < len(sample.label) else None
-    pictures = (_picture(value, row) for value in sample.calls[-1])
+    pictures = (_picture(value, row) for value in sample.calls[-1].inputs)
     return label, rows, next((picture for picture in pictures if picture is not None), None)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantkit.calibration.runtime.program import Entry, Port, Program
 from quantkit.calibration.runtime.runner import Outputs
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
 
@@ -119,13 +119,14 @@ def _check_input(ours: Port, theirs: Port) -> None:
         )
 
 
-def with_real_values(sample: Sample, entry: Entry) -> Sample:
+def with_real_values(sample: Sample, entries: tuple[Entry, ...]) -> Sample:
     """A sample may hold the reference's stored integers, which mean something else to another model."""
-    if not any(port.scale for port in entry.inputs):
+    if not any(port.scale for entry in entries for port in entry.inputs):
         return sample
 
     def real(value: Array, port: Port) -> Array:
         stored = port.scale and value.dtype.kind != "f"
         return (value.astype(np.float32) - port.zero_point) * np.float32(port.scale) if stored else value
 
-    return replace(sample, calls=tuple(tuple(map(real, call, entry.inputs)) for call in sample.calls))
+    calls = (Call(entry, tuple(map(real, inputs, entries[entry].inputs))) for entry, inputs in sample.calls)
+    return replace(sample, calls=tuple(calls))

@@ -62,7 +62,7 @@ def measure(
 ) -> Comparison:
     """`timing` is how many seconds to spend on latency."""
     aligned, tally, first = align(reference, quantized), Tally(reference.entries, metrics), None
-    samples = (with_real_values(sample, reference.entries[sample.entry]) for sample in samples)
+    samples = (with_real_values(sample, reference.entries) for sample in samples)
     with progress_bar("Comparing", count, runner.progress) as advance:
         for sample, (expected, actual) in runner.predict([reference, aligned.program], samples):
             tally.add(sample, expected, aligned.outputs_like(expected, actual, sample.entry))

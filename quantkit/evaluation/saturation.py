@@ -87,8 +87,8 @@ class Saturation:
     def passing(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         for sample in samples:
             for call in sample.calls:
-                for position, value in enumerate(call):
-                    if (watched := self._inputs.get((sample.entry, position))) and value.dtype.kind == "f":
+                for position, value in enumerate(call.inputs):
+                    if (watched := self._inputs.get((call.entry, position))) and value.dtype.kind == "f":
                         watched.see(value)
             yield sample
 

@@ -10,7 +10,7 @@ import numpy as np
 from quantkit.calibration.data.store import Subset
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Outputs, Runner
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.diagnosis.bench import Errors, errors_of, worst_db
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import NEEDS_LABELS
@@ -101,7 +101,7 @@ def judge(
         with progress_bar("Checking", len(samples), runner.progress) as advance:
             for sample, (expected, actual) in runner.predict([reference, program], samples):
                 if budgets.metric:
-                    scored.append((Sample(sample.entry, (), sample.label), expected[-1], actual[-1]))
+                    scored.append((Sample((Call(sample.entry, ()),), sample.label), expected[-1], actual[-1]))
                 elif budgets.max_drop is not None:
                     tally.add(sample, expected, actual)
                 advance(1)

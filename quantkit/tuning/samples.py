@@ -143,7 +143,7 @@ def _prefixes(sample: Sample) -> list[bytes]:
     """A digest of its first call, of its first two, and so on."""
     digest, found = hashlib.sha256(bytes([sample.entry % 256])), []
     for call in sample.calls:
-        for value in call:
+        for value in call.inputs:
             digest.update(np.ascontiguousarray(value).data)
         found.append(digest.digest())
     return found

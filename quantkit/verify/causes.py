@@ -11,7 +11,7 @@ import numpy as np
 from quantkit.calibration import data
 from quantkit.calibration.runtime.program import Port, Program
 from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.errors import InternalError, QuantkitError, RuntimeFailure
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
@@ -39,7 +39,7 @@ def made_up_samples(program: Program) -> list[Sample]:
             return np.asarray(0.1 + 0.9 * random.random(port.shape, np.float32), np.float32)
         return np.zeros(port.shape, port.dtype)
 
-    return [Sample(number, (tuple(map(value, entry.inputs)),)) for number, entry in enumerate(program.entries)]
+    return [Sample((Call(number, tuple(map(value, entry.inputs))),)) for number, entry in enumerate(program.entries)]
 
 
 @contextmanager

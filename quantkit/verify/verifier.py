@@ -83,7 +83,7 @@ def _measure(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
         raise QuantkitError(f"{failure}\nNothing was written. Change that op, or use --target litert.") from failure
     verdict.warnings += [*notes, *verdict.comparison.warnings]
     first = next(iter(job.held))
-    return with_real_values(first, reference.entries[first.entry])
+    return with_real_values(first, reference.entries)
 
 
 def _try_out(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:

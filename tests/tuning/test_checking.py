@@ -88,7 +88,7 @@ def test_the_number_of_workers_changes_nothing():
 
 
 def contents(samples):
-    return {sample.calls[0][0].tobytes() for sample in samples}
+    return {sample.calls[0].inputs[0].tobytes() for sample in samples}
 
 
 def test_the_checked_samples_were_neither_calibrated_on_nor_searched_with():

@@ -22,9 +22,9 @@ def observe(models: list[Loaded], samples: list[dict[str, Any]]) -> list[Any]:
     (model,) = models
     seen: dict[tuple[int, int], list[Any]] = {}
     for sample in samples:
-        for outputs in model.calls(sample):
-            for number, tap in enumerate(model.program["entries"][sample["entry"]]["taps"]):
-                record = seen.setdefault((sample["entry"], number), [tap, -np.inf, []])
+        for (entry, _), outputs in zip(sample["calls"], model.calls(sample)):  # noqa: B905
+            for number, tap in enumerate(model.program["entries"][entry]["taps"]):
+                record = seen.setdefault((entry, number), [tap, -np.inf, []])
                 record[1] = np.fmax(record[1], outputs[tap["extremes"]])
                 if tap["values"] is not None:
                     bits = outputs[tap["values"]].reshape(-1, sum(tap["widths"])).view(np.uint32)

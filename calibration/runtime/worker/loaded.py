@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,13 +25,19 @@ def _to_real(value: Any, port: dict[str, Any]) -> Any:
     return (value.astype(np.float32) - port["zero_point"]) * np.float32(port["scale"])
 
 
+def _state_key(entry: dict[str, Any], position: int) -> tuple[str, int]:
+    """Fed-back inputs of one name and size are the same state in every signature, as a decoder's caches are."""
+    port = entry["inputs"][position]
+    return port["name"], math.prod(port["shape"])
+
+
 class Loaded:
     def __init__(self, program: dict[str, Any], deadline: Deadline) -> None:
         deadline.renew()
         self.program = program
         self.deadline = deadline
         self.engine = engines.load(program)
-        self._fed_back: dict[tuple[int, int], Any] = {}
+        self._fed_back: dict[tuple[str, int], Any] = {}
         self._used = False
 
     def calls(self, sample: dict[str, Any]) -> Iterator[list[Any]]:
@@ -40,17 +47,18 @@ class Loaded:
             self.engine.reset()
             self._fed_back.clear()
         self._used = True
-        number = sample["entry"]
-        entry = self.program["entries"][number]
-        for call in sample["calls"]:
-            values = [call[source] for source in entry["input_sources"]] or call
-            self.deadline.renew()
-            inputs = [
-                _to_stored(self._fed_back.get((number, position), values[position]), port)
-                for position, port in enumerate(entry["inputs"])
-            ]
-            stored = self.engine.run(entry, inputs)
-            outputs = [_to_real(stored[position], port) for position, port in enumerate(entry["outputs"])]
-            for source, target in entry["feedback"]:
-                self._fed_back[number, target] = outputs[source].reshape(inputs[target].shape)
-            yield outputs
+        for number, values in sample["calls"]:
+            yield self._call(self.program["entries"][number], values)
+
+    def _call(self, entry: dict[str, Any], values: Any) -> list[Any]:
+        self.deadline.renew()
+        values = [values[source] for source in entry["input_sources"]] or list(values)
+        for _, target in entry["feedback"]:
+            if (state := self._fed_back.get(_state_key(entry, target))) is not None:
+                values[target] = state.reshape(values[target].shape)
+        inputs = [_to_stored(values[position], port) for position, port in enumerate(entry["inputs"])]
+        stored = self.engine.run(entry, inputs)
+        outputs = [_to_real(stored[position], port) for position, port in enumerate(entry["outputs"])]
+        for source, target in entry["feedback"]:
+            self._fed_back[_state_key(entry, target)] = outputs[source]
+        return outputs

@@ -28,7 +28,7 @@ def feed(source, model, **options):
 
 
 def values(samples, position=0):
-    return np.concatenate([call[position] for sample in samples for call in sample.calls])
+    return np.concatenate([call.inputs[position] for sample in samples for call in sample.calls])
 
 
 def labels(samples):

@@ -195,7 +195,7 @@ def test_sequences_are_separate_samples_and_may_be_thinned():
     for data in ({"x": sequences, "labels": classes}, wrapped, Loader(4, sequences, classes)):
         samples = list(Feed(data, STREAMING, default_limit=3))
         assert [(len(s.calls), s.in_stream) for s in samples] == [(5, False)] * 3
-        assert labels(samples) == [int(s.calls[0][0][0, 0]) // 20 % 3 for s in samples]
+        assert labels(samples) == [int(s.calls[0].inputs[0][0, 0]) // 20 % 3 for s in samples]
     assert not any(sample.in_stream for sample in Feed([Calls([row]) for row in X], STREAMING))
 
 
@@ -210,7 +210,7 @@ def test_an_input_that_is_fed_back_starts_at_zero():
 def test_single_samples_fill_a_fixed_batch(data):
     source = Feed(data, program((4, 4)))
     samples = list(source)
-    assert [sample.calls[0][0].shape for sample in samples] == [(4, 4)] * 2
+    assert [sample.calls[0].inputs[0].shape for sample in samples] == [(4, 4)] * 2
     np.testing.assert_array_equal(values(samples), X[:8])
     assert labels(samples) == Y[:8].tolist()
     assert "last 2" in source.warnings[0]
@@ -218,4 +218,4 @@ def test_single_samples_fill_a_fixed_batch(data):
 
 def test_samples_may_differ_in_length():
     for data in ([X[0], X[1, :2]], {"x": [X[0], X[1, :2]]}):
-        assert [s.calls[0][0].shape for s in Feed(data, program((1, -1)))] == [(1, 4), (1, 2)]
+        assert [s.calls[0].inputs[0].shape for s in Feed(data, program((1, -1)))] == [(1, 4), (1, 2)]

@@ -70,7 +70,7 @@ def test_rows_are_time_steps_of_a_window(tmp_path):
 def test_columns_named_after_inputs(tmp_path):
     model = program_of(entry(port("age", (1, 1), "int64"), port("kg", (1, 1))))
     (sample,) = feed(table(tmp_path, "kg,age\n2.5,3"), model)
-    assert [value.item() for value in sample.calls[0]] == [3, 2.5]
+    assert [value.item() for value in sample.calls[0].inputs] == [3, 2.5]
 
 
 @pytest.mark.parametrize(
