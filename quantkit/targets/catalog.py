@@ -1,65 +1,52 @@
-"""The devices that a model can be written for."""
+"""Finds the targets that this folder holds, and the one that a user asks for."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import importlib
+import pkgutil
+from functools import cache
+from typing import Protocol
 
-from quantkit.ops.releases import Release
-
-_MICRO_OPS = """
-    ABS ADD ADD_N ARG_MAX ARG_MIN ASSIGN_VARIABLE AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_ARGS
-    BROADCAST_TO CALL_ONCE CAST CEIL CONCATENATION CONV_2D COS CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE DIV
-    DYNAMIC_UPDATE_SLICE ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS FILL FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED
-    GATHER GATHER_ND GREATER GREATER_EQUAL HARD_SWISH IF L2_NORMALIZATION L2_POOL_2D LEAKY_RELU LESS LESS_EQUAL LOG
-    LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG
-    NOT_EQUAL PACK PAD PADV2 PRELU QUANTIZE READ_VARIABLE REDUCE_ALL REDUCE_MAX REDUCE_MIN RELU RELU6 RESHAPE
-    RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND RSQRT SELECT_V2 SHAPE SIN SLICE SOFTMAX SPACE_TO_BATCH_ND
-    SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM SVDF TANH TRANSPOSE
-    TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK VAR_HANDLE WHILE ZEROS_LIKE
-"""
-MICRO_OPS = frozenset(_MICRO_OPS.split())
-_NPU_INT16_OPS = """
-    ABS ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOGISTIC
-    MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL PACK PAD PADV2 RELU RELU6 RESHAPE RESIZE_NEAREST_NEIGHBOR RSQRT SLICE SOFTMAX
-    SPLIT SPLIT_V SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV UNPACK
-"""
-_NPU_INT8_OPS = f"""
-    {_NPU_INT16_OPS} ARG_MAX BATCH_MATMUL ELU HARD_SWISH MIRROR_PAD PRELU REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR
-    UNIDIRECTIONAL_SEQUENCE_LSTM
-"""
+from quantkit import targets
+from quantkit.errors import QuantkitError, listed
+from quantkit.targets.micro import MICRO_OPS as MICRO_OPS
+from quantkit.targets.target import Target as Target
 
 
-@dataclass(frozen=True)
-class Target:
-    runtime: str
-    """Whose column of the op table applies, and which runtime verifies the result."""
-    prefers_integers: bool = False
-    """Whether inputs and outputs default to integers, and every op that can be integer is."""
-    xnnpack: bool = False
-    """Whether integer ops that XNNPACK does not take are slow there."""
-    release: Release | None = None
-    """If it is an old release: it lacks every op version that came later."""
-    ops: frozenset[str] | None = None
-    """If it has only some builtin ops, which the application registers one by one."""
-    one_signature: bool = False
-    weight_bits: tuple[int, ...] = (8, 4, 2)
-    """The widths that its tools accept, whatever the kernels could run."""
-    uncompilable: tuple[tuple[str, str], ...] = ()
-    """The ops and types that its compiler fails on."""
-    npu_ops: Mapping[str, frozenset[str]] | None = None
-    """By type, the ops that Vela places on the NPU if their shapes allow."""
+class TargetSettings(Protocol):
+    """The part of a recipe that chooses a target."""
+
+    @property
+    def target(self) -> str: ...
+
+
+@cache
+def builtin_targets() -> dict[str, Target]:
+    """The `TARGET` of each module in this folder that defines one, by name."""
+    found: list[Target] = []
+    for entry in pkgutil.iter_modules(targets.__path__):
+        module = importlib.import_module(f"{targets.__name__}.{entry.name}")
+        if hasattr(module, "TARGET"):
+            found.append(module.TARGET)
+    return {target.name: target for target in found}
+
+
+def alternatives() -> list[Target]:
+    """The targets to suggest when another refuses a model. Nobody can be told to use an accelerator they lack."""
+    return [target for target in builtin_targets().values() if target.accelerated is None]
+
+
+def find_target(text: str) -> Target:
+    """The target that `--target TEXT` means."""
+    if not isinstance(text, str) or text not in builtin_targets():
+        raise QuantkitError(f"target must be one of {listed(builtin_targets())}, not {text!r}.")
+    return builtin_targets()[text]
+
+
+def target_of(recipe: TargetSettings) -> Target:
+    """The target that a recipe is for."""
+    return find_target(recipe.target)
 
 
 TARGETS = {
-    "litert": Target("litert", xnnpack=True),
-    "tflite-runtime": Target("tflite-runtime", release=(2, 14, 0)),
-    "micro": Target("micro", prefers_integers=True, ops=MICRO_OPS, one_signature=True),
-    "ethos-u": Target(
-        "micro",
-        prefers_integers=True,
-        ops=MICRO_OPS,
-        one_signature=True,
-        weight_bits=(8,),
-        uncompilable=(("PRELU", "int16"),),
-        npu_ops={"int8": frozenset(_NPU_INT8_OPS.split()), "int16": frozenset(_NPU_INT16_OPS.split())},
-    ),
+    name: importlib.import_module(f"quantkit.targets.{name.replace('-', '_')}").TARGET
+    for name in ("litert", "tflite-runtime", "micro", "ethos-u")
 }

@@ -9,25 +9,27 @@ from quantkit.ops.forms import stored_format, support_of
 from quantkit.ops.layers import layer_of
 from quantkit.ops.releases import highest_version
 from quantkit.ops.table import DEQUANTIZED, FLOAT16, TABLE
-from quantkit.targets.catalog import TARGETS, Target
+from quantkit.targets.catalog import alternatives, find_target
+from quantkit.targets.target import Target
 
 
-def refuse_missing_ops(model: Model, target: str, final: bool = True) -> None:
+def refuse_missing_ops(model: Model, target: Target | str, final: bool = True) -> None:
     """Unless the model is final, the ops that quantizing may still replace or remove are let through."""
-    if TARGETS[target].one_signature and len(model.entry_subgraphs()) > 1:
+    target = find_target(target) if isinstance(target, str) else target
+    if target.one_signature and len(model.entry_subgraphs()) > 1:
         raise QuantkitError(
-            f"{target} runs only a model's first signature, and this one has "
+            f"{target.name} runs only a model's first signature, and this one has "
             f"{listed(s.name for s in model.signatures)}. Export each as a model of its own."
         )
     ops = [op for subgraph in reachable(model.entry_subgraphs()) for op in subgraph.ops]
     if not final:
         ops = [op for op in ops if op.kind not in ("FAKE_QUANT", "DEQUANTIZE", "QUANTIZE") and not layer_of(op)]
-    lacking = {op: reason for op in ops if (reason := _why_missing(op, TARGETS[target]))}
+    lacking = {op: reason for op in ops if (reason := _why_missing(op, target))}
     if lacking:
         causes = listed(f"\n  {op.type} {op.name}: {reason}" for op, reason in lacking.items())
-        others = [name for name, other in TARGETS.items() if not _lacks_any(lacking, other)]
+        others = [other.name for other in alternatives() if not _lacks_any(lacking, other)]
         raise QuantkitError(
-            f"{target} cannot run this model: {causes}\n"
+            f"{target.name} cannot run this model: {causes}\n"
             f"Take those ops out of the model, or use --target {' or '.join(others)}."
         )
 

@@ -1,7 +1,6 @@
 """Nothing unverified is handed back: check the graph, then run the file."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.sample import Sample
@@ -12,10 +11,8 @@ from quantkit.graph.model import Model
 from quantkit.job import Job
 from quantkit.plan.plan import Plan
 from quantkit.results.comparison import Comparison
-from quantkit.targets import vela
-from quantkit.targets.catalog import TARGETS
-from quantkit.targets.deployment import CpuOp, Deployment
-from quantkit.targets.runtimes import find_runtime, install_hint
+from quantkit.targets.catalog import target_of
+from quantkit.targets.deployment import Deployment, Trial
 from quantkit.verify.causes import made_up_samples, missing_op
 from quantkit.verify.invariants import breaches
 from quantkit.verify.reference import reference_beside
@@ -39,37 +36,16 @@ def check_invariants(model: Model, plan: Plan) -> None:
 
 
 def verify(job: Job, quantized: Program, graph: Model) -> Verdict:
-    """`graph` is that of the quantized model, and needs no constants."""
-    target, verdict = TARGETS[job.recipe.target], Verdict()
-    if (python := find_runtime(target.runtime, job.runner.runtime_python)) is not None:
-        quantized = replace(quantized, runtime=target.runtime, python=python)
-    else:
-        verdict.warnings.append(
-            f"The result was run on litert, NOT ON {target.runtime}, which is not installed. "
-            + install_hint(job.recipe.target)
-        )
-    if target.ops is not None and not target.npu_ops:
-        verdict.deployment = Deployment(ops_to_register=_op_types(graph))
-    if sample := (_measure if len(job.held) else _try_out)(job, quantized, verdict):
-        verdict.deployment = replace(verdict.deployment, verified_on=quantized.runtime)
-        if quantized.runtime == target.runtime and not target.npu_ops and (target.xnnpack or target.ops):
-            facts = job.runner.ask("describe", [quantized], sample.message)
-            slow = _ops_at(graph, facts.get("outside_delegate"))
-            verdict.deployment = replace(verdict.deployment, unaccelerated=slow, arena_bytes=facts.get("arena_bytes"))
-    if target.npu_ops:
-        _place_on_npu(job, quantized, verdict)
+    """Run the result on its target, and let the target examine it. `graph` is the result's, and needs no constants."""
+    target = target_of(job.recipe)
+    quantized, warnings = target.locate(target, job.runner, quantized)
+    verdict = Verdict(warnings=warnings)
+    run = _measure if len(job.held) else _try_out
+    sample = run(job, quantized, verdict)
+    findings = target.examine(Trial(job.runner, quantized, graph, sample))
+    verdict.deployment = replace(findings.deployment, verified_on=quantized.runtime if sample else None)
+    verdict.warnings += findings.warnings
     return verdict
-
-
-def _op_types(model: Model) -> tuple[str, ...]:
-    return tuple(sorted({op.type for op in model.ops()}))
-
-
-def _ops_at(model: Model, positions: list[int] | None) -> tuple[CpuOp, ...] | None:
-    if positions is None:
-        return None
-    ops = (model.subgraphs[0].ops[position] for position in positions)
-    return tuple(CpuOp(op.type, op.name) for op in ops if op.kind != "CALL_ONCE")  # That costs nothing after one call.
 
 
 def _measure(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
@@ -103,15 +79,3 @@ def _try_out(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
         "Accuracy was NOT CHECKED, because there were no samples. Run `quantkit compare` with some."
     )
     return samples[0]
-
-
-def _place_on_npu(job: Job, quantized: Program, verdict: Verdict) -> None:
-    if not vela.is_installed():
-        verdict.warnings.append(
-            f"Vela is not installed, so which ops the NPU takes was NOT CHECKED. {install_hint(job.recipe.target)}"
-        )
-        return
-    compiled, on_cpu = vela.compile_for_npu(Path(quantized.path), job.runner.scratch_file())
-    verdict.deployment = replace(verdict.deployment, unaccelerated=on_cpu, ops_to_register=_op_types(compiled))
-    if vela.NPU_OP not in _op_types(compiled):
-        verdict.warnings.append("Vela places NO OP on the NPU.")

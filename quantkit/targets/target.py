@@ -1,0 +1,119 @@
+"""What a target tells the rest of quantkit: the forms that it runs, its rewrites, its limits and how to verify."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.graph.model import Model, Op
+from quantkit.ops.forms import WeightFormat, support_of
+from quantkit.ops.layers import Layer
+from quantkit.ops.releases import Release
+from quantkit.ops.table import TABLE
+from quantkit.targets.deployment import Findings, Trial
+from quantkit.targets.runtimes import find_runtime, install_hint
+
+
+def on_installed_runtime(target: "Target", runner: Runner, program: Program) -> tuple[Program, list[str]]:
+    """Move the program to the target's runtime. If that is not installed, it stays on LiteRT, with a warning."""
+    python = find_runtime(target.runtime, runner.runtime_python)
+    if python is None:
+        hint = install_hint(target.extra or target.runtime)
+        return program, [f"The result was run on litert, NOT ON {target.runtime}, which is not installed. {hint}"]
+    return replace(program, runtime=target.runtime, python=python), []
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Target:
+    """A runtime or device. The defaults describe one that runs all that the op table lists for its runtime.
+
+    A refusal is a reason for the user to read, such as "its compiler fails on it". An empty one means yes.
+    """
+
+    name: str
+    runtime: str
+    """The column of the op table that applies: litert, tflite-runtime or micro."""
+
+    # The forms that it runs.
+
+    precisions: tuple[str, ...] = ("float", "int8", "int16")
+    """The activation types that it is meant to compute in. A scheme that uses another is refused."""
+    weight_bits: tuple[int, ...] = (8, 4, 2)
+    """The widths that its tools accept, whatever the kernels could run."""
+    op_limits: Callable[[Op, str], str] = lambda op, dtype: ""
+    """Refuses a float op as int8 or int16, although the op table allows it."""
+    weight_limits: Callable[[Layer, str, WeightFormat], str] = lambda layer, precision, form: ""
+    """Refuses a form of weights at a precision (a scheme's name), although the op table allows it."""
+    emulates: Callable[[Layer, str, WeightFormat], bool] = lambda layer, precision, form: False
+    """Allows a form of weights that the op table does not, because `legalize` builds it from other ops."""
+
+    # What runs well.
+
+    prefers_integers: bool = False
+    """Whether inputs and outputs default to integers, and every op that can be integer is."""
+    faster_in_float: Collection[str] = ()
+    """The ops whose int8 kernel is so slow that the float kernel and two casts beat it."""
+    expands_weights_once: bool = True
+    """Whether narrow weights of a float op are expanded at load, and so cost no time in each call."""
+    accelerated: Mapping[str, Collection[str]] | None = None
+    """If it has an accelerator: by activation type, the ops that it takes when their shapes allow."""
+
+    # The files that it can load.
+
+    ops: Collection[str] | None = None
+    """The builtin ops, if it has only some."""
+    release: Release | None = None
+    """If it is an old release, it lacks every op version that came later."""
+    one_signature: bool = False
+
+    # Its rewrites. Both change the model in place, and keep the function that it computes.
+
+    prepare: Callable[[Model, str], None] = lambda model, scheme: None
+    """Rewrites the simplified float model, before calibration and planning."""
+    legalize: Callable[[Model], list[str]] = lambda model: []
+    """Rewrites the quantized model, after its weights are fitted. Returns warnings.
+
+    Of the ops that replace one, the main one keeps its key, so that the result still lists it.
+    """
+
+    # How to verify on it.
+
+    extra: str = ""
+    """The extra that installs its tools, if that is not named after the runtime."""
+    locate: Callable[["Target", Runner, Program], tuple[Program, list[str]]] = on_installed_runtime
+    """Says where the result is run, with a warning if that is only a stand-in."""
+    examine: Callable[[Trial], Findings] = lambda trial: Findings()
+    """Finds what the application must know, such as the ops left on the CPU. It may raise QuantkitError."""
+
+    # Until the planner asks the methods below.
+    xnnpack: bool = False
+    uncompilable: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def npu_ops(self) -> Mapping[str, Collection[str]] | None:
+        return self.accelerated
+
+    def op_refusal(self, op: Op, dtype: str) -> str:
+        """Why an op that has a row in the op table cannot run as int8 or int16 here."""
+        if self.runtime not in TABLE[op.kind].support(dtype).runtimes:
+            return f"{self.runtime} has no correct {dtype} kernel for it"
+        return self.op_limits(op, dtype)
+
+    def weights_refusal(self, layer: Layer, precision: str, form: WeightFormat) -> str:
+        """Why the layer cannot have its weights in this form here."""
+        if form.bits not in self.weight_bits:
+            return f"the compiler for {self.name} does not take {form.bits}-bit weights"
+        has_kernel = self.runtime in support_of(layer, precision, form).runtimes
+        if not has_kernel and not self.emulates(layer, precision, form):
+            weights = f"{form.bits}-bit weights with a scale per {form.granularity}"
+            return f"{self.runtime} has no correct {precision} kernel for {weights}"
+        return self.weight_limits(layer, precision, form)
+
+    def runs_natively(self, kind: str, dtype: str) -> bool:
+        """Whether it has this op as int8 or int16, on its accelerator if it has one.
+
+        If not, it is better to write the op as others that it does have.
+        """
+        if kind not in TABLE or self.runtime not in TABLE[kind].support(dtype).runtimes:
+            return False
+        return self.accelerated is None or kind in self.accelerated.get(dtype, ())
