@@ -61,6 +61,11 @@ class Tensor:
         return self.dtype == FLOAT
 
     @property
+    def dimensions(self) -> tuple[int, ...]:
+        """The shape, with -1 for each axis that may change."""
+        return self.shape_signature or self.shape
+
+    @property
     def is_static(self) -> bool:
         return -1 not in (self.shape_signature or ())
 

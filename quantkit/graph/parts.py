@@ -1,0 +1,180 @@
+"""The parts of a joined output, such as the boxes and the scores that a detector returns side by side.
+
+An output is joined if a CONCATENATION or a PACK makes it, perhaps through more of those and through ops that only
+move values. A position along an axis is held as a fraction of that axis, which no such op changes.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from quantkit.graph.model import Edges, Op, Subgraph, Tensor
+
+JOINS = ("CONCATENATION", "PACK")
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+# Real heads nest a few ops deep. The limit keeps a made-up graph from exhausting the stack.
+_MOST_DEPTH = 64
+# How many ops are compared to say whether two parts were computed alike.
+_LINEAGE_LENGTH = 4
+_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "CONV_3D", "BATCH_MATMUL")
+
+
+@dataclass(frozen=True)
+class Parts:
+    """How one output divides."""
+
+    axis: int
+    sizes: tuple[int, ...]
+    """The length of each part along that axis, in order."""
+    alike: bool = False
+    """Whether the parts are just more rows of one thing, as the anchors of several feature maps are."""
+
+    @property
+    def bounds(self) -> list[tuple[int, int]]:
+        """Where each part starts and stops along the axis."""
+        return list(itertools.pairwise(itertools.accumulate(self.sizes, initial=0)))
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input of the op that makes a tensor, and the stretch of the tensor's axis that it fills."""
+
+    tensor: Tensor
+    axis: int | None
+    """Its own axis that runs along that stretch. An input of a PACK along the new axis has none."""
+    start: Fraction = Fraction(0)
+    stop: Fraction = Fraction(1)
+
+
+def output_parts(subgraph: Subgraph) -> dict[int, Parts]:
+    """The parts of each joined float output, by the output's position."""
+    tracer = Tracer(subgraph)
+    found = {position: tracer.parts(tensor) for position, tensor in enumerate(subgraph.outputs) if tensor.is_float}
+    return {position: parts for position, parts in found.items() if parts}
+
+
+class Tracer:
+    """Follows an axis of a tensor back through the ops that only move values."""
+
+    def __init__(self, subgraph: Subgraph) -> None:
+        self.producer = Edges(subgraph).producer
+        self._seams: dict[tuple[Tensor, int], dict[Fraction, bool]] = {}
+
+    def parts(self, tensor: Tensor) -> Parts | None:
+        """Of several axes with seams, it takes one where unlike things meet, and of those the last."""
+        seams_by_axis = {axis: seams for axis in range(len(tensor.shape)) if (seams := self._seams_along(tensor, axis))}
+        if not seams_by_axis:
+            return None
+        axis = max(seams_by_axis, key=lambda axis: (any(seams_by_axis[axis].values()), axis))
+        seams = seams_by_axis[axis]
+        length = tensor.shape[axis]
+        ends = [0, *sorted(int(seam * length) for seam in seams), length]
+        sizes = tuple(stop - start for start, stop in itertools.pairwise(ends))
+        row_length = math.prod(tensor.shape[axis + 1 :])
+        holds_rows = axis < len(tensor.shape) - 1 and (length > row_length or len(set(sizes)) == 1)
+        return Parts(axis, sizes, alike=holds_rows and not any(seams.values()))
+
+    def sources(self, tensor: Tensor, axis: int) -> list[Source]:
+        """Where the values along the axis come from. It is empty if the tensor's op computes them."""
+        op = self.producer.get(tensor)
+        if op is None or op.activation or not op.operands or not tensor.size or tensor.dimensions[axis] < 0:
+            return []
+        if op.kind in JOINS:
+            return _joined_sources(op, axis)
+        inner_axis = _input_axis(op, axis)
+        return [] if inner_axis is None else [Source(op.input(0), inner_axis)]
+
+    def _seams_along(self, tensor: Tensor, axis: int | None, depth: int = 0) -> dict[Fraction, bool]:
+        """Where all rows change from one source to the next, and for each whether unlike things meet there."""
+        if axis is None or depth > _MOST_DEPTH:
+            return {}
+        if (tensor, axis) not in self._seams:
+            seams = self._merged_seams(self.sources(tensor, axis), depth)
+            length = tensor.shape[axis]
+            self._seams[tensor, axis] = {at: unlike for at, unlike in seams.items() if (at * length).denominator == 1}
+        return self._seams[tensor, axis]
+
+    def _merged_seams(self, sources: list[Source], depth: int) -> dict[Fraction, bool]:
+        if not sources:
+            return {}
+        inner = [self._seams_along(source.tensor, source.axis, depth + 1) for source in sources]
+        if sources[0].stop == 1:  # Each source runs along the whole axis, so a seam must be in all of them.
+            common = set(inner[0]).intersection(*inner)
+            return {at: any(seams[at] for seams in inner) for at in common}
+        merged = {}
+        for source, seams in zip(sources, inner, strict=True):
+            for at, unlike in seams.items():
+                merged[source.start + at * (source.stop - source.start)] = unlike
+        for before, after in itertools.pairwise(sources):
+            merged[after.start] = self._lineage(before.tensor) != self._lineage(after.tensor)
+        return merged
+
+    def _lineage(self, tensor: Tensor) -> list[tuple[str, int]]:
+        """The last few ops that computed the tensor, back to a layer. Ops that rearrange values do not count."""
+        found: list[tuple[str, int]] = []
+        while (op := self.producer.get(tensor)) and len(found) < _LINEAGE_LENGTH:
+            if op.kind not in (*JOINS, *_RESHAPES, "TRANSPOSE"):
+                found.append((op.type, op.activation))
+            computed = [operand for operand in op.operands if operand.data is None]
+            if op.kind in _LAYERS or not computed:
+                break
+            tensor = computed[0]
+        return found
+
+
+def _joined_sources(op: Op, axis: int) -> list[Source]:
+    rank = len(op.output.shape)
+    joined_axis = op.options.get("axis", 0) % rank
+    inputs = [tensor for tensor in op.operands if tensor.size]
+    if any(len(tensor.shape) != rank - (op.kind == "PACK") for tensor in inputs):
+        return []  # The stored shapes are placeholders.
+    if axis != joined_axis:
+        inner_axis = axis - 1 if op.kind == "PACK" and axis > joined_axis else axis
+        return [Source(tensor, inner_axis) for tensor in inputs]
+    own_axis = None if op.kind == "PACK" else axis
+    lengths = [1 if own_axis is None else tensor.shape[own_axis] for tensor in inputs]
+    ends = [Fraction(end, op.output.shape[axis]) for end in itertools.accumulate(lengths, initial=0)]
+    if ends[-1] != 1:
+        return []
+    return [Source(tensor, own_axis, ends[place], ends[place + 1]) for place, tensor in enumerate(inputs)]
+
+
+def _input_axis(op: Op, axis: int) -> int | None:
+    """The axis of the op's first input that becomes this axis of its output, if the op only moves values."""
+    if is_reshape(op):
+        return _axis_before_reshape(op.input(0), op.output, axis)
+    if op.kind == "TRANSPOSE" and op.input(1).data is not None:
+        return int(op.input(1).values[axis]) % len(op.output.shape)
+    if op.kind == "GATHER" and op.input(0).shape:
+        rank = len(op.input(0).shape)
+        gathered = op.options.get("axis", 0) % rank
+        from_the_end = len(op.output.shape) - axis
+        if from_the_end < rank - gathered:
+            return rank - from_the_end
+        if op.options.get("batchDims", 0) <= axis < gathered:
+            return axis
+    return None
+
+
+def is_reshape(op: Op) -> bool:
+    """Whether it keeps all values in their order. Converters also write that as a slice of everything."""
+    source = op.input(0)
+    if source.size != op.output.size:
+        return False
+    if op.kind in ("SLICE", "STRIDED_SLICE"):
+        strides = op.optional(3)
+        goes_forward = strides is None or (strides.data is not None and bool((strides.data > 0).all()))
+        return goes_forward and source.dimensions.count(-1) == op.output.dimensions.count(-1)
+    return op.kind in _RESHAPES
+
+
+def _axis_before_reshape(source: Tensor, result: Tensor, axis: int) -> int | None:
+    """The axis that has as many values outside it. A piece must be reshaped again, which allows one unknown size."""
+    if result.dimensions.count(-1) > 1:
+        return None
+    outside = math.prod(result.dimensions[:axis])
+    for candidate, length in enumerate(source.dimensions):
+        if length > 1 and math.prod(source.dimensions[:candidate]) == outside:
+            return candidate
+    return None

@@ -1,0 +1,146 @@
+"""Makes each part of a joined output an output of its own, so that each can have its own scale."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from quantkit.graph.build import Builder
+from quantkit.graph.interface import entries_of, position_of
+from quantkit.graph.model import Model, Op, Subgraph, Tensor
+from quantkit.graph.parts import JOINS, Parts, Source, Tracer, is_reshape, output_parts
+
+_MOVES = (*JOINS, "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "TRANSPOSE", "GATHER")
+
+
+@dataclass(frozen=True)
+class SplitOutput:
+    """An output of the float model that became several. `numpy.concatenate(parts, axis)` gives it back."""
+
+    name: str
+    signature: str | None
+    parts: tuple[str, ...]
+    """The names of the new outputs, in order."""
+    axis: int
+
+
+def split_outputs(model: Model, fed_back: Collection[str] = ()) -> tuple[SplitOutput, ...]:
+    """Split in place. The parts take the joined output's place; all other ops and tensors keep their keys.
+
+    The outputs named in `fed_back` stay whole, since an input takes each of them.
+    """
+    done = []
+    for entry in entries_of(model):
+        subgraph = model.subgraphs[entry.subgraph]
+        whole = {position_of(name, entry.outputs) for name in fed_back}
+        joined = {position: parts for position, parts in output_parts(subgraph).items() if position not in whole}
+        if not joined:
+            continue
+        pieces = {position: _cut(subgraph, position, parts) for position, parts in joined.items()}
+        _replace_outputs(model, subgraph, pieces)
+        subgraph.prune(lambda op: op.kind in _MOVES)
+        for position, parts in joined.items():
+            name = entry.outputs[position].name
+            names = tuple(_part_name(name, number, len(parts.sizes)) for number in range(len(parts.sizes)))
+            done.append(SplitOutput(name, entry.signature, names, parts.axis))
+    return tuple(done)
+
+
+def _part_name(name: str, number: int, count: int) -> str:
+    """Runtimes list a signature's outputs by name, so the numbers are padded to sort in order."""
+    return f"{name}_part{number:0{len(str(count - 1))}}"
+
+
+def _cut(subgraph: Subgraph, position: int, parts: Parts) -> list[Tensor]:
+    """Add the ops that compute each part of an output without joining it to the others."""
+    output = subgraph.outputs[position]
+    tracer = Tracer(subgraph)
+    length = output.shape[parts.axis]
+    pieces = []
+    for number, (start, stop) in enumerate(parts.bounds):
+        cutter = _Cutter(tracer, Builder(f"{output.key}/output{position}/part{number}", subgraph.ops))
+        piece = cutter.output(output, parts.axis, Fraction(start, length), Fraction(stop, length))
+        piece.name = _part_name(output.name, number, len(parts.sizes))
+        pieces.append(piece)
+    return pieces
+
+
+def _replace_outputs(model: Model, subgraph: Subgraph, pieces: dict[int, list[Tensor]]) -> None:
+    outputs: list[Tensor] = []
+    starts = []
+    for position, tensor in enumerate(subgraph.outputs):
+        starts.append(len(outputs))
+        outputs += pieces.get(position, [tensor])
+    subgraph.outputs = outputs
+    for signature in model.signatures:
+        if signature.subgraph is not subgraph:
+            continue
+        named: dict[str, int] = {}
+        for name, position in signature.outputs.items():
+            count = len(pieces.get(position, ()))
+            names = [_part_name(name, number, count) for number in range(count)] or [name]
+            named |= {new: starts[position] + number for number, new in enumerate(names)}
+        signature.outputs = named
+
+
+class _Cutter:
+    """Repeats the ops that join an output, for one part's values alone."""
+
+    def __init__(self, tracer: Tracer, build: Builder) -> None:
+        self._tracer = tracer
+        self._build = build
+        self._made: set[Tensor] = set()
+
+    def output(self, tensor: Tensor, axis: int, start: Fraction, stop: Fraction) -> Tensor:
+        """A tensor of the part's own, which can be named without renaming one of the source file's."""
+        piece = self._piece(tensor, axis, start, stop)
+        return piece if piece in self._made else self._reshaped(piece, self._shrunk(tensor, axis, stop - start))
+
+    def _piece(self, tensor: Tensor, axis: int | None, start: Fraction, stop: Fraction) -> Tensor:
+        """The stretch of the tensor between two seams."""
+        if axis is None or stop - start == 1:
+            return tensor
+        op = self._tracer.producer[tensor]
+        sources = [
+            source for source in self._tracer.sources(tensor, axis) if source.start < stop and start < source.stop
+        ]
+        inputs = [self._piece_of(source, start, stop) for source in sources]
+        result = self._shrunk(tensor, axis, stop - start)
+        if op.kind == "CONCATENATION" and len(inputs) == 1:
+            return inputs[0]
+        if (op.kind == "PACK" and len(inputs) == 1 and result.dimensions.count(-1) < 2) or is_reshape(op):
+            return self._reshaped(inputs[0], result)
+        return self._repeated(op, inputs, result)
+
+    def _piece_of(self, source: Source, start: Fraction, stop: Fraction) -> Tensor:
+        span = source.stop - source.start
+        own_start = (max(start, source.start) - source.start) / span
+        own_stop = (min(stop, source.stop) - source.start) / span
+        return self._piece(source.tensor, source.axis, own_start, own_stop)
+
+    def _shrunk(self, tensor: Tensor, axis: int, share: Fraction) -> Tensor:
+        """A new tensor like this one, with only a share of one axis."""
+
+        def shorter(sizes: tuple[int, ...]) -> tuple[int, ...]:
+            return (*sizes[:axis], int(sizes[axis] * share), *sizes[axis + 1 :])
+
+        result = self._build.tensor(shorter(tensor.shape))
+        result.name = f"{tensor.name}/part"
+        result.shape_signature = tensor.shape_signature and shorter(tensor.shape_signature)
+        return result
+
+    def _reshaped(self, source: Tensor, result: Tensor) -> Tensor:
+        if result.dimensions.count(-1) > 1:  # Only a part that needs no change of shape has several unknown sizes.
+            self._build.op("CONCATENATION", [source], [result])
+        else:
+            self._build.op("RESHAPE", [source, list(result.dimensions)], [result])
+        self._made.add(result)
+        return result
+
+    def _repeated(self, op: Op, inputs: list[Tensor], result: Tensor) -> Tensor:
+        settings = [] if op.kind in JOINS else op.inputs[1:]
+        options = op.options | ({"valuesCount": len(inputs)} if op.kind == "PACK" else {})
+        twin = replace(op, key=f"{result.key}/op", inputs=[*inputs, *settings], outputs=[result], options=options)
+        twin.formerly = op.identities
+        self._build.ops.append(twin)
+        self._made.add(result)
+        return result
