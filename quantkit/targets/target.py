@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
+from quantkit.errors import QuantkitError
 from quantkit.graph.model import Model, Op
 from quantkit.ops.forms import WeightFormat, support_of
 from quantkit.ops.layers import Layer
@@ -92,6 +93,16 @@ class Target:
     @property
     def npu_ops(self) -> Mapping[str, Collection[str]] | None:
         return self.accelerated
+
+    def check_precision(self, precision: str) -> None:
+        """Refuse a scheme whose activations are float, int8 or int16, if the target does not compute in that."""
+        if precision in self.precisions:
+            return
+        schemes = [scheme for scheme in self.precisions if scheme != "float"]
+        if "float" in self.precisions:
+            schemes.append("float16")
+        limit = "only in integers" if precision == "float" else f"nothing in {precision}"
+        raise QuantkitError(f"The accelerator of {self.name} computes {limit}. Use --scheme {' or '.join(schemes)}.")
 
     def op_refusal(self, op: Op, dtype: str) -> str:
         """Why an op that has a row in the op table cannot run as int8 or int16 here."""

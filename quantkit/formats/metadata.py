@@ -1,0 +1,23 @@
+"""Metadata entries that refer to tensors or ops by index, and so are wrong in any rewritten copy of a model."""
+
+from quantkit.graph.model import Model
+
+# Each entry's name, with what its loss means. Runtimes trust these entries, so a stale one is worse than none.
+_HOLDING_INDICES = {
+    "OfflineMemoryAllocation": "Micro now plans its arena itself; run your memory planner again on the result",
+    "model_control_dependencies": "runtimes now keep ops with side effects in the file's order",
+}
+
+
+def portable_metadata(model: Model) -> list[tuple[str, bytes]]:
+    """The entries that still hold after tensors and ops are renumbered."""
+    return [(name, content) for name, content in model.metadata if name not in _HOLDING_INDICES]
+
+
+def dropped_metadata_notices(model: Model) -> list[str]:
+    """A warning for each entry that `portable_metadata` leaves out."""
+    names = dict.fromkeys(name for name, _ in model.metadata if name in _HOLDING_INDICES)
+    return [
+        f"The metadata {name} was dropped, because its indices refer to the float model: {_HOLDING_INDICES[name]}."
+        for name in names
+    ]
