@@ -1,64 +1,78 @@
-"""Error measures that accumulate over a stream of array pairs."""
+"""The signal-to-quantization-noise ratio (SQNR), which every figure in decibels comes from.
+
+    SQNR = 10 log10(sum(reference ** 2) / sum((actual - reference) ** 2))
+
+Values that are not finite in the reference are left out. A value that is finite in the reference alone is an error
+without bound, however good the others are.
+"""
 
 import math
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from quantkit.kernels import Array
 
-# Identical or unrelated arrays get a finite figure, so that results stay valid JSON.
+# Identical or broken arrays get a finite figure, so that results stay valid JSON.
 DECIBEL_LIMIT = 200.0
+WORST_RATIO = 10 ** (DECIBEL_LIMIT / 10)
 
 
 def decibels(noise_ratio: float) -> float:
-    if not math.isfinite(noise_ratio):
-        return -DECIBEL_LIMIT
-    return max(-DECIBEL_LIMIT, -10 * math.log10(max(noise_ratio, 10 ** (-DECIBEL_LIMIT / 10))))
+    """The SQNR for a ratio of noise to signal."""
+    return -10 * math.log10(min(max(noise_ratio, 1 / WORST_RATIO), WORST_RATIO))
 
 
-@dataclass
-class ErrorSums:
-    signal: float = 0.0
-    noise: float = 0.0
-    energy: float = 0.0
-    product: float = 0.0
-    largest_error: float = 0.0
-    count: int = 0
-    unusable: int = 0
-    """Pairs whose shapes differed, or that were finite in the reference only."""
+def worst_db(noise_ratios: Array) -> float:
+    """The lowest SQNR among several ratios of noise to signal."""
+    return decibels(float(noise_ratios.max(initial=0)))
 
-    def add(self, reference: Array, actual: Array) -> None:
-        if reference.shape != actual.shape:
-            self.unusable += 1
-            return
-        finite = np.isfinite(reference)
-        expected, got = reference[finite].astype(np.float64), actual[finite].astype(np.float64)
-        if not np.isfinite(got).all():
-            self.unusable += 1
-            return
-        error = got - expected
-        # Plain sums, since a BLAS dot product depends on the thread count.
-        self.signal += float(np.square(expected).sum())
-        self.noise += float(np.square(error).sum())
-        self.energy += float(np.square(got).sum())
-        self.product += float((expected * got).sum())
-        self.largest_error = max(self.largest_error, float(np.abs(error).max(initial=0)))
-        self.count += expected.size
+
+def sum_of_squares(values: Array) -> float:
+    """In float64. It avoids BLAS, whose dot product depends on the number of threads."""
+    flat = values.reshape(-1)
+    return float(np.einsum("i,i->", flat, flat, dtype=np.float64))
+
+
+class ErrorSums(NamedTuple):
+    """All that an SQNR needs, in sums that add up over arrays. Each field is a number, or an array of such numbers."""
+
+    signal: Any = 0.0
+    noise: Any = 0.0
+    values: Any = 0
+    """How many values were compared."""
+    not_finite: Any = 0
+    """How many arrays held a NaN or an infinity where the reference has a number."""
+    other_shape: Any = 0
+    """How many arrays could not be compared, since their shapes differed."""
 
     @property
-    def noise_ratio(self) -> float:
-        if self.unusable and not self.count:
-            return math.inf
-        if not self.signal:
-            return self.noise / max(self.count, 1)
-        return self.noise / self.signal
+    def scale(self) -> Array:
+        """What the noise is divided by. A reference that is always zero is judged by the mean squared error."""
+        return np.where(self.signal > 0, self.signal, np.maximum(self.values, 1))
+
+    @property
+    def noise_ratio(self) -> Array:
+        never_comparable = np.logical_and(self.other_shape > 0, self.values == 0)
+        broken = np.logical_or(self.not_finite > 0, never_comparable)
+        return np.where(broken, WORST_RATIO, np.minimum(self.noise / self.scale, WORST_RATIO))
 
     @property
     def sqnr_db(self) -> float:
-        return decibels(self.noise_ratio)
+        """Of the worst, if the fields are arrays."""
+        return worst_db(self.noise_ratio)
 
-    @property
-    def cosine(self) -> float:
-        norms = math.sqrt(self.signal * self.energy)
-        return min(self.product / norms, 1.0) if norms else float(self.signal == self.energy and not self.unusable)
+
+def error_sums(reference: Array, actual: Array) -> ErrorSums:
+    """Compare two numeric arrays."""
+    if reference.shape != actual.shape:
+        return ErrorSums(other_shape=1)
+    signal = sum_of_squares(reference)
+    if not math.isfinite(signal):
+        finite = np.isfinite(reference)
+        reference, actual = reference[finite], actual[finite]
+        signal = sum_of_squares(reference)
+    noise = sum_of_squares(np.subtract(actual, reference, dtype=np.float64))
+    if not math.isfinite(noise):
+        return ErrorSums(signal, values=reference.size, not_finite=1)
+    return ErrorSums(signal, noise, reference.size)

@@ -72,6 +72,7 @@ class Options(SampleOptions, total=False):
     target: str | None
     io: str | None
     input_range: tuple[float, float] | None
+    split_outputs: bool | None
     integer_only: bool | None
     effort: str | None
     ranges: str | None

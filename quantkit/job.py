@@ -10,6 +10,7 @@ from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.statistics import Observed, Statistics, observations_for
 from quantkit.errors import QuantkitError, listed
+from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
@@ -41,6 +42,14 @@ class Job:
     samples_read: int = 0
     samples_available: int | None = None
     warnings: list[str] = field(default_factory=list)
+    _evaluators: dict[Program, Evaluator] = field(default_factory=dict, repr=False)
+
+    def evaluator(self, reference: Program | None = None) -> Evaluator:
+        """On the held-out samples. Every step shares it, so that the float model runs on them only once."""
+        reference = reference or self.reference
+        if reference not in self._evaluators:
+            self._evaluators[reference] = Evaluator(self.runner, reference, self.held)
+        return self._evaluators[reference]
 
     @property
     def held(self) -> Subset:

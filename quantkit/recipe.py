@@ -30,6 +30,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "state": STATE_MODES,
     "integer_only": (False, True),
     "per_tensor": (False, True),
+    "split_outputs": (False, True),
 }
 _COUNTS = ("block_size", "samples", "seed")
 
@@ -101,6 +102,8 @@ class Recipe:
     io: str | None = None
     """Unset, it is float, or the scheme's integer type for micro and ethos-u."""
     input_range: tuple[float, float] | None = None
+    split_outputs: bool = False
+    """Whether each part of a joined output, such as boxes beside scores, becomes an output of its own."""
     integer_only: bool = False
     effort: str = "balanced"
     ranges: str | None = None

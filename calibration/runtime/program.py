@@ -59,6 +59,12 @@ class Entry:
     input_sources: tuple[int, ...] = ()
     """Which of a call's arrays each input takes, if not the one at its own position."""
 
+    @property
+    def answers(self) -> list[int]:
+        """The positions of the outputs that the application reads. What is fed back is state, not an answer."""
+        state = {source for source, _ in self.feedback}
+        return [position for position in range(len(self.outputs)) if position not in state]
+
 
 @dataclass(frozen=True)
 class Program:

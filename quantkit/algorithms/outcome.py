@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from quantkit.graph.model import Model
-from quantkit.kernels.affine import Range
 from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
 from quantkit.results.model import Step
@@ -17,5 +16,4 @@ class Outcome:
     quantized: Model
     steps: list[Step] = field(default_factory=list)
     method: str = "minmax"
-    overrides: dict[str, Range] = field(default_factory=dict)
-    """With `method`, what `planner.plan` needs to choose the same ranges again."""
+    """How the plan's ranges were chosen."""

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from quantkit.algorithms.effort import EFFORTS
 from quantkit.algorithms.equalization import equalize
-from quantkit.algorithms.judge import Judge
 from quantkit.algorithms.outcome import Outcome
 from quantkit.algorithms.pooled import pooled_layers, round_pooled
 from quantkit.algorithms.sequential import fit_in_order, layer_pairs
+from quantkit.evaluation.evaluator import Evaluator
 from quantkit.job import Job
 from quantkit.kernels.measures import decibels
 from quantkit.observe.statistics import observe_model
@@ -35,8 +35,7 @@ class Trials:
     def __init__(self, job: Job, plain: Outcome) -> None:
         self._job, self._effort = job, EFFORTS[job.recipe.effort]
         self._count = self._effort.sample_count(job.model)
-        self._judge = Judge(job, job.held)
-        self._best, self._error = plain, self._judge.error(plain.quantized)
+        self._best, self._error = plain, job.evaluator().evaluate(plain.quantized).errors.mean_ratio
         self._steps: list[Step] = []
         self._is_recurrent = job.reference.state != "none" or bool(job.recipe.feedback)
 
@@ -74,7 +73,10 @@ class Trials:
 
     def _try(self, name: str, candidates: Iterable[Outcome], always: bool = False) -> bool:
         """Keeps the best candidate if it beats what there is. With no candidate, the step does not apply."""
-        scored = ((self._judge.error(candidate.quantized), candidate) for candidate in candidates)
+        scored = (
+            (self._job.evaluator().evaluate(candidate.quantized).errors.mean_ratio, candidate)
+            for candidate in candidates
+        )
         error, candidate = min(scored, key=lambda pair: pair[0], default=(0.0, None))
         if candidate is None:
             return False
@@ -93,7 +95,8 @@ class Trials:
         equalized = equalize(job, self._best.plan, samples, by_activity)
         if equalized is None:
             return
-        if decibels(Judge(job, samples[:_SAME_FUNCTION_SAMPLES]).error(equalized.model)) < _SAME_FUNCTION_DB:
+        check = Evaluator(job.runner, job.reference, iter(samples[:_SAME_FUNCTION_SAMPLES]))
+        if decibels(check.evaluate(equalized.model).errors.mean_ratio) < _SAME_FUNCTION_DB:
             return
         samples = samples if len(samples) >= _ENOUGH_FOR_RANGES else job.kept
         observed = observe_model(

@@ -91,6 +91,9 @@ recipe_options = stacked(
     choice("target", "Where the model will run.  [default: litert]"),
     choice("io", "The type of inputs and outputs.  [default: float; integer for micro and ethos-u]"),
     click.option("--input-range", metavar="MIN,MAX", callback=_pair, help="The real values that integer inputs span."),
+    click.option(
+        "--split-outputs", is_flag=True, default=None, help="Make each part of a joined output an output of its own."
+    ),
     click.option("--integer-only", is_flag=True, default=None, help="Fail if any op would stay float."),
     choice("effort", "How much work goes into accuracy.  [default: balanced]"),
     choice("ranges", "How ranges are chosen.  [default: by measurement]"),

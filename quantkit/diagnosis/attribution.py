@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from quantkit.diagnosis.bench import Bench
 from quantkit.diagnosis.fake_quantization import Disturbance, disturbed
 from quantkit.diagnosis.work import constant_bytes, model_work
+from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.progress import progress_bar
@@ -36,21 +38,31 @@ def affordable(model: Model, sources: int, calls: int, most_samples: int, work: 
     return samples, max(int(work / (per_run + samples * per_sample)), _FEWEST_RUNS)
 
 
+Weigh = Callable[[Errors], Array]
+"""From the errors on the evaluator's samples to noise over signal for each output."""
+
+
 def attribute(
-    bench: Bench, model: Model, sources: Sequence[Source], runs: int, stop: Callable[[], bool] = lambda: False
+    evaluator: Evaluator,
+    model: Model,
+    sources: Sequence[Source],
+    runs: int,
+    weigh: Weigh = lambda errors: errors.ratios,
+    stop: Callable[[], bool] = lambda: False,
 ) -> list[Effect]:
     """With too few runs for one each, neighbours are measured together, and the worst batches split first."""
     size = 1 if len(sources) <= runs else math.ceil(2 * len(sources) / runs)
     fresh = [range(start, min(start + size, len(sources))) for start in range(0, len(sources), size)]
     measured: dict[range, Array] = {}
 
-    def measure(batch: range) -> Array:
-        return bench.ratios(disturbed(model, [item for place in batch for item in sources[place]()]))
+    def variant(batch: range) -> Model:
+        return disturbed(model, [item for place in batch for item in sources[place]()])
 
-    with progress_bar("Ranking layers", min(runs, len(sources)), bench.runner.progress, "runs") as advance:
+    with progress_bar("Ranking layers", min(runs, len(sources)), evaluator.runner.progress, "runs") as advance:
         while fresh:
-            for batch, ratios in zip(fresh, bench.runner.map(measure, fresh), strict=True):
-                measured[batch] = ratios
+            evaluations = evaluator.evaluate_each(partial(variant, batch) for batch in fresh)
+            for batch, evaluation in zip(fresh, evaluations, strict=True):
+                measured[batch] = weigh(evaluation.errors)
                 runs -= 1
                 advance(1)
                 if stop():

@@ -9,7 +9,6 @@ import numpy as np
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.attribution import Source, affordable, attribute
-from quantkit.diagnosis.bench import Bench, worst_db
 from quantkit.diagnosis.causes import Finding, activation_cause, weight_cause, wrong_weights
 from quantkit.diagnosis.channels import FEWEST_ROWS
 from quantkit.diagnosis.fake_quantization import Constants, Disturbance, InputRounding, Rounding
@@ -17,10 +16,13 @@ from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.regions import scale_groups
 from quantkit.diagnosis.traces import Trace
 from quantkit.diagnosis.weights import bits_of, mismatch_db
+from quantkit.evaluation.evaluator import Evaluator
+from quantkit.formats.programs import export_program
 from quantkit.graph.constants import real_values
 from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
+from quantkit.kernels.measures import worst_db
 from quantkit.kernels.weights import as_rows
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS, TABLE
@@ -64,8 +66,10 @@ def rank(
         return ()
     calls = max(len(sample.calls) for sample in samples)
     count, runs = affordable(pair.model, len(sources), calls, len(samples), _WORK)
-    bench = Bench(runner, pair.model, samples[:count], feedback)
-    effects = attribute(bench, pair.model, [source for _, _, source in sources], runs)
+    reference = export_program(pair.model, runner, "the float model", feedback)
+    effects = attribute(
+        Evaluator(runner, reference, samples[:count]), pair.model, [source for _, _, source in sources], runs
+    )
     for (group, part, _), effect in zip(sources, effects, strict=True):
         if effect.alone:
             setattr(group, part, effect.ratios)

@@ -15,7 +15,7 @@ from quantkit.diagnosis.shadows import add_shadows
 from quantkit.graph.model import Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine, Range
-from quantkit.kernels.measures import decibels
+from quantkit.kernels.measures import error_sums
 from quantkit.ops.table import TABLE, moves_values
 from quantkit.plan.nodes import Network
 
@@ -93,9 +93,7 @@ def _sqnr(expected: Array, actual: Array, channels: ChannelMap | None, visible: 
     expected, actual = (np.clip(values, *visible).astype(np.float64) for values in (expected, actual))
     if depth:
         expected, actual = (np.maximum(values, _floors(expected, depth)) for values in (expected, actual))
-    finite = np.isfinite(expected)
-    signal, noise = np.square(expected[finite]).sum(), np.square(actual[finite] - expected[finite]).sum()
-    return decibels(float(noise / (signal or max(finite.sum(), 1))))
+    return error_sums(expected, actual).sqnr_db
 
 
 def _visible(network: Network, tensor: Tensor) -> Range:

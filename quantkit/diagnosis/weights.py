@@ -8,7 +8,7 @@ from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.kernels import Array
-from quantkit.kernels.measures import decibels
+from quantkit.kernels.measures import error_sums
 from quantkit.kernels.weights import as_rows, from_rows
 from quantkit.ops.layers import Layer
 
@@ -38,10 +38,12 @@ def bits_of(stored: Tensor) -> int:
 
 def mismatch_db(expected: Array, stored: Tensor) -> float | None:
     """The SQNR of stored weights that are too far from the expected ones for rounding or refitting to explain."""
-    noise = float(np.square(real_values(stored) - expected).mean())
-    table, signal = stored.quantization, float(np.square(expected).mean())
-    steps = float(np.square(table.scales).mean()) if table and table.details is None else signal
-    return decibels(noise / signal) if signal and noise > max(_FAR_IN_STEPS**2 * steps, _FAR_SHARE * signal) else None
+    sums = error_sums(expected, real_values(stored))
+    table = stored.quantization
+    has_steps = table is not None and table.details is None
+    squared_steps = expected.size * float(np.square(table.scales).mean()) if table and has_steps else sums.signal
+    too_far = sums.noise > max(_FAR_IN_STEPS**2 * squared_steps, _FAR_SHARE * sums.signal)
+    return sums.sqnr_db if sums.signal and too_far else None
 
 
 @dataclass(frozen=True)

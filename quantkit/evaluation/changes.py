@@ -1,15 +1,17 @@
 """The few samples whose outputs changed most."""
 
 import heapq
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from quantkit.calibration.runtime.sample import Sample
-from quantkit.evaluation.classes import ClassScores, score_rows
-from quantkit.evaluation.errors import Key, OutputErrors
+from quantkit.evaluation.classes import Classification, ClassScores, score_rows
+from quantkit.evaluation.errors import Columns, Errors, Key
+from quantkit.evaluation.evaluator import Compared
 from quantkit.kernels import Array
 from quantkit.kernels.measures import decibels
 from quantkit.results.comparison import ChangedSample
@@ -35,23 +37,22 @@ class _Candidate:
 class Changes:
     """Holds the worst few of each output, since only at the end is it known how they weigh and which has classes."""
 
-    def __init__(self) -> None:
+    def __init__(self, columns: Columns, classification: Classification) -> None:
+        """The classification must see each sample before this does."""
+        self._columns = columns
+        self._classification = classification
         self._noisiest: dict[Key, list[_Candidate]] = defaultdict(list)
         self._flipped: dict[Key, list[_Candidate]] = defaultdict(list)
         self._seen: Counter[int] = Counter()
 
-    def add(
-        self,
-        sample: Sample,
-        noise: Mapping[int, float],
-        flips: Mapping[int, Array | None],
-        expected: Sequence[Array],
-        actual: Sequence[Array],
-    ) -> None:
-        """By output, `noise` is the squared error and `flips` marks the rows that changed their class."""
+    def add(self, compared: Compared) -> None:
+        sample, expected, actual = compared.sample, compared.expected[-1], compared.actual[-1]
+        noise = np.where(compared.sums.not_finite > 0, np.inf, compared.sums.noise)
         self._seen[sample.entry] += 1
-        for position, amount in noise.items():
-            key, flipped = (sample.entry, position), flips.get(position)
+        for position in range(len(expected)):
+            key = (sample.entry, position)
+            amount = float(noise[self._columns.numbers[key]])
+            flipped = self._classification.flips.get(position)
             heaps: list[tuple[list[_Candidate], Array | None]] = [(self._noisiest[key], None)]
             if flipped is not None and flipped.any():
                 heaps.append((self._flipped[key], flipped))
@@ -62,18 +63,19 @@ class Changes:
                     push = heapq.heapreplace if full else heapq.heappush
                     push(heap, _Candidate(amount, -self._seen[sample.entry], sample.name, *details))
 
-    def worst(self, errors: OutputErrors, classes: tuple[Key, ClassScores] | None) -> tuple[ChangedSample, ...]:
+    def worst(self, errors: Errors, classes: tuple[Key, ClassScores] | None) -> tuple[ChangedSample, ...]:
         """Those whose class changed come first."""
 
         def sqnr_db(key: Key, one: _Candidate) -> float:
-            return decibels(one.noise * self._seen[key[0]] / (errors.sums[key].signal or errors.sums[key].count or 1))
+            return decibels(one.noise * self._seen[key[0]] / float(errors.of(key).scale))
 
         flipped = [(classes[0], one) for one in sorted(self._flipped[classes[0]], reverse=True)] if classes else []
-        noisiest = [(key, one) for key in errors.judged() for one in sorted(self._noisiest[key], reverse=True)]
+        judged = itertools.compress(errors.columns.keys, errors.columns.judged)
+        noisiest = [(key, one) for key in judged for one in sorted(self._noisiest[key], reverse=True)]
         found: dict[tuple[int, int], ChangedSample] = {}
         for key, one in flipped + sorted(noisiest, key=lambda item: sqnr_db(*item)):
             changed = ChangedSample(
-                name=one.name, output=errors.name(*key), sqnr_db=sqnr_db(key, one), _preview=one.preview
+                name=one.name, output=errors.columns.name(key), sqnr_db=sqnr_db(key, one), _preview=one.preview
             )
             if classes and classes[0][0] == key[0] and classes[0][1] in one.scores:
                 before, after = map(classes[1].class_of, one.scores[classes[0][1]])

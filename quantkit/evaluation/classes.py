@@ -1,12 +1,15 @@
 """Top-1 and top-5 scores of a pair of classifiers."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from quantkit.calibration.runtime.program import Entry
+from quantkit.evaluation.errors import Key
+from quantkit.evaluation.evaluator import Compared
 from quantkit.kernels import Array
 from quantkit.results.comparison import AccuracyChange
 
@@ -142,3 +145,29 @@ class ClassScores:
                 f"{counts['unknown']} label(s) are not among the model's classes, 0 to {self._width - 1}, and count "
                 "as wrong answers. Check the labels."
             )
+
+
+class Classification:
+    """A metric that finds which output holds classes, and scores it."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries = entries
+        self._scores: dict[Key, ClassScores] = defaultdict(ClassScores)
+        self.flips: dict[int, Array | None] = {}
+        """By output: the rows of the latest sample that changed their class."""
+
+    def add(self, compared: Compared) -> None:
+        sample = compared.sample
+        answers = self._entries[sample.entry].answers
+        self.flips = {}
+        # Among several outputs, only labels can say which holds classes.
+        if sample.label is None and len(answers) > 1:
+            return
+        for place in answers:
+            scores = self._scores[sample.entry, place]
+            self.flips[place] = scores.add(compared.expected[-1][place], compared.actual[-1][place], sample.label)
+
+    def classifier(self) -> tuple[Key, ClassScores] | None:
+        """The output that holds classes: of those that could, the one where the float model is right most often."""
+        able = [(key, scores) for key, scores in sorted(self._scores.items()) if scores.counts]
+        return max(able, key=lambda item: item[1].percentages().get("float_top1", -1), default=None)

@@ -1,77 +1,100 @@
-"""The error of each output, over many samples."""
+"""The error of each output on each sample."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from quantkit.calibration.runtime.program import Entry
 from quantkit.calibration.runtime.runner import Outputs
-from quantkit.kernels.measures import DECIBEL_LIMIT, ErrorSums
-from quantkit.results.comparison import OutputError
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.kernels import Array
+from quantkit.kernels.measures import WORST_RATIO, ErrorSums, error_sums, worst_db
 
 Key = tuple[int, int]
 """An entry point, and a position among its outputs."""
 
 
-class OutputErrors:
-    """The error of each output, over every call of the samples seen so far."""
+def is_numeric(value: Array) -> bool:
+    return value.dtype.kind in "biuf"
 
-    def __init__(self, entries: tuple[Entry, ...]) -> None:
+
+class Columns:
+    """The outputs of all entry points, numbered in one series."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
         self._entries = entries
-        self.sums: dict[Key, ErrorSums] = defaultdict(ErrorSums)
-        self._not_finite: Counter[Key] = Counter()
-        self._identical: Counter[Key] = Counter()
+        self.keys = [(number, place) for number, entry in enumerate(entries) for place in range(len(entry.outputs))]
+        self.numbers = {key: column for column, key in enumerate(self.keys)}
+        ports = [port for entry in entries for port in entry.outputs]
+        real = np.array([bool(port.scale) or port.dtype.startswith("float") for port in ports], bool)
+        # The distance between two indices means little, so those count only in a model that gives nothing else.
+        self.judged: Array = real if real.any() else ~real
 
-    def add(self, entry: int, expected: Outputs, actual: Outputs) -> dict[int, float]:
-        """Returns the squared error that the sample added to each output."""
-        added: dict[int, float] = defaultdict(float)
-        for wanted, got in zip(expected, actual, strict=True):
-            for position, (first, second) in enumerate(zip(wanted, got, strict=True)):
-                if first.dtype.kind not in "biuf" or second.dtype.kind not in "biuf":
-                    continue
-                sums = self.sums[entry, position]
-                noise, unusable = sums.noise, sums.unusable
-                sums.add(first, second)
-                added[position] += sums.noise - noise
-                if first.shape != second.shape:
-                    continue
-                if sums.unusable > unusable:
-                    self._not_finite[entry, position] += 1
-                    added[position] = np.inf
-                if first.dtype.kind != "f":
-                    self._identical[entry, position] += int((first == second).sum())
-        return added
+    def name(self, key: Key) -> str:
+        entry = self._entries[key[0]]
+        prefix = f"{entry.signature}/" if len(self._entries) > 1 else ""
+        return prefix + entry.outputs[key[1]].name
 
-    def name(self, entry: int, position: int) -> str:
-        prefix = f"{self._entries[entry].signature}/" if len(self._entries) > 1 else ""
-        return prefix + self._entries[entry].outputs[position].name
+    def measure(self, sample: Sample, expected: Outputs, actual: Outputs) -> Array:
+        """The ErrorSums of one sample, over all its calls, as [field, column]."""
+        sums = np.zeros((len(ErrorSums._fields), len(self.keys)))
+        for call, wanted, got in zip(sample.calls, expected, actual, strict=True):
+            for place, pair in enumerate(zip(wanted, got, strict=True)):
+                if all(map(is_numeric, pair)):
+                    sums[:, self.numbers[call.entry, place]] += error_sums(*pair)
+        return sums
 
-    def by_output(self) -> tuple[OutputError, ...]:
-        return tuple(map(self._error, sorted(self.sums)))
 
-    def _error(self, key: Key) -> OutputError:
-        sums = self.sums[key]
-        # One NaN is an error without bound, however good the other samples are.
-        sqnr_db = -DECIBEL_LIMIT if self._not_finite[key] else sums.sqnr_db
-        identical = 100 * self._identical[key] / sums.count if key in self._identical and sums.count else None
-        return OutputError(self.name(*key), sqnr_db, sums.cosine, sums.largest_error, identical)
+@dataclass(frozen=True, eq=False)
+class Errors:
+    """What one model did on some samples. Each sample keeps its row, since a few often make most of the error."""
 
-    def judged(self) -> list[Key]:
-        """The outputs whose SQNR says something: the real-valued ones, if there are any."""
-        keys = [key for key, sums in sorted(self.sums.items()) if sums.count or sums.unusable]
-        return [key for key in keys if key not in self._identical] or keys
+    columns: Columns
+    table: Array
+    """[sample, field of ErrorSums, column]"""
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, samples: slice | Array) -> "Errors":
+        return replace(self, table=self.table[samples])
+
+    def joined(self, other: "Errors") -> "Errors":
+        """With the rows of more samples."""
+        return replace(self, table=np.concatenate([self.table, other.table]))
+
+    @cached_property
+    def by_sample(self) -> ErrorSums:
+        """Each field is [sample, column]."""
+        return ErrorSums(*self.table.swapaxes(0, 1))
+
+    @cached_property
+    def total(self) -> ErrorSums:
+        """Each field is [column]."""
+        return ErrorSums(*self.table.sum(axis=0))
+
+    def of(self, key: Key) -> ErrorSums:
+        return ErrorSums(*(float(field[self.columns.numbers[key]]) for field in self.total))
 
     @property
-    def worst_sqnr_db(self) -> float:
-        return min((self._error(key).sqnr_db for key in self.judged()), default=DECIBEL_LIMIT)
+    def ratios(self) -> Array:
+        """Noise over signal for each column; 0 for those that are not judged."""
+        return self.total.noise_ratio * self.columns.judged
 
-    def warnings(self) -> Iterator[str]:
-        for key, sums in sorted(self.sums.items()):
-            name = self.name(*key)
-            if count := self._not_finite[key]:
-                yield f"In {count} call(s) the output {name} was NaN or infinite in the quantized model only."
-            if count := sums.unusable - self._not_finite[key]:
-                yield f"In {count} call(s) the output {name} had another shape, so those were not compared."
-            if not sums.count and not sums.unusable:
-                yield f"The float model's output {name} was always empty or not finite, so it was not compared."
+    def shares(self, scale: Array | None = None) -> Array:
+        """[sample, column]: what each sample adds to `ratios`, or to ratios over another signal than its own."""
+        noise = self.by_sample.noise / (self.total.scale if scale is None else scale)
+        return np.where(self.by_sample.not_finite > 0, WORST_RATIO, noise) * self.columns.judged
+
+    @property
+    def sqnr_db(self) -> float:
+        """Of the worst output."""
+        return worst_db(self.ratios)
+
+    @property
+    def mean_ratio(self) -> float:
+        """Noise over signal, averaged over the outputs that ran. The worst counts most, and none is ignored."""
+        ran = self.columns.judged & (self.total.values + self.total.other_shape > 0)
+        return float(self.ratios[ran].mean()) if ran.any() else 0.0

@@ -23,15 +23,20 @@ class Aligned:
     guessed: tuple[str, ...] = ()
     """The reference's ports that nothing but their order could pair."""
 
-    def outputs_like(self, expected: Outputs, actual: Outputs, entry: int) -> Outputs:
+    def outputs_like(self, sample: Sample, expected: Outputs, actual: Outputs) -> Outputs:
         """The other model's outputs in the reference's order, and with its axes of length 1."""
         return [
-            [_shaped_like(value, got[place]) for value, place in zip(wanted, self.output_order[entry], strict=True)]
-            for wanted, got in zip(expected, actual, strict=True)
+            [
+                _shaped_like(value, got[place])
+                for value, place in zip(wanted, self.output_order[call.entry], strict=True)
+            ]
+            for call, wanted, got in zip(sample.calls, expected, actual, strict=True)
         ]
 
 
 def _shaped_like(wanted: Array, got: Array) -> Array:
+    if got.shape == wanted.shape:
+        return got
     return got.reshape(wanted.shape) if _long_axes(got.shape) == _long_axes(wanted.shape) else got
 
 

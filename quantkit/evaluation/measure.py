@@ -1,92 +1,65 @@
-"""Runs two models side by side."""
+"""From an evaluation to the Comparison that users read."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from quantkit.calibration.runtime.program import Entry, Program
-from quantkit.calibration.runtime.runner import Outputs, Runner
+from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.changes import Changes
-from quantkit.evaluation.classes import ClassScores
-from quantkit.evaluation.errors import Key, OutputErrors
-from quantkit.evaluation.matching import align, with_real_values
+from quantkit.evaluation.classes import Classification, ClassScores
+from quantkit.evaluation.evaluator import Compared, Evaluator
+from quantkit.evaluation.matching import align
 from quantkit.evaluation.metrics import Metrics
-from quantkit.kernels import Array
-from quantkit.progress import progress_bar
+from quantkit.evaluation.outputs import OutputFigures
 from quantkit.results.comparison import Comparison, Metric, OutputError
 
 FAR_BELOW_DB = 15.0
 FAR_BELOW_AGREEMENT = 80.0
 
 
-class Tally:
-    """All that is counted about two models' outputs."""
+class _FirstSample:
+    """Keeps a sample to time the models on, since a stream cannot be read again."""
 
-    def __init__(self, entries: tuple[Entry, ...], metrics: Sequence[str] = ()) -> None:
-        # What is fed back is state, not an answer.
-        self._answers = [sorted(set(range(len(e.outputs))) - {source for source, _ in e.feedback}) for e in entries]
-        self._classes: dict[Key, ClassScores] = defaultdict(ClassScores)
-        self.errors, self.metrics, self.changes = OutputErrors(entries), Metrics(metrics), Changes()
-        self.samples = self.labelled = 0
+    def __init__(self) -> None:
+        self.sample: Sample | None = None
 
-    def add(self, sample: Sample, expected: Outputs, actual: Outputs) -> None:
-        self.samples += 1
-        self.labelled += sample.label is not None
-        noise = self.errors.add(sample.entry, expected, actual)
-        flips: dict[int, Array | None] = {}
-        answers = self._answers[sample.entry]
-        for position in answers:
-            key, wanted, got = (sample.entry, position), expected[-1][position], actual[-1][position]
-            self.metrics.add(key, wanted, got, sample.label)
-            # Among several outputs, only labels can say which holds classes.
-            if sample.label is not None or len(answers) == 1:
-                flips[position] = self._classes[key].add(wanted, got, sample.label)
-        self.changes.add(sample, noise, flips, expected[-1], actual[-1])
-
-    def classifier(self) -> tuple[Key, ClassScores] | None:
-        """The output that holds classes: of those that could, the one where the float model is right most often."""
-        able = [(key, scores) for key, scores in sorted(self._classes.items()) if scores.counts]
-        return max(able, key=lambda item: item[1].percentages().get("float_top1", -1), default=None)
+    def add(self, compared: Compared) -> None:
+        self.sample = self.sample or compared.sample
 
 
-def measure(
-    runner: Runner,
-    reference: Program,
-    quantized: Program,
-    samples: Iterable[Sample],
-    count: int | None,
-    timing: float,
-    metrics: Sequence[str] = (),
-) -> Comparison:
+def measure(evaluator: Evaluator, quantized: Program, timing: float, metrics: Sequence[str] = ()) -> Comparison:
     """`timing` is how many seconds to spend on latency."""
-    aligned, tally, first = align(reference, quantized), Tally(reference.entries, metrics), None
-    samples = (with_real_values(sample, reference.entries) for sample in samples)
-    with progress_bar("Comparing", count, runner.progress) as advance:
-        for sample, (expected, actual) in runner.predict([reference, aligned.program], samples):
-            tally.add(sample, expected, aligned.outputs_like(expected, actual, sample.entry))
-            first = first or sample
-            advance(1)
-    if first is None or not tally.errors.sums:
+    reference = evaluator.reference
+    first = _FirstSample()
+    figures = OutputFigures()
+    named = Metrics(metrics, reference.entries)
+    classification = Classification(reference.entries)
+    changes = Changes(evaluator.columns, classification)
+    errors = evaluator.evaluate(quantized, [first, figures, named, classification, changes], "Comparing").errors
+    outputs = figures.results(errors)
+    if first.sample is None or not outputs:
         raise QuantkitError("There is nothing to compare: the samples reach no numeric output.")
-    latencies = runner.ask("latency", [reference, aligned.program], {"sample": first.message, "seconds": timing})
-    measured, classifier = tally.metrics.results(tally.errors), tally.classifier()
+    aligned = align(reference, quantized)
+    request = {"sample": first.sample.message, "seconds": timing}
+    latencies = evaluator.runner.ask("latency", [reference, aligned.program], request)
+    measured = named.results(evaluator.columns)
+    classifier = classification.classifier()
     if measured and classifier and (_use_labels(measured) or not classifier[1].counts["labelled"]):
         classifier = None  # Asking for such a metric says that the outputs are not classes.
     scores = classifier[1] if classifier else ClassScores()
-    warnings = [*tally.errors.warnings(), *_far_from_float(tally.errors, scores), *scores.warnings()]
+    warnings = [*figures.warnings(errors), *_far_from_float(outputs, scores), *scores.warnings()]
     if aligned.guessed:
         warnings.append(f"Neither names nor shapes tell {listed(aligned.guessed)} apart, so they were paired in order.")
     if "iou" in metrics and all(metric.name != "iou" for metric in measured):
         warnings.append("No output is a mask, with a height and a width, so there is no IoU.")
     return Comparison(
-        samples=tally.samples,
-        outputs=tally.errors.by_output(),
-        sqnr_db=tally.errors.worst_sqnr_db,
+        samples=len(errors),
+        outputs=outputs,
+        sqnr_db=errors.sqnr_db,
         **scores.figures(),
         metrics=measured,
-        changed_most=tally.changes.worst(tally.errors, classifier),
+        changed_most=changes.worst(errors, classifier),
         float_bytes=os.path.getsize(reference.path),
         quantized_bytes=os.path.getsize(quantized.path),
         float_latency_ms=1000 * latencies[0],
@@ -108,12 +81,12 @@ def is_far(output: OutputError) -> bool:
     return output.sqnr_db < FAR_BELOW_DB if output.identical is None else output.identical < FAR_BELOW_AGREEMENT
 
 
-def _far_from_float(errors: OutputErrors, scores: ClassScores) -> Iterator[str]:
+def _far_from_float(outputs: Sequence[OutputError], scores: ClassScores) -> Iterator[str]:
     far = [
         f"{one.name} is at {one.sqnr_db:.1f} dB"
         if one.identical is None
         else f"only {one.identical:.0f}% of {one.name} is the same"
-        for one in filter(is_far, errors.by_output())
+        for one in filter(is_far, outputs)
     ]
     if far and (agreement := scores.percentages().get("top1_agreement", 100)) < FAR_BELOW_AGREEMENT:
         far.append(f"only {agreement:.0f}% of top-1 classes agree")

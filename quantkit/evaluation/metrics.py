@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from quantkit.calibration.runtime.program import Entry
 from quantkit.errors import QuantkitError, listed
-from quantkit.evaluation.errors import Key, OutputErrors
+from quantkit.evaluation.errors import Columns, Key
+from quantkit.evaluation.evaluator import Compared
 from quantkit.kernels import Array
 from quantkit.results.comparison import Metric
 
@@ -114,10 +116,16 @@ class _Overlap:
 class Metrics:
     """Labels go to the output of their size that the float model does best on. Others are held against float."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], entries: Sequence[Entry]) -> None:
+        self._entries = entries
         self._measures: dict[str, dict[Key, _Regression | _Overlap]] = {name: {} for name in names}
 
-    def add(self, key: Key, expected: Array, actual: Array, labels: Array | None) -> None:
+    def add(self, compared: Compared) -> None:
+        sample = compared.sample
+        for place in self._entries[sample.entry].answers:
+            self._add((sample.entry, place), compared.expected[-1][place], compared.actual[-1][place], sample.label)
+
+    def _add(self, key: Key, expected: Array, actual: Array, labels: Array | None) -> None:
         if expected.shape != actual.shape or expected.dtype.kind not in "biuf" or not expected.size:
             return
         for name, measures in self._measures.items():
@@ -125,14 +133,14 @@ class Metrics:
                 measures[key] = _Overlap() if name == "iou" else _Regression(1 if name == "mae" else 2)
             measures[key].add(expected, actual, labels)
 
-    def results(self, errors: OutputErrors) -> tuple[Metric, ...]:
+    def results(self, columns: Columns) -> tuple[Metric, ...]:
         found = []
         for name, measures in self._measures.items():
             values = {key: figures for key in sorted(measures) if (figures := measures[key].values())}
             fitting = [key for key in values if measures[key].labels_fit]
             labelled = max(fitting, key=lambda key: measures[key].merit, default=None)
             for key, (before, after, apart) in values.items():
-                output = errors.name(*key)
+                output = columns.name(key)
                 found.append(
                     Metric(name, output, before, after) if key == labelled else Metric(name, output, None, apart)
                 )

@@ -8,6 +8,7 @@ from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import NEEDS_LABELS, Budget
+from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.measure import measure, used_labels
 from quantkit.evaluation.saturation import Saturation
 from quantkit.graph.model import Model
@@ -37,7 +38,7 @@ def review(
                 raise QuantkitError(NEEDS_LABELS)  # Now, not after every sample has run.
             yield sample
 
-    comparison = measure(runner, reference, quantized, checked(), count, _TIMING_SECONDS, metrics)
+    comparison = measure(Evaluator(runner, reference, checked(), count), quantized, _TIMING_SECONDS, metrics)
     warnings = [*saturation.warnings(), *comparison.warnings, *budget.warnings(comparison)]
     if labelled and not used_labels(comparison):
         warnings.append(

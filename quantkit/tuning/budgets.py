@@ -1,23 +1,21 @@
 """Judges a model against the user's budgets, with the uncertainty that the samples leave."""
 
 import math
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.calibration.data.store import Subset
 from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Outputs, Runner
 from quantkit.calibration.runtime.sample import Call, Sample
-from quantkit.diagnosis.bench import Errors, errors_of, worst_db
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import NEEDS_LABELS
-from quantkit.evaluation.classes import paired_change
-from quantkit.evaluation.measure import Tally
+from quantkit.evaluation.classes import Classification, paired_change
+from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.evaluator import Compared, Evaluator
+from quantkit.graph.model import Model
 from quantkit.kernels import Array
-from quantkit.progress import progress_bar
+from quantkit.kernels.measures import worst_db
 from quantkit.results.tuning import Check, Metric
 
 _Z = 1.96
@@ -91,31 +89,34 @@ class Judgement:
         return min((standing.slack_db for standing in self.standings), default=0.0)
 
 
-def judge(
-    runner: Runner, reference: Program, program: Program, samples: Subset, budgets: Budgets, unfitted: int, checked: int
-) -> Judgement:
+class _LastOutputs:
+    """Keeps what the user's own metric takes: each sample's label, and both models' outputs of its last call."""
+
+    def __init__(self) -> None:
+        self.rows: list[tuple[Sample, list[Array], list[Array]]] = []
+
+    def add(self, compared: Compared) -> None:
+        without_inputs = Sample((Call(compared.sample.entry, ()),), compared.sample.label)
+        self.rows.append((without_inputs, compared.expected[-1], compared.actual[-1]))
+
+
+def judge(evaluator: Evaluator, model: Model, budgets: Budgets, unfitted: int, checked: int) -> Judgement:
     """No weight was fitted to the first `unfitted` samples. `checked` is how many samples the final check has."""
-    tally, scored = Tally(reference.entries), list[tuple[Sample, list[Array], list[Array]]]()
-
-    def pairs() -> Iterator[tuple[Sample, Outputs, Outputs]]:
-        with progress_bar("Checking", len(samples), runner.progress) as advance:
-            for sample, (expected, actual) in runner.predict([reference, program], samples):
-                if budgets.metric:
-                    scored.append((Sample((Call(sample.entry, ()),), sample.label), expected[-1], actual[-1]))
-                elif budgets.max_drop is not None:
-                    tally.add(sample, expected, actual)
-                advance(1)
-                yield sample, expected, actual
-
-    errors, scale = errors_of(reference, pairs()), checked / len(samples)
+    reference = evaluator.reference
+    scored = _LastOutputs()
+    classification = Classification(reference.entries)
+    metric = scored if budgets.metric else classification
+    evaluation = evaluator.evaluate(model, [] if budgets.max_drop is None else [metric], "Checking")
+    errors = evaluation.errors
+    scale = checked / len(errors)
     standings = []
     if budgets.min_sqnr is not None:
         standings.append(_sqnr_standing(errors, budgets.min_sqnr, unfitted, scale))
     if budgets.max_drop is not None and budgets.metric:
-        standings.append(_metric_standing(reference, scored, budgets.metric, budgets.max_drop, scale))
+        standings.append(_metric_standing(reference, scored.rows, budgets.metric, budgets.max_drop, scale))
     elif budgets.max_drop is not None:
-        standings.append(_top1_standing(tally, budgets.max_drop, scale))
-    return Judgement(errors, os.path.getsize(program.path), tuple(standings))
+        standings.append(_top1_standing(classification, budgets.max_drop, scale))
+    return Judgement(errors, evaluation.size_bytes, tuple(standings))
 
 
 def _check(budget: str, limit: float, value: float, margin: float, samples: int) -> Check:
@@ -130,13 +131,14 @@ def size_check(limit: int, size: int) -> Check:
 
 def _sqnr_standing(errors: Errors, limit: float, unfitted: int, scale: float) -> Standing:
     """The ratio of two sums varies as the sum of each sample's noise less its expected share."""
-    count, signal = len(errors.noise), errors.signal.sum(axis=0)
-    residuals = errors.noise - errors.ratios * np.where(signal > 0, errors.signal, errors.counts)
+    count = len(errors)
+    signal = np.where(errors.total.signal > 0, errors.by_sample.signal, errors.by_sample.values)
+    residuals = errors.shares() - errors.ratios * signal / errors.total.scale
     doubt = np.sqrt(np.square(residuals).sum(axis=0) * count / max(count - 1, 1))
-    relative = doubt / np.maximum(errors.noise.sum(axis=0), 1e-300)
+    relative = doubt / np.maximum(errors.ratios, 1e-300)
     margin, later = (errors.sqnr_db - worst_db(errors.ratios * (1 + _Z * relative / k)) for k in (1, scale**0.5))
     # One standard error, since the check can still send the search back. Fitted samples may flatter the model.
-    feared = min(errors.sqnr_db - margin / _Z, errors.first(unfitted).sqnr_db)
+    feared = min(errors.sqnr_db - margin / _Z, errors[:unfitted].sqnr_db)
     slack = feared - limit - min(later, _MOST_PAID_FOR_DOUBT_DB)
     tells = count >= FEWEST_TO_TELL and margin <= _MOST_PAID_FOR_DOUBT_DB
     return Standing(
@@ -149,7 +151,7 @@ def _sqnr_standing(errors: Errors, limit: float, unfitted: int, scale: float) ->
 
 def excused_by(search: Judgement, final: Judgement) -> Judgement:
     """Two hard samples can sink a small check. Its narrow miss is then in doubt, if all samples together pass."""
-    pooled = Errors(*map(np.concatenate, zip(astuple(search.errors), astuple(final.errors), strict=True)))
+    pooled = search.errors.joined(final.errors)
 
     def reviewed(standing: Standing) -> Standing:
         check = standing.check
@@ -157,7 +159,7 @@ def excused_by(search: Judgement, final: Judgement) -> Judgement:
         if check.budget != "min_sqnr" or not by_chance:
             return standing
         # By a standard error, since the search's own samples flatter its choice.
-        together = _sqnr_standing(pooled, check.limit, len(pooled.noise), 1).check
+        together = _sqnr_standing(pooled, check.limit, len(pooled), 1).check
         excused = together.value - together.margin / _Z >= check.limit
         return replace(standing, check=replace(check, verdict="unsure")) if excused else standing
 
@@ -175,8 +177,8 @@ def samples_needed(limit: float) -> int | None:
     return math.ceil(100 * _Z * math.sqrt(2) / limit) if limit > 0 else None
 
 
-def _top1_standing(tally: Tally, limit: float, scale: float) -> Standing:
-    found = tally.classifier()
+def _top1_standing(classification: Classification, limit: float, scale: float) -> Standing:
+    found = classification.classifier()
     if found is None or not (count := found[1].counts["labelled"]):
         raise QuantkitError(NEEDS_LABELS)
     lost, gained = found[1].counts["lost"], found[1].counts["gained"]

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 from quantkit.algorithms.outcome import Outcome
-from quantkit.diagnosis.bench import worst_db
 from quantkit.diagnosis.work import model_work
-from quantkit.formats.importer import import_model
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import FLOAT, Edges, Model, Tensor
 from quantkit.job import Job
 from quantkit.kernels import Array
+from quantkit.kernels.measures import worst_db
 from quantkit.ops.layers import layer_of
 from quantkit.recipe import Recipe
 from quantkit.rewrite.rewriter import rewrite
@@ -36,14 +35,15 @@ class Drafts:
         self._fitted = {op.key: layer for op in start.quantized.ops() if (layer := layer_of(op, edges))}
         work = model_work(job.model) * panel.calls
         count = min(max(int(_WORK / work), _SAMPLES[0]), _SAMPLES[1])
-        self._bench = panel.bench(job, import_model(job.source), count)
+        self._evaluator, self._weigh = panel.draw(job.runner, job.reference, count)
 
     def measure(self, recipe: Recipe) -> Draft:
-        return Draft(*self._bench.ratios_and_size(self._model(recipe)))
+        evaluation = self._evaluator.evaluate(self._model(recipe))
+        return Draft(self._weigh(evaluation.errors), evaluation.size_bytes)
 
     def _model(self, recipe: Recipe) -> Model:
         start = self._start
-        plan, model = start.planner.plan(recipe, start.method, start.overrides), start.planner.model.copy()
+        plan, model = start.planner.plan(recipe, start.method), start.planner.model.copy()
         for op in model.ops():
             fitted, choice = self._fitted.get(op.key), plan.choices.get(op.key)
             if fitted and choice and choice.weights and choice.weights == start.plan.choices[op.key].weights:

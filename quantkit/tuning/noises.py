@@ -9,6 +9,7 @@ from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.fake_quantization import Constants, Disturbance, InputRounding, Rounding
 from quantkit.diagnosis.regions import scale_groups
 from quantkit.diagnosis.weights import narrow_constants
+from quantkit.formats.programs import export_program
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.job import Job
@@ -38,8 +39,9 @@ def measure_noises(job: Job, start: Outcome, ladder: Ladder, panel: Panel, stop:
         return []
     model = start.planner.model
     count, runs = affordable(model, len(parts), panel.calls, _MOST_SAMPLES, _WORK)
-    bench = panel.bench(job, model, count)
-    effects = attribute(bench, model, [source for source, _ in parts], runs, stop)
+    reference = export_program(model, job.runner, "the float model", job.recipe.feedback)
+    evaluator, weigh = panel.draw(job.runner, reference, count)
+    effects = attribute(evaluator, model, [source for source, _ in parts], runs, weigh, stop)
     return [
         Noise(share * effect.ratios, needs)
         for (_, shares), effect in zip(parts, effects, strict=False)

@@ -12,9 +12,9 @@ from functools import cached_property
 
 from quantkit.algorithms.improve import improve
 from quantkit.algorithms.outcome import Outcome
-from quantkit.diagnosis.bench import worst_db
-from quantkit.formats.programs import export_program
+from quantkit.evaluation.evaluator import Evaluator
 from quantkit.job import Job
+from quantkit.kernels.measures import worst_db
 from quantkit.results.tuning import Trial
 from quantkit.tuning.budgets import Budgets, Judgement, judge
 from quantkit.tuning.clock import Clock
@@ -50,18 +50,16 @@ class Search:
         self._drafted: dict[State, Draft] = {}
         self._walked: list[tuple[State, Draft | Finished]] = []
         self._finished: dict[State, Finished] = {}
+        self._evaluators = [Evaluator(split.job.runner, split.job.reference, s) for s in (split.search, split.check)]
         self._start = self._finish(State())
         self._panel = Panel(split.search, self._start.judgement.errors)
         self._ladder = Ladder(split.job, self._start.outcome, bits_only=not budgets.on_accuracy)
         self._costs = Costs(self._ladder, self._start.outcome.planner.network, self._start.judgement.size_bytes)
 
-    def judge(self, job: Job, outcome: Outcome, final: bool = False) -> Judgement:
-        split, runner = self._split, job.runner
-        program = export_program(outcome.quantized, runner, "the quantized model", job.recipe.feedback)
-        samples, unfitted = (split.check, len(split.check)) if final else (split.search, split.unfitted)
-        judgement = judge(runner, job.reference, program, samples, self._budgets, unfitted, len(split.check))
-        runner.discard(program)
-        return judgement
+    def judge(self, outcome: Outcome, final: bool = False) -> Judgement:
+        split = self._split
+        unfitted = len(split.check) if final else split.unfitted
+        return judge(self._evaluators[final], outcome.quantized, self._budgets, unfitted, len(split.check))
 
     def _finish(self, state: State) -> Finished:
         if state not in self._finished:
@@ -71,7 +69,7 @@ class Search:
             )
             with self._clock.finishing():
                 outcome = improve(job)
-                self._finished[state] = Finished(state, job, outcome, self.judge(job, outcome))
+                self._finished[state] = Finished(state, job, outcome, self.judge(outcome))
             self._walked.append((state, self._finished[state]))
             self._advance(1)
         return self._finished[state]

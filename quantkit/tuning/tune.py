@@ -76,7 +76,7 @@ def _checked(search: Search, one_source: bool) -> tuple[Finished, Judgement]:
     """The final samples choose no op. They can only send the search back for a more accurate model."""
 
     def check(model: Finished) -> Judgement:
-        final = search.judge(model.job, model.outcome, final=True)
+        final = search.judge(model.outcome, final=True)
         return excused_by(model.judgement, final) if one_source else final
 
     chosen = search.best()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.errors import RuntimeFailure
-from quantkit.kernels.measures import ErrorSums
+from quantkit.evaluation.evaluator import Evaluator
 from quantkit.verify.causes import made_up_samples
 
 _SAME_DB = 60
@@ -21,12 +21,8 @@ def reference_beside(runner: Runner, reference: Program, quantized: Program) -> 
 
 
 def _agree(runner: Runner, first: Program, second: Program) -> bool:
-    sums = ErrorSums()
     try:
-        for _, ((expected,), (actual,)) in runner.predict([first, second], made_up_samples(first)):
-            for wanted, got in zip(expected, actual, strict=True):
-                if wanted.dtype.kind in "biuf":
-                    sums.add(wanted, got)
+        errors = Evaluator(runner, first, iter(made_up_samples(first))).evaluate(second).errors
     except RuntimeFailure:
         return False
-    return not sums.unusable and sums.sqnr_db >= _SAME_DB
+    return not errors.total.other_shape.any() and errors.total.sqnr_db >= _SAME_DB

@@ -52,7 +52,7 @@ def _measure(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
     """Returns a sample that the result ran on."""
     reference, notes = reference_beside(job.runner, job.reference, quantized)
     try:
-        verdict.comparison = measure(job.runner, reference, quantized, job.held, len(job.held), _TIMING_SECONDS)
+        verdict.comparison = measure(job.evaluator(reference), quantized, _TIMING_SECONDS)
     except RuntimeFailure as failure:
         if quantized.runtime == job.reference.runtime:
             raise

@@ -3,11 +3,12 @@ import json
 
 import numpy as np
 import pytest
+from quantkit.evaluation.errors import Columns, Errors
+from tests.calibration.data.feeding import program
 
 import quantkit
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.cli.main import run as command
-from quantkit.diagnosis.bench import Errors
 from quantkit.formats.source import open_source
 from quantkit.tuning.budgets import Judgement, _sqnr_standing, excused_by
 from quantkit.tuning.samples import split
@@ -191,7 +192,7 @@ def test_the_command_refuses_bad_flags(files, flags, tmp_path):
 )
 def test_a_miss_is_in_doubt_only_if_chance_explains_it_and_all_samples_together_pass(hard, searched, verdict):
     def judged(noise):
-        errors = Errors(np.full((len(noise), 1), 100.0), noise[:, None], np.ones((len(noise), 1)))
+        errors = Errors(Columns(program((1, 4)).entries), np.array([[100, n, 1, 0, 0] for n in noise])[:, :, None])
         return Judgement(errors, 0, (_sqnr_standing(errors, 20, len(noise), 1),))
 
     final = judged(np.array([hard] + [0.5] * 49) if hard else np.full(50, 1.3))

@@ -1,0 +1,137 @@
+"""The one loop that compares a model with its reference. quantize, compare, diagnosis and tune all ask it."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Outputs, Runner, shards_of
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.calibration.runtime.worker import wire
+from quantkit.evaluation.errors import Columns, Errors
+from quantkit.evaluation.matching import align, with_real_values
+from quantkit.formats.programs import export_program
+from quantkit.graph.model import Model
+from quantkit.kernels import Array
+from quantkit.kernels.measures import ErrorSums
+from quantkit.progress import progress_bar
+
+# Reference outputs that would take more disk than this are computed again for each candidate.
+_CACHE_BYTES = 2 << 30
+
+_Predictions = Iterator[tuple[Sample, list[Outputs]]]
+_Predict = Callable[[Sequence[Program], Iterable[Sample]], _Predictions]
+
+
+@dataclass(frozen=True)
+class Compared:
+    """What both models gave for one sample, as real values, with the outputs in the reference's order."""
+
+    sample: Sample
+    expected: Outputs
+    actual: Outputs
+    sums: ErrorSums
+    """Each field has a value for each of the evaluator's columns."""
+
+
+class Metric(Protocol):
+    """Anything that is counted about two models beyond their SQNR, such as top-1 accuracy."""
+
+    def add(self, compared: Compared) -> None:
+        """Take in one sample."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    errors: Errors
+    size_bytes: int
+
+
+class Evaluator:
+    """Measures candidates against one reference on one set of samples.
+
+    If the samples are a collection, the reference runs only once and its outputs are kept on disk. A stream of
+    samples, which may be of any length, serves one candidate and keeps nothing.
+    """
+
+    def __init__(self, runner: Runner, reference: Program, samples: Iterable[Sample], count: int | None = None) -> None:
+        """`count` is how many samples a stream is expected to give, for the progress bar."""
+        self.runner = runner
+        self.reference = reference
+        self.columns = Columns(reference.entries)
+        self._samples = samples
+        self._count = len(samples) if isinstance(samples, Sized) else count
+        self._may_cache = isinstance(samples, Sized)
+        self._cache: Path | None = None
+
+    def evaluate(self, candidate: Model | Program, metrics: Sequence[Metric] = (), title: str = "") -> Evaluation:
+        """Run one candidate on all workers. With a title, it shows a progress bar."""
+        with progress_bar(title, self._count, self.runner.progress if title else False) as advance:
+            return self._evaluate(candidate, metrics, self.runner.predict, advance)
+
+    def evaluate_each(self, builders: Iterable[Callable[[], Model]]) -> Iterator[Evaluation]:
+        """Run many candidates, each on a worker of its own, so that each is loaded only once.
+
+        A candidate is built when its turn comes, so that only a few are in memory at a time.
+        """
+        if self._may_cache and self._cache is None:
+            for _ in self._with_reference([], self.runner.predict):
+                pass
+        return self.runner.map(lambda build: self._evaluate(build(), (), self._predict_on_one_worker), builders)
+
+    def _evaluate(
+        self,
+        candidate: Model | Program,
+        metrics: Sequence[Metric],
+        predict: _Predict,
+        advance: Callable[[int], object] = lambda _: None,
+    ) -> Evaluation:
+        with ExitStack() as cleanup:
+            if isinstance(candidate, Model):
+                candidate = export_program(candidate, self.runner, "the quantized model")
+                cleanup.callback(self.runner.discard, candidate)
+            aligned = align(self.reference, candidate)
+            rows: list[Array] = []
+            for sample, (expected, outputs) in self._with_reference([aligned.program], predict):
+                actual = aligned.outputs_like(sample, expected, outputs)
+                rows.append(self.columns.measure(sample, expected, actual))
+                for metric in metrics:
+                    metric.add(Compared(sample, expected, actual, ErrorSums(*rows[-1])))
+                advance(1)
+            table = np.array(rows).reshape(len(rows), len(ErrorSums._fields), len(self.columns.keys))
+            return Evaluation(Errors(self.columns, table), os.path.getsize(candidate.path))
+
+    def _with_reference(self, programs: Sequence[Program], predict: _Predict) -> _Predictions:
+        """Each sample with the reference's outputs, followed by those of the programs."""
+        samples = (with_real_values(sample, self.reference.entries) for sample in self._samples)
+        if self._cache is not None:
+            with self._cache.open("rb") as file:
+                for sample, outputs in predict(programs, samples):
+                    yield sample, [wire.receive(file), *outputs]
+            return
+        predictions = predict([self.reference, *programs], samples)
+        yield from self._caching(predictions) if self._may_cache else predictions
+
+    def _caching(self, predictions: _Predictions) -> _Predictions:
+        path = self.runner.scratch_file()
+        with path.open("wb") as file:
+            for sample, outputs in predictions:
+                if self._may_cache:
+                    wire.send(file, outputs[0])
+                    self._may_cache = file.tell() <= _CACHE_BYTES
+                yield sample, outputs
+        if self._may_cache:
+            self._cache = path
+        else:
+            path.unlink()
+
+    def _predict_on_one_worker(self, programs: Sequence[Program], samples: Iterable[Sample]) -> _Predictions:
+        for shard in shards_of(samples):
+            by_program = self.runner.ask("predict", programs, [sample.message for sample in shard])
+            for place, sample in enumerate(shard):
+                yield sample, [outputs[place] for outputs in by_program]

@@ -1,0 +1,80 @@
+"""Each output's figures in a comparison: its SQNR, and the measures of closeness that are shown beside it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.evaluation.errors import Errors, Key, is_numeric
+from quantkit.evaluation.evaluator import Compared
+from quantkit.kernels import Array
+from quantkit.kernels.measures import ErrorSums, sum_of_squares
+from quantkit.results.comparison import OutputError
+
+
+@dataclass
+class _Closeness:
+    """Over the values that are finite in both models."""
+
+    expected_energy: float = 0.0
+    actual_energy: float = 0.0
+    product: float = 0.0
+    largest_error: float = 0.0
+    identical: int | None = None
+    """Counted only for indices and booleans."""
+
+    def add(self, expected: Array, actual: Array) -> None:
+        if expected.shape != actual.shape:
+            return
+        if expected.dtype.kind != "f":
+            self.identical = (self.identical or 0) + int((expected == actual).sum())
+        finite = np.isfinite(expected) & np.isfinite(actual)
+        wanted = expected[finite].astype(np.float64)
+        got = actual[finite].astype(np.float64)
+        self.expected_energy += sum_of_squares(wanted)
+        self.actual_energy += sum_of_squares(got)
+        self.product += float((wanted * got).sum())
+        self.largest_error = max(self.largest_error, float(np.abs(got - wanted).max(initial=0)))
+
+    def cosine(self, sums: ErrorSums) -> float:
+        if norms := math.sqrt(self.expected_energy * self.actual_energy):
+            return min(self.product / norms, 1.0)
+        return float(sums.noise_ratio == 0)
+
+
+class OutputFigures:
+    """A metric over every call of every sample."""
+
+    def __init__(self) -> None:
+        self._closeness: dict[Key, _Closeness] = defaultdict(_Closeness)
+
+    def add(self, compared: Compared) -> None:
+        for call, wanted, got in zip(compared.sample.calls, compared.expected, compared.actual, strict=True):
+            for place, pair in enumerate(zip(wanted, got, strict=True)):
+                if all(map(is_numeric, pair)):
+                    self._closeness[call.entry, place].add(*pair)
+
+    def results(self, errors: Errors) -> tuple[OutputError, ...]:
+        """For each numeric output that some sample reached."""
+        found = []
+        for key, closeness in sorted(self._closeness.items()):
+            sums = errors.of(key)
+            identical = (
+                None if closeness.identical is None or not sums.values else 100 * closeness.identical / sums.values
+            )
+            name = errors.columns.name(key)
+            found.append(OutputError(name, sums.sqnr_db, closeness.cosine(sums), closeness.largest_error, identical))
+        return tuple(found)
+
+    def warnings(self, errors: Errors) -> Iterator[str]:
+        for key in sorted(self._closeness):
+            name = errors.columns.name(key)
+            sums = errors.of(key)
+            if calls := int(sums.not_finite):
+                yield f"In {calls} call(s) the output {name} was NaN or infinite in the quantized model only."
+            if calls := int(sums.other_shape):
+                yield f"In {calls} call(s) the output {name} had another shape, so those were not compared."
+            if not sums.values and not sums.other_shape:
+                yield f"The float model's output {name} was always empty or not finite, so it was not compared."
