@@ -1,6 +1,7 @@
 """A model file, with what a worker must know to call it."""
 
 import secrets
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -58,6 +59,18 @@ class Entry:
     taps: tuple[Tap, ...] = ()
     input_sources: tuple[int, ...] = ()
     """Which of a call's arrays each input takes, if not the one at its own position."""
+    caches: tuple[Port, ...] = ()
+    """Further inputs that start as zeros and then take the output of the same name, as a decoder's caches do.
+
+    They never leave the worker, so they are not among `inputs` and `outputs`.
+    """
+
+    def with_caches(self, names: Collection[str]) -> "Entry":
+        """The same signature, with the inputs and outputs of these names left to the worker."""
+        caches = tuple(port for port in self.inputs if port.name in names)
+        inputs = tuple(port for port in self.inputs if port.name not in names)
+        outputs = tuple(port for port in self.outputs if port.name not in names)
+        return replace(self, inputs=inputs, outputs=outputs, caches=(*self.caches, *caches))
 
     @property
     def answers(self) -> list[int]:

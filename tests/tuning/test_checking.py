@@ -3,16 +3,16 @@ import json
 
 import numpy as np
 import pytest
-from quantkit.evaluation.errors import Columns, Errors
-from tests.calibration.data.feeding import program
 
 import quantkit
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.cli.main import run as command
+from quantkit.evaluation.errors import Columns, Errors
 from quantkit.formats.source import open_source
 from quantkit.tuning.budgets import Judgement, _sqnr_standing, excused_by
 from quantkit.tuning.samples import split
 from tests.builder import Net, normal, run, worst_sqnr
+from tests.calibration.data.feeding import program
 from tests.diagnosis import planted
 
 FAULTY = planted.chain(planted.shared_scale, at=1, depth=3)

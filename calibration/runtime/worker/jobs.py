@@ -80,6 +80,27 @@ def latency(models: list[Loaded], request: dict[str, Any]) -> list[float]:
     return [sorted(spent)[len(spent) // 2] for spent in timings]
 
 
+def generate(models: list[Loaded], request: dict[str, Any]) -> dict[str, Any]:
+    """Let a decoder write. After the calls of the prompt, each step is given the token that the last call chose.
+
+    With no seed it takes the likeliest token. The result has the tokens, and the median seconds of a step.
+    """
+    (model,) = models
+    random = None if request["seed"] is None else np.random.default_rng(request["seed"])
+    *_, outputs = model.calls(request["prompt"])
+    tokens = []
+    seconds = []
+    for entry, inputs in request["steps"]:
+        logits = outputs[request["logits"]].reshape(-1)
+        # Adding Gumbel noise and taking the largest draws from the softmax.
+        tokens.append(int(np.argmax(logits if random is None else logits + random.gumbel(size=logits.size))))
+        inputs[request["tokens"]] = np.full_like(inputs[request["tokens"]], tokens[-1])
+        start = time.perf_counter()
+        (outputs,) = model.calls({"calls": [(entry, inputs)], "continues": True})
+        seconds.append(time.perf_counter() - start)
+    return {"tokens": tokens, "seconds": float(np.median(seconds))}
+
+
 def describe(models: list[Loaded], sample: dict[str, Any]) -> dict[str, Any]:
     (model,) = models
     list(model.calls(sample))
@@ -91,5 +112,5 @@ def forget(models: list[Loaded], payload: None) -> None:
 
 
 JOBS: dict[str, Callable[[list[Loaded], Any], Any]] = {
-    job.__name__: job for job in (predict, observe, advance, latency, describe, forget)
+    job.__name__: job for job in (predict, observe, advance, latency, generate, describe, forget)
 }
