@@ -4,7 +4,7 @@ from collections import Counter
 
 from quantkit.cli.terminal import show, show_table
 from quantkit.errors import listed
-from quantkit.formats.c_array import resolver_lines
+from quantkit.formats.c_resolver import resolver_lines
 from quantkit.targets.deployment import Deployment
 
 
@@ -16,7 +16,8 @@ def show_deployment(deployment: Deployment, _target: str = "") -> None:
         counts = Counter(op.type for op in deployment.unaccelerated).most_common()
         show(f"Outside XNNPACK, on slower kernels: {listed(f'{count} {kind}' for kind, count in counts)}.")
     if deployment.arena_bytes:
-        show(f"Arena: {deployment.arena_bytes} bytes on this computer. Leave room for the device's own kernels.")
+        where = "on this computer, before compiling" if deployment.accelerator else "on this computer"
+        show(f"Arena: {deployment.arena_bytes} bytes {where}. Leave room for the device's own kernels.")
     if deployment.ops_to_register:
         show("Register these ops for the compiled file:" if deployment.accelerator else "Register these ops:")
         for line in resolver_lines(deployment.ops_to_register):

@@ -1,42 +1,25 @@
-"""C for a device that has no file system: the model as an array, and the calls that register its ops."""
+"""C for a device that has no file system: a source that holds the model as an array, and its header."""
 
-import json
 import os
 import re
 from collections.abc import Sequence
 from mmap import mmap
 from pathlib import Path
 
+from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, check_writable, replacing
+from quantkit.formats.c_header import array_declarations, header_text
 from quantkit.formats.exporter import ALIGNMENT
-from quantkit.graph.codes import OP_CODES
+from quantkit.formats.importer import import_model
+from quantkit.formats.source import Source
 
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp")
-_ROW = 16
+_BYTES_PER_LINE = 16
 _LITERALS = [b" 0x%02x," % value for value in range(256)]
-_IRREGULAR_METHODS = {
-    "BATCH_MATMUL": "BatchMatMul",
-    "CUMSUM": "CumSum",
-    "PADV2": "PadV2",
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
-    "TFLite_Detection_PostProcess": "DetectionPostprocess",
-    "CIRCULAR_BUFFER": "CircularBuffer",
-    "ethos-u": "EthosU",
-}
-_DECLARATIONS = """\
-#ifdef __cplusplus
-extern "C" {{
-#endif
-extern const unsigned char {name}_data[];
-extern const unsigned int {name}_size;
-#ifdef __cplusplus
-}}
-#endif
-"""
-_NOTICE = "/* A TFLite model, written by quantkit. */\n"
-# The source repeats the declarations, so that no file name need be written into it.
-_SOURCE_START = """
+# The first line of both files. It is how later runs know that they may replace them, so it must never change.
+_NOTICE = "/* A TFLite model, written by quantkit. */"
+_ARRAY_START = """
 #if defined(__GNUC__)
 __attribute__((aligned({alignment})))
 #elif defined(__cplusplus)
@@ -52,7 +35,7 @@ def c_paths(path: PathLike) -> tuple[Path, Path]:
     """The source and the header. Either one's path, or their stem, names both."""
     given = Path(path)
     if given.is_dir() or not given.name:
-        check_writable(given)
+        check_writable(given)  # This raises the usual error for a folder.
     if given.suffix.lower() in _SOURCE_SUFFIXES:
         return given, given.with_suffix(".h")
     if given.suffix.lower() in _HEADER_SUFFIXES:
@@ -60,24 +43,49 @@ def c_paths(path: PathLike) -> tuple[Path, Path]:
     return Path(f"{os.fspath(given)}.c"), Path(f"{os.fspath(given)}.h")
 
 
-def write_c_array(content: bytes | mmap, path: PathLike) -> None:
-    source_path, header_path = c_paths(path)
-    name = re.sub(r"[^A-Za-z0-9]+", "_", source_path.stem).strip("_")
-    name = name if name[:1].isalpha() else f"model_{name}".rstrip("_")
-    declarations, guard = _DECLARATIONS.format(name=name), f"{name.upper()}_DATA_H"
+def check_c_array(path: PathLike) -> tuple[Path, Path]:
+    """Like `c_paths`, but refuse to replace anyone else's header, or a source that the user did not name."""
+    source, header = c_paths(path)
+    for file in [header] if source == Path(path) else [header, source]:
+        if file.is_file() and not _is_ours(file):
+            raise QuantkitError(
+                f"Writing the C array {path} would replace {file}, which quantkit did not write. "
+                "Choose another name, or move that file."
+            )
+    return source, header
+
+
+def _is_ours(file: Path) -> bool:
+    try:
+        with file.open(encoding="utf-8-sig", errors="replace") as text:
+            return text.read(len(_NOTICE)) == _NOTICE
+    except OSError:
+        return False
+
+
+def write_c_array(
+    content: bytes | mmap, path: PathLike, arena_bytes: int | None = None, deployed_ops: Sequence[str] | None = None
+) -> None:
+    """Write both files whole, or neither.
+
+    `arena_bytes` is what Micro used, if it ran. `deployed_ops` are the ops of the file that the device will run,
+    which differ from the model's own if a compiler comes between.
+    """
+    source_path, header_path = check_c_array(path)
+    name = _identifier(source_path.stem)
+    model = import_model(Source("the quantized model", content))
     with replacing(header_path) as header, replacing(source_path) as source:
-        header.write(f"{_NOTICE}#ifndef {guard}\n#define {guard}\n\n{declarations}\n#endif\n".encode())
-        source.write((_NOTICE + declarations + _SOURCE_START.format(name=name, alignment=ALIGNMENT)).encode())
-        for start in range(0, len(content), _ROW):
-            source.write(b" " + b"".join([_LITERALS[value] for value in content[start : start + _ROW]]) + b"\n")
+        header.write(f"{_NOTICE}\n{header_text(name, model, arena_bytes, deployed_ops)}".encode())
+        # The source repeats the declarations, so that no file name need be written into it.
+        source.write(f"{_NOTICE}\n{array_declarations(name)}".encode())
+        source.write(_ARRAY_START.format(name=name, alignment=ALIGNMENT).encode())
+        for start in range(0, len(content), _BYTES_PER_LINE):
+            literals = [_LITERALS[value] for value in content[start : start + _BYTES_PER_LINE]]
+            source.write(b" " + b"".join(literals) + b"\n")
         source.write(f"}};\nconst unsigned int {name}_size = {len(content)};\n".encode())
 
 
-def resolver_lines(op_types: Sequence[str]) -> list[str]:
-    lines = [f"tflite::MicroMutableOpResolver<{len(op_types)}> resolver;"]
-    for op_type in op_types:
-        if op_type in _IRREGULAR_METHODS or op_type in OP_CODES:
-            lines.append(f"resolver.Add{_IRREGULAR_METHODS.get(op_type) or op_type.title().replace('_', '')}();")
-        else:
-            lines.append(f"resolver.AddCustom({json.dumps(op_type)}, your_registration);")
-    return lines
+def _identifier(stem: str) -> str:
+    """A C name made of a file's."""
+    name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_")
+    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
