@@ -1,5 +1,6 @@
 """The last changes to a quantized model before it is written for its target."""
 
+from quantkit.formats.metadata import dropped_metadata_notices
 from quantkit.graph.model import Model
 from quantkit.ops.releases import stamp_min_runtime_version
 from quantkit.targets.missing import refuse_missing_ops
@@ -11,4 +12,4 @@ def finish_for_target(model: Model, target: Target) -> list[str]:
     warnings = target.legalize(model)
     stamp_min_runtime_version(model)
     refuse_missing_ops(model, target)
-    return warnings
+    return [*dropped_metadata_notices(model), *warnings]

@@ -1,7 +1,15 @@
 """TFLite Micro, on a microcontroller's CPU."""
 
-from quantkit.graph.model import Model, Op
+import numpy as np
+
+from quantkit.errors import listed
+from quantkit.graph.build import Builder
+from quantkit.graph.model import Model, Op, Quantization
 from quantkit.ops import recurrent
+from quantkit.ops.forms import WeightFormat, stored_format
+from quantkit.ops.layers import Layer
+from quantkit.ops.table import DEQUANTIZED
+from quantkit.targets import vendor_kernels
 from quantkit.targets.deployment import Deployment, Findings, Trial
 from quantkit.targets.target import Target
 
@@ -17,6 +25,8 @@ _MICRO_OPS = """
     TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK VAR_HANDLE WHILE ZEROS_LIKE
 """
 MICRO_OPS = frozenset(_MICRO_OPS.split())
+# Micro has no releases, and board packages carry whatever copy they took. One from early 2023 lacks these.
+_RECENT_OPS = ("BATCH_MATMUL", "DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "REDUCE_ALL", "REDUCE_MIN", "REVERSE_V2")
 
 
 def _op_limits(op: Op, dtype: str) -> str:
@@ -29,23 +39,80 @@ def _op_limits(op: Op, dtype: str) -> str:
     return ""
 
 
+def _emulates(layer: Layer, precision: str, form: WeightFormat) -> bool:
+    """A depthwise layer's channels differ too much in size to share a scale, and its few weights are cheap to scale."""
+    return (layer.op.kind, precision, form) == ("DEPTHWISE_CONV_2D", "weight-only", WeightFormat(8, "channel"))
+
+
+def _legalize(model: Model) -> list[str]:
+    for subgraph in model.subgraphs:
+        subgraph.ops = [part for op in subgraph.ops for part in _dequantize_with_one_scale(op)]
+    vendor_kernels.rewrite_for_vendor_kernels(model)
+    return []
+
+
+def _dequantize_with_one_scale(op: Op) -> list[Op]:
+    """Micro's DEQUANTIZE gives all channels the first scale, so expand at scale 1 and let a MUL apply the scales."""
+    if op.kind != "DEQUANTIZE" or op.input(0).data is None or stored_format(op.input(0)) != WeightFormat(8, "channel"):
+        return [op]
+    stored, expanded = op.input(0), op.output
+    assert stored.quantization is not None
+    scales = stored.quantization.scales
+    all_equal = bool((scales == scales[0]).all())
+    op.inputs = [stored.derive("steps", quantization=Quantization.symmetric(scales[:1] if all_equal else np.ones(1)))]
+    op.version = DEQUANTIZED[8].tensor.version
+    if all_equal:
+        return [op]
+    op.outputs = [expanded.derive("steps")]
+    build = Builder(f"{op.key}/scaling", [op])
+    along_channels = [-1 if axis == stored.quantization.axis else 1 for axis in range(len(stored.shape))]
+    build.op("MUL", [op.output, scales.astype(np.float32).reshape(along_channels)], [expanded])
+    return build.ops
+
+
 def op_types(model: Model) -> tuple[str, ...]:
     """The ops that an application must register to run the model."""
     return tuple(sorted({op.type for op in model.ops()}))
 
 
+def age_warnings(model: Model) -> tuple[str, ...]:
+    """Warnings for the forms that the copy of Micro in a board's package may be too old for."""
+    warnings = []
+    if dense := [op.name for op in model.ops() if _is_dense_by_channel(op)]:
+        warnings.append(
+            f"FULLY_CONNECTED {listed(dense, 3)}: a scale per channel needs TFLite Micro of 2024-09-27 or newer, and "
+            "board packages often carry an older copy. For those, use --per-tensor, or a recipe's rule with "
+            'op = "FULLY_CONNECTED" and per_tensor = true.'
+        )
+    if recent := [kind for kind in op_types(model) if kind in _RECENT_OPS]:
+        warnings.append(
+            f"TFLite Micro gained {listed(recent)} in 2023 or later, and board packages often carry an older copy. "
+            "If the resolver has no call for an op, your board needs a newer Micro."
+        )
+    return tuple(warnings)
+
+
+def _is_dense_by_channel(op: Op) -> bool:
+    table = op.input(1).quantization if op.kind == "FULLY_CONNECTED" else None
+    return table is not None and len(table.scales) > 1
+
+
 def _examine(trial: Trial) -> Findings:
     arena_bytes = trial.facts_from("micro").get("arena_bytes")
-    return Findings(Deployment(ops_to_register=op_types(trial.graph), arena_bytes=arena_bytes))
+    deployment = Deployment(ops_to_register=op_types(trial.graph), arena_bytes=arena_bytes)
+    return Findings(deployment, age_warnings(trial.graph))
 
 
 TARGET = Target(
     name="micro",
     runtime="micro",
     op_limits=_op_limits,
+    weight_limits=vendor_kernels.weight_limits,
+    emulates=_emulates,
     prefers_integers=True,
     expands_weights_once=False,
     ops=MICRO_OPS,
     one_signature=True,
+    legalize=_legalize,
     examine=_examine,
 )
