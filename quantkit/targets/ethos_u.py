@@ -1,12 +1,15 @@
 """TFLite Micro with an Arm Ethos-U NPU. The result is the input of Arm's compiler, Vela."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from quantkit.graph.model import Op
 from quantkit.targets import micro, vela
 from quantkit.targets.deployment import Deployment, Findings, Trial
 from quantkit.targets.runtimes import install_hint
+from quantkit.targets.target import Target
 
 _NPU_INT16_OPS = """
     ABS ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOGISTIC
@@ -26,19 +29,35 @@ def _op_limits(op: Op, dtype: str) -> str:
     return micro.TARGET.op_limits(op, dtype)
 
 
-def _examine(trial: Trial) -> Findings:
+def _examine(board: vela.Board, trial: Trial) -> Findings:
     """Compile the result, only to learn where Vela places each op."""
+    on_micro = micro.TARGET.examine(trial)
+    deployment = Deployment(arena_bytes=on_micro.deployment.arena_bytes)
     if not vela.is_installed():
         warning = f"Vela is not installed, so which ops the NPU takes was NOT CHECKED. {install_hint('ethos-u')}"
-        return Findings(warnings=(warning,))
-    compiled, on_cpu = vela.compile_for_npu(Path(trial.program.path), trial.runner.scratch_file())
-    deployment = Deployment(
+        return Findings(deployment, (warning, *on_micro.warnings))
+    compiled, on_cpu = vela.compile_for_npu(Path(trial.program.path), trial.runner.scratch_file(), board)
+    deployment = replace(
+        deployment,
         unaccelerated=on_cpu,
         ops_to_register=micro.op_types(compiled),
-        accelerator=vela.ACCELERATOR,
+        accelerator=board.accelerator,
         partitions=sum(op.type == vela.NPU_OP for op in compiled.ops()),
     )
-    return Findings(deployment, () if deployment.partitions else ("Vela places NO OP on the NPU.",))
+    warnings = micro.age_warnings(compiled)
+    if not deployment.partitions:
+        warnings += ("Vela places NO OP on the NPU.",)
+    return Findings(deployment, warnings)
+
+
+def _configure(target: Target, options: Mapping[str, str]) -> Target:
+    board = vela.choose_board(
+        accelerator=options.get("vela_accelerator"),
+        config=options.get("vela_config"),
+        system_config=options.get("vela_system_config"),
+        memory_mode=options.get("vela_memory_mode"),
+    )
+    return replace(target, examine=partial(_examine, board))
 
 
 TARGET = replace(
@@ -49,6 +68,8 @@ TARGET = replace(
     op_limits=_op_limits,
     accelerated=NPU_OPS,
     extra="ethos-u",
-    examine=_examine,
+    examine=partial(_examine, vela.Board()),
+    options=("vela_accelerator", "vela_config", "vela_system_config", "vela_memory_mode"),
+    configure=_configure,
     uncompilable=(("PRELU", "int16"),),
 )

@@ -86,6 +86,13 @@ class Target:
     examine: Callable[[Trial], Findings] = lambda trial: Findings()
     """Finds what the application must know, such as the ops left on the CPU. It may raise QuantkitError."""
 
+    # Its own settings.
+
+    options: tuple[str, ...] = ()
+    """The fields of a recipe that only this target reads."""
+    configure: Callable[["Target", Mapping[str, str]], "Target"] = lambda target, options: target
+    """Checks the values that the user gave to those, and returns the target that they describe."""
+
     # Until the planner asks the methods below.
     xnnpack: bool = False
     uncompilable: tuple[tuple[str, str], ...] = ()

@@ -1,41 +1,135 @@
 """Asks Arm's Vela compiler which ops an Ethos-U NPU leaves to the CPU."""
 
+import configparser
 import importlib.util
+import logging
 import re
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, listed
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
 from quantkit.graph.model import Model
 from quantkit.targets.deployment import CpuOp
 
-ACCELERATOR = "ethos-u55-128"
+_log = logging.getLogger(__name__)
+
+ACCELERATORS = (
+    *(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)),
+    *(f"ethos-u65-{macs}" for macs in (256, 512)),
+    *(f"ethos-u85-{macs}" for macs in (128, 256, 512, 1024, 2048)),
+)
+DEFAULT_ACCELERATOR = "ethos-u55-128"
+# The custom op that stands for each partition in a compiled model.
 NPU_OP = "ethos-u"
-_SECONDS = 1800
+# This only ends a hang. Models that fit a microcontroller compile in seconds.
+_TIMEOUT_SECONDS = 1800
 _REASON = re.compile(r"operator: (\w+), ofm: '(.*)'\nReason: (.*)")
+_REMEDY = "Use --target micro to run the model on the CPU alone."
+
+
+@dataclass(frozen=True)
+class Board:
+    """What Vela compiles for."""
+
+    accelerator: str = DEFAULT_ACCELERATOR
+    config: str | None = None
+    """The text of a configuration file."""
+    system_config: str | None = None
+    memory_mode: str | None = None
 
 
 def is_installed() -> bool:
     return importlib.util.find_spec("ethosu") is not None
 
 
-def compile_for_npu(path: Path, folder: Path) -> tuple[Model, tuple[CpuOp, ...]]:
-    """The compiled model, and its ops that are not the NPU's. Exit status 0 says nothing about those."""
-    options = [f"--accelerator-config={ACCELERATOR}", f"--output-dir={folder}"]
-    command = [sys.executable, "-P", "-m", "ethosu.vela", str(path), *options]
-    remedy = "Use --target micro to run the model on the CPU alone."
+def choose_board(
+    accelerator: str | None, config: str | None, system_config: str | None, memory_mode: str | None
+) -> Board:
+    """Check the user's choices now, since Vela itself runs only after all the work is done."""
+    accelerator = accelerator or DEFAULT_ACCELERATOR
+    if accelerator not in ACCELERATORS:
+        raise QuantkitError(f"vela_accelerator must be one of {', '.join(ACCELERATORS)}, not {accelerator!r}.")
+    if config is None:
+        if system_config or memory_mode:
+            raise QuantkitError(
+                "--vela-system-config and --vela-memory-mode name sections of a file. Add --vela-config."
+            )
+        return Board(accelerator)
+    parser = configparser.ConfigParser()
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS)
+        text = _config_path(config).read_text(encoding="utf-8-sig")
+        parser.read_string(text, config)
+    except OSError as error:
+        raise QuantkitError(f"Cannot read Vela's configuration {config}: {error.strerror}. Check the path.") from error
+    except (ValueError, configparser.Error) as error:
+        raise QuantkitError(f"Vela's configuration {config} is not a valid .ini file in UTF-8: {error}") from error
+    system_config = _section(parser, "System_Config", system_config, config)
+    memory_mode = _section(parser, "Memory_Mode", memory_mode, config)
+    if system_config is None and memory_mode is None:
+        raise QuantkitError(f"Vela's configuration {config} has no [System_Config.NAME] or [Memory_Mode.NAME] section.")
+    return Board(accelerator, text, system_config, memory_mode)
+
+
+def _config_path(config: str) -> Path:
+    """The user's file, or else one that comes with Vela, such as Arm/vela.ini."""
+    package = importlib.util.find_spec("ethosu")
+    folders = (package.submodule_search_locations or []) if package else []
+    candidates = [Path(config), *(Path(folder, "config_files", config) for folder in folders)]
+    return next((path for path in candidates if path.exists()), candidates[0])
+
+
+def _section(parser: configparser.ConfigParser, kind: str, chosen: str | None, config: str) -> str | None:
+    """The name of the section of this kind to use. A file that has just one needs no choice."""
+    names = [section.removeprefix(f"{kind}.") for section in parser.sections() if section.startswith(f"{kind}.")]
+    if chosen in names:
+        return chosen
+    if chosen is None and len(names) <= 1:
+        return names[0] if names else None
+    flag = f"--vela-{kind.lower().replace('_', '-')}"
+    problem = f"has no [{kind}.{chosen}]" if chosen else f"has several {kind} sections"
+    remedy = f"Give {flag} one of {listed(names, 20)}." if names else f"Leave out {flag}."
+    raise QuantkitError(f"Vela's configuration {config} {problem}. {remedy}")
+
+
+def compile_for_npu(path: Path, folder: Path, board: Board | None = None) -> tuple[Model, tuple[CpuOp, ...]]:
+    """Compile into a new folder. Returns the compiled model, and its ops that are not the NPU's."""
+    folder.mkdir(exist_ok=True)
+    command = [sys.executable, "-P", "-m", "ethosu.vela", str(path), *_arguments(board or Board(), folder)]
+    _log.info("Running Vela with %s", " ".join(command[5:]))
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired as error:
-        raise QuantkitError(f"Vela did not finish in {_SECONDS} s. {remedy}") from error
-    said, compiled = (done.stdout + done.stderr).decode(errors="replace").strip(), folder / f"{path.stem}_vela.tflite"
+        raise QuantkitError(f"Vela did not finish in {_TIMEOUT_SECONDS} s. {_REMEDY}") from error
+    output = (done.stdout + done.stderr).decode(errors="replace").strip()
+    compiled = folder / f"{path.stem}_vela.tflite"
     if done.returncode or not compiled.exists():
-        last = said.rpartition("\n")[2][:300]
-        raise QuantkitError(f"Vela cannot compile the quantized model (status {done.returncode}: {last}). {remedy}")
+        last_line = output.rpartition("\n")[2][:300]
+        remedy = f"Check the --vela options. {_REMEDY}" if board and board.config else _REMEDY
+        raise QuantkitError(
+            f"Vela cannot compile the quantized model (status {done.returncode}: {last_line}). {remedy}"
+        )
+
+    # Vela succeeds even if it maps nothing, so the compiled file is what tells. Its output adds the reasons.
     model = import_model(open_source(compiled.read_bytes()))
-    reasons = {(kind, name): reason for kind, name, reason in _REASON.findall(said)}
-    left = (op for op in model.ops() if op.type != NPU_OP)
-    return model, tuple(CpuOp(op.type, op.name, reasons.get((op.type, op.name), "")) for op in left)
+    reasons = {(kind, name): reason for kind, name, reason in _REASON.findall(output)}
+    on_cpu = [op for op in model.ops() if op.type != NPU_OP]
+    return model, tuple(CpuOp(op.type, op.name, reasons.get((op.type, op.name), "")) for op in on_cpu)
+
+
+def _arguments(board: Board, folder: Path) -> list[str]:
+    options = {
+        "accelerator-config": board.accelerator,
+        "output-dir": str(folder),
+        "system-config": board.system_config,
+        "memory-mode": board.memory_mode,
+    }
+    if board.config is not None:
+        # Vela has rules of its own for relative paths and suffixes, which a copy avoids.
+        copy = folder.absolute() / "board.ini"
+        copy.write_text(board.config, encoding="utf-8")
+        options["config"] = str(copy)
+    return [f"--{name}={value}" for name, value in options.items() if value is not None]

@@ -1,0 +1,157 @@
+"""Reads target profiles: TOML files that say which ops, precisions, weights and ranks an accelerator takes."""
+
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from quantkit.errors import QuantkitError, listed, near_names
+from quantkit.files import PathLike
+from quantkit.graph.codes import OP_CODES
+from quantkit.ops.spec import RUNTIME_LETTERS
+
+PROFILE_VERSION = 1
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "precisions": ("int8", "int16", "float"),
+    "weight_bits": (8, 4, 2),
+    "granularity": ("channel", "tensor", "block"),
+}
+_SWITCHES = ("dynamic_shapes", "fused_activations")
+_OWN_KEYS = ("version", "name", "runtime", "ops", "custom_ops", "limits", "max_partitions", "note")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the accelerator demands of an op. The fields are the profile's keys, and None means no limit."""
+
+    precisions: tuple[str, ...] = ("int8",)
+    weight_bits: tuple[int, ...] = (8,)
+    granularity: tuple[str, ...] = ("channel", "tensor")
+    max_rank: int | None = None
+    max_inner_rank: int | None = None
+    """The rank that is left once leading axes of size 1 are dropped."""
+    max_elements: int | None = None
+    dynamic_shapes: bool = False
+    fused_activations: bool = True
+
+
+_LIMIT_KEYS = tuple(item.name for item in fields(Limits))
+
+
+@dataclass(frozen=True)
+class Profile:
+    """An accelerator beside a CPU."""
+
+    name: str
+    runtime: str
+    """What runs on the CPU."""
+    ops: Mapping[str, Limits]
+    """By op type. Any other op falls back to the CPU."""
+    max_partitions: int | None
+    note: str
+    """Shown with every result."""
+
+
+def read_profile(path: PathLike) -> dict[str, Any]:
+    """The file's table, not yet checked."""
+    try:
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise QuantkitError(f"Cannot read the target profile {path}: {error.strerror}. Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise QuantkitError(f"The target profile {path} is not valid TOML in UTF-8: {error}.") from error
+
+
+def parse_profile(table: Mapping[str, Any], path: str) -> Profile:
+    """Check a profile's table. The path is for messages, and gives the default name."""
+    try:
+        return _parse(table, Path(path).stem)
+    except QuantkitError as error:
+        raise QuantkitError(f"In the target profile {path}: {error}") from error
+
+
+def _parse(table: Mapping[str, Any], default_name: str) -> Profile:
+    version = _count("version", table.get("version", PROFILE_VERSION))
+    if version > PROFILE_VERSION:
+        raise QuantkitError("it was written for a newer quantkit. Upgrade.")
+    _check_keys(table, (*_OWN_KEYS, *_LIMIT_KEYS))
+    runtime = _text("runtime", table.get("runtime", "litert"))
+    if runtime not in RUNTIME_LETTERS.values():
+        raise QuantkitError(f"runtime must be one of {listed(RUNTIME_LETTERS.values())}, not {runtime!r}.")
+    return Profile(
+        name=_text("name", table.get("name") or default_name),
+        runtime=runtime,
+        ops=_op_limits(table),
+        max_partitions=_count("max_partitions", table["max_partitions"]) if "max_partitions" in table else None,
+        note=_text("note", table.get("note", "")),
+    )
+
+
+def _op_limits(table: Mapping[str, Any]) -> dict[str, Limits]:
+    """Each listed op has the profile's limits, changed by its own [limits.OP] table."""
+    builtins = _names("ops", table.get("ops", []))
+    if not builtins:
+        raise QuantkitError('it lists no op. Add a line such as ops = ["CONV_2D", "ADD"] before the first table.')
+    for name in builtins:
+        if name not in OP_CODES:
+            raise QuantkitError(f"{name} is not a builtin op. The nearest are {near_names(name.upper(), OP_CODES)}.")
+    common = _changed(Limits(), table)
+    ops = dict.fromkeys([*builtins, *_names("custom_ops", table.get("custom_ops", []))], common)
+
+    exceptions = table.get("limits", {})
+    if not isinstance(exceptions, dict) or not all(isinstance(own, dict) for own in exceptions.values()):
+        raise QuantkitError("an op's own limits go in a table such as [limits.CONV_2D].")
+    for name, own in exceptions.items():
+        if name not in ops:
+            raise QuantkitError(f"[limits.{name}] is for an op that is not in ops. Add it there.")
+        _check_keys(own, _LIMIT_KEYS, f" of [limits.{name}]")
+        ops[name] = _changed(common, own)
+    return ops
+
+
+def _changed(limits: Limits, table: Mapping[str, Any]) -> Limits:
+    changes = {key: _limit(key, value) for key, value in table.items() if key in _LIMIT_KEYS}
+    return replace(limits, **changes)
+
+
+def _limit(key: str, value: Any) -> Any:
+    if key in _CHOICES:
+        return _choices(key, value)
+    if key not in _SWITCHES:
+        return _count(key, value)
+    if not isinstance(value, bool):
+        raise QuantkitError(f"{key} must be true or false, not {value!r}.")
+    return value
+
+
+def _check_keys(table: Mapping[str, Any], known: Collection[str], where: str = "") -> None:
+    for key in table:
+        if key not in known:
+            raise QuantkitError(f"{key} is not a setting{where}. The nearest are {near_names(key, known)}.")
+
+
+def _choices(key: str, value: Any) -> tuple[Any, ...]:
+    """A single value stands for a list of one."""
+    values = tuple(value) if isinstance(value, list) else (value,)
+    if not values or not all(item in _CHOICES[key] for item in values):
+        raise QuantkitError(f"{key} must list one or more of {listed(_CHOICES[key])}, not {value!r}.")
+    return values
+
+
+def _count(key: str, value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise QuantkitError(f"{key} must be a whole number, 1 or more, not {value!r}.")
+    return value
+
+
+def _text(key: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise QuantkitError(f"{key} must be text, not {value!r}.")
+    return value
+
+
+def _names(key: str, value: Any) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+        raise QuantkitError(f"{key} must be a list of op types in quotes, not {value!r}.")
+    return value
