@@ -31,7 +31,7 @@ from quantkit.results.base import Result
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
 from quantkit.results.tuning import Metric, TunedModel
-from quantkit.targets.catalog import TARGETS
+from quantkit.targets.catalog import option_owners, target_of
 from quantkit.targets.runtimes import find_runtime, moved_to
 from quantkit.verify.causes import explaining_failures
 from quantkit.verify.reference import reference_beside
@@ -69,7 +69,12 @@ class Options(SampleOptions, total=False):
     """Each one given overrides the recipe's."""
 
     scheme: str | None
-    target: str | None
+    target: PathLike | None
+    """A target's name, or the path of a profile in TOML."""
+    vela_accelerator: str | None
+    vela_config: PathLike | None
+    vela_system_config: str | None
+    vela_memory_mode: str | None
     io: str | None
     input_range: tuple[float, float] | None
     split_outputs: bool | None
@@ -232,9 +237,15 @@ def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], al
     given = {item.name: options[item.name] for item in fields(Recipe) if options.get(item.name) is not None}
     patterns = options.get("keep_float") or ()
     rules = [Rule.keeping_float(pattern) for pattern in ([patterns] if isinstance(patterns, str) else patterns)]
+    if "target" in given:
+        # A profile that is named again is read again, and the options of another target no longer apply.
+        stale = [name for name, owner in option_owners().items() if owner != given["target"]]
+        given = dict.fromkeys(["profile", *stale]) | given
     settings = replace(base, **given, rules=(*base.rules, *rules))
-    if python := options.get("runtime_python"):  # A wrong path fails now, not after calibration.
-        find_runtime(TARGETS[settings.target].runtime, python)
+    # A wrong option or path fails now, not after calibration.
+    target = target_of(settings)
+    if python := options.get("runtime_python"):
+        find_runtime(target.runtime, python)
     return settings
 
 

@@ -20,6 +20,7 @@ from quantkit.ops.table import CASTS
 from quantkit.plan.requests import check_combination, quantizes_activations, requests_of
 from quantkit.preparation import prepare
 from quantkit.recipe import Recipe
+from quantkit.targets.catalog import target_of
 from quantkit.targets.missing import refuse_missing_ops
 
 CALIBRATION_SAMPLES = 500
@@ -71,7 +72,7 @@ def start_job(source: Source, data: Any, stats: Statistics | None, recipe: Recip
     reference = source_program(source, original, runner, recipe.feedback)
     job = Job(source, prepare(original, recipe), recipe, runner, reference)
     requests_of(job.model, recipe)  # A rule that matches nothing fails now, not after calibration.
-    refuse_missing_ops(job.model, recipe.target, final=False)
+    refuse_missing_ops(job.model, target_of(recipe), final=False)
     if stats is not None:
         job.observed = observations_for(stats, source.sha256)
     if data is not None:

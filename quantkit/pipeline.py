@@ -10,7 +10,8 @@ from quantkit.inspection import describe_ops, describe_ports
 from quantkit.job import Job
 from quantkit.plan.requests import io_type
 from quantkit.results.model import QuantizedModel
-from quantkit.targets.missing import refuse_missing_ops
+from quantkit.targets.catalog import target_of
+from quantkit.targets.finishing import finish_for_target
 from quantkit.verify.verifier import check_invariants, verify
 
 # A larger result stays in its file.
@@ -24,15 +25,15 @@ def quantize_job(job: Job) -> QuantizedModel:
 def deliver(job: Job, outcome: Outcome) -> QuantizedModel:
     """Takes the outcome's model apart, so that its weights are not in memory twice while it is verified."""
     model, plan = outcome.quantized, outcome.plan
+    target_warnings = finish_for_target(model, target_of(job.recipe))
     check_invariants(model, plan)
-    refuse_missing_ops(model, job.recipe.target)
     program = export_program(model, job.runner, "the quantized model", job.recipe.feedback)
     ops = describe_ops(model, dict(plan.choices), {op.key: op.name for op in job.model.ops()})
     for subgraph in model.subgraphs:
         for tensor in subgraph.tensors():
             tensor.data = None
     verdict = verify(job, program, model)
-    warnings = [*job.warnings, *plan.warnings, *verdict.warnings]
+    warnings = [*job.warnings, *plan.warnings, *verdict.warnings, *target_warnings]
     if all(op.precision == "float" for op in ops):
         warnings.append("Nothing was quantized: every op stays float.")
     if program.metadata and io_type(job.recipe) != "float":

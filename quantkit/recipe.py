@@ -1,6 +1,7 @@
 """Everything that decides a quantized model's bytes, apart from the model and the samples."""
 
 import math
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from quantkit.calibration.ranges import METHODS
 from quantkit.errors import QuantkitError, listed, near_names
 from quantkit.files import PathLike, replacing
 from quantkit.graph.codes import OP_CODES
-from quantkit.targets.catalog import TARGETS
+from quantkit.targets.catalog import find_target, profile_copy
 
 FORMAT_VERSION = 1
 INTEGER_SCHEMES = ("int8", "int16")
@@ -22,7 +23,6 @@ SCHEMES = (*INTEGER_SCHEMES, "dynamic", "weight-only", "float16")
 CHOICES: dict[str, tuple[Any, ...]] = {
     "scheme": SCHEMES,
     "precision": (*SCHEMES, "float"),
-    "target": tuple(TARGETS),
     "io": ("float", "int8", "uint8", "int16"),
     "effort": ("fast", "balanced", "best"),
     "ranges": METHODS,
@@ -99,6 +99,7 @@ class Recipe:
 
     scheme: str = "int8"
     target: str = "litert"
+    """A target's name, or the path of a profile in TOML."""
     io: str | None = None
     """Unset, it is float, or the scheme's integer type for micro and ethos-u."""
     input_range: tuple[float, float] | None = None
@@ -116,9 +117,22 @@ class Recipe:
     state: str | None = None
     feedback: Mapping[str, str] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()
+    vela_accelerator: str | None = None
+    """For ethos-u, the NPU that Vela compiles for. Unset, it is ethos-u55-128."""
+    vela_config: str | None = None
+    """The path of Vela's configuration file. The next two settings name sections of it."""
+    vela_system_config: str | None = None
+    vela_memory_mode: str | None = None
+    profile: Mapping[str, Any] | None = None
+    """A copy of the profile that `target` names, made when the recipe is. The recipe then needs no other file."""
 
     def __post_init__(self) -> None:
         _check_fields(self)
+        for name in ("target", "vela_config"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(path))
+        object.__setattr__(self, "profile", profile_copy(self.target, self.profile))
+        find_target(self.target, self.profile)
         if not isinstance(self.rules, list | tuple) or not all(isinstance(rule, Rule) for rule in self.rules):
             raise QuantkitError("rules must be a list of rules.")
         object.__setattr__(self, "rules", tuple(self.rules))

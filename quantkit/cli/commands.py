@@ -17,13 +17,14 @@ from quantkit.cli.options import (
     report_options,
     run_options,
     runtime_python_option,
+    target_option,
 )
 from quantkit.cli.summaries import show_comparison, show_inspection, show_quantized
 from quantkit.cli.terminal import say, show, show_json
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.metrics import METRICS
 from quantkit.files import check_writable
-from quantkit.formats.c_array import c_paths
+from quantkit.formats.c_array import check_c_array
 from quantkit.targets.runtimes import RUNTIMES
 
 
@@ -53,7 +54,7 @@ def quantize(
     model: str, output: str, c_array: str | None, save_recipe: str | None, as_json: bool, **options: Any
 ) -> None:
     """Quantize MODEL, verify the result and write it."""
-    c_files = map(str, c_paths(c_array) if c_array else ())
+    c_files = map(str, check_c_array(c_array) if c_array else ())
     check_outputs(model, output, *c_files, save_recipe, options["report"], options["explorer"])
     result = api.quantize(model, **options)
     result.save(output)
@@ -119,7 +120,7 @@ def compare(
 @click.command()
 @click.argument("model")
 @choice("scheme", "The scheme to judge it for.  [default: int8]", "int8")
-@choice("target", "The target to judge it for.  [default: litert]", "litert")
+@target_option("The target to judge it for.  [default: litert]", "litert")
 @json_option
 def inspect(model: str, scheme: str, target: str, as_json: bool) -> None:
     """Show MODEL's inputs, outputs, ops and scales, and what would stay float."""

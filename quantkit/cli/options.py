@@ -11,6 +11,7 @@ from quantkit.calibration.runtime.runner import DEFAULT_TIMEOUT
 from quantkit.cli.sample_options import sample_options
 from quantkit.job import CALIBRATION_SAMPLES
 from quantkit.recipe import CHOICES
+from quantkit.targets.catalog import builtin_targets
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -26,6 +27,10 @@ def stacked(*decorators: Decorator) -> Decorator:
 
 def choice(name: str, help: str, default: str | None = None) -> Decorator:
     return click.option(f"--{name.replace('_', '-')}", type=click.Choice(CHOICES[name]), default=default, help=help)
+
+
+def target_option(help: str, default: str | None = None) -> Decorator:
+    return click.option("--target", metavar=f"[{'|'.join(builtin_targets())}|FILE.toml]", default=default, help=help)
 
 
 def _pair(_context: click.Context, _parameter: click.Parameter, text: str | None) -> tuple[float, float] | None:
@@ -88,7 +93,7 @@ data_options = stacked(
 
 recipe_options = stacked(
     choice("scheme", "What becomes integer.  [default: int8]"),
-    choice("target", "Where the model will run.  [default: litert]"),
+    target_option("Where the model will run.  [default: litert]"),
     choice("io", "The type of inputs and outputs.  [default: float; integer for micro and ethos-u]"),
     click.option("--input-range", metavar="MIN,MAX", callback=_pair, help="The real values that integer inputs span."),
     click.option(
@@ -103,5 +108,9 @@ recipe_options = stacked(
     click.option("--keep-float", multiple=True, metavar="PATTERN", help="An op type, or op names with * and ?."),
     click.option("--recipe", metavar="FILE", help="Settings and rules in TOML. Flags override it."),
     click.option("--save-recipe", metavar="FILE", help="Write the recipe that reproduces this run."),
+    click.option("--vela-accelerator", metavar="NAME", help="The NPU, for ethos-u.  [default: ethos-u55-128]"),
+    click.option("--vela-config", metavar="FILE.ini", help="Vela's configuration file, for ethos-u."),
+    click.option("--vela-system-config", metavar="NAME", help="A System_Config section of that file."),
+    click.option("--vela-memory-mode", metavar="NAME", help="A Memory_Mode section of that file."),
     runtime_python_option,
 )

@@ -29,7 +29,7 @@ def show_quantized(result: QuantizedModel, path: str) -> None:
     if result.comparison:
         show(f"Checked on {result.comparison.samples} of the calibration samples, with {result.comparison.runtime}:")
         show_comparison(result.comparison)
-    show_deployment(result.deployment, result.recipe.target)
+    show_deployment(result.deployment)
 
 
 def show_comparison(comparison: Comparison) -> None:

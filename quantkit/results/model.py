@@ -82,8 +82,11 @@ class QuantizedModel(Result):
                 file.write(self._content[start : start + _WRITE_BYTES])
 
     def save_c_array(self, path: PathLike) -> None:
-        """Write an aligned C source and its header. `kws.c` defines `kws_data` and `kws_size`."""
-        write_c_array(self._content, path)
+        """Write an aligned C source and its header. `kws.c` defines `kws_data` and `kws_size`.
+
+        The header also describes the inputs, the outputs, the arena and the ops. It replaces only one of our own.
+        """
+        write_c_array(self._content, path, self.deployment.arena_bytes, self.deployment.ops_to_register)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from quantkit.ops.table import CASTS
 from quantkit.plan.requests import io_type, requests_of
 from quantkit.plan.weights import large_constants
 from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
-from quantkit.targets.catalog import TARGETS
+from quantkit.targets.catalog import target_of
 
 ACTIVATIONS, FLOAT_WEIGHTS, DYNAMIC = "activations", "float weights", "dynamic"
 BITS = {4: "4-bit weights", 8: "8-bit weights"}
@@ -42,7 +42,7 @@ class Ladder:
     def __init__(self, job: Job, start: Outcome, bits_only: bool) -> None:
         recipe, planner = job.recipe, start.planner
         self._recipe, self.io = recipe, io_type(recipe)
-        self.keeps_integers = recipe.integer_only or TARGETS[recipe.target].prefers_integers
+        self.keeps_integers = recipe.integer_only or target_of(recipe).prefers_integers
         self.ops = {op.key: op for op in planner.model.ops() if op.key in start.plan.choices}
         self.start = {
             key: Setting(choice.precision, choice.weights.bits if choice.weights else None)
