@@ -65,5 +65,5 @@ def describe_ops(model: Model, choices: dict[str, Choice], names: dict[str, str]
             parameters = (affine.scale, affine.zero_point) if affine else (None, None)
             bits = choice.weights.bits if choice.weights else 16 if choice.precision == "float16" else None
             name = (names or {}).get(op.key, op.name)
-            found.append(OpInfo(op.key, op.type, name, choice.precision, bits, choice.reason, *parameters))
+            found.append(OpInfo(op.key, op.type, name, choice.precision, bits, choice.message, *parameters))
     return tuple(found)

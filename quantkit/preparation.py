@@ -1,19 +1,28 @@
 """The float model as a recipe needs it, before any statistics or plan."""
 
-from quantkit.graph.model import Model
-from quantkit.passes import lower, simplify
-from quantkit.plan.requests import quantizes_activations, runs_on_xnnpack
+from collections.abc import Collection
+
+from quantkit.graph.model import Model, Op
+from quantkit.passes import run_passes
+from quantkit.passes.composites import can_stay
+from quantkit.passes.settings import Settings
+from quantkit.plan.requests import quantizes_activations
 from quantkit.recipe import Recipe
-from quantkit.targets.xnnpack import rewrite_for_xnnpack
+from quantkit.targets.catalog import target_of
 
 
-def prepare(original: Model, recipe: Recipe, *, fuse_activations: bool = True) -> Model:
+def prepare(
+    original: Model, recipe: Recipe, *, fuse_activations: bool = True, float_composites: Collection[str] = ()
+) -> Model:
     """A simplified copy in the forms that the recipe's target runs well. It computes the same function.
 
-    Saved statistics leave activations unfused, so that they hold a range for both sides of each.
+    Composites stay whole if no activation is quantized. Otherwise only those whose keys are in `float_composites` do.
     """
     integers = quantizes_activations(recipe)
-    model = simplify(original, integers) if fuse_activations else lower(original, integers)
-    if runs_on_xnnpack(recipe):
-        rewrite_for_xnnpack(model)
+
+    def keep(composite: Op) -> bool:
+        return (not integers or composite.key in float_composites) and can_stay(composite)
+
+    model = run_passes(original, Settings(integers=integers, fuses_activations=fuse_activations, keep_composite=keep))
+    target_of(recipe).prepare(model, recipe.scheme)
     return model

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from quantkit.ops import table
 from quantkit.ops.spec import RUNTIME_LETTERS, Form, OpSpec, Support
-from quantkit.targets.catalog import MICRO_OPS, TARGETS
+from quantkit.plan.obstacles import why_not_in_table
+from quantkit.targets.ethos_u import NPU_OPS
+from quantkit.targets.micro import MICRO_OPS
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 _INTRODUCTION = """\
@@ -44,7 +46,7 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _activation_row(kind: str, row: OpSpec) -> list[str]:
-    on_npu = TARGETS["ethos-u"].npu_ops or {}
+    on_npu = NPU_OPS
     cells = [_letters(row.support(dtype)) + " N" * (kind in on_npu[dtype]) for dtype in ("int8", "int16")]
     copies = row.tied or kind in (*table.CONTROL_FLOW, *table.VARIABLE_ACCESS)
     return [kind, *cells, "yes" * row.xnnpack, "the input's" if copies else "fixed" if row.fixed else "its own"]
@@ -59,6 +61,11 @@ def _weight_rows() -> Iterator[list[object]]:
             yield [kind, "dynamic" if dtype == "float32" else dtype, bits, *cells(form)]
     yield ["UNIDIRECTIONAL_SEQUENCE_LSTM", "dynamic", 8, *cells(Form(tensor=table.DYNAMIC_LSTM))]
     yield from (["Any", "weight-only", bits, *cells(form)] for bits, form in table.DEQUANTIZED.items())
+
+
+def _reason_rows() -> list[tuple[str, str]]:
+    kinds = ("CAST", "CUSTOM", *table.COMPARISONS, *table.WRONG_IN_INTEGERS)
+    return [(kind, why_not_in_table(kind).template) for kind in sorted(kinds)]
 
 
 def page() -> str:
@@ -77,7 +84,7 @@ def page() -> str:
         _table(("Op", "Scheme", "Bits", "Per channel", "Per tensor", "Per block"), _weight_rows()),
         f"float16 weights run on {_letters(table.FLOAT16)}.\n",
         "## Ops that stay float\n\nAny op with no row above stays float. Some have a reason beyond a missing kernel:\n",
-        _table(("Op", "Reason"), sorted(table.FLOAT_REASONS.items())),
+        _table(("Op", "Reason"), _reason_rows()),
         textwrap.fill(faster, 120) + "\n",
         textwrap.fill(f"{micro} A model with any other builtin op is refused for `micro` and `ethos-u`.", 120) + "\n",
     ]

@@ -16,6 +16,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from quantkit.formats.metadata import portable_metadata
 from quantkit.graph import codes
 from quantkit.graph.model import Model, Op, Quantization, Signature, Subgraph, Tensor
 from quantkit.graph.pages import release_pages
@@ -98,7 +99,7 @@ class _Tables:
         subgraphs = [self._subgraph(subgraph) for subgraph in self._model.subgraphs]
         metadata = [
             schema.MetadataT(_raw(name), self._buffer(np.frombuffer(content, np.uint8)))
-            for name, content in self._model.metadata
+            for name, content in portable_metadata(self._model)
         ]
         return schema.ModelT(
             version=codes.SCHEMA_VERSION,

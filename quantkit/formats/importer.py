@@ -195,7 +195,7 @@ class _Importer:
         return op
 
     def _link_subgraphs(self, op: Op) -> None:
-        for option in [name for name in op.options if "subgraph" in name.lower()]:
+        for option in [name for name in op.options if "subgraph" in name.lower() or name == "calledComputations"]:
             value = op.options.pop(option)
             named = (
                 {option: value} if isinstance(value, int) else {f"{option}.{i}": n for i, n in enumerate(_ints(value))}

@@ -1,5 +1,6 @@
 """Reading and writing constants in their storage forms: sparse, packed and quantized."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -31,31 +32,40 @@ def _dense(tensor: Tensor, sparsity: Any) -> Array:
 
 
 def _level(level: Any) -> int | tuple[Array, Array]:
+    """One axis of a sparse tensor: its length if it is dense, or else its segments and indices."""
     if level.format == schema.DimensionType.DENSE:
         return int(level.denseSize)
     return level.arraySegments.values, level.arrayIndices.values
 
 
 def real_values(tensor: Tensor) -> Array:
-    values, quantization = stored_values(tensor).astype(np.float32, copy=False), tensor.quantization
+    """The float32 values that a constant stands for, however it is stored."""
+    values = stored_values(tensor).astype(np.float32, copy=False)
+    quantization = tensor.quantization
     if quantization is None or tensor.dtype.startswith("float"):
         return values
     if quantization.details is not None:
-        scales = quantization.detail_tensors["scales"].values
-        return (values.reshape(scales.size, -1) * scales.reshape(-1, 1)).reshape(tensor.shape)
+        block_scales = quantization.detail_tensors["scales"].values.reshape(-1, 1)
+        return (values.reshape(len(block_scales), -1) * block_scales).reshape(tensor.shape)
     along = [-1 if axis == quantization.axis else 1 for axis in range(values.ndim)]
-    return np.asarray(
-        (values - quantization.zero_points.reshape(along).astype(np.float32)) * quantization.scales.reshape(along)
-    )
+    zero_points = quantization.zero_points.reshape(along).astype(np.float32)
+    return np.asarray((values - zero_points) * quantization.scales.reshape(along))
+
+
+def storage_key(tensor: Tensor) -> Hashable:
+    """Equal for constants that are the same memory, as the tensors of one buffer of the file are."""
+    values = tensor.values
+    return values.ctypes.data, values.shape, values.strides, values.dtype
 
 
 def storage(values: Array, bits: int) -> Array:
+    """Integers as the file holds them: several to a byte if they have fewer than 8 bits."""
     return packing.pack_bits(values, bits) if bits < 8 else values
 
 
 def blockwise(weights: Tensor, scales: Array, block_size: int) -> Quantization:
-    table = weights.derive(
-        "scales", dtype="float16", shape=scales.shape, data=scales.astype(np.float16), shape_signature=None
-    )
+    """The scales of blocks are a tensor of their own. It takes only its key and name from the weights."""
+    halves = scales.astype(np.float16)
+    table = Tensor(f"{weights.key}/scales", f"{weights.name}/scales", "float16", scales.shape, data=halves)
     details = schema.BlockwiseQuantizationT(zeroPoints=-1, blockSize=block_size)
     return Quantization(np.zeros(0, np.float32), np.zeros(0, np.int64), 0, details, {"scales": table})

@@ -57,6 +57,8 @@ class OpSpec:
     weights: WeightSpec | None = None
     least_output_scale: Callable[[Sequence[float], str], float] | None = None
     """From the input scales and the type: below it a kernel aborts, refuses or overflows."""
+    float_inputs: int = 1
+    """How many input scales that function reads."""
     least_input_scale: float = 0.0
     visible: Mapping[str, Range] = field(default_factory=dict)
     """By type, the inputs that it can tell apart. Beyond them the output no longer changes."""

@@ -101,13 +101,13 @@ TABLE: dict[str, OpSpec] = {
     "EMBEDDING_LOOKUP": OpSpec(
         on("LOM", 3), tied=True, moves=True, weights=WeightSpec(0, 1, None, 0, _LOOKUP), xnnpack=False
     ),
-    "BATCH_MATMUL": OpSpec(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio, xnnpack=False),
+    "BATCH_MATMUL": OpSpec(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio, float_inputs=2, xnnpack=False),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(on("LOM"), xnnpack=False),
     "SVDF": OpSpec(on("LOM", 3), xnnpack=False),
     # Free output scale.
     "ADD": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
     "SUB": OpSpec(on("LOM", 2), on("LOM", 5), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
-    "MUL": OpSpec(on("LOM", 2), on("LOM", 4), least_output_scale=_product_ratio),
+    "MUL": OpSpec(on("LOM", 2), on("LOM", 4), least_output_scale=_product_ratio, float_inputs=2),
     "DIV": OpSpec(on("LM"), xnnpack=False),
     # Only Micro has its int16 kernel, so that form is written as SUB and MUL.
     "SQUARED_DIFFERENCE": OpSpec(on("LOM", 2), on("LOM", 4), least_output_scale=_squared_ratio, xnnpack=False),
@@ -171,7 +171,7 @@ TABLE: dict[str, OpSpec] = {
     "DYNAMIC_UPDATE_SLICE": _moves(on("LOM"), on("LM", 4)),
     "GATHER": _moves(on("LOM", 2), on("LO", 4)),
     "GATHER_ND": _moves(on("LOM"), on("LO", 3)),
-    "SELECT": _moves(on("LO"), on("LO")),
+    "SELECT": _moves(on("LO", 2), on("LO")),
     "SELECT_V2": _moves(on("LOM"), on("LOM")),
     "PAD": _moves(on("LOM", 2), on("LOM", 3), xnnpack=True),
     "PADV2": _moves(on("LOM", 2), on("LOM", 3)),
@@ -210,13 +210,9 @@ SHAPE_READERS = ("SHAPE", "RANK")
 # The name under which statistics hold the largest score of each row that a SOFTMAX reads.
 SOFTMAX_PEAK = "peak"
 
-_COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
-FLOAT_REASONS = {
-    **dict.fromkeys(_COMPARISONS, "integer comparisons are wrong or abort at some scales"),
-    **dict.fromkeys(("SIGN", "CUMSUM", "ZEROS_LIKE"), "its integer kernel gives wrong numbers on some runtimes"),
-    "CUSTOM": "it is a custom op",
-    "CAST": "it converts to or from float",
-}
+COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+# They have integer kernels, which give wrong numbers on some runtimes.
+WRONG_IN_INTEGERS = ("SIGN", "CUMSUM", "ZEROS_LIKE")
 
 
 def moves_values(kind: str) -> bool:

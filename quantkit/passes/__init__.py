@@ -1,36 +1,59 @@
 """Passes that keep the float function and make the graph easier to quantize."""
 
-from quantkit.graph.model import Model
+from collections.abc import Callable
+
+from quantkit.graph.model import Model, Subgraph
 from quantkit.passes.folding import fold_constants
 from quantkit.passes.fusion import fuse_activations, fuse_biases
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs
 from quantkit.passes.screening import screen_options, screen_weights
+from quantkit.passes.settings import Settings
 from quantkit.passes.substitution import substitute_ops
 from quantkit.passes.trained import pair_casts
 
+Pass = Callable[[Model, Settings], None]
+
+
+def _on_each_subgraph(function: Callable[[Subgraph, Settings], None]) -> Pass:
+    def run(model: Model, settings: Settings) -> None:
+        for subgraph in model.subgraphs:
+            function(subgraph, settings)
+
+    return run
+
+
+PASSES: tuple[Pass, ...] = (
+    # Composites go first, so that every other pass sees the ops inside them.
+    lambda model, settings: inline_composites(model, settings.keep_composite),
+    # Each call site of a loop body or a branch then has ranges of its own.
+    lambda model, settings: unshare_subgraphs(model),
+    # The later passes read options, and trust them.
+    _on_each_subgraph(screen_options),
+    # The later passes look for constants.
+    _on_each_subgraph(fold_constants),
+    _on_each_subgraph(pair_casts),
+    _on_each_subgraph(substitute_ops),
+    # Substitution makes new layers, so their weights are checked and their biases fused after it.
+    _on_each_subgraph(screen_weights),
+    _on_each_subgraph(fuse_biases),
+    # An op with a fused activation can take no bias, so this is last.
+    _on_each_subgraph(fuse_activations),
+)
+
+
+def run_passes(source: Model, settings: Settings) -> Model:
+    """A copy in the form that the op table describes."""
+    model = source.copy()
+    for run in PASSES:
+        run(model, settings)
+    return model
+
 
 def lower(source: Model, integers: bool = True) -> Model:
-    """A copy in the form that the op table describes. What `simplify` does further changes no value, even by a bit.
-
-    `integers` says that some activations will be quantized.
-    """
-    model = source.copy()
-    inline_composites(model)
-    unshare_subgraphs(model)  # Each call site then has ranges of its own.
-    for subgraph in model.subgraphs:
-        screen_options(subgraph)
-        fold_constants(subgraph, integers)  # Early, since the other passes look for constants.
-        if integers:
-            pair_casts(subgraph)
-        substitute_ops(subgraph, integers)
-        screen_weights(subgraph)
-        fuse_biases(subgraph)
-    return model
+    """All passes but the fusion of activations, which changes no value, even by a bit."""
+    return run_passes(source, Settings(integers=integers, fuses_activations=False))
 
 
 def simplify(source: Model, integers: bool = True) -> Model:
-    """Lower, then remove the activations that would be rounded for nothing."""
-    model = lower(source, integers)
-    for subgraph in model.subgraphs:
-        fuse_activations(subgraph)
-    return model
+    """All passes, for a model that no recipe comes with."""
+    return run_passes(source, Settings(integers=integers))

@@ -7,10 +7,11 @@ from quantkit.graph.constants import real_values, stored_values
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.ops.table import TABLE
+from quantkit.passes.settings import Settings
 from quantkit.passes.trained import trained_grid
 
 
-def fold_constants(subgraph: Subgraph, integers: bool) -> None:
+def fold_constants(subgraph: Subgraph, settings: Settings) -> None:
     edges, kept = Edges(subgraph), []
     for op in subgraph.ops:
         for tensor in op.operands:
@@ -19,7 +20,7 @@ def fold_constants(subgraph: Subgraph, integers: bool) -> None:
                 tensor.other_fields = {name: v for name, v in tensor.other_fields.items() if name != "sparsity"}
         constant = op.operands and all(tensor.data is not None for tensor in op.operands)
         foldable = constant and len(op.outputs) == 1 and op.output not in edges.outputs
-        if foldable and (values := _result(op, edges, integers)) is not None:
+        if foldable and (values := _result(op, edges, settings.integers)) is not None:
             op.output.data, op.output.shape, op.output.shape_signature = values, values.shape, None
         else:
             kept.append(op)

@@ -7,6 +7,7 @@ import numpy as np
 from quantkit.graph import codes
 from quantkit.graph.model import Edges, Op, Subgraph
 from quantkit.ops.layers import layer_of
+from quantkit.passes.settings import Settings
 
 _ACTIVATIONS = {"RELU": codes.RELU, "RELU6": codes.RELU6}
 _TAKES_ACTIVATION = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
@@ -24,7 +25,7 @@ def _fuse(subgraph: Subgraph, absorb: Callable[[Op, Op], bool]) -> None:
     subgraph.ops = [op for op in subgraph.ops if op not in absorbed]
 
 
-def fuse_activations(subgraph: Subgraph) -> None:
+def fuse_activations(subgraph: Subgraph, settings: Settings) -> None:
     def absorb(op: Op, reader: Op) -> bool:
         if op.kind not in _TAKES_ACTIVATION or reader.kind not in _ACTIVATIONS:
             return False
@@ -33,10 +34,11 @@ def fuse_activations(subgraph: Subgraph) -> None:
         op.options_table = op.options_table or f"{op.kind.title().replace('_', '')}Options"
         return True
 
-    _fuse(subgraph, absorb)
+    if settings.fuses_activations:
+        _fuse(subgraph, absorb)
 
 
-def fuse_biases(subgraph: Subgraph) -> None:
+def fuse_biases(subgraph: Subgraph, settings: Settings) -> None:
     """A constant added to each channel of a layer's output belongs in its bias."""
 
     def absorb(op: Op, reader: Op) -> bool:

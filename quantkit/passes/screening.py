@@ -11,6 +11,7 @@ from quantkit.graph.pages import release_pages
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CONTROL_FLOW, TABLE
+from quantkit.passes.settings import Settings
 
 _LARGEST_TRAINED_END = 1e30
 
@@ -19,7 +20,7 @@ def _broken(op: Op, fault: str) -> QuantkitError:
     return QuantkitError(f"{op.type} {op.name} has {fault}. Check the training run, and export the model again.")
 
 
-def screen_options(subgraph: Subgraph) -> None:
+def screen_options(subgraph: Subgraph, settings: Settings) -> None:
     for op in subgraph.ops:
         if op.kind in TABLE and (expected := options_table(op.kind)) and op.options_table != expected:
             op.options_table, op.options = "", {}  # The runtime ignores the options of another kind of op.
@@ -35,7 +36,7 @@ def screen_options(subgraph: Subgraph) -> None:
                 raise _broken(op, f"a scale on {tensor.name} that is negative or not finite")
 
 
-def screen_weights(subgraph: Subgraph) -> None:
+def screen_weights(subgraph: Subgraph, settings: Settings) -> None:
     """A bias may be infinite, to mask a class."""
     for op in subgraph.ops:
         layer = layer_of(op)

@@ -9,13 +9,14 @@ import numpy as np
 from quantkit.graph import codes
 from quantkit.graph.build import Builder, new_op
 from quantkit.graph.model import Op, Subgraph
+from quantkit.passes.settings import Settings
 
 # A smaller table is not worth the reshapes.
 _LEAST_EMBEDDING = 4096
 
 
-def substitute_ops(subgraph: Subgraph, integers: bool) -> None:
-    rules = _FOR_WEIGHTS | _FOR_ACTIVATIONS if integers else _FOR_WEIGHTS
+def substitute_ops(subgraph: Subgraph, settings: Settings) -> None:
+    rules = _FOR_WEIGHTS | _FOR_ACTIVATIONS if settings.integers else _FOR_WEIGHTS
     ops: list[Op] = []
     for op in subgraph.ops:
         applies = op.type in rules and op.outputs and op.input(0).is_float and op.output.is_float

@@ -5,6 +5,7 @@ import numpy as np
 from quantkit.graph.build import new_op
 from quantkit.graph.model import Edges, Op, Subgraph
 from quantkit.kernels.affine import Affine, Range, covering
+from quantkit.passes.settings import Settings
 
 
 def trained_range(fake_quant: Op) -> Range:
@@ -19,9 +20,12 @@ def trained_grid(fake_quant: Op) -> Affine:
     return Affine("uint8" if steps < 256 else "uint16", scale, int(np.floor(-min(trained.low, 0) / scale + 0.5)))
 
 
-def pair_casts(subgraph: Subgraph) -> None:
+def pair_casts(subgraph: Subgraph, settings: Settings) -> None:
     """A QUANTIZE that only DEQUANTIZE ops read says what a FAKE_QUANT says, so it becomes one."""
-    edges, ops = Edges(subgraph), []
+    if not settings.integers:
+        return
+    edges = Edges(subgraph)
+    ops = []
     for op in subgraph.ops:
         first = edges.producer.get(op.input(0)) if op.kind == "DEQUANTIZE" else None
         affine = first.output.affine if first and first.kind == "QUANTIZE" and first.input(0).is_float else None

@@ -1,66 +1,102 @@
-"""Finds the small regions whose tensors 8 bits cannot carry."""
+"""Rules that find small regions whose tensors 8 bits cannot carry.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+They are a first guess from the graph and the ranges. With samples, the measured error finds what they miss.
+"""
+
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from quantkit.graph.model import Tensor
-from quantkit.kernels.affine import Range
+from quantkit.graph.parts import JOINS
 from quantkit.ops.table import moves_values
-from quantkit.plan.nodes import Network, Node
+from quantkit.plan.decisions import Decision, Situation
+from quantkit.plan.nodes import Network, Node, spread
+from quantkit.plan.reasons import Reason, because
 
 # Beyond this ratio of largest to smallest input, one step changes the smallest values by several percent.
 _WIDEST_RATIO = {"LOG": 32, "DIV": 32, "RSQRT": 64}
 # Beyond this ratio, the linear layers that compute such a tensor cannot round their inputs either.
 _RATIO_OF_A_FRONT_END = 1e5
 # A part of a joined output this much narrower than the widest loses three bits.
-_UNEVEN_HEADS = 8
+_UNEVEN_PARTS = 8
 # No normalization has more ops than this between its square and its root, or between two uses of its data.
 _LONGEST_STEP = 8
+# The int8 LOG_SOFTMAX has 256 steps of 1/16 below zero.
 _LOWEST_LOG_SOFTMAX = -16
 _ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE", "MEAN", "SUM", "SQRT", "RSQRT", "ABS", "EXP")
 
 
-def fragile_regions(network: Network, ranges: Mapping[str, Range]) -> Iterator[tuple[Iterable[Node], str]]:
-    if deciding := _loop_counters(network):
-        yield deciding, "it decides when a loop ends, which rounding could change or prevent"
-    in_a_norm: set[Node] = set()
-    feeding: dict[bool, set[Node]] = {False: set(), True: set()}
-    for node in network.nodes:
-        if node.op.kind in ("RSQRT", "SQRT") and (region := _normalization(node, network)):
-            in_a_norm |= region
-            yield region, "it is part of a normalization, whose variance 8 bits cannot carry"
-    for node in network.nodes:
-        if node.op.kind == "LOG_SOFTMAX" and ranges.get(node.op.output.key, Range(0, 0)).low < _LOWEST_LOG_SOFTMAX:
-            yield [node], f"its outputs go below {_LOWEST_LOG_SOFTMAX}, where the integer kernel stops"
-        if node.op.kind in _WIDEST_RATIO and node not in in_a_norm and node.reads:
-            operand = node.reads[-1].tensor
-            values = ranges.get(operand.key)
-            ratio = values.peak / max(min(map(abs, values)), 1e-30) if values else 0
-            if ratio > _WIDEST_RATIO[node.op.kind]:
-                through_layers = ratio > _RATIO_OF_A_FRONT_END and node.op.kind == "LOG"
-                region = _feeding(operand, network, through_layers, feeding[through_layers])
-                feeding[through_layers] |= region
-                yield {node, *region}, f"{node.op.kind} needs small values that 8 bits would round away"
+def loop_counters(situation: Situation) -> Iterator[Decision]:
+    """The float scalars that a loop's condition depends on. In 8 bits, adding a small step can change nothing."""
+    network = situation.network
+
+    def is_scalar(node: Node) -> bool:
+        return not node.layer and all(tensor.size == 1 for tensor in (*node.activations, *node.writes))
+
+    tests = [node for node in network.nodes if node.op in network.loop_conditions and is_scalar(node)]
+    region = spread(tests, lambda node: filter(is_scalar, network.before(node)))
+    yield Decision(region, "float", because(Reason.LOOP_COUNTER))
 
 
-def uneven_heads(network: Network, ranges: Mapping[str, Range]) -> Iterator[list[Node]]:
+def normalizations(situation: Situation) -> Iterator[Decision]:
+    """Layer, instance and RMS norms that are written out as single ops."""
+    for region in _normalizations(situation.network):
+        yield Decision(region, "float", because(Reason.NORMALIZATION))
+
+
+def low_logarithms(situation: Situation) -> Iterator[Decision]:
+    """A LOG_SOFTMAX whose outputs leave the range that its integer kernel fixes."""
+    for node in situation.dtypes:
+        values = situation.range_of(node.op.output.key) if node.op.kind == "LOG_SOFTMAX" else None
+        if values and values.low < _LOWEST_LOG_SOFTMAX:
+            yield Decision([node], "float", because(Reason.LOW_LOGARITHMS, lowest=_LOWEST_LOG_SOFTMAX))
+
+
+def small_values(situation: Situation) -> Iterator[Decision]:
+    """Ops that magnify the smallest of their inputs, with the ops that compute those inputs."""
+    network = situation.network
+    magnifiers = [node for node in network.nodes if node.op.kind in _WIDEST_RATIO and node.reads]
+    in_a_norm = set().union(*_normalizations(network)) if magnifiers else set()
+    # The regions so far, by whether they go through layers. No search walks one again, which keeps this linear.
+    found: dict[bool, set[Node]] = {False: set(), True: set()}
+    for node in magnifiers:
+        operand = node.reads[-1].tensor
+        values = situation.range_of(operand.key)
+        if values is None or node in in_a_norm:
+            continue
+        smallest = min(abs(values.low), abs(values.high))
+        ratio = values.peak / max(smallest, 1e-30)
+        if ratio > _WIDEST_RATIO[node.op.kind]:
+            through_layers = ratio > _RATIO_OF_A_FRONT_END and node.op.kind == "LOG"
+            region = _feeding(operand, network, through_layers, found[through_layers])
+            found[through_layers] |= region
+            yield Decision({node, *region}, "float", because(Reason.SMALL_VALUES, kind=node.op.kind))
+
+
+def uneven_parts(situation: Situation) -> Iterator[Decision]:
     """Each op that joins parts of very different size into an output, with the ops from it to that output."""
+    network = situation.network
     pending = [network.writer[t] for subgraph in network.entries for t in subgraph.outputs if t in network.writer]
-    seen: set[Node] = set()
-    heads = []
+    movers: set[Node] = set()
+    joins = []
     while pending:
         node = pending.pop()
-        if node in seen or not moves_values(node.op.kind):
+        if node in movers or not moves_values(node.op.kind):
             continue
-        seen.add(node)
-        spans = [ranges[t.key].span for t in node.activations if t.key in ranges and ranges[t.key].span]
-        if node.op.kind in ("CONCATENATION", "PACK") and spans and max(spans) > _UNEVEN_HEADS * min(spans):
-            heads.append(node)
+        movers.add(node)
+        if node.op.kind in JOINS and _is_uneven(node, situation):
+            joins.append(node)
         pending += network.before(node)
-    for head in heads:
-        later = _spread([head], lambda node: seen.intersection(network.after(node)))
-        seen.difference_update(later)
-        yield [head, *(later - {head})]
+    for join in joins:
+        region = spread([join], lambda node: movers.intersection(network.after(node)))
+        movers.difference_update(region)
+        yield Decision(region, "float", because(Reason.UNEVEN_PARTS))
+
+
+def _is_uneven(join: Node, situation: Situation) -> bool:
+    ranges = (situation.range_of(tensor.key) for tensor in join.activations)
+    spans = [values.span for values in ranges if values and values.span]
+    return bool(spans) and max(spans) > _UNEVEN_PARTS * min(spans)
 
 
 def _is_arithmetic(node: Node) -> bool:
@@ -71,30 +107,13 @@ def _is_square(node: Node) -> bool:
     return node.op.kind == "SQUARED_DIFFERENCE" or (node.op.kind == "MUL" and len(set(node.op.operands)) == 1)
 
 
-def _spread(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found = set(start)
-    pending = list(found)
-    while pending:
-        fresh = set(step(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
-
-
-def _loop_counters(network: Network) -> set[Node]:
-    """The float scalars that a loop's condition depends on. In 8 bits, adding a small step can change nothing."""
-
-    def is_scalar(node: Node) -> bool:
-        return not node.layer and all(tensor.size == 1 for tensor in (*node.activations, *node.writes))
-
-    loops = [op for subgraph in network.subgraphs for op in subgraph.ops if op.kind == "WHILE"]
-    tests = {op for loop in loops for op in loop.subgraphs["condSubgraphIndex"].ops}
-    start = [node for node in network.nodes if node.op in tests and is_scalar(node)]
-    return _spread(start, lambda node: filter(is_scalar, network.before(node)))
+def _normalizations(network: Network) -> list[set[Node]]:
+    roots = (node for node in network.nodes if node.op.kind in ("RSQRT", "SQRT"))
+    return [region for root in roots if (region := _normalization(root, network))]
 
 
 def _normalization(root: Node, network: Network) -> set[Node]:
-    """From the tensor whose spread is measured, to the last op that reads a statistic of it."""
+    """From the tensor whose spread is measured, to the last op that reads a statistic of it. Empty if it is no norm."""
     chain = [root]
     while not _is_square(chain[-1]):
         earlier = [node for node in network.before(chain[-1]) if _is_arithmetic(node)]
@@ -107,7 +126,7 @@ def _normalization(root: Node, network: Network) -> set[Node]:
 
     @cache
     def is_statistic(tensor: Tensor, depth: int = 0) -> bool:
-        """Also when a constant has broadcast it to full size, as Keras's gain and offset do."""
+        """A statistic is smaller than the data, unless a constant has broadcast it, as Keras's gain and offset do."""
         if tensor.size < full_size:
             return True
         writer = network.writer.get(tensor)
@@ -115,36 +134,39 @@ def _normalization(root: Node, network: Network) -> set[Node]:
             return False
         return bool(writer.activations) and all(is_statistic(source, depth + 1) for source in writer.activations)
 
-    def neighbours(node: Node) -> Iterator[Node]:
+    def sharing_a_statistic(node: Node) -> Iterator[Node]:
         for tensor in filter(is_statistic, node.writes):
             yield from filter(_is_arithmetic, network.readers[tensor])
         for earlier in filter(_is_arithmetic, network.before(node)):
             if any(map(is_statistic, earlier.writes)):
                 yield earlier
 
-    region = _spread(chain, neighbours)
-    divides = any(node.op.kind in ("RSQRT", "DIV") for node in region)
-    return _spread(region, lambda node: _residual_sums(node, network)) if divides else set()
+    region = spread(chain, sharing_a_statistic)
+    if not any(node.op.kind in ("RSQRT", "DIV") for node in region):
+        return set()
+    return spread(region, lambda node: _residual_sums(node, network))
 
 
-def _residual_sums(node: Node, network: Network) -> Iterator[Node]:
-    """The stream that a layer norm reads gathers outliers, and its nearly constant rows get magnified."""
-    return (n for n in network.before(node) if n.op.kind in ("ADD", "RESHAPE") and not n.op.activation)
+def _residual_sums(node: Node, network: Network) -> list[Node]:
+    """The sums that feed a norm. That stream gathers outliers, and the norm magnifies its nearly constant rows."""
+    return [other for other in network.before(node) if other.op.kind in ("ADD", "RESHAPE") and not other.op.activation]
 
 
 def _feeding(operand: Tensor, network: Network, through_layers: bool, known: set[Node]) -> set[Node]:
     """The ops that compute a tensor, back to the last point where values were of ordinary size, less the known."""
 
-    def joins(node: Node) -> bool:
+    def belongs(node: Node) -> bool:
         if node in known:
             return False
-        if node.layer and not node.layer.is_lookup:
+        if node.multiplies:
             return through_layers and not node.op.activation
         return _is_arithmetic(node) or node.op.kind in ("SOFTMAX", "LOGISTIC")
 
     def step(node: Node) -> Iterable[Node]:
-        restores_size = node.op.kind in ("SOFTMAX", "LOGISTIC", "EXP")
-        return () if restores_size else filter(joins, network.before(node))
+        # These make tiny outputs from ordinary inputs, so the region starts with them.
+        if node.op.kind in ("SOFTMAX", "LOGISTIC", "EXP"):
+            return ()
+        return filter(belongs, network.before(node))
 
     first = network.writer.get(operand)
-    return _spread([first] if first and joins(first) else [], step)
+    return spread([first], step) if first and belongs(first) else set()

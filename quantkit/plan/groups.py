@@ -1,8 +1,14 @@
-"""Joins the ports that share parameters into groups, and gives each group its scale and zero point."""
+"""Joins the ports that share parameters into groups, and gives each group its scale and zero point.
 
-from collections.abc import Hashable, Mapping
+A tensor has one form for each type that it is wanted in. A tied node, such as a RESHAPE or a CONCATENATION, needs one
+scale for all its ports. Its outputs always take that scale. Each input does too where that is cheap, and otherwise
+keeps its own and is requantized on the way in.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from quantkit.graph.disjoint import DisjointSets
 from quantkit.graph.model import Tensor
 from quantkit.kernels.affine import Affine, Range, covering
 from quantkit.ops import recurrent
@@ -13,7 +19,10 @@ from quantkit.plan.nodes import Network, Node, Read
 
 # Sharing a scale is free until it costs a tensor more than one bit; past that, a requantization is worth its time.
 _TOLERATED_WIDENING = 2.0
+# One round settles a graph with no loop. A loop feeds scales back, and could coarsen them for ever.
 _ROUNDS_TO_SETTLE = 20
+# A raised scale goes a little past its limit, so that rounding it to float32 cannot bring it back under.
+_MARGIN = 1.001
 
 
 @dataclass(eq=False)
@@ -21,10 +30,10 @@ class _Group:
     dtype: str
     range: Range
     pinned: Affine | None = None
+    """Parameters that a kernel, the user or training fixed."""
     readers: int = 0
     """Reads of its tensors by anything outside the group."""
     least_scale: float = 0.0
-    merged_into: "_Group | None" = None
 
     @property
     def affine(self) -> Affine:
@@ -32,36 +41,25 @@ class _Group:
 
 
 class Groups:
-    """A tensor has one form for each type that it is wanted in. A tied node's reads join those where that is cheap."""
+    """Call `pin` and `share` first, then `join`, then `settle`. After that the parameters are final."""
 
     def __init__(self, network: Network, dtypes: Mapping[Node, str], ranges: Mapping[str, Range], runtime: str) -> None:
-        self._network, self._dtypes, self._ranges, self._runtime = network, dtypes, ranges, runtime
-        self._groups: dict[Hashable, _Group] = {}
-
-    def _find(self, member: Hashable) -> _Group:
-        group = self._groups[member]
-        while group.merged_into:
-            group.merged_into = group.merged_into.merged_into or group.merged_into
-            group = group.merged_into
-        return group
-
-    def _form(self, tensor: Tensor, dtype: str) -> _Group:
-        if (tensor, dtype) not in self._groups:
-            readers = len(self._network.readers[tensor]) + (tensor in self._network.outputs)
-            self._groups[tensor, dtype] = _Group(dtype, self._ranges[tensor.key], readers=readers)
-        return self._find((tensor, dtype))
+        self._network = network
+        self._dtypes = dtypes
+        self._ranges = ranges
+        self._runtime = runtime
+        self._sets: DisjointSets[_Group] = DisjointSets()
+        self._of_form: dict[tuple[Tensor, str], _Group] = {}
+        self._of_node: dict[Node, _Group] = {}
 
     def pin(self, tensor: Tensor, affine: Affine) -> None:
         self._form(tensor, affine.dtype).pinned = affine
 
     def share(self, first: Tensor, second: Tensor, dtype: str) -> None:
-        _merge(self._form(first, dtype), self._form(second, dtype))
-
-    def _is_tied(self, node: Node) -> bool:
-        by_kernel = node.tied or node.op.kind in CASTS or self._runtime in TABLE[node.op.kind].tied_on
-        return by_kernel or self._network.is_free_clamp(node)
+        self._merge(self._form(first, dtype), self._form(second, dtype))
 
     def join(self) -> None:
+        """Pin the outputs that kernels fix, and group the ports of each tied node."""
         tied = [node for node in self._dtypes if self._is_tied(node)]
         for node, dtype in self._dtypes.items():
             if not self._is_tied(node) and (fixed := TABLE[node.op.kind].fixed.get(dtype)):
@@ -69,48 +67,85 @@ class Groups:
             elif node.op.kind == recurrent.SVDF:  # Its kernel leaves the RELU to a range that starts at zero.
                 self.pin(node.writes[0], covering(self._ranges[node.writes[0].key], dtype))
         for node in tied:
-            self._start(node, self._dtypes[node])
-        # Chains first, so that each meeting point sees the whole of the groups that meet there.
-        for node in sorted(tied, key=lambda node: len(node.activations) > 1 or bool(self._find(node).pinned)):
-            for tensor in node.activations:
-                source, own = self._form(tensor, self._dtypes[node]), self._find(node)
-                if source is own or _worth_joining(source, own, len(node.activations) > 1):
-                    _merge(source, own).readers -= 1
+            self._join_outputs(node)
+        # Chains go first, so that each meeting point sees the whole of the groups that meet there.
+        for node in sorted(tied, key=self._is_meeting_point):
+            self._join_inputs(node)
 
-    def _start(self, node: Node, dtype: str) -> None:
-        own = self._groups[node] = _Group(dtype, Range(0, 0), _given_affine(node, dtype))
+    def settle(self) -> None:
+        """Coarsen any scale that a kernel would abort on, given the scales before it."""
+        free = [node for node in self._dtypes if not self._is_tied(node)]
+        for _ in range(_ROUNDS_TO_SETTLE):
+            changes = [self._settle_node(node) for node in free]
+            if not any(changes):
+                return
+
+    def affine(self, tensor: Tensor, dtype: str) -> Affine:
+        """The parameters that the tensor is written with."""
+        return self._form(tensor, dtype).affine
+
+    def read(self, node: Node, read: Read) -> Affine:
+        """The parameters that one port reads with."""
+        if self._is_tied(node):
+            return self._own(node).affine
+        dtype = "int8" if read.position in TABLE[node.op.kind].int8_inputs else self._dtypes[node]
+        return self.affine(read.tensor, dtype)
+
+    def _form(self, tensor: Tensor, dtype: str) -> _Group:
+        if (tensor, dtype) not in self._of_form:
+            readers = len(self._network.readers[tensor]) + (tensor in self._network.outputs)
+            self._of_form[tensor, dtype] = _Group(dtype, self._ranges[tensor.key], readers=readers)
+        return self._sets.find(self._of_form[tensor, dtype])
+
+    def _own(self, node: Node) -> _Group:
+        return self._sets.find(self._of_node[node])
+
+    def _merge(self, first: _Group, second: _Group) -> None:
+        if first is not second:
+            self._sets.union(first, second)
+            first.range = first.range.union(second.range)
+            first.pinned = first.pinned or second.pinned
+            first.readers += second.readers
+
+    def _is_tied(self, node: Node) -> bool:
+        by_kernel = node.tied or node.op.kind in CASTS or self._runtime in TABLE[node.op.kind].tied_on
+        return by_kernel or self._network.is_free_clamp(node)
+
+    def _is_meeting_point(self, node: Node) -> bool:
+        return len(node.activations) > 1 or self._own(node).pinned is not None
+
+    def _join_outputs(self, node: Node) -> None:
+        dtype = self._dtypes[node]
+        own = self._of_node[node] = _Group(dtype, Range(0, 0), _given_affine(node, dtype))
         for read in node.reads:
             if read.tensor.data is not None:
                 own.range = own.range.union(self._ranges[read.tensor.key])
         for tensor in node.writes:
-            _merge(self._find(node), self._form(tensor, dtype))
+            self._merge(self._own(node), self._form(tensor, dtype))
 
-    def settle(self) -> None:
-        """Coarsen any scale that a kernel would abort on, given the scales before it."""
-        for _ in range(_ROUNDS_TO_SETTLE):
-            changed = False
-            for node, dtype in self._dtypes.items():
-                if self._is_tied(node):
-                    continue
-                for tensor in node.activations:
-                    changed |= _raise(self._form(tensor, dtype), TABLE[node.op.kind].least_input_scale)
-                least = least_output_scale(node, [self.read(node, read).scale for read in node.reads], dtype)
-                for tensor in node.writes:
-                    changed |= _raise(self._form(tensor, dtype), least)
-            if not changed:
-                return
+    def _join_inputs(self, node: Node) -> None:
+        for tensor in node.activations:
+            source = self._form(tensor, self._dtypes[node])
+            own = self._own(node)
+            if source is own or _worth_joining(source, own, len(node.activations) > 1):
+                self._merge(source, own)
+                source.readers -= 1
 
-    def affine(self, tensor: Tensor, dtype: str) -> Affine:
-        return self._form(tensor, dtype).affine
-
-    def read(self, node: Node, read: Read) -> Affine:
-        if self._is_tied(node):
-            return self._find(node).affine
-        dtype = "int8" if read.position in TABLE[node.op.kind].int8_inputs else self._dtypes[node]
-        return self.affine(read.tensor, dtype)
+    def _settle_node(self, node: Node) -> bool:
+        """Returns whether any scale changed."""
+        dtype = self._dtypes[node]
+        changed = False
+        for tensor in node.activations:
+            changed |= _coarsen(self._form(tensor, dtype), TABLE[node.op.kind].least_input_scale)
+        input_scales = [self.read(node, read).scale for read in node.reads]
+        least = least_output_scale(node, input_scales, dtype)
+        for tensor in node.writes:
+            changed |= _coarsen(self._form(tensor, dtype), least)
+        return changed
 
 
 def _given_affine(node: Node, dtype: str) -> Affine | None:
+    """The parameters that the source file fixes at this node."""
     op = node.op
     if op.kind in CASTS:
         return op.output.affine if op.kind == "QUANTIZE" else op.input(0).affine
@@ -122,20 +157,14 @@ def _given_affine(node: Node, dtype: str) -> Affine | None:
     return covering(trained_range(op), dtype)
 
 
-def _merge(first: _Group, second: _Group) -> _Group:
-    if first is not second:
-        first.range, first.pinned = first.range.union(second.range), first.pinned or second.pinned
-        first.readers += second.readers
-        second.merged_into = first
-    return first
-
-
 def _worth_joining(source: _Group, own: _Group, has_other_sources: bool) -> bool:
+    """Whether one scale can serve a tied node and one of its inputs without harming either."""
     if source.pinned and own.pinned:
         return source.pinned == own.pinned
     joined = source.range.union(own.range)
     if pinned := source.pinned or own.pinned:
-        free, slack = (own if source.pinned else source).range, 1.01 * pinned.scale
+        free = own.range if source.pinned else source.range
+        slack = 1.01 * pinned.scale  # A sigmoid reaches 1, one step past the end of its fixed range.
         if free.low < pinned.range.low - slack or free.high > pinned.range.high + slack:
             return False
         joined = pinned.range
@@ -144,8 +173,9 @@ def _worth_joining(source: _Group, own: _Group, has_other_sources: bool) -> bool
     return not harms_source and not harms_own
 
 
-def _raise(group: _Group, least_scale: float) -> bool:
+def _coarsen(group: _Group, least_scale: float) -> bool:
+    """Returns whether the group's scale had to change."""
     if group.pinned or not least_scale or group.affine.scale >= least_scale:
         return False
-    group.least_scale = least_scale * 1.001
+    group.least_scale = least_scale * _MARGIN
     return True

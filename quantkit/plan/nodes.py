@@ -4,18 +4,23 @@ Most ops are a node. A WHILE or IF is one node per slot, and all accesses of a v
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
 from quantkit.ops import recurrent
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.ops.table import CLAMPS, CONTROL_FLOW, SHAPE_READERS, TABLE, VARIABLE_ACCESS, calls_inline
+from quantkit.passes.composites import holds_weights
 
 
 class Read(NamedTuple):
+    """One port that reads a float tensor."""
+
     owner: str
+    """The key of an op, or of the subgraph that returns the tensor."""
     position: int
     tensor: Tensor
 
@@ -26,6 +31,7 @@ class Node:
     reads: list[Read]
     writes: list[Tensor]
     tied: bool = False
+    """Whether all its reads and writes must share one scale and zero point."""
     layer: Layer | None = None
 
     @property
@@ -33,7 +39,13 @@ class Node:
         return self.ops[0]
 
     @property
+    def multiplies(self) -> bool:
+        """Whether it multiplies its input by weights, as every layer but a lookup does."""
+        return self.layer is not None and not self.layer.is_lookup
+
+    @property
     def activations(self) -> list[Tensor]:
+        """The tensors that it reads, less the constants."""
         return list(dict.fromkeys(read.tensor for read in self.reads if read.tensor.data is None))
 
 
@@ -42,7 +54,7 @@ class Network:
 
     def __init__(self, model: Model) -> None:
         self.entries = model.entry_subgraphs()
-        self.subgraphs = reachable(self.entries, calls_inline)
+        self.subgraphs = reachable(self.entries, lambda op: calls_inline(op) or holds_weights(op))
         self.edges = Edges(*self.subgraphs)
         self.nodes = list(_nodes(self.subgraphs, self.edges))
         self.inputs = {tensor for subgraph in self.entries for tensor in subgraph.inputs}
@@ -53,6 +65,19 @@ class Network:
             for tensor in node.activations:
                 self.readers[tensor].append(node)
 
+    @cached_property
+    def loop_conditions(self) -> set[Op]:
+        """The ops that decide whether a loop goes on."""
+        loops = [op for subgraph in self.subgraphs for op in subgraph.ops if op.kind == "WHILE"]
+        return {op for loop in loops for op in loop.subgraphs["condSubgraphIndex"].ops}
+
+    @cached_property
+    def _places(self) -> dict[Node, int]:
+        return {node: place for place, node in enumerate(self.nodes)}
+
+    def in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted(nodes, key=self._places.__getitem__)
+
     def is_free_clamp(self, node: Node) -> bool:
         """Whether saturation can do its work, since nothing else needs the values that it cuts off."""
         return node.op.kind in CLAMPS and self.edges.only_consumer(node.op.input(0)) is node.op
@@ -62,6 +87,17 @@ class Network:
 
     def after(self, node: Node) -> list[Node]:
         return [reader for tensor in node.writes for reader in self.readers[tensor]]
+
+
+def spread(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The start, and all that any number of steps reaches from it."""
+    found = set(start)
+    pending = list(found)
+    while pending:
+        fresh = set(step(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def _nodes(subgraphs: list[Subgraph], edges: Edges) -> Iterator[Node]:
@@ -81,20 +117,27 @@ def _nodes(subgraphs: list[Subgraph], edges: Edges) -> Iterator[Node]:
             variables[name].ops.append(op)
             variables[name].reads += reads
             variables[name].writes += op.outputs
-        elif (layer := layer_of(op, edges)) and not layer.is_lookup:
-            yield Node(
-                [op], [read for read in reads if read.position == layer.spec.data], op.float_outputs(), layer=layer
-            )
-        elif op.kind in recurrent.FUSED:
-            yield Node([op], reads[:1], op.float_outputs())
-        elif not (op.kind == "DEQUANTIZE" and op.input(0).data is not None):
-            yield Node([op], reads, op.float_outputs(), op.kind in TABLE and TABLE[op.kind].tied, layer)
+        elif not (op.kind == "DEQUANTIZE" and op.input(0).data is not None):  # That is part of its reader's weights.
+            yield _op_node(op, reads, edges)
+
+
+def _op_node(op: Op, reads: list[Read], edges: Edges) -> Node:
+    """Weights, biases and state are not among a node's reads, since their scales follow rules of their own."""
+    layer = layer_of(op, edges)
+    if layer and not layer.is_lookup:
+        data = [read for read in reads if read.position == layer.spec.data]
+        return Node([op], data, op.float_outputs(), layer=layer)
+    if op.kind in recurrent.FUSED:
+        return Node([op], reads[:1], op.float_outputs())
+    tied = op.kind in TABLE and TABLE[op.kind].tied
+    return Node([op], reads, op.float_outputs(), tied, layer)
 
 
 def slots_of(op: Op) -> Iterator[Node]:
     """The ports that copy one value across the boundaries of a WHILE or IF."""
     if op.kind == "WHILE":
-        condition, body = op.subgraphs["condSubgraphIndex"], op.subgraphs["bodySubgraphIndex"]
+        condition = op.subgraphs["condSubgraphIndex"]
+        body = op.subgraphs["bodySubgraphIndex"]
         for slot, operand in enumerate(op.operands):
             reads = [Read(op.key, slot, operand), Read(body.key, slot, body.outputs[slot])]
             yield Node([op], reads, [condition.inputs[slot], body.inputs[slot], op.outputs[slot]], tied=True)
@@ -112,7 +155,8 @@ def variable_names(subgraphs: list[Subgraph]) -> dict[Tensor, tuple[bytes, bytes
     for op in (op for subgraph in subgraphs for op in subgraph.ops):
         if op.kind == "VAR_HANDLE":
             names[op.output] = (op.options.get("container") or b"", op.options.get("sharedName") or b"")
-        for slot in slots_of(op) if op.kind in CONTROL_FLOW else ():
-            if slot.reads[0].tensor in names:
-                names |= dict.fromkeys(slot.writes, names[slot.reads[0].tensor])
+        elif op.kind in CONTROL_FLOW:
+            for slot in slots_of(op):
+                if (passed := slot.reads[0].tensor) in names:
+                    names |= dict.fromkeys(slot.writes, names[passed])
     return names

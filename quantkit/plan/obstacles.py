@@ -1,71 +1,120 @@
-"""Why a node cannot run in an integer type."""
+"""The rule for nodes that cannot run in the integer type that was asked for."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from quantkit.graph import codes
 from quantkit.graph.model import Op
-from quantkit.kernels.affine import Range
+from quantkit.kernels.affine import Range, covering
+from quantkit.kernels.weights import least_scales
 from quantkit.ops import recurrent
-from quantkit.ops.table import CASTS, FLOAT_REASONS, TABLE
+from quantkit.ops.forms import stored_format
+from quantkit.ops.table import CASTS, COMPARISONS, TABLE, WRONG_IN_INTEGERS
+from quantkit.plan.decisions import Decision, Situation
 from quantkit.plan.nodes import Node
+from quantkit.plan.reasons import Cause, Reason, because
+from quantkit.plan.weights import BIAS_TYPES
+from quantkit.targets.target import Target
 
-NEVER_RAN = "it never ran on the samples, so its range is unknown"
-_LARGEST_RANGE = 1e30
+# Scales are float32, and kernels multiply two of them, so a range beyond this is as good as infinite.
+LARGEST_RANGE = 1e30
 
 
-def obstacle(node: Node, dtype: str, runtime: str, ranges: Mapping[str, Range] | None) -> str:
-    """Empty if there is none. Without ranges, only the graph is judged."""
+def missing_kernels(situation: Situation) -> Iterator[Decision]:
+    """Such a node is float. Where integers are insisted on, it takes the other integer type if that one runs."""
+    for node, asked in situation.dtypes.items():
+        if node.op.kind in CASTS or not (cause := obstacle(node, asked, situation)):
+            continue
+        other = "int8" if asked == "int16" else "int16"
+        other_runs = situation.insists and not obstacle(node, other, situation)
+        yield Decision([node], other if other_runs else "float", cause)
+
+
+def obstacle(node: Node, dtype: str, situation: Situation) -> Cause | None:
+    """The first thing that keeps the node from running in this type."""
     op = node.op
     if op.kind not in TABLE:
-        return FLOAT_REASONS.get(
-            op.kind, "it casts a type that no integer op takes" if op.kind in CASTS else "it has no integer kernel"
-        )
-    spec = TABLE[op.kind]
-    if runtime not in spec.support(dtype).runtimes:
-        return f"{runtime} has no correct {dtype} kernel for it"
-    if spec.weights and not node.layer and not spec.tied:
-        return "its weights or its bias are not constants"
-    if spec.least_output_scale and len(node.reads) < (2 if op.kind in ("MUL", "BATCH_MATMUL") else 1):
-        return "its inputs are not all float, though its output is declared so"
-    if node.layer and not node.layer.is_lookup and not node.activations:
-        return "its input is a constant"
-    if any(read.tensor.is_variable for read in node.reads):
-        return "it reads the state of another op"
-    if op.kind in recurrent.FUSED and (reason := _recurrent_obstacle(op, runtime)):
-        return reason
-    return "" if ranges is None else _range_obstacle(node, ranges)
+        return because(why_not_in_table(op.kind))
+    if refusal := situation.target.op_refusal(op, dtype):
+        return because(Reason.TARGET_REFUSES_OP, refusal=refusal)
+    reason = _graph_obstacle(node)
+    if reason is None and situation.ranges is not None:
+        reason = _range_obstacle(node, situation.ranges)
+    reason = reason or _stored_weights_obstacle(node, dtype, situation.target, situation.ranges)
+    return because(reason, precision=dtype) if reason else None
 
 
-def _range_obstacle(node: Node, ranges: Mapping[str, Range]) -> str:
+def _graph_obstacle(node: Node) -> Reason | None:
     op = node.op
-    keys = [tensor.key for tensor in (*(read.tensor for read in node.reads), *node.writes)]
+    spec = TABLE[op.kind]
+    if spec.weights and not node.layer and not spec.tied:
+        return Reason.COMPUTED_WEIGHTS
+    if spec.least_output_scale and len(node.reads) < spec.float_inputs:
+        return Reason.MIXED_INPUTS
+    if node.multiplies and not node.activations:
+        return Reason.CONSTANT_INPUT
+    if any(read.tensor.is_variable for read in node.reads):
+        return Reason.FOREIGN_STATE
+    return _recurrent_obstacle(op) if op.kind in recurrent.FUSED else None
+
+
+def why_not_in_table(kind: str) -> Reason:
+    if kind in COMPARISONS:
+        return Reason.COMPARISON
+    if kind in WRONG_IN_INTEGERS:
+        return Reason.WRONG_KERNEL
+    return {"CUSTOM": Reason.CUSTOM_OP, "CAST": Reason.CONVERSION}.get(kind, Reason.NO_KERNEL)
+
+
+def _recurrent_obstacle(op: Op) -> Reason | None:
+    if not recurrent.has_float_constants(op):
+        return Reason.RECURRENT_WEIGHTS
+    if op.kind == recurrent.SVDF:
+        return None if op.activation == codes.RELU else Reason.SVDF_ACTIVATION
+    if op.activation != codes.TANH or op.options.get("diagonalRecurrentTensors"):
+        return Reason.LSTM_CELL_KIND
+    cells = op.input(recurrent.CELL_STATE).shape[-1]
+    outputs = op.input(recurrent.OUTPUT_STATE).shape[-1]
+    if cells != outputs and any(map(op.optional, recurrent.PEEPHOLES)):
+        return Reason.LSTM_PEEPHOLES
+    return None
+
+
+def _range_obstacle(node: Node, ranges: Mapping[str, Range]) -> Reason | None:
+    op = node.op
+    keys = [read.tensor.key for read in node.reads] + [tensor.key for tensor in node.writes]
     if op.kind in recurrent.FUSED:
         keys.append(recurrent.inner_key(op.output.key, "cell" if op.kind == recurrent.LSTM else "state"))
     if not all(key in ranges for key in keys):
-        return NEVER_RAN
-    if not all(math.isfinite(end) and abs(end) < _LARGEST_RANGE for key in keys for end in ranges[key]):
-        return "it reads or writes values that are infinite, or nearly so"
-    if op.kind == "DIV" and (divisor := ranges[op.input(1).key]).low < 0 < divisor.high:
-        return "its divisor crosses zero, which is an error in the integer kernel"
-    if op.kind == "DIV" and op.input(1).data is not None:
-        return "it divides by zero"
-    if op.kind == recurrent.LSTM and ranges[keys[-1]].peak > 2 ** (15 + recurrent.CELL_EXPONENTS[1]):
-        return "its cell exceeds 64, the most that the integer kernel holds"
-    return ""
+        return Reason.NEVER_RAN
+    if not all(math.isfinite(end) and abs(end) < LARGEST_RANGE for key in keys for end in ranges[key]):
+        return Reason.INFINITE_VALUES
+    if op.kind == "DIV":
+        divisor = ranges[op.input(1).key]
+        if divisor.low < 0 < divisor.high:
+            return Reason.DIVISOR_CROSSES_ZERO
+        if op.input(1).data is not None:  # The passes made a MUL of every other division by a constant.
+            return Reason.DIVISION_BY_ZERO
+    if op.kind == recurrent.LSTM and ranges[recurrent.inner_key(op.output.key, "cell")].peak > recurrent.LARGEST_CELL:
+        return Reason.LSTM_CELL_SIZE
+    return None
 
 
-def _recurrent_obstacle(op: Op, runtime: str) -> str:
-    if not recurrent.has_float_constants(op):
-        return "its weights are not float constants"
-    if op.kind == recurrent.SVDF:
-        return "" if op.activation == codes.RELU else "the integer kernel supports only RELU"
-    if op.activation != codes.TANH or op.options.get("diagonalRecurrentTensors"):
-        return "the integer kernel supports only TANH cells with full recurrent weights"
-    cells, outputs = (op.input(slot).shape[-1] for slot in (recurrent.CELL_STATE, recurrent.OUTPUT_STATE))
-    if cells != outputs and any(map(op.optional, recurrent.PEEPHOLES)):
-        return "the integer kernel gives wrong numbers for peepholes together with a projection"
-    extras = (*recurrent.PEEPHOLES, recurrent.PROJECTION, *recurrent.LAYER_NORMS)
-    if runtime == "micro" and (any(map(op.optional, extras)) or not op.optional(recurrent.INPUT_WEIGHTS[0])):
-        return "micro runs no LSTM with peepholes, a projection, a layer norm or coupled gates"
-    return ""
+def _stored_weights_obstacle(
+    node: Node, dtype: str, target: Target, ranges: Mapping[str, Range] | None
+) -> Reason | None:
+    """Weights that came quantized keep their integers, so the kernel must take them as they are."""
+    layer = node.layer
+    if layer is None or layer.weights.is_float:
+        return None
+    stored = stored_format(layer.weights)
+    table = layer.weights.quantization
+    if layer.is_lookup or not stored or not table or target.weights_refusal(layer, dtype, stored):
+        return Reason.STORED_FORM
+    if ranges and layer.bias:
+        input_scale = covering(ranges[layer.data.key], dtype).scale
+        output_scale = covering(ranges[layer.op.output.key], dtype).scale
+        least = least_scales(layer.bias.values, BIAS_TYPES[dtype], input_scale, output_scale)
+        if (least[:, 0] > table.scales).any():
+            return Reason.STORED_SCALES
+    return None

@@ -33,6 +33,9 @@ def given_range(op: Op) -> Range | None:
 def exact_ranges(network: Network, observed: Mapping[str, Observed]) -> dict[str, Range]:
     """Extremes by key, of constants too, with gaps filled from what the graph itself says."""
     ranges = {key: seen.range for key, seen in observed.items()}
+    for tensor in network.outputs:
+        if tensor.is_float and tensor.data is not None and tensor.key not in ranges:
+            ranges[tensor.key] = Range(float(tensor.data.min(initial=0)), float(tensor.data.max(initial=0)))
     for node in network.nodes:
         for tensor in (read.tensor for read in node.reads if read.tensor.data is not None):
             values = tensor.values if tensor.size else np.zeros(1)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from quantkit.errors import QuantkitError, listed, near_names
 from quantkit.graph.model import Model, Op
 from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
-from quantkit.targets.catalog import TARGETS
+from quantkit.targets.catalog import target_of
+from quantkit.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -15,14 +16,14 @@ class Request:
     weight_bits: int
     block_size: int | None
     per_tensor: bool
-    target: str
+    target: Target
     ranges: str | None = None
     by_rule: frozenset[str] = frozenset()
     """The settings that a rule gave. The planner's own judgement does not override those."""
 
 
 def requests_of(model: Model, recipe: Recipe) -> dict[Op, Request]:
-    default = Request(recipe.scheme, recipe.weight_bits, recipe.block_size, recipe.per_tensor, recipe.target)
+    default = Request(recipe.scheme, recipe.weight_bits, recipe.block_size, recipe.per_tensor, target_of(recipe))
     requests = dict.fromkeys(model.ops(), default)
     by_address: dict[str, dict[Op, None]] = defaultdict(dict)
     for op in requests if recipe.rules else ():
@@ -57,12 +58,8 @@ def quantizes_activations(recipe: Recipe) -> bool:
     return any(precision in INTEGER_SCHEMES for precision in (recipe.scheme, *(r.precision for r in recipe.rules)))
 
 
-def runs_on_xnnpack(recipe: Recipe) -> bool:
-    return TARGETS[recipe.target].xnnpack and recipe.scheme == "int8"
-
-
 def io_type(recipe: Recipe) -> str:
-    integer = TARGETS[recipe.target].prefers_integers and recipe.scheme in INTEGER_SCHEMES
+    integer = target_of(recipe).prefers_integers and recipe.scheme in INTEGER_SCHEMES
     return recipe.io or (recipe.scheme if integer else "float")
 
 
@@ -75,8 +72,7 @@ def check_combination(recipe: Recipe) -> None:
     if recipe.input_range and io == "float":
         raise QuantkitError("--input-range fixes the scale of integer inputs. Add --io int8 or --io uint8.")
     precisions = {recipe.scheme, *(rule.precision for rule in recipe.rules)}
-    if TARGETS[recipe.target].npu_ops and recipe.scheme not in INTEGER_SCHEMES:
-        raise QuantkitError(f"The NPU of {recipe.target} computes only in integers. Use --scheme int8 or int16.")
+    target_of(recipe).check_precision(recipe.scheme if recipe.scheme in INTEGER_SCHEMES else "float")
     widths = {recipe.weight_bits, *(rule.weight_bits for rule in recipe.rules)}
     if recipe.block_size and ("dynamic" not in precisions or 4 not in widths):
         raise QuantkitError("Runtimes run blocks correctly only with --scheme dynamic --weight-bits 4. Add those.")

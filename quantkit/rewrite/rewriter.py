@@ -10,7 +10,7 @@ from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.rewrite.casts import Forms, retype
 from quantkit.rewrite.quirks import adapt, ops_after
 from quantkit.rewrite.recurrent import quantize_lstm, quantize_lstm_weights, quantize_svdf
-from quantkit.rewrite.weights import WeightStore
+from quantkit.rewrite.weights import Rounded, WeightStore
 
 # It lets delegates compute in float16, which describes the float16 weights of the source file.
 _FLOAT16_HINT = "reduced_precision_support"
@@ -19,8 +19,9 @@ _FLOAT16_HINT = "reduced_precision_support"
 def rewrite(float_model: Model, plan: Plan) -> Model:
     """Ops and activations keep their keys."""
     model = float_model.copy()
+    rounded: Rounded = {}
     for subgraph in model.subgraphs:
-        _Rewriter(subgraph, plan).run()
+        _Rewriter(subgraph, plan, rounded).run()
     if any(choice.precision not in ("float", "float16") for choice in plan.choices.values()):
         model.metadata = [entry for entry in model.metadata if entry[0] != _FLOAT16_HINT]
     stamp_min_runtime_version(model)
@@ -28,12 +29,12 @@ def rewrite(float_model: Model, plan: Plan) -> Model:
 
 
 class _Rewriter:
-    def __init__(self, subgraph: Subgraph, plan: Plan) -> None:
+    def __init__(self, subgraph: Subgraph, plan: Plan, rounded: Rounded) -> None:
         self._subgraph, self._plan = subgraph, plan
         self._edges = Edges(subgraph)
         self._floats = {tensor for tensor in subgraph.tensors() if tensor.is_float}
         self._forms = Forms(plan.runtime)
-        self._weights = WeightStore(self._forms.ops)
+        self._weights = WeightStore(self._forms.ops, rounded)
 
     def run(self) -> None:
         subgraph = self._subgraph

@@ -1,9 +1,13 @@
 """Stores weights and biases in their planned form."""
 
+from collections.abc import Hashable
+from dataclasses import replace
+
 import numpy as np
 
 from quantkit.graph import constants
 from quantkit.graph.build import new_op
+from quantkit.graph.constants import storage_key
 from quantkit.graph.model import FLOAT, Op, Quantization, Tensor
 from quantkit.graph.pages import release_pages
 from quantkit.kernels import Array
@@ -17,6 +21,9 @@ from quantkit.plan.weights import BIAS_TYPES, large_constants
 
 _LEAST_FLOAT16 = 2.0**-24
 _ROOM_FOR_ROUNDING = 2.0
+
+Rounded = dict[Hashable, Tensor]
+"""Weights that are already in their stored form. Signatures share most of theirs, and each is rounded once."""
 
 
 def scales_for(op: Op, data: Tensor, rows: Array, bias: Array, form: WeightFormat) -> Array:
@@ -75,8 +82,9 @@ def visible_bias(layer: Layer, rows: Array, bias: Array) -> Array:
 class WeightStore:
     """Converts the constants of one subgraph, each once for each form that it is wanted in."""
 
-    def __init__(self, ops: list[Op]) -> None:
+    def __init__(self, ops: list[Op], rounded: Rounded) -> None:
         self._ops = ops
+        self._rounded = rounded
         self._stored: dict[tuple[Tensor, object], Tensor] = {}
         self._expanded: dict[Tensor, Tensor] = {}
 
@@ -85,7 +93,9 @@ class WeightStore:
         assert form is not None
         op.options.pop("quantizedBiasType", None)  # Unset, kernels expect the types that set_bias writes.
         bias = bias_of(layer)
-        if stored.is_float:
+        if stored.is_float and not layer.data.affine:
+            stored = self._for_float_input(layer, form)
+        elif stored.is_float:
             rows = arithmetic.as_rows(stored.values, layer.spec.axis)
             bias = visible_bias(layer, rows, bias)
             scales = scales_for(op, layer.data, rows, bias, form)
@@ -117,6 +127,22 @@ class WeightStore:
             scales = arithmetic.choose_scales(rows, form.bits, per_tensor=form.granularity == "tensor")
             stored = self._integers(source, rows, scales, form, axis, False)
             op.inputs[position] = self._expand(stored, getattr(DEQUANTIZED[form.bits], form.granularity).version)
+
+    def _for_float_input(self, layer: Layer, form: WeightFormat) -> Tensor:
+        """With a float input, the scales depend on the weights alone, so all their users can have one result."""
+        source = layer.weights
+        spec = layer.spec
+        key = (storage_key(source), form, spec.axis, spec.repeats_scale and form.granularity == "tensor")
+        if key not in self._rounded:
+            rows = arithmetic.as_rows(source.values, spec.axis)
+            scales = scales_for(layer.op, layer.data, rows, bias_of(layer), form)
+            self._rounded[key] = self._integers(source, rows, scales, form, spec.axis, spec.repeats_scale)
+            self._stored[source, key] = self._rounded[key]
+        if (source, key) not in self._stored:
+            first = self._rounded[key]
+            twin = replace(self._copy(source), dtype=first.dtype, data=first.data, quantization=first.quantization)
+            self._stored[source, key] = twin
+        return self._stored[source, key]
 
     def _copy(self, source: Tensor) -> Tensor:
         return source.derive(f"stored{len(self._stored)}", name=source.name)

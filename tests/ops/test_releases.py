@@ -13,7 +13,8 @@ import quantkit
 from quantkit.graph.codes import OP_CODES, RELU
 from quantkit.ops.releases import FIRST_RELEASES, highest_version
 from quantkit.ops.table import TABLE
-from quantkit.targets.catalog import MICRO_OPS, TARGETS
+from quantkit.targets.catalog import find_target
+from quantkit.targets.micro import MICRO_OPS
 from tests.builder import Net, load, normal
 from tests.runtimes import python_for
 
@@ -59,7 +60,9 @@ def ask(python, script, questions):
 
 
 def test_first_releases_say_which_versions_tflite_runtime_loads():
-    highest = {kind: highest_version(kind, TARGETS["tflite-runtime"].release) for kind in OP_CODES if kind != "CUSTOM"}
+    highest = {
+        kind: highest_version(kind, find_target("tflite-runtime").release) for kind in OP_CODES if kind != "CUSTOM"
+    }
     tried = [(kind, version) for kind, last in highest.items() for version in (last, last + 1) if version]
     answer = ask(python_for("tflite-runtime"), _LOADABLE, [(*pair, declaring(pair).hex()) for pair in tried])
     assert set(answer.stdout.splitlines()) == {f"{kind} {last}" for kind, last in highest.items() if last}

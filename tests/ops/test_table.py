@@ -14,7 +14,7 @@ from quantkit.ops import table
 from quantkit.plan.planner import Planner
 from quantkit.recipe import Recipe, Rule
 from quantkit.rewrite.rewriter import rewrite
-from quantkit.targets.catalog import TARGETS
+from quantkit.targets.ethos_u import NPU_OPS
 from quantkit.targets.vela import compile_for_npu
 from quantkit.verify.verifier import check_invariants
 from tests.builder import Net, sqnr
@@ -54,11 +54,12 @@ def quantized(runner, case, precision, runtime, bits=8, granularity="channel"):
     form = {"weight_bits": bits, "per_tensor": granularity == "tensor", "block_size": 32 * (granularity == "block")}
     plan = planner.plan(Recipe(scheme=precision, target=runtime, rules=[Rule(precision=precision, **form)]))
     for choice in (plan.choices[op.key] for op in job.model.ops() if op.kind == kind):
-        if case != kind and choice.reason:
-            # The planner may step back from a form at an awkward shape. The numbers must still be right.
+        if (case != kind and choice.reason) or "CMSIS-NN" in choice.message:
+            # The planner may step back from a form at an awkward shape, or from one that only Micro's reference
+            # kernel gets right. The numbers must still be right.
             assert choice.weights, choice.reason
             return quantized(runner, case, precision, runtime, choice.weights.bits, choice.weights.granularity)
-        assert (choice.precision, choice.reason) == (precision, "")
+        assert (choice.precision, choice.message) == (precision, "")
         assert not choice.weights or (choice.weights.bits, choice.weights.granularity) == (bits, granularity)
     assert kind in {op.kind for op in job.model.ops()}
     model = rewrite(job.model, plan)
@@ -139,7 +140,7 @@ def test_litert_runs_whatever_another_runtime_does():
 @pytest.mark.parametrize("precision", ["int8", "int16"])
 def test_vela_places_the_ops_that_the_table_says(runner, precision):
     python_for("vela")
-    target, net, outputs, samples = TARGETS["ethos-u"], Net(), [], {}
+    net, outputs, samples = Net(), [], {}
     kinds = {kind for kind, row in table.TABLE.items() if "micro" in row.support(precision).runtimes}
     # Vela fails on this loop's counter, and the other two have no op of their own left to place.
     kinds -= {"WHILE", "FAKE_QUANT", "ASSIGN_VARIABLE"}
@@ -152,4 +153,4 @@ def test_vela_places_the_ops_that_the_table_says(runner, precision):
     as_asked = {op.kind for op in job.model.ops() if op.kind in kinds and plan.choices[op.key].precision == precision}
     path = export_program(rewrite(job.model, plan), runner, "all ops").path
     _, on_cpu = compile_for_npu(Path(path), runner.scratch_file())
-    assert as_asked - {op.type for op in on_cpu} == target.npu_ops[precision]
+    assert as_asked - {op.type for op in on_cpu} == NPU_OPS[precision]

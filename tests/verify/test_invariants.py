@@ -76,7 +76,7 @@ def test_a_pass_that_trips_over_an_invalid_model_blames_the_model():
 
 
 def test_a_pass_that_trips_over_a_valid_model_blames_quantkit(monkeypatch):
-    monkeypatch.setattr("quantkit.passes.fuse_biases", lambda subgraph: subgraph.ops[99])
+    monkeypatch.setattr("quantkit.passes.PASSES", [lambda model, settings: model.subgraphs[99]])
     with pytest.raises(InternalError, match=r"fault of its own: IndexError.*test_invariants.py, line") as raised:
         quantized(network(), normal(4, 8))
     assert isinstance(raised.value.__cause__, IndexError)

@@ -1,0 +1,16 @@
+"""What the passes may be told."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from quantkit.graph.model import Op
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    integers: bool = True
+    """Whether some activations will be quantized. If only weights are, the ops that have none stay as they are."""
+    fuses_activations: bool = True
+    """Saved statistics leave activations unfused, so that they hold a range for both sides of each."""
+    keep_composite: Callable[[Op], bool] = lambda composite: False
+    """Chooses the composites that are not inlined."""

@@ -1,0 +1,56 @@
+"""The one form of a decision to keep ops wide, and what a rule may look at to make it."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from quantkit.graph.model import Op
+from quantkit.kernels.affine import Range
+from quantkit.plan.nodes import Network, Node
+from quantkit.plan.reasons import Cause
+from quantkit.plan.requests import Request, io_type
+from quantkit.recipe import Recipe
+from quantkit.targets.catalog import target_of
+from quantkit.targets.target import Target
+
+
+class Decision(NamedTuple):
+    """These nodes should run at this precision, in place of the integer type that was asked for."""
+
+    nodes: Collection[Node]
+    precision: str
+    """float, or the other integer type."""
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class Situation:
+    network: Network
+    recipe: Recipe
+    requests: Mapping[Op, Request]
+    ranges: Mapping[str, Range] | None
+    """By tensor. It is None before any sample is seen, when only the graph can be judged."""
+    gains: Collection[str]
+    """The keys of the multipliers that equalization put beside float ops."""
+    dtypes: Mapping[Node, str]
+    """The type of each node that the earlier rules left in integers."""
+
+    @cached_property
+    def target(self) -> Target:
+        return target_of(self.recipe)
+
+    @property
+    def insists(self) -> bool:
+        """Whether every op that can run in integers must."""
+        return self.recipe.integer_only or self.target.prefers_integers
+
+    @cached_property
+    def float_io(self) -> bool:
+        return io_type(self.recipe) == "float"
+
+    def range_of(self, key: str) -> Range | None:
+        return self.ranges.get(key) if self.ranges else None
+
+
+WideningRule = Callable[[Situation], Iterable[Decision]]
