@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import Any, Protocol
 
+import numpy as np
+
 from .delegation import outside_delegate
 from .micro import MicroEngine
 
@@ -30,12 +32,18 @@ class Engine(Protocol):
         """Facts about how the runtime laid the model out."""
 
 
+def _by_signature(entry: dict[str, Any]) -> bool:
+    """Only a signature reaches the other subgraphs, and finds a cache by its name."""
+    return bool(entry["subgraph"] or entry["caches"])
+
+
 class InterpreterEngine:
     """LiteRT and the runtimes that share its Interpreter class."""
 
     def __init__(self, program: dict[str, Any], module: Any) -> None:
         self._program = program
         self._module = module
+        self._caches: dict[str, Any] = {}
         self._load()
 
     def _load(self) -> None:
@@ -51,7 +59,7 @@ class InterpreterEngine:
         self._again = self._interpreter.invoke
 
     def run(self, entry: dict[str, Any], inputs: list[Any]) -> list[Any]:
-        if entry["subgraph"]:
+        if _by_signature(entry):
             return self._run_signature(entry, inputs)
         shapes = [value.shape for value in inputs]
         if shapes != self._shapes:
@@ -72,10 +80,15 @@ class InterpreterEngine:
             self._runners[name] = self._interpreter.get_signature_runner(name)
         runner = self._runners[name]
         named = {port["name"]: inputs[position] for position, port in enumerate(entry["inputs"])}
+        for port in entry["caches"]:
+            if port["name"] not in self._caches:
+                self._caches[port["name"]] = np.full(port["shape"], port["zero_point"], port["dtype"])
+            named[port["name"]] = self._caches[port["name"]]
         self._again = lambda: runner(**named)
         results = self._again()
+        self._caches.update({port["name"]: results[port["name"]] for port in entry["caches"]})
         # A live runner makes the interpreter refuse direct calls to the first subgraph.
-        if any(not other["subgraph"] for other in self._program["entries"]):
+        if not all(map(_by_signature, self._program["entries"])):
             self._runners.clear()
             self._again = lambda: self._interpreter.get_signature_runner(name)(**named)
         return [results[port["name"]] for port in entry["outputs"]]
@@ -84,6 +97,7 @@ class InterpreterEngine:
         self._again()
 
     def reset(self) -> None:
+        self._caches.clear()
         # reset_all_variables reaches neither resource variables nor the state in other subgraphs.
         if self._program["state"] == "variables" or self._program["hidden_state"]:
             self._load()
