@@ -11,7 +11,9 @@ import numpy as np
 from quantkit.kernels import Array
 
 # The accumulator wraps if the bias alone fills it, so half of it is left for the products.
-BIAS_LIMIT = {"int32": 2.0**30, "int64": 2.0**46}
+# An Ethos-U NPU holds the biases of int16 layers in 40 bits. Keeping to that everywhere costs nothing: the weight scale
+# that so large a bias forces is still far finer than an int16 output beside that bias can show.
+BIAS_LIMIT = {"int32": 2.0**30, "int64": 2.0**38}
 # Kernels flush a smaller requantization multiplier to zero, and the channel's bias with it.
 LEAST_MULTIPLIER = 2.0**-30
 _LEAST_SCALE = 1e-18
