@@ -76,3 +76,16 @@ def error_sums(reference: Array, actual: Array) -> ErrorSums:
     if not math.isfinite(noise):
         return ErrorSums(signal, values=reference.size, not_finite=1)
     return ErrorSums(signal, noise, reference.size)
+
+
+def distinct_values(values: Array, most: int) -> Array:
+    """Up to `most` of the distinct values, without NaN. It is quick both when there are many and when few."""
+    rest = values.reshape(-1)
+    found = []
+    while rest.size and len(found) < most:
+        batch = np.unique(rest[:: max(rest.size // (8 * most), 1)])
+        found += batch[batch == batch].tolist()
+        if len(found) >= most or rest.size < 16 * most:
+            break
+        rest = rest[~np.isin(rest, batch) & (rest == rest)]
+    return np.array(found[:most], np.float32)

@@ -1,7 +1,6 @@
 """The few samples whose outputs changed most."""
 
 import heapq
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,8 @@ import numpy as np
 
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.evaluation.classes import Classification, ClassScores, score_rows
-from quantkit.evaluation.errors import Columns, Errors, Key
+from quantkit.evaluation.columns import Columns, Key
+from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared
 from quantkit.kernels import Array
 from quantkit.kernels.measures import decibels
@@ -41,21 +41,22 @@ class Changes:
         """The classification must see each sample before this does."""
         self._columns = columns
         self._classification = classification
-        self._noisiest: dict[Key, list[_Candidate]] = defaultdict(list)
-        self._flipped: dict[Key, list[_Candidate]] = defaultdict(list)
+        self._noisiest: dict[int, list[_Candidate]] = defaultdict(list)
+        self._flipped: dict[int, list[_Candidate]] = defaultdict(list)
         self._seen: Counter[int] = Counter()
 
     def add(self, compared: Compared) -> None:
         sample, expected, actual = compared.sample, compared.expected[-1], compared.actual[-1]
         noise = np.where(compared.sums.not_finite > 0, np.inf, compared.sums.noise)
         self._seen[sample.entry] += 1
-        for position in range(len(expected)):
-            key = (sample.entry, position)
-            amount = float(noise[self._columns.numbers[key]])
+        for column, (entry, position) in enumerate(self._columns.keys):
+            if entry != sample.entry:
+                continue
+            amount = float(noise[column])
             flipped = self._classification.flips.get(position)
-            heaps: list[tuple[list[_Candidate], Array | None]] = [(self._noisiest[key], None)]
+            heaps: list[tuple[list[_Candidate], Array | None]] = [(self._noisiest[column], None)]
             if flipped is not None and flipped.any():
-                heaps.append((self._flipped[key], flipped))
+                heaps.append((self._flipped[column], flipped))
             for heap, among in heaps:
                 full = len(heap) == MOST_CHANGED
                 if amount > (heap[0].noise if full else 0):
@@ -66,16 +67,18 @@ class Changes:
     def worst(self, errors: Errors, classes: tuple[Key, ClassScores] | None) -> tuple[ChangedSample, ...]:
         """Those whose class changed come first."""
 
-        def sqnr_db(key: Key, one: _Candidate) -> float:
-            return decibels(one.noise * self._seen[key[0]] / float(errors.of(key).scale))
+        def sqnr_db(column: int, one: _Candidate) -> float:
+            return decibels(one.noise * self._seen[errors.columns.keys[column][0]] / errors.total.scale[column])
 
-        flipped = [(classes[0], one) for one in sorted(self._flipped[classes[0]], reverse=True)] if classes else []
-        judged = itertools.compress(errors.columns.keys, errors.columns.judged)
-        noisiest = [(key, one) for key in judged for one in sorted(self._noisiest[key], reverse=True)]
+        of_classes = errors.columns.of_output[classes[0]] if classes else ()
+        flipped = [(column, one) for column in of_classes for one in sorted(self._flipped[column], reverse=True)]
+        judged = np.flatnonzero(errors.columns.judged).tolist()
+        noisiest = [(column, one) for column in judged for one in sorted(self._noisiest[column], reverse=True)]
         found: dict[tuple[int, int], ChangedSample] = {}
-        for key, one in flipped + sorted(noisiest, key=lambda item: sqnr_db(*item)):
+        for column, one in flipped + sorted(noisiest, key=lambda item: sqnr_db(*item)):
+            key = errors.columns.keys[column]
             changed = ChangedSample(
-                name=one.name, output=errors.columns.name(key), sqnr_db=sqnr_db(key, one), _preview=one.preview
+                name=one.name, output=errors.columns.name(key), sqnr_db=sqnr_db(column, one), _preview=one.preview
             )
             if classes and classes[0][0] == key[0] and classes[0][1] in one.scores:
                 before, after = map(classes[1].class_of, one.scores[classes[0][1]])

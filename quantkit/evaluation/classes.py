@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.calibration.runtime.program import Entry
-from quantkit.evaluation.errors import Key
+from quantkit.evaluation.columns import Key
 from quantkit.evaluation.evaluator import Compared
 from quantkit.kernels import Array
 from quantkit.results.comparison import AccuracyChange

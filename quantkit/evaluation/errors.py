@@ -1,50 +1,78 @@
-"""The error of each output on each sample."""
+"""The error of each part of each output on each sample."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry
-from quantkit.calibration.runtime.runner import Outputs
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.evaluation.columns import Columns, Key
 from quantkit.kernels import Array
-from quantkit.kernels.measures import WORST_RATIO, ErrorSums, error_sums, worst_db
+from quantkit.kernels.measures import WORST_RATIO, ErrorSums, distinct_values, error_sums, worst_db
 
-Key = tuple[int, int]
-"""An entry point, and a position among its outputs."""
+# A part is mostly an offset if its variation has less than this share of its power: a standard deviation under a
+# tenth of its size. With more variation than that, the plain SQNR is within 20 dB of the truth.
+_MOSTLY_OFFSET = 1e-2
+# Under this share, a hundredth of a percent of its size, it is a constant with rounding errors.
+_CONSTANT = 1e-8
+# Fewer samples say too little about how a part varies.
+_FEWEST_TO_VARY = 4
+# Probabilities that never reach this stand for nothing that an application would act on.
+_FAINT_SCORE = 0.05
+# A part is nearly always zero if it has fewer values that are not, by count and by share.
+_FEWEST_NONZERO = 10
+_LEAST_NONZERO_SHARE = 0.05
+# A part has collapsed if it has no more distinct values than this, where the float model has twice as many.
+_FEW_LEVELS = 6
+_LEVELS_KEPT = 2 * _FEW_LEVELS
+# A part that is closer than this to the float model's needs no more values, however few it has.
+_COLLAPSED_RATIO = 1e-2
+
+_ROW = np.dtype(
+    [
+        ("sums", np.float64, len(ErrorSums._fields)),
+        # These describe the reference's values.
+        ("total", np.float64),
+        ("nonzero", np.int64),
+        ("lowest", np.float64),
+        ("highest", np.float64),
+        # Some of the distinct values of the reference and of the other model, and NaN for the rest.
+        ("levels", np.float32, (2, _LEVELS_KEPT)),
+    ]
+)
 
 
-def is_numeric(value: Array) -> bool:
-    return value.dtype.kind in "biuf"
+def measure_sample(columns: Columns, pairs: Iterable[tuple[Key, Array, Array]]) -> Array:
+    """One sample's row of the table, over all its calls."""
+    row = np.zeros(len(columns), _ROW)
+    row["lowest"] = np.inf
+    row["highest"] = -np.inf
+    row["levels"] = np.nan
+    for key, expected, actual in pairs:
+        for column in columns.of_output[key]:
+            if expected.shape == actual.shape:
+                part = columns.parts[column]
+                _add(row[column], part.of(expected).reshape(-1), part.of(actual).reshape(-1))
+            else:
+                row[column]["sums"] += ErrorSums(other_shape=1)
+    return row
 
 
-class Columns:
-    """The outputs of all entry points, numbered in one series."""
-
-    def __init__(self, entries: Sequence[Entry]) -> None:
-        self._entries = entries
-        self.keys = [(number, place) for number, entry in enumerate(entries) for place in range(len(entry.outputs))]
-        self.numbers = {key: column for column, key in enumerate(self.keys)}
-        ports = [port for entry in entries for port in entry.outputs]
-        real = np.array([bool(port.scale) or port.dtype.startswith("float") for port in ports], bool)
-        # The distance between two indices means little, so those count only in a model that gives nothing else.
-        self.judged: Array = real if real.any() else ~real
-
-    def name(self, key: Key) -> str:
-        entry = self._entries[key[0]]
-        prefix = f"{entry.signature}/" if len(self._entries) > 1 else ""
-        return prefix + entry.outputs[key[1]].name
-
-    def measure(self, sample: Sample, expected: Outputs, actual: Outputs) -> Array:
-        """The ErrorSums of one sample, over all its calls, as [field, column]."""
-        sums = np.zeros((len(ErrorSums._fields), len(self.keys)))
-        for call, wanted, got in zip(sample.calls, expected, actual, strict=True):
-            for place, pair in enumerate(zip(wanted, got, strict=True)):
-                if all(map(is_numeric, pair)):
-                    sums[:, self.numbers[call.entry, place]] += error_sums(*pair)
-        return sums
+def _add(cell: np.void, expected: Array, actual: Array) -> None:
+    sums = error_sums(expected, actual)
+    cell["sums"] += sums
+    if sums.values < expected.size:
+        expected = expected[np.isfinite(expected)]
+    if not expected.size:
+        return
+    cell["total"] += expected.sum(dtype=np.float64)
+    cell["nonzero"] += np.count_nonzero(expected)
+    cell["lowest"] = min(cell["lowest"], expected.min())
+    cell["highest"] = max(cell["highest"], expected.max())
+    for levels, values in zip(cell["levels"], (expected, actual), strict=True):
+        if np.isnan(levels[-1]):
+            found = distinct_values(np.concatenate([levels, distinct_values(values, _LEVELS_KEPT)]), _LEVELS_KEPT)
+            levels[: len(found)] = found
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +81,13 @@ class Errors:
 
     columns: Columns
     table: Array
-    """[sample, field of ErrorSums, column]"""
+    """[sample, column], of what `measure_sample` gives."""
+    without_offsets: bool = False
+    """See `against_variation`."""
+
+    @classmethod
+    def from_rows(cls, columns: Columns, rows: Sequence[Array]) -> "Errors":
+        return cls(columns, np.array(rows, _ROW).reshape(len(rows), len(columns)))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -65,18 +99,46 @@ class Errors:
         """With the rows of more samples."""
         return replace(self, table=np.concatenate([self.table, other.table]))
 
+    def against_variation(self) -> "Errors":
+        """The same errors, but the signal of a part that is mostly an offset is its variation around its mean.
+
+        Outputs from 1010 to 1013 that all become 1012 have an SQNR of 60 dB, and here of 0 dB. Other parts keep their
+        figures, so this can stand in for the plain errors anywhere.
+        """
+        return replace(self, without_offsets=True)
+
+    @cached_property
+    def _measured(self) -> ErrorSums:
+        """Each field is [sample, column], as it was measured."""
+        return ErrorSums(*np.moveaxis(self.table["sums"], -1, 0))
+
+    @cached_property
+    def measured_total(self) -> ErrorSums:
+        """Each field is [column], and each signal is the part's own power."""
+        return ErrorSums(*self.table["sums"].sum(axis=0).T)
+
     @cached_property
     def by_sample(self) -> ErrorSums:
-        """Each field is [sample, column]."""
-        return ErrorSums(*self.table.swapaxes(0, 1))
+        """Each field is [sample, column]. The signal is what the part's noise is judged against."""
+        signal = self._measured.signal.copy()
+        for column in np.flatnonzero(self.faint):
+            siblings = self.columns.of_output[self.columns.keys[column]]
+            signal[:, column] = self._measured.signal[:, siblings].sum(axis=1)
+        if self.without_offsets:
+            signal = np.where(self.mostly_offset, self._variation, signal)
+        return self._measured._replace(signal=signal)
 
     @cached_property
     def total(self) -> ErrorSums:
         """Each field is [column]."""
-        return ErrorSums(*self.table.sum(axis=0))
+        return ErrorSums(*(field.sum(axis=0) for field in self.by_sample))
 
     def of(self, key: Key) -> ErrorSums:
-        return ErrorSums(*(float(field[self.columns.numbers[key]]) for field in self.total))
+        """Of a whole output."""
+        sums = ErrorSums(*(field[self.columns.of_output[key]] for field in self.measured_total))
+        # One faulty call shows in several parts, so those counts do not add up.
+        whole = (sums.signal.sum(), sums.noise.sum(), sums.values.sum(), sums.not_finite.max(), sums.other_shape.max())
+        return ErrorSums(*map(float, whole))
 
     @property
     def ratios(self) -> Array:
@@ -90,11 +152,72 @@ class Errors:
 
     @property
     def sqnr_db(self) -> float:
-        """Of the worst output."""
+        """Of the worst part."""
         return worst_db(self.ratios)
 
     @property
+    def worst(self) -> int:
+        """The column of the worst part."""
+        return int(np.where(self.columns.judged, self.ratios, -1).argmax())
+
+    @property
     def mean_ratio(self) -> float:
-        """Noise over signal, averaged over the outputs that ran. The worst counts most, and none is ignored."""
+        """Noise over signal, averaged over the parts that ran. The worst counts most, and none is ignored."""
         ran = self.columns.judged & (self.total.values + self.total.other_shape > 0)
         return float(self.ratios[ran].mean()) if ran.any() else 0.0
+
+    @cached_property
+    def lowest(self) -> Array:
+        """The reference's lowest value in each column."""
+        return self.table["lowest"].min(axis=0, initial=np.inf)
+
+    @cached_property
+    def highest(self) -> Array:
+        return self.table["highest"].max(axis=0, initial=-np.inf)
+
+    @cached_property
+    def faint(self) -> Array:
+        """Which parts are nearly always zero. Alone they would always look ruined, so their output's signal serves."""
+        probabilities = np.array([part.probabilities for part in self.columns.parts], bool)
+        is_part = np.array([part.axis is not None for part in self.columns.parts], bool)
+        nonzero = self.table["nonzero"].sum(axis=0)
+        rare = nonzero < np.minimum(_FEWEST_NONZERO, _LEAST_NONZERO_SHARE * self.measured_total.values)
+        return is_part & np.where(probabilities, self.highest < _FAINT_SCORE, rare)
+
+    @cached_property
+    def _variation(self) -> Array:
+        """[sample, column]: the sum of squares around the part's mean over all samples."""
+        totals = self.table["total"]
+        mean = totals.sum(axis=0) / np.maximum(self.measured_total.values, 1)
+        return np.maximum(self._measured.signal - 2 * mean * totals + mean**2 * self._measured.values, 0)
+
+    @cached_property
+    def _varies(self) -> Array:
+        return self._variation.sum(axis=0) > _CONSTANT * self.measured_total.signal
+
+    def variation_db(self, columns: Sequence[int]) -> float | None:
+        """The SQNR of some parts together, with their variation as the signal. None if they are constant."""
+        sums = ErrorSums(*(field[columns].sum() for field in self.measured_total))
+        variation = self._variation[:, columns].sum()
+        return sums._replace(signal=variation).sqnr_db if self._varies[columns].any() else None
+
+    @cached_property
+    def mostly_offset(self) -> Array:
+        """Which parts carry their meaning in a small variation around a large mean."""
+        small = self._variation.sum(axis=0) < _MOSTLY_OFFSET * self.measured_total.signal
+        # A score that stays near 1 is just certain, and how it wavers there means nothing.
+        beyond_scores = (self.lowest < -1) | (self.highest > 1)
+        enough = (self._measured.values > 0).sum(axis=0) >= _FEWEST_TO_VARY
+        return small & self._varies & beyond_scores & enough & self.columns.judged
+
+    @cached_property
+    def levels(self) -> Array:
+        """[column, model]: how many distinct values the reference and the other model gave, up to a dozen."""
+        by_column = self.table["levels"].transpose(1, 2, 0, 3)
+        return np.array([[len(distinct_values(side, _LEVELS_KEPT)) for side in sides] for sides in by_column])
+
+    @property
+    def collapsed(self) -> Array:
+        """Which parts have only a few distinct values left, and suffer from it."""
+        before, after = self.levels.T
+        return (after <= _FEW_LEVELS) & (2 * after <= before) & (self.against_variation().ratios > _COLLAPSED_RATIO)

@@ -1,19 +1,20 @@
 """The one loop that compares a model with its reference. quantize, compare, diagnosis and tune all ask it."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
-
-import numpy as np
 
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Outputs, Runner, shards_of
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.calibration.runtime.worker import wire
-from quantkit.evaluation.errors import Columns, Errors
+from quantkit.evaluation.columns import Columns, Key, find_columns
+from quantkit.evaluation.errors import Errors, measure_sample
 from quantkit.evaluation.matching import align, with_real_values
 from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model
@@ -23,6 +24,9 @@ from quantkit.progress import progress_bar
 
 # Reference outputs that would take more disk than this are computed again for each candidate.
 _CACHE_BYTES = 2 << 30
+# The parts of the outputs are found from the first samples, whose outputs are all in memory at once.
+_SURVEY_SAMPLES = 32
+_SURVEY_BYTES = 16 << 20
 
 _Predictions = Iterator[tuple[Sample, list[Outputs]]]
 _Predict = Callable[[Sequence[Program], Iterable[Sample]], _Predictions]
@@ -35,6 +39,8 @@ class Compared:
     sample: Sample
     expected: Outputs
     actual: Outputs
+    pairs: list[tuple[Key, Array, Array]]
+    """The numeric outputs of all calls, with lists of detections paired by object."""
     sums: ErrorSums
     """Each field has a value for each of the evaluator's columns."""
 
@@ -59,34 +65,78 @@ class Evaluator:
     samples, which may be of any length, serves one candidate and keeps nothing.
     """
 
-    def __init__(self, runner: Runner, reference: Program, samples: Iterable[Sample], count: int | None = None) -> None:
-        """`count` is how many samples a stream is expected to give, for the progress bar."""
+    def __init__(
+        self,
+        runner: Runner,
+        reference: Program,
+        samples: Iterable[Sample],
+        count: int | None = None,
+        *,
+        graph: Model | None = None,
+        columns: Columns | None = None,
+    ) -> None:
+        """`count` is how many samples a stream is expected to give, for the progress bar.
+
+        Given the reference's `graph`, it finds the parts of the outputs. Further evaluators of the same model take
+        the first one's `columns`. With neither, each output is measured whole and row by row.
+        """
         self.runner = runner
         self.reference = reference
-        self.columns = Columns(reference.entries)
+        self._graph = graph
+        self._columns = columns
         self._samples = samples
         self._count = len(samples) if isinstance(samples, Sized) else count
         self._may_cache = isinstance(samples, Sized)
         self._cache: Path | None = None
 
+    @property
+    def columns(self) -> Columns:
+        if self._columns is None:
+            entries = self.reference.entries
+            self._columns = find_columns(entries, self._graph, self.survey) if self._graph else Columns(entries)
+        return self._columns
+
+    @cached_property
+    def survey(self) -> list[tuple[Sample, Outputs]]:
+        """The first few samples with the reference's outputs."""
+        if isinstance(self._samples, Sized):
+            predictions = self._with_reference([], self.runner.predict)
+        else:
+            stream = iter(self._samples)
+            first = list(itertools.islice(stream, _SURVEY_SAMPLES))
+            self._samples = itertools.chain(first, stream)
+            real = [with_real_values(sample, self.reference.entries) for sample in first]
+            predictions = self.runner.predict([self.reference], real)
+        found: list[tuple[Sample, Outputs]] = []
+        room = dict.fromkeys(range(len(self.reference.entries)), _SURVEY_BYTES)
+        for sample, (outputs,) in predictions:
+            if len(found) < _SURVEY_SAMPLES and room[sample.entry] > 0:
+                found.append((sample, outputs))
+                room[sample.entry] -= sum(value.nbytes for values in outputs for value in values)
+            elif not self._may_cache and max(room.values()) <= 0:
+                break  # A pass that fills the cache must go on to the end.
+        return found
+
     def evaluate(self, candidate: Model | Program, metrics: Sequence[Metric] = (), title: str = "") -> Evaluation:
         """Run one candidate on all workers. With a title, it shows a progress bar."""
         with progress_bar(title, self._count, self.runner.progress if title else False) as advance:
-            return self._evaluate(candidate, metrics, self.runner.predict, advance)
+            return self._evaluate(candidate, self.columns, metrics, self.runner.predict, advance)
 
     def evaluate_each(self, builders: Iterable[Callable[[], Model]]) -> Iterator[Evaluation]:
         """Run many candidates, each on a worker of its own, so that each is loaded only once.
 
         A candidate is built when its turn comes, so that only a few are in memory at a time.
         """
+        columns = self.columns
         if self._may_cache and self._cache is None:
             for _ in self._with_reference([], self.runner.predict):
                 pass
-        return self.runner.map(lambda build: self._evaluate(build(), (), self._predict_on_one_worker), builders)
+        return self.runner.map(lambda build: self._evaluate(build(), columns, (), self._predict_on_one_worker), builders)
 
     def _evaluate(
         self,
         candidate: Model | Program,
+        columns: Columns,
         metrics: Sequence[Metric],
         predict: _Predict,
         advance: Callable[[int], object] = lambda _: None,
@@ -99,12 +149,12 @@ class Evaluator:
             rows: list[Array] = []
             for sample, (expected, outputs) in self._with_reference([aligned.program], predict):
                 actual = aligned.outputs_like(sample, expected, outputs)
-                rows.append(self.columns.measure(sample, expected, actual))
+                pairs = list(columns.pairs(sample, expected, actual))
+                rows.append(measure_sample(columns, pairs))
                 for metric in metrics:
-                    metric.add(Compared(sample, expected, actual, ErrorSums(*rows[-1])))
+                    metric.add(Compared(sample, expected, actual, pairs, ErrorSums(*rows[-1]["sums"].T)))
                 advance(1)
-            table = np.array(rows).reshape(len(rows), len(ErrorSums._fields), len(self.columns.keys))
-            return Evaluation(Errors(self.columns, table), os.path.getsize(candidate.path))
+            return Evaluation(Errors.from_rows(columns, rows), os.path.getsize(candidate.path))
 
     def _with_reference(self, programs: Sequence[Program], predict: _Predict) -> _Predictions:
         """Each sample with the reference's outputs, followed by those of the programs."""

@@ -57,6 +57,7 @@ def measure(evaluator: Evaluator, quantized: Program, timing: float, metrics: Se
         samples=len(errors),
         outputs=outputs,
         sqnr_db=errors.sqnr_db,
+        worst=errors.columns.title(errors.worst),
         **scores.figures(),
         metrics=measured,
         changed_most=changes.worst(errors, classifier),
@@ -78,12 +79,14 @@ def used_labels(comparison: Comparison) -> bool:
 
 
 def is_far(output: OutputError) -> bool:
-    return output.sqnr_db < FAR_BELOW_DB if output.identical is None else output.identical < FAR_BELOW_AGREEMENT
+    if output.identical is not None:
+        return output.identical < FAR_BELOW_AGREEMENT and not output.holds
+    return any(part.judged and part.sqnr_db < FAR_BELOW_DB for part in output.parts or [output])
 
 
 def _far_from_float(outputs: Sequence[OutputError], scores: ClassScores) -> Iterator[str]:
     far = [
-        f"{one.name} is at {one.sqnr_db:.1f} dB"
+        listed(f"{p.name} is at {p.sqnr_db:.1f} dB" for p in one.parts or [one] if p.judged and p.sqnr_db < FAR_BELOW_DB)
         if one.identical is None
         else f"only {one.identical:.0f}% of {one.name} is the same"
         for one in filter(is_far, outputs)

@@ -8,7 +8,7 @@ import numpy as np
 
 from quantkit.calibration.runtime.program import Entry
 from quantkit.errors import QuantkitError, listed
-from quantkit.evaluation.errors import Columns, Key
+from quantkit.evaluation.columns import Columns, Key
 from quantkit.evaluation.evaluator import Compared
 from quantkit.kernels import Array
 from quantkit.results.comparison import Metric

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.evaluation.errors import Errors, Key, is_numeric
+from quantkit.evaluation.columns import Key
+from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared
 from quantkit.kernels import Array
-from quantkit.kernels.measures import ErrorSums, sum_of_squares
-from quantkit.results.comparison import OutputError
+from quantkit.kernels.measures import ErrorSums, decibels, sum_of_squares
+from quantkit.results.comparison import OutputError, PartError
 
 
 @dataclass
@@ -44,6 +45,19 @@ class _Closeness:
         return float(sums.noise_ratio == 0)
 
 
+def _part(errors: Errors, column: int) -> PartError:
+    part = errors.columns.parts[column]
+    return PartError(
+        name=errors.columns.part_name(column),
+        holds=part.holds,
+        axis=part.axis or 0,
+        columns=part.columns,
+        sqnr_db=decibels(float(errors.measured_total.noise_ratio[column])),
+        variation_sqnr_db=errors.variation_db([column]),
+        judged=bool(errors.columns.judged[column] and not errors.faint[column]),
+    )
+
+
 class OutputFigures:
     """A metric over every call of every sample."""
 
@@ -51,10 +65,8 @@ class OutputFigures:
         self._closeness: dict[Key, _Closeness] = defaultdict(_Closeness)
 
     def add(self, compared: Compared) -> None:
-        for call, wanted, got in zip(compared.sample.calls, compared.expected, compared.actual, strict=True):
-            for place, pair in enumerate(zip(wanted, got, strict=True)):
-                if all(map(is_numeric, pair)):
-                    self._closeness[call.entry, place].add(*pair)
+        for key, expected, actual in compared.pairs:
+            self._closeness[key].add(expected, actual)
 
     def results(self, errors: Errors) -> tuple[OutputError, ...]:
         """For each numeric output that some sample reached."""
@@ -64,8 +76,19 @@ class OutputFigures:
             identical = (
                 None if closeness.identical is None or not sums.values else 100 * closeness.identical / sums.values
             )
-            name = errors.columns.name(key)
-            found.append(OutputError(name, sums.sqnr_db, closeness.cosine(sums), closeness.largest_error, identical))
+            columns = errors.columns.of_output[key]
+            output = OutputError(
+                name=errors.columns.name(key),
+                sqnr_db=sums.sqnr_db,
+                cosine=closeness.cosine(sums),
+                max_error=closeness.largest_error,
+                identical=identical,
+                variation_sqnr_db=errors.variation_db(columns),
+                holds=errors.columns.parts[columns[0]].holds if len(columns) == 1 else "",
+                judged=bool(errors.columns.judged[columns].any()),
+                parts=tuple(_part(errors, column) for column in columns if len(columns) > 1),
+            )
+            found.append(output)
         return tuple(found)
 
     def warnings(self, errors: Errors) -> Iterator[str]:

@@ -7,6 +7,23 @@ from quantkit.results.base import Result
 from quantkit.results.diagnosis import Diagnosis
 
 
+@dataclass(frozen=True, kw_only=True)
+class PartError:
+    """Some columns of an output that joins unlike things, such as boxes and scores."""
+
+    name: str
+    """The output's name and the part's index, such as output[..., 4:85]."""
+    holds: str
+    """What the values are, such as boxes or scores. It is empty if that is not known."""
+    axis: int
+    columns: tuple[int, ...] = field(repr=False)
+    """The part's indices along that axis."""
+    sqnr_db: float
+    variation_sqnr_db: float | None
+    judged: bool
+    """False for classes, and for a part that is nearly always zero on the samples. Their figures decide nothing."""
+
+
 @dataclass(frozen=True)
 class OutputError:
     name: str
@@ -16,6 +33,14 @@ class OutputError:
     max_error: float
     identical: float | None = None
     """For indices and booleans, whose distances mean little: the share of values that are the same."""
+    variation_sqnr_db: float | None = None
+    """The SQNR with the output's variation around its mean as the signal. None if the float output is constant."""
+    holds: str = ""
+    """In a list of detections: boxes, scores, classes or count."""
+    judged: bool = True
+    """False for indices, classes and counts beside real values. Their SQNR decides nothing."""
+    parts: tuple[PartError, ...] = ()
+    """Empty unless the output joins unlike things."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +83,9 @@ class Comparison(Result):
     samples: int
     outputs: tuple[OutputError, ...]
     sqnr_db: float
-    """Of the worst output. Indices and booleans count only in a model that gives nothing else."""
+    """Of the worst output or part. Indices and booleans count only in a model that gives nothing else."""
+    worst: str = ""
+    """The name of that output or part, with what it holds."""
     top1_agreement: float | None = None
     float_top1: float | None = None
     quantized_top1: float | None = None

@@ -1,0 +1,132 @@
+"""Numbers the parts of all outputs in one series. Each is a column in the table of errors."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantkit.calibration.runtime.program import Entry
+from quantkit.calibration.runtime.runner import Outputs
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.evaluation.detection.grids import find_grid, photo_size
+from quantkit.evaluation.detection.lists import DetectionList, find_list, paired
+from quantkit.evaluation.parts import WHOLE, Part, grid_parts, joined_parts, list_parts, measured_parts
+from quantkit.graph.model import Model, Subgraph
+from quantkit.graph.parts import Tracer
+from quantkit.kernels import Array
+
+_log = logging.getLogger(__name__)
+
+Key = tuple[int, int]
+"""An entry point, and a position among its outputs."""
+
+
+def is_numeric(value: Array) -> bool:
+    return value.dtype.kind in "biuf"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is known of the outputs of one entry point."""
+
+    parts: Mapping[int, Sequence[Part]] = field(default_factory=dict)
+    """By position. An output that is not listed is measured whole."""
+    ranks: Mapping[int, int] = field(default_factory=dict)
+    """How many axes each output had when it ran."""
+    detections: DetectionList | None = None
+
+
+class Columns:
+    """Figures that are to be added or compared must come from evaluators that share one of these."""
+
+    def __init__(self, entries: Sequence[Entry], layouts: Sequence[Layout] = ()) -> None:
+        """Without layouts, each output is one column."""
+        self.entries = entries
+        self.layouts = list(layouts) or [Layout() for _ in entries]
+        self.keys: list[Key] = []
+        """The output of each column."""
+        self.parts: list[Part] = []
+        self.of_output: dict[Key, range] = {}
+        for number, entry in enumerate(entries):
+            for place in range(len(entry.outputs)):
+                parts = self.layouts[number].parts.get(place, [WHOLE])
+                self.of_output[number, place] = range(len(self.keys), len(self.keys) + len(parts))
+                self.keys += [(number, place)] * len(parts)
+                self.parts += parts
+        real = np.array([self._is_real(column) for column in range(len(self))], bool)
+        # The distance between two indices means little, so those count only in a model that gives nothing else.
+        self.judged: Array = real if real.any() else ~real
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def _is_real(self, column: int) -> bool:
+        number, place = self.keys[column]
+        port = self.entries[number].outputs[place]
+        return (bool(port.scale) or port.dtype.startswith("float")) and not self.parts[column].indices
+
+    def name(self, key: Key) -> str:
+        """Of an output."""
+        entry = self.entries[key[0]]
+        prefix = f"{entry.signature}/" if len(self.entries) > 1 else ""
+        return prefix + entry.outputs[key[1]].name
+
+    def part_name(self, column: int) -> str:
+        """The output's name and the part's index, such as output[..., 4:85]."""
+        number, place = self.keys[column]
+        return self.name((number, place)) + self.parts[column].index_text(self.layouts[number].ranks.get(place, 0))
+
+    def title(self, column: int) -> str:
+        """For a sentence: the part's name, and what it holds."""
+        holds = self.parts[column].holds
+        return self.part_name(column) + (f" ({holds})" if holds else "")
+
+    def pairs(self, sample: Sample, expected: Outputs, actual: Outputs) -> Iterator[tuple[Key, Array, Array]]:
+        """Each numeric output of each call from both models, with lists of detections paired by object."""
+        for call, wanted, got in zip(sample.calls, expected, actual, strict=True):
+            detections = self.layouts[call.entry].detections
+            sides = paired(detections, wanted, got) if detections else (wanted, got)
+            for place, (first, second) in enumerate(zip(*sides, strict=True)):
+                if is_numeric(first) and is_numeric(second):
+                    yield (call.entry, place), first, second
+
+
+def find_columns(entries: Sequence[Entry], graph: Model, survey: Sequence[tuple[Sample, Outputs]]) -> Columns:
+    """`survey` is a few samples with the float model's outputs, and `graph` is that model."""
+    calls: dict[int, list[list[Array]]] = defaultdict(list)
+    sizes = {}
+    for sample, outputs in survey:
+        for call, values in zip(sample.calls, outputs, strict=True):
+            calls[call.entry].append(values)
+            sizes.setdefault(call.entry, photo_size(entries[call.entry], call.inputs))
+    layouts = [
+        _layout(entry, subgraph, calls[number], sizes.get(number))
+        for number, (entry, subgraph) in enumerate(zip(entries, graph.entry_subgraphs(), strict=True))
+    ]
+    columns = Columns(entries, layouts)
+    for key, numbers in columns.of_output.items():
+        if len(numbers) > 1:
+            _log.info("%s is measured in parts: %s", columns.name(key), ", ".join(map(columns.title, numbers)))
+    if any(layout.detections for layout in layouts):
+        _log.info("The outputs are a list of detections, which is compared as a set")
+    return columns
+
+
+def _layout(entry: Entry, graph: Subgraph, calls: list[list[Array]], size: tuple[int, int] | None) -> Layout:
+    if not calls:
+        return Layout()
+    detections = find_list(graph, calls)
+    tracer = Tracer(graph)
+    parts = {}
+    for place, port in enumerate(entry.outputs):
+        values = [outputs[place] for outputs in calls]
+        if detections and place in (*detections.outputs, detections.count):
+            parts[place] = list_parts(detections, place, values[0])
+        elif grid := find_grid(values, size):
+            parts[place] = grid_parts(grid, values[0].shape[grid.axis])
+        else:
+            joined = joined_parts(tracer, graph.outputs[place], values)
+            parts[place] = joined or measured_parts(values, port.shape_signature)
+    return Layout(parts, {place: value.ndim for place, value in enumerate(calls[0])}, detections)
