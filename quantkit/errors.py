@@ -21,9 +21,12 @@ class QuantkitWarning(UserWarning):
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:
+    """The first few names with commas between them, and how many more there are."""
     items = [str(name) for name in names]
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+    shown = ", ".join(items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
 def near_names(wanted: str, known: Iterable[str]) -> str:
+    """The three known names that are most like a misspelled one."""
     return listed(difflib.get_close_matches(wanted, sorted(set(known)), n=3, cutoff=0.0))

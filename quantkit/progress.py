@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 
 @contextmanager
@@ -19,3 +19,12 @@ def progress_bar(
 
     with tqdm(desc=title, total=total, unit=f" {unit}", leave=False, file=sys.stderr) as bar:
         yield bar.update
+
+
+def bars_cleared() -> AbstractContextManager[object]:
+    """Take the bars off the terminal while a line is printed, and draw them again below it."""
+    if "tqdm" not in sys.modules:
+        return nullcontext()
+    from tqdm import tqdm
+
+    return tqdm.external_write_mode(file=sys.stderr)

@@ -1,13 +1,16 @@
 """Runs a command, and turns errors and signals into messages and exit codes."""
 
+import functools
 import json
 import warnings
+from typing import Any
 
 import click
 
 from quantkit.cli import commands, tuning
 from quantkit.cli.exit_codes import BAD_INPUT, INTERRUPTED
-from quantkit.cli.terminal import say, show_warning
+from quantkit.cli.outputs import check_files
+from quantkit.cli.terminal import printable, say, show_warning, showing_log
 from quantkit.errors import QuantkitError, QuantkitWarning
 from quantkit.version import VERSION
 
@@ -21,28 +24,56 @@ def cli() -> None:
     """
 
 
-for command in (*commands.ALL, tuning.tune):
+def _add_command(command: click.Command) -> None:
+    """Add a command with what all of them share: `--verbose`, and the check of the files that it will write."""
+    work = command.callback
+    assert work
+
+    @functools.wraps(work)
+    def checked(verbose: bool, **arguments: Any) -> Any:
+        context = click.get_current_context()
+        if verbose:
+            context.with_resource(showing_log())
+        check_files(context)
+        return work(**arguments)
+
+    command.callback = checked
+    command.params.append(click.Option(["-v", "--verbose"], is_flag=True, help="Show what each stage decides."))
     cli.add_command(command)
 
 
+for _command in (*commands.ALL, tuning.tune):
+    _add_command(_command)
+
+
 def run(arguments: list[str]) -> int:
+    """Run the command that the arguments name, and return its exit status."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", QuantkitWarning)
             warnings.showwarning = lambda message, *_, **__: show_warning(str(message))
             return cli.main(arguments, prog_name="quantkit", standalone_mode=False) or 0
-    except click.ClickException as error:
+    except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        return _failed(arguments, error.format_message(), BAD_INPUT)
+        return BAD_INPUT
+    except click.ClickException as error:
+        _show_usage(error)
+        # click repeats a rejected argument as it was typed, line breaks included.
+        return _failed(printable(error.format_message()), BAD_INPUT, arguments)
     except QuantkitError as error:
-        message, status = str(error), BAD_INPUT
+        return _failed(str(error), BAD_INPUT, arguments)
     except (click.Abort, KeyboardInterrupt):
-        message, status = "Interrupted. Any existing output is untouched.", INTERRUPTED
+        return _failed("Interrupted. No output was left half written.", INTERRUPTED, arguments)
+
+
+def _show_usage(error: click.ClickException) -> None:
+    if isinstance(error, click.UsageError) and error.ctx:
+        say(f"{error.ctx.get_usage()}\nTry '{error.ctx.command_path} --help' for help.\n")
+
+
+def _failed(message: str, status: int, arguments: list[str]) -> int:
+    """Report an error, also as JSON if that was asked for, and return the status."""
     say(f"Error: {message}")
-    return _failed(arguments, message, status)
-
-
-def _failed(arguments: list[str], message: str, status: int) -> int:
     if "--json" in arguments:
         click.echo(json.dumps({"error": message}))
     return status

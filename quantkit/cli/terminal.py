@@ -1,27 +1,38 @@
 """Writing to the terminal. Names come from users' files, so they are never markup or control codes."""
 
 import json
+import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
+from quantkit.progress import bars_cleared
+
+# A pipe has no width to fit, and wrapped cells would defeat grep.
+_PIPE_WIDTH = 10_000
+
 
 def printable(text: object, keep: str = "") -> str:
+    """The text with each control character, other than those in `keep`, written as a Python escape."""
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def _encodable(text: str) -> str:
+    """The text with an escape for each character that stdout's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def show(text: str = "") -> None:
+    """Print one line of a result on stdout."""
     click.echo(_encodable(printable(text)))
 
 
 def say(text: str) -> None:
+    """Print a message, which may have several lines, on stderr."""
     click.echo(printable(text, keep="\n"), err=True)
 
 
@@ -34,6 +45,7 @@ def show_json(content: Any) -> None:
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[int] = ()) -> None:
+    """Print a table and an empty line. The columns whose positions are in `numeric` are aligned to the right."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -42,9 +54,35 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric
     for position, header in enumerate(headers):
         table.add_column(header, justify="right" if position in numeric else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(_encodable(printable("" if cell is None else cell))) for cell in row))
-    # A pipe has no width to fit, and wrapped cells would defeat grep.
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
+        cells = ["" if cell is None else _encodable(printable(cell)) for cell in row]
+        table.add_row(*map(Text, cells))
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
     with console.capture() as captured:
         console.print(table)
-    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()) + "\n")
+    lines = [line.rstrip() for line in captured.get().splitlines()]
+    click.echo("\n".join(lines) + "\n")
+
+
+class _LogPrinter(logging.Handler):
+    """Prints each record as one line: the seconds since the start, the module and the message."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        seconds = record.relativeCreated / 1000
+        module = record.name.removeprefix("quantkit.")
+        with bars_cleared():
+            say(f"[{seconds:6.1f} s] {module}: {printable(record.getMessage())}")
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
+    """Print on stderr what quantkit's own loggers say at the level INFO and above."""
+    logger = logging.getLogger("quantkit")
+    usual_level = logger.level
+    printer = _LogPrinter()
+    logger.addHandler(printer)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(printer)
+        logger.setLevel(usual_level)
