@@ -1,0 +1,134 @@
+"""What microcontrollers and Ethos-U NPUs need beyond safe kernels."""
+
+import numpy as np
+import pytest
+
+import quantkit
+from quantkit import QuantkitError, Recipe
+from quantkit.cli.main import run
+from tests.builder import Net, load, normal
+from tests.networks import cnn, quantize
+from tests.runtimes import python_for
+
+BOARD = """\
+[System_Config.Mine]
+core_clock=400e6
+axi0_port=Sram
+axi1_port=Dram
+Sram_clock_scale=1.0
+Dram_clock_scale=0.5
+
+[Memory_Mode.Shared]
+const_mem_area=Axi1
+arena_mem_area=Axi0
+cache_mem_area=Axi0
+"""
+
+
+def unread():
+    raise AssertionError("The samples were read.")
+
+
+def dead_channel():
+    """A channel with tiny weights and an ordinary bias, which at its natural scale needs far more than 40 bits."""
+    net = Net()
+    weights = net.normal(4, 1, 1, 4)
+    weights[0] *= 1e-9
+    return net.build(net.conv(net.input((1, 4, 4, 4)), weights=weights, bias=np.ones(4, np.float32))), normal(
+        8, 4, 4, 4
+    )
+
+
+def gathering():
+    net = Net()
+    rows = net("GATHER", net.input((16, 8)), [3, 1, 9], shape=(3, 8))
+    return net.build(net.dense(rows, 4)), normal(8, 16, 8)
+
+
+def test_int16_biases_fit_in_40_bits():
+    result = quantize(dead_channel, target="micro", scheme="int16")
+    (convolution,) = load(result.to_bytes()).ops()
+    assert 2**36 < np.abs(convolution.input(2).values).max() < 2**39
+    assert result.comparison.sqnr_db > 40
+
+
+def test_vela_takes_the_layer_with_the_large_bias():
+    python_for("vela")
+    deployment = quantize(dead_channel, target="ethos-u", scheme="int16").deployment
+    assert (deployment.accelerator, deployment.unaccelerated, deployment.partitions) == ("ethos-u55-128", (), 1)
+
+
+def test_forms_that_need_a_recent_micro_are_named():
+    def age_warnings(network, **options):
+        return [warning for warning in quantize(network, target="micro", **options).warnings if "older copy" in warning]
+
+    (warning,) = age_warnings(cnn)
+    assert "head/hidden, head/logits" in warning and "2024-09-27" in warning and "--per-tensor" in warning
+    assert age_warnings(cnn, per_tensor=True) == []
+    net = Net()
+    (warning,) = age_warnings((net.build(net("REVERSE_V2", net.input((1, 4)), [1])), normal(8, 4)))
+    assert "REVERSE_V2" in warning
+
+
+@pytest.mark.parametrize(("options", "least_db"), [({}, 40), ({"effort": "balanced"}, 40), ({"per_tensor": True}, 20)])
+def test_weight_only_depthwise_layer_runs_on_micro(options, least_db):
+    python_for("micro")
+    net = Net()
+    gains = np.logspace(-1.5, 0, 8, dtype=np.float32)
+    uneven = net.depthwise(net.input((1, 6, 6, 8)), weights=net.normal(1, 3, 3, 8) * gains, bias=0 * gains)
+    model = net.build(net("MUL", uneven, 1 / gains))
+    result = quantize((model, normal(24, 6, 6, 8)), target="micro", scheme="weight-only", **options)
+    assert result.comparison.runtime == "micro" and result.comparison.sqnr_db > least_db
+    assert load(result.to_bytes()).subgraphs[0].ops[0].input(0).dtype == "int8"
+
+
+def test_vela_compiles_for_the_chosen_board(tmp_path, monkeypatch, capsys):
+    python_for("vela")
+    monkeypatch.chdir(tmp_path)
+    model, samples = gathering()
+    (tmp_path / "model.tflite").write_bytes(model)
+    np.save("samples.npy", samples)
+    (tmp_path / "board.cfg").write_text(BOARD, "utf-8-sig", newline="\r\n")
+    command = (
+        "quantize model.tflite --data samples.npy -o out.tflite --effort fast --target ethos-u --save-recipe r.toml"
+    )
+    assert run([*command.split(), "--vela-accelerator", "ethos-u85-256", "--vela-config", "board.cfg"]) == 0
+    # Of the Ethos-U NPUs, only the U85 takes GATHER.
+    assert "ethos-u85-256 leaves no op on the CPU, and runs 1 partition." in capsys.readouterr().out
+    assert Recipe.load("r.toml").vela_accelerator == "ethos-u85-256"
+    assert quantize(gathering, recipe="r.toml", target="micro").recipe.vela_accelerator is None
+
+
+def test_vela_reads_the_configuration(tmp_path):
+    python_for("vela")
+    (tmp_path / "board.ini").write_text(BOARD.replace("Dram", "Paper"))
+    with pytest.raises(QuantkitError, match=r"Vela cannot compile.*--vela options"):
+        quantize(dead_channel, target="ethos-u", vela_config=tmp_path / "board.ini")
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "message"),
+    [
+        ({"vela_accelerator": "u55"}, BOARD, "must be one of ethos-u55-32"),
+        ({"vela_accelerator": "ethos-u55-64", "target": "micro"}, BOARD, "Add --target ethos-u"),
+        ({"vela_memory_mode": "Shared"}, BOARD, "Add --vela-config"),
+        ({"vela_config": "absent.ini"}, BOARD, "Cannot read.*absent.ini"),
+        ({"vela_config": "board.ini"}, "core_clock=1", "not a valid .ini"),
+        ({"vela_config": "board.ini"}, "[Other]", "has no .System_Config.NAME"),
+        ({"vela_config": "board.ini", "vela_memory_mode": "Own"}, BOARD, "--vela-memory-mode one of Shared"),
+        ({"vela_config": "board.ini"}, f"{BOARD}[System_Config.Yours]", "--vela-system-config one of Mine, Yours"),
+    ],
+)
+def test_wrong_vela_option_fails_before_any_work(tmp_path, monkeypatch, options, text, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "board.ini").write_text(text)
+    with pytest.raises(QuantkitError, match=message):
+        quantkit.quantize(cnn()[0], unread, **{"target": "ethos-u", **options})
+
+
+def test_hand_written_header_stops_the_command_before_any_work(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.h").write_text("// Mine")
+    assert run(["quantize", "absent.tflite", "-o", "out.tflite", "--c-array", "model.cc"]) == 2
+    assert "model.h, which quantkit did not write" in capsys.readouterr().err
+    assert [file.name for file in tmp_path.iterdir()] == ["model.h"]
