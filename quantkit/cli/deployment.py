@@ -8,7 +8,7 @@ from quantkit.formats.c_resolver import resolver_lines
 from quantkit.targets.deployment import Deployment
 
 
-def show_deployment(deployment: Deployment, _target: str = "") -> None:
+def show_deployment(deployment: Deployment) -> None:
     """Print each of the findings that the target gave."""
     if deployment.accelerator:
         _show_placement(deployment)

@@ -12,8 +12,8 @@ from quantkit.graph.model import Model, Subgraph, Tensor
 _FIXED_BYTES = 2048
 _BYTES_PER_OP = 320
 _BYTES_PER_TENSOR = 64
-# A layer keeps a multiplier and a shift for each output channel.
-_BYTES_PER_CHANNEL = 8
+# A layer keeps a multiplier and a shift for each output channel, and unpacks two zero points while it is prepared.
+_BYTES_PER_CHANNEL = 16
 # Micro's greedy planner leaves gaps, and some kernels take scratch buffers.
 _PACKING_MARGIN = 1.5
 # These sum into a scratch buffer as large as their output, of up to 64 bits an element.

@@ -9,10 +9,9 @@ from typing import Any, Protocol
 
 from quantkit import targets
 from quantkit.errors import QuantkitError, listed
-from quantkit.targets.micro import MICRO_OPS as MICRO_OPS
 from quantkit.targets.profiled import profiled_target
 from quantkit.targets.profiles import parse_profile, read_profile
-from quantkit.targets.target import Target as Target
+from quantkit.targets.target import Target
 
 # In a recipe's copy of a profile, the key that says which file it is a copy of.
 _SOURCE_KEY = "file"
@@ -23,6 +22,9 @@ class TargetSettings(Protocol):
 
     @property
     def target(self) -> str: ...
+
+    @property
+    def profile(self) -> Mapping[str, Any] | None: ...
 
 
 @cache
@@ -92,16 +94,10 @@ def option_owners() -> dict[str, str]:
 
 def target_of(recipe: TargetSettings) -> Target:
     """The target that a recipe is for, with the recipe's values for its options."""
-    target = find_target(recipe.target, getattr(recipe, "profile", None))
-    options = {name: value for name in option_owners() if (value := getattr(recipe, name, None)) is not None}
+    target = find_target(recipe.target, recipe.profile)
+    options = {name: value for name in option_owners() if (value := getattr(recipe, name)) is not None}
     for name in options:
         if name not in target.options:
             flag = f"--{name.replace('_', '-')}"
             raise QuantkitError(f"{flag} does nothing for {target.name}. Add --target {option_owners()[name]}.")
     return target.configure(target, options) if options else target
-
-
-TARGETS = {
-    name: importlib.import_module(f"quantkit.targets.{name.replace('-', '_')}").TARGET
-    for name in ("litert", "tflite-runtime", "micro", "ethos-u")
-}

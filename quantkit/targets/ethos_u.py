@@ -71,5 +71,4 @@ TARGET = replace(
     examine=partial(_examine, vela.Board()),
     options=("vela_accelerator", "vela_config", "vela_system_config", "vela_memory_mode"),
     configure=_configure,
-    uncompilable=(("PRELU", "int16"),),
 )

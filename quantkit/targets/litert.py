@@ -24,6 +24,4 @@ def _examine(trial: Trial) -> Findings:
     return Findings(Deployment(unaccelerated=slow))
 
 
-TARGET = Target(
-    name="litert", runtime="litert", faster_in_float=FASTER_IN_FLOAT, prepare=_prepare, examine=_examine, xnnpack=True
-)
+TARGET = Target(name="litert", runtime="litert", faster_in_float=FASTER_IN_FLOAT, prepare=_prepare, examine=_examine)

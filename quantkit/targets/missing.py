@@ -9,13 +9,12 @@ from quantkit.ops.forms import stored_format, support_of
 from quantkit.ops.layers import layer_of
 from quantkit.ops.releases import highest_version
 from quantkit.ops.table import DEQUANTIZED, FLOAT16, TABLE
-from quantkit.targets.catalog import alternatives, find_target
+from quantkit.targets.catalog import alternatives
 from quantkit.targets.target import Target
 
 
-def refuse_missing_ops(model: Model, target: Target | str, final: bool = True) -> None:
+def refuse_missing_ops(model: Model, target: Target, final: bool = True) -> None:
     """Unless the model is final, the ops that quantizing may still replace or remove are let through."""
-    target = find_target(target) if isinstance(target, str) else target
     if target.one_signature and len(model.entry_subgraphs()) > 1:
         raise QuantkitError(
             f"{target.name} runs only a model's first signature, and this one has "

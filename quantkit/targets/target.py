@@ -93,14 +93,6 @@ class Target:
     configure: Callable[["Target", Mapping[str, str]], "Target"] = lambda target, options: target
     """Checks the values that the user gave to those, and returns the target that they describe."""
 
-    # Until the planner asks the methods below.
-    xnnpack: bool = False
-    uncompilable: tuple[tuple[str, str], ...] = ()
-
-    @property
-    def npu_ops(self) -> Mapping[str, Collection[str]] | None:
-        return self.accelerated
-
     def check_precision(self, precision: str) -> None:
         """Refuse a scheme whose activations are float, int8 or int16, if the target does not compute in that."""
         if precision in self.precisions:

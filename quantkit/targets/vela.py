@@ -69,8 +69,6 @@ def choose_board(
         raise QuantkitError(f"Vela's configuration {config} is not a valid .ini file in UTF-8: {error}") from error
     system_config = _section(parser, "System_Config", system_config, config)
     memory_mode = _section(parser, "Memory_Mode", memory_mode, config)
-    if system_config is None and memory_mode is None:
-        raise QuantkitError(f"Vela's configuration {config} has no [System_Config.NAME] or [Memory_Mode.NAME] section.")
     return Board(accelerator, text, system_config, memory_mode)
 
 
@@ -82,17 +80,18 @@ def _config_path(config: str) -> Path:
     return next((path for path in candidates if path.exists()), candidates[0])
 
 
-def _section(parser: configparser.ConfigParser, kind: str, chosen: str | None, config: str) -> str | None:
-    """The name of the section of this kind to use. A file that has just one needs no choice."""
+def _section(parser: configparser.ConfigParser, kind: str, chosen: str | None, config: str) -> str:
+    """The name of the section of this kind to use. Vela needs one, but a file that has just one needs no choice."""
     names = [section.removeprefix(f"{kind}.") for section in parser.sections() if section.startswith(f"{kind}.")]
-    if chosen in names:
+    if not names:
+        raise QuantkitError(f"Vela's configuration {config} has no [{kind}.NAME] section. Add one.")
+    if chosen is None and len(names) == 1:
+        return names[0]
+    if chosen is not None and chosen in names:
         return chosen
-    if chosen is None and len(names) <= 1:
-        return names[0] if names else None
     flag = f"--vela-{kind.lower().replace('_', '-')}"
     problem = f"has no [{kind}.{chosen}]" if chosen else f"has several {kind} sections"
-    remedy = f"Give {flag} one of {listed(names, 20)}." if names else f"Leave out {flag}."
-    raise QuantkitError(f"Vela's configuration {config} {problem}. {remedy}")
+    raise QuantkitError(f"Vela's configuration {config} {problem}. Give {flag} one of {listed(names, 20)}.")
 
 
 def compile_for_npu(path: Path, folder: Path, board: Board | None = None) -> tuple[Model, tuple[CpuOp, ...]]:

@@ -35,8 +35,8 @@ from quantkit.targets.transposes import MOST_AXES, transpose_steps
 _log = logging.getLogger(__name__)
 
 # One scale for a whole int16 dense layer is the cheapest safe form. Where it would make the weights' rounding error
-# more than this many times larger (one bit), the layer keeps its scales as a 1x1 convolution between two reshapes.
-_TOLERATED_COARSENING = 2.0
+# more than this many times larger (3.5 dB), the layer keeps its scales as a 1x1 convolution between two reshapes.
+_TOLERATED_COARSENING = 1.5
 # Micro's CONCATENATION refuses more.
 _MOST_JOINED = 10
 
@@ -140,8 +140,9 @@ def _grouped_as_depthwise(layer: Layer, build: Builder) -> None:
     weights = _constant(build, layer.weights, stored_values(layer.weights).transpose(3, 1, 2, 0), widen=multiplier > 1)
     scales = np.broadcast_to(table.scales, layer.channels).copy()
     weights.quantization = Quantization(scales, np.broadcast_to(table.zero_points, layer.channels).copy(), axis=3)
-    inputs = [layer.data, weights, layer.bias]
-    _add_layer(build, new_op(op.key, "DEPTHWISE_CONV_2D", inputs, op.outputs, depthMultiplier=multiplier, **op.options))
+    options = op.options | {"depthMultiplier": multiplier}
+    options.pop("quantizedBiasType", None)
+    _add_layer(build, new_op(op.key, "DEPTHWISE_CONV_2D", [layer.data, weights, layer.bias], op.outputs, **options))
 
 
 def _split_groups(layer: Layer, build: Builder) -> None:
