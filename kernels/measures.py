@@ -81,7 +81,7 @@ def error_sums(reference: Array, actual: Array) -> ErrorSums:
 def distinct_values(values: Array, most: int) -> Array:
     """Up to `most` of the distinct values, without NaN. It is quick both when there are many and when few."""
     rest = values.reshape(-1)
-    found = []
+    found: list[float] = []
     while rest.size and len(found) < most:
         batch = np.unique(rest[:: max(rest.size // (8 * most), 1)])
         found += batch[batch == batch].tolist()

@@ -22,7 +22,10 @@ class Budget:
     def missed(self, comparison: Comparison) -> tuple[str, ...]:
         missed = []
         if self.min_sqnr is not None and comparison.sqnr_db < self.min_sqnr:
-            missed.append(f"The worst output, {comparison.worst}, is at {comparison.sqnr_db:.2f} dB, " f"below --min-sqnr {self.min_sqnr:g}.")
+            missed.append(
+                f"The worst output, {comparison.worst}, is at {comparison.sqnr_db:.2f} dB, "
+                f"below --min-sqnr {self.min_sqnr:g}."
+            )
         if self.max_drop is not None:
             if (change := comparison.top1_change) is None:
                 raise QuantkitError(NEEDS_LABELS)

@@ -96,7 +96,7 @@ class Columns:
 def find_columns(entries: Sequence[Entry], graph: Model, survey: Sequence[tuple[Sample, Outputs]]) -> Columns:
     """`survey` is a few samples with the float model's outputs, and `graph` is that model."""
     calls: dict[int, list[list[Array]]] = defaultdict(list)
-    sizes = {}
+    sizes: dict[int, tuple[int, int] | None] = {}
     for sample, outputs in survey:
         for call, values in zip(sample.calls, outputs, strict=True):
             calls[call.entry].append(values)

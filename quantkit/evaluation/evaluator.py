@@ -131,7 +131,9 @@ class Evaluator:
         if self._may_cache and self._cache is None:
             for _ in self._with_reference([], self.runner.predict):
                 pass
-        return self.runner.map(lambda build: self._evaluate(build(), columns, (), self._predict_on_one_worker), builders)
+        return self.runner.map(
+            lambda build: self._evaluate(build(), columns, (), self._predict_on_one_worker), builders
+        )
 
     def _evaluate(
         self,

@@ -86,7 +86,9 @@ def is_far(output: OutputError) -> bool:
 
 def _far_from_float(outputs: Sequence[OutputError], scores: ClassScores) -> Iterator[str]:
     far = [
-        listed(f"{p.name} is at {p.sqnr_db:.1f} dB" for p in one.parts or [one] if p.judged and p.sqnr_db < FAR_BELOW_DB)
+        listed(
+            f"{p.name} is at {p.sqnr_db:.1f} dB" for p in one.parts or [one] if p.judged and p.sqnr_db < FAR_BELOW_DB
+        )
         if one.identical is None
         else f"only {one.identical:.0f}% of {one.name} is the same"
         for one in filter(is_far, outputs)

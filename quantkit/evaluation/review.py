@@ -26,6 +26,7 @@ def review(
     count: int | None,
     metrics: Sequence[str],
     budget: Budget,
+    float_graph: Model | None = None,
 ) -> Comparison:
     """`graph` is that of the quantized model."""
     saturation, labelled = Saturation(reference, quantized, graph), False
@@ -38,7 +39,9 @@ def review(
                 raise QuantkitError(NEEDS_LABELS)  # Now, not after every sample has run.
             yield sample
 
-    comparison = measure(Evaluator(runner, reference, checked(), count), quantized, _TIMING_SECONDS, metrics)
+    comparison = measure(
+        Evaluator(runner, reference, checked(), count, graph=float_graph), quantized, _TIMING_SECONDS, metrics
+    )
     warnings = [*saturation.warnings(), *comparison.warnings, *budget.warnings(comparison)]
     if labelled and not used_labels(comparison):
         warnings.append(

@@ -128,7 +128,8 @@ def candidate_lists(outputs: Sequence[Array]) -> Iterator[DetectionList]:
             for scores in singles:
                 # The parts of a split row keep its rank and its order. Outputs that were always apart are TensorFlow's.
                 y_first = outputs[scores].ndim == 2
-                for classes in [Field(other) for other in singles if other != scores] or [None]:
+                rest: list[Field | None] = [Field(other) for other in singles if other != scores]
+                for classes in rest or [None]:
                     yield DetectionList(Field(place), Field(scores), classes, y_first=y_first)
 
 

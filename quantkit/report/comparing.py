@@ -1,0 +1,87 @@
+"""The work of `compare`: measure two models, diagnose their layers, and write the reports."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantkit.calibration.data.feed import Feed
+from quantkit.calibration.data.store import Store
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.evaluation.budget import Budget
+from quantkit.evaluation.metrics import metric_names
+from quantkit.evaluation.review import review
+from quantkit.files import PathLike
+from quantkit.formats.importer import import_model
+from quantkit.formats.programs import export_program, source_program
+from quantkit.formats.source import ModelLike, Source, open_source
+from quantkit.graph.interface import Feedback, entries_of
+from quantkit.graph.model import Model
+from quantkit.passes.splitting import split_outputs
+from quantkit.recipe import Recipe
+from quantkit.report.files import Reports, try_diagnosis
+from quantkit.results.comparison import Comparison
+from quantkit.results.model import QuantizedModel
+from quantkit.results.tuning import TunedModel
+from quantkit.targets.runtimes import moved_to
+from quantkit.verify.reference import reference_beside
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparing:
+    """The arguments of `quantkit.compare` that say what to measure."""
+
+    layers: bool
+    metric: Any
+    box_layout: str | None
+    min_sqnr: float | None
+    max_drop: float | None
+    runtime: str
+    runtime_python: PathLike | None
+    reports: Reports
+
+
+def compare_models(
+    source: Source,
+    quantized_model: ModelLike | QuantizedModel | TunedModel,
+    data: Any,
+    asked: Comparing,
+    recipe: Recipe,
+    runner: Runner,
+) -> Comparison:
+    """`source` is the float model, and the recipe says how to read the samples."""
+    from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
+
+    metrics = metric_names(asked.metric)
+    budget = Budget(asked.min_sqnr, asked.max_drop)
+    made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
+    other = open_source(made.to_bytes() if isinstance(made, QuantizedModel) else made)
+    float_graph = import_model(source)
+    graph = import_model(other)
+    quantized = moved_to(source_program(other, graph, runner), asked.runtime, asked.runtime_python)
+    reference = _split_like(source, float_graph, quantized, runner, recipe.feedback)
+    reference, notes = reference_beside(runner, reference, quantized)
+
+    feed = Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
+    store = Store(DIAGNOSIS_SAMPLES, recipe.seed, runner.scratch_file)
+    samples = store.passing(feed) if asked.layers or asked.reports.wanted else feed
+    comparison = review(runner, reference, quantized, graph, samples, feed.expected, metrics, budget, float_graph)
+
+    diagnosis = None
+    problems: list[str] = []
+    if asked.layers:
+        diagnosis = diagnose(runner, float_graph, graph, store.subset(), recipe.feedback)
+    elif asked.reports.wanted:
+        diagnosis, problems = try_diagnosis(runner, float_graph, graph, store.subset(), recipe.feedback)
+    warnings = (*feed.warnings, *notes, *comparison.warnings, *problems)
+    comparison = replace(comparison, float_bytes=len(source.content), diagnosis=diagnosis, warnings=warnings)
+    asked.reports.write_compared(comparison, source, reference, other, made)
+    return comparison
+
+
+def _split_like(source: Source, graph: Model, other: Program, runner: Runner, feedback: Feedback | None) -> Program:
+    """The float model. If the other was made with --split-outputs, `graph` is split in the same way, in place."""
+    names = {port.name for entry in other.entries for port in entry.outputs}
+    own_names = {port.name for entry in entries_of(graph) for port in entry.outputs}
+    if len(names) > len(own_names) and split_outputs(graph, fed_back=names):
+        return export_program(graph, runner, source.title, feedback)
+    return source_program(source, graph, runner, feedback)
