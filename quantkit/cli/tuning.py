@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,19 @@ from typing import Any
 import click
 
 from quantkit import api
-from quantkit.cli.commands import check_outputs, required
+from quantkit.cli.commands import required
 from quantkit.cli.exit_codes import MISSED_BUDGET
 from quantkit.cli.options import data_options, recipe_options, report_options, run_options
+from quantkit.cli.outputs import C_SOURCE, OutputFile
 from quantkit.cli.sample_options import SOURCE_FORM, prepared_like
 from quantkit.cli.summaries import show_quantized
 from quantkit.cli.terminal import say, show, show_json, show_table
 from quantkit.files import replacing
-from quantkit.formats.c_array import c_paths
 from quantkit.report.wording import size_text
 from quantkit.results.tuning import Trial, TunedModel
 
+_RECIPE_SUFFIX = ".recipe.toml"
+_TRADEOFF_SUFFIX = ".tradeoff.csv"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -33,9 +36,23 @@ def _bytes(_context: click.Context, _parameter: click.Parameter, text: str | Non
     return math.floor(round(float(parts[1]) * _UNITS[parts[2] or ""], 3))
 
 
+def _beside(output: str, suffix: str) -> str:
+    return str(Path(output).with_suffix(suffix))
+
+
+def _files_beside(output: str, arguments: Mapping[str, Any]) -> dict[str, str]:
+    """What tune writes besides the model, so that these files are checked like any other output."""
+    files = {"the table beside --output": _beside(output, _TRADEOFF_SUFFIX)}
+    if not arguments["save_recipe"]:
+        files["the default of --save-recipe"] = _beside(output, _RECIPE_SUFFIX)
+    return files
+
+
 @click.command()
 @click.argument("model")
-@click.option("-o", "--output", required=True, metavar="OUT", help="The quantized .tflite.")
+@click.option(
+    "-o", "--output", type=OutputFile(_files_beside), required=True, metavar="OUT", help="The quantized .tflite."
+)
 @click.option("--min-sqnr", type=float, metavar="DB", help="The least SQNR of any output.")
 @click.option("--max-drop", type=float, metavar="POINTS", help="The most that top-1 may fall. Needs labels.")
 @click.option("--max-size", metavar="SIZE", callback=_bytes, help="The largest file, such as 250KB or 1.5MiB.")
@@ -47,7 +64,7 @@ def _bytes(_context: click.Context, _parameter: click.Parameter, text: str | Non
 )
 @click.option("--validation-labels", metavar="FILE", help="As --labels, for those samples.")
 @click.option("--time-limit", type=float, metavar="SECONDS", help="Then settle for the best model so far.")
-@click.option("--c-array", metavar="FILE", help="Also write the model as a C source and header.")
+@click.option("--c-array", type=C_SOURCE, metavar="FILE", help="Also write the model as a C source and header.")
 @recipe_options
 @report_options
 @data_options
@@ -70,13 +87,8 @@ def tune(
     """
     if validation_labels and not validation:
         raise click.UsageError("--validation-labels describes samples. Give them with --validation.")
-    check_outputs(model, output)
-    recipe = save_recipe or str(Path(output).with_suffix(".recipe.toml"))
-    tradeoff = str(Path(output).with_suffix(".tradeoff.csv"))
-    c_files = map(str, c_paths(c_array) if c_array else ())
-    check_outputs(model, output, recipe, tradeoff, *c_files, options["report"], options["explorer"])
-    if options["recipe"] and not save_recipe and Path(options["recipe"]).resolve() == Path(recipe).resolve():
-        raise click.UsageError(f"The new recipe would overwrite {recipe}. Say where it goes with --save-recipe.")
+    recipe = save_recipe or _beside(output, _RECIPE_SUFFIX)
+    tradeoff = _beside(output, _TRADEOFF_SUFFIX)
     result = api.tune(model, required(data), validation=prepared_like(data, validation, validation_labels), **options)
     result.save(output)
     result.recipe.save(recipe)

@@ -28,8 +28,10 @@ class _FirstSample:
         self.sample = self.sample or compared.sample
 
 
-def measure(evaluator: Evaluator, quantized: Program, timing: float, metrics: Sequence[str] = ()) -> Comparison:
-    """`timing` is how many seconds to spend on latency."""
+def measure(
+    evaluator: Evaluator, quantized: Program, timing: float, metrics: Sequence[str] = (), held_out: bool = True
+) -> Comparison:
+    """`timing` is how many seconds to spend on latency. `held_out` is false if the model was made from these alone."""
     reference = evaluator.reference
     first = _FirstSample()
     figures = OutputFigures()
@@ -49,12 +51,18 @@ def measure(evaluator: Evaluator, quantized: Program, timing: float, metrics: Se
         classifier = None  # Asking for such a metric says that the outputs are not classes.
     scores = classifier[1] if classifier else ClassScores()
     warnings = [*figures.warnings(errors), *_far_from_float(outputs, scores), *scores.warnings()]
+    if not held_out:
+        warnings.append(
+            f"Nothing was held out, so there is NO VERDICT on accuracy: the model was checked on the same {len(errors)} "
+            "sample(s) that set its ranges, and may do far worse on any other. Calibrate on 100 or more."
+        )
     if aligned.guessed:
         warnings.append(f"Neither names nor shapes tell {listed(aligned.guessed)} apart, so they were paired in order.")
     if "iou" in metrics and all(metric.name != "iou" for metric in measured):
         warnings.append("No output is a mask, with a height and a width, so there is no IoU.")
     return Comparison(
         samples=len(errors),
+        held_out=held_out,
         outputs=outputs,
         sqnr_db=errors.sqnr_db,
         worst=errors.columns.title(errors.worst),

@@ -117,4 +117,4 @@ def _ops_in(source: Source) -> tuple[OpInfo, ...]:
 
 def _save(path: PathLike, text: str) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))

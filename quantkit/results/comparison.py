@@ -81,6 +81,8 @@ class Comparison(Result):
     """Shares are in percent. A figure is None where it does not apply, as accuracy without labels."""
 
     samples: int
+    held_out: bool = True
+    """False if these were all the calibration samples. The figures then flatter the model, and are no verdict."""
     outputs: tuple[OutputError, ...]
     sqnr_db: float
     """Of the worst output or part. Indices and booleans count only in a model that gives nothing else."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,8 @@ class Budgets:
     min_sqnr: float | None = None
     max_drop: float | None = None
     max_size: int | None = None
-    metric: Metric | None = None
+    metric: Any = None
+    box_layout: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("min_sqnr", "max_drop", "max_size"):

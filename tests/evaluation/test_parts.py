@@ -1,10 +1,14 @@
 """Outputs that join unlike things, and outputs that only look as if they did."""
 
+import io
+
 import numpy as np
 import pytest
 
 import quantkit
-from tests.builder import Net, normal, run, sqnr
+from quantkit.formats.exporter import write_model
+from quantkit.passes.splitting import split_outputs
+from tests.builder import Net, load, normal, run, sqnr
 from tests.evaluation.pairs import compare_outputs, warned
 
 X = normal(60, 12)
@@ -45,13 +49,11 @@ def test_scores_that_are_always_near_zero_raise_no_alarm():
 
 
 def test_a_model_with_split_outputs_compares_with_its_source():
-    from quantkit.passes.splitting import split_outputs
-    from tests.builder import load, save
-
     model = boxes_beside_scores()
     split = load(model)
     split_outputs(split)
-    made = quantkit.quantize(save(split), X, io="int8", effort="fast")
+    write_model(split, file := io.BytesIO())
+    made = quantkit.quantize(file.getvalue(), X, io="int8", effort="fast")
     found = quantkit.compare(model, made, X, layers=True)
     assert [output.name for output in found.outputs] == ["y_part0", "y_part1"]
     assert (found.sqnr_db > 30, found.float_bytes) == (True, len(model))
