@@ -53,7 +53,7 @@ def measure(
     warnings = [*figures.warnings(errors), *_far_from_float(outputs, scores), *scores.warnings()]
     if not held_out:
         warnings.append(
-            f"Nothing was held out, so there is NO VERDICT on accuracy: the model was checked on the same {len(errors)} "
+            f"Nothing was held out, so there is NO VERDICT on accuracy: it was checked on the same {len(errors)} "
             "sample(s) that set its ranges, and may do far worse on any other. Calibrate on 100 or more."
         )
     if aligned.guessed:
