@@ -27,6 +27,7 @@ _REQUIREMENTS = {
     "tflite-runtime": 'tflite-runtime "numpy<2"',
     "tensorflow": "tensorflow",
     "micro": "tflite-micro",
+    "gpu": "ai-edge-litert",
 }
 
 

@@ -8,17 +8,22 @@ from typing import Any, Protocol
 import numpy as np
 
 from .delegation import outside_delegate
+from .gpu import GpuEngine
 from .micro import MicroEngine
+from .native import opens_by_path, read_model
 
 RUNTIME_MODULES = {
     "litert": "ai_edge_litert.interpreter",
     "tflite-runtime": "tflite_runtime.interpreter",
     "tensorflow": "tensorflow.lite.python.interpreter",
     "micro": "tflite_micro",
+    "gpu": "ai_edge_litert.compiled_model",
 }
 
 
 class Engine(Protocol):
+    """One model, loaded on one runtime."""
+
     def run(self, entry: dict[str, Any], inputs: list[Any]) -> list[Any]:
         """Run one entry point on stored (not real) values, and return stored values."""
 
@@ -49,9 +54,9 @@ class InterpreterEngine:
     def _load(self) -> None:
         resolvers = self._module.OpResolverType
         resolver = resolvers.AUTO if self._program["xnnpack"] else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        self._interpreter = self._module.Interpreter(
-            model_path=self._program["path"], num_threads=1, experimental_op_resolver_type=resolver
-        )
+        path = self._program["path"]
+        source = {"model_path": path} if opens_by_path(path) else {"model_content": read_model(path)}
+        self._interpreter = self._module.Interpreter(**source, num_threads=1, experimental_op_resolver_type=resolver)
         self._inputs = [port["index"] for port in self._interpreter.get_input_details()]
         self._outputs = [port["index"] for port in self._interpreter.get_output_details()]
         self._shapes: list[tuple[int, ...]] | None = None
@@ -109,5 +114,11 @@ class InterpreterEngine:
 
 
 def load(program: dict[str, Any]) -> Engine:
-    module = importlib.import_module(RUNTIME_MODULES[program["runtime"]])
-    return MicroEngine(program, module.runtime) if program["runtime"] == "micro" else InterpreterEngine(program, module)
+    """Load a program on the runtime that it names."""
+    runtime = program["runtime"]
+    module = importlib.import_module(RUNTIME_MODULES[runtime])
+    if runtime == "micro":
+        return MicroEngine(program, module.runtime)
+    if runtime == "gpu":
+        return GpuEngine(program, module)
+    return InterpreterEngine(program, module)

@@ -24,7 +24,9 @@ class _Lifeline:
 
     def __init__(self) -> None:
         self.scratch: str | None = None
-        threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
+        # On Windows the parent's id never changes, so a busy worker notices only when it tries to reply.
+        if sys.platform != "win32":
+            threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
 
     def _watch(self, parent: int) -> None:
         while os.getppid() == parent:

@@ -2,45 +2,28 @@
 
 from __future__ import annotations
 
-import os
 import re
-import tempfile
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .native import read_model, with_log
+
+# Micro must be given its arena before it says how much it needs. These are tried in turn, to spare memory.
 _ARENA_SIZES = (1 << 22, 1 << 26, 1 << 30)
 _OUT_OF_ARENA = re.compile(r"Failed to (allocate|resize)|too small", re.IGNORECASE)
 
 
-def _with_log(action: Callable[[], Any]) -> tuple[Any, str]:
-    """The result and what was printed meanwhile. Micro gives the reason for a failure only on stderr."""
-    with tempfile.TemporaryFile() as log:
-        usual = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            result = action()
-        except RuntimeError as error:
-            result = error
-        finally:
-            os.dup2(usual, 2)
-            os.close(usual)
-        log.seek(0)
-        said = log.read().decode(errors="replace")
-    if isinstance(result, RuntimeError):
-        raise RuntimeError("; ".join(line.strip() for line in said.splitlines() if line.strip())[:400] or str(result))
-    return result, said
-
-
 class MicroEngine:
+    """Runs a model's first signature, at its stored shapes, on Micro's reference kernels."""
+
     def __init__(self, program: dict[str, Any], module: Any) -> None:
-        self._program, self._module = program, module
-        with open(program["path"], "rb") as file:
-            self._content = file.read()
+        self._program = program
+        self._module = module
+        self._content = read_model(program["path"])
         for self._arena in _ARENA_SIZES:
             try:
-                self._interpreter, _ = _with_log(self._new_interpreter)
+                self._interpreter, _ = with_log(self._new_interpreter)
                 return
             except RuntimeError as error:
                 if self._arena == _ARENA_SIZES[-1] or not _OUT_OF_ARENA.search(str(error)):
@@ -59,7 +42,7 @@ class MicroEngine:
         try:
             self.invoke_again()
         except RuntimeError:
-            _with_log(self.invoke_again)
+            with_log(self.invoke_again)  # Capturing the log is slow, so only a failed call is repeated for its reason.
             raise
         return [np.array(self._interpreter.get_output(position)) for position in range(len(entry["outputs"]))]
 
@@ -75,6 +58,6 @@ class MicroEngine:
             self._interpreter.reset()
 
     def describe(self) -> dict[str, Any]:
-        _, said = _with_log(self._interpreter.print_allocations)
-        total = re.search(r"Arena allocation total (\d+) bytes", said)
+        _, printed = with_log(self._interpreter.print_allocations)
+        total = re.search(r"Arena allocation total (\d+) bytes", printed)
         return {"arena_bytes": int(total[1]) if total else None}
