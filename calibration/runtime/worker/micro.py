@@ -11,6 +11,7 @@ from .native import read_model, with_log
 
 # Micro must be given its arena before it says how much it needs. These are tried in turn, to spare memory.
 _ARENA_SIZES = (1 << 22, 1 << 26, 1 << 30)
+_ALIGNMENT = 16
 _OUT_OF_ARENA = re.compile(r"Failed to (allocate|resize)|too small", re.IGNORECASE)
 
 
@@ -38,7 +39,7 @@ class MicroEngine:
         for position, port in enumerate(entry["inputs"]):
             if inputs[position].shape != tuple(port["shape"]):
                 raise ValueError(f"it cannot resize {port['name']}. Give samples of shape {list(port['shape'])}.")
-            self._interpreter.set_input(np.require(inputs[position], requirements="C"), position)
+        self._inputs = [np.require(value, requirements="C") for value in inputs]
         try:
             self.invoke_again()
         except RuntimeError:
@@ -47,6 +48,9 @@ class MicroEngine:
         return [np.array(self._interpreter.get_output(position)) for position in range(len(entry["outputs"]))]
 
     def invoke_again(self) -> None:
+        # Micro reuses an input's memory for later tensors, so each call needs its inputs set anew.
+        for position, value in enumerate(self._inputs):
+            self._interpreter.set_input(value, position)
         if self._interpreter.invoke():
             raise RuntimeError("a kernel reported an error.")
 
@@ -60,4 +64,34 @@ class MicroEngine:
     def describe(self) -> dict[str, Any]:
         _, printed = with_log(self._interpreter.print_allocations)
         total = re.search(r"Arena allocation total (\d+) bytes", printed)
-        return {"arena_bytes": int(total[1]) if total else None}
+        return {"arena_bytes": self._least_arena(int(total[1])) if total else None}
+
+    def _least_arena(self, in_use: int) -> int:
+        """The smallest arena that the model loads in, to within a hundredth.
+
+        That can be far more than is in use afterwards, since loading also needs room for temporary records.
+        """
+        step = max(_ALIGNMENT, in_use // 100)
+        too_small = in_use - step
+        enough = in_use
+        while enough < self._arena and not self._loads_in(enough):
+            too_small = enough
+            enough = min(2 * enough, self._arena)
+        while enough - too_small > step:
+            middle = (too_small + enough) // 2
+            if self._loads_in(middle):
+                enough = middle
+            else:
+                too_small = middle
+        return enough
+
+    def _loads_in(self, arena_size: int) -> bool:
+        """Tried in a child process, because some kernels crash when the arena runs out."""
+        child = os.fork()
+        if not child:
+            try:
+                with_log(lambda: self._module.Interpreter.from_bytes(self._content, arena_size=arena_size))
+                os._exit(0)
+            finally:
+                os._exit(1)
+        return os.waitpid(child, 0)[1] == 0
