@@ -112,6 +112,13 @@ class InterpreterEngine:
     def describe(self) -> dict[str, Any]:
         return {"outside_delegate": outside_delegate(self._interpreter)}
 
+    def tensor_shapes(self, subgraphs: list[int]) -> list[list[tuple[int, list[int]]]]:
+        """For each subgraph, the index and shape of each tensor: after the last call, or else as allocation gives."""
+        if self._shapes is None:
+            self._interpreter.allocate_tensors()
+        tables = (self._interpreter.get_tensor_details(subgraph) for subgraph in subgraphs)
+        return [[(row["index"], row["shape"].tolist()) for row in table] for table in tables]
+
 
 def load(program: dict[str, Any]) -> Engine:
     """Load a program on the runtime that it names."""
