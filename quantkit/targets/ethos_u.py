@@ -11,6 +11,7 @@ from quantkit.targets.deployment import Deployment, Findings, Trial
 from quantkit.targets.runtimes import install_hint
 from quantkit.targets.target import Target
 
+# What Vela places on an Ethos-U55 when the shapes allow. The tests compile every op to check these lists.
 _NPU_INT16_OPS = """
     ABS ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOGISTIC
     MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL PACK PAD PADV2 RELU RELU6 RESHAPE RESIZE_NEAREST_NEIGHBOR RSQRT SLICE SOFTMAX

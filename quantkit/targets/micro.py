@@ -30,6 +30,7 @@ _RECENT_OPS = ("BATCH_MATMUL", "DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "REDU
 
 
 def _op_limits(op: Op, dtype: str) -> str:
+    """Micro has only the plain kind of integer LSTM."""
     if op.kind != recurrent.LSTM:
         return ""
     extras = (*recurrent.PEEPHOLES, recurrent.PROJECTION, *recurrent.LAYER_NORMS)
@@ -55,7 +56,8 @@ def _dequantize_with_one_scale(op: Op) -> list[Op]:
     """Micro's DEQUANTIZE gives all channels the first scale, so expand at scale 1 and let a MUL apply the scales."""
     if op.kind != "DEQUANTIZE" or op.input(0).data is None or stored_format(op.input(0)) != WeightFormat(8, "channel"):
         return [op]
-    stored, expanded = op.input(0), op.output
+    stored = op.input(0)
+    expanded = op.output
     assert stored.quantization is not None
     scales = stored.quantization.scales
     all_equal = bool((scales == scales[0]).all())

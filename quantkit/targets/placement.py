@@ -32,9 +32,9 @@ def _partition_numbers(refusals: dict[Op, str]) -> dict[Op, int]:
     A partition runs as one call, so it cannot wait for the CPU. An op must therefore go into a later partition if
     its input went from the accelerator through the CPU. Branches that do not depend on each other share one.
     """
-    earliest: dict[Tensor, int] = {}
     numbers: dict[Op, int] = {}
-    finished: dict[Tensor, int] = {}
+    earliest: dict[Tensor, int] = {}  # The first partition that can read each tensor.
+    finished: dict[Tensor, int] = {}  # The last partition that each tensor depends on.
     for op, refusal in refusals.items():
         if refusal:
             last = max((finished.get(tensor, 0) for tensor in op.operands), default=0)
@@ -62,6 +62,7 @@ def _refusals(subgraph: Subgraph, profile: Profile) -> dict[Op, str]:
 
 
 def _breaches(op: Op, limits: Limits, computed: Collection[Tensor]) -> Iterator[str]:
+    """Each limit that the op exceeds. `computed` are the tensors that are not constants."""
     activations = [tensor for tensor in (*op.operands, *op.outputs) if tensor in computed]
     # Indices and masks beside real values do not count. An op on nothing else is judged by their types.
     reals = [tensor for tensor in activations if tensor.quantization or tensor.dtype.startswith("float")]

@@ -9,7 +9,7 @@ Step = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def transpose_steps(shape: Sequence[int], order: Sequence[int]) -> list[Step]:
-    """Steps that leave the elements in the order that the one transpose would. None, if it moves no element."""
+    """Steps that leave the elements in the order that the one transpose would. There are none if it moves nothing."""
     sizes, wanted = _merge_axes(shape, [axis % len(shape) for axis in order])
     if len(sizes) <= 1:
         return []

@@ -93,6 +93,7 @@ def _dense(op: Op, build: Builder) -> None:
 
 
 def _flatten_around(op: Op, build: Builder) -> None:
+    """Give a dense layer a plain matrix of rows, and restore the shape afterwards."""
     channels, width = op.input(1).shape
     rows = op.input(0).size // width
     flat = _reshaped(build, op.input(0), (rows, width))
@@ -103,6 +104,7 @@ def _flatten_around(op: Op, build: Builder) -> None:
 
 
 def _dense_as_convolution(layer: Layer, build: Builder) -> None:
+    """A 1x1 convolution over a line of the rows. Unlike a dense layer, it may have a scale per channel in int16."""
     op = layer.op
     rows = layer.data.size // layer.width
     image = _reshaped(build, layer.data, (1, 1, rows, layer.width))
@@ -134,7 +136,8 @@ def _convolution(op: Op, build: Builder) -> None:
 
 def _grouped_as_depthwise(layer: Layer, build: Builder) -> None:
     """With one input channel in each group it is a depthwise layer, which is far cheaper than a split."""
-    op, table = layer.op, layer.weights.quantization
+    op = layer.op
+    table = layer.weights.quantization
     assert table is not None
     multiplier = layer.channels // layer.data.shape[-1]
     weights = _constant(build, layer.weights, stored_values(layer.weights).transpose(3, 1, 2, 0), widen=multiplier > 1)
@@ -146,7 +149,9 @@ def _grouped_as_depthwise(layer: Layer, build: Builder) -> None:
 
 
 def _split_groups(layer: Layer, build: Builder) -> None:
-    op, data = layer.op, layer.data
+    """SPLIT the channels, run one convolution for each group, and join the results."""
+    op = layer.op
+    data = layer.data
     assert layer.bias is not None
     group_inputs = layer.weights.shape[-1]
     groups = data.shape[-1] // group_inputs
@@ -229,6 +234,7 @@ def _transpose(op: Op, build: Builder) -> None:
         _add(build, "TRANSPOSE", [_reshaped(build, data, shape), list(step_order)], [moved])
         data = moved
     _finish_as(build, data, op.output)
+    # The result lists the op under its key, so one of the parts must keep that.
     main = next((part for part in build.ops if part.kind == "TRANSPOSE"), build.ops[-1])
     main.key = op.key
 

@@ -1,5 +1,6 @@
 """Nothing unverified is handed back: check the graph, then run the file."""
 
+import logging
 from dataclasses import dataclass, field, replace
 
 from quantkit.calibration.runtime.program import Program
@@ -17,17 +18,23 @@ from quantkit.verify.causes import made_up_samples, missing_op
 from quantkit.verify.invariants import breaches
 from quantkit.verify.reference import reference_beside
 
+_log = logging.getLogger(__name__)
+
+# How long the two models are timed. It keeps small runs quick, at the price of a rough latency; `compare` takes longer.
 _TIMING_SECONDS = 0.02
 
 
 @dataclass
 class Verdict:
+    """What verifying found. There is no comparison if there were no samples."""
+
     comparison: Comparison | None = None
     deployment: Deployment = field(default_factory=Deployment)
     warnings: list[str] = field(default_factory=list)
 
 
 def check_invariants(model: Model, plan: Plan) -> None:
+    """Refuse a graph that breaks what kernels assume without checking, since running it might not show the fault."""
     if faults := list(breaches(model, plan.choices)):
         raise QuantkitError(
             f"The quantized model would give wrong numbers, so nothing was written: {listed(faults, 3)}. "
@@ -39,6 +46,7 @@ def verify(job: Job, quantized: Program, graph: Model) -> Verdict:
     """Run the result on its target, and let the target examine it. `graph` is the result's, and needs no constants."""
     target = target_of(job.recipe)
     quantized, warnings = target.locate(target, job.runner, quantized)
+    _log.info("Verifying the result for %s on %s", target.name, quantized.runtime)
     verdict = Verdict(warnings=warnings)
     run = _measure if len(job.held) else _try_out
     sample = run(job, quantized, verdict)
@@ -49,7 +57,7 @@ def verify(job: Job, quantized: Program, graph: Model) -> Verdict:
 
 
 def _measure(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
-    """Returns a sample that the result ran on."""
+    """Compare with the float model on the held-out samples. Returns a sample that the result ran on."""
     reference, notes = reference_beside(job.runner, job.reference, quantized)
     try:
         verdict.comparison = measure(job.evaluator(reference), quantized, _TIMING_SECONDS)
@@ -63,6 +71,7 @@ def _measure(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
 
 
 def _try_out(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
+    """Without samples, at least run the result on made-up inputs. Returns one of them, unless it could not run."""
     samples = made_up_samples(job.reference)
     try:
         list(job.runner.predict([quantized], samples))
