@@ -119,6 +119,10 @@ class Target:
             return f"{self.runtime} has no correct {precision} kernel for {weights}"
         return self.weight_limits(layer, precision, form)
 
+    def allows_replacing(self, kind: str, replacements: Collection[str]) -> bool:
+        """Whether a pass may write an op as these others. It may not, if that takes work off the accelerator."""
+        return all(kind not in taken or set(replacements) <= set(taken) for taken in (self.accelerated or {}).values())
+
     def runs_natively(self, kind: str, dtype: str) -> bool:
         """Whether it has this op as int8 or int16, on its accelerator if it has one.
 

@@ -6,8 +6,9 @@ import pytest
 import quantkit
 from quantkit import QuantkitError, Recipe
 from quantkit.cli.main import run
+from quantkit.formats.c_arena import estimate_arena
 from tests.builder import Net, load, normal
-from tests.networks import cnn, quantize
+from tests.networks import cnn, embedding, quantize
 from tests.runtimes import python_for
 
 BOARD = """\
@@ -132,3 +133,19 @@ def test_hand_written_header_stops_the_command_before_any_work(tmp_path, monkeyp
     assert run(["quantize", "absent.tflite", "-o", "out.tflite", "--c-array", "model.cc"]) == 2
     assert "model.h, which quantkit did not write" in capsys.readouterr().err
     assert [file.name for file in tmp_path.iterdir()] == ["model.h"]
+
+
+def test_reported_arena_has_room_for_loading():
+    """A wide layer needs more while it is prepared than while it runs."""
+    python_for("micro")
+    from tflite_micro import runtime
+
+    net = Net()
+    result = quantize((net.build(net.dense(net.input((1, 4)), 2000)), normal(8, 4)), target="micro")
+    runtime.Interpreter.from_bytes(result.to_bytes(), arena_size=result.deployment.arena_bytes + 16)
+    assert result.deployment.arena_bytes <= estimate_arena(load(result.to_bytes()))
+
+
+def test_model_that_reads_ids_is_timed_on_its_own_inputs():
+    python_for("micro")
+    assert quantize(embedding, target="micro").comparison.sqnr_db > 30
