@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 from quantkit.errors import QuantkitError
 
+# How long to wait for a first worker, which may be starting at the same time as we are.
 _CONNECT_SECONDS = 30
 
 
 @contextmanager
 def dask_executor(address: str) -> Iterator[Executor]:
-    """Dask itself runs a dead worker's tasks again."""
+    """Connect to a scheduler that has a worker. No retries are needed, since Dask reruns a dead worker's tasks."""
     try:
         import dask.config
         from distributed import Client

@@ -24,8 +24,11 @@ from quantkit.errors import QuantkitError
 
 # A smaller model goes with every shard, which is quicker than asking whether it is needed.
 _ALWAYS_SENT_BYTES = 1 << 20
+# Shards that find a large model missing take turns, so that they do not all send it.
 _UPLOADS_AT_ONCE = 2
+# Enough for a float model and the candidates that are being compared with it. More would only fill the disk.
 _KEPT_MODELS = 4
+# How soon a waiting thread notices that the command has ended.
 _POLL_SECONDS = 0.2
 
 
@@ -36,7 +39,7 @@ def _packed(message: Any) -> bytes:
 
 
 class Remote:
-    """The caller's end."""
+    """Sends jobs to an executor, and a model's file only where it is missing."""
 
     def __init__(self, executor: Executor) -> None:
         if not callable(getattr(executor, "submit", None)):
@@ -50,6 +53,7 @@ class Remote:
         self._abandoned.set()
 
     def ask(self, job: str, programs: Sequence[Program], payload: Any, timeout: float) -> Any:
+        """Run one job on the executor, and return its result."""
         request = process.request_for(job, programs, payload, timeout)
         small = [program for program in programs if os.path.getsize(program.path) <= _ALWAYS_SENT_BYTES]
         reply = self._send(request, small)
@@ -61,7 +65,8 @@ class Remote:
         return process.result_of(reply, programs)
 
     def _send(self, request: dict[str, Any], attached: Sequence[Program]) -> dict[str, Any]:
-        task = _packed((request, {program.token: Path(program.path).read_bytes() for program in attached}))
+        contents = {program.token: Path(program.path).read_bytes() for program in attached}
+        task = _packed((request, contents))
         try:
             answer = self._awaited(self._executor.submit(run_task, task))
         except Exception as error:
@@ -80,50 +85,57 @@ class Remote:
         return future.result()
 
 
-class _Models:
+class _ModelCache:
     """The model files that one of the executor's processes holds."""
 
     def __init__(self) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True)
-        self._users: Counter[str] = Counter()  # In the order of last use.
+        self._users: Counter[str] = Counter()
+        """How many tasks are using each model, from the least recently used to the most."""
 
     def path(self, token: str) -> Path:
         return Path(self.folder.name, f"{token}.tflite")
 
     @contextlib.contextmanager
     def holding(self, tokens: set[str], contents: dict[str, bytes]) -> Iterator[bool]:
-        """Whether all are here. If so, they stay until the block ends."""
+        """Store the contents, and yield whether all the tokens' models are here. Those stay until the block ends."""
         with _lock:
             for token in contents.keys() - self._users.keys():
                 self.path(token).write_bytes(contents[token])
                 self._users[token] = 0
             held = tokens & self._users.keys()
             for token in held:
-                self._users[token] = self._users.pop(token) + 1
-            for token in [token for token, users in self._users.items() if not users][:-_KEPT_MODELS]:
-                del self._users[token]
-                with contextlib.suppress(OSError):
-                    self.path(token).unlink()
+                self._users[token] = self._users.pop(token) + 1  # This also moves it to the end.
+            self._evict()
         try:
             yield held == tokens
         finally:
             with _lock:
                 self._users.subtract(held)
 
+    def _evict(self) -> None:
+        """Delete all but the latest few of the models that no task is using."""
+        unused = [token for token, users in self._users.items() if not users]
+        for token in unused[:-_KEPT_MODELS]:
+            del self._users[token]
+            with contextlib.suppress(OSError):
+                self.path(token).unlink()
+
 
 _lock = threading.Lock()
 
 
 @functools.cache
-def _models_of(process_id: int) -> _Models:
-    return _Models()
+def _cache_of(process_id: int) -> _ModelCache:
+    """The id is the key, so that a forked process does not share its parent's folder."""
+    return _ModelCache()
 
 
 def run_task(task: bytes) -> bytes:
-    """The executor's end."""
+    """Runs on the executor: answer a request with a local worker, or say that a model is missing."""
     request, contents = wire.receive(io.BytesIO(task))
     with _lock:
-        models = _models_of(os.getpid())
+        models = _cache_of(os.getpid())
     with models.holding({program["token"] for program in request["programs"]}, contents) as complete:
         if not complete:
             return _packed({"missing": True})

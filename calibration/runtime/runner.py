@@ -2,19 +2,18 @@
 
 import contextlib
 import itertools
+import logging
 import os
-import queue
-import sys
 import tempfile
-import threading
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from quantkit.calibration.runtime import process
+from quantkit.calibration.runtime.pool import DEFAULT_KIND, WorkerKind, WorkerPool
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.remote import Remote
 from quantkit.calibration.runtime.sample import Sample
@@ -23,27 +22,32 @@ from quantkit.files import PathLike
 from quantkit.kernels import Array
 
 DEFAULT_TIMEOUT = 120.0
-# Shards are cut by the samples alone, so results never depend on the number of workers.
+# Shards are cut by the samples alone, so results never depend on the number of workers. Larger ones cost fewer
+# messages. Smaller ones share the work more evenly, and hold less in memory.
 _SHARD_SAMPLES = 16
 _SHARD_BYTES = 2 << 20
-# The other jobs read local files, or measure this machine.
+# The jobs that an executor may run. The others read local files, or measure this machine.
 _PORTABLE_JOBS = ("observe", "predict")
+# An executor does not say how many workers it has. This many shards keep a small cluster busy.
 _LEAST_SHARDS_IN_FLIGHT = 32
+# A run on a small model never needs more, and further ones start on demand.
+_EARLY_WORKERS = 2
+
+_log = logging.getLogger(__name__)
 
 Outputs = list[list[Array]]
 """What a model gave for one sample: for each call, each output."""
-_Home = tuple[str, str]
-"""The Python that a worker runs in, and the runtime that it loads."""
-_OWN_HOME = (sys.executable, "litert")
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
 def available_cores() -> int:
+    """How many cores this process may use, which in a container can be fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def shards_of(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    """Cut the samples into runs that are each one message to a worker."""
     shard: list[Sample] = []
     size = 0
     for sample in samples:
@@ -51,18 +55,16 @@ def shards_of(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
         size += sample.nbytes
         if len(shard) == _SHARD_SAMPLES or size >= _SHARD_BYTES:
             yield shard
-            shard, size = [], 0
+            shard = []
+            size = 0
     if shard:
         yield shard
-
-
-def _no_scratch(error: OSError) -> QuantkitError:
-    return QuantkitError(f"Cannot write scratch files: {error.strerror}. Free some space, or set TMPDIR elsewhere.")
 
 
 def _in_order(
     threads: Executor, ahead: int, function: Callable[[_Item], _Result], items: Iterable[_Item]
 ) -> Iterator[_Result]:
+    """Like `threads.map`, but it reads only `ahead` items beyond the result that the caller has reached."""
     pending: deque[Future[_Result]] = deque()
     try:
         for item in items:
@@ -98,70 +100,47 @@ class Runner:
         """The Python that the user named for running the quantized model."""
         self._remote = None if executor is None else Remote(executor)
         self._in_flight = max(self.jobs, _LEAST_SHARDS_IN_FLIGHT)
-        self._couriers = ThreadPoolExecutor(self._in_flight)  # They only wait for the executor.
+        # Threads only send messages and wait for replies: from the executor, or from the local workers.
+        self._remote_threads = ThreadPoolExecutor(self._in_flight)
+        self._threads = ThreadPoolExecutor(self.jobs)
         try:
             self._scratch = tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True)
         except OSError as error:
-            raise _no_scratch(error) from error
-        self._names = itertools.count()
-        self._threads = ThreadPoolExecutor(self.jobs)
-        self._workers: list[process.Worker] = []
-        self._hiring, self._closed = threading.Lock(), False
-        self._free: dict[_Home, queue.LifoQueue[process.Worker]] = defaultdict(queue.LifoQueue)
-        # They import their runtime while the caller reads the model.
-        for _ in range(min(self.jobs, 2)):
-            self._free[_OWN_HOME].put(self._hire(_OWN_HOME))
+            raise process.no_scratch(error) from error
+        self._file_numbers = itertools.count()
+        self._pool = WorkerPool()
+        self._pool.start_early(min(self.jobs, _EARLY_WORKERS))
+        _log.info("Using up to %d worker(s), with scratch files in %s", self.jobs, self._scratch.name)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        with self._hiring:
-            self._closed = True
         if self._remote:
             self._remote.abandon()
-        if error is not None and sum(free.qsize() for free in list(self._free.values())) < len(self._workers):
-            for worker in self._workers:
-                worker.kill()
-        for threads in (self._couriers, self._threads):
+        self._pool.close(kill_busy=error is not None)
+        for threads in (self._remote_threads, self._threads):
             threads.shutdown(cancel_futures=True)
-        for worker in self._workers:
-            if worker.alive:
-                worker.exchange(process.request_for("forget", [], None, self.timeout))
-            process.give_back(worker)
+        self._pool.release(self.timeout)
         self._scratch.cleanup()
         if isinstance(error, OSError) and error.errno in process.NO_SPACE:
-            raise _no_scratch(error) from error
-
-    def _hire(self, home: _Home) -> process.Worker:
-        with self._hiring:
-            if self._closed:  # A queued shard must not start a worker in place of one that was just killed.
-                raise CancelledError
-            self._workers.append(process.borrow(*home))
-            return self._workers[-1]
-
-    @contextlib.contextmanager
-    def _worker(self, home: _Home) -> Iterator[process.Worker]:
-        try:
-            worker = self._free[home].get_nowait()
-        except queue.Empty:
-            worker = self._hire(home)
-        try:
-            yield worker
-        finally:
-            if worker.alive:
-                self._free[home].put(worker)
+            raise process.no_scratch(error) from error
 
     @contextlib.contextmanager
     def _asking(self, job: str, programs: Sequence[Program]) -> Iterator[Callable[[Any], Any]]:
-        """Holds a worker for each runtime among the programs. Several answer together, with one item per program."""
+        """Hold a worker for each runtime among the programs, and yield a function that sends them a payload.
+
+        If there are several, the job must answer with one item for each program, and their answers are joined.
+        """
         with contextlib.ExitStack() as stack:
-            groups = itertools.groupby(programs, lambda program: (program.python or sys.executable, program.runtime))
-            team = [(stack.enter_context(self._worker(home)), list(members)) for home, members in groups]
+            assigned = []
+            for kind, group in itertools.groupby(programs, WorkerKind.running):
+                worker = stack.enter_context(self._pool.worker(kind))
+                assigned.append((worker, list(group)))
 
             def ask(payload: Any) -> Any:
-                answers = [self._ask_worker(worker, job, members, payload) for worker, members in team]
-                return answers[0] if len(answers) == 1 else [item for answer in answers for item in answer]
+                answers = [self._ask_worker(worker, job, group, payload) for worker, group in assigned]
+                return answers[0] if len(answers) == 1 else list(itertools.chain.from_iterable(answers))
 
             yield ask
 
@@ -170,12 +149,13 @@ class Runner:
         return process.result_of(worker.exchange(request), programs)
 
     def _remote_for(self, job: str, programs: Sequence[Program]) -> Remote | None:
-        """The executor's workers are sure to have only the runtime that quantkit depends on."""
-        at_home = all((program.python or sys.executable, program.runtime) == _OWN_HOME for program in programs)
-        return self._remote if job in _PORTABLE_JOBS and at_home else None
+        """The executor, if it can do this job. Its workers are sure to have only LiteRT."""
+        on_litert = all(WorkerKind.running(program) == DEFAULT_KIND for program in programs)
+        return self._remote if job in _PORTABLE_JOBS and on_litert else None
 
     def scratch_file(self, suffix: str = "") -> Path:
-        return Path(self._scratch.name, f"{next(self._names)}{suffix}")
+        """A path that no file has yet. Whatever is written there goes when the command ends."""
+        return Path(self._scratch.name, f"{next(self._file_numbers)}{suffix}")
 
     def discard(self, program: Program) -> None:
         """Free the disk space of a scratch model. Windows refuses while a worker still has it open."""
@@ -183,6 +163,7 @@ class Runner:
             os.unlink(program.path)
 
     def ask(self, job: str, programs: Sequence[Program], payload: Any) -> Any:
+        """Have a worker run one of the functions of worker/jobs.py on the programs, and return its result."""
         if remote := self._remote_for(job, programs):
             return remote.ask(job, programs, payload, self.timeout)
         with self._asking(job, programs) as ask:
@@ -207,7 +188,7 @@ class Runner:
                 return shard, self.ask(job, programs, [sample.message for sample in shard])
 
             if self._remote_for(job, programs):
-                yield from _in_order(self._couriers, self._in_flight, answered, shards)
+                yield from _in_order(self._remote_threads, self._in_flight, answered, shards)
             else:
                 yield from self.map(answered, shards)
             return

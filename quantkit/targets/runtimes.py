@@ -15,6 +15,7 @@ from quantkit.errors import QuantkitError, listed
 from quantkit.files import PathLike
 
 RUNTIMES = tuple(RUNTIME_MODULES)
+# Importing numpy from a cold network drive, or under an emulator, can take this long.
 _PROBE_SECONDS = 60
 _PROBE = """
 import importlib.util, sys
@@ -32,6 +33,7 @@ _REQUIREMENTS = {
 
 
 def install_hint(extra: str) -> str:
+    """A sentence on how to install an extra."""
     if extra == "tflite-runtime":
         return (
             f"Run `pip install {_REQUIREMENTS[extra]}` in an environment of its own, and give it as --runtime-python."
@@ -63,18 +65,22 @@ def find_runtime(runtime: str, python: PathLike | None) -> str | None:
 
 
 def _suits(runtime: str, numpy_version: str) -> bool:
+    """tflite-runtime was built against numpy 1, and fails to load beside numpy 2."""
     return runtime != "tflite-runtime" or numpy_version.startswith("1.")
 
 
 def _executable(python: PathLike) -> str:
+    """The program that the user means by a virtual environment's folder, a path or a command's name."""
     path = os.path.expanduser(python)
     candidates = [Path(path, "bin", "python"), Path(path, "Scripts", "python.exe"), path]
-    if found := next(filter(None, map(shutil.which, map(str, candidates))), None):
-        return os.path.abspath(found)  # Following the link would leave its virtual environment.
+    for candidate in candidates:
+        if found := shutil.which(str(candidate)):
+            return os.path.abspath(found)  # Following the link would leave its virtual environment.
     raise QuantkitError(f"There is no Python at {python}. Give --runtime-python a Python, or a virtual environment.")
 
 
 def moved_to(program: Program, runtime: str, python: PathLike | None) -> Program:
+    """The same program on another runtime, which must be installed."""
     if (found := find_runtime(runtime, python)) is None:
         raise QuantkitError(f"The runtime {runtime} is not installed. {install_hint(runtime)}")
     return replace(program, runtime=runtime, python=found)

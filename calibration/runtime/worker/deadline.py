@@ -5,16 +5,22 @@ from __future__ import annotations
 import faulthandler
 import time
 
+# Arming the timer starts a thread, which costs more than a small model's call. So it is set this much too long, and
+# armed again only when that slack is used up.
+_SLACK = 0.05
+
 
 class Deadline:
+    """A timer that exits the process unless it is renewed or cancelled in time."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._renewed = float("-inf")
 
     def renew(self) -> None:
-        # Arming starts a thread, which costs more than a small model's call.
-        if time.monotonic() - self._renewed > self._seconds / 20:
-            faulthandler.dump_traceback_later(self._seconds * 1.05, exit=True)
+        """Allow the full time from now on. Call it before each call into the runtime."""
+        if time.monotonic() - self._renewed > self._seconds * _SLACK:
+            faulthandler.dump_traceback_later(self._seconds * (1 + _SLACK), exit=True)
             self._renewed = time.monotonic()
 
     def cancel(self) -> None:

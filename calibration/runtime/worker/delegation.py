@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class _Node(NamedTuple):
+    kind: str
+    inputs: set[int]
+    outputs: list[int]
 
 
 def outside_delegate(interpreter: Any) -> list[int] | None:
@@ -10,31 +16,34 @@ def outside_delegate(interpreter: Any) -> list[int] | None:
     try:
         core = interpreter._interpreter
         nodes = [
-            (core.NodeName(number), set(core.NodeInputs(number).tolist()), core.NodeOutputs(number).tolist())
+            _Node(core.NodeName(number), set(core.NodeInputs(number).tolist()), core.NodeOutputs(number).tolist())
             for number in range(core.NumNodes())
         ]
     except AttributeError:
         return None
     # The replaced ops stay listed. Each DELEGATE follows them, and names only the tensors at its border.
-    ops = [node for node in nodes if node[0] != "DELEGATE"]
-    writer = {tensor: position for position, (_, _, outputs) in enumerate(ops) for tensor in outputs}
-    taken: set[int] = set()
+    ops = [node for node in nodes if node.kind != "DELEGATE"]
+    delegates = nodes[len(ops) :]
+    producer = {tensor: position for position, op in enumerate(ops) for tensor in op.outputs}
+    delegated: set[int] = set()
 
-    def take(tensors: list[int], border: set[int]) -> None:
+    def mark_upstream(tensors: list[int], border: set[int]) -> None:
+        """Mark the ops that compute these tensors, back as far as the border."""
         while tensors:
             tensor = tensors.pop()
-            if tensor in writer and tensor not in border and writer[tensor] not in taken:
-                taken.add(writer[tensor])
-                tensors += ops[writer[tensor]][1]
+            if tensor in producer and tensor not in border and producer[tensor] not in delegated:
+                delegated.add(producer[tensor])
+                tensors += ops[producer[tensor]].inputs
 
-    borders: set[int] = set()
-    for _, inputs, outputs in nodes[len(ops) :]:
-        take(list(outputs), inputs)
-        borders |= inputs
-    # An assignment has no output to be found by. A delegate takes all accesses of a variable or none.
-    handles = {tensor for position in taken if ops[position][0] == "READ_VARIABLE" for tensor in ops[position][1]}
-    for position, (kind, inputs, _) in enumerate(ops):
-        if kind == "ASSIGN_VARIABLE" and inputs & handles:
-            taken.add(position)
-            take(list(inputs), borders)
-    return [position for position in range(len(ops)) if position not in taken]
+    all_borders: set[int] = set()
+    for delegate in delegates:
+        mark_upstream(list(delegate.outputs), delegate.inputs)
+        all_borders |= delegate.inputs
+    # An assignment has no output to be found by, but a delegate takes all accesses of a variable or none.
+    reads = [ops[position] for position in delegated if ops[position].kind == "READ_VARIABLE"]
+    handles = {tensor for read in reads for tensor in read.inputs}
+    for position, op in enumerate(ops):
+        if op.kind == "ASSIGN_VARIABLE" and op.inputs & handles:
+            delegated.add(position)
+            mark_upstream(list(op.inputs), all_borders)
+    return [position for position in range(len(ops)) if position not in delegated]

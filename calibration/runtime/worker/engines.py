@@ -61,25 +61,30 @@ class InterpreterEngine:
         self._outputs = [port["index"] for port in self._interpreter.get_output_details()]
         self._shapes: list[tuple[int, ...]] | None = None
         self._runners: dict[str, Any] = {}
-        self._again = self._interpreter.invoke
+        self._last_call = self._interpreter.invoke
 
     def run(self, entry: dict[str, Any], inputs: list[Any]) -> list[Any]:
         if _by_signature(entry):
             return self._run_signature(entry, inputs)
         shapes = [value.shape for value in inputs]
         if shapes != self._shapes:
-            for port, shape in zip(self._interpreter.get_input_details(), shapes):  # noqa: B905
-                if tuple(port["shape"]) != shape:
-                    self._interpreter.resize_tensor_input(port["index"], shape)
-            self._interpreter.allocate_tensors()
-            self._shapes = shapes
+            self._allocate_for(shapes)
         for position, index in enumerate(self._inputs):
             self._interpreter.set_tensor(index, inputs[position])
-        self._again = self._interpreter.invoke
-        self._again()
+        self._last_call = self._interpreter.invoke
+        self._last_call()
         return [self._interpreter.get_tensor(index) for index in self._outputs]
 
+    def _allocate_for(self, shapes: list[tuple[int, ...]]) -> None:
+        """Give the first subgraph's inputs these shapes."""
+        for position, port in enumerate(self._interpreter.get_input_details()):
+            if tuple(port["shape"]) != shapes[position]:
+                self._interpreter.resize_tensor_input(port["index"], shapes[position])
+        self._interpreter.allocate_tensors()
+        self._shapes = shapes
+
     def _run_signature(self, entry: dict[str, Any], inputs: list[Any]) -> list[Any]:
+        """Call through a signature runner, which resizes by itself but is slower than a direct call."""
         name = entry["signature"]
         if name not in self._runners:
             self._runners[name] = self._interpreter.get_signature_runner(name)
@@ -89,17 +94,17 @@ class InterpreterEngine:
             if port["name"] not in self._caches:
                 self._caches[port["name"]] = np.full(port["shape"], port["zero_point"], port["dtype"])
             named[port["name"]] = self._caches[port["name"]]
-        self._again = lambda: runner(**named)
-        results = self._again()
+        self._last_call = lambda: runner(**named)
+        results = self._last_call()
         self._caches.update({port["name"]: results[port["name"]] for port in entry["caches"]})
         # A live runner makes the interpreter refuse direct calls to the first subgraph.
         if not all(map(_by_signature, self._program["entries"])):
             self._runners.clear()
-            self._again = lambda: self._interpreter.get_signature_runner(name)(**named)
+            self._last_call = lambda: self._interpreter.get_signature_runner(name)(**named)
         return [results[port["name"]] for port in entry["outputs"]]
 
     def invoke_again(self) -> None:
-        self._again()
+        self._last_call()
 
     def reset(self) -> None:
         self._caches.clear()

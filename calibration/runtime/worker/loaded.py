@@ -13,13 +13,16 @@ from .deadline import Deadline
 
 
 def _to_stored(value: Any, port: dict[str, Any]) -> Any:
+    """Quantize real values for an integer input, as an application would."""
     if port["scale"] and value.dtype.kind == "f":
         limits = np.iinfo(port["dtype"])
-        value = np.clip(np.rint(value / np.float32(port["scale"])) + port["zero_point"], limits.min, limits.max)
+        steps = np.rint(value / np.float32(port["scale"]))
+        value = np.clip(steps + port["zero_point"], limits.min, limits.max)
     return value if port["dtype"] == "string" else np.asarray(value, port["dtype"])
 
 
 def _to_real(value: Any, port: dict[str, Any]) -> Any:
+    """Dequantize an integer output."""
     if not port["scale"]:
         return value
     return (value.astype(np.float32) - port["zero_point"]) * np.float32(port["scale"])
@@ -32,6 +35,8 @@ def _state_key(entry: dict[str, Any], position: int) -> tuple[str, int]:
 
 
 class Loaded:
+    """A program on its engine, with the outputs that wait to be fed back."""
+
     def __init__(self, program: dict[str, Any], deadline: Deadline) -> None:
         deadline.renew()
         self.program = program
@@ -51,8 +56,10 @@ class Loaded:
             yield self._call(self.program["entries"][number], values)
 
     def _call(self, entry: dict[str, Any], values: Any) -> list[Any]:
+        """Run one entry point, with the previous call's outputs in place of the inputs that are fed back."""
         self.deadline.renew()
-        values = [values[source] for source in entry["input_sources"]] or list(values)
+        sources = entry["input_sources"] or range(len(values))
+        values = [values[source] for source in sources]
         for _, target in entry["feedback"]:
             if (state := self._fed_back.get(_state_key(entry, target))) is not None:
                 values[target] = state.reshape(values[target].shape)

@@ -18,8 +18,10 @@ from .engines import RUNTIME_MODULES
 from .jobs import JOBS
 from .loaded import Loaded
 
+_WATCH_SECONDS = 0.2
 
-class _Lifeline:
+
+class _ParentWatch:
     """A parent that was killed cannot clean up, so the worker does: it removes the scratch folder and exits."""
 
     def __init__(self) -> None:
@@ -30,40 +32,46 @@ class _Lifeline:
 
     def _watch(self, parent: int) -> None:
         while os.getppid() == parent:
-            time.sleep(0.2)
-        self.cut()
+            time.sleep(_WATCH_SECONDS)
+        self.clean_up_and_exit()
 
-    def cut(self) -> NoReturn:
+    def clean_up_and_exit(self) -> NoReturn:
         if self.scratch:
             shutil.rmtree(self.scratch, ignore_errors=True)
         os._exit(0)
 
 
+def _cache_key(program: dict[str, Any]) -> tuple[str, bool, str]:
+    return program["token"], program["xnnpack"], program["runtime"]
+
+
 def _answer(request: dict[str, Any], cache: dict[Any, Loaded]) -> Any:
+    """Run a request's job. Only its models stay loaded, since the next request most likely wants the same."""
     deadline = Deadline(request["timeout"])
     try:
-        wanted = {
-            (program["token"], program["xnnpack"], program["runtime"]): program for program in request["programs"]
-        }
-        for stale in cache.keys() - wanted.keys():
+        wanted = {_cache_key(program) for program in request["programs"]}
+        for stale in cache.keys() - wanted:
             del cache[stale]
         models = []
         for program in request["programs"]:
-            key = (program["token"], program["xnnpack"], program["runtime"])
+            key = _cache_key(program)
             if key not in cache:
                 cache[key] = Loaded(program, deadline)
-            cache[key].deadline, cache[key].program = deadline, program
-            models.append(cache[key])
+            model = cache[key]
+            model.deadline = deadline
+            model.program = program  # The same file may be called through other entries.
+            models.append(model)
         return JOBS[request["job"]](models, request["payload"])
     finally:
         deadline.cancel()
 
 
 def serve(runtime: str) -> None:
+    """Answer the requests on stdin until the parent closes it."""
     # Runtimes print to stdout, so replies move to a descriptor of their own.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    lifeline = _Lifeline()
+    parent_watch = _ParentWatch()
     with contextlib.suppress(Exception):  # The first request meets the same failure, and reports it.
         importlib.import_module(RUNTIME_MODULES[runtime])
     gc.freeze()
@@ -72,7 +80,7 @@ def serve(runtime: str) -> None:
     try:
         while True:
             request = wire.receive(sys.stdin.buffer)
-            lifeline.scratch = request.get("scratch")
+            parent_watch.scratch = request.get("scratch")
             try:
                 reply = {"result": _answer(request, cache)}
             except Exception as error:
@@ -80,4 +88,4 @@ def serve(runtime: str) -> None:
                 reply = {"error": str(error) or type(error).__name__, "errno": getattr(error, "errno", None)}
             wire.send(replies, reply)
     except (EOFError, BrokenPipeError):
-        lifeline.cut()
+        parent_watch.clean_up_and_exit()

@@ -16,6 +16,8 @@ _LENGTH = struct.Struct("<Q")
 
 
 class _Packer(pickle.Pickler):
+    """Pickles each array's type and shape, and sets the array aside to follow the header."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=4)
         self.arrays: list[Any] = []
@@ -29,6 +31,8 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
+    """Reads each array from the stream when the header mentions it. It builds nothing but plain data."""
+
     def __init__(self, header: bytes, stream: IO[bytes]) -> None:
         super().__init__(io.BytesIO(header))
         self.stream = stream
@@ -50,6 +54,7 @@ def _read(stream: IO[bytes], size: int) -> bytes:
 
 
 def send(stream: IO[bytes], message: Any) -> None:
+    """Write the header's length, the header, and then the bytes of each array."""
     header = io.BytesIO()
     packer = _Packer(header)
     packer.dump(message)
@@ -60,5 +65,6 @@ def send(stream: IO[bytes], message: Any) -> None:
 
 
 def receive(stream: IO[bytes]) -> Any:
+    """Read one message, or raise EOFError. Its arrays are read-only."""
     (size,) = _LENGTH.unpack(_read(stream, _LENGTH.size))
     return _Unpacker(_read(stream, size), stream).load()
