@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 
 class QuantkitError(Exception):
@@ -30,3 +31,20 @@ def listed(names: Iterable[object], most: int = 8) -> str:
 def near_names(wanted: str, known: Iterable[str]) -> str:
     """The three known names that are most like a misspelled one."""
     return listed(difflib.get_close_matches(wanted, sorted(set(known)), n=3, cutoff=0.0))
+
+
+@dataclass(frozen=True)
+class Notice:
+    """One thing to warn of, such as an op or an output. All notices of one kind make a single warning."""
+
+    kind: str
+    """The warning, with {} where the subjects go."""
+    subject: str
+
+
+def merged(notices: Iterable[Notice]) -> list[str]:
+    """One warning for each kind, which names its first few subjects and counts the rest."""
+    subjects: dict[str, list[str]] = {}
+    for notice in notices:
+        subjects.setdefault(notice.kind, []).append(notice.subject)
+    return [kind.replace("{}", listed(dict.fromkeys(found), 4), 1) for kind, found in subjects.items()]
