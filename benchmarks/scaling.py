@@ -19,8 +19,11 @@ from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import open_source
-from quantkit.observe.statistics import calibration_program
-from quantkit.passes import simplify
+from quantkit.observe.collect import instrumented_program
+from quantkit.observe.instrument import instrument
+from quantkit.observe.observers import MinMax
+from quantkit.observe.request import Request
+from quantkit.preparation import prepare
 
 _GIGABYTES = 2.5
 
@@ -80,17 +83,19 @@ def prelu(scratch: Path) -> Iterator[str]:
 
 
 def calibration_cost(model: Path) -> str:
-    """The worker's whole job for a set of samples, with the taps against without."""
+    """The workers' whole job for a set of samples, with the observers of min/max calibration against without."""
     source = open_source(model)
     graph = import_model(source)
-    with Runner(jobs=1) as bare_runner, Runner(jobs=1) as tapped_runner:
+    with Runner(jobs=1) as bare_runner, Runner(jobs=1) as observing_runner:
         bare = source_program(source, graph, bare_runner)
-        tapped = calibration_program(simplify(graph), tapped_runner, histograms=False)
+        simplified = prepare(graph, quantkit.Recipe())
+        requests = [Request(tensor.key, MinMax()) for op in simplified.ops() for tensor in op.float_outputs()]
+        observed = instrumented_program(instrument(simplified, requests), simplified, observing_runner, bare.entries)
         samples = list(Feed(model.with_suffix(".calibration.npz"), bare, limit=16))
         ratios = []
         for _ in range(12):
             seconds = []
-            for runner, job, program in ((bare_runner, "predict", bare), (tapped_runner, "observe", tapped)):
+            for runner, job, program in ((bare_runner, "predict", bare), (observing_runner, "observe", observed)):
                 start = time.perf_counter()
                 list(runner.run(job, [program], samples))
                 seconds.append(time.perf_counter() - start)

@@ -12,44 +12,55 @@ import numpy as np
 
 from quantkit.kernels import Array
 
+# The p of the p-norms. A higher one is nearer the true maximum, but leaves less headroom and converges more slowly.
 _POWER = 8
 _ROUNDS = 40
+# Keeps ratios defined where a factor has no noise on either side.
 _TINY = 1e-200
 
 
 @dataclass(frozen=True)
 class ActivationNoise:
+    """The rounding noise of one tensor, which has one scale."""
+
     factors: Array
     """Which factor each channel takes."""
     above: Array
     below: Array
     """How far each channel reaches on each side of zero."""
-    harm: Array
+    sensitivity: Array
     """The output error per unit of noise variance in each channel, over the squared number of steps."""
 
     def pulls(self, scale: Array) -> tuple[Array, Array]:
         """How strongly the noise wants each channel's factor lower, and higher."""
-        span, shares = 0.0, np.zeros(len(scale))
+        span = 0.0
+        shares = np.zeros(len(scale))
         for side in (self.above * scale, self.below * scale):
             if (peak := side.max()) > 0:
                 powers = (side / peak) ** _POWER
                 norm = peak * powers.sum() ** (1 / _POWER)
-                span, shares = span + norm, shares + norm * powers / powers.sum()
-        suffered = self.harm / scale**2
+                span += norm
+                shares += norm * powers / powers.sum()
+        suffered = self.sensitivity / scale**2
         return span * shares * suffered.sum(), span**2 * suffered
 
 
 class WeightNoise:
-    def __init__(self, factors: Array, peaks: Array, variance: Array, harm: Array) -> None:
-        """`peaks` is [output, input channel]; `variance` is by input channel, and `harm` by output."""
-        self.factors, self._variance = factors, variance
+    """The rounding noise of one layer's weights, which have a scale for each output."""
+
+    def __init__(self, factors: Array, peaks: Array, variance: Array, sensitivity: Array) -> None:
+        """`peaks` is [output, input channel]; `variance` is by input channel, and `sensitivity` by output."""
+        self.factors = factors
+        self._variance = variance
         row_peaks = np.maximum(peaks.max(axis=1), 1e-30).astype(np.float64)
-        self._powers, self._harm = (peaks / row_peaks[:, None]) ** _POWER, harm * row_peaks**2
+        self._powers = (peaks / row_peaks[:, None]) ** _POWER
+        self._sensitivity = sensitivity * row_peaks**2
 
     def pulls(self, scale: Array) -> tuple[Array, Array]:
         shrink = scale**-_POWER
         sums = self._powers @ shrink + _TINY
-        steps, energy = self._harm * sums ** (2 / _POWER), self._variance * scale**2
+        steps = self._sensitivity * sums ** (2 / _POWER)
+        energy = self._variance * scale**2
         return steps.sum() * energy, energy.sum() * shrink * ((steps / sums) @ self._powers)
 
 
@@ -57,7 +68,8 @@ def balance(terms: Sequence[ActivationNoise | WeightNoise], lowest: Array, highe
     """The factors, each between its limits."""
     factors = np.ones(len(lowest))
     for _ in range(_ROUNDS):
-        down, up = np.full(len(factors), _TINY), np.full(len(factors), _TINY)
+        down = np.full(len(factors), _TINY)
+        up = np.full(len(factors), _TINY)
         for term in terms:
             lower, higher = term.pulls(factors[term.factors])
             np.add.at(down, term.factors, lower)

@@ -22,7 +22,7 @@ from quantkit.formats.programs import source_program
 from quantkit.formats.source import ModelLike, Source, open_source
 from quantkit.inspection import inspect_source
 from quantkit.job import CALIBRATION_SAMPLES, start_job
-from quantkit.observe.statistics import observe_model
+from quantkit.observe.statistics import calibrate_model
 from quantkit.pipeline import quantize_job
 from quantkit.preparation import prepare
 from quantkit.recipe import Recipe, Rule
@@ -167,7 +167,7 @@ def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> 
         )
         # The default target's rewrites only add tensors, so these statistics serve every target.
         lowered = prepare(original, recipe, fuse_activations=False)
-        observed = observe_model(lowered, runner, feed, feed.expected, histograms=True, feedback=recipe.feedback)
+        observed = calibrate_model(lowered, feed, runner, program.entries, histograms=True, count=feed.expected)
     warn(feed.warnings)
     return Statistics(source.sha256, feed.used, observed)
 

@@ -1,7 +1,7 @@
 """The start of a run: read the model, read the samples once, and calibrate."""
 
-from collections import deque
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from quantkit.calibration.data.feed import Feed
@@ -15,7 +15,7 @@ from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
-from quantkit.observe.statistics import observe_model
+from quantkit.observe.statistics import calibrate_model
 from quantkit.ops.table import CASTS
 from quantkit.plan.requests import check_combination, quantizes_activations, requests_of
 from quantkit.preparation import prepare
@@ -54,13 +54,25 @@ class Job:
 
     @property
     def held(self) -> Subset:
-        """The samples that no weight is fitted to. When nothing is fitted, that is all of them."""
-        count = len(self.kept) // _HELD_SHARE
+        """The samples that no weight is fitted to. When nothing is fitted, that is all of them.
+
+        They are the same at every effort that fits, so that the efforts' figures compare.
+        """
+        count = len(self._kept_at("balanced")) // _HELD_SHARE
         return self.kept[:count] if count and self.recipe.effort != "fast" else self.kept
 
     @property
     def fit(self) -> Subset:
         return self.kept[len(self.held) :]
+
+    def at_effort(self, effort: str) -> "Job":
+        """The job that a lower effort would have started."""
+        return replace(self, recipe=replace(self.recipe, effort=effort), kept=self._kept_at(effort))
+
+    def _kept_at(self, effort: str) -> Subset:
+        """The store ranks the samples of each entry point, so a lower effort keeps the first of the same series."""
+        by_entry = Counter(item.sample.entry for item in self.kept.items)
+        return self.kept[: sum(min(count, _KEPT[effort]) for count in by_entry.values())]
 
 
 def start_job(source: Source, data: Any, stats: Statistics | None, recipe: Recipe, runner: Runner) -> Job:
@@ -95,9 +107,8 @@ def _read_samples(job: Job, data: Any, calibrate: bool) -> None:
     if calibrate:
         methods = {recipe.ranges or ("minmax" if recipe.effort == "fast" else "mse"), *(r.ranges for r in recipe.rules)}
         histograms = bool(methods - {"minmax", None})
-        job.observed = observe_model(
-            job.model, runner, samples, feed.expected, histograms=histograms, feedback=recipe.feedback
-        )
+        entries = job.reference.entries
+        job.observed = calibrate_model(job.model, samples, runner, entries, histograms=histograms, count=feed.expected)
     else:
         deque(samples, maxlen=0)
     job.kept, job.samples_read, job.samples_available = store.subset(), feed.used, feed.available

@@ -3,8 +3,8 @@
 import mmap
 from pathlib import Path
 
+from quantkit.algorithms.algorithm import Candidate
 from quantkit.algorithms.improve import improve
-from quantkit.algorithms.outcome import Outcome
 from quantkit.formats.programs import export_program
 from quantkit.inspection import describe_ops, describe_ports
 from quantkit.job import Job
@@ -22,7 +22,7 @@ def quantize_job(job: Job) -> QuantizedModel:
     return deliver(job, improve(job))
 
 
-def deliver(job: Job, outcome: Outcome) -> QuantizedModel:
+def deliver(job: Job, outcome: Candidate) -> QuantizedModel:
     """Takes the outcome's model apart, so that its weights are not in memory twice while it is verified."""
     model, plan = outcome.quantized, outcome.plan
     target_warnings = finish_for_target(model, target_of(job.recipe))

@@ -33,17 +33,19 @@ class Port:
             raise QuantkitError(f"The input {self.name} is {self.dtype}, which cannot be fed. Export it as float32.")
 
 
-@dataclass(frozen=True)
-class Tap:
-    """Where a tapped model reports on the tensors of one subgraph."""
+Reduction = Literal["max", "min", "mean", "histogram", "values"]
+"""What becomes of a probe's values over all its runs. With "values" they are handed back, sample by sample."""
 
-    keys: tuple[str, ...]
-    extremes: int
-    """The output that holds each tensor's maximum, then each one's negated minimum; -inf if it never ran."""
-    values: int | None = None
-    """The output that holds a row of sampled values for each run of the subgraph."""
-    widths: tuple[int, ...] = ()
-    """How many columns of that row belong to each tensor."""
+
+@dataclass(frozen=True)
+class Report:
+    """An extra output of an instrumented model. It joins some probes, and has a row for each time that they ran."""
+
+    reduction: Reduction
+    probes: tuple[int, ...]
+    """Their numbers."""
+    widths: tuple[int, ...]
+    """How many columns belong to each."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ class Entry:
     outputs: tuple[Port, ...]
     feedback: tuple[tuple[int, int], ...] = ()
     """Output and input positions: each call's output becomes the next call's input."""
-    taps: tuple[Tap, ...] = ()
+    reports: tuple[Report, ...] = ()
+    """What the last outputs hold, in an instrumented model."""
     input_sources: tuple[int, ...] = ()
     """Which of a call's arrays each input takes, if not the one at its own position."""
     caches: tuple[Port, ...] = ()

@@ -1,1 +1,1 @@
-"""The techniques that make a quantized model more accurate, and the order in which they are tried."""
+"""The algorithms that make a quantized model more accurate. `efforts.py` lists them, and `improve.py` tries them."""

@@ -1,25 +1,145 @@
-"""Makes the plain quantized model and, if there are samples to fit to, a better one."""
+"""Tries an effort's algorithms in turn, and keeps those that lower the error on held-out samples."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.algorithms.outcome import Outcome
+from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Declined
+from quantkit.algorithms.efforts import EFFORTS, Rivals
+from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.evaluator import Evaluator
 from quantkit.job import Job
+from quantkit.kernels.measures import decibels
+from quantkit.observe.collect import Collected, collect
 from quantkit.plan.planner import Planner
 from quantkit.plan.refusals import refuse_if_unmet
+from quantkit.results.model import Skipped, Step
 from quantkit.rewrite.rewriter import rewrite
 
+logger = logging.getLogger(__name__)
 
-def improve(job: Job) -> Outcome:
-    planner, method = Planner(job.model, job.observed), job.recipe.ranges or "minmax"
+
+@dataclass(frozen=True, eq=False)
+class Judged:
+    candidate: Candidate
+    errors: Errors
+    """On the held-out samples."""
+
+    @property
+    def mean_db(self) -> float:
+        return decibels(self.errors.mean_ratio)
+
+    def after(self, steps: Sequence[Step]) -> "Judged":
+        return replace(self, candidate=replace(self.candidate, steps=tuple(steps), skipped=()))
+
+
+def judge(job: Job, candidate: Candidate) -> Judged:
+    return Judged(candidate, job.evaluator().evaluate(candidate.quantized).errors)
+
+
+def improve(job: Job) -> Candidate:
+    """The most accurate model that the job's effort finds. With no samples to fit to, that is the plain one."""
+    planner = Planner(job.model, job.observed)
+    method = job.recipe.ranges or "minmax"
     plan = planner.plan(job.recipe, method)
     refuse_if_unmet(planner, plan, job.recipe)
-    plain = Outcome(planner, plan, rewrite(job.model, plan), method=method)
-    if not len(job.fit):
-        return plain
+    plain = Candidate(planner, plan, rewrite(job.model, plan), method)
+    return _improved(job, plain).candidate if len(job.fit) else plain
+
+
+def _improved(job: Job, plain: Candidate) -> Judged:
     from threadpoolctl import threadpool_limits
 
-    from quantkit.algorithms.trials import Trials
-
-    # BLAS gives other bits with another number of threads. A step that overflows is dropped like any that fails.
+    start = judge(job, plain)
+    logger.info("With nearest rounding, the held-out samples give %.1f dB.", start.mean_db)
+    # BLAS gives other bits with another number of threads. A step that overflows is dropped like any that loses.
     with threadpool_limits(1), np.errstate(all="ignore"):
-        return Trials(job, plain).run()
+        effort = EFFORTS[job.recipe.effort]
+        finalists = list(_run(Context(job, effort.workload), effort.steps, start))
+        floor = None
+        if effort.never_behind:
+            cheaper = EFFORTS[effort.never_behind]
+            (floor,) = _run(Context(job.at_effort(effort.never_behind), cheaper.workload), cheaper.steps, start)
+    return _choose(job, finalists, floor)
+
+
+def _run(context: Context, steps: Sequence[Algorithm | Rivals], current: Judged) -> Iterator[Judged]:
+    """The end result of the steps, or several where they have rivals."""
+    for place, step in enumerate(steps):
+        if isinstance(step, Rivals):
+            yield from _run_rivals(context, step, steps[place + 1 :], current)
+            return
+        kept = {done.name for done in current.candidate.steps if done.kept}
+        if step.part_of is None or step.part_of.name not in kept:
+            current = _try(context, step, current, _statistics(context, [step], current.candidate))
+    yield current
+
+
+def _run_rivals(context: Context, rivals: Rivals, rest: Sequence[Algorithm | Rivals], start: Judged) -> list[Judged]:
+    statistics = _statistics(context, rivals.algorithms, start.candidate)
+    place = len(start.candidate.steps)
+    ends: list[Judged] = []
+    dropped: tuple[Step, ...] = ()
+    for algorithm in rivals.algorithms:
+        tried = _try(context, algorithm, start, statistics, keep_anyway=True)
+        step = tried.candidate.steps[place:]
+        dropped = step or dropped
+        if step and step[0].kept:
+            ends += _run(context, rest, tried)
+
+    (without,) = _run(context, rest, start)
+    if ends:
+        # Where the step is left out, its gain is what it did to the end result.
+        gain_db = max(end.mean_db for end in ends) - without.mean_db
+        dropped = (Step(rivals.algorithms[0].name, False, gain_db),)
+    steps = without.candidate.steps
+    return [without.after([*steps[:place], *dropped, *steps[place:]]), *ends]
+
+
+def _statistics(context: Context, algorithms: Sequence[Algorithm], current: Candidate) -> Collected:
+    """All that the algorithms need, in one pass."""
+    requests = [request for algorithm in algorithms for request in algorithm.statistics(current)]
+    if not requests:
+        return {}
+    job = context.job
+    return collect(current.planner.model, requests, context.statistics_samples, job.runner, job.reference.entries)
+
+
+def _try(
+    context: Context, algorithm: Algorithm, current: Judged, statistics: Collected, keep_anyway: bool = False
+) -> Judged:
+    """The algorithm's best candidate if that beats the current model, and otherwise the current model."""
+    try:
+        candidates = algorithm.propose(context, current.candidate, statistics)
+        judged = (judge(context.job, candidate) for candidate in candidates)
+        best = min(judged, key=lambda item: item.errors.mean_ratio, default=None)
+    except Declined as reason:
+        logger.info("%s: not tried, since %s.", algorithm.name, reason)
+        return current.after([*current.candidate.steps, Step(algorithm.name, False, 0.0, (Skipped(str(reason)),))])
+    if best is None:
+        logger.info("%s: the model has no use for it.", algorithm.name)
+        return current
+
+    kept = keep_anyway or best.errors.mean_ratio < current.errors.mean_ratio
+    step = Step(algorithm.name, kept, best.mean_db - current.mean_db, best.candidate.skipped)
+    logger.info("%s: %+.1f dB, %s.", step.name, step.gain_db, "kept" if kept else "dropped")
+    return (best if kept else current).after([*current.candidate.steps, step])
+
+
+def _choose(job: Job, finalists: list[Judged], floor: Judged | None) -> Judged:
+    """The finalist with the least error on all the samples, among those not behind the floor on the held-out ones.
+
+    A few hard samples make most of the error, so the held-out ones alone would choose largely by chance. The others
+    flatter every finalist about equally, since all were fitted to them.
+    """
+    if floor is not None:
+        finalists = [floor, *(item for item in finalists if item.errors.sqnr_db >= floor.errors.sqnr_db)]
+    if len(finalists) == 1:
+        return finalists[0]
+    fitted = Evaluator(job.runner, job.reference, job.fit)
+    ratios = [item.errors.joined(fitted.evaluate(item.candidate.quantized).errors).mean_ratio for item in finalists]
+    for item, ratio in zip(finalists, ratios, strict=True):
+        logger.info("A finalist gives %.1f dB on the held-out samples, and %.1f on all.", item.mean_db, decibels(ratio))
+    return finalists[int(np.argmin(ratios))]

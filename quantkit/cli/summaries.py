@@ -24,7 +24,7 @@ def show_quantized(result: QuantizedModel, path: str) -> None:
         show("The application must convert: real = scale * (stored - zero point)")
         _show_ports(result.inputs, result.outputs)
     if result.steps:
-        rows = [(step.name, f"{step.gain_db:+.1f}", "kept" if step.kept else "dropped") for step in result.steps]
+        rows = [(step.name, f"{step.gain_db:+.1f}", step.outcome) for step in result.steps]
         show_table(("Technique", "Gain (dB)", ""), rows, numeric=[1])
     if result.comparison:
         show(f"Checked on {result.comparison.samples} of the calibration samples, with {result.comparison.runtime}:")

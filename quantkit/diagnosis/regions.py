@@ -2,27 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 
+from quantkit.graph.disjoint import DisjointSets
 from quantkit.graph.model import Tensor
 from quantkit.plan.nodes import Network
 
 
 def connected(tensors: Iterable[Tensor], links: Iterable[Sequence[Tensor]]) -> list[list[Tensor]]:
     """The tensors, grouped so that those of one link are together. Both levels keep the given order."""
-    parents: dict[Tensor, Tensor] = {}
-
-    def root(tensor: Tensor) -> Tensor:
-        while (parent := parents.get(tensor, tensor)) is not tensor:
-            parents[tensor] = parents.get(parent, parent)
-            tensor = parents[tensor]
-        return tensor
-
+    sets = DisjointSets[Tensor]()
     for link in links:
         for tensor in link[1:]:
-            parents[root(tensor)] = root(link[0])
-    groups: dict[Tensor, list[Tensor]] = {}
-    for tensor in tensors:
-        groups.setdefault(root(tensor), []).append(tensor)
-    return list(groups.values())
+            sets.union(link[0], tensor)
+    return sets.groups(tensors)
 
 
 def scale_groups(network: Network) -> list[list[Tensor]]:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from quantkit.diagnosis.channels import ChannelMap
 from quantkit.diagnosis.matching import Matches
-from quantkit.diagnosis.readings import real
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
+from quantkit.observe.instrument import real_valued
 from quantkit.ops.table import VARIABLE_ACCESS
 
 _LONGEST_UNMATCHED_CHAIN = 16
@@ -58,7 +58,7 @@ class _Shadows:
         if tensor.data is not None or tensor.is_variable:
             return _renamed(tensor)
         if (twin := self._twins.get(tensor)) and tensor.is_float and (twin.is_float or twin.affine):
-            value = real(self._build, twin)
+            value = real_valued(self._build, twin)
             return self._maps[tensor].undo(self._build, value) if tensor in self._maps else value
         if twin and twin.dtype == tensor.dtype:
             return twin

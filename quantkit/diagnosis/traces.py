@@ -10,7 +10,7 @@ from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.channels import ChannelMap, recover
 from quantkit.diagnosis.pair import Pair
-from quantkit.diagnosis.readings import View, paired, read
+from quantkit.diagnosis.readings import paired, read
 from quantkit.diagnosis.shadows import add_shadows
 from quantkit.graph.model import Tensor
 from quantkit.kernels import Array
@@ -55,33 +55,32 @@ def trace(runner: Runner, pair: Pair, samples: Sequence[Sample]) -> dict[Tensor,
     if not twins:
         return {}
     width = int(np.clip(_VALUES_IN_ALL // (len(samples) * len(twins)), *_VALUES_PER_SAMPLE))
-    ours = read(runner, pair.model, pair.entries, {t.key: View(t, t) for t in twins}, samples, width)
-    views = {t.key: View(twin, t) for t, twin in twins.items()}
-    theirs = read(runner, pair.quantized, pair.quantized_entries, views, samples, width)
+    ours = read(runner, pair.model, pair.entries, {tensor: tensor for tensor in twins}, samples, width)
+    theirs = read(runner, pair.quantized, pair.quantized_entries, twins, samples, width)
     maps = {
         tensor: found
         for tensor in pair.equalizable() & twins.keys()
-        if (found := recover(*paired(ours[tensor.key], theirs[tensor.key]), twins[tensor].affine))
+        if (found := recover(*paired(ours[tensor], theirs[tensor]), twins[tensor].affine))
     }
-    views = {t.key: View(shadow, t) for t, shadow in add_shadows(pair.matches, maps).items() if t in twins}
+    views = {t: shadow for t, shadow in add_shadows(pair.matches, maps).items() if t in twins}
     shadows = read(runner, pair.quantized, pair.quantized_entries, views, samples, width) if views else {}
 
     traces = {}
     for tensor, twin in twins.items():
-        channels, key = maps.get(tensor), tensor.key
-        expected, actual = paired(ours[key], theirs[key])
+        channels = maps.get(tensor)
+        expected, actual = paired(ours[tensor], theirs[tensor])
         if not np.isfinite(expected).any():
             continue
         visible, depth = _visible(pair.network, tensor), _softmax_depth(pair.network, tensor)
         built_up = _sqnr(expected, actual, channels, visible, depth)
-        own = _sqnr(*paired(shadows[key], theirs[key]), channels, visible, depth) if key in shadows else None
+        own = _sqnr(*paired(shadows[tensor], theirs[tensor]), channels, visible, depth) if tensor in shadows else None
         values = np.clip(expected, *visible)
         if depth and twin.affine:
             values = np.maximum(values, np.minimum(_floors(values, depth), twin.affine.range.low))
             visible = Range(float(np.nanmin(values)), visible.high)
         values = np.where(np.isfinite(values), channels.forward(values) if channels else values, np.nan)
         extremes = Range(float(np.nanmin(values)), float(np.nanmax(values)))
-        everything = theirs[key].extremes if channels else ours[key].extremes.within(visible)
+        everything = theirs[tensor].extremes if channels else ours[tensor].extremes.within(visible)
         extremes = extremes.union(everything) if math.isfinite(everything.span) else extremes
         own = built_up if tensor in pair.network.inputs else own
         traces[tensor] = Trace(values, extremes, twin.affine, channels, built_up, own)

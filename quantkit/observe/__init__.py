@@ -1,1 +1,1 @@
-"""Variants of a model that report on their own tensors, so the runtime does the heavy arithmetic."""
+"""Looking inside a model: it gets extra ops that report on its own tensors, so the runtime does the arithmetic."""

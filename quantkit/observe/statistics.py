@@ -1,48 +1,41 @@
-"""Calibration of a model: tap every float activation, and run the calibrator."""
+"""Calibration: the range, and perhaps a histogram, of every float activation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from quantkit.calibration.calibrator import collect
-from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.program import Entry
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.calibration.statistics import Observed
-from quantkit.graph.interface import Feedback
-from quantkit.graph.model import Model, Tensor
+from quantkit.graph.model import Model
 from quantkit.kernels.affine import Range
+from quantkit.kernels.histogram import Histogram
+from quantkit.observe.collect import collect
 from quantkit.observe.inner import expose_inner_values
-from quantkit.observe.taps import tapped_program
-
-_HISTOGRAM_VALUES = 8192
-_HISTOGRAM_VALUES_PER_RUN = 256
+from quantkit.observe.observers import MinMax, SampledHistogram
+from quantkit.observe.request import Observer, Request
 
 
-def sampled_width(tensor: Tensor, nested: bool) -> int:
-    most = _HISTOGRAM_VALUES_PER_RUN if nested else _HISTOGRAM_VALUES
-    size_known = -1 not in (tensor.shape_signature or ())[1:]
-    return max(min(tensor.size, most), 1) if size_known else most
-
-
-def _floats(model: Model) -> list[Tensor]:
-    return [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float]
-
-
-def calibration_program(model: Model, runner: Runner, *, histograms: bool, feedback: Feedback | None = None) -> Program:
-    model = model.copy()
-    keys = {tensor.key for tensor in _floats(model)} | expose_inner_values(model)
-    return tapped_program(model, keys, sampled_width if histograms else None, runner, "the float model", feedback)
-
-
-def observe_model(
+def calibrate_model(
     model: Model,
-    runner: Runner,
     samples: Iterable[Sample],
-    count: int | None,
+    runner: Runner,
+    entries: Sequence[Entry],
     *,
     histograms: bool,
-    feedback: Feedback | None = None,
+    count: int | None = None,
 ) -> dict[str, Observed]:
+    """Statistics by tensor key. A tensor that was never computed has none."""
+    model = model.copy()
+    floats = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float]
+    activations = [tensor for tensor in floats if tensor.data is None]
+    keys = [tensor.key for tensor in activations] + sorted(expose_inner_values(model))
+    observers: list[Observer] = [MinMax(), SampledHistogram()] if histograms else [MinMax()]
+    requests = [Request(key, observer) for key in keys for observer in observers]
+    collected = collect(model, requests, samples, runner, entries, count=count, title="Calibrating")
+
     # An empty tensor shows no value, but any range serves it.
-    empty = {t.key: Observed(Range(0.0, 0.0)) for t in _floats(model) if t.is_static and not t.size and t.data is None}
-    program = calibration_program(model, runner, histograms=histograms, feedback=feedback)
-    return empty | collect(runner, program, samples, count)
+    observed = {tensor.key: Observed(Range(0.0, 0.0)) for tensor in activations if tensor.is_static and not tensor.size}
+    for key in keys:
+        if extremes := collected.get(Request(key, MinMax())):
+            observed[key] = Observed(extremes, collected.get(Request(key, SampledHistogram())) or Histogram())
+    return observed

@@ -43,12 +43,28 @@ class OpInfo:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """Something that an accuracy technique left out."""
+
+    reason: str
+    at: tuple[str, ...] = ()
+    """The addresses of the ops; empty if the technique could not be applied at all."""
+
+
+@dataclass(frozen=True)
 class Step:
     """An accuracy technique, and what it did to the error on held-out samples."""
 
     name: str
     kept: bool
     gain_db: float
+    skipped: tuple[Skipped, ...] = ()
+
+    @property
+    def outcome(self) -> str:
+        """Whether it was kept, and what it left out, in words."""
+        notes = [f"left out {len(part.at) or 'all'} op(s), since {part.reason}" for part in self.skipped]
+        return "; ".join(["kept" if self.kept else "dropped", *notes])
 
 
 @dataclass(frozen=True, kw_only=True)

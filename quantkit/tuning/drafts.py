@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quantkit.algorithms.outcome import Outcome
+from quantkit.algorithms.algorithm import Candidate
 from quantkit.diagnosis.work import model_work
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import FLOAT, Edges, Model, Tensor
@@ -30,7 +30,7 @@ class Draft:
 
 
 class Drafts:
-    def __init__(self, job: Job, start: Outcome, panel: Panel) -> None:
+    def __init__(self, job: Job, start: Candidate, panel: Panel) -> None:
         self._start, edges = start, Edges(*start.quantized.subgraphs)
         self._fitted = {op.key: layer for op in start.quantized.ops() if (layer := layer_of(op, edges))}
         work = model_work(job.model) * panel.calls
@@ -43,7 +43,7 @@ class Drafts:
 
     def _model(self, recipe: Recipe) -> Model:
         start = self._start
-        plan, model = start.planner.plan(recipe, start.method), start.planner.model.copy()
+        plan, model = start.planner.plan(recipe, start.range_method), start.planner.model.copy()
         for op in model.ops():
             fitted, choice = self._fitted.get(op.key), plan.choices.get(op.key)
             if fitted and choice and choice.weights and choice.weights == start.plan.choices[op.key].weights:

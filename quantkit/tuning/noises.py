@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from quantkit.algorithms.outcome import Outcome
+from quantkit.algorithms.algorithm import Candidate
 from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.fake_quantization import Constants, Disturbance, InputRounding, Rounding
 from quantkit.diagnosis.regions import scale_groups
@@ -33,7 +33,7 @@ class Noise:
 _Shares = list[tuple[float, State]]
 
 
-def measure_noises(job: Job, start: Outcome, ladder: Ladder, panel: Panel, stop: Callable[[], bool]) -> list[Noise]:
+def measure_noises(job: Job, start: Candidate, ladder: Ladder, panel: Panel, stop: Callable[[], bool]) -> list[Noise]:
     parts = [*_activations(start, ladder), *_layers(start, ladder)]
     if not parts:
         return []
@@ -49,7 +49,7 @@ def measure_noises(job: Job, start: Outcome, ladder: Ladder, panel: Panel, stop:
     ]
 
 
-def _activations(start: Outcome, ladder: Ladder) -> Iterator[tuple[Source, _Shares]]:
+def _activations(start: Candidate, ladder: Ladder) -> Iterator[tuple[Source, _Shares]]:
     network, plan = start.planner.network, start.plan
     for tensors in scale_groups(network):
         nodes = [node for t in tensors for node in (network.writer.get(t), *network.readers[t]) if node]
@@ -66,7 +66,7 @@ def _activations(start: Outcome, ladder: Ladder) -> Iterator[tuple[Source, _Shar
             yield partial(list, roundings), [(share, needs)]
 
 
-def _layers(start: Outcome, ladder: Ladder) -> Iterator[tuple[Source, _Shares]]:
+def _layers(start: Candidate, ladder: Ladder) -> Iterator[tuple[Source, _Shares]]:
     edges, twins = Edges(*start.quantized.subgraphs), {op.key: op for op in start.quantized.ops()}
     for key, op in ladder.ops.items():
         layer, setting = layer_of(op), ladder.start[key]

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from quantkit.algorithms.algorithm import Candidate
 from quantkit.algorithms.improve import improve
-from quantkit.algorithms.outcome import Outcome
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.job import Job
 from quantkit.kernels.measures import worst_db
@@ -40,7 +40,7 @@ _FINISHES_TO_END = 1.5
 class Finished:
     state: State
     job: Job
-    outcome: Outcome
+    outcome: Candidate
     judgement: Judgement
 
 
@@ -56,7 +56,7 @@ class Search:
         self._ladder = Ladder(split.job, self._start.outcome, bits_only=not budgets.on_accuracy)
         self._costs = Costs(self._ladder, self._start.outcome.planner.network, self._start.judgement.size_bytes)
 
-    def judge(self, outcome: Outcome, final: bool = False) -> Judgement:
+    def judge(self, outcome: Candidate, final: bool = False) -> Judgement:
         split = self._split
         unfitted = len(split.check) if final else split.unfitted
         return judge(self._evaluators[final], outcome.quantized, self._budgets, unfitted, len(split.check))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from quantkit.algorithms.outcome import Outcome
+from quantkit.algorithms.algorithm import Candidate
 from quantkit.graph.model import Op
 from quantkit.job import Job
 from quantkit.ops import recurrent
@@ -39,7 +39,7 @@ class Setting:
 class Ladder:
     """Upgrades are counted from the model that the recipe gives as it stands."""
 
-    def __init__(self, job: Job, start: Outcome, bits_only: bool) -> None:
+    def __init__(self, job: Job, start: Candidate, bits_only: bool) -> None:
         recipe, planner = job.recipe, start.planner
         self._recipe, self.io = recipe, io_type(recipe)
         self.keeps_integers = recipe.integer_only or target_of(recipe).prefers_integers

@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.algorithms.equalization import equalize
+from quantkit.algorithms.algorithm import Candidate
+from quantkit.algorithms.equalization.algorithm import EQUALIZATION, equalize
 from quantkit.api import running
 from quantkit.formats.exporter import model_bytes
 from quantkit.graph import codes
 from quantkit.job import start_job
+from quantkit.observe.collect import collect
 from quantkit.plan.planner import Planner
 from tests.builder import Net, float_ops, normal, worst_sqnr
 
@@ -69,7 +71,9 @@ def model_with(name):
 def equalized_float(model, samples):
     with running(model, {}) as (source, runner):
         job = start_job(source, samples, None, quantkit.Recipe(), runner)
-        return model_bytes(equalize(job, Planner(job.model, job.observed).plan(job.recipe), job.fit).model)
+        plain = Candidate.planned(Planner(job.model, job.observed), job.recipe, "minmax")
+        statistics = collect(job.model, EQUALIZATION.statistics(plain), job.fit, runner, job.reference.entries)
+        return model_bytes(equalize(plain, statistics).model)
 
 
 @pytest.mark.parametrize("name", BETWEEN)

@@ -111,7 +111,6 @@ def test_a_stateful_model_gets_compensated_rounding_judged_on_whole_sequences():
         quantkit.compare(model, each, {"x": sequences[30:]}, feedback={"next": "h"}) for each in (fast, balanced)
     )
     assert after.sqnr_db > before.sqnr_db + 6
-    assert "refit" not in " ".join(step.name for step in balanced.steps)
 
 
 @pytest.mark.parametrize("count", [1, 3, 4, 7])

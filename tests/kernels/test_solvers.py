@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise, balance
-from quantkit.kernels.solvers import damped_factor, round_compensated, solve_factored, transposed
+from quantkit.kernels.gptq import damped_cholesky, gptq_round, transposed
+from quantkit.kernels.ridge import cholesky_solve
 
 
 def correlated(seed, groups, width):
@@ -14,8 +15,8 @@ def correlated(seed, groups, width):
 @pytest.mark.parametrize(("groups", "width"), [(1, 1), (7, 9), (1, 300)])
 def test_the_factored_solve_agrees_with_numpy(groups, width):
     inputs, right = correlated(0, groups, width)
-    factor = damped_factor(transposed(inputs) @ inputs, 0.01)
-    assert np.allclose(solve_factored(factor, right), np.linalg.solve(factor @ transposed(factor), right))
+    factor = damped_cholesky(transposed(inputs) @ inputs, 0.01)
+    assert np.allclose(cholesky_solve(factor, right), np.linalg.solve(factor @ transposed(factor), right))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -23,7 +24,7 @@ def test_the_factored_solve_agrees_with_numpy(groups, width):
 def test_compensation_beats_nearest_rounding_on_correlated_inputs(seed, groups, width):
     inputs, weights = correlated(seed, groups, width)
     steps = np.full(weights.shape, 0.5)
-    stored = round_compensated(weights, steps, damped_factor(transposed(inputs) @ inputs, 0.001), (-8, 7))
+    stored = gptq_round(weights, steps, damped_cholesky(transposed(inputs) @ inputs, 0.001), (-8, 7))
     assert np.array_equal(stored, np.clip(np.rint(stored), -8, 7))
     ours, nearest = (np.square(inputs @ (each * steps - weights)).sum() for each in (stored, np.rint(weights / steps)))
     assert ours < 0.3 * nearest
@@ -31,12 +32,12 @@ def test_compensation_beats_nearest_rounding_on_correlated_inputs(seed, groups, 
 
 def test_with_independent_inputs_it_is_nearest_rounding():
     weights = np.random.default_rng(0).normal(size=(1, 200, 3))
-    stored = round_compensated(weights, np.full(weights.shape, 0.1), np.eye(200)[None], (-127, 127))
+    stored = gptq_round(weights, np.full(weights.shape, 0.1), np.eye(200)[None], (-127, 127))
     assert np.array_equal(stored, np.rint(weights / 0.1))
 
 
 def test_silent_inputs_still_factor():
-    assert np.isfinite(damped_factor(np.zeros((2, 4, 4), np.float32), 0.01)).all()
+    assert np.isfinite(damped_cholesky(np.zeros((2, 4, 4), np.float32), 0.01)).all()
 
 
 def test_balancing_evens_out_channels_unless_the_next_weights_would_pay():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -18,31 +19,53 @@ def predict(models: list[Loaded], samples: list[dict[str, Any]]) -> list[Any]:
 
 
 def observe(models: list[Loaded], samples: list[dict[str, Any]]) -> list[Any]:
-    """Reduce a tapped model's extra outputs to (key, low, high, bins, counts) rows."""
+    """Reduce an instrumented model's reports over the samples. Each result comes with its report's first probe."""
     (model,) = models
-    seen: dict[tuple[int, int], list[Any]] = {}
-    for sample in samples:
+    reports: dict[int, dict[str, Any]] = {}
+    tables: dict[int, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for place, sample in enumerate(samples):
         for (entry, _), outputs in zip(sample["calls"], model.calls(sample)):  # noqa: B905
-            for number, tap in enumerate(model.program["entries"][entry]["taps"]):
-                record = seen.setdefault((entry, number), [tap, -np.inf, []])
-                record[1] = np.fmax(record[1], outputs[tap["extremes"]])
-                if tap["values"] is not None:
-                    bits = outputs[tap["values"]].reshape(-1, sum(tap["widths"])).view(np.uint32)
-                    record[2].append((bits >> 16).astype(np.uint16))
-    return [row for record in seen.values() for row in _summarize(*record)]
+            own = model.program["entries"][entry]["reports"]
+            for position, report in enumerate(own, -len(own)):
+                first_probe = report["probes"][0]
+                reports[first_probe] = report
+                tables[first_probe][place].append(outputs[position])
+    results = [(first, _reduce(report, tables[first])) for first, report in reports.items()]
+    return [(first, result) for first, result in results if result is not None]
 
 
-def _summarize(tap: dict[str, Any], extremes: Any, binned: list[Any]) -> list[Any]:
-    rows, start = [], 0
-    table = np.concatenate(binned) if binned else None
-    for position, key in enumerate(tap["keys"]):
-        bins = counts = None
-        if table is not None:
-            every = np.bincount(table[:, start : start + tap["widths"][position]].reshape(-1))
-            bins = np.flatnonzero(every > 0).astype(np.uint16)
-            counts, start = every[bins], start + tap["widths"][position]
-        rows.append((key, -float(extremes[len(tap["keys"]) + position]), float(extremes[position]), bins, counts))
-    return rows
+def _reduce(report: dict[str, Any], by_sample: dict[int, list[Any]]) -> Any:
+    """None if the probes never ran."""
+    reduction = report["reduction"]
+    if reduction == "values":
+        tables = [(place, _runs(report, outputs)) for place, outputs in by_sample.items()]
+        return [(place, table) for place, table in tables if len(table)]
+    table = _runs(report, [output for outputs in by_sample.values() for output in outputs])
+    if not len(table):
+        return None
+    if reduction == "mean":
+        return table.sum(axis=0, dtype=np.float64), len(table)
+    if reduction == "histogram":
+        return _histograms(table, report["widths"])
+    return (np.fmax if reduction == "max" else np.fmin).reduce(table)
+
+
+def _runs(report: dict[str, Any], outputs: list[Any]) -> Any:
+    """[run, value], without the row of NaN that a loop's log starts from."""
+    table = np.concatenate(outputs).reshape(-1, sum(report["widths"]))
+    return table[~np.isnan(table).all(axis=1)] if np.isnan(table[:, 0]).any() else table
+
+
+def _histograms(table: Any, widths: list[int]) -> list[Any]:
+    """For each probe, its bins and their counts. A value's bin is the top 16 bits of its float32."""
+    binned = table.view(np.uint32)
+    binned >>= 16
+    found = []
+    for columns in np.split(binned, np.cumsum(widths)[:-1], axis=1):
+        counts = np.bincount(columns.astype(np.intp).reshape(-1))
+        bins = np.flatnonzero(counts > 0)
+        found.append((bins.astype(np.uint16), counts[bins]))
+    return found
 
 
 def advance(models: list[Loaded], request: dict[str, Any]) -> list[Any]:

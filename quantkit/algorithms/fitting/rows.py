@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,23 +11,49 @@ from quantkit.kernels import Array
 from quantkit.kernels.patches import Window, patch_pixels, patches
 from quantkit.ops.layers import Layer
 
+ACTIVATION_LIMITS = {
+    codes.NO_ACTIVATION: (-math.inf, math.inf),
+    codes.RELU: (0.0, math.inf),
+    codes.RELU_N1_TO_1: (-1.0, 1.0),
+    codes.RELU6: (0.0, 6.0),
+}
+"""The fused activations that a fit can see through, with the values that each lets pass."""
+
+RowReader = Callable[[Array, float], Array]
+"""From a layer's input, and the value that its padding holds, to [group, position, input] in the input's own type."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The data that one layer is fitted to. The rows of one sample are adjacent."""
+
+    inputs: Array
+    """[group, row, input]: what the layer reads."""
+    wanted: Array | None = None
+    """[group, row, output]: what the float layer gave, after its activation."""
+    float_inputs: Array | None = None
+    """What the float layer read, if `inputs` are the quantized layer's."""
+
 
 def group_count(layer: Layer) -> int:
+    """How many separate matrix products the layer is."""
     if layer.op.kind == "DEPTHWISE_CONV_2D":
         return layer.data.shape[-1]
     return layer.data.shape[-1] // layer.weights.shape[-1] if layer.op.kind == "CONV_2D" else 1
 
 
 def choose_positions(output_shape: tuple[int, ...], channels: int, most: int, random: np.random.Generator) -> Array:
+    """Which rows of an output to take: all, or a random choice in order."""
     count = math.prod(output_shape) // channels
     return np.arange(count) if count <= most else np.sort(random.choice(count, most, replace=False))
 
 
 def row_reader(
     layer: Layer, input_shape: tuple[int, ...], output_shape: tuple[int, ...], positions: Array
-) -> Callable[[Array, float], Array]:
-    """From an input, and the value that padding holds, to [group, position, input] in the input's own type."""
-    op, groups = layer.op, group_count(layer)
+) -> RowReader:
+    """Reads the input values that the layer multiplies for these positions of its output."""
+    op = layer.op
+    groups = group_count(layer)
     if op.kind == "FULLY_CONNECTED":
         return lambda value, _: value.reshape(1, -1, layer.width)[:, positions]
     window = Window(
@@ -36,9 +63,8 @@ def row_reader(
         op.options.get("padding", codes.SAME) == codes.SAME,
         op.kind == "TRANSPOSE_CONV",
     )
-    pixels = (
-        positions[:, None] if window == Window((1, 1)) else patch_pixels(window, input_shape, output_shape, positions)
-    )
+    is_pointwise = window == Window((1, 1))
+    pixels = positions[:, None] if is_pointwise else patch_pixels(window, input_shape, output_shape, positions)
 
     def read(value: Array, padding: float) -> Array:
         by_group = patches(value, pixels, padding).reshape(*pixels.shape, groups, -1).transpose(2, 0, 1, 3)
@@ -59,4 +85,5 @@ def to_grouped(rows: Array, groups: int) -> Array:
 
 
 def from_grouped(grouped: Array) -> Array:
+    """The inverse of `to_grouped`."""
     return grouped.swapaxes(1, 2).reshape(-1, grouped.shape[1])

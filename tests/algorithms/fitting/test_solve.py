@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from quantkit.algorithms.layer_fit import Rows, correct_bias
+from quantkit.algorithms.fitting.rows import Rows
+from quantkit.algorithms.fitting.solve import correct_bias
+from quantkit.algorithms.fitting.weights import User
 from quantkit.ops.layers import layer_of
 from quantkit.rewrite.weights import bias_of
 from tests.builder import Net, load, normal
@@ -15,5 +17,5 @@ def test_errors_that_a_saturating_op_hides_do_not_move_the_bias(reader, shift):
     layer = layer_of(next(load(model).ops()))
     hidden = (np.arange(2000) % 2).astype(np.float32).reshape(1, -1, 1)
     inputs = normal(1, 2000, 1) - 20 * hidden
-    correct_bias(layer, Rows(inputs, inputs - 20 * hidden, reader=reader))
+    correct_bias(User(layer, layer, None, 0, reader), Rows(inputs, inputs - 20 * hidden))
     assert bias_of(layer)[0] == pytest.approx(shift, abs=0.1)

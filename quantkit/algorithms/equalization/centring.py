@@ -4,11 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.algorithms.channel_flow import ChannelFlow, constant_operand, input_channel_of, reads_channels
+from quantkit.algorithms.equalization.channel_flow import (
+    ChannelFlow,
+    constant_operand,
+    input_channel_of,
+    reads_channels,
+)
 from quantkit.graph import codes
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.kernels import Array
-from quantkit.observe.channels import Channels
+from quantkit.observe.observers import Channels
 from quantkit.ops.layers import Layer, layer_of
 
 _KEEPS_OFFSETS = (
@@ -24,25 +29,18 @@ _KEEPS_OFFSETS = (
 
 def centre_channels(flow: ChannelFlow, channels: dict[str, Channels]) -> None:
     """Changes the biases, and the statistics to match."""
-    edges, movable = Edges(flow.subgraph), set[Tensor]()
-    for op in reversed(flow.subgraph.ops):
-        for tensor in op.outputs:
-            readers = edges.consumers[tensor]
-            absorbed = all(
-                _absorbs(flow, reader) or (_carries(flow, reader) and reader.output in movable) for reader in readers
-            )
-            if absorbed and tensor not in edges.outputs and tensor.key in channels:
-                movable.add(tensor)
+    edges = Edges(flow.subgraph)
+    movable = _movable_tensors(flow, edges, channels)
     offsets: dict[Tensor, Array] = {}
     for op, role in flow.roles.items():
         if role == "layer" and (layer := layer_of(op)):
-            change = _response(layer, offsets[layer.data]) if layer.data in offsets else 0
+            restored = _response(layer, offsets[layer.data]) if layer.data in offsets else 0
             if op.output in movable and not op.activation:
                 seen = channels[op.output.key]
                 # Means add up along a residual stream; a tensor on its own does better with its midpoint.
                 alone = all(_absorbs(flow, reader) for reader in edges.consumers[op.output])
                 offsets[op.output] = (seen.low + seen.high) / 2 if alone else seen.mean
-            _add_to_bias(layer, change - offsets.get(op.output, 0))
+            _add_to_bias(layer, restored - offsets.get(op.output, 0))
         elif carried := [offsets[tensor] for tensor, _ in flow.links.get(op, []) if tensor in offsets]:
             offsets[op.output] = np.sum(carried, axis=0)
     for tensor, offset in offsets.items():
@@ -50,8 +48,20 @@ def centre_channels(flow: ChannelFlow, channels: dict[str, Channels]) -> None:
         channels[tensor.key] = replace(seen, low=seen.low - offset, high=seen.high - offset, mean=seen.mean - offset)
 
 
+def _movable_tensors(flow: ChannelFlow, edges: Edges, channels: dict[str, Channels]) -> set[Tensor]:
+    """Those whose offset reaches, on every path, a layer that can add it back."""
+    movable: set[Tensor] = set()
+    for op in reversed(flow.subgraph.ops):
+        for tensor in op.outputs:
+            readers = edges.consumers[tensor]
+            absorbed = all(_absorbs(flow, r) or (_carries(flow, r) and r.output in movable) for r in readers)
+            if absorbed and tensor not in edges.outputs and tensor.key in channels:
+                movable.add(tensor)
+    return movable
+
+
 def _absorbs(flow: ChannelFlow, op: Op) -> bool:
-    """Padding would put zeros where the offset belongs."""
+    """Whether it is a layer whose bias can undo an offset. With padding it cannot, since that stays zero."""
     layer = layer_of(op) if flow.roles.get(op) == "layer" else None
     if layer is None or not reads_channels(layer) or op.kind == "TRANSPOSE_CONV":
         return False
@@ -59,19 +69,22 @@ def _absorbs(flow: ChannelFlow, op: Op) -> bool:
 
 
 def _carries(flow: ChannelFlow, op: Op) -> bool:
+    """Whether it passes an offset on to its output."""
     return op in flow.links and op.kind in _KEEPS_OFFSETS and not op.activation and constant_operand(op) is None
 
 
 def _response(layer: Layer, offset: Array) -> Array:
+    """What an offset on each input channel adds to each output channel."""
     weights = layer.weights.values
-    if layer.spec.axis:
+    if layer.op.kind == "DEPTHWISE_CONV_2D":
         return weights.sum(axis=(0, 1, 2)) * offset[input_channel_of(layer)]
     return weights.reshape(len(weights), -1, len(offset)).sum(axis=1) @ offset
 
 
 def _add_to_bias(layer: Layer, change: Array | int) -> None:
     if np.any(change):
-        op, total = layer.op, np.asarray(change + (layer.bias.values if layer.bias else 0), np.float32)
+        op = layer.op
+        total = np.asarray(change + (layer.bias.values if layer.bias else 0), np.float32)
         name = layer.bias.name if layer.bias else f"{op.name}/bias"
         op.inputs = [
             *op.inputs[: layer.spec.bias],

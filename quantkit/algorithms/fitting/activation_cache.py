@@ -17,7 +17,8 @@ from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model, Op, Subgraph, Tensor, reachable
 from quantkit.kernels import Array
 
-SHARD_SAMPLES = 16
+# The samples that a worker takes at a time.
+_SHARD_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class _Stored:
     shapes: list[tuple[int, ...]]
 
 
-class Frontier:
+class ActivationCache:
+    """It moves only forward, and sees the weights as they are when it gets to them. The model must be stateless."""
+
     def __init__(self, subgraph: Subgraph, runner: Runner, samples: Subset) -> None:
         self._runner = runner
         # An op that expands a constant is run again in each piece that needs it.
@@ -39,8 +42,8 @@ class Frontier:
         self._places = {op.key: place for place, op in enumerate(self._ops)}
         self._last_read = {tensor: place for place, op in enumerate(self._ops) for tensor in op.operands}
         self._done = 0
-        shards = [samples[start : start + SHARD_SAMPLES] for start in range(0, len(samples), SHARD_SAMPLES)]
-        self.counts = [len(shard) for shard in shards]
+        shards = [samples[start : start + _SHARD_SAMPLES] for start in range(0, len(samples), _SHARD_SAMPLES)]
+        self.shard_sizes = [len(shard) for shard in shards]
         self._live = {
             tensor: [self._store(tensor, [sample.calls[0].inputs[place] for sample in shard]) for shard in shards]
             for place, tensor in enumerate(subgraph.inputs)
@@ -55,6 +58,7 @@ class Frontier:
         return _Stored(path, [value.shape for value in values])
 
     def run_before(self, op: Op) -> None:
+        """Afterwards it holds the op's inputs."""
         self._run_to(self._places[op.key], [])
 
     def run_through(self, op: Op) -> None:
@@ -62,7 +66,9 @@ class Frontier:
         self._run_to(self._places[op.key] + 1, [*op.operands, *op.outputs])
 
     def _run_to(self, end: int, wanted: list[Tensor]) -> None:
-        ops, self._done = self._ops[self._done : end], end
+        """Run the ops up to that place, then drop what no later op reads, unless it is wanted."""
+        ops = self._ops[self._done : end]
+        self._done = end
         read = dict.fromkeys(tensor for op in ops for tensor in op.operands)
         outputs = [t for op in ops for t in op.outputs if self._last_read.get(t, -1) >= end or t in wanted]
         if outputs:
@@ -80,13 +86,13 @@ class Frontier:
             paths = [self._runner.scratch_file() for _ in outputs]
             sources = [(tensor.dtype, self._live[tensor][shard]) for tensor in inputs]
             request = {
-                "count": self.counts[shard],
+                "count": self.shard_sizes[shard],
                 "inputs": [{"path": str(item.path), "dtype": dtype, "shapes": item.shapes} for dtype, item in sources],
                 "outputs": [str(path) for path in paths],
             }
             return list(map(_Stored, paths, self._runner.ask("advance", [program], request)))
 
-        by_shard = list(self._runner.map(run, range(len(self.counts))))
+        by_shard = list(self._runner.map(run, range(len(self.shard_sizes))))
         self._runner.discard(program)
         return {tensor: [shard[place] for shard in by_shard] for place, tensor in enumerate(outputs)}
 
@@ -95,7 +101,8 @@ class Frontier:
 
     def values(self, tensor: Tensor, shard: int) -> Iterator[Array]:
         """As stored, one sample at a time."""
-        stored, start = self._live[tensor][shard], 0
+        stored = self._live[tensor][shard]
+        start = 0
         with stored.path.open("rb") as file:
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if stored.path.stat().st_size else b""
         for shape in stored.shapes:
@@ -104,5 +111,6 @@ class Frontier:
             yield value
 
     def close(self) -> None:
+        """Free its disk space."""
         self._done = len(self._ops)
         self._run_to(len(self._ops), [])

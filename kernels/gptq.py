@@ -1,0 +1,85 @@
+"""GPTQ (Frantar et al., 2022, "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained Transformers").
+
+For rows of inputs X and weights W, it looks for the rounded weights Q with the least output error:
+
+    |X (Q - W)|^2 = trace(E' H E),  where E = Q - W and the Hessian H = X' X.
+
+Every array has a leading axis of groups: one for a dense layer, one per channel for a depthwise layer. Inputs are
+[group, row, input], weights [group, input, output], and a Hessian [group, input, input].
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.kernels import Array
+
+# A Hessian this wide takes 150 MB. A wider layer gets a block-diagonal one, whose memory grows only with the width.
+WIDEST_HESSIAN = 6144
+_BLOCKS_PER_WIDEST = 3
+# Inputs are rounded in batches of this many, so that most of the work is one matrix product for each batch.
+_BATCH = 128
+
+
+def transposed(matrices: Array) -> Array:
+    return matrices.swapaxes(1, 2)
+
+
+@dataclass(frozen=True)
+class HessianBlock:
+    inputs: Array
+    """Which of the layer's inputs it covers, from the weakest to the strongest."""
+    matrix: Array
+    """In that order."""
+
+
+def hessian_blocks(rows: Array) -> list[HessianBlock]:
+    """The whole Hessian or, for a very wide layer, its diagonal blocks. Neighbouring inputs correlate most."""
+    width = rows.shape[2]
+    count = 1 if width <= WIDEST_HESSIAN else -(-width * _BLOCKS_PER_WIDEST // WIDEST_HESSIAN)
+    blocks = []
+    for inputs in np.array_split(np.arange(width), count):
+        part = rows[:, :, inputs[0] : inputs[-1] + 1]
+        matrix = transposed(part) @ part
+        strengths = np.diagonal(matrix, axis1=1, axis2=2).sum(axis=0)
+        order = np.argsort(strengths, kind="stable")
+        blocks.append(HessianBlock(inputs[order], matrix.take(order, axis=1).take(order, axis=2)))
+    return blocks
+
+
+def damped_cholesky(hessian: Array, damping: float) -> Array:
+    """The lower Cholesky factor, after adding that share of the mean diagonal to the diagonal."""
+    diagonal = np.arange(hessian.shape[1])
+    level = hessian[:, diagonal, diagonal].mean(axis=1, keepdims=True)
+    while True:
+        damped = hessian.copy()
+        damped[:, diagonal, diagonal] += np.where(level > 1e-30, damping * level, 1)
+        try:
+            return np.linalg.cholesky(damped)
+        except np.linalg.LinAlgError:
+            if not damping < 1e6:
+                raise
+            # Rounding in float32 can leave a singular matrix slightly indefinite.
+            damping *= 10
+
+
+def gptq_round(weights: Array, steps: Array, cholesky: Array, levels: tuple[int, int]) -> Array:
+    """Rounds one input's weights at a time, moving those still to come so as to cancel the error in the output.
+
+    This is the nearest-plane form of GPTQ, which needs no inverse. With H = L L', the error is the norm of L' E, whose
+    row j involves only rows j and later of E. So it goes from the last input to the first, which is why the strongest
+    inputs should come last. `steps` is the scale of each weight. Returns whole numbers of steps.
+    """
+    pulls = transposed(cholesky / np.diagonal(cholesky, axis1=1, axis2=2)[:, None, :])
+    stored = np.empty_like(weights)
+    errors = np.empty_like(weights)
+    for end in range(weights.shape[1], 0, -_BATCH):
+        start = max(end - _BATCH, 0)
+        targets = weights[:, start:end] - pulls[:, start:end, end:] @ errors[:, end:]
+        within_batch = np.ascontiguousarray(pulls[:, start:end, start:end])
+        for j in range(end - 1, start - 1, -1):
+            pull = within_batch[:, j - start, None, j - start + 1 :] @ errors[:, j + 1 : end]
+            nearest = np.rint((targets[:, j - start] - pull[:, 0]) / steps[:, j])
+            stored[:, j] = np.minimum(np.maximum(nearest, levels[0]), levels[1])
+            errors[:, j] = stored[:, j] * steps[:, j] - weights[:, j]
+    return stored

@@ -1,0 +1,99 @@
+"""The one signature of an algorithm: from the best model so far to candidates that may be better."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from quantkit.calibration.data.store import Subset
+from quantkit.graph.model import Model
+from quantkit.job import Job
+from quantkit.observe.collect import Collected
+from quantkit.observe.request import Request
+from quantkit.ops.layers import Layer
+from quantkit.plan.plan import Plan
+from quantkit.plan.planner import Planner
+from quantkit.recipe import Recipe
+from quantkit.results.model import Skipped, Step
+from quantkit.rewrite.rewriter import rewrite
+
+# However large the model or the layer, fewer than these would fit noise.
+_FEWEST_SAMPLES = 48
+_FEWEST_ROWS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A quantized model, with what it was made from."""
+
+    planner: Planner
+    """Its model is the float model that the plan was made for, after any equalization."""
+    plan: Plan
+    quantized: Model
+    range_method: str
+    skipped: tuple[Skipped, ...] = ()
+    """What the algorithm that proposed it had to leave out."""
+    steps: tuple[Step, ...] = ()
+    """The algorithms that were tried on the way to it."""
+
+    @classmethod
+    def planned(cls, planner: Planner, recipe: Recipe, range_method: str) -> "Candidate":
+        """With every weight rounded to nearest."""
+        plan = planner.plan(recipe, range_method)
+        return cls(planner, plan, rewrite(planner.model, plan), range_method)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """How much work an algorithm may do. These are counts, never times, so the result is the same on any machine."""
+
+    activations: float
+    """The activation values that one pass may compute, which sets how many samples it takes."""
+    rows: int
+    """The most rows of data that a layer is fitted to."""
+    row_values: float
+    """The most input values in those rows, which bounds the memory."""
+    products: float
+    """The most multiplications for a layer's Hessian."""
+    replays: int
+    """How often a stateful or looping model is run again while it is fitted, to see what the fits so far changed."""
+    ridges: tuple[float, ...] = ()
+    """Further dampings to try in a refit, for each weight per row of data."""
+
+    def sample_count(self, model: Model) -> int:
+        per_sample = sum(tensor.size for op in model.ops() for tensor in op.outputs)
+        return max(int(self.activations / max(per_sample, 1)), _FEWEST_SAMPLES)
+
+    def row_count(self, layer: Layer, groups: int) -> int:
+        by_memory = self.row_values / max(groups * layer.width, layer.channels)
+        by_time = self.products / layer.width**2
+        return int(max(min(self.rows, by_memory, by_time), _FEWEST_ROWS))
+
+
+@dataclass(frozen=True)
+class Context:
+    job: Job
+    workload: Workload
+
+    @property
+    def fitting_samples(self) -> Subset:
+        return self.job.fit[: self.workload.sample_count(self.job.model)]
+
+    @property
+    def statistics_samples(self) -> Subset:
+        """Twice as many, since a pass that only observes costs about half as much as one that fits."""
+        return self.job.fit[: 2 * self.workload.sample_count(self.job.model)]
+
+
+class Declined(Exception):
+    """Raised by an algorithm that should apply to the model but cannot. The text is the reason that users read."""
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str
+    """As the summary shows it."""
+    propose: Callable[[Context, Candidate, Collected], Iterator[Candidate]]
+    """It must not change the candidate that it is given. It yields nothing if the model has no use for it."""
+    statistics: Callable[[Candidate], Iterable[Request]] = lambda current: ()
+    """What it needs to know of the candidate's float model. The answers are `propose`'s last argument."""
+    part_of: "Algorithm | None" = None
+    """An earlier algorithm that includes this one. If that was kept, this is not tried."""

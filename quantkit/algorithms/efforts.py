@@ -1,0 +1,43 @@
+"""Each effort is a list of algorithms, and the work that they may do. `fast` has none."""
+
+from dataclasses import dataclass
+
+from quantkit.algorithms.algorithm import Algorithm, Workload
+from quantkit.algorithms.bias_correction import BIAS_CORRECTION
+from quantkit.algorithms.equalization.algorithm import EQUALIZATION, EQUALIZATION_BY_ACTIVITY
+from quantkit.algorithms.gptq import GPTQ
+from quantkit.algorithms.range_search import RANGE_SEARCH
+from quantkit.algorithms.refit import REFIT
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """Variants of one step. The rest of the list runs after each and after none, and the best end result is kept."""
+
+    algorithms: tuple[Algorithm, ...]
+
+
+@dataclass(frozen=True)
+class Effort:
+    steps: tuple[Algorithm | Rivals, ...]
+    workload: Workload
+    never_behind: str | None = None
+    """A cheaper effort whose result is made too, and kept unless this one's is at least as good."""
+
+
+# Scales come first, since changing them would undo a fit. GPTQ alone serves the layers that the refit cannot reach
+# in order, and gives the refit a better model to start from.
+_FITTING = (GPTQ, REFIT, BIAS_CORRECTION)
+
+EFFORTS = {
+    "balanced": Effort(
+        (RANGE_SEARCH, EQUALIZATION, *_FITTING),
+        Workload(activations=5e8, rows=8192, row_values=4e6, products=2e10, replays=2),
+    ),
+    "best": Effort(
+        # The error right after equalization does not predict the error after fitting.
+        (RANGE_SEARCH, Rivals((EQUALIZATION, EQUALIZATION_BY_ACTIVITY)), *_FITTING),
+        Workload(activations=1.5e9, rows=32768, row_values=1e7, products=1e11, replays=8, ridges=(0.01, 1, 10)),
+        never_behind="balanced",
+    ),
+}

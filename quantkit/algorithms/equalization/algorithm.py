@@ -1,0 +1,176 @@
+"""Channel equalization, after Nagel et al., 2019, "Data-Free Quantization Through Weight Equalization and Bias
+Correction", and SmoothQuant (Xiao et al., 2023).
+
+An activation has one scale for all its channels, so a quiet channel gets few steps. For positive factors s,
+
+    W2 relu(W1 x + b) = (W2 / s) relu(s W1 x + s b)
+
+so each channel can be stretched to fill the range while the float function stays the same. The papers choose s from
+the ranges alone. Here it minimizes an estimate of the noise at the outputs, from activations and weights together.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Declined
+from quantkit.algorithms.equalization.centring import centre_channels
+from quantkit.algorithms.equalization.channel_flow import (
+    FIXED,
+    ChannelFlow,
+    constant_operand,
+    input_channel_of,
+    reads_channels,
+)
+from quantkit.algorithms.equalization.gains import insert_gains
+from quantkit.algorithms.equalization.noise import noise_terms
+from quantkit.algorithms.equalization.sensitivity import activities, sensitivities
+from quantkit.algorithms.fitting.weights import readers_of_weights
+from quantkit.evaluation.evaluator import Evaluator
+from quantkit.graph import codes
+from quantkit.graph.model import Edges, Model, Op
+from quantkit.kernels import Array
+from quantkit.kernels.balancing import balance
+from quantkit.kernels.measures import decibels
+from quantkit.observe.collect import Collected
+from quantkit.observe.observers import ChannelMoments, Channels
+from quantkit.observe.request import Request
+from quantkit.observe.statistics import calibrate_model
+from quantkit.ops.layers import Layer, layer_of
+from quantkit.plan.planner import Planner
+from quantkit.targets.xnnpack import gate_floors
+
+# A larger factor gains little more, and magnifies any value that the samples did not show.
+_MOST_FACTOR = 32.0
+# A stretched channel must stay this far below RELU6's ceiling, for values that the samples did not show.
+_RELU6_HEADROOM = 1.1
+# Equalization that changes the float outputs by more than this, on so many samples, has not kept the function.
+_SAME_FUNCTION_DB = 60.0
+_SAME_FUNCTION_SAMPLES = 4
+# With fewer samples to fit to, the new ranges are taken over the held-out ones as well.
+_ENOUGH_FOR_RANGES = 96
+
+
+@dataclass(frozen=True)
+class Scalable:
+    """A copy of a candidate's float model, with multipliers added where they let more channels take a factor."""
+
+    model: Model
+    gains: list[Op]
+    flows: list[ChannelFlow]
+
+    @classmethod
+    def of(cls, current: Candidate) -> "Scalable":
+        model = current.planner.model.copy()
+        shared = {op for op, readers in readers_of_weights(model).items() if len(readers) > 1}
+        gains = []
+        flows = []
+        for subgraph in model.entry_subgraphs():
+            flow = ChannelFlow(subgraph, shared)
+            added = insert_gains(flow, current.plan)
+            gains += added
+            flows.append(ChannelFlow(subgraph, shared) if added else flow)
+        return cls(model, gains, flows)
+
+    def requests(self) -> dict[str, Request]:
+        """For each tensor that can take a factor. An added multiplier's output still equals its input."""
+        sources = {op.output: op.input(0) for op in self.gains}
+        tensors = [tensor for flow in self.flows for tensor, numbers in flow.numbers.items() if numbers.any()]
+        return {tensor.key: Request(sources.get(tensor, tensor).key, ChannelMoments()) for tensor in tensors}
+
+
+def _statistics(current: Candidate) -> list[Request]:
+    return list(Scalable.of(current).requests().values()) if current.plan.written else []
+
+
+def _propose(context: Context, current: Candidate, statistics: Collected, *, by_activity: bool) -> Iterator[Candidate]:
+    if not statistics:
+        return
+    job = context.job
+    equalized = equalize(current, statistics, by_activity)
+    check = Evaluator(job.runner, job.reference, iter(job.fit[:_SAME_FUNCTION_SAMPLES]))
+    if decibels(check.evaluate(equalized.model).errors.mean_ratio) < _SAME_FUNCTION_DB:
+        raise Declined("it would have changed the float model's outputs")
+
+    samples = context.statistics_samples
+    if len(samples) < _ENOUGH_FOR_RANGES:
+        samples = job.kept
+    observed = calibrate_model(equalized.model, samples, job.runner, job.reference.entries, histograms=True)
+    # A branch that these samples missed keeps what all the samples showed; equalization stays out of branches.
+    observed = {**current.planner.observed, **observed}
+    planner = Planner(equalized.model, observed, {op.key for op in equalized.gains})
+    for method in [job.recipe.ranges] if job.recipe.ranges else ["mse", "minmax"]:
+        yield Candidate.planned(planner, job.recipe, method)
+
+
+def equalize(current: Candidate, statistics: Collected, by_activity: bool = False) -> Scalable:
+    """`by_activity` favours the channels that are most often past their RELU."""
+    scalable = Scalable.of(current)
+    channels = {key: statistics[request] for key, request in scalable.requests().items() if request in statistics}
+    for flow in scalable.flows:
+        _hide_shut_gates(flow, channels)
+        centre_channels(flow, channels)
+        active = activities(flow, channels) if by_activity else {}
+        sensitivity = sensitivities(flow, current.planner.observed, active)
+        terms = list(noise_terms(flow, channels, current.plan, sensitivity, active))
+        factors = balance(terms, *_limits(flow, channels))
+        _apply(flow, factors.astype(np.float32))
+    return scalable
+
+
+def _hide_shut_gates(flow: ChannelFlow, channels: dict[str, Channels]) -> None:
+    """Below the point where a HARD_SWISH gives zero, values need no room in the range."""
+    edges = Edges(flow.subgraph)
+    for tensor in flow.numbers:
+        if (seen := channels.get(tensor.key)) and (floors := gate_floors(tensor, edges)) is not None:
+            channels[tensor.key] = replace(seen, low=np.maximum(seen.low, floors))
+
+
+def _limits(flow: ChannelFlow, channels: Mapping[str, Channels]) -> tuple[Array, Array]:
+    """The lowest and the highest that each factor may be."""
+    lowest = np.full(flow.count, 1 / _MOST_FACTOR)
+    highest = np.full(flow.count, _MOST_FACTOR)
+    unobserved = [numbers for tensor, numbers in flow.numbers.items() if tensor.key not in channels]
+    pinned = [np.array([FIXED]), *unobserved]
+    for op in flow.roles:
+        if op.activation == codes.RELU6 and op.output.key in channels:
+            room = 6 / np.maximum(_RELU6_HEADROOM * channels[op.output.key].high, 1e-9)
+            np.minimum.at(highest, flow.of(op.output), room)
+            pinned.append(flow.of(op.output)[room < 1])
+    for limit in (lowest, highest):
+        limit[np.concatenate(pinned)] = 1
+    return lowest, highest
+
+
+def _apply(flow: ChannelFlow, factors: Array) -> None:
+    for op, role in flow.roles.items():
+        outputs = factors[flow.of(op.output)]
+        if role == "layer" and (layer := layer_of(op)):
+            inputs = factors[flow.of(layer.data)][input_channel_of(layer)] if reads_channels(layer) else np.ones(1, "f")
+            _scale_layer(layer, inputs, outputs)
+        elif (place := constant_operand(op)) is None:
+            continue
+        elif op.kind == "MUL":
+            _scale_constant(op, place, outputs / factors[flow.of(op.input(1 - place))])
+        elif op.kind in ("ADD", "SUB", "MAXIMUM", "MINIMUM"):
+            _scale_constant(op, place, outputs)
+
+
+def _scale_layer(layer: Layer, inputs: Array, outputs: Array) -> None:
+    along_channels = [-1 if axis == layer.spec.axis else 1 for axis in range(len(layer.weights.shape))]
+    if layer.bias and layer.spec.bias:
+        _scale_constant(layer.op, layer.spec.bias, outputs)
+    _scale_constant(layer.op, layer.spec.position, outputs.reshape(along_channels) / inputs)
+
+
+def _scale_constant(op: Op, position: int, multiplier: Array) -> None:
+    """The op gets a scaled copy, since other ops may read the constant too."""
+    if (multiplier != 1).any():
+        constant = op.input(position)
+        op.inputs[position] = replace(constant, key=f"{op.key}/equalized{position}", data=constant.values * multiplier)
+
+
+EQUALIZATION = Algorithm("channel equalization", partial(_propose, by_activity=False), _statistics)
+EQUALIZATION_BY_ACTIVITY = replace(EQUALIZATION, propose=partial(_propose, by_activity=True))

@@ -1,0 +1,1 @@
+"""What GPTQ, the refit and bias correction share: the weights, their rows of data, the solver and the driver."""

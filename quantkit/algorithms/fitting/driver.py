@@ -1,0 +1,148 @@
+"""Walks a model's weights in running order, and fits each to what the layers before it now give.
+
+Only one layer's rows and Hessian are in memory at a time, except for the layers that need the whole model replayed.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from enum import Enum, auto
+
+from quantkit.algorithms.algorithm import Candidate, Context
+from quantkit.algorithms.fitting.row_sources import CachedRows, ReplayedRows
+from quantkit.algorithms.fitting.rows import Rows
+from quantkit.algorithms.fitting.solve import correct_bias, fit_weight
+from quantkit.algorithms.fitting.weights import Skip, Skips, User, Weight, weights_of
+from quantkit.graph.model import Model, Subgraph
+from quantkit.progress import progress_bar
+
+
+class Fit(Enum):
+    ROUNDING = auto()
+    """GPTQ on the float model's activations, for the weights that cannot be fitted strictly in order."""
+    WEIGHTS = auto()
+    """Refit, GPTQ and bias correction, on the quantized model's activations."""
+    BIASES = auto()
+
+
+def fit_model(context: Context, current: Candidate, fit: Fit) -> Iterator[Candidate]:
+    """Yields a fitted copy of the candidate, unless it has no weights for that kind of fit."""
+    driver = _Driver(context, current.planner.model, current.quantized.copy())
+    weights = weights_of(driver.model, driver.quantized, current.plan, driver.skips)
+    if fit is Fit.ROUNDING:
+        weights = [weight for weight in weights if not driver.is_in_order(weight)]
+    if not weights:
+        return
+    if fit is Fit.ROUNDING:
+        driver.round(weights)
+    else:
+        driver.walk(weights, refit=fit is Fit.WEIGHTS)
+    yield replace(current, quantized=driver.quantized, skipped=driver.skips.listed())
+
+
+class _Driver:
+    def __init__(self, context: Context, model: Model, quantized: Model) -> None:
+        self.model = model
+        self.quantized = quantized
+        self.skips = Skips()
+        self._context = context
+        reference = context.job.reference
+        is_stateful = reference.state != "none" or any(entry.feedback or entry.caches for entry in reference.entries)
+        self._cacheable = [] if is_stateful else model.entry_subgraphs()
+
+    def is_in_order(self, weight: Weight) -> bool:
+        """Whether it has one user, whose input is settled once the layers before it are."""
+        return len(weight.users) == 1 and weight.users[0].subgraph in self._cacheable
+
+    def round(self, weights: Sequence[Weight]) -> None:
+        weights = self._replayable(weights)
+        replay = self._replay(weights, with_outputs=False)
+        for weight in weights:
+            self._fit(weight, [replay.float_rows(user) for user in weight.users])
+
+    def walk(self, weights: Sequence[Weight], refit: bool) -> None:
+        cached = [user for weight in weights for user in weight.users if user.subgraph in self._cacheable]
+        replayed = self._replayable([w for w in weights if not any(u.subgraph in self._cacheable for u in w.users)])
+        replay = self._replay(replayed, with_outputs=True)
+        # The replayed weights are fitted in a few stages, so that the work grows only linearly with their number.
+        stage_size = -(-len(replayed) // self._context.workload.replays)
+
+        weight_of = {user: weight for weight in weights for user in weight.users}
+        turns = [*cached, *(weight.users[0] for weight in replayed)]
+        turns.sort(key=lambda user: user.place)
+        runner = self._context.job.runner
+        with self._caches(turns) as caches, progress_bar("Fitting", len(turns), runner.progress, "layers") as advance:
+            for user in turns:
+                weight = weight_of[user]
+                if user.subgraph in self._cacheable:
+                    cache = caches.get(user.subgraph)
+                    self._fit_one_user(weight, user, cache.rows(user) if cache else None, refit)
+                else:
+                    if not replay.has_run(user):
+                        stage = replayed[replayed.index(weight) :][:stage_size]
+                        replay.run_quantized(self.quantized, [each for other in stage for each in other.users])
+                    self._fit_all_users(weight, [replay.rows(each) for each in weight.users], refit)
+                advance(1)
+
+    def _fit_one_user(self, weight: Weight, user: User, rows: Rows | None, refit: bool) -> None:
+        if refit and len(weight.users) == 1:
+            self._fit(weight, [rows])
+        elif refit:
+            # The cache has already passed the other users, or has yet to reach them.
+            self.skips.add(Skip.SHARED, *weight.ops)
+        self._correct_bias(user, rows)
+
+    def _fit_all_users(self, weight: Weight, rows: Sequence[Rows | None], refit: bool) -> None:
+        if refit:
+            self._fit(weight, rows)
+        for user, own in zip(weight.users, rows, strict=True):
+            self._correct_bias(user, own)
+
+    def _fit(self, weight: Weight, rows: Sequence[Rows | None]) -> None:
+        found = [own for own in rows if own is not None]
+        if weight.tied:
+            reason: Skip | None = Skip.TIED
+        elif len(found) < len(rows):
+            reason = Skip.NO_ROWS
+        else:
+            reason = fit_weight(weight, found, self._context.workload.ridges)
+        if reason:
+            self.skips.add(reason, *weight.ops)
+
+    def _correct_bias(self, user: User, rows: Rows | None) -> None:
+        if reason := Skip.NO_ROWS if rows is None else correct_bias(user, rows):
+            self.skips.add(reason, user.layer.op)
+
+    def _replayable(self, weights: Sequence[Weight]) -> list[Weight]:
+        """Those whose users' inputs have a fixed size. The others are noted as skipped."""
+        fixed = []
+        for weight in weights:
+            if any(-1 in (user.layer.data.shape_signature or ())[1:] for user in weight.users):
+                self.skips.add(Skip.VARYING_SIZE, *weight.ops)
+            else:
+                fixed.append(weight)
+        return fixed
+
+    def _replay(self, weights: Sequence[Weight], with_outputs: bool) -> ReplayedRows:
+        replay = ReplayedRows(self._context, self.model, weights)
+        if weights:
+            replay.run_float(with_outputs)
+        return replay
+
+    @contextmanager
+    def _caches(self, users: Sequence[User]) -> Iterator[dict[Subgraph, CachedRows]]:
+        """One for each entry point that has both layers and samples."""
+        caches = {}
+        pairs = zip(self._cacheable, self.quantized.entry_subgraphs(), strict=False)
+        finished = False
+        try:
+            for entry, (source, quantized) in enumerate(pairs):
+                own = [user for user in users if user.subgraph is source]
+                samples = self._context.fitting_samples.of_entry(entry)
+                if own and len(samples):
+                    caches[source] = CachedRows(self._context, source, quantized, own, samples)
+            yield caches
+            finished = True
+        finally:
+            for cache in caches.values():
+                cache.close(finished)

@@ -1,0 +1,182 @@
+"""The two ways to get a layer's rows of data while the layers before it are being fitted.
+
+A layer of a stateless entry point depends only on earlier ops, so an activation cache walks up to it. In a loop or a
+stateful model, a layer's input depends on its own earlier outputs, so the whole model is run again.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from quantkit.algorithms.algorithm import Context
+from quantkit.algorithms.fitting.activation_cache import ActivationCache
+from quantkit.algorithms.fitting.rows import RowReader, Rows, choose_positions, group_count, output_rows, row_reader
+from quantkit.algorithms.fitting.weights import User, Weight
+from quantkit.calibration.data.store import Subset
+from quantkit.graph.model import Model, Subgraph, Tensor
+from quantkit.kernels import Array
+from quantkit.observe.collect import collect
+from quantkit.observe.observers import Values
+from quantkit.observe.request import Request
+from quantkit.ops.layers import Layer
+
+
+def _rows_per_sample(context: Context, layer: Layer, samples: int) -> int:
+    return -(-context.workload.row_count(layer, group_count(layer)) // samples)
+
+
+@dataclass(frozen=True)
+class _FloatRows:
+    """What the float layer read and wrote for one shard, at random positions of each sample."""
+
+    readers: list[RowReader]
+    inputs: Array
+    outputs: Array
+
+
+class CachedRows:
+    """Rows for the layers of one entry point. They must be asked for in the order given."""
+
+    def __init__(
+        self, context: Context, source: Subgraph, quantized: Subgraph, users: Sequence[User], samples: Subset
+    ) -> None:
+        self._context = context
+        self._floats = ActivationCache(source, context.job.runner, samples)
+        self._integers = ActivationCache(quantized, context.job.runner, samples)
+        self._waiting = iter(enumerate(users))
+        # The float model does not depend on the fits, so a thread keeps it one layer ahead.
+        self._thread = ThreadPoolExecutor(1)
+        self._ahead = self._start_next()
+
+    def _start_next(self) -> Future[list[_FloatRows]] | None:
+        number, user = next(self._waiting, (0, None))
+        return self._thread.submit(self._float_rows, user.layer, number) if user else None
+
+    def _float_rows(self, layer: Layer, seed: int) -> list[_FloatRows]:
+        floats = self._floats
+        floats.run_through(layer.op)
+        if not floats.holds(layer.data):
+            return []
+        most = _rows_per_sample(self._context, layer, sum(floats.shard_sizes))
+
+        def of_shard(shard: int) -> _FloatRows:
+            random = np.random.default_rng([seed, shard])
+            readers = []
+            inputs = []
+            outputs = []
+            for output, data in zip(
+                floats.values(layer.op.output, shard), floats.values(layer.data, shard), strict=True
+            ):
+                positions = choose_positions(output.shape, layer.channels, most, random)
+                readers.append(row_reader(layer, data.shape, output.shape, positions))
+                inputs.append(readers[-1](data, 0))
+                outputs.append(output_rows(layer, output, positions))
+            return _FloatRows(readers, np.concatenate(inputs, axis=1), np.concatenate(outputs, axis=1))
+
+        return list(self._context.job.runner.map(of_shard, range(len(floats.shard_sizes))))
+
+    def rows(self, user: User) -> Rows | None:
+        """None if its input is not an activation."""
+        assert self._ahead is not None
+        data = user.twin.data
+        self._integers.run_before(user.twin.op)
+        shards = self._ahead.result()
+        self._ahead = self._start_next()
+        if not shards or not self._integers.holds(data):
+            return None
+        padding = data.affine.zero_point if data.affine else 0
+        parts = [
+            read(value, padding)
+            for number, shard in enumerate(shards)
+            for read, value in zip(shard.readers, self._integers.values(data, number), strict=True)
+        ]
+        stored = np.concatenate(parts, axis=1)
+        return Rows(
+            inputs=data.affine.dequantize(stored) if data.affine else stored,
+            wanted=np.concatenate([shard.outputs for shard in shards], axis=1),
+            float_inputs=np.concatenate([shard.inputs for shard in shards], axis=1),
+        )
+
+    def close(self, finished: bool) -> None:
+        """After an error the thread is not waited for, since the runner ends its work."""
+        self._thread.shutdown(wait=finished)
+        if finished:
+            self._floats.close()
+            self._integers.close()
+
+
+_BySample = dict[int, tuple[int, Array]]
+"""By sample number: how often the layer ran, and its rows as [group, row, value]."""
+
+
+class ReplayedRows:
+    """Rows from runs of the whole model, on whole sequences. Each layer's input must have its declared size."""
+
+    def __init__(self, context: Context, model: Model, weights: Sequence[Weight]) -> None:
+        self._context = context
+        self._samples = context.fitting_samples
+        # The users of one weight pool their rows, so each gives its share.
+        self._most = {
+            user: _rows_per_sample(context, user.layer, len(self._samples) * len(weight.users))
+            for weight in weights
+            for user in weight.users
+        }
+        self._seeds = {user: number for number, user in enumerate(self._most)}
+        self._model = model
+        self._float_inputs: dict[User, _BySample] = {}
+        self._wanted: dict[User, _BySample] = {}
+        self._inputs: dict[User, _BySample] = {}
+
+    def run_float(self, with_outputs: bool) -> None:
+        inputs = {user: self._request(user, user.layer.data, True) for user in self._seeds}
+        outputs = {user: self._request(user, user.layer.op.output, False) for user in self._seeds if with_outputs}
+        self._float_inputs, self._wanted = self._collect(self._model, inputs, outputs)
+
+    def run_quantized(self, quantized: Model, users: Sequence[User]) -> None:
+        """See what these layers read in the quantized model as it now stands."""
+        (self._inputs,) = self._collect(quantized, {user: self._request(user, user.twin.data, True) for user in users})
+
+    def has_run(self, user: User) -> bool:
+        return user in self._inputs
+
+    def float_rows(self, user: User) -> Rows | None:
+        """What the float layer reads. None if it never ran."""
+        found = self._float_inputs[user]
+        return Rows(_joined(found, list(found))) if found else None
+
+    def rows(self, user: User) -> Rows | None:
+        """From the samples on which the layer ran equally often in both models. None if there are none."""
+        exact = self._float_inputs[user]
+        noisy = self._inputs[user]
+        alike = [sample for sample, (runs, _) in exact.items() if sample in noisy and noisy[sample][0] == runs]
+        if not alike:
+            return None
+        return Rows(_joined(noisy, alike), _joined(self._wanted[user], alike), _joined(exact, alike))
+
+    def _collect(self, model: Model, *groups: dict[User, Request]) -> list[dict[User, _BySample]]:
+        job = self._context.job
+        requests = [request for group in groups for request in group.values()]
+        collected = collect(model, requests, self._samples, job.runner, job.reference.entries, title="Replaying")
+        return [{user: collected.get(request, {}) for user, request in group.items()} for group in groups]
+
+    def _request(self, user: User, tensor: Tensor, is_input: bool) -> Request:
+        return Request(tensor.key, Values(partial(self._some_rows, user, is_input)))
+
+    def _some_rows(self, user: User, is_input: bool, sample: int, runs: Array) -> tuple[int, Array]:
+        """The positions depend only on the user and the sample, so they match across tensors and models."""
+        layer = user.layer
+        declared = layer.op.output.shape
+        output_shape = (len(runs) * declared[0], *declared[1:])
+        random = np.random.default_rng([self._context.job.recipe.seed, self._seeds[user], sample])
+        positions = choose_positions(output_shape, layer.channels, self._most[user], random)
+        if not is_input:
+            return len(runs), output_rows(layer, runs, positions)
+        data = runs.reshape(-1, *layer.data.shape[1:])
+        return len(runs), row_reader(layer, data.shape, output_shape, positions)(data, 0)
+
+
+def _joined(found: _BySample, samples: Sequence[int]) -> Array:
+    return np.concatenate([found[sample][1] for sample in samples], axis=1)

@@ -1,0 +1,242 @@
+"""Fits one Weight, and its users' biases, to rows of data. It changes the quantized model's layers in place."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from quantkit.algorithms.fitting.rows import ACTIVATION_LIMITS, Rows, from_grouped, to_grouped
+from quantkit.algorithms.fitting.weights import Skip, User, Weight
+from quantkit.graph.constants import real_values
+from quantkit.kernels import Array
+from quantkit.kernels.gptq import HessianBlock, damped_cholesky, gptq_round, hessian_blocks, transposed
+from quantkit.kernels.ridge import best_step, cholesky_solve
+from quantkit.kernels.weights import BIAS_LIMIT, as_rows, from_rows, levels, step_sizes
+from quantkit.ops.layers import Layer
+from quantkit.ops.table import MOST_MULTIPLIER
+from quantkit.plan.weights import BIAS_TYPES
+from quantkit.rewrite.weights import bias_of, scales_for, set_bias, set_weights, visible_bias
+
+# But for scale and offset, these ops are tanh(x / width).
+_SQUASH_WIDTHS = {"TANH": 1.0, "LOGISTIC": 2.0}
+# One row in this many takes no part in a solve, and says instead how far to trust it.
+_CHECKING_SHARE = 5
+# A mean over few rows is shrunk as if this many more had been zero.
+_PRIOR_ROWS = 10
+# As shares of the mean input variance. More damping fits less noise, and cancels less error. The second part grows
+# with the number of weights for each row of data.
+_DAMPING = 0.002
+_DAMPING_WHEN_SCARCE = 0.1
+# A plain regression on noisy inputs shrinks the weights, which trades noise that later layers would average away for
+# an error that they would not. Using the float inputs as instruments avoids that, but removes no noise either. So the
+# instruments keep this share of the noise.
+_NOISE_IN_INSTRUMENTS = 0.5
+_FLOAT16_LEVELS = (-2047, 2047)
+
+
+def correct_bias(user: User, rows: Rows) -> Skip | None:
+    """Removes the mean error of each output channel. Returns the reason if it cannot."""
+    layer = user.twin
+    groups = len(rows.inputs)
+    weights = to_grouped(as_rows(real_values(layer.weights), layer.spec.axis), groups)
+    bias = bias_of(layer)
+    residual, slopes = _residual(user, rows, rows.inputs @ weights + bias.reshape(groups, 1, -1))
+    corrected = bias + _mean_where(residual, slopes).reshape(-1)
+    table = layer.weights.quantization
+    if not _runnable(layer, table.scales if table else np.ones(1), corrected):
+        return Skip.OVERFLOW
+    set_bias(layer, corrected)
+    return None
+
+
+@dataclass(frozen=True)
+class _Centred:
+    """One user's rows with their mean taken out, which its bias then answers for."""
+
+    user: User
+    rows: Rows
+    mean: Array
+    inputs: Array
+    mean_output: Array
+    """What the float weights and bias give for the mean input, before the activation."""
+
+    @classmethod
+    def of(cls, user: User, rows: Rows, weights: Array) -> "_Centred":
+        groups, count, _ = rows.inputs.shape
+        mean = _column_sums(rows.inputs) / count
+        bias = visible_bias(user.twin, from_grouped(weights), bias_of(user.layer))
+        return cls(user, rows, mean, rows.inputs - mean, bias.reshape(groups, 1, -1) + mean @ weights)
+
+    @property
+    def split(self) -> int:
+        """The rows before this one are solved on, and the rest check the solution."""
+        count = self.inputs.shape[1]
+        return count - count // _CHECKING_SHARE
+
+    def bias_for(self, weights: Array) -> Array:
+        """The bias that keeps the mean output as it was."""
+        return (self.mean_output - self.mean @ weights).reshape(-1)
+
+
+def fit_weight(weight: Weight, rows: Sequence[Rows], ridges: Sequence[float]) -> Skip | None:
+    """Refits the float weights if the rows have wanted outputs, then rounds them. Returns the reason if it cannot.
+
+    There is one Rows for each user, and they are pooled.
+    """
+    first = weight.users[0].layer
+    weights = to_grouped(as_rows(first.weights.values, first.spec.axis), len(rows[0].inputs))
+    parts = [_Centred.of(user, own, weights) for user, own in zip(weight.users, rows, strict=True)]
+    solving = _pooled([part.inputs[:, : part.split] for part in parts])
+    checking = _pooled([part.inputs[:, part.split :] for part in parts])
+    if not checking.size:
+        return Skip.NO_ROWS
+    blocks = hessian_blocks(solving)
+    if not all(np.isfinite(block.matrix).all() for block in blocks):
+        return Skip.NOT_FINITE
+
+    scarcity = len(blocks[0].inputs) / solving.shape[1]
+    factors = [damped_cholesky(block.matrix, _DAMPING + _DAMPING_WHEN_SCARCE * scarcity) for block in blocks]
+    if rows[0].wanted is not None:
+        other_factors = ([damped_cholesky(block.matrix, ridge * scarcity) for block in blocks] for ridge in ridges)
+        weights = weights + _refit(parts, weights, checking, blocks, itertools.chain([factors], other_factors))
+
+    scales, steps, limits = _grid(weight, parts, weights)
+    compensated = np.empty_like(weights)
+    for block, factor in zip(blocks, factors, strict=True):
+        compensated[:, block.inputs] = gptq_round(weights[:, block.inputs], steps[:, block.inputs], factor, limits)
+    stored = _better_rounding(compensated, weights, steps, limits, checking)
+    return _store(weight, parts, stored, scales, steps)
+
+
+def _refit(
+    parts: Sequence[_Centred],
+    weights: Array,
+    checking: Array,
+    blocks: Sequence[HessianBlock],
+    dampings: Iterator[list[Array]],
+) -> Array | float:
+    """The change of the weights. Each damping comes as the Cholesky factor of every block."""
+    correlations = []
+    slope_sums = []
+    checking_residuals = []
+    checking_slopes = []
+    for part in parts:
+        residual, slopes = _residual(part.user, part.rows, part.inputs @ weights + part.mean_output)
+        residual -= _mean_where(residual, slopes) * slopes
+        solved_on = residual[:, : part.split]
+        instruments = _instruments(part.rows, part.split)
+        correlations.append(transposed(instruments) @ solved_on - transposed(part.mean) @ _column_sums(solved_on))
+        slope_sums.append(_column_sums(slopes[:, : part.split]))
+        checking_residuals.append(residual[:, part.split :])
+        checking_slopes.append(slopes[:, part.split :])
+
+    # A channel that is seldom past its RELU sees few of the rows, so its step is longer by as much, up to 11 times.
+    count = sum(part.split for part in parts)
+    correlation = reduce(np.add, correlations) * (1.1 * count) / (reduce(np.add, slope_sums) + 0.1 * count)
+
+    def solved(factors: list[Array]) -> Array:
+        change = np.empty_like(correlation)
+        for block, factor in zip(blocks, factors, strict=True):
+            change[:, block.inputs] = cholesky_solve(factor, correlation[:, block.inputs])
+        return change
+
+    return best_step(map(solved, dampings), checking, _pooled(checking_residuals), _pooled(checking_slopes))
+
+
+def _instruments(rows: Rows, count: int) -> Array:
+    noisy = rows.inputs[:, :count]
+    if rows.float_inputs is None:
+        return noisy
+    exact = rows.float_inputs[:, :count]
+    return exact + np.float32(_NOISE_IN_INSTRUMENTS) * (noisy - exact)
+
+
+def _residual(user: User, rows: Rows, computed: Array) -> tuple[Array, Array]:
+    """What each output lacks as the next op sees it, and the slope there: how much of a change would show, from 0 to 1.
+
+    It overwrites `computed`.
+    """
+    assert rows.wanted is not None
+    low, high = ACTIVATION_LIMITS[user.twin.op.activation]
+    if affine := user.twin.op.output.affine:
+        low = max(low, affine.range.low)
+        high = min(high, affine.range.high)
+    wanted = np.clip(rows.wanted, low, high)
+    np.clip(computed, low, high, out=computed)
+    above_floor = (wanted > low) | (computed > low)
+    below_ceiling = (wanted < high) | (computed < high)
+    slopes = (above_floor & below_ceiling).astype(np.float32)
+    if width := _SQUASH_WIDTHS.get(user.reader):
+        wanted = np.tanh(wanted / width)
+        computed = np.tanh(computed / width)
+        return (wanted - computed) * width, slopes * (1 - wanted * computed)
+    return np.subtract(wanted, computed, out=computed), slopes
+
+
+def _grid(weight: Weight, parts: Sequence[_Centred], weights: Array) -> tuple[Array, Array, tuple[int, int]]:
+    """The scales to store, the step of each weight, and how many steps it may take each way."""
+    rows = from_grouped(weights)
+    if weight.form is None:
+        spacing = np.spacing(np.abs(rows).astype(np.float16)).astype(np.float32)
+        return spacing, to_grouped(spacing, len(weights)), _FLOAT16_LEVELS
+    # Every user's bias must fit at these scales, with room to double, since it is not final.
+    wanted = (scales_for(p.user.twin.op, p.user.twin.data, rows, 2 * p.bias_for(weights), weight.form) for p in parts)
+    scales = reduce(np.maximum, wanted)
+    return scales, to_grouped(step_sizes(scales, rows.shape[1]), len(weights)), levels(weight.form.bits)
+
+
+def _better_rounding(compensated: Array, weights: Array, steps: Array, limits: tuple[int, int], inputs: Array) -> Array:
+    """For each group, GPTQ's rounding unless nearest rounding does better on rows that GPTQ has not seen."""
+
+    def error(stored: Array) -> Array:
+        return _column_sums(np.square(inputs @ (stored * steps - weights))).sum(axis=2, keepdims=True)
+
+    nearest = np.clip(np.rint(weights / steps), *limits)
+    return np.where(error(nearest) < error(compensated), nearest, compensated)
+
+
+def _store(weight: Weight, parts: Sequence[_Centred], stored: Array, scales: Array, steps: Array) -> Skip | None:
+    if not np.isfinite(stored).all():
+        return Skip.NOT_FINITE
+    real = stored * steps
+    biases = [part.bias_for(real) for part in parts]
+    twins = [user.twin for user in weight.users]
+    if not all(_runnable(twin, scales, bias) for twin, bias in zip(twins, biases, strict=True)):
+        return Skip.OVERFLOW
+
+    first = twins[0].weights
+    spec = twins[0].spec
+    if weight.form is None:
+        first.data = from_rows(from_grouped(real), first.shape, spec.axis).astype(np.float16)
+    else:
+        set_weights(first, from_grouped(stored).astype(np.int8), scales, weight.form, spec.axis, spec.repeats_scale)
+    for twin, bias in zip(twins, biases, strict=True):
+        twin.weights.data = first.data
+        twin.weights.quantization = first.quantization
+        set_bias(twin, bias)
+    return None
+
+
+def _runnable(layer: Layer, scales: Array, bias: Array) -> bool:
+    """Whether the bias fits the kernel's accumulator, and the requantization its multiplier."""
+    data = layer.data.affine
+    output = layer.op.output.affine
+    if not (data and output):
+        return bool(np.isfinite(bias).all())
+    largest_bias = BIAS_LIMIT[BIAS_TYPES[data.dtype]] * data.scale * scales.reshape(-1).astype(np.float64)
+    return bool((np.abs(bias) < largest_bias).all() and scales.max() * data.scale / output.scale < MOST_MULTIPLIER)
+
+
+def _pooled(parts: Sequence[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+
+def _column_sums(rows: Array) -> Array:
+    """As a matrix product, which is several times quicker than `sum` along that axis."""
+    return np.ones((1, rows.shape[1]), np.float32) @ rows
+
+
+def _mean_where(values: Array, slopes: Array) -> Array:
+    return _column_sums(values) / (_column_sums(slopes) + _PRIOR_ROWS)

@@ -1,0 +1,167 @@
+"""Each set of weights with all the layers that use it, in any signature, loop or branch."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+
+import numpy as np
+
+from quantkit.algorithms.fitting.rows import ACTIVATION_LIMITS, group_count
+from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
+from quantkit.ops import recurrent
+from quantkit.ops.forms import WeightFormat
+from quantkit.ops.layers import Layer, layer_of
+from quantkit.plan.plan import Plan
+from quantkit.results.model import Skipped
+
+_FINGERPRINT_VALUES = 1024
+
+
+class Skip(Enum):
+    """Why a layer was left out of a fit, in whole or in part."""
+
+    NO_SOLVER = "they have no fit: only convolutions and dense layers with the usual activations do"
+    TIED = "their weights are shared with an op that uses them in another way, and fitting would store them twice"
+    SHARED = "they share their weights, so this step changes only their biases"
+    VARYING_SIZE = "their inputs vary in size, and they share weights or lie in a loop or a stateful model"
+    NO_ROWS = "too few of the samples reach them"
+    NOT_FINITE = "their inputs are too large or not finite"
+    OVERFLOW = "the fitted values would overflow the kernel"
+
+
+@dataclass
+class Skips:
+    """The ops that a step left out."""
+
+    ops: dict[Skip, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+
+    def add(self, reason: Skip, *ops: Op) -> None:
+        self.ops[reason] |= dict.fromkeys(op.key for op in ops)
+
+    def listed(self) -> tuple[Skipped, ...]:
+        return tuple(Skipped(reason.value, tuple(keys)) for reason, keys in self.ops.items())
+
+
+@dataclass(frozen=True, eq=False)
+class User:
+    """One layer that reads a Weight."""
+
+    layer: Layer
+    """In the float model."""
+    twin: Layer
+    """In the quantized model. A fit changes this one."""
+    subgraph: Subgraph
+    """Of the float model."""
+    place: int
+    """Its position in the order in which the model's ops first run."""
+    reader: str
+    """The kind of the one op that reads its output, if there is just one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Float values that are fitted once, and stored once, for all their users."""
+
+    users: tuple[User, ...]
+    form: WeightFormat | None
+    """None for float16."""
+    tied: bool = False
+    """Whether some other op reads these values too, in a way that a fit for the users would not suit."""
+
+    @property
+    def ops(self) -> list[Op]:
+        return [user.layer.op for user in self.users]
+
+
+def readers_of_weights(model: Model) -> dict[Op, list[Op]]:
+    """For each layer, all the ops that read its weights, itself among them.
+
+    A file stores equal constants once, so weights with equal values are shared, whatever tensors hold them.
+    """
+    first_alike: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
+    originals: dict[Tensor, Tensor] = {}
+
+    def original_of(tensor: Tensor) -> Tensor:
+        head = np.ascontiguousarray(tensor.values.flat[:_FINGERPRINT_VALUES])
+        if head.min() == head.max() and (tensor.values == head[0]).all():
+            return tensor  # A constant filter, such as an average, is equal to another only by chance.
+        alike = first_alike[tensor.size, zlib.crc32(head.data)]
+        same = next((other for other in alike if _same_values(tensor, other)), None)
+        if same is None:
+            alike.append(tensor)
+        return same or tensor
+
+    readers: dict[Tensor, list[Op]] = defaultdict(list)
+    for op in model.ops():
+        for tensor in dict.fromkeys(op.operands):
+            if tensor.data is not None and tensor.size and tensor.is_float:
+                if tensor not in originals:
+                    originals[tensor] = original_of(tensor)
+                readers[originals[tensor]].append(op)
+    layers = filter(None, map(layer_of, model.ops()))
+    return {layer.op: readers[originals[layer.weights]] for layer in layers if layer.weights in originals}
+
+
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    # Views of one buffer need no comparing, which would read a whole mapped file into memory.
+    return np.may_share_memory(first.values, second.values) or np.array_equal(first.values.flat, second.values.flat)
+
+
+def weights_of(model: Model, quantized: Model, plan: Plan, skips: Skips) -> list[Weight]:
+    """The rounded weights that can be fitted, in the order of their first use. The others are noted in `skips`."""
+    edges = Edges(*model.subgraphs)
+    quantized_edges = Edges(*quantized.subgraphs)
+    twins = {op.key: op for op in quantized.ops()}
+
+    users: dict[Op, User] = {}
+    for place, (subgraph, op) in enumerate(_in_running_order(model.entry_subgraphs())):
+        layer = layer_of(op)
+        if op.kind in recurrent.FUSED and op.key in plan.choices and plan.choices[op.key].precision != "float":
+            skips.add(Skip.NO_SOLVER, op)
+        twin = layer_of(twins[op.key], quantized_edges) if layer and op.key in twins else None
+        if layer and twin and layer.weights.is_float and not twin.weights.is_float and not layer.is_lookup:
+            if layer.data.data is None and op.activation in ACTIVATION_LIMITS:
+                users[op] = User(layer, twin, subgraph, place, _reader_kind(op.output, edges))
+            else:
+                skips.add(Skip.NO_SOLVER, op)
+
+    readers = readers_of_weights(model)
+    weights: list[Weight] = []
+    placed: set[Op] = set()
+    for op, user in users.items():
+        if op in placed:
+            continue
+        form = plan.choices[op.key].weights
+        # A layer that keeps the values in another form has a copy of its own anyway.
+        sharers = [other for other in readers[op] if other.key in plan.choices and _same_form(plan, other, op)]
+        if all(other in users and _use_of(users[other]) == _use_of(user) for other in sharers):
+            weights.append(Weight(tuple(users[other] for other in sharers), form))
+            placed.update(sharers)
+        else:
+            weights.append(Weight((user,), form, tied=True))
+    return weights
+
+
+def _same_form(plan: Plan, first: Op, second: Op) -> bool:
+    """Whether both round the values alike."""
+    ours, theirs = (plan.choices[op.key] for op in (first, second))
+    return ours.precision != "float" and ours.weights == theirs.weights
+
+
+def _use_of(user: User) -> tuple[object, ...]:
+    return user.layer.op.kind, user.layer.weights.shape, group_count(user.layer)
+
+
+def _in_running_order(subgraphs: list[Subgraph]) -> Iterator[tuple[Subgraph, Op]]:
+    for subgraph in subgraphs:
+        for op in subgraph.ops:
+            yield from _in_running_order(list(op.subgraphs.values()))
+            yield subgraph, op
+
+
+def _reader_kind(tensor: Tensor, edges: Edges) -> str:
+    while (reader := edges.only_consumer(tensor)) and reader.kind == "RESHAPE":
+        tensor = reader.output
+    return reader.kind if reader else ""
