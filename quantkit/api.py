@@ -8,33 +8,29 @@ from dataclasses import fields, replace
 from typing import Any, TypedDict, Unpack
 
 from quantkit.calibration.data.feed import Feed
-from quantkit.calibration.data.store import Store
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.statistics import Statistics
 from quantkit.errors import QuantkitWarning
-from quantkit.evaluation.budget import Budget
-from quantkit.evaluation.metrics import metric_names
-from quantkit.evaluation.review import review
 from quantkit.files import PathLike
 from quantkit.formats.importer import import_model
 from quantkit.formats.opening import open_model
 from quantkit.formats.programs import source_program
-from quantkit.formats.source import ModelLike, Source, open_source
+from quantkit.formats.source import ModelLike, Source
 from quantkit.inspection import inspect_source
 from quantkit.job import CALIBRATION_SAMPLES, start_job
 from quantkit.observe.statistics import calibrate_model
+from quantkit.paths import check_overwrites
 from quantkit.pipeline import quantize_job
 from quantkit.preparation import prepare
 from quantkit.recipe import Recipe, Rule
-from quantkit.report.files import Reports, try_diagnosis
+from quantkit.report.files import Reports
 from quantkit.results.base import Result
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
 from quantkit.results.tuning import Metric, TunedModel
 from quantkit.targets.catalog import option_owners, target_of
-from quantkit.targets.runtimes import find_runtime, moved_to
+from quantkit.targets.runtimes import find_runtime
 from quantkit.verify.causes import explaining_failures
-from quantkit.verify.reference import reference_beside
 
 
 def _notebook_cell(result: Any) -> str:
@@ -108,6 +104,7 @@ def quantize(
     Bad input raises QuantkitError. Each of the result's warnings is also issued as a QuantkitWarning.
     """
     settings, reports = recipe_from(recipe, options, Options), Reports(report, explorer, data)
+    _check_reports(reports, model=model, data=data, stats=stats, recipe=recipe, **options)
     if stats is not None and not isinstance(stats, Statistics):
         stats = Statistics.load(stats)
     if data is None and options.get("jobs") is None:
@@ -127,7 +124,8 @@ def tune(
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     max_size: int | None = None,
-    metric: Metric | None = None,
+    metric: str | Metric | None = None,
+    box_layout: str | None = None,
     validation: Any = None,
     time_limit: float | None = None,
     recipe: Recipe | PathLike | None = None,
@@ -137,8 +135,9 @@ def tune(
 ) -> TunedModel:
     """Find the cheapest quantization that meets the budgets. If none does, the result is the closest, and not `met`.
 
-    `max_drop` is in points of top-1, or in the units of `metric(outputs, labels)`, which gets a dict of outputs and a
-    label for each sample and returns a score; higher is better. `max_size` is in bytes and `time_limit` in seconds.
+    `max_drop` is in points of top-1, or in the units of `metric`. That is mae, rmse, iou, map, or a function
+    `metric(outputs, labels)`, which gets a dict of outputs and a label for each sample and returns a score; higher is
+    better. `box_layout` is as for `compare`. `max_size` is in bytes and `time_limit` in seconds.
     The budgets are checked on `validation`, or else on some of `data` that is set aside.
     `report` and `explorer` are files to write, as for `quantize`.
     """
@@ -147,8 +146,9 @@ def tune(
     from quantkit.tuning.tune import tune_source
 
     clock, settings = Clock(time_limit), recipe_from(recipe, options, Options)
-    budgets = Budgets(min_sqnr=min_sqnr, max_drop=max_drop, max_size=max_size, metric=metric)
+    budgets = Budgets(min_sqnr=min_sqnr, max_drop=max_drop, max_size=max_size, metric=metric, box_layout=box_layout)
     reports = Reports(report, explorer, data)
+    _check_reports(reports, model=model, data=data, validation=validation, recipe=recipe, **options)
     with running(model, options) as (source, runner):
         job, result = tune_source(source, data, validation, settings, budgets, clock, runner)
         result = replace(result, warnings=(*result.warnings, *reports.write_made(job, result)))
@@ -178,7 +178,8 @@ def compare(
     data: Any,
     *,
     layers: bool = False,
-    metric: str | Sequence[str] | None = None,
+    metric: str | Metric | Sequence[str | Metric] | None = None,
+    box_layout: str | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     runtime: str = "litert",
@@ -190,35 +191,28 @@ def compare(
     """Run both models on the samples. The quantized one may come from any tool.
 
     `layers` adds a diagnosis: the error of each layer, and those that harm the outputs most, with causes and remedies.
-    `metric` adds mae, rmse or iou. A budget (`min_sqnr`, `max_drop`) that is not met is named in the result's `missed`.
+    `metric` adds mae, rmse, iou, map or your own function, as for `tune`; `max_drop` then applies to the first one.
+    `box_layout` says how a detector's outputs are laid out, if they are not recognized rightly.
+    A budget (`min_sqnr`, `max_drop`) that is not met is named in the result's `missed`.
     `runtime` is litert, tflite-runtime, tensorflow or micro; `runtime_python` finds it in another environment.
     `report` and `explorer` are files to write, as for `quantize`; they imply `layers`.
     """
-    from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
+    from quantkit.report.comparing import Comparing, compare_models
 
-    metrics, budget, reports = metric_names(metric), Budget(min_sqnr, max_drop), Reports(report, explorer, data)
+    asked = Comparing(
+        layers=layers,
+        metric=metric,
+        box_layout=box_layout,
+        min_sqnr=min_sqnr,
+        max_drop=max_drop,
+        runtime=runtime,
+        runtime_python=runtime_python,
+        reports=Reports(report, explorer, data),
+    )
     recipe = recipe_from(None, options, SampleOptions)
-    if isinstance(quantized_model, TunedModel):
-        quantized_model = quantized_model.model
-    other = open_source(quantized_model.to_bytes() if isinstance(quantized_model, QuantizedModel) else quantized_model)
+    _check_reports(asked.reports, float_model=float_model, quantized_model=quantized_model, data=data)
     with running(float_model, options) as (source, runner):
-        original = import_model(source)
-        reference = source_program(source, original, runner, recipe.feedback)
-        graph = import_model(other)
-        quantized = moved_to(source_program(other, graph, runner), runtime, runtime_python)
-        reference, notes = reference_beside(runner, reference, quantized)
-        feed = Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
-        store = Store(DIAGNOSIS_SAMPLES, recipe.seed, runner.scratch_file)
-        samples = store.passing(feed) if layers or reports.wanted else feed
-        comparison = review(runner, reference, quantized, graph, samples, feed.expected, metrics, budget)
-        if layers:
-            diagnosis = diagnose(runner, original, graph, store.subset(), recipe.feedback)
-            comparison = replace(comparison, diagnosis=diagnosis)
-        elif reports.wanted:
-            found, problems = try_diagnosis(runner, original, graph, store.subset(), recipe.feedback)
-            comparison = replace(comparison, diagnosis=found, warnings=(*comparison.warnings, *problems))
-    comparison = replace(comparison, warnings=(*feed.warnings, *notes, *comparison.warnings))
-    reports.write_compared(comparison, source, reference, other, quantized_model)
+        comparison = compare_models(source, quantized_model, data, asked, recipe, runner)
     warn(comparison.warnings)
     return comparison
 
@@ -228,6 +222,12 @@ def inspect(model: ModelLike, *, scheme: str = "int8", target: str = "litert") -
     source = open_model(model)
     with explaining_failures(source):
         return inspect_source(source, Recipe(scheme=scheme, target=target))
+
+
+def _check_reports(reports: Reports, **arguments: Any) -> None:
+    """Refuse reports that would overwrite each other, or a file that one of the arguments names."""
+    inputs = {f"a file of `{name}`": value for name, value in arguments.items()}
+    check_overwrites({"report": reports.report, "explorer": reports.explorer}, inputs)
 
 
 def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], allowed: type) -> Recipe:

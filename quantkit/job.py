@@ -12,11 +12,12 @@ from quantkit.calibration.statistics import Observed, Statistics, observations_f
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.importer import import_model
-from quantkit.formats.programs import source_program
+from quantkit.formats.programs import export_program, source_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.observe.statistics import calibrate_model
 from quantkit.ops.table import CASTS
+from quantkit.passes.splitting import SplitOutput, split_outputs
 from quantkit.plan.requests import check_combination, quantizes_activations, requests_of
 from quantkit.preparation import prepare
 from quantkit.recipe import Recipe
@@ -32,14 +33,19 @@ _HELD_SHARE = 4
 @dataclass
 class Job:
     source: Source
+    original: Model
+    """As imported, with its outputs split if the recipe asks for that."""
     model: Model
     """Simplified."""
     recipe: Recipe
     runner: Runner
     reference: Program
-    """The source file itself, which every result is measured against."""
+    """The original as a file, which every result is measured against."""
+    splits: tuple[SplitOutput, ...] = ()
     observed: dict[str, Observed] = field(default_factory=dict)
     kept: Subset = field(default_factory=Subset)
+    calibrated: bool = False
+    """Whether the ranges come from this job's samples."""
     samples_read: int = 0
     samples_available: int | None = None
     warnings: list[str] = field(default_factory=list)
@@ -49,7 +55,10 @@ class Job:
         """On the held-out samples. Every step shares it, so that the float model runs on them only once."""
         reference = reference or self.reference
         if reference not in self._evaluators:
-            self._evaluators[reference] = Evaluator(self.runner, reference, self.held)
+            columns = None if reference == self.reference else self.evaluator().columns
+            self._evaluators[reference] = Evaluator(
+                self.runner, reference, self.held, graph=self.model, columns=columns
+            )
         return self._evaluators[reference]
 
     @property
@@ -60,6 +69,11 @@ class Job:
         """
         count = len(self._kept_at("balanced")) // _HELD_SHARE
         return self.kept[:count] if count and self.recipe.effort != "fast" else self.kept
+
+    @property
+    def holds_out(self) -> bool:
+        """False if the checked samples are so few that they alone set the ranges, which then fit them too well."""
+        return not self.calibrated or len(self.fit) > 0 or len(self.kept) >= _KEPT["fast"]
 
     @property
     def fit(self) -> Subset:
@@ -81,8 +95,14 @@ def start_job(source: Source, data: Any, stats: Statistics | None, recipe: Recip
     if not any(op.kind not in CASTS and (op.float_inputs() or op.float_outputs()) for op in original.ops()):
         raise QuantkitError(f"{source.title} is already fully quantized, or has no float op. Give the float model.")
     integers = quantizes_activations(recipe)
-    reference = source_program(source, original, runner, recipe.feedback)
-    job = Job(source, prepare(original, recipe), recipe, runner, reference)
+    splits = split_outputs(original, recipe.feedback) if recipe.split_outputs else ()
+    if splits:
+        reference = export_program(original, runner, source.title, recipe.feedback)
+    else:
+        reference = source_program(source, original, runner, recipe.feedback)
+    job = Job(source, original, prepare(original, recipe), recipe, runner, reference, splits)
+    if recipe.split_outputs and not splits:
+        job.warnings.append("--split-outputs changed nothing, since no output is joined from parts in the graph.")
     requests_of(job.model, recipe)  # A rule that matches nothing fails now, not after calibration.
     refuse_missing_ops(job.model, target_of(recipe), final=False)
     if stats is not None:
@@ -104,6 +124,7 @@ def _read_samples(job: Job, data: Any, calibrate: bool) -> None:
     )
     store = Store(_KEPT[recipe.effort], recipe.seed, runner.scratch_file)
     samples = store.passing(feed)
+    job.calibrated = calibrate
     if calibrate:
         methods = {recipe.ranges or ("minmax" if recipe.effort == "fast" else "mse"), *(r.ranges for r in recipe.rules)}
         histograms = bool(methods - {"minmax", None})

@@ -43,6 +43,7 @@ def deliver(job: Job, outcome: Candidate) -> QuantizedModel:
         size_bytes=len(content),
         float_bytes=len(job.source.content),
         **describe_ports(program.entries),
+        split_outputs=job.splits,
         ops=ops,
         samples=job.samples_read,
         samples_available=job.samples_available,

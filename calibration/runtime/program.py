@@ -67,6 +67,8 @@ class Entry:
 
     They never leave the worker, so they are not among `inputs` and `outputs`.
     """
+    logits: int | None = None
+    """The output that scores the next token, if this is a decoder's. It is judged by KL divergence."""
 
     def with_caches(self, names: Collection[str]) -> "Entry":
         """The same signature, with the inputs and outputs of these names left to the worker."""

@@ -138,7 +138,7 @@ def _choose(job: Job, finalists: list[Judged], floor: Judged | None) -> Judged:
         finalists = [floor, *(item for item in finalists if item.errors.sqnr_db >= floor.errors.sqnr_db)]
     if len(finalists) == 1:
         return finalists[0]
-    fitted = Evaluator(job.runner, job.reference, job.fit)
+    fitted = Evaluator(job.runner, job.reference, job.fit, columns=job.evaluator().columns)
     ratios = [item.errors.joined(fitted.evaluate(item.candidate.quantized).errors).mean_ratio for item in finalists]
     for item, ratio in zip(finalists, ratios, strict=True):
         logger.info("A finalist gives %.1f dB on the held-out samples, and %.1f on all.", item.mean_db, decibels(ratio))

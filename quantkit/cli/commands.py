@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from quantkit import api, demo
-from quantkit.cli.exit_codes import MISSED_BUDGET
-from quantkit.cli.layers import show_diagnosis
+from quantkit.cli.comparing import compare, show_comparison
 from quantkit.cli.options import (
     choice,
     data_options,
@@ -16,16 +15,13 @@ from quantkit.cli.options import (
     recipe_options,
     report_options,
     run_options,
-    runtime_python_option,
     target_option,
 )
-from quantkit.cli.summaries import show_comparison, show_inspection, show_quantized
-from quantkit.cli.terminal import say, show, show_json
+from quantkit.cli.outputs import C_SOURCE, OUTPUT
+from quantkit.cli.summaries import show_inspection, show_quantized
+from quantkit.cli.terminal import show, show_json
 from quantkit.errors import QuantkitError
-from quantkit.evaluation.metrics import METRICS
 from quantkit.files import check_writable
-from quantkit.formats.c_array import check_c_array
-from quantkit.targets.runtimes import RUNTIMES
 
 
 def check_outputs(model: str, *outputs: str | None) -> None:
@@ -43,9 +39,9 @@ def required(data: Any) -> Any:
 
 @click.command()
 @click.argument("model")
-@click.option("-o", "--output", required=True, metavar="OUT", help="The quantized .tflite.")
+@click.option("-o", "--output", type=OUTPUT, required=True, metavar="OUT", help="The quantized .tflite.")
 @click.option("--stats", metavar="FILE", help="Statistics from `calibrate`, in place of samples.")
-@click.option("--c-array", metavar="FILE", help="Also write the model as a C source and header.")
+@click.option("--c-array", type=C_SOURCE, metavar="FILE", help="Also write the model as a C source and header.")
 @recipe_options
 @report_options
 @data_options
@@ -54,8 +50,6 @@ def quantize(
     model: str, output: str, c_array: str | None, save_recipe: str | None, as_json: bool, **options: Any
 ) -> None:
     """Quantize MODEL, verify the result and write it."""
-    c_files = map(str, check_c_array(c_array) if c_array else ())
-    check_outputs(model, output, *c_files, save_recipe, options["report"], options["explorer"])
     result = api.quantize(model, **options)
     result.save(output)
     if c_array:
@@ -70,51 +64,17 @@ def quantize(
 
 @click.command()
 @click.argument("model")
-@click.option("-o", "--output", required=True, metavar="FILE", help="The statistics file.")
+@click.option("-o", "--output", type=OUTPUT, required=True, metavar="FILE", help="The statistics file.")
 @data_options
 @run_options
 def calibrate(model: str, output: str, data: Any, as_json: bool, **options: Any) -> None:
     """Save the statistics of MODEL's tensors, for `quantize --stats`."""
-    check_outputs(model, output)
     statistics = api.calibrate(model, required(data), **options)
     statistics.save(output)
     if as_json:
         show_json({"output": output, "samples": statistics.samples, "tensors": len(statistics.ranges)})
     else:
         show(f"Wrote {output}: {len(statistics.ranges)} tensors over {statistics.samples} samples.")
-
-
-@click.command()
-@click.argument("float_model", metavar="FLOAT")
-@click.argument("quantized_model", metavar="QUANTIZED")
-@click.option("--min-sqnr", type=float, metavar="DB", help="Exit 1 if any output is below this.")
-@click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if top-1 falls by more.")
-@click.option("--layers", is_flag=True, help="Find the layers that lose accuracy, and why.")
-@click.option("--metric", type=click.Choice(METRICS), multiple=True, help="For regression or masks. May be repeated.")
-@click.option("--runtime", type=click.Choice(RUNTIMES), default="litert", help="Where to run.  [default: litert]")
-@runtime_python_option
-@report_options
-@data_options
-@run_options
-def compare(
-    float_model: str,
-    quantized_model: str,
-    data: Any,
-    as_json: bool,
-    **options: Any,
-) -> int:
-    """Measure QUANTIZED, from any tool, against FLOAT."""
-    comparison = api.compare(float_model, quantized_model, required(data), **options)
-    if as_json:
-        show_json(comparison.to_dict())
-    else:
-        show(f"Compared on {comparison.samples} samples with {comparison.runtime}:")
-        show_comparison(comparison)
-        if comparison.diagnosis and options["layers"]:
-            show_diagnosis(comparison.diagnosis)
-    for message in comparison.missed:
-        say(message)
-    return MISSED_BUDGET if comparison.missed else 0
 
 
 @click.command()

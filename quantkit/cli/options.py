@@ -8,6 +8,7 @@ import click
 
 from quantkit.calibration.runtime.cluster import dask_executor
 from quantkit.calibration.runtime.runner import DEFAULT_TIMEOUT
+from quantkit.cli.outputs import OUTPUT
 from quantkit.cli.sample_options import sample_options
 from quantkit.job import CALIBRATION_SAMPLES
 from quantkit.recipe import CHOICES
@@ -72,8 +73,10 @@ run_options = stacked(
 )
 
 report_options = stacked(
-    click.option("--report", metavar="FILE.html", help="Write the result as one page, with plots of the layers."),
-    click.option("--explorer", metavar="FILE.json", help="Write each layer's error for Model Explorer."),
+    click.option(
+        "--report", type=OUTPUT, metavar="FILE.html", help="Write the result as one page, with plots of the layers."
+    ),
+    click.option("--explorer", type=OUTPUT, metavar="FILE.json", help="Write each layer's error for Model Explorer."),
 )
 
 data_options = stacked(
@@ -107,7 +110,7 @@ recipe_options = stacked(
     click.option("--per-tensor", is_flag=True, default=None, help="One scale for all of a layer's weights."),
     click.option("--keep-float", multiple=True, metavar="PATTERN", help="An op type, or op names with * and ?."),
     click.option("--recipe", metavar="FILE", help="Settings and rules in TOML. Flags override it."),
-    click.option("--save-recipe", metavar="FILE", help="Write the recipe that reproduces this run."),
+    click.option("--save-recipe", type=OUTPUT, metavar="FILE", help="Write the recipe that reproduces this run."),
     click.option("--vela-accelerator", metavar="NAME", help="The NPU, for ethos-u.  [default: ethos-u55-128]"),
     click.option("--vela-config", metavar="FILE.ini", help="Vela's configuration file, for ethos-u."),
     click.option("--vela-system-config", metavar="NAME", help="A System_Config section of that file."),

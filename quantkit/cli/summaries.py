@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from quantkit.cli.comparing import show_comparison
 from quantkit.cli.deployment import show_deployment
 from quantkit.cli.terminal import show, show_table
 from quantkit.errors import listed
-from quantkit.report.wording import OUTPUT_HEADERS, change_sentence, figure_rows, output_rows, size_text
-from quantkit.results.comparison import Comparison
+from quantkit.report.wording import size_text
 from quantkit.results.model import Inspection, OpInfo, PortInfo, QuantizedModel
 
 
@@ -23,6 +23,10 @@ def show_quantized(result: QuantizedModel, path: str) -> None:
     if any(port.scale for port in (*result.inputs, *result.outputs)):
         show("The application must convert: real = scale * (stored - zero point)")
         _show_ports(result.inputs, result.outputs)
+    for split in result.split_outputs:
+        show(f"The output {split.name} is now {listed(split.parts, len(split.parts))}.")
+        show(f"To get it back, convert each part to real values, and concatenate them along axis {split.axis}.")
+        show()
     if result.steps:
         rows = [(step.name, f"{step.gain_db:+.1f}", step.outcome) for step in result.steps]
         show_table(("Technique", "Gain (dB)", ""), rows, numeric=[1])
@@ -30,13 +34,6 @@ def show_quantized(result: QuantizedModel, path: str) -> None:
         show(f"Checked on {result.comparison.samples} of the calibration samples, with {result.comparison.runtime}:")
         show_comparison(result.comparison)
     show_deployment(result.deployment)
-
-
-def show_comparison(comparison: Comparison) -> None:
-    show_table(OUTPUT_HEADERS, output_rows(comparison), numeric=[1, 2, 3])
-    show_table(("", "Float", "Quantized"), figure_rows(comparison), numeric=[1, 2])
-    if comparison.top1_change:
-        show(change_sentence(comparison.top1_change))
 
 
 def show_inspection(inspection: Inspection) -> None:

@@ -67,9 +67,8 @@ def rank(
     calls = max(len(sample.calls) for sample in samples)
     count, runs = affordable(pair.model, len(sources), calls, len(samples), _WORK)
     reference = export_program(pair.model, runner, "the float model", feedback)
-    effects = attribute(
-        Evaluator(runner, reference, samples[:count]), pair.model, [source for _, _, source in sources], runs
-    )
+    evaluator = Evaluator(runner, reference, samples[:count], graph=pair.model)
+    effects = attribute(evaluator, pair.model, [source for _, _, source in sources], runs)
     for (group, part, _), effect in zip(sources, effects, strict=True):
         if effect.alone:
             setattr(group, part, effect.ratios)

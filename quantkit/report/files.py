@@ -62,7 +62,7 @@ class Reports:
             return []
         findings, problems = findings_of(result), list[str]()
         if len(job.held):
-            graphs = import_model(job.source), import_model(open_source(result.to_bytes()))
+            graphs = job.original, import_model(open_source(result.to_bytes()))
             diagnosis, problems = try_diagnosis(job.runner, *graphs, job.held, job.recipe.feedback)
             findings = replace(findings, diagnosis=diagnosis)
         try:

@@ -1,10 +1,12 @@
 """What quantize and inspect return."""
 
 import mmap
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from quantkit.files import PathLike, replacing
 from quantkit.formats.c_array import write_c_array
+from quantkit.passes.splitting import SplitOutput
 from quantkit.recipe import Recipe
 from quantkit.results.base import Result
 from quantkit.results.comparison import Comparison
@@ -75,6 +77,8 @@ class QuantizedModel(Result):
     float_bytes: int
     inputs: tuple[PortInfo, ...]
     outputs: tuple[PortInfo, ...]
+    split_outputs: tuple[SplitOutput, ...] = ()
+    """The float model's outputs that `split_outputs` made several of, and how to join each again."""
     ops: tuple[OpInfo, ...] = field(repr=False)
     samples: int
     """How many were read."""
@@ -86,6 +90,9 @@ class QuantizedModel(Result):
     warnings: tuple[str, ...]
     recipe: Recipe
     """Given the same model and samples, it makes the same bytes."""
+    members: Mapping[str, "QuantizedModel"] = field(default_factory=dict, repr=False)
+    """For a bundle of several models, each quantized one by name. The sizes and warnings above are then the whole
+    bundle's, and the other fields are those of the first."""
     _content: bytes | mmap.mmap = field(repr=False, compare=False)
 
     def to_bytes(self) -> bytes:
@@ -116,3 +123,5 @@ class Inspection(Result):
     """Judged from the graph alone. Samples can add to these."""
     metadata: tuple[str, ...]
     attachments: tuple[str, ...]
+    members: Mapping[str, "Inspection"] = field(default_factory=dict, repr=False)
+    """For a bundle of several models, each by name. The fields above, but for the size, are those of the first."""

@@ -43,4 +43,4 @@ class Panel:
         def weigh(errors: Errors) -> Array:
             return (errors.shares(self.errors.total.scale) / chances[drawn, None]).sum(axis=0)
 
-        return Evaluator(runner, reference, samples), weigh
+        return Evaluator(runner, reference, samples, columns=self.errors.columns), weigh

@@ -50,7 +50,9 @@ class Search:
         self._drafted: dict[State, Draft] = {}
         self._walked: list[tuple[State, Draft | Finished]] = []
         self._finished: dict[State, Finished] = {}
-        self._evaluators = [Evaluator(split.job.runner, split.job.reference, s) for s in (split.search, split.check)]
+        job = split.job
+        searching = Evaluator(job.runner, job.reference, split.search, graph=job.model)
+        self._evaluators = [searching, Evaluator(job.runner, job.reference, split.check, columns=searching.columns)]
         self._start = self._finish(State())
         self._panel = Panel(split.search, self._start.judgement.errors)
         self._ladder = Ladder(split.job, self._start.outcome, bits_only=not budgets.on_accuracy)

@@ -60,7 +60,7 @@ def _measure(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
     """Compare with the float model on the held-out samples. Returns a sample that the result ran on."""
     reference, notes = reference_beside(job.runner, job.reference, quantized)
     try:
-        verdict.comparison = measure(job.evaluator(reference), quantized, _TIMING_SECONDS)
+        verdict.comparison = measure(job.evaluator(reference), quantized, _TIMING_SECONDS, held_out=job.holds_out)
     except RuntimeFailure as failure:
         if quantized.runtime == job.reference.runtime:
             raise

@@ -90,7 +90,8 @@ def _propose(context: Context, current: Candidate, statistics: Collected, *, by_
         return
     job = context.job
     equalized = equalize(current, statistics, by_activity)
-    check = Evaluator(job.runner, job.reference, iter(job.fit[:_SAME_FUNCTION_SAMPLES]))
+    few = iter(job.fit[:_SAME_FUNCTION_SAMPLES])
+    check = Evaluator(job.runner, job.reference, few, columns=job.evaluator().columns)
     if decibels(check.evaluate(equalized.model).errors.mean_ratio) < _SAME_FUNCTION_DB:
         raise Declined("it would have changed the float model's outputs")
 
