@@ -3,6 +3,7 @@
 from typing import Any
 
 from quantkit.calibration.runtime.program import Entry, Port
+from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import Source
 from quantkit.graph.codes import PACKED_BITS
@@ -10,21 +11,29 @@ from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import layer_of
+from quantkit.passes.folding import needs_arithmetic
+from quantkit.passes.shapes import lacks_shapes
 from quantkit.plan.plan import Choice
 from quantkit.plan.planner import Planner
-from quantkit.preparation import prepare
-from quantkit.recipe import Recipe
+from quantkit.preparation import load_model, prepare
+from quantkit.recipe import INTEGER_SCHEMES, Recipe
 from quantkit.results.model import Inspection, OpInfo, PortInfo
 
 
 def inspect_source(source: Source, recipe: Recipe) -> Inspection:
     model = import_model(source)
-    edges = Edges(*model.subgraphs)
-    simplified = prepare(model, recipe)
+    # Workers take longer to start than most inspections take, so only a model that needs them gets them.
+    if lacks_shapes(model) or any(map(needs_arithmetic, model.subgraphs)):
+        with Runner(jobs=1) as runner:
+            model = load_model(source, runner)
+            simplified = prepare(model, recipe, runner)
+    else:
+        simplified = prepare(model, recipe)
     planned = Planner(simplified, {}).preview(recipe)
     floats = {
-        key: choice for key, choice in planned.items() if choice.reason and not choice.precision.startswith("int")
+        key: choice for key, choice in planned.items() if choice.cause and choice.precision not in INTEGER_SCHEMES
     }
+    edges = Edges(*model.subgraphs)
     return Inspection(
         size_bytes=len(source.content),
         **describe_ports(entries_of(model)),

@@ -2,20 +2,38 @@
 
 from collections.abc import Collection
 
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.formats.importer import import_model
+from quantkit.formats.programs import source_program
+from quantkit.formats.source import Source
 from quantkit.graph.model import Model, Op
 from quantkit.passes import run_passes
 from quantkit.passes.composites import can_stay
 from quantkit.passes.settings import Settings
+from quantkit.passes.shapes import correct_shapes
 from quantkit.plan.requests import quantizes_activations
 from quantkit.recipe import Recipe
 from quantkit.targets.catalog import target_of
 
 
+def load_model(source: Source, runner: Runner) -> Model:
+    """The model as the file holds it, with the shapes that the runtime computes."""
+    model = import_model(source)
+    correct_shapes(model, source_program(source, model, runner), runner)
+    return model
+
+
 def prepare(
-    original: Model, recipe: Recipe, *, fuse_activations: bool = True, float_composites: Collection[str] = ()
+    original: Model,
+    recipe: Recipe,
+    runner: Runner | None = None,
+    *,
+    fuse_activations: bool = True,
+    float_composites: Collection[str] = (),
 ) -> Model:
     """A simplified copy in the forms that the recipe's target runs well. It computes the same function.
 
+    The runner folds the arithmetic on constants.
     Composites stay whole if no activation is quantized. Otherwise only those whose keys are in `float_composites` do.
     """
     integers = quantizes_activations(recipe)
@@ -23,6 +41,7 @@ def prepare(
     def keep(composite: Op) -> bool:
         return (not integers or composite.key in float_composites) and can_stay(composite)
 
-    model = run_passes(original, Settings(integers=integers, fuses_activations=fuse_activations, keep_composite=keep))
+    settings = Settings(integers=integers, fuses_activations=fuse_activations, keep_composite=keep, runner=runner)
+    model = run_passes(original, settings)
     target_of(recipe).prepare(model, recipe.scheme)
     return model

@@ -64,7 +64,7 @@ def _weight_rows() -> Iterator[list[object]]:
 
 
 def _reason_rows() -> list[tuple[str, str]]:
-    kinds = ("CAST", "CUSTOM", *table.COMPARISONS, *table.WRONG_IN_INTEGERS)
+    kinds = ("CUSTOM", *table.WRONG_IN_INTEGERS)
     return [(kind, why_not_in_table(kind).template) for kind in sorted(kinds)]
 
 

@@ -81,6 +81,11 @@ class Tensor:
         assert self.data is not None, f"{self.name} is not a constant"
         return self.data
 
+    def make_constant(self, values: Array) -> None:
+        self.data = values
+        self.shape = values.shape
+        self.shape_signature = None
+
     def derive(self, suffix: str, **changes: Any) -> "Tensor":
         return replace(self, **{"key": f"{self.key}/{suffix}", "name": f"{self.name}/{suffix}", **changes})
 

@@ -93,6 +93,8 @@ LEAST_BLOCKWISE_SHAPE = (4, 32)
 # Where SPACE_TO_BATCH_ND pads with whatever was in memory, so a PAD must do it instead.
 PADS_WRONGLY = on("M")
 
+COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+
 TABLE: dict[str, OpSpec] = {
     "CONV_2D": _weighted(WeightSpec(0, 1, 2, 0, _CONV, needs_bias=True)),
     "DEPTHWISE_CONV_2D": _weighted(WeightSpec(0, 1, 2, 3, _DEPTHWISE, needs_bias=True, repeats_scale=True)),
@@ -102,6 +104,7 @@ TABLE: dict[str, OpSpec] = {
         on("LOM", 3), tied=True, moves=True, weights=WeightSpec(0, 1, None, 0, _LOOKUP), xnnpack=False
     ),
     "BATCH_MATMUL": OpSpec(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio, float_inputs=2, xnnpack=False),
+    # LiteRT lacks its int16 form, and measures it through graph/stand_ins.py.
     "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(on("LOM"), xnnpack=False),
     "SVDF": OpSpec(on("LOM", 3), xnnpack=False),
     # Free output scale.
@@ -184,6 +187,11 @@ TABLE: dict[str, OpSpec] = {
     "DEPTH_TO_SPACE": _moves(on("LOM", 2), _NONE, xnnpack=True),
     "SPACE_TO_BATCH_ND": _moves(on("LOM", 2), on("LO", 4)),
     "BATCH_TO_SPACE_ND": _moves(on("LOM", 2), on("LO", 4)),
+    "TOPK_V2": _moves(on("LO", 2), on("LO", 3)),
+    # Their quantized kernels are wrong or abort at some scales, so the stored integers are compared as int32.
+    **dict.fromkeys(COMPARISONS, OpSpec(on("LOM"), on("LOM"), tied=True, xnnpack=False)),
+    # Only from whole numbers: they become int32 with a scale of 1, which a QUANTIZE rescales.
+    "CAST": OpSpec(on("LOM"), on("LOM"), xnnpack=False),
     # These copy bytes. The planner ties each slot and each variable across subgraphs.
     "WHILE": OpSpec(on("LOM"), on("LOM"), xnnpack=False),
     "IF": OpSpec(on("LOM"), on("LOM"), xnnpack=False),
@@ -210,7 +218,16 @@ SHAPE_READERS = ("SHAPE", "RANK")
 # The name under which statistics hold the largest score of each row that a SOFTMAX reads.
 SOFTMAX_PEAK = "peak"
 
-COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+# Ops that have weights but are no layers to the planner, with the axis of their weights' output channels. Where they
+# compute in float, their weights are still stored narrow.
+WEIGHT_AXES = {
+    "CONV_3D": 4,
+    "CONV_3D_TRANSPOSE": 3,
+    "DEPTHWISE_CONV_2D": 3,
+    **dict.fromkeys(("CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL", "EMBEDDING_LOOKUP_SPARSE"), 0),
+    **dict.fromkeys(("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM", "SVDF"), 0),
+    **dict.fromkeys(("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN"), 0),
+}
 # They have integer kernels, which give wrong numbers on some runtimes.
 WRONG_IN_INTEGERS = ("SIGN", "CUMSUM", "ZEROS_LIKE")
 

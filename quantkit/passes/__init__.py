@@ -30,7 +30,7 @@ PASSES: tuple[Pass, ...] = (
     # The later passes read options, and trust them.
     _on_each_subgraph(screen_options),
     # The later passes look for constants.
-    _on_each_subgraph(fold_constants),
+    fold_constants,
     _on_each_subgraph(pair_casts),
     _on_each_subgraph(substitute_ops),
     # Substitution makes new layers, so their weights are checked and their biases fused after it.

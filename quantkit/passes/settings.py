@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from quantkit.calibration.runtime.runner import Runner
 from quantkit.graph.model import Op
 
 
@@ -14,3 +15,5 @@ class Settings:
     """Saved statistics leave activations unfused, so that they hold a range for both sides of each."""
     keep_composite: Callable[[Op], bool] = lambda composite: False
     """Chooses the composites that are not inlined."""
+    runner: Runner | None = None
+    """Does the arithmetic on constants. Without one, that arithmetic stays in the model."""

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from quantkit.graph.model import Model, Op
-from quantkit.ops.table import CASTS, CONTROL_FLOW
+from quantkit.ops.table import CASTS, CONTROL_FLOW, WEIGHT_AXES
 from quantkit.passes.inlining import COMPOSITE, DECOMPOSITION
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.plan import Choice
 from quantkit.plan.precisions import Precisions
-from quantkit.plan.reasons import Cause, Reason, because
+from quantkit.plan.reasons import Cause, Ground, Reason, because
 from quantkit.plan.requests import Request
 from quantkit.plan.weights import delicate_layers, float_compute_choice, layer_choice
 from quantkit.recipe import INTEGER_SCHEMES
@@ -58,13 +58,15 @@ def _float_choice(node: Node, request: Request, cause: Cause | None, delicate: C
         return float_compute_choice(node, request, request.precision, delicate)
     if cause is None:  # It was asked for integers and no rule objected, so another op of its node was not.
         return Choice("float", cause=because(Reason.SHARED_VARIABLE))
-    if cause.reason is not Reason.NEVER_RAN and _stores_weights_narrow(node, request):
+    if _stores_weights_narrow(node, request, cause):
         return replace(float_compute_choice(node, request, "weight-only", delicate), cause=cause)
     return Choice("float", cause=cause)
 
 
-def _stores_weights_narrow(node: Node, request: Request) -> bool:
+def _stores_weights_narrow(node: Node, request: Request, cause: Cause) -> bool:
     """Whether the file can still be small, although the node's activations stay float."""
-    if node.layer is None:
-        return False
-    return node.layer.is_lookup or request.target.expands_weights_once
+    if cause.reason.ground in (Ground.UNSEEN, Ground.EXACTNESS):
+        return False  # No sample would show the harm in the first case, and any harm is too much in the second.
+    if node.layer and node.layer.is_lookup:
+        return True
+    return node.op.kind in WEIGHT_AXES and request.target.expands_weights_once

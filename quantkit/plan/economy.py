@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from quantkit.ops import recurrent
-from quantkit.ops.table import CASTS, CONTROL_FLOW, TABLE, VARIABLE_ACCESS
+from quantkit.ops.table import CASTS, COMPARISONS, CONTROL_FLOW, TABLE, VARIABLE_ACCESS
 from quantkit.plan.decisions import Decision, Situation
 from quantkit.plan.nodes import Node, spread
 from quantkit.plan.reasons import Reason, because
@@ -40,10 +39,10 @@ def faster_in_float(situation: Situation) -> Iterator[Decision]:
 def between_floats(situation: Situation) -> Iterator[Decision]:
     """Light ops between float ones. Quantizing those costs casts and accuracy, and saves nothing."""
     network = situation.network
+    light = {node for node in situation.dtypes if not node.is_heavy and node.op.kind not in CASTS}
 
     def light_run(seeds: Iterable[Node], step: Callable[[Node], list[Node]]) -> set[Node]:
         """The light integer nodes that can be reached from the seeds through light integer nodes alone."""
-        light = {node for node in situation.dtypes if not _is_heavy(node)}
         return spread(light.intersection(seeds), lambda node: light.intersection(step(node)))
 
     floats = [node for node in network.nodes if node not in situation.dtypes and node.op.kind not in CASTS]
@@ -59,11 +58,6 @@ def between_floats(situation: Situation) -> Iterator[Decision]:
     candidates |= after_float & light_run(sinks, network.before)
     candidates |= before_float & light_run(sources, network.after)
     yield Decision(_enclosed(candidates, situation), "float", because(Reason.BETWEEN_FLOATS))
-
-
-def _is_heavy(node: Node) -> bool:
-    """Whether it does enough arithmetic to repay two casts."""
-    return node.multiplies or node.op.kind in ("BATCH_MATMUL", *recurrent.FUSED, *CASTS)
 
 
 def _enclosed(candidates: set[Node], situation: Situation) -> list[Node]:
@@ -92,3 +86,11 @@ def _enclosed(candidates: set[Node], situation: Situation) -> list[Node]:
             candidates.remove(node)
             pending += network.before(node) + network.after(node)
     return network.in_order(candidates)
+
+
+def masks_and_casts(situation: Situation) -> Iterator[Decision]:
+    """Their integer forms take more ops than the float ones, and a rounded value can land on the other side."""
+    comparisons = [node for node in situation.dtypes if node.op.kind in COMPARISONS]
+    yield Decision(comparisons, "float", because(Reason.COMPARISON))
+    casts = [node for node in situation.dtypes if node.op.kind == "CAST"]
+    yield Decision(casts, "float", because(Reason.CAST_TO_FLOAT))

@@ -12,7 +12,7 @@ from quantkit.graph.disjoint import DisjointSets
 from quantkit.graph.model import Tensor
 from quantkit.kernels.affine import Affine, Range, covering
 from quantkit.ops import recurrent
-from quantkit.ops.table import CASTS, TABLE
+from quantkit.ops.table import CASTS, COMPARISONS, TABLE
 from quantkit.passes.trained import trained_grid, trained_range
 from quantkit.plan.limits import least_output_scale
 from quantkit.plan.nodes import Network, Node, Read
@@ -118,7 +118,8 @@ class Groups:
         dtype = self._dtypes[node]
         own = self._of_node[node] = _Group(dtype, Range(0, 0), _given_affine(node, dtype))
         for read in node.reads:
-            if read.tensor.data is not None:
+            # A comparison has no output whose range would cover its inputs.
+            if read.tensor.data is not None or node.op.kind in COMPARISONS:
                 own.range = own.range.union(self._ranges[read.tensor.key])
         for tensor in node.writes:
             self._merge(self._own(node), self._form(tensor, dtype))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
 from quantkit.ops import recurrent
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import CLAMPS, CONTROL_FLOW, SHAPE_READERS, TABLE, VARIABLE_ACCESS, calls_inline
+from quantkit.ops.table import CLAMPS, COMPARISONS, CONTROL_FLOW, SHAPE_READERS, TABLE, VARIABLE_ACCESS, calls_inline
 from quantkit.passes.composites import holds_weights
 
 
@@ -42,6 +42,11 @@ class Node:
     def multiplies(self) -> bool:
         """Whether it multiplies its input by weights, as every layer but a lookup does."""
         return self.layer is not None and not self.layer.is_lookup
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it does enough arithmetic to repay two casts."""
+        return self.multiplies or self.op.kind in ("BATCH_MATMUL", *recurrent.FUSED)
 
     @property
     def activations(self) -> list[Tensor]:
@@ -129,6 +134,8 @@ def _op_node(op: Op, reads: list[Read], edges: Edges) -> Node:
         return Node([op], data, op.float_outputs(), layer=layer)
     if op.kind in recurrent.FUSED:
         return Node([op], reads[:1], op.float_outputs())
+    if op.kind in COMPARISONS:  # A constant becomes a threshold on the other side's stored integers.
+        return Node([op], [read for read in reads if read.tensor.data is None], [], tied=True)
     tied = op.kind in TABLE and TABLE[op.kind].tied
     return Node([op], reads, op.float_outputs(), tied, layer)
 

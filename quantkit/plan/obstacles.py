@@ -11,13 +11,14 @@ from quantkit.ops import recurrent
 from quantkit.ops.forms import stored_format
 from quantkit.ops.table import CASTS, COMPARISONS, TABLE, WRONG_IN_INTEGERS
 from quantkit.plan.decisions import Decision, Situation
-from quantkit.plan.nodes import Node
+from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Cause, Reason, because
 from quantkit.plan.weights import BIAS_TYPES
 from quantkit.targets.target import Target
 
 # Scales are float32, and kernels multiply two of them, so a range beyond this is as good as infinite.
 LARGEST_RANGE = 1e30
+_WHOLE_TYPES = ("bool", "int8", "uint8", "int16", "int32", "int64")
 
 
 def missing_kernels(situation: Situation) -> Iterator[Decision]:
@@ -37,16 +38,22 @@ def obstacle(node: Node, dtype: str, situation: Situation) -> Cause | None:
         return because(why_not_in_table(op.kind))
     if refusal := situation.target.op_refusal(op, dtype):
         return because(Reason.TARGET_REFUSES_OP, refusal=refusal)
-    reason = _graph_obstacle(node)
+    reason = _graph_obstacle(node, situation.network)
     if reason is None and situation.ranges is not None:
         reason = _range_obstacle(node, situation.ranges)
     reason = reason or _stored_weights_obstacle(node, dtype, situation.target, situation.ranges)
     return because(reason, precision=dtype) if reason else None
 
 
-def _graph_obstacle(node: Node) -> Reason | None:
+def _graph_obstacle(node: Node, network: Network) -> Reason | None:
     op = node.op
     spec = TABLE[op.kind]
+    if op.kind == "CAST" and not (op.output.is_float and op.input(0).dtype in _WHOLE_TYPES):
+        return Reason.CAST_FROM_FLOAT
+    if op.kind in COMPARISONS and op in network.loop_conditions:
+        return Reason.LOOP_CONDITION
+    if op.kind in COMPARISONS and not node.activations:
+        return Reason.CONSTANT_INPUT
     if spec.weights and not node.layer and not spec.tied:
         return Reason.COMPUTED_WEIGHTS
     if spec.least_output_scale and len(node.reads) < spec.float_inputs:
@@ -59,11 +66,9 @@ def _graph_obstacle(node: Node) -> Reason | None:
 
 
 def why_not_in_table(kind: str) -> Reason:
-    if kind in COMPARISONS:
-        return Reason.COMPARISON
     if kind in WRONG_IN_INTEGERS:
         return Reason.WRONG_KERNEL
-    return {"CUSTOM": Reason.CUSTOM_OP, "CAST": Reason.CONVERSION}.get(kind, Reason.NO_KERNEL)
+    return Reason.CUSTOM_OP if kind == "CUSTOM" else Reason.NO_KERNEL
 
 
 def _recurrent_obstacle(op: Op) -> Reason | None:

@@ -59,5 +59,5 @@ class Planner:
             scales.written,
             scales.read,
             target_of(recipe).runtime,
-            tuple(plan_warnings(precisions)),
+            tuple(plan_warnings(self.network, precisions, scales)),
         )

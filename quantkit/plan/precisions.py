@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
 from quantkit.ops.table import CASTS
-from quantkit.plan import economy, fragile, obstacles
+from quantkit.plan import economy, exactness, fragile, obstacles
 from quantkit.plan.decisions import Decision, Situation, WideningRule
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Cause, Ground, Reason, because
-from quantkit.plan.requests import Request
+from quantkit.plan.requests import Request, io_type
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,10 @@ def equalizer_gains(situation: Situation) -> Iterator[Decision]:
 # A node keeps the reason of the first rule that makes it float, so the firmest grounds come first.
 RULES: tuple[WideningRule, ...] = (
     equalizer_gains,
+    exactness.indices,
     obstacles.missing_kernels,
+    exactness.large_ids,
+    economy.masks_and_casts,
     economy.narrow_tables,
     fragile.loop_counters,
     fragile.normalizations,
@@ -83,7 +86,12 @@ def _asked_type(node: Node, requests: Mapping[Op, Request]) -> str | None:
 def _apply(decision: Decision, situation: Situation, result: Precisions) -> None:
     nodes = [node for node in decision.nodes if node in result.dtypes and node.op.kind not in CASTS]
     reason = decision.cause.reason
-    if _gives_way(reason, situation):
+    if reason is Reason.UNEVEN_PARTS and not situation.float_io:
+        # An integer output has one scale, at whatever precision its parts were joined.
+        if io_type(situation.recipe) != "int16":
+            result.overruled.append(decision._replace(nodes=situation.network.in_order(decision.nodes)))
+        return
+    if situation.insists and reason.ground in (Ground.ACCURACY, Ground.ECONOMY):
         narrow = [node for node in nodes if result.dtypes[node] == "int8"]
         if narrow and reason.ground is Ground.ACCURACY:
             result.overruled.append(decision._replace(nodes=situation.network.in_order(narrow)))
@@ -98,10 +106,3 @@ def _apply(decision: Decision, situation: Situation, result: Precisions) -> None
             result.dtypes[node] = decision.precision
     if nodes:
         _log.debug("%d node(s) run in %s: %s", len(nodes), decision.precision, decision.cause.message)
-
-
-def _gives_way(reason: Reason, situation: Situation) -> bool:
-    """Whether the user's wish for integers outweighs the reason."""
-    if reason is Reason.UNEVEN_PARTS and not situation.float_io:
-        return True  # An integer output has one scale, however its parts were joined.
-    return situation.insists and reason.ground in (Ground.ACCURACY, Ground.ECONOMY)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import reduce
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from quantkit.ops.table import SOFTMAX_PEAK, TABLE, moves_values
 from quantkit.passes.trained import trained_range
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.requests import Request
-from quantkit.plan.sentinels import saturate_sentinels, softmax_margin
+from quantkit.plan.sentinels import saturate_bounds, saturate_sentinels, softmax_margin
 from quantkit.targets.xnnpack import gate_floors
 
 _EVERYTHING = Range(-math.inf, math.inf)
@@ -40,10 +41,26 @@ def exact_ranges(network: Network, observed: Mapping[str, Observed]) -> dict[str
         for tensor in (read.tensor for read in node.reads if read.tensor.data is not None):
             values = tensor.values if tensor.size else np.zeros(1)
             ranges[tensor.key] = Range(float(values.min()), float(values.max()))
-    if not observed:
+    if observed:
+        _fill_moved_values(network, ranges)
+    else:
         _infer(network, ranges)
+    saturate_bounds(network, ranges)
     saturate_sentinels(network, ranges)
     return ranges
+
+
+def _fill_moved_values(network: Network, ranges: dict[str, Range]) -> None:
+    """Saved statistics lack the tensors that only this run's passes made. Those hold the values of their neighbours."""
+    movers = [node for node in network.nodes if moves_values(node.op.kind) and node.activations]
+    for node in movers:
+        sources = [ranges.get(read.tensor.key) for read in node.reads]
+        if all(sources):
+            for tensor in node.writes:
+                ranges.setdefault(tensor.key, reduce(Range.union, filter(None, sources)))
+    for node in movers:
+        if node.op.kind == "RESHAPE" and node.op.output.key in ranges:
+            ranges.setdefault(node.op.input(0).key, ranges[node.op.output.key])
 
 
 def _infer(network: Network, ranges: dict[str, Range]) -> None:

@@ -34,8 +34,8 @@ class Reason(Enum):
     NO_KERNEL = Ground.KERNEL, "it has no integer kernel"
     WRONG_KERNEL = Ground.KERNEL, "its integer kernel gives wrong numbers on some runtimes"
     CUSTOM_OP = Ground.KERNEL, "it is a custom op"
-    CONVERSION = Ground.KERNEL, "it converts to or from float"
-    COMPARISON = Ground.KERNEL, "integer comparisons are wrong or abort at some scales"
+    CAST_FROM_FLOAT = Ground.KERNEL, "it converts from float, or between types that no integer op takes"
+    LOOP_CONDITION = Ground.KERNEL, "it compares floats to end a loop, which rounded values might never do"
     TARGET_REFUSES_OP = Ground.KERNEL, "{refusal}"
     COMPUTED_WEIGHTS = Ground.KERNEL, "its weights or its bias are not constants"
     MIXED_INPUTS = Ground.KERNEL, "its inputs are not all float, though its output is declared so"
@@ -57,12 +57,17 @@ class Reason(Enum):
 
     NEVER_RAN = Ground.UNSEEN, "it never ran on the samples, so its range is unknown"
 
+    INDEX = Ground.EXACTNESS, "its values become indices, which rounding would change"
+    LARGE_IDS = Ground.EXACTNESS, "it carries more whole numbers to an output than the integer type has values"
+
     LOOP_COUNTER = Ground.ACCURACY, "it decides when a loop ends, which rounding could change or prevent"
     NORMALIZATION = Ground.ACCURACY, "it is part of a normalization, whose variance 8 bits cannot carry"
     LOW_LOGARITHMS = Ground.ACCURACY, "its outputs go below {lowest}, where the integer kernel stops"
     SMALL_VALUES = Ground.ACCURACY, "{kind} needs small values that 8 bits would round away"
     UNEVEN_PARTS = Ground.ACCURACY, "it joins output parts of very different size, which keep their own scales this way"
 
+    COMPARISON = Ground.ECONOMY, "a comparison is simpler in float, and rounds no value across its threshold"
+    CAST_TO_FLOAT = Ground.ECONOMY, "it converts to float"
     NARROW_TABLE = Ground.ECONOMY, "only a lookup with float output takes a table of fewer than 8 bits"
     FASTER_IN_FLOAT = Ground.ECONOMY, "XNNPACK takes it only in float, which is much faster"
     BETWEEN_FLOATS = Ground.ECONOMY, "it lies between ops that stay float"

@@ -8,6 +8,7 @@ from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Model, Tensor
 from quantkit.kernels.affine import Affine, Range, covering
 from quantkit.ops import recurrent
+from quantkit.plan.exactness import index_inputs, whole_number_grid, whole_number_outputs
 from quantkit.plan.groups import Groups
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.obstacles import LARGEST_RANGE
@@ -21,10 +22,12 @@ _INNER_TYPES = {"cell": "int16", "hidden": "int8", "state": "int16"} | {f"gate{n
 
 @dataclass
 class Scales:
-    """The two tables of a Plan."""
+    """`written` and `read` are those of a Plan."""
 
     written: dict[str, Affine] = field(default_factory=dict)
     read: dict[tuple[str, int], Affine] = field(default_factory=dict)
+    float_ports: list[Tensor] = field(default_factory=list)
+    """The inputs and outputs that stay float although integers were asked for."""
 
 
 def choose_scales(
@@ -33,7 +36,10 @@ def choose_scales(
     io = io_type(recipe)
     # No op computes in uint8. Such a port is the int8 form with another zero point.
     inner_io = "int8" if io == "uint8" else io
-    ports = _integer_ports(network, io, ranges)
+    ports = _float_ports(network, io, ranges) if io != "float" else []
+    exact_grids = _exact_grids(network, inner_io, ranges) if ports else {}
+    staying = [tensor for tensor in ports if tensor in exact_grids and exact_grids[tensor] is None]
+    ports = [tensor for tensor in ports if tensor not in staying]
     groups = Groups(network, dtypes, ranges, target_of(recipe).runtime)
     fed_back = _fed_back_pairs(model, recipe)
     for output, input_ in fed_back:
@@ -45,10 +51,14 @@ def choose_scales(
         for tensor in ports:
             if tensor in network.inputs and tensor not in states:
                 groups.pin(tensor, covering(Range(*recipe.input_range), inner_io))
+    for tensor, grid in exact_grids.items():
+        if grid:
+            groups.pin(tensor, grid)
     groups.join()
     groups.settle()
 
     scales = _of_nodes(groups, dtypes, ranges)
+    scales.float_ports = staying
     at_edge = {tensor: groups.affine(tensor, inner_io).as_type(io) for tensor in ports}
     for subgraph in network.entries:
         scales.written |= {tensor.key: at_edge[tensor] for tensor in subgraph.inputs if tensor in at_edge}
@@ -58,10 +68,14 @@ def choose_scales(
     return scales
 
 
-def _integer_ports(network: Network, io: str, ranges: Mapping[str, Range]) -> list[Tensor]:
-    """The model's inputs and outputs that become integers."""
-    if io == "float":
-        return []
+def _exact_grids(network: Network, dtype: str, ranges: Mapping[str, Range]) -> dict[Tensor, Affine | None]:
+    """For each port that must not be rounded, the parameters that keep it exact, or None if only float does."""
+    outputs = {tensor: whole_number_grid(ranges[tensor.key], dtype) for tensor in whole_number_outputs(network)}
+    return outputs | dict.fromkeys(index_inputs(network))
+
+
+def _float_ports(network: Network, io: str, ranges: Mapping[str, Range]) -> list[Tensor]:
+    """The model's float inputs and outputs. Each needs a range to become `io`."""
     ports = [tensor for entry in network.entries for tensor in (*entry.inputs, *entry.outputs) if tensor.is_float]
     unknown = [
         tensor.name for tensor in ports if tensor.key not in ranges or not ranges[tensor.key].span < LARGEST_RANGE

@@ -1,4 +1,4 @@
-"""Huge numbers that only mean "ignore this": attention masks, and the padding of a max pool.
+"""Huge numbers that only mean "ignore this": attention masks, the padding of a max pool, and idle bounds.
 
 They get the range at which they already have their full effect, and saturate there.
 """
@@ -22,6 +22,20 @@ def softmax_margin(softmax: Op, dtype: str) -> float:
     length = softmax.input(0).shape[-1] if softmax.input(0).shape else 1
     length = max(length, 1) if -1 not in (softmax.input(0).shape_signature or ())[-1:] else 4096
     return math.log(length * (512 if dtype == "int8" else 65536)) / max(softmax.options.get("beta", 1.0), 1e-6)
+
+
+def saturate_bounds(network: Network, ranges: dict[str, Range]) -> None:
+    """A bound that no value comes near, such as infinity, does the same from the end of the values' own range."""
+    narrowed: dict[str, Range] = {}
+    needed_whole = set()
+    for node in network.nodes:
+        results = ranges.get(node.op.output.key) if node.op.kind in ("MINIMUM", "MAXIMUM") else None
+        for constant in (read.tensor for read in node.reads if read.tensor.data is not None):
+            if results and ranges[constant.key].peak >= _HUGE:
+                _widen(narrowed, constant, results)
+            else:
+                needed_whole.add(constant.key)
+    ranges |= {key: values for key, values in narrowed.items() if key not in needed_whole}
 
 
 def saturate_sentinels(network: Network, ranges: dict[str, Range]) -> None:

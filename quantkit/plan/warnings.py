@@ -1,35 +1,65 @@
 """What the user should know about a plan."""
 
-from quantkit.errors import listed
+from quantkit.errors import Notice, merged
+from quantkit.graph.model import Tensor
+from quantkit.graph.parts import output_parts
 from quantkit.plan.decisions import Decision
+from quantkit.plan.nodes import Network, Node
 from quantkit.plan.precisions import Precisions
 from quantkit.plan.reasons import Reason
+from quantkit.plan.scales import Scales
 
 
-def plan_warnings(precisions: Precisions) -> list[str]:
-    return [*map(_overruled, precisions.overruled), *_never_ran(precisions)]
+def plan_warnings(network: Network, precisions: Precisions, scales: Scales) -> list[str]:
+    notices = [_overruled(decision, network) for decision in precisions.overruled]
+    notices += [_never_ran(node) for node, cause in precisions.causes.items() if cause.reason is Reason.NEVER_RAN]
+    notices += [_float_port(tensor, network) for tensor in scales.float_ports]
+    return merged(notices)
 
 
-def _overruled(decision: Decision) -> str:
-    ops = [node.op for node in decision.nodes]
+def _subject(node: Node) -> str:
+    return f"{node.op.type} {node.op.name}"
+
+
+def _overruled(decision: Decision, network: Network) -> Notice:
+    nodes = list(decision.nodes)
     if decision.cause.reason is Reason.UNEVEN_PARTS:
-        return (
-            f"{ops[0].type} {ops[0].name} joins parts of very different size under one scale, so the "
-            "small ones lose precision. Use --io float without --integer-only, or export the parts as separate "
-            "outputs, or scale them alike."
-        )
-    return (
-        f"{ops[-1].type} {ops[-1].name} runs in int8 although {decision.cause.message}. "
-        "If accuracy suffers, give that region int16 in a recipe, or let `quantkit tune` do it."
+        return _uneven_parts(nodes, network)
+    return Notice(
+        f"{{}} runs in int8 although {decision.cause.message}. "
+        "If accuracy suffers, give that region int16 in a recipe, or let `quantkit tune` do it.",
+        _subject(nodes[-1]),
     )
 
 
-def _never_ran(precisions: Precisions) -> list[str]:
-    unseen = [node.op for node, cause in precisions.causes.items() if cause.reason is Reason.NEVER_RAN]
-    if not unseen:
-        return []
-    names = listed(dict.fromkeys(f"{op.type} {op.name}" for op in unseen), 4)
-    return [
-        f"Some ops stay float because a branch, loop or signature never ran on the samples: {names}. "
-        "Add samples that reach them."
-    ]
+def _uneven_parts(nodes: list[Node], network: Network) -> Notice:
+    """The nodes lead from a join to an output."""
+    written = {tensor for node in nodes for tensor in node.writes}
+    splittable = {entry.outputs[position] for entry in network.entries for position in output_parts(entry)}
+    if written.isdisjoint(splittable):
+        remedy = "Use --io float without --integer-only, or export the parts as separate outputs, or scale them alike."
+    else:
+        remedy = (
+            "Add --split-outputs to get the parts as separate outputs, each with its own scale, "
+            "or use --io float without --integer-only."
+        )
+    fault = "{} joins parts of very different size under one scale, so the small ones lose precision."
+    return Notice(f"{fault} {remedy}", _subject(nodes[0]))
+
+
+def _never_ran(node: Node) -> Notice:
+    return Notice(
+        "Some ops stay float because a branch, loop or signature never ran on the samples: {}. "
+        "Add samples that reach them.",
+        _subject(node),
+    )
+
+
+def _float_port(tensor: Tensor, network: Network) -> Notice:
+    if tensor in network.inputs:
+        return Notice(
+            "The input {} stays float32, because it becomes an index, which a scale would change.", tensor.name
+        )
+    return Notice(
+        "The output {} stays float32, because the type has too few values for its whole numbers.", tensor.name
+    )

@@ -8,7 +8,8 @@ from quantkit.graph import codes
 from quantkit.graph.build import Builder, new_op
 from quantkit.graph.model import Op, Quantization
 from quantkit.kernels.affine import Affine
-from quantkit.ops.table import PADS_WRONGLY, TABLE
+from quantkit.ops.table import COMPARISONS, PADS_WRONGLY, TABLE
+from quantkit.rewrite.masks import cast_to_quantized, compare_stored_integers
 
 _ACTIVATION_OPS = {codes.RELU: "RELU", codes.RELU_N1_TO_1: "RELU_N1_TO_1", codes.RELU6: "RELU6", codes.TANH: "TANH"}
 
@@ -30,6 +31,10 @@ def adapt(op: Op, dtype: str, runtime: str, ops: list[Op]) -> None:
         _subtract_then_square(op, runtime, ops)
     elif op.kind == "SPACE_TO_BATCH_ND" and runtime in PADS_WRONGLY.runtimes:
         _pad_beforehand(op, ops)
+    elif op.kind in COMPARISONS:
+        compare_stored_integers(op, ops)
+    elif op.kind == "CAST":
+        cast_to_quantized(op, ops)
 
 
 def ops_after(op: Op) -> list[Op]:

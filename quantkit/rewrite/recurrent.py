@@ -1,4 +1,4 @@
-"""The integer and dynamic forms of the fused recurrent ops."""
+"""The integer and dynamic forms of the fused recurrent ops. Their kernels take one scale for each tensor of weights."""
 
 import math
 from collections.abc import Mapping
@@ -11,66 +11,39 @@ from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine
 from quantkit.kernels.weights import BIAS_LIMIT, quantize_bias
 from quantkit.ops import recurrent as slots
+from quantkit.ops.table import DYNAMIC_LSTM
+from quantkit.plan.weights import BIAS_TYPES
 from quantkit.rewrite.casts import retype
 
+# Without a layer norm, the kernel holds every gate's sum at this scale.
 _GATE_SCALE = 2.0**-12
-_LAYER_NORM_BIAS_SHIFT = 1024
+# With one, it adds the bias to normalized values of this scale, times the gain.
+_NORMALIZED_SCALE = 1 / 1024
 # SVDF sums int16 products in 32 bits, so its time weights may use only 10.
 _TIME_WEIGHT_LIMIT = 512
-
-
-def _replace(op: Op, slot: int, dtype: str, data: Array, scale: float) -> None:
-    source = op.input(slot)
-    table = Quantization.of(Affine(dtype, scale, 0))
-    op.inputs[slot] = replace(source, key=f"{op.key}/input{slot}", dtype=dtype, data=data, quantization=table)
-
-
-def _weights(op: Op, slot: int | None, dtype: str = "int8", limit: int | None = None, least_scale: float = 0) -> float:
-    """Quantize one slot per tensor, which is all that these kernels support. Returns the scale."""
-    if slot is None or (source := op.optional(slot)) is None:
-        return 0.0
-    peak = float(np.abs(source.values).max())
-    scale = float(np.float32(max(peak / (limit or np.iinfo(dtype).max), least_scale, 1e-12)))
-    _replace(op, slot, dtype, Affine(dtype, scale, 0).quantize(source.values), scale)
-    return scale
-
-
-def _least_scale(op: Op, bias_slot: int, other_scale: float) -> float:
-    bias = op.optional(bias_slot)
-    return float(np.abs(bias.values).max()) / (other_scale * BIAS_LIMIT["int32"]) if bias else 0.0
-
-
-def _bias(op: Op, slot: int, scale: float) -> None:
-    if bias := op.optional(slot):
-        _replace(op, slot, "int32", quantize_bias(bias.values, np.array(scale), "int32"), scale)
-
-
-def _state(op: Op, slot: int, affine: Affine) -> None:
-    op.inputs[slot] = retype(replace(op.input(slot), data=None), affine)
+# Weights that are all zero still need a scale.
+_LEAST_SCALE = 1e-12
 
 
 def quantize_lstm(op: Op, written: Mapping[str, Affine]) -> None:
+    """Give an LSTM whose input and output are already int8 or int16 the weights and the state to match."""
+
     def inner(name: str) -> Affine | None:
         return written.get(slots.inner_key(op.output.key, name))
 
-    data, output, cell = op.input(0).affine, op.output.affine, inner("cell")
+    data = op.input(0).affine
+    output = op.output.affine
+    cell = inner("cell")
     hidden = inner("hidden") if op.optional(slots.PROJECTION) else output
     assert data and output and cell and hidden
-    for gate, bias in enumerate(slots.GATE_BIASES):
-        normed = op.optional(slots.LAYER_NORMS[gate]) is not None
-        scale = _weights(op, slots.INPUT_WEIGHTS[gate], least_scale=0 if normed else _least_scale(op, bias, data.scale))
-        _weights(op, slots.RECURRENT_WEIGHTS[gate])
-        _weights(op, slots.PEEPHOLES[gate], "int16")
-        gain = _weights(
-            op, slots.LAYER_NORMS[gate], "int16", least_scale=_least_scale(op, bias, 1 / _LAYER_NORM_BIAS_SHIFT)
-        )
-        _bias(op, bias, gain / _LAYER_NORM_BIAS_SHIFT if normed else data.scale * scale)
-    projection = _weights(op, slots.PROJECTION, least_scale=_least_scale(op, slots.PROJECTION_BIAS, hidden.scale))
-    _bias(op, slots.PROJECTION_BIAS, projection * hidden.scale)
+    for gate in range(4):
+        _quantize_gate(op, gate, data)
+    _quantize_product(op, slots.PROJECTION, slots.PROJECTION_BIAS, hidden.scale)
 
+    # The cell's scale must be a power of two. The small margin keeps one that already is from being doubled.
     exponent = int(np.clip(math.ceil(math.log2(cell.scale) - 1e-3), *slots.CELL_EXPONENTS))
-    _state(op, slots.OUTPUT_STATE, output)
-    _state(op, slots.CELL_STATE, Affine("int16", 2.0**exponent, 0))
+    _retype_state(op, slots.OUTPUT_STATE, output)
+    _retype_state(op, slots.CELL_STATE, Affine("int16", 2.0**exponent, 0))
     gates = [inner(f"gate{gate}") or Affine("int16", _GATE_SCALE, 0) for gate in range(4)]
     op.intermediates = [
         retype(Tensor(f"{op.key}/intermediate{number}", f"{op.name}/intermediate{number}", "", (0,)), affine)
@@ -79,18 +52,70 @@ def quantize_lstm(op: Op, written: Mapping[str, Affine]) -> None:
     op.inputs += [None] * (slots.LAYER_NORMS[-1] + 1 - len(op.inputs))  # Micro wants every slot.
 
 
+def _quantize_gate(op: Op, gate: int, data: Affine) -> None:
+    bias = slots.GATE_BIASES[gate]
+    _quantize_weights(op, slots.RECURRENT_WEIGHTS[gate])
+    _quantize_weights(op, slots.PEEPHOLES[gate], "int16")
+    if op.optional(slots.LAYER_NORMS[gate]):
+        _quantize_weights(op, slots.INPUT_WEIGHTS[gate])
+        _quantize_product(op, slots.LAYER_NORMS[gate], bias, _NORMALIZED_SCALE, "int16")
+    else:
+        _quantize_product(op, slots.INPUT_WEIGHTS[gate], bias, data.scale, bias_type=BIAS_TYPES[data.dtype])
+
+
 def quantize_lstm_weights(op: Op) -> None:
+    """The dynamic form: int8 weights, and all else float."""
     for slot in (*slots.INPUT_WEIGHTS, *slots.RECURRENT_WEIGHTS, *slots.PEEPHOLES, slots.PROJECTION):
-        _weights(op, slot)
-    op.options["asymmetricQuantizeInputs"], op.version = True, max(op.version, 3)
+        _quantize_weights(op, slot)
+    op.options["asymmetricQuantizeInputs"] = True
+    op.version = max(op.version, DYNAMIC_LSTM.version)
 
 
 def quantize_svdf(op: Op, written: Mapping[str, Affine]) -> None:
     state = written[slots.inner_key(op.output.key, "state")]
-    # The same 32-bit sum must hold every tap of every filter of a unit at full scale.
+    # One 32-bit sum must hold every tap of every filter of a unit at full scale.
     taps = op.input(slots.TIME_WEIGHTS).shape[1] * op.options["rank"]
-    state = replace(state, scale=state.scale * max(1.0, taps * _TIME_WEIGHT_LIMIT * 2**15 / BIAS_LIMIT["int32"]))
-    _weights(op, slots.FEATURE_WEIGHTS)
-    least_scale = _least_scale(op, slots.SVDF_BIAS, state.scale)
-    _bias(op, slots.SVDF_BIAS, _weights(op, slots.TIME_WEIGHTS, "int16", _TIME_WEIGHT_LIMIT, least_scale) * state.scale)
-    _state(op, slots.SVDF_STATE, state)
+    excess = taps * _TIME_WEIGHT_LIMIT * 2**15 / BIAS_LIMIT["int32"]
+    state = replace(state, scale=state.scale * max(1.0, excess))
+    _quantize_weights(op, slots.FEATURE_WEIGHTS)
+    _quantize_product(op, slots.TIME_WEIGHTS, slots.SVDF_BIAS, state.scale, "int16", limit=_TIME_WEIGHT_LIMIT)
+    _retype_state(op, slots.SVDF_STATE, state)
+
+
+def _quantize_product(
+    op: Op,
+    slot: int,
+    bias_slot: int,
+    input_scale: float,
+    dtype: str = "int8",
+    *,
+    limit: int | None = None,
+    bias_type: str = "int32",
+) -> None:
+    """Quantize weights, and the bias that is added to their product. Their scale is coarse enough for it to fit."""
+    bias = op.optional(bias_slot)
+    least_scale = float(np.abs(bias.values).max()) / (input_scale * BIAS_LIMIT[bias_type]) if bias else 0.0
+    scale = input_scale * _quantize_weights(op, slot, dtype, limit, least_scale)
+    if bias:
+        _store(op, bias_slot, bias_type, quantize_bias(bias.values, np.array(scale), bias_type), scale)
+
+
+def _quantize_weights(
+    op: Op, slot: int | None, dtype: str = "int8", limit: int | None = None, least_scale: float = 0
+) -> float:
+    """Returns the scale, or 0 if the op has no such weights. `limit` is the largest integer to use."""
+    if slot is None or (source := op.optional(slot)) is None:
+        return 0.0
+    peak = float(np.abs(source.values).max())
+    scale = float(np.float32(max(peak / (limit or np.iinfo(dtype).max), least_scale, _LEAST_SCALE)))
+    _store(op, slot, dtype, Affine(dtype, scale, 0).quantize(source.values), scale)
+    return scale
+
+
+def _store(op: Op, slot: int, dtype: str, data: Array, scale: float) -> None:
+    table = Quantization.of(Affine(dtype, scale, 0))
+    op.inputs[slot] = replace(op.input(slot), key=f"{op.key}/input{slot}", dtype=dtype, data=data, quantization=table)
+
+
+def _retype_state(op: Op, slot: int, affine: Affine) -> None:
+    op.inputs[slot] = retype(replace(op.input(slot), data=None), affine)

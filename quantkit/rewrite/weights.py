@@ -14,7 +14,7 @@ from quantkit.kernels import Array
 from quantkit.kernels import weights as arithmetic
 from quantkit.ops.forms import WeightFormat, support_of
 from quantkit.ops.layers import Layer
-from quantkit.ops.table import DEQUANTIZED, FLOAT16
+from quantkit.ops.table import DEQUANTIZED, FLOAT16, WEIGHT_AXES
 from quantkit.ops.versions import options_version
 from quantkit.plan.plan import Choice
 from quantkit.plan.weights import BIAS_TYPES, large_constants
@@ -79,6 +79,13 @@ def visible_bias(layer: Layer, rows: Array, bias: Array) -> Array:
     return np.clip(bias, output.range.low - reach, output.range.high + reach).astype(np.float32)
 
 
+def _channel_axis(op: Op, constant: Tensor) -> int:
+    """The axis along which scales differ: that of the output channels, or else the first that is longer than 1."""
+    if 0 < WEIGHT_AXES.get(op.kind, 0) < len(constant.shape):
+        return WEIGHT_AXES[op.kind]
+    return next((axis for axis, size in enumerate(constant.shape) if size > 1), 0)
+
+
 class WeightStore:
     """Converts the constants of one subgraph, each once for each form that it is wanted in."""
 
@@ -122,7 +129,7 @@ class WeightStore:
             if form is None:
                 op.inputs[position] = self._expand(self._halves(source), FLOAT16.version)
                 continue
-            axis = next(axis for axis, size in enumerate(source.shape) if size > 1 or source.size == 1)
+            axis = _channel_axis(op, source)
             rows = arithmetic.as_rows(source.values, axis)
             scales = arithmetic.choose_scales(rows, form.bits, per_tensor=form.granularity == "tensor")
             stored = self._integers(source, rows, scales, form, axis, False)

@@ -4,6 +4,7 @@ import numpy as np
 
 from quantkit.formats.exporter import model_bytes
 from quantkit.graph import codes
+from quantkit.ops.table import COMPARISONS
 from tests.builder import Net, assemble
 
 SHAPE = (1, 4, 4, 4)
@@ -81,6 +82,20 @@ def _index(kind):
     return make
 
 
+def _masked(kind):
+    def make(net, x, y):
+        """The two sides stay far apart, so that no answer flips."""
+        marked = net("ADD", net("TANH", x), np.array([4, -4, 4, -4], np.float32))
+        mask = net(kind, marked, 0.0, shape=SHAPE, dtype="bool")
+        return net("ADD", net("CAST", mask, shape=SHAPE), y)
+
+    return make
+
+
+def _sorted(net, x, y):
+    return net.op("TOPK_V2", [x, 4], [net.tensor(SHAPE), net.tensor(SHAPE, "int32")]).output
+
+
 def _svdf(net, x, y):
     operands = net.normal(16, 16, scale=0.25), net.normal(16, 2), net.normal(16), net.state(4, 32)
     rows = net("RESHAPE", x, [4, 16], shape=[4, 16])
@@ -136,6 +151,8 @@ PIECES = {
         net, net.lstm(net("SQUEEZE", x, shape=[4, 4, 4], squeezeDims=[0]), 4)
     ),
     "SVDF": _svdf,
+    "TOPK_V2": _sorted,
+    **{kind: _masked(kind) for kind in COMPARISONS},
     "DIV": lambda net, x, y: net("DIV", x, _positive(net, y)),
     "REDUCE_PROD": _reduced("REDUCE_PROD", _positive),
     "LEAKY_RELU": _unary("LEAKY_RELU", alpha=0.2),

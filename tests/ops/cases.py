@@ -4,6 +4,7 @@ import numpy as np
 
 from quantkit.graph import codes
 from quantkit.graph.model import Tensor
+from quantkit.ops.table import COMPARISONS
 from tests.builder import Net
 
 IMAGE = (1, 4, 4, 8)
@@ -68,6 +69,24 @@ def _arg(net, kind):
     x = net.input((16, 2))
     net.op(kind, [x, [1]], [net.tensor((16,), "int32")], outputType=codes.TYPE_CODES["int32"])
     return net.ops[-1].output
+
+
+def _top(net, kind):
+    outputs = [net.tensor((4, 3)), net.tensor((4, 3), "int32")]
+    return net.op(kind, [net.input((4, 8)), 3], outputs).output
+
+
+def _compare(*constant, flipped=False):
+    def build(net, kind):
+        operands = [net.input(IMAGE), *(constant or [net.input(IMAGE)])]
+        mask = net(kind, *(operands[::-1] if flipped else operands), shape=IMAGE, dtype="bool")
+        return net("SELECT_V2", mask, operands[0], -1.0, shape=IMAGE)
+
+    return build
+
+
+def _cast(dtype):
+    return lambda net, kind: net(kind, net.input(IMAGE, dtype=dtype), shape=IMAGE)
 
 
 def _state(name, shape):
@@ -165,6 +184,9 @@ OTHERS = {
     "DEPTH_TO_SPACE": _plain(shape=(1, 8, 8, 2), blockSize=2),
     "SPACE_TO_BATCH_ND": _plain([2, 2], [[1, 1], [0, 0]], shape=(4, 3, 2, 8)),
     "BATCH_TO_SPACE_ND": _plain([2, 2], [[0, 0], [0, 0]], inputs=[(4, 2, 2, 8)]),
+    "TOPK_V2": _top,
+    **dict.fromkeys(COMPARISONS, _compare()),
+    "CAST": _cast("int32"),
     "WHILE": _while,
     "IF": _if,
     "FAKE_QUANT": _plain(min=-2.0, max=3.0, numBits=8),
@@ -186,7 +208,12 @@ for _kind in ("AVERAGE_POOL_2D", "MAX_POOL_2D"):
 for _kind in ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"):
     OTHERS[f"{_kind} half pixel"] = _plain([8, 8], shape=(1, 8, 8, 8), halfPixelCenters=True)
     OTHERS[f"{_kind} corners"] = _plain([7, 7], shape=(1, 7, 7, 8), alignCorners=True)
+for _kind in COMPARISONS:
+    OTHERS[f"{_kind} constant"] = _compare(0.0)
+    OTHERS[f"{_kind} constant first"] = _compare(0.0, flipped=True)
 OTHERS |= {
+    "CAST mask": _cast("bool"),
+    "LESS infinity": _compare(np.inf),
     "BATCH_MATMUL adjoint": _plain(inputs=((2, 8, 3), (2, 5, 8)), shape=(2, 3, 5), adjX=True, adjY=True),
     "SOFTMAX beta": _plain(beta=2.0),
     "GELU approximate": _plain(approximate=True),
@@ -252,5 +279,9 @@ def add_case(net, case, bits=8, granularity="channel"):
         values = net.random.uniform(*(ends if tensor.is_float else (0, 12)), (8, *tensor.shape))
         if kind.startswith("ARG_"):
             values[..., 1] = values[..., 0] + np.where(values[..., 1] > 0.5, 0.1, -0.1)  # No near ties.
+        if kind in COMPARISONS:
+            values = np.rint(values * 4) / 4  # True ties, and no near ones.
+        if tensor.dtype == "bool":
+            values = values > 6
         samples[tensor.name] = values.astype(tensor.dtype)
     return outputs if isinstance(outputs, list) else [outputs], samples

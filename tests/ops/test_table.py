@@ -23,8 +23,8 @@ from tests.runtimes import on, python_for
 
 GRANULARITIES = ("channel", "tensor", "block")
 LEAST_DB = {"int8": 33, "int16": 60, "dynamic": 33, "weight-only": 100, "float16": 100}
-# 8 bits set the limit: those of the slopes, and those that the float op rounds to.
-COARSE_DB = {("PRELU", "int16"): 45, ("FAKE_QUANT", "int16"): 45}
+# 8 bits set the limit: those of the slopes and of the LSTM's weights, and those that the float op rounds to.
+COARSE_DB = {("PRELU", "int16"): 45, ("FAKE_QUANT", "int16"): 45, ("UNIDIRECTIONAL_SEQUENCE_LSTM", "int16"): 40}
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +134,8 @@ def test_dynamic_lstm_gives_the_float_numbers(runner, runtime):
 def test_litert_runs_whatever_another_runtime_does():
     """Calibration, the accuracy steps and verification without an extra all stand on this."""
     claims = {*claims_without_weights(), *claims_with_weights()}
-    assert {(case, precision, "litert", *form) for case, precision, _, *form in claims} <= claims
+    on_litert = {(case, precision, "litert", *form) for case, precision, _, *form in claims}
+    assert on_litert <= claims
 
 
 @pytest.mark.parametrize("precision", ["int8", "int16"])
@@ -142,15 +143,16 @@ def test_vela_places_the_ops_that_the_table_says(runner, precision):
     python_for("vela")
     net, outputs, samples = Net(), [], {}
     kinds = {kind for kind, row in table.TABLE.items() if "micro" in row.support(precision).runtimes}
-    # Vela fails on this loop's counter, and the other two have no op of their own left to place.
-    kinds -= {"WHILE", "FAKE_QUANT", "ASSIGN_VARIABLE"}
+    # Vela fails on this loop's counter, and the others have no op of their own left to place.
+    kinds -= {"WHILE", "FAKE_QUANT", "ASSIGN_VARIABLE", "CAST"}
     for kind in sorted(kinds):
         results, more = add_case(net, kind)
         outputs, samples = outputs + results, samples | more
     recipe = Recipe(scheme=precision, target="ethos-u", effort="fast")
     job = start_job(open_source(net.build(*outputs)), samples, None, recipe, runner)
     plan = Planner(job.model, job.observed).plan(recipe)
-    as_asked = {op.kind for op in job.model.ops() if op.kind in kinds and plan.choices[op.key].precision == precision}
+    planned = [op for op in job.model.ops() if op.kind in kinds and op.key in plan.choices]
+    as_asked = {op.kind for op in planned if plan.choices[op.key].precision == precision}
     path = export_program(rewrite(job.model, plan), runner, "all ops").path
     _, on_cpu = compile_for_npu(Path(path), runner.scratch_file())
     assert as_asked - {op.type for op in on_cpu} == NPU_OPS[precision]

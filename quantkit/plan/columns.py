@@ -1,0 +1,51 @@
+"""Finds the columns of an integer input that its one scale rounds away."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from quantkit.calibration.runtime.program import Entry, Port
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.errors import listed
+from quantkit.kernels import Array
+
+# A column whose values all lie within this many steps keeps under 2 of its 8 bits.
+_LEAST_STEPS = 4
+# Enough to see how each column varies, and few enough to cost nothing.
+_MOST_SAMPLES = 32
+_MOST_ROWS_OF_A_SAMPLE = 256
+_LEAST_ROWS = 4
+
+
+def column_warnings(entries: Sequence[Entry], samples: Iterable[Sample]) -> list[str]:
+    """`entries` are the quantized model's, and the samples hold real values. A column is a place on the last axis."""
+    if not any(port.scale for entry in entries for port in entry.inputs):
+        return []
+    rows: dict[Port, list[Array]] = {}
+    for sample in itertools.islice(samples, _MOST_SAMPLES):
+        for call in sample.calls:
+            for port, values in zip(entries[call.entry].inputs, call.inputs, strict=True):
+                if port.scale and values.size and values.dtype.kind == "f" and port.shape_signature[-1:] > (1,):
+                    table = values.reshape(-1, values.shape[-1])
+                    stride = -(-len(table) // _MOST_ROWS_OF_A_SAMPLE)
+                    rows.setdefault(port, []).append(table[::stride])
+    lost = {port: _lost_columns(np.concatenate(tables), port.scale) for port, tables in rows.items()}
+    return [_warning(port, columns) for port, columns in lost.items() if columns]
+
+
+def _lost_columns(table: Array, scale: float) -> list[int]:
+    if len(table) < _LEAST_ROWS:
+        return []
+    low, lower_quartile, upper_quartile, high = np.quantile(table, [0, 0.25, 0.75, 1], axis=0)
+    # A column that is nearly always the same, as the border of a flattened image is, has nothing to lose.
+    varies = upper_quartile > lower_quartile
+    return np.flatnonzero(varies & (high - low < _LEAST_STEPS * scale)).tolist()
+
+
+def _warning(port: Port, columns: list[int]) -> str:
+    return (
+        f"The columns of the input {port.name} differ too much in size for one {port.dtype} scale: column(s) "
+        f"{listed(columns)} (counted from 0) vary by fewer than {_LEAST_STEPS} steps of {port.scale:.3g}, so the model "
+        "hardly sees them. Use --io float, or normalize each column before it enters the model."
+    )
