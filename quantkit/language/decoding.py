@@ -1,0 +1,165 @@
+"""Sets a decoder up for a verb: with windows of text to fit to, or with the calls that compare two files."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Call, Sample
+from quantkit.errors import QuantkitError
+from quantkit.formats.programs import export_program
+from quantkit.formats.source import Source
+from quantkit.graph.model import Model, reachable
+from quantkit.kernels import Array
+from quantkit.language.corpus import WINDOW_TOKENS, windows_of
+from quantkit.language.decoder import Decoder, find_decoder
+from quantkit.language.text import read_documents
+from quantkit.language.tokenizer import Tokenizer, load_tokenizer
+from quantkit.language.vectorize import NotVectorizable
+from quantkit.language.window import judged_positions, only_window, with_window
+from quantkit.language.writing import Writer, own_text
+from quantkit.plan.requests import quantizes_activations
+from quantkit.recipe import Recipe
+
+_log = logging.getLogger(__name__)
+
+# Candidates differ by tens of percent in KL, which this many windows of the same text tell apart.
+HELD_WINDOWS = 4
+# Time grows in proportion, and 48 windows give the widest layers several rows for each input.
+_WINDOWS = {"fast": HELD_WINDOWS, "balanced": HELD_WINDOWS + 48, "best": HELD_WINDOWS + 128}
+# Writing a window takes ten times as long as fitting to it.
+_OWN_WINDOWS = HELD_WINDOWS + 20
+# `compare` decodes token by token, so it takes few steps from each of several windows.
+COMPARED_WINDOWS = 8
+_COMPARED_STEPS = 64
+
+_STATIC_REFUSAL = (
+    "{} is a language model's decoder. A few of its channels are hundreds of times larger than the rest, so fixed "
+    "integer scales for activations would ruin it. Use --scheme dynamic, which scales each token's activations as it "
+    "runs, and needs no calibration; add --weight-bits 4 --block-size 32 for the smallest file."
+)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A float decoder with its text."""
+
+    source: Source
+    original: Model
+    decoder: Decoder
+    tokenizer: Tokenizer | None
+    windows: Array
+    """[window, token]"""
+
+    @property
+    def length(self) -> int:
+        return self.windows.shape[1]
+
+    def driven(self, program: Program) -> Program:
+        """The source's program, with the caches left to the worker."""
+        return replace(program, entries=self.decoder.entries)
+
+    def samples(self) -> Iterator[Sample]:
+        """Each window as the runtime would read it: its first half by prefill, and then token by token."""
+        for number, tokens in enumerate(self.windows):
+            yield replace(self.sample(tokens, _COMPARED_STEPS), name=f"window {number + 1}")
+
+    def sample(self, tokens: Array, steps: int) -> Sample:
+        """Its label is the token that follows each step."""
+        start = judged_positions(self.decoder, self.length).start
+        end = min(start + steps, self.length - 1)
+        calls = (*self.decoder.prefill(tokens[:start]), *self.decoder.steps(tokens[start:end], start))
+        return Sample(calls, label=tokens[start + 1 : end + 1])
+
+    def window_sample(self, tokens: Array) -> Sample:
+        """The same tokens for the window signature."""
+        port = self.decoder.entries[self.decoder.decode.entry].inputs[self.decoder.decode.tokens]
+        return Sample((Call(0, (tokens[None].astype(port.dtype),)),))
+
+    def with_window(self, model: Model) -> Model:
+        try:
+            return with_window(model, self.decoder, self.length)
+        except NotVectorizable as error:
+            raise QuantkitError(
+                f"{self.source.title} cannot be fitted to text, because {error}. Quantize it with no samples at the "
+                "default effort; `quantkit compare` can still measure the result on text."
+            ) from error
+
+    def window_program(self, model: Model, runner: Runner) -> Program:
+        """The float model's window, as the reference for candidates.
+
+        XNNPACK would keep a packed copy of every weight. The builtin kernels are slower, but read the mapped file.
+        """
+        program = export_program(only_window(model), runner, self.source.title)
+        return replace(program, entries=(replace(program.entries[0], logits=0),), xnnpack=False)
+
+
+def decoding_for(source: Source, original: Model, data: Any, count: int | None, seed: int) -> Decoding | None:
+    """None unless the model is a decoder and the data is text or token ids. `count` is in windows."""
+    decoder = find_decoder(original)
+    documents = read_documents(data) if decoder else None
+    if decoder is None or documents is None:
+        return None
+    if count is not None and count < 0:
+        raise QuantkitError(f"samples must be a count, or 0 for all, not {count}.")
+    _log.info("%s is a decoder with %d tokens of context.", source.title, decoder.context)
+    needs_words = any(isinstance(document.content, str) for document in documents)
+    tokenizer = _tokenizer(source, needs_words)
+    windows = windows_of(documents, decoder, tokenizer, COMPARED_WINDOWS if count is None else count, seed)
+    return Decoding(source, original, decoder, tokenizer, windows)
+
+
+def decoding_to_fit(source: Source, original: Model, data: Any, recipe: Recipe, runner: Runner) -> Decoding | None:
+    """With no data, at the best effort, the float model writes the text."""
+    decoder = find_decoder(original)
+    if decoder is None:
+        return None
+    if quantizes_activations(recipe) and (data is None or read_documents(data) is not None):
+        raise QuantkitError(_STATIC_REFUSAL.format(source.title))
+    if data is not None:
+        count = _WINDOWS[recipe.effort] if recipe.samples is None else recipe.samples
+        return decoding_for(source, original, data, count, recipe.seed)
+    if recipe.effort != "best":
+        return None
+    tokenizer = _tokenizer(source, needed=False)
+    shape = (recipe.samples or _OWN_WINDOWS, min(WINDOW_TOKENS, decoder.context))
+    _log.info("There are no samples, so the float model writes %d windows of %d tokens.", *shape)
+    writer = lone_writer(original, decoder, runner, source.title)
+    windows = own_text(writer, runner, tokenizer.start if tokenizer else (), shape, recipe.seed)
+    runner.discard(writer.program)
+    return Decoding(source, original, decoder, tokenizer, windows)
+
+
+def refuse_calibration(source: Source, original: Model, data: Any) -> None:
+    """Statistics serve only the static schemes."""
+    if find_decoder(original) and read_documents(data) is not None:
+        raise QuantkitError(_STATIC_REFUSAL.format(source.title))
+
+
+def _tokenizer(source: Source, needed: bool) -> Tokenizer | None:
+    """Token ids need no tokenizer, and so none of the optional packages."""
+    try:
+        return load_tokenizer(source.tokenizer) if source.tokenizer else None
+    except QuantkitError as error:
+        if needed or not isinstance(error.__cause__, ImportError):
+            raise
+        return None
+
+
+def lone_writer(model: Model, decoder: Decoder, runner: Runner, title: str) -> Writer:
+    """The decode signature in a file of its own, since the runtime keeps a copy of the weights for each signature."""
+    entry = decoder.entries[decoder.decode.entry]
+    signature = next(signature for signature in model.signatures if signature.name == entry.signature)
+    program = export_program(Model(reachable([signature.subgraph]), [signature]), runner, title)
+    entries = (replace(entry, subgraph=0),)
+    alone = replace(decoder, entries=entries, decode=replace(decoder.decode, entry=0), prefills=())
+    return Writer(alone, replace(program, entries=entries))
+
+
+def window_tokens(sample: Sample) -> Array:
+    """The tokens of a sample for the window."""
+    return np.asarray(sample.calls[0].inputs[0]).reshape(-1)

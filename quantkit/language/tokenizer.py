@@ -1,0 +1,115 @@
+"""One interface over Hugging Face's tokenizers and SentencePiece."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from quantkit.errors import QuantkitError
+from quantkit.files import PathLike
+from quantkit.formats.source import TokenizerFile
+
+_NAMES_IN_A_FOLDER = ("tokenizer.json", "tokenizer.model", "spiece.model")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    encode: Callable[[str], list[int]]
+    """The ids of a text, with no special token added."""
+    decode: Callable[[Sequence[int]], str]
+    find: Callable[[str], int | None]
+    """The id of one token."""
+    start: tuple[int, ...] = ()
+    """The special tokens that go before a text, such as <s> or [CLS]."""
+    end: tuple[int, ...] = ()
+    """Those that go after it when an encoder reads it, such as [SEP]."""
+    padding: int = 0
+
+
+def read_tokenizer(path: PathLike) -> TokenizerFile:
+    """The file that the user named, or the tokenizer in a folder such as Hugging Face's."""
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file = next((file / name for name in _NAMES_IN_A_FOLDER if (file / name).exists()), file / "tokenizer.json")
+    try:
+        return TokenizerFile(str(file), file.read_bytes())
+    except OSError as error:
+        raise QuantkitError(f"Cannot read the tokenizer {file}: {error.strerror}. Check the path.") from error
+
+
+def load_tokenizer(file: TokenizerFile) -> Tokenizer:
+    # A SentencePiece model starts with a field tag that looks like a line break, so white space is not skipped.
+    is_json = file.content.removeprefix(b"\xef\xbb\xbf").startswith(b"{")
+    library = _library("tokenizers" if is_json else "sentencepiece", file)
+    try:
+        tokenizer = _from_json(library, file.content) if is_json else _from_sentencepiece(library, file.content)
+    except Exception as error:  # Before version 1, tokenizers raises nothing more specific.
+        raise QuantkitError(
+            f"Cannot use {file.title}: it is neither a Hugging Face tokenizer.json nor a SentencePiece model ({error})."
+        ) from error
+    if isinstance(file.start, tuple):
+        return replace(tokenizer, start=file.start)
+    if file.start and (start := tokenizer.find(file.start)) is not None:
+        return replace(tokenizer, start=(start,))
+    return tokenizer
+
+
+def _library(name: str, file: TokenizerFile) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise QuantkitError(
+            f'Using {file.title} needs the {name} package. From a clone of quantkit: pip install ".[language]"'
+        ) from error
+
+
+def _from_json(library: Any, content: bytes) -> Tokenizer:
+    loaded = library.Tokenizer.from_str(content.decode("utf-8-sig"))
+    # Windows and padding are ours to make. Version 1 moved encoding to a compiled form of the tokenizer.
+    if hasattr(loaded, "compile"):
+        loaded.padding = None
+        loaded.truncation = None
+        loaded = loaded.compile()
+    else:
+        loaded.no_padding()
+        loaded.no_truncation()
+
+    def encode(text: str) -> list[int]:
+        return loaded.encode(text, add_special_tokens=False).ids
+
+    # The special tokens are whatever the tokenizer puts around a word.
+    word = encode("a")
+    framed = loaded.encode("a").ids
+    before = next(place for place in range(len(framed) + 1) if framed[place : place + len(word)] == word)
+    paddings = (loaded.token_to_id(token) for token in ("[PAD]", "<pad>"))
+    return Tokenizer(
+        encode,
+        lambda ids: loaded.decode(list(ids)),
+        loaded.token_to_id,
+        start=tuple(framed[:before]),
+        end=tuple(framed[before + len(word) :]),
+        padding=next((found for found in paddings if found is not None), 0),
+    )
+
+
+def _from_sentencepiece(library: Any, content: bytes) -> Tokenizer:
+    loaded = library.SentencePieceProcessor()
+    loaded.LoadFromSerializedProto(content)
+
+    def find(token: str) -> int | None:
+        found = loaded.piece_to_id(token)
+        return None if loaded.is_unknown(found) else found
+
+    def decode(ids: Sequence[int]) -> str:
+        # A model's table is often padded beyond its tokenizer's.
+        return loaded.decode([number for number in ids if number < loaded.vocab_size()])
+
+    return Tokenizer(
+        loaded.encode,
+        decode,
+        find,
+        start=(loaded.bos_id(),) if loaded.bos_id() >= 0 else (),
+        end=(loaded.eos_id(),) if loaded.eos_id() >= 0 else (),
+        padding=max(loaded.pad_id(), 0),
+    )
