@@ -1,0 +1,150 @@
+"""Folds a rotation R of the residual stream, and the norms' gains, into the weights around it.
+
+With rows of activations x, the stream becomes x R:
+
+    a table, or a constant that is added     T -> T R
+    a layer that writes it, y = x W'         W -> R' W
+    a layer that reads it after a gain g     W -> W diag(g) R, and g -> 1
+
+A head that shares the table must keep sharing it, so it gets T R too. A small layer before it then applies the last
+norm's gain, as R' diag(g) R.
+"""
+
+import mmap
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from quantkit.algorithms.rotation.stream import NotRotatable, Stream, find_stream
+from quantkit.graph.build import new_op
+from quantkit.graph.constants import storage_key
+from quantkit.graph.model import FLOAT, Model, Tensor
+from quantkit.graph.pages import release_pages
+from quantkit.kernels import Array
+from quantkit.kernels.hadamard import keeping_means, random_rotation
+from quantkit.ops.layers import Layer
+
+# A table is rotated this many rows at a time, so that it is never in memory whole.
+_CHUNK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Rotated:
+    model: Model
+    added: tuple[str, ...]
+    """The keys of the layers that were put before tied heads."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Change:
+    gain: Array | None = None
+    """If given, the last axis is multiplied by it and rotated."""
+    writes: bool = False
+    """Whether the first axis is rotated."""
+
+    @property
+    def key(self) -> Hashable:
+        return None if self.gain is None else self.gain.tobytes(), self.writes
+
+
+def rotate(source: Model, seed: int, scratch: Path) -> Rotated:
+    """A copy that computes the same function. Its new weights are mapped from the scratch file. Raises NotRotatable."""
+    model = source.copy()
+    width = _table_width(model)
+    streams = [find_stream(subgraph, width) for subgraph in model.entry_subgraphs()]
+    rotation = random_rotation(width, np.random.default_rng(seed))
+    if any(stream.takes_means for stream in streams):
+        rotation = keeping_means(rotation)
+    rotation = rotation.astype(np.float32)
+
+    changes: dict[Tensor, _Change] = {}
+    heads: list[tuple[Layer, Array]] = []
+    for stream in streams:
+        heads += _note_changes(stream, changes)
+    _apply(changes, rotation, scratch)
+    for stream in streams:
+        for gain in stream.gains:
+            gain.data = np.ones(gain.shape, np.float32)
+    added = [_apply_gain_before(model, layer, gain, rotation) for layer, gain in heads]
+    return Rotated(model, tuple(added))
+
+
+def _table_width(model: Model) -> int:
+    """That of the largest table that is looked up, which is the tokens'."""
+    lookups = (op for op in model.ops() if op.kind in ("EMBEDDING_LOOKUP", "GATHER"))
+    tables = [tensor for op in lookups for tensor in op.operands if tensor.data is not None and tensor.is_float]
+    if not tables:
+        raise NotRotatable("it has no float table of tokens")
+    return max(tables, key=lambda table: table.size).shape[-1]
+
+
+def _note_changes(stream: Stream, changes: dict[Tensor, _Change]) -> list[tuple[Layer, Array]]:
+    """Returns the readers that share a table, with the gains that could not be folded into them."""
+
+    def note(tensor: Tensor, change: _Change) -> None:
+        if changes.setdefault(tensor, change).key != change.key or tensor in stream.gains:
+            raise NotRotatable(f"the constant {tensor.name} serves layers that would need it rotated differently")
+
+    for table in stream.tables:
+        note(table, _Change(np.ones(table.shape[-1], np.float32)))
+    for shift, gain in stream.shifts:
+        note(shift, _Change(1 / gain))
+    tables = {storage_key(table) for table in stream.tables}
+    writers = {layer.op.key: layer for layer in stream.writers}
+    readers = {layer.op.key for layer, _ in stream.readers}
+    for key, layer in writers.items():
+        if layer.bias:
+            note(layer.bias, _Change(writes=True))
+        if key not in readers:
+            note(layer.weights, _Change(writes=True))
+    heads = []
+    for layer, gain in stream.readers:
+        if storage_key(layer.weights) in tables:
+            heads.append((layer, gain))
+            gain = np.ones_like(gain)
+        note(layer.weights, _Change(gain, layer.op.key in writers))
+    return heads
+
+
+def _apply(changes: dict[Tensor, _Change], rotation: Array, scratch: Path) -> None:
+    """Constants that shared their memory, as those of different signatures do, still share it afterwards."""
+    offsets: dict[Hashable, int] = {}
+    keys = {tensor: (storage_key(tensor), change.key) for tensor, change in changes.items()}
+    with scratch.open("w+b") as file:
+        for tensor, key in keys.items():
+            if key not in offsets:
+                offsets[key] = file.tell()
+                _write_rotated(tensor.values, changes[tensor], rotation, file)
+                release_pages(tensor.values)
+        file.flush()
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    for tensor, key in keys.items():
+        tensor.data = np.frombuffer(content, np.float32, tensor.size, offsets[key]).reshape(tensor.shape)
+
+
+def _write_rotated(values: Array, change: _Change, rotation: Array, file: BinaryIO) -> None:
+    if change.writes:
+        values = rotation.T @ values
+    if change.gain is None:
+        file.write(np.ascontiguousarray(values).data)
+        return
+    rows = values.reshape(-1, len(rotation))
+    matrix = change.gain[:, None] * rotation
+    for start in range(0, len(rows), _CHUNK_ROWS):
+        file.write((rows[start : start + _CHUNK_ROWS] @ matrix).data)
+
+
+def _apply_gain_before(model: Model, layer: Layer, gain: Array, rotation: Array) -> str:
+    """Puts a dense layer before the head, and returns its key."""
+    subgraph, head = next((s, op) for s in model.subgraphs for op in s.ops if op.key == layer.op.key)
+    values = rotation.T @ (gain[:, None] * rotation)
+    weights = Tensor(f"{head.key}/gain/weights", "rotated_gain", FLOAT, values.shape, data=values)
+    scaled = head.input(0).derive("gain", key=f"{head.key}/gain/output")
+    op = new_op(f"{head.key}/gain", "FULLY_CONNECTED", [head.input(0), weights, None], [scaled], keepNumDims=True)
+    op.version = 5  # The first with keepNumDims.
+    subgraph.ops.insert(subgraph.ops.index(head), op)
+    head.inputs[0] = scaled
+    return op.key

@@ -1,0 +1,187 @@
+"""Finds the residual stream of a signature, and checks that every op on it would work in a rotated basis.
+
+It goes by what each op computes, so a norm may be a composite or plain ops, and an RMS norm or a layer norm.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from quantkit.graph.model import Edges, Op, Subgraph, Tensor
+from quantkit.kernels import Array
+from quantkit.ops.layers import Layer, layer_of
+from quantkit.passes.inlining import COMPOSITE, DECOMPOSITION
+
+_MOVES_ROWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "SLICE")
+_ARITHMETIC = ("ADD", "SUB", "MUL", "DIV")
+
+
+class NotRotatable(Exception):
+    """The message says why, as a clause."""
+
+
+@dataclass
+class Stream:
+    """What must change for the stream to be rotated. A gain is what a norm multiplies each channel by."""
+
+    tables: list[Tensor] = field(default_factory=list)
+    writers: list[Layer] = field(default_factory=list)
+    readers: list[tuple[Layer, Array]] = field(default_factory=list)
+    """Each with the gain of the norm before it."""
+    gains: list[Tensor] = field(default_factory=list)
+    shifts: list[tuple[Tensor, Array]] = field(default_factory=list)
+    """Constants that are added to it, each with the gain that it has there."""
+    takes_means: bool = False
+    """Whether some op takes the mean over the channels, or adds one number to them all, as a layer norm does."""
+
+
+def find_stream(subgraph: Subgraph, width: int) -> Stream:
+    """The stream starts at the lookups of this width. Raises NotRotatable."""
+    flat = replace(subgraph, ops=list(_through_composites(subgraph.ops, {})))
+    return _Tracer(flat, width).stream()
+
+
+def _through_composites(ops: list[Op], same: dict[Tensor, Tensor]) -> Iterator[Op]:
+    """The ops with those of decompositions in their place. Unlike inlining, it keeps the model's own constants."""
+    for op in ops:
+        operands = [tensor and same.get(tensor, tensor) for tensor in op.inputs]
+        if op.kind != COMPOSITE:
+            yield replace(op, inputs=operands)
+            continue
+        body = op.subgraphs[DECOMPOSITION]
+        same.update(zip(body.inputs, filter(None, operands), strict=True))
+        yield from _through_composites(body.ops, same)
+        same.update((outer, same.get(inner, inner)) for outer, inner in zip(op.outputs, body.outputs, strict=True))
+
+
+class _Tracer:
+    def __init__(self, flat: Subgraph, width: int) -> None:
+        self._flat = flat
+        self._width = width
+        self._edges = Edges(flat)
+        self._found = Stream()
+        self._members = self._connected()
+        # After a norm's gain is taken out, a tensor holds the true values divided by that gain.
+        self._gain = dict.fromkeys(self._members, np.ones(width, np.float32))
+
+    def _is_wide(self, tensor: Tensor) -> bool:
+        return tensor.is_float and tensor.shape[-1:] == (self._width,)
+
+    def _connected(self) -> set[Tensor]:
+        """All that is joined to a lookup by ops that keep each channel apart."""
+        lookups = (op for op in self._flat.ops if _table_of(op))
+        pending = [op.output for op in lookups if self._is_wide(op.output)]
+        members = set(pending)
+        while pending:
+            tensor = pending.pop()
+            for op in (self._edges.producer.get(tensor), *self._edges.consumers[tensor]):
+                if op is None or op.kind not in (*_MOVES_ROWS, *_ARITHMETIC) or _is_square(op):
+                    continue
+                joined = {t for t in (*op.operands, op.output) if t.data is None and self._is_wide(t)} - members
+                members |= joined
+                pending += joined
+        return members
+
+    def stream(self) -> Stream:
+        if not self._members:
+            raise NotRotatable("one of its signatures does not start with a table of tokens")
+        if self._members & {*self._flat.inputs, *self._flat.outputs}:
+            raise NotRotatable("the residual stream is an input or an output of the model")
+        for op in self._flat.ops:
+            if not self._members.isdisjoint((*op.operands, *op.outputs)):
+                self._take(op)
+        return self._found
+
+    def _take(self, op: Op) -> None:
+        layer = layer_of(op)
+        if op.activation and op.output in self._members:
+            raise _blocked_by(op, "has an activation function on the residual stream")
+        if table := _table_of(op):
+            self._found.tables.append(table)
+        elif op.kind == "FULLY_CONNECTED" and layer and layer.weights.is_float:
+            self._dense(layer)
+        elif op.kind in _MOVES_ROWS and self._is_wide(op.input(0)) and self._is_wide(op.output):
+            self._gain[op.output] = self._gain[op.input(0)]
+        elif _is_square(op) or op.kind in ("MEAN", "SUM"):
+            self._statistic(op)
+        elif op.kind in ("ADD", "SUB"):
+            self._sum(op)
+        elif op.kind in ("MUL", "DIV"):
+            self._product(op)
+        else:
+            raise _blocked_by(op, "works on single channels of the residual stream")
+
+    def _dense(self, layer: Layer) -> None:
+        if layer.data in self._members:
+            if layer.width != self._width:
+                raise _blocked_by(layer.op, "reads only a part of the residual stream at a time")
+            self._found.readers.append((layer, self._gain[layer.data]))
+        if layer.op.output in self._members:
+            self._found.writers.append(layer)
+
+    def _statistic(self, op: Op) -> None:
+        """A rotation keeps each row's sum of squares, and can be made to keep its sum."""
+        others = [tensor for tensor in op.operands if tensor not in self._members]
+        unscaled = all(self._has_no_gain(tensor) for tensor in op.operands if tensor in self._members)
+        if not unscaled or op.output in self._members or not self._is_summed(op):
+            raise _blocked_by(op, "measures the residual stream in a way that a rotation would change")
+        self._found.takes_means |= not _is_square(op) or (op.kind == "SQUARED_DIFFERENCE" and bool(others))
+
+    def _is_summed(self, op: Op) -> bool:
+        """Whether the op sums over the channels, or only such ops read its result."""
+        if op.kind in ("MEAN", "SUM"):
+            axes = op.input(1).data
+            rank = len(op.input(0).shape)
+            return axes is not None and rank - 1 in axes % rank
+        readers = self._edges.consumers[op.output]
+        passes_on = self._is_wide(op.output) and op.output not in self._edges.outputs
+        return passes_on and all(r.kind in ("MEAN", "SUM", "RESHAPE") and self._is_summed(r) for r in readers)
+
+    def _has_no_gain(self, tensor: Tensor) -> bool:
+        return bool((self._gain[tensor] == 1).all())
+
+    def _sum(self, op: Op) -> None:
+        terms = [tensor for tensor in op.operands if tensor in self._members]
+        if not terms or not np.array_equal(self._gain[terms[0]], self._gain[terms[-1]]):
+            raise _blocked_by(op, "adds a norm's result to the residual stream, so that norm's gain cannot be folded")
+        gain = self._gain[op.output] = self._gain[terms[0]]
+        for other in (tensor for tensor in op.operands if tensor not in self._members):
+            if self._is_wide(other):
+                self._found.shifts.append((other, gain))
+            elif self._has_no_gain(op.output):
+                self._found.takes_means = True
+            else:
+                raise _blocked_by(op, "adds one number to every channel after a norm's gain")
+
+    def _product(self, op: Op) -> None:
+        factors = [tensor for tensor in op.operands if tensor in self._members]
+        if len(factors) != 1 or (op.kind == "DIV" and factors[0] is not op.input(0)):
+            raise _blocked_by(op, "multiplies the residual stream channel by channel")
+        (other,) = (tensor for tensor in op.operands if tensor not in self._members)
+        gain = self._gain[factors[0]]
+        if self._is_wide(other):
+            if other.size != self._width:
+                raise _blocked_by(op, "scales the residual stream by other gains at each position")
+            self._found.gains.append(other)
+            values = other.values.reshape(-1)
+            gain = gain * values if op.kind == "MUL" else gain / values
+        self._gain[op.output] = gain
+
+
+def _table_of(op: Op) -> Tensor | None:
+    """The float table, if the op looks up whole rows of one."""
+    if op.kind not in ("EMBEDDING_LOOKUP", "GATHER") or op.options.get("axis"):
+        return None
+    table = op.input(1 if op.kind == "EMBEDDING_LOOKUP" else 0)
+    return table if table.data is not None and table.is_float and len(table.shape) == 2 else None
+
+
+def _is_square(op: Op) -> bool:
+    if op.kind == "POW":
+        return op.input(1).data is not None and bool((op.input(1).values == 2).all())
+    return op.kind in ("SQUARE", "SQUARED_DIFFERENCE") or (op.kind == "MUL" and op.input(0) is op.input(1))
+
+
+def _blocked_by(op: Op, what: str) -> NotRotatable:
+    return NotRotatable(f"the {op.type} at {op.identities[-1][2]} {what}")
