@@ -55,4 +55,5 @@ def _stacked(rows: list[Sample]) -> Sample:
         raise QuantkitError(f"The samples from {rows[0].name} on differ in shape. Pad them to fill a batch.") from error
     labels = [row.label for row in rows if row.label is not None]
     label = np.concatenate(labels) if len(labels) == len(rows) else None
-    return Sample((Call(rows[0].entry, inputs),), label, f"{rows[0].name} to {rows[-1].name}")
+    photos = tuple(photo for row in rows for photo in row.photos)
+    return Sample((Call(rows[0].entry, inputs),), label, f"{rows[0].name} to {rows[-1].name}", photos=photos)

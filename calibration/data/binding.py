@@ -108,7 +108,8 @@ def _labelled(steps: list[tuple[Array, ...]], label: Array | None, record: Recor
         # The classes of a batch, such as [0, 1], can look like a one-hot row.
         is_batch = label.ndim == 1 and any(value.ndim > 1 and len(value) == len(label) for value in steps[-1])
         label = flat_label(label, () if is_batch else widths, target.classes, record.name)
-    return Sample(tuple(Call(target.number, inputs) for inputs in steps), label, record.name)
+    calls = tuple(Call(target.number, inputs) for inputs in steps)
+    return Sample(calls, label, record.name, photos=(record.photo,) if record.photo else ())
 
 
 def supplied(entry: Entry) -> list[int]:

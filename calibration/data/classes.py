@@ -29,15 +29,15 @@ class Classes:
         exact, loose, partial = (defaultdict[str, set[int]](set) for _ in range(3))
         for index, name in self.names.items():
             exact[name].add(index)
-            loose[_loose(name)].add(index)
+            loose[loose_name(name)].add(index)
             synset = _SYNSET.fullmatch(name)
             for alias in (*synset.groups(), *synset[2].split(",")) if synset else name.split(","):
-                partial[_loose(alias)].add(index)
+                partial[loose_name(alias)].add(index)
         return [exact, loose, partial]
 
     def find(self, name: str) -> int | None:
         exact, loose, partial = self._spellings
-        found = exact.get(name) or loose.get(_loose(name)) or partial.get(_loose(name))
+        found = exact.get(name) or loose.get(loose_name(name)) or partial.get(loose_name(name))
         if found and len(found) > 1:
             raise QuantkitError(
                 f"The class name {name} stands for the classes {sorted(found)}. Give --class-names in which it "
@@ -56,7 +56,8 @@ class Classes:
         )
 
 
-def _loose(name: str) -> str:
+def loose_name(name: str) -> str:
+    """A class name as it is compared: in any case, with spaces for underscores."""
     return " ".join(plain(name).replace("_", " ").split())
 
 

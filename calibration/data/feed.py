@@ -44,6 +44,7 @@ class Feed:
         limit: int | None = None,
         default_limit: int | None = None,
         seed: int = 0,
+        annotated: bool = True,
     ) -> None:
         if state not in (None, *STATE_MODES):
             raise QuantkitError(f"state must be one of {listed(STATE_MODES)}, not {state!r}.")
@@ -63,7 +64,8 @@ class Feed:
         self.used = 0
         with ExitStack() as files:
             number = 0 if len(program.entries) == 1 else None
-            sources = open_sources(Reading(Samples(None).around(data), program, files, self._warn, number))
+            reading = Reading(Samples(None).around(data), program, files, self._warn, number, annotated=annotated)
+            sources = open_sources(reading)
             self._selections = [self._select(source) for source in sources]
             self._files = files.pop_all()
         self.available = _total([selection.available for selection in self._selections])

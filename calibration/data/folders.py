@@ -3,23 +3,26 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from quantkit.calibration.data import arrays
+from quantkit.calibration.data.annotations import annotator_for
 from quantkit.calibration.data.labels import labels_of_files
 from quantkit.calibration.data.listing import File, kind_of
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import Record, Records, Unreadable
 
+# How many recordings are opened to learn the folder's sample rates. More would only slow the start.
 _FILES_TO_JUDGE_BY = 200
 
 
 def read_files(files: Sequence[File], reading: Reading) -> Records:
-    """The files are all of one kind."""
-    decode, suspect = _decoder(files, reading)
+    """A record for each file, with its label. The files are all of one kind."""
+    decode, looks_broken = _decoder(files, reading)
 
-    def value(row: int) -> Any:
+    def decoded(row: int) -> Record:
         try:
             if not os.path.isfile(files[row].path):  # Opening a pipe would hang.
                 raise Unreadable("there is no such file")
@@ -29,20 +32,26 @@ def read_files(files: Sequence[File], reading: Reading) -> Records:
 
     def readable(row: int) -> bool:
         try:
-            value(row)
+            decoded(row)
         except Unreadable:
             return False
         return True
 
-    label = labels_of_files(files, reading, readable)
-    return Records(
-        len(files),
-        lambda row: Record(value(row), label(row), files[row].name),
-        (lambda row: not os.path.isfile(files[row].path) or suspect(files[row].path)) if suspect else None,
-    )
+    label_of = labels_of_files(files, reading, readable)
+    annotate = annotator_for(files, reading)
+
+    def read(row: int) -> Record:
+        record = decoded(row)
+        photo = record.photo and annotate(row, record.photo)
+        return replace(record, label=label_of(row), name=files[row].name, photo=photo)
+
+    if looks_broken is None:
+        return Records(len(files), read)
+    return Records(len(files), read, lambda row: not os.path.isfile(files[row].path) or looks_broken(files[row].path))
 
 
-def _decoder(files: Sequence[File], reading: Reading) -> tuple[Callable[[Path], Any], Callable[[Path], bool] | None]:
+def _decoder(files: Sequence[File], reading: Reading) -> tuple[Callable[[Path], Record], Callable[[Path], bool] | None]:
+    """The function that reads such files and, if that is slow, a quick one that tells whether a file may be broken."""
     kind = kind_of(files[0].name)
     if kind == "photos":
         from quantkit.calibration.data.photos import photos_for
@@ -52,12 +61,14 @@ def _decoder(files: Sequence[File], reading: Reading) -> tuple[Callable[[Path], 
     if kind == "audio":
         from quantkit.calibration.data.audio import audio_for
 
-        audio = audio_for(reading, [file.path for file in files[:: len(files) // _FILES_TO_JUDGE_BY + 1]])
-        return audio.read, audio.suspect
-    return lambda path: _whole_file(path, reading), None
+        some_files = files[:: len(files) // _FILES_TO_JUDGE_BY + 1]
+        audio = audio_for(reading, [file.path for file in some_files])
+        return lambda path: Record(audio.read(path)), audio.suspect
+    return lambda path: Record(_array_file(path, reading)), None
 
 
-def _whole_file(path: Path, reading: Reading) -> Any:
+def _array_file(path: Path, reading: Reading) -> Any:
+    """All that a .npy, .npz or raw file holds."""
     with ExitStack() as files:
         if path.suffix.lower() == ".npy":
             return arrays.whole(arrays.open_npy(path, files))

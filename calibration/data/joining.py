@@ -20,7 +20,8 @@ def side_by_side(parts: Mapping[str, Records | Stream]) -> Records | Stream:
         if len(row) == 1 and isinstance(row[0].value, Calls):
             return row[0]
         values = {name: value for name, (value, _) in zip(parts, columns, strict=True)}
-        return replace(row[0], value=values, label=label)
+        photo = next((record.photo for record in row if record.photo), None)
+        return replace(row[0], value=values, label=label, photo=photo)
 
     def streamed() -> Iterator[Record]:
         for row in itertools.zip_longest(*map(_in_order, parts.values())):

@@ -43,7 +43,8 @@ class FileLabels:
     def find(self, file: File) -> Any:
         full = _key(os.path.abspath(file.path))
         endings = (key[start:] for key in (full, _without_suffix(full)) for start in range(len(key)))
-        found = next(filter(None, map(self._whole.get, endings)), None) or self._endings.get(_key(file.name))
+        found = next(filter(None, map(self._whole.get, endings)), None)
+        found = found or self._endings.get(_key(file.name)) or self._endings.get(_without_suffix(_key(file.name)))
         if found and len(different := set(map(str, found))) > 1:
             raise QuantkitError(
                 f"{file.name} has the labels {listed(sorted(different))} in {self.source}. Keep one row for it, and "

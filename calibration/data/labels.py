@@ -9,7 +9,7 @@ from typing import Any
 
 from quantkit.calibration.data import arrays
 from quantkit.calibration.data.label_tables import FileLabels, labels_in_order, read_file_labels
-from quantkit.calibration.data.listing import File
+from quantkit.calibration.data.listing import File, kind_of
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import Record, Records, Stream
 from quantkit.errors import QuantkitError, listed, near_names
@@ -22,14 +22,25 @@ def label_path(reading: Reading) -> Path | None:
     if not isinstance(labels, str | os.PathLike):
         return None
     path = Path(os.path.expanduser(labels))
-    if not os.path.isfile(path):
-        raise QuantkitError(f"The labels {path} are not a file. Give a CSV of file and label, or a .npy file.")
+    if not os.path.isfile(path) and not os.path.isdir(path):
+        raise QuantkitError(f"The labels {path} are not a file or a folder. Check the path.")
     return path
+
+
+def annotation_path(reading: Reading) -> Path | None:
+    """The labels, if they are boxes or masks: a COCO file, or a folder with a file for each photo."""
+    path = label_path(reading)
+    return path if path and (path.is_dir() or path.suffix.lower() == ".json") else None
 
 
 def _by_position(reading: Reading) -> tuple[Any, int]:
     """Something to index by sample, and its length."""
     labels, path = reading.options.labels, label_path(reading)
+    if annotation_path(reading):
+        raise QuantkitError(
+            f"Boxes and masks, as in {path}, are matched to photo files by name. Give the photos as --data, or give "
+            "a CSV or .npy file of labels."
+        )
     if path is None:
         labels = labels if isinstance(labels, list | tuple) else arrays.as_array(labels, "labels")
     elif path.suffix.lower() == ".npy":
@@ -53,7 +64,7 @@ def _mismatch(labels: int, samples: object) -> QuantkitError:
 
 def with_labels(records: Records | Stream, reading: Reading) -> Records | Stream:
     """Labels by position, for records that are not files."""
-    if reading.options.labels is None:
+    if reading.options.labels is None or (annotation_path(reading) and not reading.annotated):
         return records
     labels, count = _by_position(reading)
     if records.count not in (None, count):
@@ -77,8 +88,10 @@ def labels_of_files(files: Sequence[File], reading: Reading, readable: Callable[
     labels, path = reading.options.labels, label_path(reading)
     if labels is None:
         return _by_folder(files, reading).__getitem__
+    if annotation_path(reading) and (kind_of(files[0].name) == "photos" or not reading.annotated):
+        return lambda row: None
     table = FileLabels(labels.items(), "the labels") if isinstance(labels, Mapping) else None
-    if path is not None and path.suffix.lower() not in _ARRAY_SUFFIXES:
+    if path is not None and path.suffix.lower() not in _ARRAY_SUFFIXES and not annotation_path(reading):
         table = read_file_labels(path, files, reading.options.label_column, reading.classes())
     if table is None:
         in_order, count = _by_position(reading)

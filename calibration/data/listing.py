@@ -41,11 +41,9 @@ def is_litter(name: str) -> bool:
 
 
 def in_folder(root: Path, labels: Path | None, warn: Callable[[str], None]) -> list[File]:
-    names = list(_walk(root, "", {root.resolve()}, warn))
+    names = names_under(root, warn)
     if labels is not None:
-        names = [
-            name for name in names if not (name.endswith(labels.name) and labels.resolve() == (root / name).resolve())
-        ]
+        names = _without_labels(names, root, labels)
     if other := [name for name in names if name.lower().endswith(_OTHER_MEDIA)]:
         warn(f"{len(other)} file(s) are in a format that is not read: {listed(other, 3)}.")
     files = of_one_kind([File(root, name) for name in names if kind_of(name)], str(root), warn)
@@ -55,6 +53,22 @@ def in_folder(root: Path, labels: Path | None, warn: Callable[[str], None]) -> l
             "JPEG, PNG, BMP, WebP, WAV, FLAC, .npy, .npz or .bin files, or name a CSV file itself."
         )
     return files
+
+
+def _without_labels(names: list[str], root: Path, labels: Path) -> list[str]:
+    """Labels that are kept among the samples are not samples, even if they are PNG or .npy files."""
+    root, labels = root.resolve(), labels.resolve()
+    if labels == root:
+        photos = {name.rpartition(".")[0] for name in names if kind_of(name) and not name.lower().endswith(".png")}
+        return [name for name in names if not (name.lower().endswith(".png") and name.rpartition(".")[0] in photos)]
+    if root not in labels.parents:
+        return names
+    return [name for name in names if not (root / name).is_relative_to(labels)]
+
+
+def names_under(root: Path, warn: Callable[[str], None]) -> list[str]:
+    """The path from `root` of every file in it and in its subfolders."""
+    return list(_walk(root, "", {root.resolve()}, warn))
 
 
 def _walk(folder: Path, prefix: str, above: set[Path], warn: Callable[[str], None]) -> Iterator[str]:

@@ -23,6 +23,18 @@ class Normalization:
     def fits(self, channels: int) -> bool:
         return {len(self.mean), len(self.std)} <= {1, channels}
 
+    def advice_for_pixels(self) -> str | None:
+        """A warning if this was written for pixels from 0 to 1, as torchvision writes it, rather than 0 to 255."""
+        if not ((self.std < 1).all() and (np.abs(self.mean) <= 1).all()):
+            return None
+        mean, std = (",".join(f"{255 * value:.6g}" for value in values.tolist()) for values in (self.mean, self.std))
+        peak = float((255 - self.mean.min()) / self.std.min())
+        return (
+            f"The mean and std look like those for pixels from 0 to 1, but they were applied to pixels from 0 to 255, "
+            f"so the model got values up to {peak:.0f}. For what torchvision's Normalize does, give "
+            f"--mean {mean} --std {std}."
+        )
+
     def of_channels_last(self, values: Array) -> Array:
         if not self.fits(channels := values.shape[-1] if values.ndim else 1):
             raise QuantkitError(

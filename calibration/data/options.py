@@ -34,7 +34,10 @@ class Samples:
     source: Any
     _: KW_ONLY
     labels: Any = None
-    """A CSV of file and label, a .npy file, or a sequence with one label for each sample."""
+    """A CSV of file and label, a .npy file, or a sequence with one label for each sample.
+
+    For photos it may also be a COCO JSON file, a folder of YOLO text files or a folder of PNG masks.
+    """
     class_names: PathLike | Sequence[str] | None = None
     """The classes in the order of the model's output, or a file that lists them."""
     label_column: str | int | None = None
@@ -47,6 +50,10 @@ class Samples:
     """A usual mean and std for photos, by name: 0..1, -1..1, 0..255, imagenet, caffe or clip."""
     resize: Literal["stretch", "crop", "letterbox"] | None = None
     """How a photo gets the input's size. The default is to stretch."""
+    pad_value: int | None = None
+    """The grey, from 0 to 255, that a letterbox pads with. The default is black; YOLO uses 114."""
+    antialias: bool | None = None
+    """Whether photos are smoothed as they shrink, as in Pillow (the default), or not, as in TensorFlow and OpenCV."""
     bgr: bool | None = None
     """Whether the model takes blue first."""
     sample_rate: int | None = None
@@ -60,6 +67,8 @@ class Samples:
             raise QuantkitError("normalize is a name for a mean and std. Give either it or them.")
         _check_numbers("mean", self.mean, "finite numbers", above=-math.inf)
         _check_numbers("std", self.std, "numbers above zero", above=0)
+        if self.pad_value is not None and self.pad_value not in range(256):
+            raise QuantkitError(f"pad_value must be a whole number from 0 to 255, not {self.pad_value!r}.")
         if self.sample_rate is not None and not 1 <= self.sample_rate <= 768_000:
             raise QuantkitError(f"The sample rate must be in Hz, such as 16000, not {self.sample_rate}.")
 

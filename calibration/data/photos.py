@@ -2,7 +2,8 @@
 
 import os
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +12,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from quantkit.calibration.data.normalization import Normalization, chosen_normalization, takes_reals
 from quantkit.calibration.data.reading import Reading
-from quantkit.calibration.data.records import Unreadable
+from quantkit.calibration.data.records import Record, Unreadable
+from quantkit.calibration.data.resizing import Resizing
 from quantkit.calibration.runtime.program import Port
+from quantkit.calibration.runtime.sample import Photo
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 
@@ -23,29 +26,43 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, ZeroDivisionEr
 _TOO_LARGE = f"it has more than {MOST_PIXELS // 10**6} million pixels"
 
 
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    """A decoded picture. Raises Unreadable if it is damaged or too large."""
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise Unreadable(_TOO_LARGE)
+            image.load()
+            with suppress(*_DAMAGE):  # Broken EXIF data does not spoil the pixels.
+                ImageOps.exif_transpose(image, in_place=True)
+            yield image
+    except Image.DecompressionBombError as error:
+        raise Unreadable(_TOO_LARGE) from error
+    except UnidentifiedImageError as error:
+        raise Unreadable("it is not a JPEG, PNG, BMP or WebP photo") from error
+    except _DAMAGE as error:
+        raise Unreadable(getattr(error, "strerror", None) or str(error)) from error
+
+
 @dataclass(frozen=True)
 class Photos:
-    height: int | None
-    """None where the model takes any size."""
-    width: int | None
+    """How to prepare photos for one input."""
+
+    resizing: Resizing
     channels: int
     channels_first: bool
-    resize: str
     blue_first: bool
     normalization: Normalization | None
 
-    def read(self, path: Path) -> Array:
-        try:
-            with Image.open(path, formats=_FORMATS) as image:
-                if image.width * image.height > MOST_PIXELS:
-                    raise Unreadable(_TOO_LARGE)
-                pixels = np.atleast_3d(np.asarray(self._resized(_upright(image, _MODES[self.channels]))))
-        except Image.DecompressionBombError as error:
-            raise Unreadable(_TOO_LARGE) from error
-        except UnidentifiedImageError as error:
-            raise Unreadable("it is not a JPEG, PNG, BMP or WebP photo") from error
-        except _DAMAGE as error:
-            raise Unreadable(getattr(error, "strerror", None) or str(error)) from error
+    def read(self, path: Path) -> Record:
+        """The photo as the input takes it, with where it lies in that input."""
+        with opened(path) as image:
+            placement = self.resizing.placement(image.size)
+            pixels = self.resizing.apply(_in_mode(image, _MODES[self.channels]), placement)
+        return Record(self._as_input(pixels), photo=Photo(path, placement))
+
+    def _as_input(self, pixels: Array) -> Array:
         if self.blue_first and self.channels > 1:
             pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
         if self.normalization:
@@ -53,14 +70,6 @@ class Photos:
         if self.channels == 1:
             return pixels[..., 0]
         return pixels.transpose(2, 0, 1) if self.channels_first else pixels
-
-    def _resized(self, image: Image.Image) -> Image.Image:
-        size = (self.width or image.width, self.height or image.height)
-        if self.resize == "crop":
-            return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
-        if self.resize == "letterbox":
-            return ImageOps.pad(image, size, Image.Resampling.BILINEAR)
-        return image.resize(size, Image.Resampling.BILINEAR)
 
     def suspect(self, path: Path) -> bool:
         """False if the file starts and ends as its format should, which is far quicker to see than decoding it."""
@@ -79,10 +88,7 @@ class Photos:
         )
 
 
-def _upright(image: Image.Image, mode: str) -> Image.Image:
-    image.load()
-    with suppress(*_DAMAGE):  # Broken EXIF data does not spoil the pixels.
-        ImageOps.exif_transpose(image, in_place=True)
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if "transparency" in image.info:
@@ -95,7 +101,16 @@ def photos_for(reading: Reading) -> Photos:
     height, width, channels, channels_first = _geometry(reading.port)
     blue_first = options.normalize == "caffe" if options.bgr is None else options.bgr
     normalization = _normalization(reading, blue_first)
-    return Photos(height, width, channels, channels_first, options.resize or "stretch", blue_first, normalization)
+    if options.pad_value is not None and options.resize != "letterbox":
+        reading.warn("--pad-value had no effect, since only --resize letterbox pads photos.")
+    resizing = Resizing(
+        width,
+        height,
+        mode=options.resize or "stretch",
+        pad_value=int(options.pad_value or 0),
+        antialias=options.antialias is None or options.antialias,
+    )
+    return Photos(resizing, channels, channels_first, blue_first, normalization)
 
 
 def _geometry(port: Port) -> tuple[int | None, int | None, int, bool]:
@@ -123,6 +138,8 @@ def _normalization(reading: Reading, blue_first: bool) -> Normalization | None:
         if chosen:
             reading.warn(f"The input {port.name} takes {port.dtype} pixels as they are, so they were not normalized.")
         return None
+    if chosen and (advice := chosen.advice_for_pixels()):
+        reading.warn(advice)
     if chosen or port.dtype == "uint8":
         return chosen
     own = Normalization.of(reading.hints.mean or 0, reading.hints.std or 0)

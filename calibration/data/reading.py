@@ -24,6 +24,8 @@ class Reading:
     """The entry point, or None if each record says so itself."""
     input: str | None = None
     """The input, if the source is for only one of several."""
+    annotated: bool = True
+    """Whether boxes and masks are wanted. If not, labels of those kinds are never opened."""
 
     def of(self, part: Any, **changes: Any) -> "Reading":
         return replace(self, options=self.options.around(part), **changes)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from quantkit.calibration.runtime.sample import Photo
+
 
 class Calls:
     """One sample of a stateful model: the inputs of consecutive calls, starting from the initial state.
@@ -32,6 +34,7 @@ class Record:
     """Where it came from, for messages and reports."""
     from_loader: bool = False
     """Whether its first axis is a batch wherever it could be one."""
+    photo: Photo | None = None
 
 
 @dataclass(frozen=True)

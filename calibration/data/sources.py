@@ -87,7 +87,7 @@ def _open(reading: Reading) -> Source:
         records = with_labels(
             _read_file(Path(os.path.expanduser(data)), reading) if _is_path(data) else read_object(data), reading
         )
-    if not photos and reading.input is None and (options.resize or options.bgr):
+    if not photos and reading.input is None and (options.resize or options.bgr or options.antialias is False):
         reading.warn("Only photo files are resized or turned to BGR; these samples were used as they are.")
     normalization = None if photos else chosen_normalization(options)
     name = None if reading.input is None or normalization is None else reading.port.name

@@ -29,7 +29,12 @@ _OPTIONS = (
         help="Samples: a folder of photos, audio or arrays, a list of paths, a CSV, .npy or .npz file, or "
         "file.py:function. Repeat it for each input or signature.",
     ),
-    click.option("--labels", metavar="FILE", help="A CSV of file and label, or a .npy with one label per sample."),
+    click.option(
+        "--labels",
+        metavar="PATH",
+        help="A CSV of file and label, a .npy with one label per sample, a COCO JSON file, or a folder of YOLO text "
+        "files or PNG masks.",
+    ),
     click.option("--class-names", metavar="FILE", help="Class names, one per line, in the order of the output."),
     click.option("--label-column", metavar="COLUMN", help="A table's column of labels: a name, or a number from 1."),
     click.option("--normalize", type=click.Choice(list(PRESETS)), help="A usual mean and std for photos."),
@@ -37,6 +42,12 @@ _OPTIONS = (
     click.option("--std", metavar="S[,S,S]", callback=_numbers, help="Then divide by this."),
     click.option(
         "--resize", type=click.Choice(RESIZE_MODES), help="How photos get the input's size.  [default: stretch]"
+    ),
+    click.option("--pad-value", type=int, metavar="0..255", help="The grey that a letterbox pads with.  [default: 0]"),
+    click.option(
+        "--antialias/--no-antialias",
+        default=None,
+        help="Smooth photos as they shrink, like Pillow, or not, like TensorFlow and OpenCV.  [default: antialias]",
     ),
     click.option("--bgr", is_flag=True, default=None, help="The model takes blue first."),
     click.option("--sample-rate", type=int, metavar="HZ", help="The rate of the model's audio."),

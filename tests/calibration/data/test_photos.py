@@ -3,7 +3,7 @@ import os
 import flatbuffers
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from quantkit.calibration.data import photos
 from quantkit.calibration.data.feed import Feed
@@ -191,3 +191,38 @@ def test_photos_beside_arrays_take_the_normalization_and_the_labels(tmp_path):
     np.testing.assert_array_equal(values(samples, 0), ramp(3, 4))
     np.testing.assert_array_equal(values(samples, 1), PIXELS[:3] / 2)
     assert labels(samples) == [2, 0, 1]
+
+
+def test_a_letterbox_pads_before_the_normalization(tmp_path):
+    path = save(tmp_path / "a.png")
+    boxed = values(feed(path, program((1, 8, 8, 3)), resize="letterbox", pad_value=114, std=2))[0]
+    np.testing.assert_array_equal(boxed, np.pad(PIXELS[0], ((1, 1), (0, 0), (0, 0)), constant_values=114) / 2)
+    assert "--resize letterbox" in raw(path, pad_value=114).warnings[0]
+
+
+@pytest.mark.parametrize(("resize", "reference"), [("crop", ImageOps.fit), ("letterbox", ImageOps.pad)])
+def test_crops_and_letterboxes_are_pillows(tmp_path, resize, reference):
+    rng = np.random.default_rng(0)
+    for height, width, rows, columns in rng.integers(9, 60, (25, 4)).tolist():
+        path = save(tmp_path / "a.png", rng.integers(0, 256, (height, width, 3), np.uint8))
+        expected = reference(Image.open(path), (columns, rows), Image.Resampling.BILINEAR)
+        np.testing.assert_array_equal(values(raw(path, program((1, rows, columns, 3)), resize=resize))[0], expected)
+
+
+def test_without_antialiasing_a_third_of_the_size_takes_every_third_pixel(tmp_path):
+    path = save(tmp_path / "a.png", PIXELS[0, :, :6])
+    np.testing.assert_array_equal(values(raw(path, program((1, 2, 2, 3)), antialias=False))[0], PIXELS[0, 1::3, 1:6:3])
+
+
+@pytest.mark.parametrize("size", [(5, 3), (13, 17)])
+def test_without_antialiasing_photos_are_tensorflows(tmp_path, size):
+    tf = pytest.importorskip("tensorflow")
+    resized = values(raw(save(tmp_path / "a.png"), program((1, *size, 3)), antialias=False))
+    np.testing.assert_allclose(resized, tf.image.resize(PIXELS[:1], size), atol=0.501)
+
+
+def test_torchvisions_mean_and_std_get_a_warning_with_the_right_flags(tmp_path):
+    path = save(tmp_path / "a.png")
+    (warning,) = feed(path, MODEL, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)).warnings
+    assert "--mean 123.675,116.28,103.53 --std 58.395,57.12,57.375" in warning
+    assert not feed(path, MODEL, mean=0, std=1).warnings
