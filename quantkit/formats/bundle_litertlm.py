@@ -123,7 +123,7 @@ class LitertLm:
         return None if content is None else TokenizerFile(title, content, self._start_token())
 
     def _start_token(self) -> str | tuple[int, ...] | None:
-        from google.protobuf.message import DecodeError
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
         from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
         content = self._first(self._schema.AnySectionDataType.LlmMetadataProto)

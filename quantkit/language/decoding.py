@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.calibration.data.store import Kept, Subset
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Call, Sample
@@ -74,6 +75,11 @@ class Decoding:
         end = min(start + steps, self.length - 1)
         calls = (*self.decoder.prefill(tokens[:start]), *self.decoder.steps(tokens[start:end], start))
         return Sample(calls, label=tokens[start + 1 : end + 1])
+
+    def kept(self, seed: int) -> Subset:
+        """Samples for the window signature, shuffled so that the first few come from all over the text."""
+        order = np.random.default_rng(seed).permutation(len(self.windows))
+        return Subset([Kept(self.window_sample(self.windows[number])) for number in order])
 
     def window_sample(self, tokens: Array) -> Sample:
         """The same tokens for the window signature."""

@@ -82,7 +82,8 @@ def _ports_by_role(source: Source, program: Program) -> dict[str, Port]:
         )
         raise QuantkitError(
             f"Text cannot be fed to {source.title}, since it is neither a decoder that takes tokens, positions and "
-            f"caches nor an encoder that takes token ids and a mask: {'; '.join(signatures)}. Give arrays, or no samples."
+            f"caches nor an encoder that takes token ids and a mask: {'; '.join(signatures)}. "
+            "Give arrays, or no samples."
         )
     return ports
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from quantkit.graph.build import Builder, options_table
 from quantkit.graph.model import Op, Tensor
+from quantkit.kernels import Array
 
 _ELEMENTWISE = """
     ABS ADD CAST COS DEQUANTIZE DIV EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL HARD_SWISH LESS
@@ -71,7 +72,7 @@ class Vectorizer:
         if tensor.data is not None and tensor.data.shape == tensor.shape and not tensor.quantization:
             self._reshaped[tensor, shape] = self.build.constant(tensor.data.reshape(shape))
         else:
-            self._reshaped[tensor, shape] = self.new("RESHAPE", [tensor, np.int32(shape)], shape, tensor)
+            self._reshaped[tensor, shape] = self.new("RESHAPE", [tensor, np.array(shape, np.int32)], shape, tensor)
         return self._reshaped[tensor, shape]
 
     def new(self, kind: str, inputs: Sequence[Any], shape: Sequence[int], like: Tensor, **options: Any) -> Tensor:
@@ -122,7 +123,7 @@ def _long_axes(tensor: Tensor) -> list[int]:
     return [axis for axis, size in enumerate(tensor.shape) if size > 1]
 
 
-def _pick(values: Sequence[int], axes: Sequence[int]) -> list[int]:
+def _pick(values: Sequence[int] | Array, axes: Sequence[int]) -> list[int]:
     return [int(values[axis]) for axis in axes]
 
 

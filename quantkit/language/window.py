@@ -2,7 +2,7 @@
 
 Decoding reads every weight once for each token, and the prefill signatures lack the head and most of the last block.
 The window has every layer, runs at prefill speed and needs no cache. To the algorithms, the evaluator and the search
-it is an ordinary stateless signature that shares its weights with the others. It is dropped before the model is written.
+it is an ordinary stateless signature that shares its weights with the others. The written model lacks it.
 """
 
 import math
@@ -97,4 +97,4 @@ def _write_cache(new: Vectorizer, op: Op) -> None:
     entries = new.new("TRANSPOSE", [new.stack(update, (outer, inner)), [1, 0, 2]], (outer, new.count, inner), update)
     padding = [[0, 0], [0, cache.shape[axis] - new.count], [0, 0]]
     filled = new.new("PAD", [entries, padding], (outer, cache.shape[axis], inner), update)
-    new.build.op("RESHAPE", [filled, np.int32(cache.shape)], [new.shared(op.output)])
+    new.build.op("RESHAPE", [filled, np.array(cache.shape, np.int32)], [new.shared(op.output)])

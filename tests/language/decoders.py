@@ -1,4 +1,4 @@
-"""A tiny decoder made in memory, laid out as litert-torch exports one, and a driver that shares no code with quantkit."""
+"""A tiny decoder, laid out as litert-torch exports one, and a driver that shares no code with quantkit."""
 
 import json
 from dataclasses import dataclass

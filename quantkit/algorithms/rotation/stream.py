@@ -63,7 +63,7 @@ class _Tracer:
         self._found = Stream()
         self._members = self._connected()
         # After a norm's gain is taken out, a tensor holds the true values divided by that gain.
-        self._gain = dict.fromkeys(self._members, np.ones(width, np.float32))
+        self._gain: dict[Tensor, Array] = dict.fromkeys(self._members, np.ones(width, np.float32))
 
     def _is_wide(self, tensor: Tensor) -> bool:
         return tensor.is_float and tensor.shape[-1:] == (self._width,)
