@@ -15,6 +15,8 @@ from quantkit.errors import QuantkitError, listed
 from quantkit.files import PathLike
 
 RUNTIMES = tuple(RUNTIME_MODULES)
+INEXACT_RUNTIMES = ("gpu",)
+"""These compute even a float model in float16, so they cannot give the reference outputs."""
 # Importing numpy from a cold network drive, or under an emulator, can take this long.
 _PROBE_SECONDS = 60
 _PROBE = """

@@ -6,9 +6,15 @@ import functools
 import glob
 import math
 import os
+import re
 from typing import Any
 
 from .native import opens_by_path, read_model, with_log
+
+# A line for each reason, and then one that counts the ops.
+_REFUSALS = re.compile(
+    r"not supported by GPU delegate:\s*(.*?)^[^\n]* (\d+) operations will run on the CPU", re.S | re.M
+)
 
 
 @functools.cache
@@ -50,19 +56,28 @@ class GpuEngine:
         if entry["caches"]:
             raise ValueError("it cannot keep a decoder's caches between calls.")
         self._signature = self._model.get_signature_index(entry["signature"]) if entry["signature"] else 0
-        if self._signature not in self._buffers:
-            self._buffers[self._signature] = (
-                self._model.create_input_buffers(self._signature),
-                self._model.create_output_buffers(self._signature),
-            )
-        input_buffers, output_buffers = self._buffers[self._signature]
-        for position, place in enumerate(self._places(entry, "inputs")):
-            port = entry["inputs"][position]
-            if inputs[position].shape != tuple(port["shape"]):
-                raise ValueError(f"it cannot resize {port['name']}. Give samples of shape {list(port['shape'])}.")
-            input_buffers[place].write(inputs[position])
+        by_place = dict(zip(self._places(entry, "inputs"), inputs))  # noqa: B905
+        values = [by_place[place] for place in sorted(by_place)]
+        input_buffers, output_buffers = self._buffers_for([list(value.shape) for value in values])
+        for place, buffer in enumerate(input_buffers):
+            buffer.write(values[place])
         with_log(self._start, _is_error)
         return [_read(output_buffers[place]) for place in self._places(entry, "outputs")]
+
+    def _buffers_for(self, shapes: list[list[int]]) -> tuple[list[Any], list[Any]]:
+        """The current signature's input and output buffers, made anew if the inputs' shapes have changed."""
+        if self._signature not in self._buffers:
+            self._create_buffers()
+        input_buffers, _ = self._buffers[self._signature]
+        if shapes != [buffer.get_tensor_details()["shape"] for buffer in input_buffers]:
+            for place, shape in enumerate(shapes):
+                self._model.resize_input_tensor(place, shape, self._signature, strict=False)
+            self._create_buffers()
+        return self._buffers[self._signature]
+
+    def _create_buffers(self) -> None:
+        inputs = self._model.create_input_buffers(self._signature)
+        self._buffers[self._signature] = inputs, self._model.create_output_buffers(self._signature)
 
     def _places(self, entry: dict[str, Any], side: str) -> list[int]:
         """Where the entry's inputs or outputs are among the buffers, which follow the signature's order."""
@@ -85,8 +100,12 @@ class GpuEngine:
             self._load()
 
     def describe(self) -> dict[str, Any]:
-        """The accelerator tells which ops it refuses only in its log."""
-        return {"log": self._log}
+        """How many ops the accelerator left on the CPU, and its reasons. It tells them only in its log."""
+        refusals = _REFUSALS.findall(self._log)
+        return {
+            "ops_on_cpu": sum(int(count) for _, count in refusals),
+            "reasons": sorted({line.strip() for lines, _ in refusals for line in lines.splitlines()}),
+        }
 
 
 def _read(buffer: Any) -> Any:

@@ -1,0 +1,103 @@
+"""LiteRT with its GPU accelerator, which runs the ops that it takes in float16 and leaves the rest to the CPU.
+
+The limits here were found by running each op and form of weights alone on the WebGPU accelerator of LiteRT 2.4.1.
+"""
+
+import logging
+
+import numpy as np
+
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Call, Sample
+from quantkit.errors import RuntimeFailure, listed
+from quantkit.formats.programs import export_program
+from quantkit.graph.build import Builder
+from quantkit.graph.model import Model, Op
+from quantkit.ops.forms import WeightFormat
+from quantkit.ops.layers import Layer
+from quantkit.ops.table import TABLE
+from quantkit.targets import gpu_rewrites
+from quantkit.targets.deployment import Deployment, Findings, Trial
+from quantkit.targets.runtimes import moved_to
+from quantkit.targets.target import Target
+
+_log = logging.getLogger(__name__)
+
+_LEFT_TO_THE_CPU = """
+    ARG_MIN ASSIGN_VARIABLE BATCH_TO_SPACE_ND BROADCAST_TO EXPAND_DIMS GATHER_ND IF L2_NORMALIZATION LOG_SOFTMAX
+    READ_VARIABLE RELU_0_TO_1 SELECT SPACE_TO_BATCH_ND SQUEEZE SVDF UNIDIRECTIONAL_SEQUENCE_LSTM WHILE
+"""
+
+
+def _op_limits(op: Op, dtype: str) -> str:
+    return "the GPU accelerator's lookup is wrong unless its output is float" if op.kind == "EMBEDDING_LOOKUP" else ""
+
+
+def _weight_limits(layer: Layer, precision: str, form: WeightFormat) -> str:
+    kind = layer.op.kind
+    if kind == "EMBEDDING_LOOKUP" and form.granularity != "channel":
+        return "the GPU accelerator's lookup is right only with a scale for each row"
+    if kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"):
+        least_bits = 4 if precision == "weight-only" else 8
+        if form.bits < least_bits:
+            return f"the GPU accelerator takes no {precision} convolution with {form.bits}-bit weights"
+    return ""
+
+
+def _prepare(model: Model, scheme: str) -> None:
+    gpu_rewrites.rewrite_float_ops(model)
+
+
+def _legalize(model: Model) -> list[str]:
+    gpu_rewrites.rewrite_quantized_ops(model)
+    return []
+
+
+def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[str]]:
+    """Move the program to the GPU. If the accelerator does not load here, it stays on the CPU, with a warning."""
+    not_run = "The result was run on the CPU, NOT ON A GPU, because"
+    if program.state == "tensors":
+        return program, [f"{not_run} LiteRT's CompiledModel cannot load a fused recurrent op's state tensors."]
+    try:
+        _run_one_op(runner)
+    except RuntimeFailure as failure:
+        _log.info("%s", failure)
+        advice = "--verbose shows why. Check it on a machine with a GPU: `quantkit compare --runtime gpu`."
+        return program, [f"{not_run} LiteRT's GPU accelerator does not load here; {advice}"]
+    return moved_to(program, "gpu", runner.runtime_python), []
+
+
+def _run_one_op(runner: Runner) -> None:
+    """Raises RuntimeFailure if the accelerator does not work at all, which must not be blamed on the user's model."""
+    build = Builder("probe")
+    data = build.tensor((1, 4))
+    subgraph = build.subgraph([data], [build("RELU", data, shape=data.shape)])
+    program = export_program(Model([subgraph]), runner, "a model of one op")
+    sample = Sample((Call(0, (np.zeros(data.shape, np.float32),)),))
+    runner.ask("predict", [moved_to(program, "gpu", runner.runtime_python)], [sample.message])
+
+
+def _examine(trial: Trial) -> Findings:
+    """The accelerator counts the ops that it leaves to the CPU, but does not name them."""
+    facts = trial.facts_from("gpu")
+    if not facts:
+        return Findings()
+    if not facts["ops_on_cpu"]:
+        return Findings(Deployment(accelerator="LiteRT's GPU accelerator", unaccelerated=()))
+    reasons = listed((reason.rstrip(".") for reason in facts["reasons"]), 4)
+    return Findings(warnings=(f"The GPU accelerator leaves {facts['ops_on_cpu']} op(s) on the CPU: {reasons}.",))
+
+
+TARGET = Target(
+    name="gpu",
+    runtime="litert",
+    precisions=("float", "int8"),
+    op_limits=_op_limits,
+    weight_limits=_weight_limits,
+    accelerated={"int8": frozenset(TABLE) - frozenset(_LEFT_TO_THE_CPU.split())},
+    prepare=_prepare,
+    legalize=_legalize,
+    locate=_locate,
+    examine=_examine,
+)
