@@ -4,24 +4,44 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from quantkit.calibration.data.binding import supplied
+from quantkit.calibration.data.constants import is_constant, parse_constant
 from quantkit.calibration.data.scripts import SCRIPT
 from quantkit.calibration.runtime.program import Entry
 from quantkit.errors import QuantkitError, listed
 
 
 def by_entry(texts: Sequence[str], entries: Sequence[Entry]) -> dict[int | None, Any]:
-    """For each entry point that is named (None if none is), a path or a dict of paths by input."""
-    found: dict[int | None, dict[str | None, str]] = {}
+    """For each entry point that is named (None if none is), a path, or a dict of paths and constants by input."""
+    found: dict[int | None, dict[str | None, Any]] = {}
     for text in texts:
         number, name, path = _split(text, entries)
-        paths = found.setdefault(0 if len(entries) == 1 else number, {})
-        if paths and (name is None or None in paths or name in paths):
-            raise QuantkitError(
-                f"{next(iter(paths.values()))} and {path} are samples for the same input. Give one source for each "
-                "input, as INPUT=PATH, or list the files of several folders in a text file."
-            )
-        paths[name] = path
-    return {number: paths.get(None, paths) for number, paths in found.items()}
+        sources = found.setdefault(0 if len(entries) == 1 else number, {})
+        if name in sources:
+            raise _same_input(sources[name], path)
+        constant = None if name is None or _exists(path) else parse_constant(path)
+        sources[name] = path if constant is None else constant
+    return {number: _combined(sources, entries[number or 0]) for number, sources in found.items()}
+
+
+def _combined(sources: dict[str | None, Any], entry: Entry) -> Any:
+    """A path with no input's name stands alone, or is for the one input that constants leave."""
+    if None not in sources:
+        return sources
+    unnamed = sources.pop(None)
+    if not sources:
+        return unnamed
+    left = [entry.inputs[position].name for position in supplied(entry) if entry.inputs[position].name not in sources]
+    if len(left) != 1 or not all(map(is_constant, sources.values())):
+        raise _same_input(unnamed, next(iter(sources.values())))
+    return {left[0]: unnamed, **sources}
+
+
+def _same_input(first: object, second: object) -> QuantkitError:
+    return QuantkitError(
+        f"{first} and {second} are samples for the same input. Give one source for each input, as INPUT=PATH, or "
+        "list the files of several folders in a text file."
+    )
 
 
 def _exists(path: str) -> bool:
@@ -49,7 +69,8 @@ def _split(text: str, entries: Sequence[Entry]) -> tuple[int | None, str | None,
         number, name = min(meanings, key=str)
         if name is not None or "=" not in text[longest:] or _exists(text[longest:]):
             return number, name, text[longest:]
-    if "=" in text and _exists(text.partition("=")[2]):
+    after = text.partition("=")[2]
+    if "=" in text and (_exists(after) or parse_constant(after) is not None):
         known = [
             f"{entry.signature}/{port.name}" if len(entries) > 1 else port.name
             for entry in entries

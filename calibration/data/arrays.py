@@ -13,12 +13,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from quantkit.calibration.data.records import Record, Records
+from quantkit.calibration.data.records import LABEL_KEYS, Record, Records
 from quantkit.calibration.runtime.program import Port
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
 
-LABELS = "labels"
 MOST_UNPACKED_BYTES = 64 << 30
 MOST_BYTES_AT_ONCE = 2 << 30
 _DAMAGE = (
@@ -113,12 +112,14 @@ def rows_of(array: Any, source: str) -> Records:
 
 
 def named_rows_of(arrays: Mapping[str, Any], source: str) -> Records:
-    """Samples along the first axis of an array per input."""
+    """Samples along the first axis of an array per input. A single number among them is the same in every sample."""
+    constants = {name: whole(array) for name, array in arrays.items() if not array.shape and name not in LABEL_KEYS}
+    varying = {name: array for name, array in arrays.items() if name not in constants}
 
     def read(row: int) -> Record:
-        return Record({name: array[row] for name, array in arrays.items()}, name=f"{source}[{row}]")
+        return Record({name: array[row] for name, array in varying.items()} | constants, name=f"{source}[{row}]")
 
-    return Records(_row_count(arrays, source), read)
+    return Records(_row_count(varying or arrays, source), read)
 
 
 def open_npy(path: Path, files: ExitStack) -> StoredArray | Array:

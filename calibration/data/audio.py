@@ -21,6 +21,7 @@ USUAL_RATE = 16_000
 MOST_SECONDS = 60
 """Where a file is cut when the model sets no length."""
 _RATES = range(1, 768_001)
+_COMMON_RATES = (8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,12 @@ def audio_for(reading: Reading, some_files: list[Path]) -> Audio:
         reading.warn(
             f"The model does not say its sample rate, so the audio was resampled to {USUAL_RATE} Hz. If it was "
             "trained on another, give --sample-rate."
+        )
+    others = [value for value in reading.constants if value in _COMMON_RATES and value != length]
+    if others and (rate or USUAL_RATE) not in others and not reading.options.sample_rate:
+        reading.warn(
+            f"Another input is set to {others[0]:.0f}, but the audio was read at {rate or USUAL_RATE} Hz. If that "
+            f"input is the sample rate, give --sample-rate {others[0]:.0f} too."
         )
     integers = port.dtype in ("int16", "int32") and not port.scale
     streaming = is_stateful(reading.program) and reading.program.state != "tensors"

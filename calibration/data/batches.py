@@ -25,7 +25,8 @@ def one_at_a_time(entry: Entry) -> Entry:
 def rows_wanted(sample: Sample, entries: Sequence[Entry]) -> int:
     """How many samples like this one make a call."""
     size = fixed_batch(entries[sample.entry])
-    return size if size > 1 and len(sample.calls[0].inputs[0]) == 1 else 1
+    is_one_row = size > 1 and len(sample.calls) == 1 and len(sample.calls[0].inputs[0]) == 1
+    return size if is_one_row else 1
 
 
 def filled(samples: Iterable[Sample], entries: Sequence[Entry], warn: Callable[[str], None]) -> Iterator[Sample]:

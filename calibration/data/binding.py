@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.calibration.data.arrays import LABELS, as_array
+from quantkit.calibration.data.arrays import as_array
 from quantkit.calibration.data.classes import Classes, flat_label
 from quantkit.calibration.data.normalization import Normalization, takes_reals
-from quantkit.calibration.data.records import Calls, Record
+from quantkit.calibration.data.records import LABEL_KEYS, LABELS, Record
 from quantkit.calibration.runtime.program import Entry, Port
 from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
 
-LABEL_KEYS = (LABELS, "label")
 _MOST_INPUTS_TO_PERMUTE = 6
 
 
@@ -38,8 +37,6 @@ class Target:
 
 def bind(record: Record, target: Target) -> list[Sample]:
     """The samples in a record: one, or several if it is a batch for a model that takes one at a time."""
-    if isinstance(record.value, Calls):
-        return [_sequence(record.value, record, target)]
     arrays, found = _by_position(record.value, target.entry, record)
     given = found if record.label is None else record.label
     label = None if given is None else as_array(given, f"The label of {record.name}")
@@ -82,15 +79,18 @@ def _batch_size(arrays: dict[int, Array], entry: Entry, from_loader: bool) -> in
     return counts.pop() if len(counts) == 1 else None
 
 
-def _sequence(calls: Calls, record: Record, target: Target) -> Sample:
-    if not calls.calls:
+def bind_sequence(steps: Sequence[tuple[Target, Any]], label: Any, record: Record) -> Sample:
+    """One sample from the inputs of consecutive calls, each with the entry point that it is for."""
+    if not steps:
         raise QuantkitError(f"{record.name} is a sequence with no calls. Leave it out.")
-    steps = [
-        call for item in calls.calls for call in _calls(_by_position(item, target.entry, record)[0], record, target)
-    ]
-    given = calls.label if record.label is None else record.label
-    label = None if given is None else as_array(given, f"The label of {record.name}")
-    return _labelled(steps, label, record, target)
+    calls: list[Call] = []
+    for target, value in steps:
+        arrays, _ = _by_position(value, target.entry, record)
+        calls += _calls(arrays, record, target)
+    last_target = steps[-1][0]
+    return _labelled(
+        calls, None if label is None else as_array(label, f"The label of {record.name}"), record, last_target
+    )
 
 
 def _sample(arrays: dict[int, Array], label: Array | None, record: Record, target: Target) -> Sample:
@@ -100,16 +100,15 @@ def _sample(arrays: dict[int, Array], label: Array | None, record: Record, targe
     return _labelled(steps, label, record, target)
 
 
-def _labelled(steps: list[tuple[Array, ...]], label: Array | None, record: Record, target: Target) -> Sample:
+def _labelled(steps: list[Call], label: Array | None, record: Record, target: Target) -> Sample:
     if label is not None:
         widths = {port.shape[-1] for port in target.entry.outputs if port.shape}
         if len(steps) > 1 and _has_rows(label, len(steps)) and (label.ndim > 1 or len(label) not in widths):
             label = np.asarray(label[-1])
         # The classes of a batch, such as [0, 1], can look like a one-hot row.
-        is_batch = label.ndim == 1 and any(value.ndim > 1 and len(value) == len(label) for value in steps[-1])
+        is_batch = label.ndim == 1 and any(value.ndim > 1 and len(value) == len(label) for value in steps[-1].inputs)
         label = flat_label(label, () if is_batch else widths, target.classes, record.name)
-    calls = tuple(Call(target.number, inputs) for inputs in steps)
-    return Sample(calls, label, record.name, photos=(record.photo,) if record.photo else ())
+    return Sample(tuple(steps), label, record.name, photos=(record.photo,) if record.photo else ())
 
 
 def supplied(entry: Entry) -> list[int]:
@@ -214,7 +213,7 @@ def _shaped(array: Array, port: Port, prefer_steps: bool) -> list[Array] | None:
     return None if whole is None else [whole]
 
 
-def _calls(arrays: dict[int, Array], record: Record, target: Target) -> list[tuple[Array, ...]]:
+def _calls(arrays: dict[int, Array], record: Record, target: Target) -> list[Call]:
     columns = []
     for position, port in enumerate(target.entry.inputs):
         if position not in arrays:
@@ -235,7 +234,10 @@ def _calls(arrays: dict[int, Array], record: Record, target: Target) -> list[tup
     lengths = {len(steps) for steps in columns} - {1}
     if len(lengths) > 1:
         raise QuantkitError(f"The inputs of {record.name} have different lengths: {listed(sorted(lengths))}.")
-    return [tuple(steps[step % len(steps)] for steps in columns) for step in range(max(lengths, default=1))]
+    return [
+        Call(target.number, tuple(steps[step % len(steps)] for steps in columns))
+        for step in range(max(lengths, default=1))
+    ]
 
 
 def _normalization(position: int, target: Target) -> Normalization | None:

@@ -1,7 +1,7 @@
 """The samples of one command: read lazily, once, and checked against the model."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,11 +10,12 @@ import numpy as np
 
 from quantkit.calibration.data import batches
 from quantkit.calibration.data.ahead import map_ahead
-from quantkit.calibration.data.binding import LABEL_KEYS, Misfit, Target, bind
+from quantkit.calibration.data.binding import Misfit, Target, bind, bind_sequence
 from quantkit.calibration.data.oddities import Oddities
 from quantkit.calibration.data.options import Samples
-from quantkit.calibration.data.reading import Reading, is_stateful, which_signature
+from quantkit.calibration.data.reading import Reading, is_stateful
 from quantkit.calibration.data.records import Calls, Record, Records, Stream, Unreadable
+from quantkit.calibration.data.signatures import addressed, is_addressed
 from quantkit.calibration.data.sources import Source, open_sources
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.sample import Sample
@@ -170,20 +171,36 @@ class Feed:
         return (sample for record in records for sample in self._bind(source, record))
 
     def _bind(self, source: Source, record: Record) -> list[Sample]:
-        number, record = _addressed(record, source.number, self._program)
-        entry = self._program.entries[number]
-        target = Target(number, entry, self._stateful, source.classes, source.normalizations)
-        samples = None
-        if batches.fixed_batch(entry) > 1 and not self._stateful:
-            try:
-                samples = bind(record, target)
-            except Misfit:
-                with suppress(Misfit):
-                    samples = bind(record, replace(target, entry=batches.one_at_a_time(entry)))
-        samples = samples or bind(record, target)
+        number, value = source.number, record.value
+        if is_addressed(value) or not isinstance(value, Calls):
+            number, value = addressed(value, number, self._program, record.name)
+        if isinstance(value, Calls):
+            samples = [self._bind_calls(source, number, value, record)]
+        else:
+            assert number is not None
+            samples = self._bind_arrays(self._target(source, number), replace(record, value=value))
         if self._in_stream is None:
-            self._in_stream = len(samples[0].calls) == 1 and not isinstance(record.value, Calls)
+            self._in_stream = len(samples[0].calls) == 1 and not isinstance(value, Calls)
         return samples
+
+    def _target(self, source: Source, number: int) -> Target:
+        return Target(number, self._program.entries[number], self._stateful, source.classes, source.normalizations)
+
+    def _bind_calls(self, source: Source, default: int | None, calls: Calls, record: Record) -> Sample:
+        steps = []
+        for call in calls.calls:
+            number, inputs = addressed(call, default, self._program, record.name)
+            steps.append((self._target(source, number), inputs))
+        return bind_sequence(steps, calls.label if record.label is None else record.label, record)
+
+    def _bind_arrays(self, target: Target, record: Record) -> list[Sample]:
+        try:
+            return bind(record, target)
+        except Misfit:
+            if batches.fixed_batch(target.entry) > 1 and not self._stateful:
+                with suppress(Misfit):
+                    return bind(record, replace(target, entry=batches.one_at_a_time(target.entry)))
+            raise
 
 
 def _attempt(records: Records, row: int) -> Record | str:
@@ -202,21 +219,3 @@ def _at(samples: Iterator[Sample], positions: Iterable[int]) -> Iterator[Sample]
 
 def _total(counts: list[int | None]) -> int | None:
     return None if None in counts else sum(count or 0 for count in counts)
-
-
-def _addressed(record: Record, number: int | None, program: Program) -> tuple[int, Record]:
-    """The entry point of a record, which may be a (signature, inputs) pair as TFLiteConverter takes them."""
-    entries, value = program.entries, record.value
-    signatures = [entry.signature for entry in entries]
-    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str) and not np.isscalar(value[1]):
-        if value[0] not in signatures and signatures != [None]:
-            raise QuantkitError(f"{record.name} is for the signature {value[0]}; the model has {listed(signatures)}.")
-        return signatures.index(value[0]) if value[0] in signatures else 0, replace(record, value=value[1])
-    if number is not None:
-        return number, record
-    if isinstance(value, Mapping):
-        given = set(value) - set(LABEL_KEYS)
-        matches = [n for n, entry in enumerate(entries) if given == {port.name for port in entry.inputs}]
-        if len(matches) == 1:
-            return matches[0], record
-    raise which_signature(program)

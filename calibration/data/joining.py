@@ -7,9 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from quantkit.calibration.data import arrays
-from quantkit.calibration.data.binding import LABEL_KEYS
-from quantkit.calibration.data.records import Calls, Record, Records, Stream, Unreadable
+from quantkit.calibration.data.records import LABEL_KEYS, LABELS, Calls, Record, Records, Stream, Unreadable
 from quantkit.errors import QuantkitError, listed
 
 
@@ -70,5 +68,5 @@ def _only_array(record: Record, name: str) -> tuple[Any, Any]:
     candidates = [key for key in value if key not in LABEL_KEYS]
     if name not in value and len(candidates) != 1:
         raise QuantkitError(f"{record.name} holds {listed(candidates)}; none is named {name}. Rename the right one.")
-    label = value.get(arrays.LABELS) if record.label is None and name != arrays.LABELS else record.label
+    label = value.get(LABELS) if record.label is None and name != LABELS else record.label
     return value[name if name in value else candidates[0]], label

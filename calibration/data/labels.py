@@ -11,7 +11,7 @@ from quantkit.calibration.data import arrays
 from quantkit.calibration.data.label_tables import FileLabels, labels_in_order, read_file_labels
 from quantkit.calibration.data.listing import File, kind_of
 from quantkit.calibration.data.reading import Reading
-from quantkit.calibration.data.records import Record, Records, Stream
+from quantkit.calibration.data.records import LABELS, Record, Records, Stream
 from quantkit.errors import QuantkitError, listed, near_names
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
@@ -47,9 +47,9 @@ def _by_position(reading: Reading) -> tuple[Any, int]:
         labels = arrays.open_npy(path, reading.files)
     elif path.suffix.lower() == ".npz":
         named = arrays.open_npz(path, reading.files)
-        if arrays.LABELS not in named and len(named) != 1:
-            raise QuantkitError(f"{path} holds {listed(named)}. Name the array of labels '{arrays.LABELS}'.")
-        labels = named.get(arrays.LABELS, next(iter(named.values())))
+        if LABELS not in named and len(named) != 1:
+            raise QuantkitError(f"{path} holds {listed(named)}. Name the array of labels '{LABELS}'.")
+        labels = named.get(LABELS, next(iter(named.values())))
     else:
         labels = labels_in_order(path, reading.options.label_column, reading.classes())
     shape = getattr(labels, "shape", None)

@@ -9,6 +9,7 @@ from quantkit.calibration.data.binding import supplied
 from quantkit.calibration.data.classes import Classes, read_classes
 from quantkit.calibration.data.metadata import InputHints, input_hints, label_file
 from quantkit.calibration.data.options import Samples
+from quantkit.calibration.data.signatures import which_signature
 from quantkit.calibration.runtime.program import Entry, Port, Program
 from quantkit.errors import QuantkitError, listed
 
@@ -24,6 +25,8 @@ class Reading:
     """The entry point, or None if each record says so itself."""
     input: str | None = None
     """The input, if the source is for only one of several."""
+    constants: tuple[float, ...] = ()
+    """The values of the other inputs that are the same in every sample."""
     annotated: bool = True
     """Whether boxes and masks are wanted. If not, labels of those kinds are never opened."""
 
@@ -47,7 +50,8 @@ class Reading:
         if len(positions) != 1:
             raise QuantkitError(
                 f"The model has the inputs {listed(port.name for port in inputs)}. Say which one each source is "
-                "for: --data INPUT=PATH, or in Python a dict by input name."
+                "for: --data INPUT=PATH, or in Python a dict by input name. A setting such as a sample rate can be "
+                "given as --data INPUT=NUMBER."
             )
         return positions[0]
 
@@ -62,13 +66,6 @@ class Reading:
     def classes(self) -> Classes:
         own = label_file(self.program, self.program.entries[self.number or 0])
         return read_classes(self.options.class_names, own, self.warn)
-
-
-def which_signature(program: Program) -> QuantkitError:
-    return QuantkitError(
-        f"The model has the signatures {listed(entry.signature for entry in program.entries)}. Say which one the "
-        "samples are for: --data SIGNATURE/=PATH for each, or in Python a dict by signature."
-    )
 
 
 def is_stateful(program: Program) -> bool:

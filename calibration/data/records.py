@@ -6,12 +6,17 @@ from typing import Any
 
 from quantkit.calibration.runtime.sample import Photo
 
+LABELS = "labels"
+LABEL_KEYS = (LABELS, "label")
+"""The keys under which a dict of inputs may hold labels."""
+
 
 class Calls:
     """One sample of a stateful model: the inputs of consecutive calls, starting from the initial state.
 
-    Each call is an array, a list with one array per input, or a dict by input name. The label belongs to the
-    last call.
+    Each call is an array, a list with one array per input, or a dict by input name. A call may also be a
+    `(signature, inputs)` pair, so that one sample can call several signatures, such as a prefill and then a decode.
+    The label belongs to the last call.
     """
 
     def __init__(self, calls: Iterable[Any], label: Any = None) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from quantkit.calibration.data import arrays, listing
 from quantkit.calibration.data.arguments import by_entry
-from quantkit.calibration.data.binding import LABEL_KEYS
 from quantkit.calibration.data.classes import Classes
+from quantkit.calibration.data.constants import filled, is_constant, with_constants
 from quantkit.calibration.data.folders import read_files
 from quantkit.calibration.data.joining import side_by_side
 from quantkit.calibration.data.labels import label_path, with_labels
@@ -17,8 +17,9 @@ from quantkit.calibration.data.normalization import Normalization, chosen_normal
 from quantkit.calibration.data.objects import is_array, read_object
 from quantkit.calibration.data.options import Arguments, Samples
 from quantkit.calibration.data.reading import Reading
-from quantkit.calibration.data.records import Records, Stream
+from quantkit.calibration.data.records import LABEL_KEYS, Records, Stream
 from quantkit.calibration.data.scripts import SCRIPT, call_function
+from quantkit.calibration.data.signatures import entry_with_inputs
 from quantkit.calibration.data.tabular import read_rows
 from quantkit.calibration.runtime.program import Entry
 from quantkit.errors import QuantkitError, listed
@@ -138,9 +139,7 @@ def _read_file(path: Path, reading: Reading) -> Records:
 def _by_input(data: Mapping[str, Any], reading: Reading) -> Source:
     """One source per input, joined row by row."""
     if reading.number is None:
-        entries = enumerate(reading.program.entries)
-        fitting = [n for n, entry in entries if set(data) - set(LABEL_KEYS) == {port.name for port in entry.inputs}]
-        reading = replace(reading, number=fitting[0] if len(fitting) == 1 else None)
+        reading = replace(reading, number=entry_with_inputs(data, reading.program))
     ports = {name: port for port in reading.entry.inputs for name in (port.tensor_name, port.name)}
     data = dict(data)
     for key in LABEL_KEYS:
@@ -149,6 +148,10 @@ def _by_input(data: Mapping[str, Any], reading: Reading) -> Source:
     if len(reading.entry.inputs) > 1 and (unknown := [name for name in data if name not in ports]):
         names = listed(port.name for port in reading.entry.inputs)
         raise QuantkitError(f"The model has no input {unknown[0]}. Its inputs are {names}.")
+    settings = {name: data.pop(name) for name in list(data) if name in ports and is_constant(data[name])}
+    if not data:
+        raise QuantkitError("Every input was given a single number. Give samples for at least one, as INPUT=PATH.")
+    reading = replace(reading, constants=tuple(map(float, settings.values())))
     # Labels for the whole go with one part: a folder if there is one, since they may be by file name.
     carrier = next((name for name, part in data.items() if _is_path(part) and os.path.isdir(part)), next(iter(data)))
     rest = replace(reading, options=replace(reading.options, labels=None, label_column=None))
@@ -167,4 +170,9 @@ def _by_input(data: Mapping[str, Any], reading: Reading) -> Source:
             normalizations |= {None if len(others) > 1 else key: value for key, value in part.normalizations.items()}
     classes = next((part.classes for part in parts.values() if part.classes.given), parts[carrier].classes)
     ordered = {name: parts[name].records for name in dict.fromkeys([carrier, *parts])}
-    return Source(reading.number, side_by_side(ordered), classes, normalizations)
+    records = side_by_side(ordered)
+    if settings:
+        records = with_constants(
+            records, carrier, {name: filled(value, ports[name]) for name, value in settings.items()}
+        )
+    return Source(reading.number, records, classes, normalizations)

@@ -46,7 +46,8 @@ class Subset:
         return Subset(self.items[part])
 
     def of_entry(self, entry: int) -> "Subset":
-        return Subset([item for item in self.items if item.sample.entry == entry])
+        """The samples that call this entry point. They stay whole, since their other calls make its state."""
+        return Subset([item for item in self.items if entry in item.sample.entries])
 
 
 class Store:
@@ -94,7 +95,7 @@ class Store:
         path = self._new_file()
         with path.open("wb") as file:
             wire.send(file, sample.message["calls"])
-        return Kept(replace(sample, calls=(Call(sample.entry, ()),)), path)
+        return Kept(replace(sample, calls=tuple(Call(call.entry, ()) for call in sample.calls)), path)
 
     def _drop(self, kept: Kept) -> None:
         self._in_memory -= kept.sample.nbytes

@@ -27,7 +27,7 @@ _OPTIONS = (
         multiple=True,
         metavar=SOURCE_FORM,
         help="Samples: a folder of photos, audio or arrays, a list of paths, a CSV, .npy or .npz file, or "
-        "file.py:function. Repeat it for each input or signature.",
+        "file.py:function. Repeat it for each input or signature. INPUT=NUMBER sets an input for all samples.",
     ),
     click.option(
         "--labels",

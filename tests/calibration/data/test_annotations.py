@@ -29,11 +29,16 @@ def folder(tmp_path):
 
 
 def photos_of(folder, labels, model=MODEL, **options):
-    return [photo for sample in feed(folder / "images", model, labels=folder / labels, **options) for photo in sample.photos]
+    return [
+        photo for sample in feed(folder / "images", model, labels=folder / labels, **options) for photo in sample.photos
+    ]
 
 
 def write_coco(folder, size=(80, 40), **changes):
-    images = [{"id": 7 + n, "file_name": f"val/{name}.bmp", "width": size[0], "height": size[1]} for n, name in enumerate("ab")]
+    images = [
+        {"id": 7 + n, "file_name": f"val/{name}.bmp", "width": size[0], "height": size[1]}
+        for n, name in enumerate("ab")
+    ]
     box = {"image_id": 7, "category_id": 3, "bbox": [24, 8, 24, 16], "area": 300, "iscrowd": 1} | changes
     content = {"images": images, "annotations": [box], "categories": [{"id": 3, "name": "car"}]}
     (folder / "coco.json").write_text(json.dumps(content), "utf-8-sig")

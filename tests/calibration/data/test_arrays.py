@@ -140,3 +140,9 @@ def test_constant_and_repeated_samples_are_warned_of():
         list(samples)
         assert len(samples.warnings) == len(expected)
         assert all(part in warning for part, warning in zip(expected, samples.warnings, strict=True))
+
+
+def test_a_single_number_in_an_npz_is_the_same_in_every_sample(tmp_path):
+    np.savez(tmp_path / "s.npz", x=ramp(3, 4), rate=8000)
+    model = program_of(entry(port("x", (1, 4)), port("rate", (1,), "int32")))
+    assert values(Feed(tmp_path / "s.npz", model), 1).tolist() == [8000] * 3

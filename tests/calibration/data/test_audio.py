@@ -1,10 +1,12 @@
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from quantkit.calibration.data.options import Arguments
 from quantkit.errors import QuantkitError
-from tests.calibration.data.feeding import feed, program, values
+from tests.calibration.data.feeding import entry, feed, port, program, program_of, values
 
 soundfile = pytest.importorskip("soundfile")
 pytest.importorskip("soxr")
@@ -59,3 +61,32 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "quantkit.calibration.data.audio", raising=False)
     with pytest.raises(QuantkitError, match=r"\.\[audio\]"):
         feed(tmp_path, MODEL)
+
+
+WITH_RATE = program_of(entry(port("rate", (1,), "int32"), port("wave", (1600, 1))))
+
+
+@pytest.mark.parametrize("form", ["python", "numpy", "named", "unnamed"])
+def test_recordings_beside_a_constant_sample_rate(tmp_path, form):
+    for name in ("a.wav", "b.wav"):
+        soundfile.write(tmp_path / name, tone(16000, 0.1), 16000, "FLOAT")
+    source = {
+        "python": {"rate": 16000, "wave": tmp_path},
+        "numpy": {"rate": np.int32(16000), "wave": tmp_path},
+        "named": Arguments(("rate=16000", f"wave={tmp_path}")),
+        "unnamed": Arguments((str(tmp_path), "rate=16000")),
+    }[form]
+    samples = list(feed(source, WITH_RATE))
+    assert repr(values(samples, 0)) == "array([16000, 16000], dtype=int32)"
+    np.testing.assert_allclose(values(samples[1:], 1).ravel(), tone(16000, 0.1), atol=1e-7)
+
+
+def test_a_constant_goes_to_every_call_of_a_stream_and_must_suit_the_audio(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(16000, 0.3), 16000)
+    samples = feed({"wave": tmp_path, "rate": 8000}, replace(WITH_RATE, state="variables"))
+    assert values(samples, 0).tolist() == [8000] * 3
+    assert "--sample-rate 8000" in samples.warnings[0]
+    with pytest.raises(QuantkitError, match="int32 cannot"):
+        feed({"wave": tmp_path, "rate": 0.5}, WITH_RATE)
+    with pytest.raises(QuantkitError, match="INPUT=NUMBER"):
+        feed(tmp_path, WITH_RATE)
