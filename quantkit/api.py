@@ -12,7 +12,6 @@ from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.statistics import Statistics
 from quantkit.errors import QuantkitWarning
 from quantkit.files import PathLike
-from quantkit.formats.importer import import_model
 from quantkit.formats.opening import open_model
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import ModelLike, Source
@@ -21,7 +20,7 @@ from quantkit.job import CALIBRATION_SAMPLES, start_job
 from quantkit.observe.statistics import calibrate_model
 from quantkit.paths import check_overwrites
 from quantkit.pipeline import quantize_job
-from quantkit.preparation import prepare
+from quantkit.preparation import load_model, prepare
 from quantkit.recipe import Recipe, Rule
 from quantkit.report.files import Reports
 from quantkit.results.base import Result
@@ -160,13 +159,19 @@ def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> 
     """Take the range and a histogram of every float tensor, for `quantize(model, stats=...)`."""
     recipe = recipe_from(None, options, SampleOptions)
     with running(model, options) as (source, runner):
-        original = import_model(source)
+        original = load_model(source, runner)
         program = source_program(source, original, runner, recipe.feedback)
         feed = Feed(
-            data, program, state=recipe.state, limit=recipe.samples, default_limit=CALIBRATION_SAMPLES, seed=recipe.seed
+            data,
+            program,
+            annotated=False,
+            state=recipe.state,
+            limit=recipe.samples,
+            default_limit=CALIBRATION_SAMPLES,
+            seed=recipe.seed,
         )
         # The default target's rewrites only add tensors, so these statistics serve every target.
-        lowered = prepare(original, recipe, fuse_activations=False)
+        lowered = prepare(original, recipe, runner, fuse_activations=False)
         observed = calibrate_model(lowered, feed, runner, program.entries, histograms=True, count=feed.expected)
     warn(feed.warnings)
     return Statistics(source.sha256, feed.used, observed)

@@ -11,7 +11,6 @@ from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.statistics import Observed, Statistics, observations_for
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.evaluator import Evaluator
-from quantkit.formats.importer import import_model
 from quantkit.formats.programs import export_program, source_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
@@ -19,7 +18,7 @@ from quantkit.observe.statistics import calibrate_model
 from quantkit.ops.table import CASTS
 from quantkit.passes.splitting import SplitOutput, split_outputs
 from quantkit.plan.requests import check_combination, quantizes_activations, requests_of
-from quantkit.preparation import prepare
+from quantkit.preparation import load_model, prepare
 from quantkit.recipe import Recipe
 from quantkit.targets.catalog import target_of
 from quantkit.targets.missing import refuse_missing_ops
@@ -89,9 +88,12 @@ class Job:
         return self.kept[: sum(min(count, _KEPT[effort]) for count in by_entry.values())]
 
 
-def start_job(source: Source, data: Any, stats: Statistics | None, recipe: Recipe, runner: Runner) -> Job:
+def start_job(
+    source: Source, data: Any, stats: Statistics | None, recipe: Recipe, runner: Runner, annotated: bool = False
+) -> Job:
+    """`annotated` says that boxes or masks will be needed. Otherwise their files are not even opened."""
     check_combination(recipe)
-    original = import_model(source)
+    original = load_model(source, runner)
     if not any(op.kind not in CASTS and (op.float_inputs() or op.float_outputs()) for op in original.ops()):
         raise QuantkitError(f"{source.title} is already fully quantized, or has no float op. Give the float model.")
     integers = quantizes_activations(recipe)
@@ -100,7 +102,7 @@ def start_job(source: Source, data: Any, stats: Statistics | None, recipe: Recip
         reference = export_program(original, runner, source.title, recipe.feedback)
     else:
         reference = source_program(source, original, runner, recipe.feedback)
-    job = Job(source, original, prepare(original, recipe), recipe, runner, reference, splits)
+    job = Job(source, original, prepare(original, recipe, runner), recipe, runner, reference, splits)
     if recipe.split_outputs and not splits:
         job.warnings.append("--split-outputs changed nothing, since no output is joined from parts in the graph.")
     requests_of(job.model, recipe)  # A rule that matches nothing fails now, not after calibration.
@@ -108,11 +110,11 @@ def start_job(source: Source, data: Any, stats: Statistics | None, recipe: Recip
     if stats is not None:
         job.observed = observations_for(stats, source.sha256)
     if data is not None:
-        _read_samples(job, data, calibrate=integers and stats is None)
+        _read_samples(job, data, calibrate=integers and stats is None, annotated=annotated)
     return job
 
 
-def _read_samples(job: Job, data: Any, calibrate: bool) -> None:
+def _read_samples(job: Job, data: Any, calibrate: bool, annotated: bool) -> None:
     recipe, runner = job.recipe, job.runner
     feed = Feed(
         data,
@@ -121,6 +123,7 @@ def _read_samples(job: Job, data: Any, calibrate: bool) -> None:
         limit=recipe.samples,
         default_limit=CALIBRATION_SAMPLES,
         seed=recipe.seed,
+        annotated=annotated,
     )
     store = Store(_KEPT[recipe.effort], recipe.seed, runner.scratch_file)
     samples = store.passing(feed)

@@ -8,6 +8,7 @@ from quantkit.algorithms.improve import improve
 from quantkit.formats.programs import export_program
 from quantkit.inspection import describe_ops, describe_ports
 from quantkit.job import Job
+from quantkit.plan.columns import column_warnings
 from quantkit.plan.requests import io_type
 from quantkit.results.model import QuantizedModel
 from quantkit.targets.catalog import target_of
@@ -34,6 +35,7 @@ def deliver(job: Job, outcome: Candidate) -> QuantizedModel:
             tensor.data = None
     verdict = verify(job, program, model)
     warnings = [*job.warnings, *plan.warnings, *verdict.warnings, *target_warnings]
+    warnings += column_warnings(program.entries, job.kept)
     if all(op.precision == "float" for op in ops):
         warnings.append("Nothing was quantized: every op stays float.")
     if program.metadata and io_type(job.recipe) != "float":

@@ -105,6 +105,14 @@ class Program:
     attachments: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
     """The names and contents of the files appended to it, such as class names."""
 
+    stand_in: str = ""
+    """If only TFLite Micro runs the file: a close copy for the other runtimes."""
+
+    @property
+    def loaded_path(self) -> str:
+        """The file that its runtime loads."""
+        return self.stand_in if self.stand_in and self.runtime != "micro" else self.path
+
     @cached_property
     def message(self) -> dict[str, Any]:
-        return asdict(replace(self, metadata=b"", attachments=()))
+        return asdict(replace(self, path=self.loaded_path, metadata=b"", attachments=()))

@@ -55,7 +55,7 @@ class Remote:
     def ask(self, job: str, programs: Sequence[Program], payload: Any, timeout: float) -> Any:
         """Run one job on the executor, and return its result."""
         request = process.request_for(job, programs, payload, timeout)
-        small = [program for program in programs if os.path.getsize(program.path) <= _ALWAYS_SENT_BYTES]
+        small = [program for program in programs if os.path.getsize(program.loaded_path) <= _ALWAYS_SENT_BYTES]
         reply = self._send(request, small)
         if "missing" in reply:
             with self._uploads:
@@ -65,7 +65,7 @@ class Remote:
         return process.result_of(reply, programs)
 
     def _send(self, request: dict[str, Any], attached: Sequence[Program]) -> dict[str, Any]:
-        contents = {program.token: Path(program.path).read_bytes() for program in attached}
+        contents = {program.token: Path(program.loaded_path).read_bytes() for program in attached}
         task = _packed((request, contents))
         try:
             answer = self._awaited(self._executor.submit(run_task, task))

@@ -155,6 +155,16 @@ class Errors:
         """Of the worst part."""
         return worst_db(self.ratios)
 
+    def margin_db(self, standard_errors: float) -> float:
+        """How far so many standard errors of the choice of samples would lower `sqnr_db`.
+
+        The ratio of two sums varies as the sum of each sample's noise less its expected share.
+        """
+        signal = np.where(self.total.signal > 0, self.by_sample.signal, self.by_sample.values)
+        residuals = self.shares() - self.ratios * signal / self.total.scale
+        standard_error = np.sqrt(np.square(residuals).sum(axis=0) * len(self) / max(len(self) - 1, 1))
+        return self.sqnr_db - worst_db(self.ratios + standard_errors * standard_error)
+
     @property
     def worst(self) -> int:
         """The column of the worst part."""

@@ -1,11 +1,14 @@
 """Models as files that the workers can run."""
 
+from dataclasses import replace
+
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.exporter import write_model
 from quantkit.formats.source import Source
 from quantkit.graph.interface import Feedback, entries_of, holds_state, state_of
 from quantkit.graph.model import Model
+from quantkit.graph.stand_ins import with_stand_ins
 
 
 def _program(model: Model, path: str, title: str, feedback: Feedback | None) -> Program:
@@ -30,7 +33,13 @@ def source_program(source: Source, model: Model, runner: Runner, feedback: Feedb
 
 
 def export_program(model: Model, runner: Runner, title: str, feedback: Feedback | None = None) -> Program:
+    program = _program(model, _written(model, runner), title, feedback)
+    stand_in = with_stand_ins(model)
+    return replace(program, stand_in=_written(stand_in, runner)) if stand_in else program
+
+
+def _written(model: Model, runner: Runner) -> str:
     path = runner.scratch_file(".tflite")
     with path.open("wb") as file:
         write_model(model, file)
-    return _program(model, str(path), title, feedback)
+    return str(path)

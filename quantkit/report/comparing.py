@@ -17,6 +17,7 @@ from quantkit.formats.source import ModelLike, Source, open_source
 from quantkit.graph.interface import Feedback, entries_of
 from quantkit.graph.model import Model
 from quantkit.passes.splitting import split_outputs
+from quantkit.preparation import load_model
 from quantkit.recipe import Recipe
 from quantkit.report.files import Reports, try_diagnosis
 from quantkit.results.comparison import Comparison
@@ -55,7 +56,7 @@ def compare_models(
     budget = Budget(asked.min_sqnr, asked.max_drop)
     made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
     other = open_source(made.to_bytes() if isinstance(made, QuantizedModel) else made)
-    float_graph = import_model(source)
+    float_graph = load_model(source, runner)
     graph = import_model(other)
     quantized = moved_to(source_program(other, graph, runner), asked.runtime, asked.runtime_python)
     reference = _split_like(source, float_graph, quantized, runner, recipe.feedback)

@@ -16,7 +16,6 @@ from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared, Evaluator
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
-from quantkit.kernels.measures import worst_db
 from quantkit.results.tuning import Check, Metric
 
 _Z = 1.96
@@ -132,13 +131,9 @@ def size_check(limit: int, size: int) -> Check:
 
 
 def _sqnr_standing(errors: Errors, limit: float, unfitted: int, scale: float) -> Standing:
-    """The ratio of two sums varies as the sum of each sample's noise less its expected share."""
     count = len(errors)
-    signal = np.where(errors.total.signal > 0, errors.by_sample.signal, errors.by_sample.values)
-    residuals = errors.shares() - errors.ratios * signal / errors.total.scale
-    doubt = np.sqrt(np.square(residuals).sum(axis=0) * count / max(count - 1, 1))
-    relative = doubt / np.maximum(errors.ratios, 1e-300)
-    margin, later = (errors.sqnr_db - worst_db(errors.ratios * (1 + _Z * relative / k)) for k in (1, scale**0.5))
+    margin = errors.margin_db(_Z)
+    later = errors.margin_db(_Z / scale**0.5)
     # One standard error, since the check can still send the search back. Fitted samples may flatter the model.
     feared = min(errors.sqnr_db - margin / _Z, errors[:unfitted].sqnr_db)
     slack = feared - limit - min(later, _MOST_PAID_FOR_DOUBT_DB)

@@ -23,10 +23,10 @@ from quantkit.calibration.data.store import Store, Subset
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Sample
-from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
 from quantkit.job import CALIBRATION_SAMPLES, Job, start_job
+from quantkit.preparation import load_model
 from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
 
@@ -59,7 +59,7 @@ def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Ru
     separable = not reader.fills_batches(data, everything)
     if given is None and separable:
         recipe = replace(recipe, samples=_calibration_count(recipe.samples, everything))
-    job = start_job(source, data, None, recipe, runner)
+    job = start_job(source, data, None, recipe, runner, annotated=True)
     calibration = reader.read(data, recipe.samples, capacity=most).samples
     calibrated, kept = _digests(calibration), _digests(job.kept)
     warnings = list(given.warnings if given else ())
@@ -97,7 +97,7 @@ class _Read:
 class _Reader:
     def __init__(self, source: Source, recipe: Recipe, runner: Runner) -> None:
         self._recipe, self._runner = recipe, runner
-        self.program: Program = source_program(source, import_model(source), runner, recipe.feedback)
+        self.program: Program = source_program(source, load_model(source, runner), runner, recipe.feedback)
 
     def most(self, wanted: int) -> int:
         values = max(sum(math.prod(port.shape) for port in entry.inputs) for entry in self.program.entries)

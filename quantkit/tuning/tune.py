@@ -40,7 +40,7 @@ def tune_source(
     samples = split(source, data, validation, recipe, runner, labelled=budgets.max_drop is not None)
     if budgets.max_drop is not None and not budgets.metric:
         for name, part in (("--data", samples.search), ("--validation", samples.check)):
-            if all(item.sample.label is None for item in part.items):
+            if not any(item.sample.labelled for item in part.items):
                 raise QuantkitError(f"The samples of {name} have no labels. {NEEDS_LABELS}")
     with progress_bar("Searching", None, runner.progress, "trials") as advance:
         search = Search(samples, budgets, clock, advance)

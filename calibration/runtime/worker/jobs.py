@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .engines import InterpreterEngine
 from .loaded import Loaded
 
 
@@ -130,10 +131,20 @@ def describe(models: list[Loaded], sample: dict[str, Any]) -> dict[str, Any]:
     return model.engine.describe()
 
 
+def shapes(models: list[Loaded], request: dict[str, Any]) -> list[Any]:
+    """The shapes that LiteRT computes for the tensors of some subgraphs. If asked, it first runs on zeros."""
+    (model,) = models
+    assert isinstance(model.engine, InterpreterEngine)
+    if request["run"]:
+        entry = model.program["entries"][0]
+        model.engine.run(entry, [np.zeros(port["shape"], port["dtype"]) for port in entry["inputs"]])
+    return model.engine.tensor_shapes(request["subgraphs"])
+
+
 def forget(models: list[Loaded], payload: None) -> None:
     """Asked with no models, so that the worker lets go of the last ones."""
 
 
 JOBS: dict[str, Callable[[list[Loaded], Any], Any]] = {
-    job.__name__: job for job in (predict, observe, advance, latency, generate, describe, forget)
+    job.__name__: job for job in (predict, observe, advance, latency, generate, describe, shapes, forget)
 }
