@@ -4,7 +4,13 @@ A composite names a function, such as odml.rms_norm, and carries a decomposition
 kernels for the functions that they know, and a language model decodes tens of times slower without them.
 """
 
-from quantkit.graph.model import Op, reachable
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
 from quantkit.ops.table import TABLE
 from quantkit.passes.inlining import COMPOSITE, DECOMPOSITION
 
@@ -33,3 +39,67 @@ def holds_weights(op: Op) -> bool:
     inner_ops = (inner for body in reachable([op.subgraphs[DECOMPOSITION]]) for inner in body.ops)
     operands = (tensor for inner in inner_ops for _, tensor in inner.float_inputs())
     return any(tensor.data is not None and len(tensor.shape) > 1 and tensor.size > 1 for tensor in operands)
+
+
+def restore_composites(original: Model, prepared: Model, quantized: Model) -> None:
+    """Put back, in the quantized model, each inlined composite whose ops all stayed float.
+
+    With integer activations that is known only at the end, and the planner must see the ops inside to find out.
+    `prepared` is the float model that the quantized one was made from.
+    """
+    before = {op.key: op for op in prepared.ops()}
+    counts = Counter(key.partition("/")[0] for key in before)
+    subgraphs = {subgraph.key: subgraph for subgraph in quantized.subgraphs}
+    # The quantized model gets decompositions of its own, since writing it takes it apart.
+    for source in original.copy().subgraphs:
+        subgraph = subgraphs.get(source.key)
+        composites = [op for op in source.ops if op.kind == COMPOSITE]
+        if subgraph is None or not composites:
+            continue
+        inlined = defaultdict(list)
+        for op in subgraph.ops:
+            inlined[op.key.partition("/")[0]].append(op)
+        edges = Edges(subgraph)
+        for composite in composites:
+            ops = [op for op in inlined[composite.key] if op.key in before and op.key != composite.key]
+            if ops and len(ops) == counts[composite.key] and (restored := _restored(composite, ops, before, edges)):
+                _put_in_place(restored, ops, subgraph)
+    quantized.subgraphs = reachable(quantized.subgraphs)
+
+
+def _restored(composite: Op, ops: list[Op], before: Mapping[str, Op], edges: Edges) -> Op | None:
+    """The composite on the tensors that its ops now read and write, if they still compute what they did."""
+    operand_keys = {tensor.key for tensor in composite.operands}
+    now: dict[str, Tensor] = {}
+    for op in ops:
+        old = before[op.key]
+        if (op.kind, len(op.operands)) != (old.kind, len(old.operands)) or op.subgraphs:
+            return None
+        for was, tensor in zip((*old.operands, *old.outputs), (*op.operands, *op.outputs), strict=True):
+            if tensor.dtype != was.dtype or now.setdefault(was.key, tensor) is not tensor:
+                return None
+            # An algorithm may have changed an operand, such as a norm's gain, but not a constant of the function.
+            is_inner_constant = was.data is not None and was.key not in operand_keys
+            if is_inner_constant and (
+                tensor.data is None or not np.array_equal(was.values, tensor.data, equal_nan=True)
+            ):
+                return None
+    # A constant operand that no op reads any more was folded into the constants, which are as they were.
+    operands = [now.get(t.key, replace(t) if t.data is not None else None) for t in composite.operands]
+    written = {tensor for op in ops for tensor in op.outputs}
+    outputs = [now[tensor.key] for tensor in composite.outputs if now.get(tensor.key) in written]
+    read = {tensor for op in ops for tensor in op.operands if tensor.data is None}
+    if None in operands or len(outputs) != len(composite.outputs) or not read <= {*written, *operands}:
+        return None
+    for inner in written - set(outputs):
+        if inner in edges.outputs or not set(edges.consumers[inner]) <= set(ops):
+            return None
+    return replace(composite, inputs=operands, outputs=outputs)
+
+
+def _put_in_place(composite: Op, ops: list[Op], subgraph: Subgraph) -> None:
+    """It goes where its last op was, unless something before that already needs one of its results."""
+    last = subgraph.ops.index(ops[-1])
+    earlier = [op for op in subgraph.ops[:last] if op not in ops]
+    if all(set(composite.outputs).isdisjoint(op.operands) for op in earlier):
+        subgraph.ops = [*earlier, composite, *subgraph.ops[last + 1 :]]
