@@ -8,6 +8,7 @@ Every array has a leading axis of groups: one for a dense layer, one per channel
 [group, row, input], weights [group, input, output], and a Hessian [group, input, input].
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,18 +34,38 @@ class HessianBlock:
     """In that order."""
 
 
-def hessian_blocks(rows: Array) -> list[HessianBlock]:
-    """The whole Hessian or, for a very wide layer, its diagonal blocks. Neighbouring inputs correlate most."""
+def hessian_parts(rows: Array) -> list[Array]:
+    """The whole Hessian or, for a very wide layer, its diagonal blocks. Neighbouring inputs correlate most.
+
+    The parts for several batches of rows add up.
+    """
     width = rows.shape[2]
     count = 1 if width <= WIDEST_HESSIAN else -(-width * _BLOCKS_PER_WIDEST // WIDEST_HESSIAN)
+    return [transposed(part) @ part for part in np.array_split(rows, count, axis=2)]
+
+
+def ordered_blocks(parts: Sequence[Array]) -> list[HessianBlock]:
+    """Each part with its inputs in order of importance."""
     blocks = []
-    for inputs in np.array_split(np.arange(width), count):
-        part = rows[:, :, inputs[0] : inputs[-1] + 1]
-        matrix = transposed(part) @ part
+    first_input = 0
+    for matrix in parts:
         strengths = np.diagonal(matrix, axis1=1, axis2=2).sum(axis=0)
         order = np.argsort(strengths, kind="stable")
-        blocks.append(HessianBlock(inputs[order], matrix.take(order, axis=1).take(order, axis=2)))
+        blocks.append(HessianBlock(first_input + order, matrix.take(order, axis=1).take(order, axis=2)))
+        first_input += len(order)
     return blocks
+
+
+def hessian_blocks(rows: Array) -> list[HessianBlock]:
+    return ordered_blocks(hessian_parts(rows))
+
+
+def importance_of(blocks: Sequence[HessianBlock]) -> Array:
+    """The diagonal in the layer's own order of inputs, summed over the groups and scaled to a mean of 1."""
+    diagonal = np.empty(sum(len(block.inputs) for block in blocks))
+    for block in blocks:
+        diagonal[block.inputs] = np.diagonal(block.matrix, axis1=1, axis2=2).sum(axis=0)
+    return diagonal / diagonal.mean() if diagonal.any() else np.ones_like(diagonal)
 
 
 def damped_cholesky(hessian: Array, damping: float) -> Array:

@@ -16,9 +16,15 @@ from quantkit.kernels import Array
 BIAS_LIMIT = {"int32": 2.0**30, "int64": 2.0**38}
 # Kernels flush a smaller requantization multiplier to zero, and the channel's bias with it.
 LEAST_MULTIPLIER = 2.0**-30
+# Products of two scales must stay normal float32 numbers.
 _LEAST_SCALE = 1e-18
+# A megabyte of float32, which stays in the processor's cache from one pass to the next.
 _CHUNK_ELEMENTS = 1 << 18
-_SHRINK_STEPS = np.linspace(1.0, 0.3, 15)
+# The shares of the unclipped scale that a search tries. Each costs one pass over the weights. The largest of 32
+# weights is seldom far from the rest, so blocks need less clipping than rows.
+_ROW_SHRINKS = np.linspace(1.0, 0.3, 15)
+_CAUTIOUS_SHRINKS = np.linspace(1.0, 0.4, 7)
+_BLOCK_SHRINKS = np.linspace(1.05, 0.7, 8)
 
 
 def levels(bits: int) -> tuple[int, int]:
@@ -42,25 +48,72 @@ def _chunks(rows: Array) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(rows), step))
 
 
-def choose_scales(rows: Array, bits: int, blocks: int = 1, per_tensor: bool = False) -> Array:
-    """Scales that reach each block's peak or, below 8 bits, that give the least squared error."""
+def choose_scales(
+    rows: Array,
+    bits: int,
+    blocks: int = 1,
+    per_tensor: bool = False,
+    *,
+    importance: Array | None = None,
+    cautious: bool = False,
+) -> Array:
+    """At 8 bits, scales that reach each block's peak. With fewer, clipping some weights gives the rest finer steps.
+
+    `importance` is how much an error in each column counts, such as the Hessian's diagonal. Without it there is no
+    telling what clipping costs, and in a transformer the few large weights matter most. So blocks are then not clipped
+    at all, and `cautious` rows go by the fourth power of the error, which clips less than least squares does.
+    """
     if per_tensor:
-        return np.repeat(choose_scales(rows.reshape(1, -1), bits), len(rows), axis=0)
+        repeated = None if importance is None else np.tile(importance, len(rows))
+        scale = choose_scales(rows.reshape(1, -1), bits, importance=repeated, cautious=cautious)
+        return np.repeat(scale, len(rows), axis=0)
     scales = np.empty((len(rows), blocks), np.float32)
     for chunk in _chunks(rows):
         part = rows[chunk].reshape(-1, blocks, rows.shape[1] // blocks)
-        peak = np.maximum(part.max(axis=2), -part.min(axis=2))
-        full = np.maximum(peak / levels(bits)[1], _LEAST_SCALE).astype(np.float32)
-        scales[chunk] = full if bits >= 8 else _least_squares_scales(part, full, bits)
+        if bits >= 8:
+            scales[chunk] = _reaching(np.maximum(part.max(axis=2), -part.min(axis=2)) / levels(bits)[1])
+        else:
+            # With each block's weights along the first axis, numpy works on all the blocks at once.
+            scales[chunk] = _narrow_scales(np.ascontiguousarray(np.moveaxis(part, 2, 0)), bits, importance, cautious)
     return scales
 
 
-def _least_squares_scales(blocks: Array, full: Array, bits: int) -> Array:
-    errors = []
-    for shrink in _SHRINK_STEPS:
-        steps = blocks / (full * np.float32(shrink))[..., None]
-        errors.append(np.square(np.clip(np.rint(steps), *levels(bits)) - steps).sum(axis=2) * shrink**2)
-    return full * _SHRINK_STEPS[np.argmin(errors, axis=0)]
+def _reaching(scales: Array) -> Array:
+    return np.maximum(scales, _LEAST_SCALE).astype(np.float32)
+
+
+def _narrow_scales(values: Array, bits: int, importance: Array | None, cautious: bool) -> Array:
+    """`values` is [weight, row, block]."""
+    lowest, highest = levels(bits)
+    has_blocks = values.shape[2] > 1
+    unclipped = _reaching(np.maximum(values.max(axis=0) / highest, values.min(axis=0) / lowest))
+    if importance is not None:
+        by_weight = importance.reshape(values.shape[2], 1, -1).T.astype(np.float32)
+        return _searched(values, unclipped, bits, _BLOCK_SHRINKS if has_blocks else _ROW_SHRINKS, 2, by_weight)
+    if has_blocks:
+        return unclipped
+    if cautious:
+        return _searched(values, unclipped, bits, _CAUTIOUS_SHRINKS, 4)
+    return _searched(values, _reaching(np.abs(values).max(axis=0) / highest), bits, _ROW_SHRINKS, 2)
+
+
+def _searched(values: Array, start: Array, bits: int, shrinks: Array, power: int, counts: Array | None = None) -> Array:
+    """The multiple of each starting scale with the least sum of that power of the error, which is 2 or 4."""
+    values = values / start
+    steps = np.empty_like(values)
+    error = np.empty_like(values)
+    sums = []
+    for shrink in shrinks:
+        np.multiply(values, np.float32(1 / shrink), out=steps)
+        np.clip(np.rint(steps, out=error), *levels(bits), out=error)
+        error -= steps
+        error *= error
+        if power == 4:
+            error *= error
+        if counts is not None:
+            error *= counts
+        sums.append(error.sum(axis=0) * shrink**power)
+    return start * shrinks[np.argmin(sums, axis=0)]
 
 
 def least_scales(bias: Array, bias_dtype: str, input_scale: float, output_scale: float) -> Array:
