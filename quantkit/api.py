@@ -75,6 +75,7 @@ class Options(SampleOptions, total=False):
     split_outputs: bool | None
     integer_only: bool | None
     effort: str | None
+    rescue: bool | None
     ranges: str | None
     weight_bits: int | None
     block_size: int | None

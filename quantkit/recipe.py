@@ -31,6 +31,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "integer_only": (False, True),
     "per_tensor": (False, True),
     "split_outputs": (False, True),
+    "rescue": (False, True),
 }
 _COUNTS = ("block_size", "samples", "seed")
 
@@ -68,11 +69,13 @@ class Rule:
     block_size: int | None = None
     per_tensor: bool | None = None
     ranges: str | None = None
+    note: str | None = None
+    """Why the rule is there. It changes nothing."""
 
     def __post_init__(self) -> None:
         _check_fields(self)
-        if not all(isinstance(selector, str | None) for selector in (self.op, self.name, self.at)):
-            raise QuantkitError("A rule's op, name and at must be text.")
+        if not all(isinstance(text, str | None) for text in (self.op, self.name, self.at, self.note)):
+            raise QuantkitError("A rule's op, name, at and note must be text.")
         if not self.settings:
             raise QuantkitError("A rule sets nothing. Give it a precision, weight_bits or ranges.")
 
@@ -83,7 +86,7 @@ class Rule:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in _given(self).items() if name not in ("op", "name", "at")}
+        return {name: value for name, value in _given(self).items() if name not in ("op", "name", "at", "note")}
 
     def matches(self, op_type: str, name: str, address: str) -> bool:
         return _matches(op_type, self.op) and _matches(name, self.name) and self.at in (None, address)
@@ -107,6 +110,8 @@ class Recipe:
     """Whether each part of a joined output, such as boxes beside scores, becomes an output of its own."""
     integer_only: bool = False
     effort: str = "balanced"
+    rescue: bool = True
+    """Whether a model that comes out ruined has the regions that cause it raised to a higher precision."""
     ranges: str | None = None
     """Unset, the held-out samples decide between mse and minmax."""
     weight_bits: int = 8

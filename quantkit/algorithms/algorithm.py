@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from quantkit.calibration.data.store import Subset
+from quantkit.evaluation.errors import Errors
 from quantkit.graph.model import Model
 from quantkit.job import Job
 from quantkit.observe.collect import Collected
@@ -33,6 +34,8 @@ class Candidate:
     """What the algorithm that proposed it had to leave out."""
     steps: tuple[Step, ...] = ()
     """The algorithms that were tried on the way to it."""
+    errors: Errors | None = None
+    """On the held-out samples, once it is the end result of an effort that measures."""
 
     @classmethod
     def planned(cls, planner: Planner, recipe: Recipe, range_method: str) -> "Candidate":

@@ -46,7 +46,10 @@ def improve(job: Job) -> Candidate:
     plan = planner.plan(job.recipe, method)
     refuse_if_unmet(planner, plan, job.recipe)
     plain = Candidate(planner, plan, rewrite(job.model, plan), method)
-    return _improved(job, plain).candidate if len(job.fit) else plain
+    if not len(job.fit):
+        return plain
+    best = _improved(job, plain)
+    return replace(best.candidate, errors=best.errors)
 
 
 def _improved(job: Job, plain: Candidate) -> Judged:

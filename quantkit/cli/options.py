@@ -104,6 +104,7 @@ recipe_options = stacked(
     ),
     click.option("--integer-only", is_flag=True, default=None, help="Fail if any op would stay float."),
     choice("effort", "How much work goes into accuracy.  [default: balanced]"),
+    click.option("--rescue/--no-rescue", default=None, help="Raise the regions that ruin a model.  [default: rescue]"),
     choice("ranges", "How ranges are chosen.  [default: by measurement]"),
     choice("weight_bits", "Bits per weight.  [default: 8]"),
     click.option("--block-size", type=int, metavar="N", help="One scale for every N weights."),

@@ -8,7 +8,7 @@ from quantkit.cli.deployment import show_deployment
 from quantkit.cli.terminal import show, show_table
 from quantkit.errors import listed
 from quantkit.report.wording import size_text
-from quantkit.results.model import Inspection, OpInfo, PortInfo, QuantizedModel
+from quantkit.results.model import Inspection, OpInfo, PortInfo, QuantizedModel, Rescue
 
 
 def show_quantized(result: QuantizedModel, path: str) -> None:
@@ -30,10 +30,28 @@ def show_quantized(result: QuantizedModel, path: str) -> None:
     if result.steps:
         rows = [(step.name, f"{step.gain_db:+.1f}", step.outcome) for step in result.steps]
         show_table(("Technique", "Gain (dB)", ""), rows, numeric=[1])
+    if result.rescue and result.rescue.regions:
+        _show_rescue(result.rescue)
     if result.comparison:
         show(f"Checked on {result.comparison.samples} of the calibration samples, with {result.comparison.runtime}:")
         show_comparison(result.comparison)
     show_deployment(result.deployment)
+
+
+def _show_rescue(rescue: Rescue) -> None:
+    show(f"Rescued from {rescue.before_db:.1f} to {rescue.after_db:.1f} dB. --no-rescue leaves these ops as they were:")
+    rows = [
+        (
+            len(region.at),
+            listed(region.precisions),
+            f"{region.gain_db:+.1f}",
+            f"{region.added_bytes:+,}",
+            f"{region.added_time:+.0f}%",
+            region.name,
+        )
+        for region in rescue.regions
+    ]
+    show_table(("Ops", "Raised to", "Gain (dB)", "Bytes", "Time", "From"), rows, numeric=[0, 2, 3, 4])
 
 
 def show_inspection(inspection: Inspection) -> None:

@@ -1,11 +1,11 @@
-"""Measures what each of many disturbances does to the outputs, in a bounded number of runs."""
+"""Measures what each of many fake_quantizations does to the outputs, in a bounded number of runs."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from quantkit.diagnosis.fake_quantization import Disturbance, disturbed
+from quantkit.diagnosis.fake_quantization import FakeQuantization, fake_quantized
 from quantkit.diagnosis.work import constant_bytes, model_work
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
@@ -18,7 +18,7 @@ _PER_BYTE = 50
 _FEWEST_SAMPLES = 4
 _FEWEST_RUNS = 24
 
-Source = Callable[[], Sequence[Disturbance]]
+Source = Callable[[], Sequence[FakeQuantization]]
 """Called late, so that only a few copies of weights exist at a time."""
 
 
@@ -56,7 +56,7 @@ def attribute(
     measured: dict[range, Array] = {}
 
     def variant(batch: range) -> Model:
-        return disturbed(model, [item for place in batch for item in sources[place]()])
+        return fake_quantized(model, [item for place in batch for item in sources[place]()])
 
     with progress_bar("Ranking layers", min(runs, len(sources)), evaluator.runner.progress, "runs") as advance:
         while fresh:

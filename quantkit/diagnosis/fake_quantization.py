@@ -23,30 +23,30 @@ class Rounding:
 
 
 @dataclass(frozen=True)
-class InputRounding:
+class DynamicRounding:
     """A layer rounds its input as a dynamic-range kernel does, to a grid chosen at each call."""
 
     op: str
 
 
 @dataclass(frozen=True)
-class Constants:
+class RoundedConstants:
     """An op's constants are replaced, by input position."""
 
     op: str
     values: Mapping[int, Array]
 
 
-Disturbance = Rounding | InputRounding | Constants
+FakeQuantization = Rounding | DynamicRounding | RoundedConstants
 
 
-def disturbed(model: Model, disturbances: Iterable[Disturbance]) -> Model:
+def fake_quantized(model: Model, fake_quantizations: Iterable[FakeQuantization]) -> Model:
     model = model.copy()
     ops, roundings, dynamic = {op.key: op for op in model.ops()}, {}, set()
-    for item in disturbances:
+    for item in fake_quantizations:
         if isinstance(item, Rounding):
             roundings[item.tensor] = item
-        elif isinstance(item, InputRounding):
+        elif isinstance(item, DynamicRounding):
             dynamic.add(item.op)
         else:
             _replace_constants(ops[item.op], item.values)
@@ -56,14 +56,14 @@ def disturbed(model: Model, disturbances: Iterable[Disturbance]) -> Model:
 
 
 def _replace_constants(op: Op, values: Mapping[int, Array]) -> None:
-    build = Builder(f"{op.key}/disturbed")
+    build = Builder(f"{op.key}/fake_quantized")
     op.inputs += [None] * (max(values) + 1 - len(op.inputs))
     for position, value in values.items():
         op.inputs[position] = build.constant(np.ascontiguousarray(value, np.float32))
 
 
 def _round_activations(subgraph: Subgraph, roundings: Mapping[str, Rounding], dynamic: set[str]) -> None:
-    build, rounded = Builder(f"{subgraph.key}/disturbed"), dict[Tensor, Tensor]()
+    build, rounded = Builder(f"{subgraph.key}/fake_quantized"), dict[Tensor, Tensor]()
 
     def follow(tensors: list[Tensor]) -> None:
         rounded.update({t: _rounded(build, t, roundings[t.key]) for t in tensors if t.key in roundings})

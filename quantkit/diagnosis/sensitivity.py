@@ -11,7 +11,7 @@ from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.causes import Finding, activation_cause, weight_cause, wrong_weights
 from quantkit.diagnosis.channels import FEWEST_ROWS
-from quantkit.diagnosis.fake_quantization import Constants, Disturbance, InputRounding, Rounding
+from quantkit.diagnosis.fake_quantization import DynamicRounding, FakeQuantization, RoundedConstants, Rounding
 from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.regions import scale_groups
 from quantkit.diagnosis.traces import Trace
@@ -79,21 +79,21 @@ def rank(
     )
 
 
-def _roundings(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group) -> list[Disturbance]:
-    found: list[Disturbance] = [
+def _roundings(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group) -> list[FakeQuantization]:
+    found: list[FakeQuantization] = [
         Rounding(tensor.key, trace.grid, trace.channels)
         for tensor in group.tensors
         if (trace := traces.get(tensor)) and trace.grid
     ]
-    return found + [InputRounding(op.key) for op in group.ops if pair.precision(op) == "dynamic" and _is_dense(op)]
+    return found + [DynamicRounding(op.key) for op in group.ops if pair.precision(op) == "dynamic" and _is_dense(op)]
 
 
 def _is_dense(op: Op) -> bool:
     return (layer := layer_of(op)) is not None and not layer.is_lookup
 
 
-def _weights(pair: Pair, traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> list[Disturbance]:
-    return [Constants(op.key, values) for op in ops if (values := _constants(pair, traces, op))]
+def _weights(pair: Pair, traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> list[FakeQuantization]:
+    return [RoundedConstants(op.key, values) for op in ops if (values := _constants(pair, traces, op))]
 
 
 def _is_equalized(traces: Mapping[Tensor, Trace], op: Op) -> bool:

@@ -70,6 +70,54 @@ class Step:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Region:
+    """Neighbouring ops that the rescue gave a higher precision."""
+
+    at: tuple[str, ...]
+    """Their addresses."""
+    name: str
+    """Of the first."""
+    precisions: tuple[str, ...]
+    """What they have now."""
+    gain_db: float
+    """How far the worst part's SQNR would fall without this region, with the other regions kept."""
+    added_bytes: int
+    """An estimate, from the widths of its weights and the casts that it adds."""
+    added_time: float
+    """An estimate in percent of the time before the rescue, from its arithmetic and those casts."""
+
+    @property
+    def effect(self) -> str:
+        return f"{self.gain_db:+.1f} dB for about {self.added_bytes:+,} bytes and {self.added_time:+.0f}% time"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rescue:
+    """The search that follows when a model comes out ruined. SQNR is the worst part's, on calibration samples."""
+
+    goal_db: float
+    before_db: float
+    after_db: float
+    regions: tuple[Region, ...]
+    widened_io: bool
+    """Whether the inputs and outputs became int16, since 8 bits could not carry them."""
+    limit: str
+    """What kept it from the goal; empty if that was reached."""
+
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        if self.widened_io:
+            found.append(
+                "The inputs and outputs are INT16, since 8 bits ruined the model. The application must use that type. "
+                "--io int8 keeps them 8-bit."
+            )
+        if self.limit:
+            found.append(f"The rescue ended at {self.after_db:.1f} dB, short of {self.goal_db:g}. {self.limit}")
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
 class QuantizedModel(Result):
     """A verified model."""
 
@@ -84,6 +132,8 @@ class QuantizedModel(Result):
     """How many were read."""
     samples_available: int | None
     steps: tuple[Step, ...]
+    rescue: Rescue | None = None
+    """None if the model needed none, or if it was not allowed."""
     comparison: Comparison | None
     """On some of the calibration samples; None if there were none."""
     deployment: Deployment

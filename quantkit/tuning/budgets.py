@@ -146,9 +146,9 @@ def _sqnr_standing(errors: Errors, limit: float, unfitted: int, scale: float) ->
     )
 
 
-def excused_by(search: Judgement, final: Judgement) -> Judgement:
+def excused_by(searched: Errors, final: Judgement) -> Judgement:
     """Two hard samples can sink a small check. Its narrow miss is then in doubt, if all samples together pass."""
-    pooled = search.errors.joined(final.errors)
+    pooled = searched.joined(final.errors)
 
     def reviewed(standing: Standing) -> Standing:
         check = standing.check

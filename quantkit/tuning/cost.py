@@ -1,74 +1,110 @@
 """What upgrades cost: in size, in estimated latency, and in ops and casts that break up an integer graph."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from quantkit.diagnosis.work import PER_OP, PER_VALUE, op_work
-from quantkit.graph.model import Tensor
+from quantkit.graph.model import Op, Tensor
 from quantkit.plan.nodes import Network
 from quantkit.recipe import INTEGER_SCHEMES
-from quantkit.tuning.upgrades import Ladder, State, raised_ops
+from quantkit.tuning.upgrades import WIDE_INTERFACE, Ladder, Setting, State, raised_ops
 
 # Time per multiply-add, over that of int8, as on processors with integer dot products.
 _SLOWDOWN = {"int8": 1.0, "dynamic": 1.3, "int16": 2.0, "float": 2.0, "weight-only": 2.0, "float16": 2.0}
+# The tables of one more op and tensor in the file.
 _BYTES_PER_CAST = 150
-# Equalization may put a float multiplier beside a cast.
+# A cast counts as this much of a raised op, since equalization may put a float multiplier beside it.
 _CAST_AS_OPS = 0.6
+# Wider inputs and outputs change the application, which counts as much as raising this share of the ops.
+_INTERFACE_AS_SHARE_OF_OPS = 0.1
+
+
+class Price(NamedTuple):
+    """Of going from one state to another."""
+
+    cost: float
+    """The mean of three shares of the starting model: of its size, its time and its ops."""
+    size_bytes: float
+    time_share: float
+
+
+class _Amounts(NamedTuple):
+    size: float
+    work: float
+    ops: float
 
 
 class Costs:
-    """Each of the three is counted as a share of the starting model's, and they weigh alike."""
-
     def __init__(self, ladder: Ladder, network: Network, start_bytes: int) -> None:
-        self._ladder, self._network, self.start_bytes = ladder, network, start_bytes
+        self.start_bytes = start_bytes
+        self._ladder = ladder
+        self._network = network
         self._work = {key: op_work(op) for key, op in ladder.ops.items()}
         self._start_work = max(sum(w * _SLOWDOWN[ladder.start[key].precision] for key, w in self._work.items()), 1)
+        self._weights = {key: _weight_count(op) for key, op in ladder.ops.items()}
         self._tensors: dict[str, list[Tensor]] = {key: [] for key in ladder.ops}
         for node in network.nodes:
             for op in (op for op in node.ops if op.key in ladder.ops):
                 self._tensors[op.key] += [*node.activations, *node.writes]
-        self._weights = {
-            key: sum(t.size for _, t in op.float_inputs() if t.data is not None and len(t.shape) > 1)
-            for key, op in ladder.ops.items()
-        }
 
     def neighbours(self, keys: Collection[str]) -> set[str]:
-        """The ops whose upgrades cost something else once these have changed."""
+        """These ops and those that share a tensor with them, whose upgrades cost something else once these change."""
         return {key for at in keys for tensor in self._tensors[at] for key in self._ends(tensor)} | set(keys)
 
     def of(self, state: State) -> float:
-        return 1 + self.change(State(), state, raised_ops(state))[0]
+        """The starting model costs 1."""
+        return 1 + self.change(State(), state).cost
 
     def size(self, state: State) -> float:
-        return self.start_bytes + self.change(State(), state, raised_ops(state))[1]
+        return self.start_bytes + self.change(State(), state).size_bytes
 
-    def change(self, before: State, after: State, keys: Collection[str]) -> tuple[float, float]:
-        """In cost, and in bytes. `keys` are the ops that differ."""
-        size, work, ops = (b - a for a, b in zip(self._parts(before, keys), self._parts(after, keys), strict=True))
-        return (size / self.start_bytes + work / self._start_work + ops / len(self._work)) / 3, size
+    def change(self, before: State, after: State) -> Price:
+        changed = sorted(raised_ops(before ^ after))
+        first = self._amounts(before, changed)
+        second = self._amounts(after, changed)
+        size = second.size - first.size
+        time_share = (second.work - first.work) / self._start_work
+        ops_share = (second.ops - first.ops) / len(self._work)
+        return Price((size / self.start_bytes + time_share + ops_share) / 3, size, time_share)
 
-    def _parts(self, state: State, keys: Collection[str]) -> tuple[float, float, float]:
-        size = work = ops = 0.0
-        for key in sorted(keys):
-            setting, start = self._ladder.setting(key, state), self._ladder.start[key]
-            narrow = 8 if setting.precision in INTEGER_SCHEMES else 16 if setting.precision == "float16" else 32
-            size += self._weights[key] * (setting.bits or narrow) / 8
-            size += _BYTES_PER_CAST * (setting.precision == "weight-only")
+    def _amounts(self, state: State, keys: list[str]) -> _Amounts:
+        """Of these ops, and of the casts on their tensors."""
+        size = work = 0.0
+        ops = _INTERFACE_AS_SHARE_OF_OPS * len(self._work) if WIDE_INTERFACE in state else 0.0
+        for key in keys:
+            setting = self._ladder.setting(key, state)
+            size += self._weights[key] * _bits_per_weight(setting) / 8
+            size += _BYTES_PER_CAST if setting.precision == "weight-only" else 0
             work += self._work[key] * _SLOWDOWN[setting.precision]
-            ops += _dtype(setting.precision) != _dtype(start.precision)
-        for tensor in dict.fromkeys(tensor for key in sorted(keys) for tensor in self._tensors[key]):
-            dtypes = {_dtype(self._ladder.setting(key, state).precision) for key in self._ends(tensor)}
-            if tensor in self._network.inputs or tensor in self._network.outputs:
-                dtypes.add(self._ladder.io)
-            casts = len(dtypes) - 1
+            ops += _activation_type(setting) != _activation_type(self._ladder.start[key])
+        for tensor in dict.fromkeys(tensor for key in keys for tensor in self._tensors[key]):
+            casts = self._casts(tensor, state)
             size += casts * _BYTES_PER_CAST
             work += casts * (PER_OP + 2 * PER_VALUE * tensor.size)
             ops += casts * _CAST_AS_OPS
-        return size, work, ops
+        return _Amounts(size, work, ops)
+
+    def _casts(self, tensor: Tensor, state: State) -> int:
+        dtypes = {_activation_type(self._ladder.setting(key, state)) for key in self._ends(tensor)}
+        if tensor in self._network.inputs or tensor in self._network.outputs:
+            dtypes.add("int16" if WIDE_INTERFACE in state else self._ladder.io)
+        return len(dtypes) - 1
 
     def _ends(self, tensor: Tensor) -> list[str]:
+        """The ops that write or read it."""
         nodes = [self._network.writer.get(tensor), *self._network.readers[tensor]]
         return [op.key for node in nodes if node for op in node.ops if op.key in self._work]
 
 
-def _dtype(precision: str) -> str:
-    return precision if precision in INTEGER_SCHEMES else "float"
+def _weight_count(op: Op) -> int:
+    return sum(tensor.size for _, tensor in op.float_inputs() if tensor.data is not None and len(tensor.shape) > 1)
+
+
+def _bits_per_weight(setting: Setting) -> int:
+    if setting.bits:
+        return setting.bits
+    return 8 if setting.precision in INTEGER_SCHEMES else 16 if setting.precision == "float16" else 32
+
+
+def _activation_type(setting: Setting) -> str:
+    return setting.precision if setting.precision in INTEGER_SCHEMES else "float"

@@ -1,27 +1,29 @@
-"""Quick trials. They keep the starting model's ranges and fitted weights, where `quantize` would fit them anew."""
+"""Quick trials. They keep the starting model's ranges and rounded weights, where `quantize` would fit them anew."""
 
 from dataclasses import dataclass
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.diagnosis.work import model_work
 from quantkit.graph.constants import real_values
-from quantkit.graph.model import FLOAT, Edges, Model, Tensor
+from quantkit.graph.model import FLOAT, Edges, Model, Op, Tensor
 from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.kernels.measures import worst_db
-from quantkit.ops.layers import layer_of
+from quantkit.ops.layers import Layer, layer_of
 from quantkit.recipe import Recipe
 from quantkit.rewrite.rewriter import rewrite
 from quantkit.tuning.panel import Panel
 
 # In multiply-adds for one trial: about a second of one core.
 _WORK = 3e10
-_SAMPLES = (16, 48)
+_FEWEST_SAMPLES = 16
+_MOST_SAMPLES = 48
 
 
 @dataclass(frozen=True)
 class Draft:
     ratios: Array
+    """Noise over signal, for each part of each output."""
     size_bytes: int
 
     @property
@@ -30,26 +32,42 @@ class Draft:
 
 
 class Drafts:
-    def __init__(self, job: Job, start: Candidate, panel: Panel) -> None:
-        self._start, edges = start, Edges(*start.quantized.subgraphs)
-        self._fitted = {op.key: layer for op in start.quantized.ops() if (layer := layer_of(op, edges))}
-        work = model_work(job.model) * panel.calls
-        count = min(max(int(_WORK / work), _SAMPLES[0]), _SAMPLES[1])
+    def __init__(self, job: Job, start: Candidate, panel: Panel, widest: Recipe) -> None:
+        """`widest` raises all the activations that the search may raise."""
+        affordable = int(_WORK / (model_work(job.model) * panel.calls))
+        count = min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
         self._evaluator, self._weigh = panel.draw(job.runner, job.reference, count)
+        # A refit bends each layer to cancel the error before it. Where that error is large, the bent weights are
+        # worse than unfitted ones once it is gone, and would hide what an upgrade gains.
+        unfitted = Candidate.planned(start.planner, job.recipe, start.range_method)
+        self.basis = max((start, unfitted), key=lambda basis: self._measure(basis, widest).sqnr_db)
+        """The model whose weights the drafts keep."""
 
     def measure(self, recipe: Recipe) -> Draft:
-        evaluation = self._evaluator.evaluate(self._model(recipe))
+        return self._measure(self.basis, recipe)
+
+    def _measure(self, basis: Candidate, recipe: Recipe) -> Draft:
+        evaluation = self._evaluator.evaluate(_draft_model(basis, recipe))
         return Draft(self._weigh(evaluation.errors), evaluation.size_bytes)
 
-    def _model(self, recipe: Recipe) -> Model:
-        start = self._start
-        plan, model = start.planner.plan(recipe, start.range_method), start.planner.model.copy()
-        for op in model.ops():
-            fitted, choice = self._fitted.get(op.key), plan.choices.get(op.key)
-            if fitted and choice and choice.weights and choice.weights == start.plan.choices[op.key].weights:
-                op.inputs[fitted.spec.position] = fitted.weights
-                if fitted.bias and fitted.spec.bias is not None:
-                    values = real_values(fitted.bias)
-                    bias = Tensor(fitted.bias.key, fitted.bias.name, FLOAT, values.shape, data=values)
-                    op.inputs = [*op.inputs[: fitted.spec.bias], bias]
-        return rewrite(model, plan)
+
+def _draft_model(basis: Candidate, recipe: Recipe) -> Model:
+    edges = Edges(*basis.quantized.subgraphs)
+    rounded = {op.key: layer for op in basis.quantized.ops() if (layer := layer_of(op, edges))}
+    plan = basis.planner.plan(recipe, basis.range_method)
+    model = basis.planner.model.copy()
+    for op in model.ops():
+        choice = plan.choices.get(op.key)
+        keeps_form = choice and choice.weights and choice.weights == basis.plan.choices[op.key].weights
+        if keeps_form and op.key in rounded:
+            _take_fitted(op, rounded[op.key])
+    return rewrite(model, plan)
+
+
+def _take_fitted(op: Op, fitted: Layer) -> None:
+    """Give a float op the rounded weights, which the rewrite then keeps, and the bias that was fitted with them."""
+    op.inputs[fitted.spec.position] = fitted.weights
+    if fitted.bias and fitted.spec.bias is not None:
+        values = real_values(fitted.bias)
+        bias = Tensor(fitted.bias.key, fitted.bias.name, FLOAT, values.shape, data=values)
+        op.inputs = [*op.inputs[: fitted.spec.bias], bias]

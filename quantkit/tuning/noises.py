@@ -1,12 +1,16 @@
-"""Splits the starting model's error into parts, each with the upgrades that would remove it."""
+"""Splits the starting model's error into noises, each with the upgrades that would remove it.
+
+A noise is measured by putting that one rounding into the float model.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.diagnosis.attribution import Source, affordable, attribute
-from quantkit.diagnosis.fake_quantization import Constants, Disturbance, InputRounding, Rounding
+from quantkit.diagnosis.fake_quantization import DynamicRounding, FakeQuantization, RoundedConstants, Rounding
 from quantkit.diagnosis.regions import scale_groups
 from quantkit.diagnosis.weights import narrow_constants
 from quantkit.formats.programs import export_program
@@ -16,75 +20,112 @@ from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.ops.layers import layer_of
 from quantkit.tuning.panel import Panel
-from quantkit.tuning.upgrades import Ladder, State
+from quantkit.tuning.upgrades import WIDE_INTERFACE, Ladder, State
 
-# In multiply-adds: about a minute of one core.
-_WORK = 1e12
+# The panel draws the hardest samples, so more than these would change the order of the noises little.
 _MOST_SAMPLES = 24
+
+
+class Origin(Enum):
+    ACTIVATIONS = auto()
+    INTERFACE = auto()
+    WEIGHTS = auto()
 
 
 @dataclass(frozen=True)
 class Noise:
+    origin: Origin
+    name: str
+    """Of the tensor that is rounded, or of the op whose weights are."""
     ratios: Array
     """What it adds to each output's noise over signal."""
-    needs: State
+    needs: State | None
+    """None or empty if no upgrade that is allowed removes it."""
 
 
-_Shares = list[tuple[float, State]]
+@dataclass(frozen=True)
+class _Share:
+    """A fraction of what one fake quantization does."""
+
+    origin: Origin
+    name: str
+    fraction: float
+    needs: State | None
 
 
-def measure_noises(job: Job, start: Candidate, ladder: Ladder, panel: Panel, stop: Callable[[], bool]) -> list[Noise]:
-    parts = [*_activations(start, ladder), *_layers(start, ladder)]
-    if not parts:
+_Measurement = tuple[Source, list[_Share]]
+
+
+def measure_noises(
+    job: Job, start: Candidate, ladder: Ladder, panel: Panel, work: float, stop: Callable[[], bool]
+) -> list[Noise]:
+    """`work` is about how many multiply-adds it may take. It returns nothing if it is stopped."""
+    measurements = [*_activations(start, ladder), *_layers(start, ladder)]
+    if not measurements:
         return []
     model = start.planner.model
-    count, runs = affordable(model, len(parts), panel.calls, _MOST_SAMPLES, _WORK)
+    count, runs = affordable(model, len(measurements), panel.calls, _MOST_SAMPLES, work)
     reference = export_program(model, job.runner, "the float model", job.recipe.feedback)
     evaluator, weigh = panel.draw(job.runner, reference, count)
-    effects = attribute(evaluator, model, [source for source, _ in parts], runs, weigh, stop)
+    effects = attribute(evaluator, model, [source for source, _ in measurements], runs, weigh, stop)
     return [
-        Noise(share * effect.ratios, needs)
-        for (_, shares), effect in zip(parts, effects, strict=False)
-        for share, needs in shares
+        Noise(share.origin, share.name, share.fraction * effect.ratios, share.needs)
+        for (_, shares), effect in zip(measurements, effects, strict=False)
+        for share in shares
+        if share.fraction
     ]
 
 
-def _activations(start: Candidate, ladder: Ladder) -> Iterator[tuple[Source, _Shares]]:
-    network, plan = start.planner.network, start.plan
+def _activations(start: Candidate, ladder: Ladder) -> Iterator[_Measurement]:
+    network = start.planner.network
+    plan = start.plan
     for tensors in scale_groups(network):
         nodes = [node for t in tensors for node in (network.writer.get(t), *network.readers[t]) if node]
         grids = {t.key: plan.written[t.key] for t in tensors if t.key in plan.written}
         for read in (read for node in nodes for read in node.reads if read.tensor in tensors):
             if grid := plan.read.get((read.owner, read.position)):
                 grids.setdefault(read.tensor.key, grid)
+        if not grids:
+            continue
+        roundings: list[FakeQuantization] = [Rounding(key, grid) for key, grid in grids.items()]
         needs = ladder.wide_activations(op for node in nodes for op in node.ops)
-        at_edge = any(tensor in network.inputs or tensor in network.outputs for tensor in tensors)
-        if needs and grids:
-            # Integer inputs and outputs are rounded whatever the ops do, though a group can stop sharing their scale.
-            share = 1 - 1 / len(tensors) if at_edge and ladder.io in ("int8", "uint8") else 1.0
-            roundings: list[Disturbance] = [Rounding(key, grid) for key, grid in grids.items()]
-            yield partial(list, roundings), [(share, needs)]
+
+        # An 8-bit input or output is rounded whatever the ops do, though the rest of its group can leave its scale.
+        ports = [tensor for tensor in tensors if tensor in network.inputs or tensor in network.outputs]
+        at_port = len(ports) / len(tensors) if ladder.io in ("int8", "uint8") else 0.0
+        shares = [_Share(Origin.ACTIVATIONS, tensors[0].name, 1 - at_port, needs)]
+        if at_port:
+            wide = needs | {WIDE_INTERFACE} if needs is not None and ladder.may_widen_interface else None
+            shares.append(_Share(Origin.INTERFACE, ports[0].name, at_port, wide))
+        yield partial(list, roundings), shares
 
 
-def _layers(start: Candidate, ladder: Ladder) -> Iterator[tuple[Source, _Shares]]:
-    edges, twins = Edges(*start.quantized.subgraphs), {op.key: op for op in start.quantized.ops()}
+def _layers(start: Candidate, ladder: Ladder) -> Iterator[_Measurement]:
+    edges = Edges(*start.quantized.subgraphs)
+    twins = {op.key: op for op in start.quantized.ops()}
     for key, op in ladder.ops.items():
-        layer, setting = layer_of(op), ladder.start[key]
-        if setting.precision == "dynamic" and layer and not layer.is_lookup and (needs := ladder.exact_inputs(op)):
-            yield partial(list, [InputRounding(key)]), [(1.0, needs)]
-        stored = narrow_constants(op, twins[key], edges) if key in twins else {}
-        shares, left = [], 1.0
-        for bits, needs in ladder.wider_weights(op) if stored else ():
-            remains = 4.0 ** ((setting.bits or 8) - bits) if bits else 0.0
-            shares.append((left - remains, needs))
-            left = remains
-        if shares:
-            yield partial(_constants, op, twins[key], stored), shares
+        layer = layer_of(op)
+        if ladder.start[key].precision == "dynamic" and layer and not layer.is_lookup:
+            share = _Share(Origin.ACTIVATIONS, layer.data.name, 1.0, ladder.exact_inputs(op))
+            yield partial(list, [DynamicRounding(key)]), [share]
+        if key in twins and (stored := narrow_constants(op, twins[key], edges)):
+            yield partial(_rounded_constants, op, twins[key], stored), list(_weight_shares(op, ladder))
 
 
-def _constants(op: Op, twin: Op, stored: dict[int, Tensor]) -> list[Disturbance]:
+def _weight_shares(op: Op, ladder: Ladder) -> Iterator[_Share]:
+    """Each further bit leaves a quarter of the noise."""
+    start_bits = ladder.start[op.key].bits or 8
+    left = 1.0
+    for bits, needs in ladder.wider_weights(op).items():
+        remains = 4.0 ** (start_bits - bits) if bits else 0.0
+        yield _Share(Origin.WEIGHTS, op.name, left - remains, needs)
+        left = remains
+    yield _Share(Origin.WEIGHTS, op.name, left, None)
+
+
+def _rounded_constants(op: Op, twin: Op, stored: dict[int, Tensor]) -> list[FakeQuantization]:
     values = {position: real_values(tensor) for position, tensor in stored.items()}
     layer = layer_of(op)
     if layer and layer.spec.bias is not None and (bias := twin.optional(layer.spec.bias)) and bias.data is not None:
         values[layer.spec.bias] = real_values(bias)  # It was corrected for these weights.
-    return [Constants(op.key, values)]
+    return [RoundedConstants(op.key, values)]

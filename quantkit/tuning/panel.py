@@ -1,4 +1,4 @@
-"""A few samples that stand for many. In most models a few hard samples make most of the error."""
+"""A few samples that stand for many, by importance sampling. In most models a few hard ones make most of the error."""
 
 from dataclasses import dataclass
 
@@ -24,19 +24,16 @@ class Panel:
 
     @property
     def calls(self) -> int:
+        """About how many calls a sample has."""
         return max(len(sample.calls) for sample in self.samples[:4])
 
     def draw(self, runner: Runner, reference: Program, count: int) -> tuple[Evaluator, Weigh]:
         """Draws samples by their error, and weighs each by how unlikely it was, so that the sums stay unbiased."""
-        harm = self.errors.shares().sum(axis=1)
-        sizes = _EVEN_SHARE / len(harm) + (1 - _EVEN_SHARE) * harm / (harm.sum() or 1)
-        count, chances = min(count, len(harm)), np.zeros(len(harm))
-        while (free := chances < 1).any():
-            chances[free] = (count - (~free).sum()) * sizes[free] / sizes[free].sum()
-            if chances.max() <= 1:
-                break
-            chances = np.minimum(chances, 1)
-        order = np.argsort(-sizes, kind="stable")
+        hardness = self.errors.shares().sum(axis=1)
+        importance = _EVEN_SHARE / len(hardness) + (1 - _EVEN_SHARE) * hardness / (hardness.sum() or 1)
+        chances = _chances(importance, min(count, len(importance)))
+        # Systematic sampling: lay the chances end to end, and take the sample under every whole number.
+        order = np.argsort(-importance, kind="stable")
         drawn = order[np.diff(np.floor(np.cumsum([0.5, *chances[order]]))) > 0]
         samples = Subset([self.samples.items[place] for place in drawn])
 
@@ -44,3 +41,15 @@ class Panel:
             return (errors.shares(self.errors.total.scale) / chances[drawn, None]).sum(axis=0)
 
         return Evaluator(runner, reference, samples, columns=self.errors.columns), weigh
+
+
+def _chances(importance: Array, count: int) -> Array:
+    """In proportion to the importance, but at most 1, and adding up to the count."""
+    chances = np.zeros(len(importance))
+    while (uncertain := chances < 1).any():
+        left = count - (~uncertain).sum()
+        chances[uncertain] = left * importance[uncertain] / importance[uncertain].sum()
+        if chances.max() <= 1:
+            break
+        chances = np.minimum(chances, 1)
+    return chances

@@ -1,212 +1,337 @@
-"""Walks from the starting model to the cheapest one that meets the budgets on the search's samples.
+"""Walks from the starting model to the cheapest one that meets a budget on the search's samples.
 
-A forecast orders the upgrades, drafts say how far along that order to go and which upgrades to undo, and a few
-finished models, made exactly as `quantize` makes them, correct the drafts' aim.
+A forecast orders the upgrades. Drafts say how far along that order to go, and which upgrades to undo. A few finished
+models, made exactly as `quantize` makes them, correct the drafts' aim. Both `tune` and the rescue use it.
 """
 
 import bisect
+import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Protocol
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.algorithms.improve import improve
-from quantkit.evaluation.evaluator import Evaluator
+from quantkit.calibration.data.store import Subset
+from quantkit.evaluation.errors import Errors
+from quantkit.graph.model import Model
 from quantkit.job import Job
 from quantkit.kernels.measures import worst_db
 from quantkit.results.tuning import Trial
-from quantkit.tuning.budgets import Budgets, Judgement, judge
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.cost import Costs
 from quantkit.tuning.drafts import Draft, Drafts
-from quantkit.tuning.noises import measure_noises
+from quantkit.tuning.forecast import Forecast
+from quantkit.tuning.noises import Noise, measure_noises
 from quantkit.tuning.panel import Panel
-from quantkit.tuning.path import Forecast
-from quantkit.tuning.samples import Split
-from quantkit.tuning.upgrades import DYNAMIC, Ladder, State, Upgrade, raised_ops
+from quantkit.tuning.upgrades import Freedom, Kind, Ladder, State, Upgrade, raised_ops
 
-# Finished models for one search: when to stop economizing, and when to stop trying.
-_ROUNDS_TO_SAVE, _ROUNDS_TO_MEET = 4, 7
+logger = logging.getLogger(__name__)
+
+# A model this near the budget is not worth another round to make cheaper.
 _CLOSE_ENOUGH_DB = 0.5
-_LOWERINGS_MEASURED = 16
 # An upgrade is undone on trial if the forecast misses the goal by no more than this.
 _FORECAST_DOUBT_DB = 0.3
-# The check and the verification take part of the time of one more finish.
+# The time that must be left: one more finish, and part of another for the check and the verification.
 _FINISHES_TO_END = 1.5
+# Most searches end within the first few states of the path, so that is where the first draft is made.
+_FIRST_PROBE = 8
+
+
+class Judgement(Protocol):
+    """A finished model's standing on the search's samples."""
+
+    @property
+    def errors(self) -> Errors: ...
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    @property
+    def slack_db(self) -> float:
+        """About how much more error it could have and still meet the budget; negative if it misses."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """What a search may change, what it must keep to, and how much work it may do."""
+
+    freedom: Freedom = field(default_factory=Freedom)
+    on_accuracy: bool = True
+    """False if the size is the only budget, so that the search fills it."""
+    max_size: int | None = None
+    worth: Callable[[float, float], float] | None = None
+    """Rates a model by its SQNR and its cost. With it, the search may stop short of a dear budget."""
+    finishes_to_save: int = 4
+    """After so many finished models it stops looking for a cheaper one that passes."""
+    finishes_to_meet: int = 7
+    lowerings: int = 16
+    """How many drafts each round may spend on undoing upgrades."""
+    attribution_work: float = 1e12
+    """In multiply-adds. This is about a minute of one core."""
 
 
 @dataclass(frozen=True, eq=False)
 class Finished:
     state: State
     job: Job
-    outcome: Candidate
+    """With the recipe that makes this model."""
+    candidate: Candidate
     judgement: Judgement
+
+    @property
+    def sqnr_db(self) -> float:
+        return self.judgement.errors.sqnr_db
+
+    @property
+    def size_bytes(self) -> int:
+        return self.judgement.size_bytes
 
 
 class Search:
-    def __init__(self, split: Split, budgets: Budgets, clock: Clock, advance: Callable[[int], object]) -> None:
-        self._split, self._budgets, self._clock, self._advance = split, budgets, clock, advance
+    def __init__(
+        self,
+        job: Job,
+        samples: Subset,
+        judge: Callable[[Model], Judgement],
+        terms: Terms,
+        clock: Clock,
+        advance: Callable[[int], object],
+        start: Finished | None = None,
+    ) -> None:
+        """`judge` measures on `samples`. `start` is the model that the job's recipe gives, if that is at hand."""
+        self._job = job
+        self._judge = judge
+        self._terms = terms
+        self._clock = clock
+        self._advance = advance
         self._drafted: dict[State, Draft] = {}
-        self._walked: list[tuple[State, Draft | Finished]] = []
-        self._finished: dict[State, Finished] = {}
-        job = split.job
-        searching = Evaluator(job.runner, job.reference, split.search, graph=job.model)
-        self._evaluators = [searching, Evaluator(job.runner, job.reference, split.check, columns=searching.columns)]
+        self._finished: dict[State, Finished] = {start.state: start} if start else {}
+        self._walked: list[tuple[State, Draft | Finished]] = list(self._finished.items())
         self._start = self._finish(State())
-        self._panel = Panel(split.search, self._start.judgement.errors)
-        self._ladder = Ladder(split.job, self._start.outcome, bits_only=not budgets.on_accuracy)
-        self._costs = Costs(self._ladder, self._start.outcome.planner.network, self._start.judgement.size_bytes)
+        self._panel = Panel(samples, self._start.judgement.errors)
+        self.ladder = Ladder(job, self._start.candidate, terms.freedom)
+        self.costs = Costs(self.ladder, self._start.candidate.planner.network, self._start.size_bytes)
 
-    def judge(self, outcome: Candidate, final: bool = False) -> Judgement:
-        split = self._split
-        unfitted = len(split.check) if final else split.unfitted
-        return judge(self._evaluators[final], outcome.quantized, self._budgets, unfitted, len(split.check))
+    def best(self, better_than: Finished | None = None, by_db: float = 0.0) -> Finished:
+        """The cheapest model that passes on the search's samples, or else the best of those that fit the size."""
+        if not self._fits(self._start):
+            return self._start
+        if not self._terms.on_accuracy:
+            self._fill_size()
+            return self._best_short_of_budget()
+
+        def slack(model: Finished) -> float:
+            lead = model.sqnr_db - better_than.sqnr_db - by_db if better_than else math.inf
+            return min(model.judgement.slack_db, lead)
+
+        self._close_in(better_than or self._start, slack)
+        passing = [model for model in self._finished.values() if slack(model) >= 0 and self._fits(model)]
+        return min(passing, key=lambda model: self.costs.of(model.state), default=self._best_short_of_budget())
+
+    def draft(self, state: State) -> Draft:
+        if state not in self._drafted:
+            self._drafted[state] = self._drafts.measure(self.ladder.recipe(state))
+            self._note(state, self._drafted[state], "A draft")
+        return self._drafted[state]
+
+    @cached_property
+    def noises(self) -> list[Noise]:
+        work = self._terms.attribution_work
+        return measure_noises(self._job, self._drafts.basis, self.ladder, self._panel, work, self._is_late)
+
+    @cached_property
+    def forecast(self) -> Forecast | None:
+        """None if no upgrade is open."""
+        return Forecast(self.noises, self.costs) if any(noise.needs for noise in self.noises) else None
+
+    def tradeoff(self, chosen: Finished) -> tuple[Trial, ...]:
+        """Every model that was measured, in order."""
+        return tuple(
+            Trial(
+                raised_ops=len(raised_ops(state)),
+                size_bytes=model.size_bytes,
+                cost=self.costs.of(state),
+                sqnr_db=model.sqnr_db,
+                finished=isinstance(model, Finished),
+                chosen=model is chosen,
+            )
+            for state, model in self._walked
+        )
 
     def _finish(self, state: State) -> Finished:
         if state not in self._finished:
-            start = self._split.job
-            job = replace(
-                start, recipe=self._ladder.recipe(state) if state else start.recipe, warnings=[*start.warnings]
-            )
+            recipe = self.ladder.recipe(state) if state else self._job.recipe
+            job = replace(self._job, recipe=recipe)
             with self._clock.finishing():
-                outcome = improve(job)
-                self._finished[state] = Finished(state, job, outcome, self.judge(outcome))
-            self._walked.append((state, self._finished[state]))
-            self._advance(1)
+                candidate = improve(job)
+                self._finished[state] = Finished(state, job, candidate, self._judge(candidate.quantized))
+            self._note(state, self._finished[state], "A finished model")
         return self._finished[state]
+
+    def _note(self, state: State, model: Draft | Finished, title: str) -> None:
+        logger.info("%s with %d op(s) raised gives %.1f dB.", title, len(raised_ops(state)), model.sqnr_db)
+        self._walked.append((state, model))
+        self._advance(1)
 
     @cached_property
     def _drafts(self) -> Drafts:
-        return Drafts(self._split.job, self._start.outcome, self._panel)
-
-    def _draft(self, state: State) -> Draft:
-        if state not in self._drafted:
-            self._drafted[state] = self._drafts.measure(self._ladder.recipe(state))
-            self._walked.append((state, self._drafted[state]))
-            self._advance(1)
-        return self._drafted[state]
+        widest = self.ladder.recipe(self.ladder.all_activations())
+        return Drafts(self._job, self._start.candidate, self._panel, widest)
 
     def _is_late(self) -> bool:
         return self._clock.too_late_for(_FINISHES_TO_END)
 
-    @cached_property
-    def _forecast(self) -> Forecast | None:
-        noises = measure_noises(self._split.job, self._start.outcome, self._ladder, self._panel, self._is_late)
-        return Forecast(noises, self._costs) if noises else None
+    def _fits(self, model: Finished) -> bool:
+        return self._terms.max_size is None or model.size_bytes <= self._terms.max_size
 
-    def _fits(self, size: int) -> bool:
-        return self._budgets.max_size is None or size <= self._budgets.max_size
-
-    def best(self, better_than: Finished | None = None, by_db: float = 0.0) -> Finished:
-        """The cheapest model that passes on the search's samples, or else the most accurate that fits."""
-        if not self._fits(self._start.judgement.size_bytes):
-            return self._start
-        if not self._budgets.on_accuracy:
-            self._fill_size()
-            return self._most_accurate()
-        floor = better_than.judgement.sqnr_db + by_db if better_than else None
-
-        def slack(model: Finished) -> float:
-            found = model.judgement
-            return found.slack_db if floor is None else min(found.slack_db, found.sqnr_db - floor)
-
-        self._close_in(better_than or self._start, slack)
-        passing = [m for m in self._finished.values() if slack(m) >= 0 and self._fits(m.judgement.size_bytes)]
-        return min(passing, key=lambda model: self._costs.of(model.state), default=self._most_accurate())
-
-    def _most_accurate(self) -> Finished:
-        fitting = [model for model in self._finished.values() if self._fits(model.judgement.size_bytes)]
-        return max(fitting, key=lambda model: (model.judgement.slack_db, model.judgement.sqnr_db))
+    def _best_short_of_budget(self) -> Finished:
+        fitting = [model for model in self._finished.values() if self._fits(model)]
+        if worth := self._terms.worth:
+            return max(fitting, key=lambda model: worth(model.sqnr_db, self.costs.of(model.state)))
+        return max(fitting, key=lambda model: (model.judgement.slack_db, model.sqnr_db))
 
     def _close_in(self, latest: Finished, slack: Callable[[Finished], float]) -> None:
-        if slack(latest) >= 0 or self._is_late() or not (forecast := self._forecast):
+        """Finishes models until one passes and is not much better than it needs to be."""
+        if slack(latest) >= 0 or self._is_late() or not (forecast := self.forecast):
             return
-        limit = budget = self._budgets.max_size
-        path = forecast.path(limit)
-        failed, passed = -math.inf, math.inf  # The drafts' figures for the models that did so.
-        for done in range(_ROUNDS_TO_MEET):
-            reached, room = self._draft(latest.state).sqnr_db, slack(latest)
-            if limit and budget and (excess := latest.judgement.size_bytes - budget) > 0:
-                limit = min(limit, int(self._costs.size(latest.state))) - excess
-                path = forecast.path(limit)
+        size_limit = self._terms.max_size
+        path = forecast.path(size_limit)
+        # The drafts' figures for the best model that failed, and for the worst that passed.
+        failed = -math.inf
+        passed = math.inf
+        for done in range(self._terms.finishes_to_meet):
+            drafted = self.draft(latest.state).sqnr_db
+            room = slack(latest)
+            if size_limit and not self._fits(latest):
+                size_limit = min(size_limit, self._corrected_size_limit(latest))
+                path = forecast.path(size_limit)
             elif room >= 0:
-                passed = min(passed, reached)
+                passed = min(passed, drafted)
             else:
-                failed = max(failed, reached)
-            near = 0 <= room < _CLOSE_ENOUGH_DB or passed - failed < _CLOSE_ENOUGH_DB or done >= _ROUNDS_TO_SAVE
-            if (passed < math.inf and near) or self._is_late():
+                failed = max(failed, drafted)
+
+            has_passed = passed < math.inf
+            is_near = 0 <= room < _CLOSE_ENOUGH_DB or passed - failed < _CLOSE_ENOUGH_DB
+            if (has_passed and (is_near or done >= self._terms.finishes_to_save)) or self._is_late():
                 return
-            # Each failure aims further past the mark, so that a few rounds are sure to reach it.
-            goal = max(reached - room, failed) + _CLOSE_ENOUGH_DB / 2 * (2**done if passed == math.inf else 1)
-            if passed < math.inf and not failed < reached - room < goal < passed:
-                goal = (failed + passed) / 2
-            state = self._lowered(forecast, self._first_reaching(path, goal), goal)
-            if state in self._finished and (passed < math.inf or state == path[-1]):
+            wanted = _next_goal(drafted - room, failed, passed, done)
+            state, goal = self._aim(path, wanted, latest.sqnr_db - drafted)
+            state = self._lowered(forecast, state, goal)
+            is_the_end = has_passed or state == path[-1] or goal < wanted
+            if state in self._finished and is_the_end:
                 return
             latest = self._finish(state)
+
+    def _aim(self, path: list[State], goal: float, lead_db: float) -> tuple[State, float]:
+        """The state to try next, and the SQNR that its draft must keep while upgrades are undone.
+
+        That is the first state to reach the goal, or else the last, unless an earlier one is worth more. A finished
+        model is expected to be `lead_db` better than its draft.
+        """
+        state = self._first_reaching(path, goal)
+        if (worth := self._terms.worth) is None:
+            return state, goal
+
+        def rating(place: int) -> float:
+            return worth(self.draft(path[place]).sqnr_db + lead_db, self.costs.of(path[place]))
+
+        last = path.index(state)
+        # If the goal itself is worth its price, it is taken, though stopping just short would be a slight bargain.
+        best = _highest(rating, last)
+        if best == last or (self.draft(state).sqnr_db >= goal and rating(last) >= rating(best) - _CLOSE_ENOUGH_DB):
+            best = last
+        reached = self.draft(path[best]).sqnr_db
+        return path[best], goal if reached >= goal else reached - _FORECAST_DOUBT_DB
 
     def _first_reaching(self, path: list[State], goal: float) -> State:
         """The last state if none does. Cheap states come first, so the steps double before they halve."""
 
         def reaches(place: int) -> bool:
-            return (path[place] not in self._drafted and self._is_late()) or self._draft(path[place]).sqnr_db >= goal
+            no_time_to_look = path[place] not in self._drafted and self._is_late()
+            return no_time_to_look or self.draft(path[place]).sqnr_db >= goal
 
-        low, high, last = 0, min(8, len(path) - 1), len(path) - 1
+        last = len(path) - 1
+        low = 0
+        high = min(_FIRST_PROBE, last)
         while high < last and not reaches(high):
-            low, high = high + 1, min(2 * high, last)
+            low = high + 1
+            high = min(2 * high, last)
+        if high == last and not reaches(last):
+            return path[last]
         return path[bisect.bisect_left(range(high), True, low, key=reaches)]
 
     def _lowered(self, forecast: Forecast, state: State, goal: float) -> State:
         """Undoes whatever the goal can do without, the best bargain first."""
-        if self._is_late() or self._draft(state).sqnr_db < goal:
+        if self._is_late() or self.draft(state).sqnr_db < goal:
             return state
         tried: set[State] = set()
-        for _ in range(_LOWERINGS_MEASURED):
-            now, cost, offers = self._draft(state), self._costs.of(state), []
+        for _ in range(self._terms.lowerings):
+            now = self.draft(state)
+            offers = []
             for step, lower in self._steps_down(forecast, state):
                 expected = worst_db(now.ratios + forecast.removed(lower, state))
-                saved = -self._costs.change(state, lower, raised_ops(state ^ lower))[0]
+                saved = -self.costs.change(state, lower).cost
                 if step not in tried and saved > 0 and expected >= goal - _FORECAST_DOUBT_DB:
-                    offers.append((saved / cost / (now.sqnr_db - expected + 0.01), step, lower))
+                    # The hundredth of a decibel ranks the steps that lose nothing by what they save.
+                    offers.append((saved / (now.sqnr_db - expected + 0.01), step, lower))
             if not offers or self._is_late():
                 break
             _, step, lower = max(offers, key=lambda offer: offer[0])
             tried.add(step)
-            state = lower if self._draft(lower).sqnr_db >= goal else state
+            if self.draft(lower).sqnr_db >= goal:
+                state = lower
         return state
 
     def _steps_down(self, forecast: Forecast, state: State) -> list[tuple[State, State]]:
         """Each is what changes, and the state that results."""
-        undone = [State([upgrade]) for upgrade in sorted(state) if upgrade.kind != DYNAMIC]
-        dense = [Upgrade(key, DYNAMIC) for key in sorted(raised_ops(state)) if self._ladder.may_be_dynamic(key, state)]
-        dynamic = [State(dense), *(State([upgrade]) for upgrade in dense)]
+        undone = [State([upgrade]) for upgrade in sorted(state) if upgrade.kind is not Kind.DYNAMIC]
+        dense = [key for key in sorted(raised_ops(state)) if self.ladder.may_be_dynamic(key, state)]
+        each_dynamic = [State([Upgrade(key, Kind.DYNAMIC)]) for key in dense]
+        dynamic = [State().union(*each_dynamic), *each_dynamic]
         return [(step, forecast.without(state, step)) for step in undone] + [(step, state | step) for step in dynamic]
 
     def _fill_size(self) -> None:
-        limit = budget = self._budgets.max_size
-        for _ in range(_ROUNDS_TO_SAVE):
-            if limit is None or budget is None or self._is_late() or not self._forecast:
+        """Takes as many upgrades as the size allows."""
+        size_limit = self._terms.max_size
+        for _ in range(self._terms.finishes_to_save):
+            if self._is_late() or not self.forecast:
                 return
-            path = self._forecast.path(limit)
+            path = self.forecast.path(size_limit)
             for state in path[:: max(len(path) // 4, 1)]:  # For the trade-off that the user is shown.
                 if not self._is_late():
-                    self._draft(state)
-            size = self._finish(path[-1]).judgement.size_bytes
-            if size <= budget:
+                    self.draft(state)
+            model = self._finish(path[-1])
+            if self._fits(model):
                 return
-            limit = int(self._costs.size(path[-1])) - (size - budget)
+            size_limit = self._corrected_size_limit(model)
 
-    def tradeoff(self, chosen: Finished) -> tuple[Trial, ...]:
-        return tuple(
-            Trial(
-                raised_ops=len(raised_ops(state)),
-                size_bytes=figures.size_bytes,
-                cost=self._costs.of(state),
-                sqnr_db=figures.sqnr_db,
-                finished=isinstance(model, Finished),
-                chosen=model is chosen,
-            )
-            for state, model in self._walked
-            for figures in [model.judgement if isinstance(model, Finished) else model]
-        )
+    def _corrected_size_limit(self, too_large: Finished) -> int:
+        """The estimated size to aim at, now that a real file has shown how far off the estimate is."""
+        assert self._terms.max_size is not None
+        return int(self.costs.size(too_large.state)) - (too_large.size_bytes - self._terms.max_size)
+
+
+def _next_goal(estimate: float, failed: float, passed: float, rounds: int) -> float:
+    """What a draft should reach. `estimate` is the draft's figure at which the last finished model would just pass."""
+    if passed == math.inf:
+        # Each failure aims further past the mark, so that a few rounds are sure to reach it.
+        return max(estimate, failed) + _CLOSE_ENOUGH_DB / 2 * 2**rounds
+    goal = max(estimate, failed) + _CLOSE_ENOUGH_DB / 2
+    return goal if failed < estimate and goal < passed else (failed + passed) / 2
+
+
+def _highest(rating: Callable[[int], float], last: int) -> int:
+    """About where from 0 to `last` the rating peaks: the best power of two, then the best in the gaps beside it."""
+    tried = sorted({0, last, *(2**power for power in range(last.bit_length()))})
+    while True:
+        best = max(tried, key=rating)
+        index = tried.index(best)
+        beside = tried[max(index - 1, 0) : index + 2]
+        # Within an eighth of its place is near enough, since the lowerings trim what is left.
+        fresh = {(best + other) // 2 for other in beside if abs(other - best) > max(best // 8, 1)}
+        if not fresh:
+            return best
+        tried = sorted({*tried, *fresh})

@@ -4,19 +4,21 @@ from dataclasses import replace
 from typing import Any
 
 from quantkit.calibration.runtime.runner import Runner
+from quantkit.delivery import deliver
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import NEEDS_LABELS
+from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.source import Source
+from quantkit.graph.model import Model
 from quantkit.job import Job
-from quantkit.pipeline import deliver
 from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
 from quantkit.results.tuning import TunedModel
-from quantkit.tuning.budgets import Budgets, Judgement, excused_by, size_check
+from quantkit.tuning.budgets import Budgets, Judgement, excused_by, judge, size_check
 from quantkit.tuning.clock import Clock
-from quantkit.tuning.samples import split
-from quantkit.tuning.search import Finished, Search
-from quantkit.tuning.upgrades import raised_ops
+from quantkit.tuning.samples import Split, split
+from quantkit.tuning.search import Finished, Search, Terms
+from quantkit.tuning.upgrades import Freedom, raised_ops
 from quantkit.tuning.verdicts import sentence
 
 # Each look at the final samples is one more chance to pass by luck, so there are few.
@@ -37,19 +39,24 @@ def tune_source(
         raise QuantkitError("The search needs samples. Give them with --data.")
     if not budgets.on_accuracy and recipe.weight_bits == 8:
         raise QuantkitError("--max-size alone chooses each layer's bits. Add --weight-bits 4, or --min-sqnr.")
+    # This search takes the rescue's place, also when the recipe is used again.
+    recipe = replace(recipe, rescue=False)
     samples = split(source, data, validation, recipe, runner, labelled=budgets.max_drop is not None)
     if budgets.max_drop is not None and not budgets.metric:
         for name, part in (("--data", samples.search), ("--validation", samples.check)):
             if not any(item.sample.labelled for item in part.items):
                 raise QuantkitError(f"The samples of {name} have no labels. {NEEDS_LABELS}")
     with progress_bar("Searching", None, runner.progress, "trials") as advance:
-        search = Search(samples, budgets, clock, advance)
-        chosen, judgement = _checked(search, samples.checked_on == "held-out")
+        judges = _Judges(samples, budgets)
+        freedom = Freedom(precisions=budgets.on_accuracy)
+        terms = Terms(freedom=freedom, on_accuracy=budgets.on_accuracy, max_size=budgets.max_size)
+        search = Search(samples.job, samples.search, judges.in_search, terms, clock, advance)
+        chosen, judgement = _checked(search, judges, samples.checked_on == "held-out")
 
     checks = [standing.check for standing in judgement.standings]
     if samples.checked_on == "calibration":
         checks = [replace(check, verdict="unsure") if check.verdict == "met" else check for check in checks]
-    tradeoff, model = search.tradeoff(chosen), deliver(chosen.job, chosen.outcome)
+    tradeoff, model = search.tradeoff(chosen), deliver(chosen.job, chosen.candidate)
     if budgets.max_size is not None:
         checks.append(size_check(budgets.max_size, model.size_bytes))
     sentences = [sentence(check, len(samples.check), samples.checked_on, bool(budgets.metric)) for check in checks]
@@ -72,12 +79,30 @@ def tune_source(
     return chosen.job, result
 
 
-def _checked(search: Search, one_source: bool) -> tuple[Finished, Judgement]:
+class _Judges:
+    """Holds models against the budgets, on the search's samples and on the final ones."""
+
+    def __init__(self, samples: Split, budgets: Budgets) -> None:
+        job = samples.job
+        self._samples = samples
+        self._budgets = budgets
+        self._searching = Evaluator(job.runner, job.reference, samples.search, graph=job.model)
+        self._checking = Evaluator(job.runner, job.reference, samples.check, columns=self._searching.columns)
+
+    def in_search(self, model: Model) -> Judgement:
+        return judge(self._searching, model, self._budgets, self._samples.unfitted, len(self._samples.check))
+
+    def in_check(self, model: Model) -> Judgement:
+        count = len(self._samples.check)
+        return judge(self._checking, model, self._budgets, count, count)
+
+
+def _checked(search: Search, judges: _Judges, one_source: bool) -> tuple[Finished, Judgement]:
     """The final samples choose no op. They can only send the search back for a more accurate model."""
 
     def check(model: Finished) -> Judgement:
-        final = search.judge(model.outcome, final=True)
-        return excused_by(model.judgement, final) if one_source else final
+        final = judges.in_check(model.candidate.quantized)
+        return excused_by(model.judgement.errors, final) if one_source else final
 
     chosen = search.best()
     judgement = check(chosen)
@@ -88,7 +113,7 @@ def _checked(search: Search, one_source: bool) -> tuple[Finished, Judgement]:
         if not short:
             break
         better = search.best(chosen, max(_LEAST_RETRY_DB, *(standing.shortfall_db for standing in short)))
-        if better.judgement.sqnr_db <= chosen.judgement.sqnr_db:
+        if better.sqnr_db <= chosen.sqnr_db:
             break
         chosen, judgement = better, check(better)
     return chosen, judgement

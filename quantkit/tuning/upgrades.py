@@ -1,8 +1,8 @@
-"""What the search may change about each op, and the rules that say so."""
+"""What the search may change about each op, and the recipe that says so."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from quantkit.algorithms.algorithm import Candidate
@@ -16,17 +16,43 @@ from quantkit.plan.weights import large_constants
 from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
 from quantkit.targets.catalog import target_of
 
-ACTIVATIONS, FLOAT_WEIGHTS, DYNAMIC = "activations", "float weights", "dynamic"
-BITS = {4: "4-bit weights", 8: "8-bit weights"}
+
+class Kind(IntEnum):
+    WEIGHTS_4_BITS = auto()
+    WEIGHTS_8_BITS = auto()
+    ACTIVATIONS = auto()
+    """To float, or to int16 where float is not an option."""
+    DYNAMIC = auto()
+    """A step back: a layer whose activations were raised to float rounds them again, afresh at each call."""
+    FLOAT_WEIGHTS = auto()
+    INTERFACE = auto()
+    """The model's integer inputs and outputs become int16."""
 
 
 class Upgrade(NamedTuple):
     at: str
-    kind: str
-    """DYNAMIC is a step back: it makes a layer with float activations round them at each call."""
+    """The op's key."""
+    kind: Kind
 
+
+WIDE_INTERFACE = Upgrade("", Kind.INTERFACE)
+_WEIGHT_BITS = {4: Kind.WEIGHTS_4_BITS, 8: Kind.WEIGHTS_8_BITS}
 
 State = frozenset[Upgrade]
+"""A model of the search, as its upgrades from the starting one."""
+
+
+def raised_ops(state: State) -> set[str]:
+    return {upgrade.at for upgrade in state - {WIDE_INTERFACE}}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Freedom:
+    """The kinds of upgrade that a search may make. What a rule of the user's settles is never changed."""
+
+    precisions: bool = True
+    weights: bool = True
+    interface: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,85 +63,99 @@ class Setting:
 
 
 class Ladder:
-    """Upgrades are counted from the model that the recipe gives as it stands."""
+    """The upgrades that are open to each op, counted from the model that the recipe gives as it stands."""
 
-    def __init__(self, job: Job, start: Candidate, bits_only: bool) -> None:
-        recipe, planner = job.recipe, start.planner
-        self._recipe, self.io = recipe, io_type(recipe)
+    def __init__(self, job: Job, start: Candidate, freedom: Freedom) -> None:
+        recipe = job.recipe
+        self._recipe = recipe
+        self.io = io_type(recipe)
         self.keeps_integers = recipe.integer_only or target_of(recipe).prefers_integers
-        self.ops = {op.key: op for op in planner.model.ops() if op.key in start.plan.choices}
-        self.start = {
-            key: Setting(choice.precision, choice.weights.bits if choice.weights else None)
-            for key, choice in start.plan.choices.items()
-        }
-        for node, dtype in planner.precisions(recipe).dtypes.items():
-            # A loop with one float slot is listed as float, but its other slots can still be raised.
-            self.start |= {
-                op.key: replace(self.start[op.key], precision=dtype) for op in node.ops if op.key in self.start
-            }
+        # Only a default may change. A type or a range that the user gave is what the application relies on.
+        self.may_widen_interface = freedom.interface and self.io == "int8" and not (recipe.io or recipe.input_range)
+        self.ops = {op.key: op for op in start.planner.model.ops() if op.key in start.plan.choices}
+        self.start = _settings(start, recipe)
+
         requests = {op.key: request for op, request in requests_of(job.model, recipe).items() if op.key in self.ops}
-        self._free_bits = {key for key, request in requests.items() if "weight_bits" not in request.by_rule}
-        self._free = {key for key, request in requests.items() if "precision" not in request.by_rule and not bits_only}
         self._asked_bits = {key: request.weight_bits for key, request in requests.items()}
+        self._free_bits = {key for key, r in requests.items() if freedom.weights and "weight_bits" not in r.by_rule}
+        self._free = {key for key, r in requests.items() if freedom.precisions and "precision" not in r.by_rule}
         if self.keeps_integers:
-            wide = planner.preview(self._with([Rule(at=key, precision="int16") for key in sorted(self._free)]))
+            all_wide = self._with([Rule(at=key, precision="int16") for key in sorted(self._free)])
+            wide = start.planner.preview(all_wide)
             self._free = {key for key in self._free if wide[key].precision == "int16" != self.start[key].precision}
 
     def _with(self, rules: Iterable[Rule]) -> Recipe:
         return replace(self._recipe, rules=(*self._recipe.rules, *rules))
 
     def wide_activations(self, ops: Iterable[Op]) -> State | None:
-        """What it takes for all of these ops to stop rounding activations; None if that cannot be."""
+        """What it takes for all of these ops to stop rounding activations coarsely; None if that cannot be."""
         narrow = ("int8",) if self.keeps_integers else INTEGER_SCHEMES
         keys = {op.key for op in ops if op.kind not in CASTS and self.start[op.key].precision in narrow}
-        return frozenset(Upgrade(key, ACTIVATIONS) for key in keys) if keys <= self._free else None
+        return State(Upgrade(key, Kind.ACTIVATIONS) for key in keys) if keys <= self._free else None
+
+    def all_activations(self) -> State:
+        """Every op's activations raised as far as they may be, and no weights."""
+        return State().union(*filter(None, (self.wide_activations([op]) for op in self.ops.values())))
 
     def exact_inputs(self, op: Op) -> State | None:
         """The same for a layer that starts as dynamic."""
-        return frozenset([Upgrade(op.key, ACTIVATIONS)]) if op.key in self._free else None
+        return State([Upgrade(op.key, Kind.ACTIVATIONS)]) if op.key in self._free else None
 
-    def wider_weights(self, op: Op) -> list[tuple[int | None, State]]:
-        """The widths that its weights can go up to, with None for float, and what each takes."""
-        start, steps, taken = self.start[op.key], list[tuple[int | None, State]](), State()
-        for bits, kind in BITS.items():
-            if start.bits and start.bits < bits and op.key in self._free_bits:
+    def wider_weights(self, op: Op) -> dict[int | None, State]:
+        """The widths that its weights can go up to, in order and with None for float, and what each takes."""
+        if op.key not in self._free_bits:
+            return {}
+        start = self.start[op.key]
+        steps: dict[int | None, State] = {}
+        taken = State()
+        for bits, kind in _WEIGHT_BITS.items():
+            if start.bits and start.bits < bits:
                 taken |= {Upgrade(op.key, kind)}
-                steps.append((bits, taken))
-        if not self.keeps_integers and op.key in self._free and op.key in self._free_bits:
-            steps.append((None, taken | {Upgrade(op.key, ACTIVATIONS), Upgrade(op.key, FLOAT_WEIGHTS)}))
+                steps[bits] = taken
+        if not self.keeps_integers and op.key in self._free:
+            steps[None] = taken | {Upgrade(op.key, Kind.ACTIVATIONS), Upgrade(op.key, Kind.FLOAT_WEIGHTS)}
         return steps
 
     def may_be_dynamic(self, key: str, state: State) -> bool:
         """Only dense layers have a dynamic kernel that is both fast and finer than static int8."""
-        setting, is_dense = self.setting(key, state), self.ops[key].kind == "FULLY_CONNECTED"
-        return is_dense and setting.precision == "weight-only" and self.start[key].precision in INTEGER_SCHEMES
+        was_integer = self.start[key].precision in INTEGER_SCHEMES
+        is_dense = self.ops[key].kind == "FULLY_CONNECTED"
+        return is_dense and was_integer and self.setting(key, state).precision == "weight-only"
 
     def setting(self, key: str, state: State) -> Setting:
         start = self.start[key]
-        bits = max((bits for bits, kind in BITS.items() if (key, kind) in state), default=start.bits)
-        if (key, FLOAT_WEIGHTS) in state:
+        bits = max((bits for bits, kind in _WEIGHT_BITS.items() if (key, kind) in state), default=start.bits)
+        if (key, Kind.FLOAT_WEIGHTS) in state:
             return Setting("float", None)
-        if (key, ACTIVATIONS) not in state:
+        if (key, Kind.ACTIVATIONS) not in state:
             return Setting(start.precision, bits)
         if self.keeps_integers:
             return Setting("int16", bits)
-        op = self.ops[key]
-        if not (layer_of(op) or (op.kind in recurrent.FUSED and large_constants(op, None, "weight-only"))):
+        if not _has_weights(self.ops[key]):
             return Setting("float", None)
-        return Setting("dynamic" if (key, DYNAMIC) in state else "weight-only", bits or 8)
+        return Setting("dynamic" if (key, Kind.DYNAMIC) in state else "weight-only", bits or 8)
 
-    def recipe(self, state: State) -> Recipe:
-        kinds = defaultdict(set)
-        for upgrade in state:
-            kinds[upgrade.at].add(upgrade.kind)
+    def recipe(self, state: State, notes: Mapping[str, str] | None = None) -> Recipe:
+        """The recipe with a rule for each raised op. `notes` go into those rules, by the op's key."""
+        raised = raised_ops(state)
         rules = []
-        for key in (key for key in self.ops if key in kinds):
+        for key in (key for key in self.ops if key in raised):
             setting = self.setting(key, state)
             bits = setting.bits if setting.bits != self._asked_bits[key] else None
-            precision = setting.precision if ACTIVATIONS in kinds[key] else None
-            rules.append(Rule(at=key, precision=precision, weight_bits=bits))
-        return self._with(rules)
+            precision = setting.precision if (key, Kind.ACTIVATIONS) in state else None
+            rules.append(Rule(at=key, precision=precision, weight_bits=bits, note=(notes or {}).get(key)))
+        recipe = self._with(rules)
+        return replace(recipe, io="int16") if WIDE_INTERFACE in state else recipe
 
 
-def raised_ops(state: State) -> set[str]:
-    return {upgrade.at for upgrade in state}
+def _settings(start: Candidate, recipe: Recipe) -> dict[str, Setting]:
+    choices = start.plan.choices
+    settings = {key: Setting(c.precision, c.weights.bits if c.weights else None) for key, c in choices.items()}
+    # A loop with one float slot is listed as float, but its other slots can still be raised.
+    for node, dtype in start.planner.precisions(recipe).dtypes.items():
+        settings |= {op.key: replace(settings[op.key], precision=dtype) for op in node.ops if op.key in settings}
+    return settings
+
+
+def _has_weights(op: Op) -> bool:
+    return bool(layer_of(op) or (op.kind in recurrent.FUSED and large_constants(op, None, "weight-only")))

@@ -200,4 +200,4 @@ def test_a_miss_is_in_doubt_only_if_chance_explains_it_and_all_samples_together_
 
     final = judged(np.array([hard] + [0.5] * 49) if hard else np.full(50, 1.3))
     assert final.standings[0].check.verdict == "missed"
-    assert excused_by(judged(np.full(150, searched)), final).standings[0].check.verdict == verdict
+    assert excused_by(judged(np.full(150, searched)).errors, final).standings[0].check.verdict == verdict

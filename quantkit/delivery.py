@@ -1,0 +1,61 @@
+"""The end of a run: check the chosen model, write it, run it, and describe it."""
+
+import mmap
+from pathlib import Path
+
+from quantkit.algorithms.algorithm import Candidate
+from quantkit.formats.programs import export_program
+from quantkit.inspection import describe_ops, describe_ports
+from quantkit.job import Job
+from quantkit.plan.columns import column_warnings
+from quantkit.plan.requests import io_type
+from quantkit.results.model import QuantizedModel
+from quantkit.targets.catalog import target_of
+from quantkit.targets.finishing import finish_for_target
+from quantkit.verify.verifier import check_invariants, verify
+
+# A larger result stays in its file.
+_IN_MEMORY_BYTES = 32 << 20
+
+
+def deliver(job: Job, candidate: Candidate) -> QuantizedModel:
+    """Takes the candidate's model apart, so that its weights are not in memory twice while it is verified."""
+    model = candidate.quantized
+    plan = candidate.plan
+    target_warnings = finish_for_target(model, target_of(job.recipe))
+    check_invariants(model, plan)
+    program = export_program(model, job.runner, "the quantized model", job.recipe.feedback)
+    ops = describe_ops(model, dict(plan.choices), {op.key: op.name for op in job.model.ops()})
+    for subgraph in model.subgraphs:
+        for tensor in subgraph.tensors():
+            tensor.data = None
+    verdict = verify(job, program, model)
+    warnings = [*job.warnings, *plan.warnings, *verdict.warnings, *target_warnings]
+    warnings += column_warnings(program.entries, job.kept)
+    if all(op.precision == "float" for op in ops):
+        warnings.append("Nothing was quantized: every op stays float.")
+    if program.metadata and io_type(job.recipe) != "float":
+        warnings.append("The model's metadata still describes float inputs and outputs. Apply the scales yourself.")
+    content = _content(Path(program.path))
+    return QuantizedModel(
+        size_bytes=len(content),
+        float_bytes=len(job.source.content),
+        **describe_ports(program.entries),
+        split_outputs=job.splits,
+        ops=ops,
+        samples=job.samples_read,
+        samples_available=job.samples_available,
+        steps=tuple(candidate.steps),
+        comparison=verdict.comparison,
+        deployment=verdict.deployment,
+        warnings=tuple(warnings),
+        recipe=job.recipe,
+        _content=content,
+    )
+
+
+def _content(path: Path) -> bytes | mmap.mmap:
+    if path.stat().st_size <= _IN_MEMORY_BYTES:
+        return path.read_bytes()
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,0 +1,135 @@
+"""Rescues a model that came out ruined: `tune`'s search, with a default budget and a fixed amount of work."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantkit.algorithms.algorithm import Candidate
+from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.evaluator import Evaluator
+from quantkit.graph.model import Model
+from quantkit.job import Job
+from quantkit.plan.reasons import Reason
+from quantkit.progress import progress_bar
+from quantkit.results.model import Rescue
+from quantkit.tuning.clock import Clock
+from quantkit.tuning.regions import describe_regions, name_limit
+from quantkit.tuning.search import Finished, Search, Terms
+from quantkit.tuning.upgrades import WIDE_INTERFACE, Freedom, State
+
+logger = logging.getLogger(__name__)
+
+# Under this, task accuracy is often lost. Above it, a model that is all integers is left so.
+RUINED_DB = 15.0
+SOUND_DB = 20.0
+# A model that has a wide region anyway pays little for moving that region's edges.
+WIDE_REGION_DB = 25.0
+# What one unit of cost must buy, below SOUND_DB and above it. Raising every op of a model costs about 0.7.
+_DB_PER_COST_WHEN_UNSOUND = 10.0
+_DB_PER_COST_WHEN_SOUND = 30.0
+# The room left for sampling error: this many standard errors, within these limits in decibels.
+_STANDARD_ERRORS = 2.0
+_ROOM_DB = (0.5, 3.0)
+_SEARCH_SAMPLES = 200
+
+
+@dataclass(frozen=True)
+class _Standing:
+    errors: Errors
+    size_bytes: int
+    slack_db: float
+
+
+def rescue(job: Job, start: Candidate) -> tuple[Job, Candidate, Rescue | None]:
+    """The model to deliver, with the job whose recipe makes it. If it needs no rescue, that costs nothing."""
+    if (goal := _goal(job, start)) is None:
+        return job, start, None
+    samples = job.kept[:_SEARCH_SAMPLES]
+    evaluator = Evaluator(job.runner, job.reference, samples, columns=job.evaluator().columns)
+
+    def judge(model: Model) -> _Standing:
+        evaluation = evaluator.evaluate(model)
+        errors = evaluation.errors.against_variation()
+        return _Standing(errors, evaluation.size_bytes, _slack_db(errors, len(job.held), goal))
+
+    first = Finished(State(), job, start, judge(start.quantized))
+    # Two hard samples can sink the few that are held out. The others, even though they were fitted to, must agree.
+    if not _is_below_mark(first.judgement.errors, goal):
+        logger.info("All the samples together give %.1f dB, so there is no rescue.", first.sqnr_db)
+        return job, start, None
+
+    logger.info("The worst part is at %.1f dB. Searching for regions to raise, to reach %g dB.", first.sqnr_db, goal)
+    with progress_bar("Rescuing", None, job.runner.progress, "trials") as advance:
+        search = Search(job, samples, judge, _terms(job, goal), Clock(None), advance, first)
+        chosen = search.best()
+        regions = describe_regions(search, chosen)
+    reached = chosen.sqnr_db >= goal
+    result = Rescue(
+        goal_db=goal,
+        before_db=first.sqnr_db,
+        after_db=chosen.sqnr_db,
+        regions=regions,
+        widened_io=WIDE_INTERFACE in chosen.state,
+        limit="" if reached else name_limit(search, chosen),
+    )
+    if not chosen.state:
+        return job, start, result
+    notes = {at: f"Rescue, region {n}: {region.effect}." for n, region in enumerate(regions, 1) for at in region.at}
+    # With the regions written down as rules, the recipe makes this model without searching again.
+    recipe = replace(search.ladder.recipe(chosen.state, notes), rescue=False)
+    return replace(job, recipe=recipe), chosen.candidate, result
+
+
+def _goal(job: Job, start: Candidate) -> float | None:
+    """The SQNR to search for, or None if the model is to stay as it is."""
+    recipe = job.recipe
+    insists_on_int8 = recipe.integer_only and recipe.scheme == "int8"
+    is_decoder = any(entry.logits is not None for entry in job.reference.entries)
+    if not recipe.rescue or start.errors is None or insists_on_int8 or is_decoder:
+        return None
+    goal = WIDE_REGION_DB if _computes_wide(start) else SOUND_DB
+    return goal if _is_below_mark(start.errors.against_variation(), goal) else None
+
+
+def _computes_wide(start: Candidate) -> bool:
+    """Whether it has a wide region with edges to move. Joining or post-processing the outputs in float is none."""
+    network = start.planner.network
+    last_ops = {node.op.key for node in network.nodes if not network.after(node)}
+    at_the_end = {key for key in last_ops if (c := start.plan.choices.get(key)) and c.reason is Reason.CUSTOM_OP}
+    inner = {
+        key: choice
+        for key, choice in start.plan.choices.items()
+        if key not in at_the_end and choice.reason is not Reason.UNEVEN_PARTS
+    }
+    return replace(start.plan, choices=inner).has_wide_region
+
+
+def _is_below_mark(errors: Errors, goal: float) -> bool:
+    mark = RUINED_DB if goal == SOUND_DB else goal
+    return errors.sqnr_db < mark or bool(errors.collapsed.any())
+
+
+def _slack_db(errors: Errors, held_out: int, goal: float) -> float:
+    """The first `held_out` samples were not fitted to. The rest may flatter the model, so those have a say alone."""
+    room = float(np.clip(errors.margin_db(_STANDARD_ERRORS), *_ROOM_DB))
+    return min(errors.sqnr_db - room, errors[:held_out].sqnr_db) - goal
+
+
+def _terms(job: Job, goal: float) -> Terms:
+    def worth(sqnr_db: float, cost: float) -> float:
+        """In decibels of an unsound model."""
+        sound = SOUND_DB + _ROOM_DB[1]
+        beyond = float(np.clip(sqnr_db, sound, goal + _ROOM_DB[1])) - sound
+        gain = min(sqnr_db, sound) + beyond * _DB_PER_COST_WHEN_UNSOUND / _DB_PER_COST_WHEN_SOUND
+        return gain - _DB_PER_COST_WHEN_UNSOUND * cost
+
+    return Terms(
+        # Fewer than 8 bits were asked for to save space, which wider weights would take back.
+        freedom=Freedom(weights=job.recipe.weight_bits == 8, interface=True),
+        worth=worth,
+        finishes_to_save=1,
+        finishes_to_meet=3,
+        lowerings=8,
+        attribution_work=4e11,
+    )
