@@ -41,7 +41,14 @@ def prepare(
     def keep(composite: Op) -> bool:
         return (not integers or composite.key in float_composites) and can_stay(composite)
 
-    settings = Settings(integers=integers, fuses_activations=fuse_activations, keep_composite=keep, runner=runner)
+    target = target_of(recipe)
+    settings = Settings(
+        integers=integers,
+        fuses_activations=fuse_activations,
+        keep_composite=keep,
+        allows_replacing=target.allows_replacing,
+        runner=runner,
+    )
     model = run_passes(original, settings)
-    target_of(recipe).prepare(model, recipe.scheme)
+    target.prepare(model, recipe.scheme)
     return model

@@ -105,7 +105,7 @@ TABLE: dict[str, OpSpec] = {
     ),
     "BATCH_MATMUL": OpSpec(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio, float_inputs=2, xnnpack=False),
     # LiteRT lacks its int16 form, and measures it through graph/stand_ins.py.
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(on("LOM"), xnnpack=False),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(on("LOM"), on("M", 5), xnnpack=False),
     "SVDF": OpSpec(on("LOM", 3), xnnpack=False),
     # Free output scale.
     "ADD": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(MOST_MULTIPLIER)),

@@ -1,6 +1,6 @@
 """What the passes may be told."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from quantkit.calibration.runtime.runner import Runner
@@ -17,3 +17,5 @@ class Settings:
     """Chooses the composites that are not inlined."""
     runner: Runner | None = None
     """Does the arithmetic on constants. Without one, that arithmetic stays in the model."""
+    allows_replacing: Callable[[str, Collection[str]], bool] = lambda kind, replacements: True
+    """Whether the target lets an op be written as these others for the sake of accuracy."""

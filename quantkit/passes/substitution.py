@@ -13,6 +13,8 @@ from quantkit.passes.settings import Settings
 
 # A smaller table is not worth the reshapes.
 _LEAST_EMBEDDING = 4096
+# These run in integers as they are, so an accelerator that takes them but not their replacements keeps them.
+_OPTIONAL = ("AVERAGE_POOL_2D", "BATCH_MATMUL", "GATHER")
 
 
 def substitute_ops(subgraph: Subgraph, settings: Settings) -> None:
@@ -21,8 +23,10 @@ def substitute_ops(subgraph: Subgraph, settings: Settings) -> None:
     for op in subgraph.ops:
         applies = op.type in rules and op.outputs and op.input(0).is_float and op.output.is_float
         build = Builder(op.key)
-        if applies and (last := rules[op.type](op, build)):
-            ops += (replace(part, formerly=op.identities) for part in (*build.ops, last))
+        last = rules[op.type](op, build) if applies else None
+        parts = [*build.ops, last] if last else []
+        if parts and (op.kind not in _OPTIONAL or settings.allows_replacing(op.kind, [part.kind for part in parts])):
+            ops += (replace(part, formerly=op.identities) for part in parts)
         else:
             ops.append(op)
     subgraph.ops = ops

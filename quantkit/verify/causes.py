@@ -66,16 +66,30 @@ def explaining_failures(source: Source, timeout: float | None = None) -> Iterato
 
 def _blamed(source: Source, error: Exception, timeout: float | None) -> QuantkitError:
     """The passes assume a model that the runtime accepts, so the runtime says whose fault it is."""
-    model = import_model(source)
-    try:
-        with Runner(1, timeout) as runner:
-            program = source_program(source, model, runner)
-            list(runner.predict([program], made_up_samples(program)))
-    except RuntimeFailure as failure:
-        if not missing_op(failure):
-            return QuantkitError(f"{source.title} is not a valid model. Export it again.\n{failure}")
+    if refusal := _runtime_refusal(source, timeout):
+        return QuantkitError(f"{source.title} is not a valid model. Export it again.\n{refusal}")
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return InternalError(
         f"quantkit failed on {source.title}, through a fault of its own: {type(error).__name__}: {error} "
         f"({Path(frame.filename).name}, line {frame.lineno}). Please report this."
     )
+
+
+def _runtime_refusal(source: Source, timeout: float | None) -> RuntimeFailure | None:
+    """The runtime's reason for refusing the model whatever its inputs are.
+
+    The model is loaded and not run, since a valid one can fail on made-up values, such as an index or a sample rate.
+    """
+    model = import_model(source)
+    # An image of any size is stored as 1 by 1, at which a valid model's ops need not fit together.
+    has_real_sizes = all(-1 not in tensor.dimensions[1:] for tensor in model.subgraphs[0].inputs)
+    try:
+        with Runner(1, timeout) as runner:
+            program = source_program(source, model, runner)
+            if has_real_sizes:
+                runner.ask("shapes", [program], {"subgraphs": [], "run": False})
+            else:
+                runner.ask("forget", [program], None)
+    except RuntimeFailure as failure:
+        return None if missing_op(failure) else failure
+    return None

@@ -152,3 +152,12 @@ def test_svdf_keeps_its_relu_when_joined_to_negative_values():
     model = net.build(net("CONCATENATION", filtered, net("MUL", x, 0.5), axis=1, shape=[1, 16]))
     samples = normal(32, 8)
     assert tracking(model, quantized(model, samples, state="carry"), samples) > 28
+
+
+def test_micro_gets_an_lstm_with_16_bit_activations():
+    """Without Micro installed, a stand-in is measured on LiteRT, so the result is the same."""
+    net = Net()
+    model = net.build(net.dense(net.lstm(net.input([1, 7, 5]), 12), 3))
+    result = quantization(model, normal(24, 7, 5), scheme="int16", target="micro", effort="balanced")
+    assert {op.precision for op in result.ops} == {"int16"}
+    assert result.comparison.outputs[0].sqnr_db > 38

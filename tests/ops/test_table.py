@@ -135,7 +135,7 @@ def test_litert_runs_whatever_another_runtime_does():
     """Calibration, the accuracy steps and verification without an extra all stand on this."""
     claims = {*claims_without_weights(), *claims_with_weights()}
     on_litert = {(case, precision, "litert", *form) for case, precision, _, *form in claims}
-    assert on_litert <= claims
+    assert on_litert - claims == {("UNIDIRECTIONAL_SEQUENCE_LSTM", "int16", "litert")}, "only that has a stand-in"
 
 
 @pytest.mark.parametrize("precision", ["int8", "int16"])

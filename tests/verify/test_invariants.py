@@ -80,3 +80,12 @@ def test_a_pass_that_trips_over_a_valid_model_blames_quantkit(monkeypatch):
     with pytest.raises(InternalError, match=r"fault of its own: IndexError.*test_invariants.py, line") as raised:
         quantized(network(), normal(4, 8))
     assert isinstance(raised.value.__cause__, IndexError)
+
+
+def test_a_model_that_fails_only_on_made_up_inputs_is_not_called_invalid(monkeypatch):
+    net = Net()
+    place = net("SUB", net.input([1], dtype="int32"), 1, shape=[1], dtype="int32")  # Its ids count from 1.
+    model = net.build(net.dense(net("GATHER", net.normal(5, 8), place, shape=[1, 8]), 4))
+    monkeypatch.setattr("quantkit.passes.PASSES", [lambda model, settings: model.subgraphs[99]])
+    with pytest.raises(InternalError, match="fault of its own"):
+        quantized(model, np.ones((4, 1), np.int32))
