@@ -1,5 +1,6 @@
 """Turns a failure into its cause, when that lies in the user's model."""
 
+import math
 import re
 import traceback
 from collections.abc import Iterator
@@ -20,15 +21,21 @@ from quantkit.kernels import Array
 from quantkit.plan.refusals import NO_CALIBRATION_SCHEMES
 
 _MISSING_OP = re.compile(r"unresolved custom op: ([^\s]+?)\.(?:\s|$|See)|\((Flex\w+)\) failed")
+# A lone integer input may be an index, a length or a sample rate, and each is valid at one of these.
+_SETTINGS = (0, 1, 16000)
 
 
 def missing_op(failure: RuntimeFailure) -> str | None:
+    """The custom op that the runtime lacks, if that is why it failed. The runtime says so only in words."""
     found = _MISSING_OP.search(str(failure))
     return found and (found[1] or found[2])
 
 
-def made_up_samples(program: Program) -> list[Sample]:
-    """Inputs inside the domain of most ops, for running a model when the user gave none."""
+def made_up_samples(program: Program, setting: int = 0) -> list[Sample]:
+    """Inputs inside the domain of most ops, for running a model when the user gave none.
+
+    Integer inputs are zero, which is a valid index, except that one with a single value gets `setting`.
+    """
     random = np.random.default_rng(0)
 
     def value(port: Port) -> Array:
@@ -37,13 +44,34 @@ def made_up_samples(program: Program) -> list[Sample]:
             return np.full(port.shape, b"a")
         if port.scale or port.dtype.startswith("float"):
             return np.asarray(0.1 + 0.9 * random.random(port.shape, np.float32), np.float32)
-        return np.zeros(port.shape, port.dtype)
+        return np.full(port.shape, setting if _is_setting(port) else 0, port.dtype)
 
     return [Sample((Call(number, tuple(map(value, entry.inputs))),)) for number, entry in enumerate(program.entries)]
 
 
+def run_on_made_up_samples(runner: Runner, program: Program, reference: Program) -> list[Sample]:
+    """Run the program on inputs made up for the reference, and return them. If none work, raise the first failure."""
+    failures = []
+    for setting in _SETTINGS:
+        samples = made_up_samples(reference, setting)
+        try:
+            list(runner.predict([program], samples))
+        except RuntimeFailure as failure:
+            failures.append(failure)
+            if not any(_is_setting(port) for entry in reference.entries for port in entry.inputs):
+                break
+        else:
+            return samples
+    raise failures[0]
+
+
+def _is_setting(port: Port) -> bool:
+    return port.dtype in ("int32", "int64") and not port.scale and math.prod(port.shape) == 1
+
+
 @contextmanager
 def explaining_failures(source: Source, timeout: float | None = None) -> Iterator[None]:
+    """Turn any failure inside into a QuantkitError that says whose fault it is."""
     try:
         yield
     except RuntimeFailure as failure:
