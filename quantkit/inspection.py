@@ -1,4 +1,4 @@
-"""Describes a model file without running it."""
+"""Describes a model file, with no samples."""
 
 from typing import Any
 
@@ -21,6 +21,7 @@ from quantkit.results.model import Inspection, OpInfo, PortInfo
 
 
 def inspect_source(source: Source, recipe: Recipe) -> Inspection:
+    """The file as it is, and what would stay float under the recipe."""
     model = import_model(source)
     # Workers take longer to start than most inspections take, so only a model that needs them gets them.
     if lacks_shapes(model) or any(map(needs_arithmetic, model.subgraphs)):
@@ -45,9 +46,8 @@ def inspect_source(source: Source, recipe: Recipe) -> Inspection:
 
 
 def _as_it_is(op: Op, edges: Edges) -> Choice:
-    tensors = (*op.outputs, *op.operands)
-    main = next((t for t in tensors if t.is_float or t.quantization), tensors[0] if tensors else None)
-    precision = "float" if main and main.is_float else main.dtype if main else "none"
+    """How the op runs in the file, in the words of a plan."""
+    precision = _main_type(op)
     layer = layer_of(op, edges)
     if layer is None or layer.weights.is_float:
         return Choice(precision)
@@ -58,21 +58,41 @@ def _as_it_is(op: Op, edges: Edges) -> Choice:
     return Choice(precision, WeightFormat(PACKED_BITS.get(layer.weights.dtype, 8)))
 
 
+def _main_type(op: Op) -> str:
+    """That of its real values, if it has any: ids and shapes say nothing of its precision."""
+    tensors = (*op.outputs, *op.operands)
+    if not tensors:
+        return "none"
+    main = next((tensor for tensor in tensors if tensor.is_float or tensor.quantization), tensors[0])
+    return "float" if main.is_float else main.dtype
+
+
 def describe_ports(entries: tuple[Entry, ...]) -> dict[str, Any]:
+    """The `inputs` and `outputs` fields of a result."""
+
     def info(entry: Entry, port: Port) -> PortInfo:
         parameters = (port.scale, port.zero_point) if port.scale else (None, None)
         return PortInfo(port.name, entry.signature, port.dtype, port.shape_signature, *parameters)
 
-    return {side: tuple(info(e, port) for e in entries for port in getattr(e, side)) for side in ("inputs", "outputs")}
+    return {
+        "inputs": tuple(info(entry, port) for entry in entries for port in entry.inputs),
+        "outputs": tuple(info(entry, port) for entry in entries for port in entry.outputs),
+    }
 
 
 def describe_ops(model: Model, choices: dict[str, Choice], names: dict[str, str] | None = None) -> tuple[OpInfo, ...]:
+    """The ops that have a choice. `names` holds those of the float model, by key, where a cast has taken one over."""
     found = []
     for op in model.ops():
         if choice := choices.get(op.key):
             affine = op.outputs[0].affine if op.outputs else None
             parameters = (affine.scale, affine.zero_point) if affine else (None, None)
-            bits = choice.weights.bits if choice.weights else 16 if choice.precision == "float16" else None
             name = (names or {}).get(op.key, op.name)
-            found.append(OpInfo(op.key, op.type, name, choice.precision, bits, choice.message, *parameters))
+            found.append(OpInfo(op.key, op.type, name, choice.precision, _bits(choice), choice.message, *parameters))
     return tuple(found)
+
+
+def _bits(choice: Choice) -> int | None:
+    if choice.weights:
+        return choice.weights.bits
+    return 16 if choice.precision == "float16" else None

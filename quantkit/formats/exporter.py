@@ -24,8 +24,13 @@ from quantkit.kernels import Array
 
 ALIGNMENT = 16
 LARGEST_FLATBUFFER = 2**31 - 1
-_DATA_FIELD, _OFFSET_FIELD = 4, 6
+# Where the layout of a Buffer table lists its `data` and `offset` fields.
+_DATA_FIELD = 4
+_OFFSET_FIELD = 6
+# A vector starts with its length, as a uint32.
+_LENGTH_BYTES = 4
 _LARGEST_OLD_CODE = 127
+# Buffers are compared whole only if their sizes and this many first bytes agree.
 _FINGERPRINT_BYTES = 4096
 _TABLE_CODES = {name: code for code, name in codes.OPTION_TABLES.items()}
 _TABLE_CODES_2 = {name: code for code, name in codes.OPTION_TABLES_2.items()}
@@ -38,6 +43,7 @@ def model_bytes(model: Model) -> bytes:
 
 
 def write_model(model: Model, file: BinaryIO) -> None:
+    """Past 2 GB, buffers are addressed from the start of the file, outside the flatbuffer."""
     tables = _Tables(model)
     flat = tables.model()
     head = _pack(flat, tables.buffers, outside=False)
@@ -48,7 +54,7 @@ def write_model(model: Model, file: BinaryIO) -> None:
     file.write(head)
     end = len(head)
     for start, data in zip(starts, tables.buffers, strict=True):
-        file.write(bytes(start - 4 - end) + struct.pack("<I", 0 if outside else data.size))
+        file.write(bytes(start - _LENGTH_BYTES - end) + struct.pack("<I", 0 if outside else data.size))
         file.write(data.data)
         release_pages(data)
         end = start + data.size
@@ -59,6 +65,7 @@ def write_model(model: Model, file: BinaryIO) -> None:
 
 
 def _pack(flat: Any, buffers: list[Array], outside: bool) -> bytearray:
+    """The tables, with a stub for each buffer. Buffer 0 must stay empty."""
     stubs = (schema.BufferT(offset=1, size=data.size) if outside else schema.BufferT(data[:0]) for data in buffers)
     flat.buffers = [schema.BufferT(), *stubs]
     builder = flatbuffers.Builder(1 << 16)
@@ -68,15 +75,18 @@ def _pack(flat: Any, buffers: list[Array], outside: bool) -> bytearray:
 
 def _place_buffers(head: bytearray, buffers: list[Array], outside: bool) -> list[int]:
     """Give each buffer an aligned place after the tables, and point its table there."""
-    root, starts, end = schema.Model.GetRootAs(head), [], len(head)
+    root = schema.Model.GetRootAs(head)
+    starts = []
+    end = len(head)
     for number, data in enumerate(buffers, start=1):
-        start = -(-(end + 4) // ALIGNMENT) * ALIGNMENT
+        start = end + _LENGTH_BYTES
+        start += -start % ALIGNMENT
         table = root.Buffers(number)._tab
         if outside:
             struct.pack_into("<Q", head, table.Pos + table.Offset(_OFFSET_FIELD), start)
         else:
             pointer = table.Pos + table.Offset(_DATA_FIELD)
-            struct.pack_into("<I", head, pointer, start - 4 - pointer)
+            struct.pack_into("<I", head, pointer, start - _LENGTH_BYTES - pointer)
         starts.append(start)
         end = start + data.size
     return starts
@@ -87,6 +97,8 @@ def _raw(text: str) -> bytes:
 
 
 class _Tables:
+    """Makes the schema's objects, and numbers the tensors, op codes and buffers as it goes."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self._numbers = {subgraph: number for number, subgraph in enumerate(model.subgraphs)}
@@ -155,24 +167,31 @@ class _Tables:
             customOptions=np.frombuffer(op.custom_options, np.uint8) if op.custom_options else None,
             **op.other_fields,
         )
-        if op.options_table:
-            options = dict(op.options)
-            for option, subgraph in op.subgraphs.items():
-                name, listed, _ = option.partition(".")
-                options[name] = [*options.get(name, []), self._numbers[subgraph]] if listed else self._numbers[subgraph]
-            table = getattr(schema, f"{op.options_table}T")(**options)
-            if op.options_table in _TABLE_CODES:
-                flat.builtinOptionsType, flat.builtinOptions = _TABLE_CODES[op.options_table], table
-            else:
-                flat.builtinOptions2Type, flat.builtinOptions2 = _TABLE_CODES_2[op.options_table], table
+        if op.options_table in _TABLE_CODES:
+            flat.builtinOptionsType = _TABLE_CODES[op.options_table]
+            flat.builtinOptions = self._options(op)
+        elif op.options_table:
+            flat.builtinOptions2Type = _TABLE_CODES_2[op.options_table]
+            flat.builtinOptions2 = self._options(op)
         return flat
 
+    def _options(self, op: Op) -> Any:
+        options = dict(op.options)
+        for option, subgraph in op.subgraphs.items():
+            name, _, place_in_list = option.partition(".")
+            number = self._numbers[subgraph]
+            options[name] = [*options.get(name, []), number] if place_in_list else number
+        return getattr(schema, f"{op.options_table}T")(**options)
+
     def _signature(self, signature: Signature) -> Any:
-        subgraph, index = signature.subgraph, self._indices[signature.subgraph]
-        inputs, outputs = (
-            [schema.TensorMapT(_raw(name), index[side[position]]) for name, position in named.items()]
-            for named, side in ((signature.inputs, subgraph.inputs), (signature.outputs, subgraph.outputs))
-        )
+        subgraph = signature.subgraph
+        index = self._indices[subgraph]
+
+        def tensor_maps(positions: dict[str, int], side: list[Tensor]) -> list[Any]:
+            return [schema.TensorMapT(_raw(name), index[side[position]]) for name, position in positions.items()]
+
+        inputs = tensor_maps(signature.inputs, subgraph.inputs)
+        outputs = tensor_maps(signature.outputs, subgraph.outputs)
         return schema.SignatureDefT(inputs, outputs, _raw(signature.name), self._numbers[subgraph])
 
 
@@ -184,7 +203,8 @@ def _operator_code(kind: str, custom_code: str, version: int) -> Any:
 def _quantization(quantization: Quantization, index: dict[Tensor, int]) -> Any:
     flat = schema.QuantizationParametersT(quantizedDimension=quantization.axis)
     if len(quantization.scales):
-        flat.scale, flat.zeroPoint = quantization.scales, quantization.zero_points
+        flat.scale = quantization.scales
+        flat.zeroPoint = quantization.zero_points
     if quantization.details is not None:
         flat.details = copy.copy(quantization.details)
         flat.detailsType = getattr(schema.QuantizationDetails, type(flat.details).__name__.removesuffix("T"))

@@ -28,6 +28,7 @@ _Item = TypeVar("_Item")
 
 
 def import_model(source: Source) -> Model:
+    """Constants are views of the source's bytes, never copies. A damaged file raises QuantkitError."""
     try:
         model = _Importer(source).model()
         check_structure(model)
@@ -40,6 +41,7 @@ def import_model(source: Source) -> Model:
 
 
 def _text(raw: bytes | None) -> str:
+    """Names need not be UTF-8, and the exporter writes back the same bytes."""
     return (raw or b"").decode(errors="surrogateescape")
 
 
@@ -58,17 +60,18 @@ class _Importer:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._root = root = schema.Model.GetRootAs(source.content, 0)
+        self._root = schema.Model.GetRootAs(source.content, 0)
         self._allowance = limits.Allowance(len(source.content))
         self._subgraphs: list[Subgraph] = []
         self._tensors: list[list[Tensor]] = []
         self._codes = [
-            self._unpacked(schema.OperatorCodeT, root.OperatorCodes(number))
-            for number in self._allowance.take_tables(root.OperatorCodesLength())
+            self._unpacked(schema.OperatorCodeT, self._root.OperatorCodes(number))
+            for number in self._allowance.take_tables(self._root.OperatorCodesLength())
         ]
 
     def model(self) -> Model:
-        root, take_tables = self._root, self._allowance.take_tables
+        root = self._root
+        take_tables = self._allowance.take_tables
         if root.Version() != codes.SCHEMA_VERSION:
             raise Damage(f"its schema version is {root.Version()}")
         if root.ExternalBuffersLength():
@@ -76,8 +79,11 @@ class _Importer:
         numbers = take_tables(root.SubgraphsLength())
         limits.check_count(len(numbers), limits.MOST_SUBGRAPHS, "subgraphs")
         graphs = [root.Subgraphs(number) for number in numbers]
-        limits.check_count(sum(len(take_tables(g.OperatorsLength())) for g in graphs), limits.MOST_OPS, "ops")
-        limits.check_count(sum(len(take_tables(g.TensorsLength())) for g in graphs), limits.MOST_TENSORS, "tensors")
+        ops = take_tables(sum(graph.OperatorsLength() for graph in graphs))
+        limits.check_count(len(ops), limits.MOST_OPS, "ops")
+        tensors = take_tables(sum(graph.TensorsLength() for graph in graphs))
+        limits.check_count(len(tensors), limits.MOST_TENSORS, "tensors")
+        # Ops may call subgraphs that come later, so all exist before any is filled.
         self._subgraphs = [Subgraph(f"graph {number}", "", [], [], []) for number in numbers]
         for number, graph in enumerate(graphs):
             self._fill(number, graph)
@@ -97,6 +103,7 @@ class _Importer:
         return self._counted(kind.InitFromObj(table))
 
     def _outside(self, start: int, size: int) -> Array:
+        """Data that follows the flatbuffer, as it must in a file of over 2 GB."""
         return np.frombuffer(self._source.content, np.uint8, size, start)
 
     def _buffer(self, index: int) -> Array:
@@ -124,11 +131,8 @@ class _Importer:
         subgraph = self._subgraphs[number]
         subgraph.name = _text(self._counted(graph.Name()))
         subgraph.other_fields = {"debugMetadataIndex": graph.DebugMetadataIndex()}
-        # The schema gives 0 for a vector that is absent.
-        subgraph.inputs, subgraph.outputs = (
-            [] if isinstance(side, int) else [_at(tensors, index, "tensor") for index in _ints(self._counted(side))]
-            for side in (graph.InputsAsNumpy(), graph.OutputsAsNumpy())
-        )
+        subgraph.inputs = self._listed(graph.InputsAsNumpy(), tensors)
+        subgraph.outputs = self._listed(graph.OutputsAsNumpy(), tensors)
         subgraph.ops = [
             self._op(f"{number}#{index}", self._unpacked(schema.OperatorT, graph.Operators(index)), tensors)
             for index in range(graph.OperatorsLength())
@@ -138,6 +142,11 @@ class _Importer:
         for tensor in tensors:
             if not tensor.size and tensor not in written and tensor.dtype in codes.NUMPY_TYPES:
                 tensor.data = np.zeros(tensor.shape, tensor.dtype)
+
+    def _listed(self, indices: Any, tensors: list[Tensor]) -> list[Tensor]:
+        if isinstance(indices, int):  # The schema gives 0 for a vector that is absent.
+            return []
+        return [_at(tensors, index, "tensor") for index in _ints(self._counted(indices))]
 
     def _tensor(self, key: str, flat: Any) -> Tensor:
         if flat.type not in codes.TYPE_NAMES:
@@ -155,16 +164,12 @@ class _Importer:
         raw = self._buffer(flat.buffer) if flat.buffer else None
         if raw is not None and raw.size:
             self._allowance.take_constant(tensor.size)
-            tensor.data = raw
-            if tensor.dtype in codes.NUMPY_TYPES and flat.sparsity is None:
-                length = tensor.size * np.dtype(tensor.dtype).itemsize
-                if raw.size < length:
-                    raise Damage(f"tensor {key} has too few bytes for its shape")
-                tensor.data = raw[:length].view(tensor.dtype).reshape(tensor.shape)
+            tensor.data = _typed(raw, tensor)
         return tensor
 
     def _op(self, key: str, flat: Any, tensors: list[Tensor]) -> Op:
         entry = _at(self._codes, flat.opcodeIndex, "operator code")
+        # Older files leave the newer field at 0, and the older field stops at 127.
         code = max(entry.builtinCode, entry.deprecatedBuiltinCode)
         op = Op(
             key,
@@ -179,6 +184,11 @@ class _Importer:
                 for name in ("customOptionsFormat", "mutatingVariableInputs", "debugMetadataIndex")
             },
         )
+        self._read_options(op, flat)
+        self._link_subgraphs(op)
+        return op
+
+    def _read_options(self, op: Op, flat: Any) -> None:
         if (start := flat.largeCustomOptionsOffset) > 1:
             op.custom_options = self._counted(self._outside(start, flat.largeCustomOptionsSize)).tobytes()
         elif flat.customOptions is not None:
@@ -190,20 +200,22 @@ class _Importer:
             if number not in tables:
                 raise QuantkitError(f"{op.kind} in {self._source.title} has unknown options. Upgrade ai-edge-litert.")
             if table is not None:
-                op.options_table, op.options = tables[number], dict(vars(table))
-        self._link_subgraphs(op)
-        return op
+                op.options_table = tables[number]
+                op.options = dict(vars(table))
 
     def _link_subgraphs(self, op: Op) -> None:
+        """Options that hold subgraph indices become references. The items of a list are named option.0, option.1."""
         for option in [name for name in op.options if "subgraph" in name.lower() or name == "calledComputations"]:
             value = op.options.pop(option)
-            named = (
-                {option: value} if isinstance(value, int) else {f"{option}.{i}": n for i, n in enumerate(_ints(value))}
-            )
+            if isinstance(value, int):
+                named = {option: value}
+            else:
+                named = {f"{option}.{place}": index for place, index in enumerate(_ints(value))}
             op.subgraphs |= {name: _at(self._subgraphs, index, "subgraph") for name, index in named.items()}
 
     @cached_property
     def _across_casts(self) -> dict[Tensor, list[Tensor]]:
+        """For each tensor at a QUANTIZE or DEQUANTIZE, those on the other side."""
         found = defaultdict(list)
         for op in (op for subgraph in self._subgraphs for op in subgraph.ops if op.kind in ("QUANTIZE", "DEQUANTIZE")):
             for near, far in itertools.permutations((*op.operands[:1], *op.outputs[:1]), 2):
@@ -213,27 +225,29 @@ class _Importer:
     def _signature(self, table: Any) -> Signature:
         number = table.SubgraphIndex()
         subgraph = _at(self._subgraphs, number, "subgraph")
-
-        def positions(entry_at: Any, count: int, side: list[Tensor]) -> dict[str, int]:
-            places: dict[Tensor, list[int]] = defaultdict(list)
-            for place, tensor in reversed(list(enumerate(side))):
-                places[tensor].append(place)
-            found: dict[str, int] = {}
-            for index in self._allowance.take_tables(count):
-                entry = self._unpacked(schema.TensorMapT, entry_at(index))
-                named = _at(self._tensors[number], entry.tensorIndex, "tensor")
-                # litert-quantizer can leave a signature on the far side of a cast that it added.
-                free = places[named] or next((places[t] for t in self._across_casts[named] if places[t]), [])
-                if not free:
-                    raise Damage(f"the signature's {_text(entry.name)} is not an input or output")
-                found[_text(entry.name)] = free.pop() if len(free) > 1 else free[0]
-            return found
-
-        inputs = positions(table.Inputs, table.InputsLength(), subgraph.inputs)
-        outputs = positions(table.Outputs, table.OutputsLength(), subgraph.outputs)
+        inputs = self._positions(table.Inputs, table.InputsLength(), self._tensors[number], subgraph.inputs)
+        outputs = self._positions(table.Outputs, table.OutputsLength(), self._tensors[number], subgraph.outputs)
         return Signature(_text(self._counted(table.SignatureKey())), subgraph, inputs, outputs)
 
+    def _positions(self, entry_at: Any, count: int, tensors: list[Tensor], side: list[Tensor]) -> dict[str, int]:
+        """Where each of a signature's names lies among the subgraph's inputs, or among its outputs."""
+        # One tensor can be returned several times. Its names then take its places in turn.
+        places: dict[Tensor, list[int]] = defaultdict(list)
+        for place, tensor in enumerate(side):
+            places[tensor].append(place)
+        found: dict[str, int] = {}
+        for index in self._allowance.take_tables(count):
+            entry = self._unpacked(schema.TensorMapT, entry_at(index))
+            named = _at(tensors, entry.tensorIndex, "tensor")
+            # litert-quantizer can leave a signature on the far side of a cast that it added.
+            free = places[named] or next((places[other] for other in self._across_casts[named] if places[other]), [])
+            if not free:
+                raise Damage(f"the signature's {_text(entry.name)} is not an input or output")
+            found[_text(entry.name)] = free.pop(0) if len(free) > 1 else free[0]
+        return found
+
     def _attachments(self) -> list[tuple[str, bytes]]:
+        """The files of a zip that follows the flatbuffer, such as labels. Most models have none."""
         try:
             archive = zipfile.ZipFile(self._source.path or io.BytesIO(self._source.content))
         except (*archives.DAMAGE, OSError):
@@ -246,6 +260,16 @@ class _Importer:
                 return [(member.filename, archives.read_member(archive, member)) for member in members]
             except (*archives.DAMAGE, OSError) as error:
                 raise Damage(f"its appended files are unreadable: {error}") from error
+
+
+def _typed(raw: Array, tensor: Tensor) -> Array:
+    """A constant's bytes as its values. Sparse, packed and string constants stay bytes."""
+    if tensor.dtype not in codes.NUMPY_TYPES or "sparsity" in tensor.other_fields:
+        return raw
+    length = tensor.size * np.dtype(tensor.dtype).itemsize
+    if raw.size < length:
+        raise Damage(f"tensor {tensor.key} has too few bytes for its shape")
+    return raw[:length].view(tensor.dtype).reshape(tensor.shape)
 
 
 def _quantization(flat: Any, tensors: list[Tensor]) -> Quantization | None:

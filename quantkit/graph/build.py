@@ -19,21 +19,23 @@ _IRREGULAR_TABLES = {
 
 
 def options_table(kind: str) -> str:
-    """Empty for most ops whose table has no fields."""
+    """The name of the schema's table of options for this kind of op. It is empty for most ops that take none."""
     return _IRREGULAR_TABLES.get(kind) or _TABLES.get(kind.replace("_", "").lower(), "")
 
 
 def new_op(key: str, kind: str, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], **options: Any) -> Op:
     """Options take the schema's field names; those that name a subgraph take the subgraph."""
-    subgraphs = {name: options.pop(name) for name, value in list(options.items()) if isinstance(value, Subgraph)}
-    return Op(key, kind, list(inputs), list(outputs), options, options_table(kind), subgraphs=subgraphs)
+    subgraphs = {name: value for name, value in options.items() if isinstance(value, Subgraph)}
+    plain = {name: value for name, value in options.items() if name not in subgraphs}
+    return Op(key, kind, list(inputs), list(outputs), plain, options_table(kind), subgraphs=subgraphs)
 
 
 class Builder:
     """Appends ops to a list, making up keys under a prefix. Numbers and arrays become constants."""
 
     def __init__(self, prefix: str, ops: list[Op] | None = None) -> None:
-        self._prefix, self._serial = prefix, itertools.count()
+        self._prefix = prefix
+        self._serial = itertools.count()
         self.ops = [] if ops is None else ops
 
     def _key(self) -> str:
@@ -44,6 +46,7 @@ class Builder:
         return Tensor(key, key, dtype, tuple(shape))
 
     def constant(self, value: Any) -> Tensor:
+        """Python's numbers become float32, int32 or bool. numpy's keep their type."""
         data = np.asarray(value)
         if not isinstance(value, np.ndarray | np.generic):
             data = data.astype({"f": FLOAT, "i": "int32", "b": "bool"}[data.dtype.kind])
@@ -52,6 +55,7 @@ class Builder:
         return tensor
 
     def op(self, kind: str, inputs: Sequence[Any], outputs: Sequence[Tensor], **options: Any) -> Op:
+        """Add an op whose outputs already exist."""
         operands = [item if item is None or isinstance(item, Tensor) else self.constant(item) for item in inputs]
         self.ops.append(new_op(self._key(), kind, operands, outputs, **options))
         return self.ops[-1]
@@ -63,4 +67,5 @@ class Builder:
         return self.op(kind, inputs, [self.tensor(shape, dtype)], **options).output
 
     def subgraph(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Subgraph:
+        """The ops so far, as a subgraph."""
         return Subgraph(self._key(), self._prefix, list(inputs), list(outputs), self.ops)

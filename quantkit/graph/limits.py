@@ -12,10 +12,16 @@ MOST_AXES = 32
 MOST_ELEMENTS = 2**31 - 1
 MOST_INPUT_ELEMENTS = 2**28
 MOST_ATTACHED_BYTES = 256 << 20
-# Constants may share bytes or be sparse, and tables may share strings and vectors, up to these multiples of the file.
-_CONSTANT_GROWTH, _CONSTANT_ALLOWANCE = 64, 2**28
-_TABLE_GROWTH, _TABLE_ALLOWANCE = 4, 2**24
+# Constants may share bytes or be sparse. Together they may hold this many values for each byte of the file, and
+# the allowance on top.
+_CONSTANT_GROWTH = 64
+_CONSTANT_ALLOWANCE = 2**28
+# Tables may share strings and vectors. The same goes for the bytes of those.
+_TABLE_GROWTH = 4
+_TABLE_ALLOWANCE = 2**24
+# A table takes at least a pointer to it, an offset to its layout and one field.
 _LEAST_TABLE_BYTES = 12
+_SCALARS = frozenset({type(None), bool, int, float})
 
 
 class Damage(ValueError):
@@ -37,16 +43,18 @@ class Allowance:
     def __init__(self, file_bytes: int) -> None:
         self._tables = file_bytes // _LEAST_TABLE_BYTES
         self._bytes = _TABLE_GROWTH * file_bytes + _TABLE_ALLOWANCE
-        self._most_constants, self._constants = _CONSTANT_GROWTH * file_bytes + _CONSTANT_ALLOWANCE, 0
+        self._most_constants = _CONSTANT_GROWTH * file_bytes + _CONSTANT_ALLOWANCE
+        self._constants = 0
 
     def take_tables(self, count: int) -> range:
-        """Call it before they are read."""
+        """Count tables before they are read. Returns their numbers."""
         self._tables -= count
         if self._tables < 0:
             raise Damage("it lists more tables than fit in it")
         return range(count)
 
     def take_content(self, content: Any) -> None:
+        """Count the strings and vectors of something that was just unpacked."""
         self._bytes -= _bytes_in(content)
         if self._bytes < 0:
             raise OverLimit(f"has names, shapes or options that expand to over {_TABLE_GROWTH} times its size")
@@ -57,10 +65,12 @@ class Allowance:
 
 
 def _bytes_in(content: Any) -> int:
-    if content is None or isinstance(content, int | float):
-        return 0
     if isinstance(content, np.ndarray):
         return content.nbytes
     if isinstance(content, bytes):
         return len(content)
-    return sum(map(_bytes_in, content if isinstance(content, list) else vars(content).values()))
+    if type(content) in _SCALARS:
+        return 0
+    items = content if isinstance(content, list) else vars(content).values()
+    # Most fields are scalars, and a large model has tens of thousands of tables, so those are skipped without a call.
+    return sum([_bytes_in(item) for item in items if type(item) not in _SCALARS])

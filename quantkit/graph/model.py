@@ -20,6 +20,8 @@ FLOAT = "float32"
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
+    """real = scale * (stored - zero_point), with one scale or with one for each place along the axis."""
+
     scales: Array
     zero_points: Array
     axis: int = 0
@@ -34,9 +36,8 @@ class Quantization:
 
     @classmethod
     def symmetric(cls, scales: Array, axis: int = 0) -> "Quantization":
-        return cls(
-            scales.astype(np.float32).reshape(-1), np.zeros(scales.size, np.int64), axis if scales.size > 1 else 0
-        )
+        zero_points = np.zeros(scales.size, np.int64)
+        return cls(scales.astype(np.float32).reshape(-1), zero_points, axis if scales.size > 1 else 0)
 
 
 @dataclass(eq=False)
@@ -50,7 +51,9 @@ class Tensor:
     """Never changed in place. Sparse, sub-byte and string constants hold their raw bytes."""
     quantization: Quantization | None = None
     is_variable: bool = False
+    """Whether it is the state of a fused recurrent op, which that op updates in place."""
     other_fields: dict[str, Any] = field(default_factory=dict, repr=False)
+    """Fields of the file that are only carried through, by the schema's names."""
 
     @property
     def size(self) -> int:
@@ -87,6 +90,7 @@ class Tensor:
         self.shape_signature = None
 
     def derive(self, suffix: str, **changes: Any) -> "Tensor":
+        """A copy whose key and name end in the suffix."""
         return replace(self, **{"key": f"{self.key}/{suffix}", "name": f"{self.name}/{suffix}", **changes})
 
 
@@ -116,6 +120,7 @@ class Op:
 
     @property
     def type(self) -> str:
+        """What users call it: the builtin's name, or the custom op's."""
         return self.custom_code or self.kind
 
     @property
@@ -125,6 +130,7 @@ class Op:
 
     @property
     def operands(self) -> list[Tensor]:
+        """Its inputs, less the optional ones that are absent."""
         return [tensor for tensor in self.inputs if tensor is not None]
 
     @property
@@ -133,6 +139,7 @@ class Op:
 
     @property
     def activation(self) -> int:
+        """The code of its fused activation, which is 0 for none."""
         return self.options.get("fusedActivationFunction", 0)
 
     def input(self, position: int) -> Tensor:
@@ -141,6 +148,7 @@ class Op:
         return tensor
 
     def optional(self, position: int | None) -> Tensor | None:
+        """The input at that position, if it has one."""
         return self.inputs[position] if position is not None and position < len(self.inputs) else None
 
     def float_inputs(self) -> list[tuple[int, Tensor]]:
@@ -160,6 +168,7 @@ class Subgraph:
     other_fields: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def tensors(self) -> list[Tensor]:
+        """All that it refers to, in order of first use."""
         found = dict.fromkeys(self.inputs)
         for op in self.ops:
             found.update(dict.fromkeys((*op.operands, *op.outputs, *op.intermediates)))
@@ -184,7 +193,8 @@ class Subgraph:
             )
             for op in self.ops
         ]
-        inputs, outputs = ([twin[tensor] for tensor in side] for side in (self.inputs, self.outputs))
+        inputs = [twin[tensor] for tensor in self.inputs]
+        outputs = [twin[tensor] for tensor in self.outputs]
         return replace(self, key=rekey(self.key), inputs=inputs, outputs=outputs, ops=ops)
 
     def substitute(self, replacements: dict[Tensor, Tensor]) -> None:
@@ -195,7 +205,8 @@ class Subgraph:
 
     def prune(self, removable: Callable[[Op], bool]) -> None:
         """Drop the removable ops whose results nothing reads."""
-        needed, kept = set(self.outputs), []
+        needed = set(self.outputs)
+        kept = []
         for op in reversed(self.ops):
             if not removable(op) or not needed.isdisjoint(op.outputs):
                 kept.append(op)
@@ -229,6 +240,7 @@ class Model:
         return list(dict.fromkeys([self.subgraphs[0], *(signature.subgraph for signature in self.signatures)]))
 
     def copy(self) -> "Model":
+        """A copy that shares only constant data."""
         twin = {subgraph: subgraph.copy() for subgraph in self.subgraphs}
         for subgraph in twin.values():
             for op in subgraph.ops:
@@ -239,8 +251,9 @@ class Model:
 
 def reachable(roots: list[Subgraph], through: Callable[[Op], bool] = lambda _: True) -> list[Subgraph]:
     """The roots and all that they call, callers first."""
-    found, seen = list(roots), set(roots)
-    for subgraph in found:
+    found = list(roots)
+    seen = set(roots)
+    for subgraph in found:  # The list grows as called subgraphs are found.
         for op in filter(through, subgraph.ops):
             fresh = [called for called in dict.fromkeys(op.subgraphs.values()) if called not in seen]
             found += fresh
@@ -262,5 +275,6 @@ class Edges:
                     self.consumers[tensor].append(op)
 
     def only_consumer(self, tensor: Tensor) -> Op | None:
+        """The one op that reads the tensor, if nothing else does and it is no output."""
         readers = self.consumers[tensor]
         return readers[0] if len(readers) == 1 and tensor not in self.outputs else None

@@ -9,11 +9,13 @@ from quantkit.ops import recurrent
 from quantkit.ops.recurrent import inner_key
 from quantkit.ops.table import SOFTMAX_PEAK
 
+# The runtime's own value.
 _LAYER_NORM_EPSILON = 1e-8
+_STATES = (recurrent.OUTPUT_STATE, recurrent.CELL_STATE)
 
 
 def expose_inner_values(model: Model) -> set[str]:
-    """Returns the keys of the new tensors."""
+    """Change the model in place, and return the keys of the new tensors."""
     keys: set[str] = set()
     for subgraph in list(model.subgraphs):
         build = Builder(f"{subgraph.key}/inner")
@@ -41,9 +43,8 @@ def _shadow_lstm(lstm: Op, outer: Builder, model: Model) -> dict[str, Tensor]:
     """A loop that repeats the LSTM's arithmetic, since only its last cell value can be seen from outside."""
     frames = lstm.input(0) if lstm.options.get("timeMajor") else outer("TRANSPOSE", lstm.input(0), [1, 0, 2])
     length = outer("GATHER", outer("SHAPE", frames, dtype="int32", outType=2), 0, dtype="int32")
-    states = [
-        outer("ADD", s, 0.0, shape=s.shape) for s in map(lstm.input, (recurrent.OUTPUT_STATE, recurrent.CELL_STATE))
-    ]
+    # Adding zero copies each state, which the LSTM is about to overwrite.
+    states = [outer("ADD", state, 0.0, shape=state.shape) for state in map(lstm.input, _STATES)]
     start = [outer.constant(0), length, frames, *states]
 
     condition = Builder(f"{lstm.key}/condition")
@@ -51,7 +52,8 @@ def _shadow_lstm(lstm: Op, outer: Builder, model: Model) -> dict[str, Tensor]:
     test = condition.subgraph(slots, [condition("LESS", *slots[:2], dtype="bool")])
 
     body = Builder(f"{lstm.key}/body")
-    step, length, frames, output, cell = slots = [body.tensor(tensor.shape, tensor.dtype) for tensor in start]
+    slots = [body.tensor(tensor.shape, tensor.dtype) for tensor in start]
+    step, length, frames, output, cell = slots
     inner = _lstm_step(lstm, body, body("GATHER", frames, step), output, cell)
     results = [body("ADD", step, 1, dtype="int32"), length, frames, inner.pop("output"), inner["cell"]]
     loop = body.subgraph(slots, results)
@@ -63,6 +65,7 @@ def _shadow_lstm(lstm: Op, outer: Builder, model: Model) -> dict[str, Tensor]:
 
 
 def _lstm_step(lstm: Op, build: Builder, frame: Tensor, output: Tensor, cell: Tensor) -> dict[str, Tensor]:
+    """One time step. Returns the new output and cell, the hidden value, and the sum of each gate that is normalized."""
     inner: dict[str, Tensor] = {}
     shape = cell.shape
 
@@ -82,12 +85,10 @@ def _lstm_step(lstm: Op, build: Builder, frame: Tensor, output: Tensor, cell: Te
             inner[f"gate{number}"] = total
             centred = build("SUB", total, build("MEAN", total, [1], keepDims=True))
             variance = build("MEAN", build("MUL", centred, centred), [1], keepDims=True)
-            total = build(
-                "MUL", build("MUL", centred, build("RSQRT", build("ADD", variance, _LAYER_NORM_EPSILON))), gain
-            )
-        return build(
-            "TANH" if number == 2 else "LOGISTIC", build("ADD", total, constant(recurrent.GATE_BIASES[number]))
-        )
+            inverse_spread = build("RSQRT", build("ADD", variance, _LAYER_NORM_EPSILON))
+            total = build("MUL", build("MUL", centred, inverse_spread), gain)
+        biased = build("ADD", total, constant(recurrent.GATE_BIASES[number]))
+        return build("TANH" if number == 2 else "LOGISTIC", biased)
 
     forget = gate(1, cell)
     admit = gate(0, cell) if lstm.optional(recurrent.INPUT_WEIGHTS[0]) else build("SUB", np.float32(1), forget)

@@ -21,6 +21,7 @@ class WeightFormat:
 
 
 def support_of(layer: Layer, precision: str, form: WeightFormat) -> Support:
+    """The runtimes that run the layer with such weights, at a precision that is a scheme's name."""
     if precision == "weight-only":
         return getattr(DEQUANTIZED[form.bits], form.granularity)
     forms = layer.spec.forms.get((FLOAT if precision == "dynamic" else precision, form.bits), Form())

@@ -41,17 +41,18 @@ class Layer:
 
     @property
     def is_lookup(self) -> bool:
+        """Whether it copies rows of its weights, where other layers multiply by them."""
         return self.spec.bias is None
 
 
 def layer_of(op: Op, edges: Edges | None = None) -> Layer | None:
-    """With `edges`, weights are also found behind a DEQUANTIZE."""
+    """The op as a layer, if its weights and bias are constants. With `edges`, it also looks behind a DEQUANTIZE."""
     spec = TABLE[op.kind].weights if op.kind in TABLE else None
     if spec is None or (weights := op.optional(spec.position)) is None:
         return None
     if edges and (producer := edges.producer.get(weights)) and producer.kind == "DEQUANTIZE":
         weights = producer.input(0)
     bias = op.optional(spec.bias)
-    if weights.data is None or not weights.size or len(weights.shape) <= spec.axis or (bias and bias.data is None):
-        return None
-    return Layer(op, spec, weights)
+    are_constants = weights.data is not None and (bias is None or bias.data is not None)
+    has_channels = weights.size > 0 and spec.axis < len(weights.shape)
+    return Layer(op, spec, weights) if are_constants and has_channels else None

@@ -125,7 +125,9 @@ FIRST_RELEASES: dict[str, str] = {
 
 
 def _number(release: str) -> Release:
-    return (*(int(part) for part in release.split(".") if part.isdecimal()), 0, 0, 0)[:3]
+    """Always three numbers, so that 2.14 and 2.14.0 are equal."""
+    numbers = [int(part) for part in release.split(".") if part.isdecimal()]
+    return (*numbers, 0, 0, 0)[:3]
 
 
 def highest_version(kind: str, release: Release) -> int:
@@ -134,6 +136,7 @@ def highest_version(kind: str, release: Release) -> int:
 
 
 def stamp_min_runtime_version(model: Model) -> None:
+    """Write that release into the model's metadata, in place of any that the source file named."""
     stamped = [
         _number(value.rstrip(b"\0").decode("ascii", "replace"))
         for name, value in model.metadata

@@ -18,14 +18,17 @@ MOST_MULTIPLIER = 255.0
 
 
 def _ratio_below(limit: float) -> Callable[[Sequence[float], str], float]:
+    """The least output scale of a kernel that multiplies by input scale / output scale, up to this limit."""
     return lambda scales, _: max(scales) / limit
 
 
 def _product_ratio(scales: Sequence[float], dtype: str) -> float:
+    """The same for a product of two inputs."""
     return scales[0] * scales[1] / MOST_MULTIPLIER
 
 
 def _squared_ratio(scales: Sequence[float], dtype: str) -> float:
+    """The same for SQUARED_DIFFERENCE, whose int8 kernel aborts at a ratio of 2**12."""
     return max(scales) ** 2 / (2**11 if dtype == "int8" else 2)
 
 
@@ -38,6 +41,7 @@ def _moves(int8: Support, int16: Support, xnnpack: bool = False) -> OpSpec:
 
 
 def _both(letters: str, version: int) -> Form:
+    """With a scale per channel, or with one for all."""
     return Form(on(letters, version), on(letters, version))
 
 
@@ -233,8 +237,10 @@ WRONG_IN_INTEGERS = ("SIGN", "CUMSUM", "ZEROS_LIKE")
 
 
 def moves_values(kind: str) -> bool:
+    """Whether each of the op's output values is a copy of an input value."""
     return kind in TABLE and TABLE[kind].moves
 
 
 def calls_inline(op: Op) -> bool:
+    """Whether the subgraphs that it calls are calibrated and quantized along with their caller."""
     return op.kind in CONTROL_FLOW or op.kind == "CALL_ONCE"

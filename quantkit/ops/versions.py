@@ -4,15 +4,18 @@ from quantkit.ops.layers import Layer
 
 
 def is_grouped(layer: Layer) -> bool:
+    """Whether it is a convolution whose filters each see only some input channels."""
     return layer.op.kind == "CONV_2D" and layer.data.shape[-1:] != layer.weights.shape[-1:]
 
 
 def is_deep_int16_dense(layer: Layer, precision: str, granularity: str) -> bool:
+    """Whether it is an int16 dense layer with a scale per channel, whose output is not a matrix."""
     form = (layer.op.kind, precision, granularity)
     return form == ("FULLY_CONNECTED", "int16", "channel") and len(layer.op.output.shape) != 2
 
 
 def options_version(layer: Layer) -> int:
+    """The lowest version that has the layer's options, whatever its types are."""
     op = layer.op
     dilated = any(op.options.get(f"dilation{side}Factor", 1) != 1 for side in "HW")
     needs: dict[str, dict[int, object]] = {

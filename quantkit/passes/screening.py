@@ -21,29 +21,40 @@ def _broken(op: Op, fault: str) -> QuantkitError:
 
 
 def screen_options(subgraph: Subgraph, settings: Settings) -> None:
+    """Refuse options and scales that make no sense, and drop the options that the runtime would ignore."""
     for op in subgraph.ops:
         if op.kind in TABLE and (expected := options_table(op.kind)) and op.options_table != expected:
-            op.options_table, op.options = "", {}  # The runtime ignores the options of another kind of op.
+            # They are the options of another kind of op.
+            op.options_table = ""
+            op.options = {}
         if op.kind in TABLE and not op.outputs and op.kind not in (*CONTROL_FLOW, "ASSIGN_VARIABLE"):
             raise _broken(op, "no output")
         if op.kind == "FAKE_QUANT":
-            low, high, bits = (op.options.get(name, math.nan) for name in ("min", "max", "numBits"))
-            if not (-_LARGEST_TRAINED_END < low <= high < _LARGEST_TRAINED_END and 2 <= bits <= 16):
-                raise _broken(op, f"the range {low} to {high} in {bits} bits")
+            _screen_trained_range(op)
         for tensor in (*op.operands, *op.outputs):
-            scales = tensor.quantization.scales if tensor.quantization and "int" in tensor.dtype else np.ones(0)
-            if not (np.isfinite(scales) & (scales >= 0)).all():
-                raise _broken(op, f"a scale on {tensor.name} that is negative or not finite")
+            if tensor.quantization and "int" in tensor.dtype:
+                scales = tensor.quantization.scales
+                if not (np.isfinite(scales) & (scales >= 0)).all():
+                    raise _broken(op, f"a scale on {tensor.name} that is negative or not finite")
+
+
+def _screen_trained_range(op: Op) -> None:
+    low, high, bits = (op.options.get(name, math.nan) for name in ("min", "max", "numBits"))
+    if not (-_LARGEST_TRAINED_END < low <= high < _LARGEST_TRAINED_END and 2 <= bits <= 16):
+        raise _broken(op, f"the range {low} to {high} in {bits} bits")
 
 
 def screen_weights(subgraph: Subgraph, settings: Settings) -> None:
-    """A bias may be infinite, to mask a class."""
+    """Refuse weights that no scale can hold. A bias may be infinite, since that is a way to mask a class."""
     for op in subgraph.ops:
-        layer = layer_of(op)
-        if layer and layer.bias and layer.bias.size != layer.channels:
-            raise _broken(op, f"{layer.bias.size} biases for {layer.channels} channels")
-        weights = [layer.weights] if layer else op.operands[1:] if op.kind in recurrent.FUSED else []
-        if not all(map(_is_finite, weights)) or (layer and layer.bias and np.isnan(layer.bias.values).any()):
+        if layer := layer_of(op):
+            bias = layer.bias
+            if bias and bias.size != layer.channels:
+                raise _broken(op, f"{bias.size} biases for {layer.channels} channels")
+            is_sound = _is_finite(layer.weights) and not (bias and np.isnan(bias.values).any())
+        else:
+            is_sound = op.kind not in recurrent.FUSED or all(map(_is_finite, op.operands[1:]))
+        if not is_sound:
             raise _broken(op, "weights that are NaN or infinite")
 
 
@@ -51,6 +62,7 @@ def _is_finite(tensor: Tensor) -> bool:
     if tensor.data is None or not tensor.is_float:
         return True
     with np.errstate(all="ignore"):
-        finite = np.isfinite(tensor.data.sum()) or np.isfinite(tensor.data).all()  # The sum needs no temporary.
+        # The sum needs no temporary array. Only if it overflows must each value be looked at.
+        finite = np.isfinite(tensor.data.sum()) or np.isfinite(tensor.data).all()
     release_pages(tensor.data)
     return bool(finite)

@@ -18,6 +18,7 @@ _OPTIONAL = ("AVERAGE_POOL_2D", "BATCH_MATMUL", "GATHER")
 
 
 def substitute_ops(subgraph: Subgraph, settings: Settings) -> None:
+    """A rule returns the op that writes the output, or None if it does not apply. It builds any that go before."""
     rules = _FOR_WEIGHTS | _FOR_ACTIVATIONS if settings.integers else _FOR_WEIGHTS
     ops: list[Op] = []
     for op in subgraph.ops:
@@ -48,16 +49,16 @@ def _transposed_convolution(op: Op, build: Builder) -> Op | None:
 
 def _matrix_product(op: Op, build: Builder) -> Op | None:
     """FULLY_CONNECTED has a scale per channel; BATCH_MATMUL runs those wrongly."""
-    data, weights = op.input(0), op.input(1)
+    data = op.input(0)
+    weights = op.input(1)
     if weights.data is None or not weights.is_float or op.options.get("adjX") or len(weights.shape) > len(data.shape):
         return None
     if weights.size != weights.shape[-2] * weights.shape[-1]:
         return None
     matrix = weights.data.reshape(weights.shape[-2:])
-    rows = np.ascontiguousarray(matrix if op.options.get("adjY") else matrix.T)
-    transposed = weights.derive(
-        f"rows{int(bool(op.options.get('adjY')))}", data=rows, shape=rows.shape, shape_signature=None
-    )
+    is_by_rows = bool(op.options.get("adjY"))
+    rows = np.ascontiguousarray(matrix if is_by_rows else matrix.T)
+    transposed = weights.derive(f"rows{int(is_by_rows)}", data=rows, shape=rows.shape, shape_signature=None)
     dense = new_op(op.key, "FULLY_CONNECTED", [data, transposed, None], op.outputs, keepNumDims=True)
     dense.version = 5
     return dense
@@ -66,7 +67,7 @@ def _matrix_product(op: Op, build: Builder) -> Op | None:
 def _embedding(op: Op, build: Builder) -> Op | None:
     """EMBEDDING_LOOKUP can have a scale per row; GATHER has one for the whole table."""
     table, ids = op.operands
-    shape = op.output.shape_signature or op.output.shape
+    shape = op.output.dimensions
     is_embedding = table.data is not None and len(table.shape) == 2 and table.size >= _LEAST_EMBEDDING
     if not is_embedding or ids.dtype != "int32" or any(op.options.values()) or not shape or shape.count(-1) > 1:
         return None
@@ -74,20 +75,23 @@ def _embedding(op: Op, build: Builder) -> Op | None:
     rows = build("EMBEDDING_LOOKUP", flat, table, shape=[ids.size, table.shape[1]])
     rows.name = f"{op.name}/rows"
     if -1 in shape:
-        flat.shape_signature, rows.shape_signature = (-1,), (-1, table.shape[1])
+        flat.shape_signature = (-1,)
+        rows.shape_signature = (-1, table.shape[1])
     return new_op(op.key, "RESHAPE", [rows, build.constant(shape)], op.outputs)
 
 
 def _global_pool(op: Op, build: Builder) -> Op | None:
     """A pool must keep its input's scale, though an average spans far less. MEAN has a scale of its own."""
-    data, window = op.input(0), (op.options["filterHeight"], op.options["filterWidth"])
-    whole = (data.shape_signature or data.shape)[1:3] == window and op.output.shape[1:3] == (1, 1)
+    data = op.input(0)
+    window = (op.options["filterHeight"], op.options["filterWidth"])
+    whole = data.dimensions[1:3] == window and op.output.shape[1:3] == (1, 1)
     if not whole or op.activation:
         return None
     return new_op(op.key, "MEAN", [data, build.constant([1, 2])], op.outputs, keepDims=True)
 
 
 def _division(op: Op, build: Builder) -> Op | None:
+    """Every runtime has an integer MUL, and the integer DIV is slow and imprecise."""
     divisor = op.input(1).data
     if divisor is None or not (np.abs(divisor) > 1e-30).all():
         return None
@@ -96,10 +100,11 @@ def _division(op: Op, build: Builder) -> Op | None:
 
 
 def _square(op: Op, build: Builder) -> Op | None:
-    if op.kind == "POW" and not (
-        op.input(1).data is not None and op.input(1).size == 1 and op.input(1).values.item() == 2
-    ):
-        return None
+    """SQUARE and POW have no integer kernels."""
+    if op.kind == "POW":
+        exponent = op.input(1).data
+        if exponent is None or exponent.size != 1 or exponent.item() != 2:
+            return None
     return new_op(op.key, "MUL", [op.input(0)] * 2, op.outputs) if op.input(0).shape == op.output.shape else None
 
 

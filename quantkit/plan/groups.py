@@ -13,7 +13,7 @@ from quantkit.graph.model import Tensor
 from quantkit.kernels.affine import Affine, Range, covering
 from quantkit.ops import recurrent
 from quantkit.ops.table import CASTS, COMPARISONS, TABLE
-from quantkit.passes.trained import trained_grid, trained_range
+from quantkit.passes.trained import cast_affine, trained_grid, trained_range
 from quantkit.plan.limits import least_output_scale
 from quantkit.plan.nodes import Network, Node, Read
 
@@ -148,10 +148,8 @@ class Groups:
 def _given_affine(node: Node, dtype: str) -> Affine | None:
     """The parameters that the source file fixes at this node."""
     op = node.op
-    if op.kind in CASTS:
-        return op.output.affine if op.kind == "QUANTIZE" else op.input(0).affine
     if op.kind != "FAKE_QUANT":
-        return None
+        return cast_affine(op)
     if dtype == "int8" and op.options["numBits"] == 8:
         grid = trained_grid(op).as_type(dtype)
         return replace(grid, zero_point=grid.zero_point + int(op.options.get("narrowRange", False)))

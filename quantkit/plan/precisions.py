@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
 from quantkit.ops.table import CASTS
+from quantkit.passes.trained import cast_affine
 from quantkit.plan import economy, exactness, fragile, obstacles
 from quantkit.plan.decisions import Decision, Situation, WideningRule
 from quantkit.plan.nodes import Network, Node
@@ -78,7 +79,7 @@ def _asked_type(node: Node, requests: Mapping[Op, Request]) -> str | None:
     if not asked <= set(INTEGER_SCHEMES):
         return None
     if node.op.kind in CASTS:  # The source file's own cast keeps the type that it has.
-        affine = node.op.output.affine if node.op.kind == "QUANTIZE" else node.op.input(0).affine
+        affine = cast_affine(node.op)
         return affine.dtype if affine and affine.dtype in INTEGER_SCHEMES else None
     return "int16" if "int16" in asked else "int8"
 

@@ -1,7 +1,7 @@
 """The range to quantize for each tensor: what was seen, less what no consumer can tell apart."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import reduce
 
 import numpy as np
@@ -12,7 +12,7 @@ from quantkit.graph.model import Op, Tensor
 from quantkit.kernels.affine import Range
 from quantkit.ops.recurrent import inner_key
 from quantkit.ops.table import SOFTMAX_PEAK, TABLE, moves_values
-from quantkit.passes.trained import trained_range
+from quantkit.passes.trained import cast_affine, trained_range
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.requests import Request
 from quantkit.plan.sentinels import saturate_bounds, saturate_sentinels, softmax_margin
@@ -27,7 +27,7 @@ def given_range(op: Op) -> Range | None:
     """The range that training, or an earlier quantizer, fixed at this op."""
     if op.kind == "FAKE_QUANT":
         return trained_range(op)
-    affine = op.output.affine if op.kind == "QUANTIZE" else op.input(0).affine if op.kind == "DEQUANTIZE" else None
+    affine = cast_affine(op)
     return affine.range if affine else None
 
 
@@ -56,27 +56,37 @@ def _fill_moved_values(network: Network, ranges: dict[str, Range]) -> None:
     for node in movers:
         sources = [ranges.get(read.tensor.key) for read in node.reads]
         if all(sources):
-            for tensor in node.writes:
-                ranges.setdefault(tensor.key, reduce(Range.union, filter(None, sources)))
+            _fill(ranges, node.writes, _union(filter(None, sources)))
     for node in movers:
         if node.op.kind == "RESHAPE" and node.op.output.key in ranges:
-            ranges.setdefault(node.op.input(0).key, ranges[node.op.output.key])
+            _fill(ranges, node.activations, ranges[node.op.output.key])
 
 
 def _infer(network: Network, ranges: dict[str, Range]) -> None:
+    """Without samples: the ranges that training gave or a kernel fixes, spread through the ops that keep a scale."""
     for node in network.nodes:
         if given := given_range(node.op):
-            ranges |= {tensor.key: given for tensor in node.activations if tensor.key not in ranges}
+            _fill(ranges, node.activations, given)
             ranges |= {tensor.key: given for tensor in node.writes}
     for node in network.nodes:
-        known = [ranges.get(read.tensor.key) for read in node.reads]
-        fixed = TABLE[node.op.kind].fixed.get("int8") if node.op.kind in TABLE else None
-        if fixed or (node.tied and known and all(known)):
-            result = fixed.range if fixed else Range(min(r.low for r in known if r), max(r.high for r in known if r))
-            ranges |= {tensor.key: result for tensor in node.writes if tensor.key not in ranges}
+        sources = [ranges.get(read.tensor.key) for read in node.reads]
+        if node.op.kind in TABLE and (fixed := TABLE[node.op.kind].fixed.get("int8")):
+            _fill(ranges, node.writes, fixed.range)
+        elif node.tied and sources and all(sources):
+            _fill(ranges, node.writes, _union(filter(None, sources)))
     for node in reversed(network.nodes):
         if node.tied and len(node.writes) == 1 and (later := ranges.get(node.writes[0].key)):
-            ranges |= {tensor.key: later for tensor in node.activations if tensor.key not in ranges}
+            _fill(ranges, node.activations, later)
+
+
+def _fill(ranges: dict[str, Range], tensors: Iterable[Tensor], values: Range) -> None:
+    """Give the range to those of the tensors that have none."""
+    for tensor in tensors:
+        ranges.setdefault(tensor.key, values)
+
+
+def _union(ranges: Iterable[Range]) -> Range:
+    return reduce(Range.union, ranges)
 
 
 def chosen_ranges(
@@ -87,28 +97,38 @@ def chosen_ranges(
     requests: Mapping[Op, Request],
     method: str,
 ) -> dict[str, Range]:
+    """The exact ranges, cut to what their readers can tell apart and then clipped by the method."""
     ranges = dict(exact)
-    visible: dict[Tensor, Range] = {}
-    tensors = [tensor for subgraph in network.entries for tensor in subgraph.inputs if tensor.is_float]
-    for tensor in reversed([*tensors, *network.writer]):
-        readers, writer = network.readers[tensor], network.writer.get(tensor)
-        seen = [_visible_to(reader, dtypes.get(reader), visible, observed) for reader in readers]
-        everything = tensor in network.outputs or not seen
-        visible[tensor] = _EVERYTHING if everything else Range(min(r.low for r in seen), max(r.high for r in seen))
-        if (floors := gate_floors(tensor, network.edges)) is not None:
-            visible[tensor] = Range(float(floors.min()), math.inf)
-        types = {dtypes.get(node) for node in (writer, *readers) if node}
+    for tensor, visible in _visible_ranges(network, observed, dtypes).items():
+        writer = network.writer.get(tensor)
+        types = {dtypes.get(node) for node in (writer, *network.readers[tensor]) if node}
         if tensor.key not in ranges or types == {None}:
             continue
+        values = ranges[tensor.key].within(visible)
         own_method = (writer and requests[writer.op].ranges) or method
         if tensor.key in observed and own_method != "minmax":
             steps = 255 if "int8" in types else 65535
-            seen_range = ranges[tensor.key].within(visible[tensor])
-            ranges[tensor.key] = choose_range(
-                Observed(seen_range, observed[tensor.key].histogram), own_method, steps, _CLIP_COST
-            )
-        ranges[tensor.key] = ranges[tensor.key].within(visible[tensor])
+            seen = Observed(values, observed[tensor.key].histogram)
+            values = choose_range(seen, own_method, steps, _CLIP_COST).within(visible)
+        ranges[tensor.key] = values
     return ranges
+
+
+def _visible_ranges(
+    network: Network, observed: Mapping[str, Observed], dtypes: Mapping[Node, str]
+) -> dict[Tensor, Range]:
+    """For each activation, the range beyond which no reader's output changes. It works back from the outputs."""
+    visible: dict[Tensor, Range] = {}
+    inputs = [tensor for subgraph in network.entries for tensor in subgraph.inputs if tensor.is_float]
+    for tensor in reversed([*inputs, *network.writer]):
+        readers = network.readers[tensor]
+        if (floors := gate_floors(tensor, network.edges)) is not None:
+            visible[tensor] = Range(float(floors.min()), math.inf)
+        elif tensor in network.outputs or not readers:
+            visible[tensor] = _EVERYTHING
+        else:
+            visible[tensor] = _union(_visible_to(reader, dtypes.get(reader), visible, observed) for reader in readers)
+    return visible
 
 
 def _visible_to(
@@ -122,7 +142,7 @@ def _visible_to(
     if op.kind == "SOFTMAX" and (peak := observed.get(inner_key(op.output.key, SOFTMAX_PEAK))):
         # Far enough below every row's largest value, a score gets no weight.
         return Range(peak.range.low - softmax_margin(op, dtype), math.inf)
-    if moves_values(op.kind) and reader.writes:
-        later = [visible.get(tensor, _EVERYTHING) for tensor in reader.writes]
-        return Range(min(r.low for r in later), max(r.high for r in later))
+    # TOPK_V2 moves values too, but its indices depend on the order of all of them.
+    if moves_values(op.kind) and reader.writes and op.kind != "TOPK_V2":
+        return _union(visible.get(tensor, _EVERYTHING) for tensor in reader.writes)
     return TABLE[op.kind].visible.get(dtype, _EVERYTHING)

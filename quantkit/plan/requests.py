@@ -12,6 +12,8 @@ from quantkit.targets.target import Target
 
 @dataclass(frozen=True)
 class Request:
+    """The recipe's settings for one op, after its rules."""
+
     precision: str
     weight_bits: int
     block_size: int | None
@@ -23,26 +25,35 @@ class Request:
 
 
 def requests_of(model: Model, recipe: Recipe) -> dict[Op, Request]:
+    """Apply the rules in order. A rule that matches no op is an error."""
     default = Request(recipe.scheme, recipe.weight_bits, recipe.block_size, recipe.per_tensor, target_of(recipe))
     requests = dict.fromkeys(model.ops(), default)
-    by_address: dict[str, dict[Op, None]] = defaultdict(dict)
-    for op in requests if recipe.rules else ():
-        for _, _, address in op.identities:
-            by_address[address][op] = None
+    by_address = _ops_by_address(model) if recipe.rules else {}
     for rule in recipe.rules:
-        candidates = requests if rule.at is None else by_address[rule.at]
+        candidates = requests if rule.at is None else by_address.get(rule.at, ())
         matched = [op for op in candidates if any(rule.matches(*identity) for identity in op.identities)]
         if not matched:
             raise QuantkitError(_no_match(rule, list(requests)))
+        # One scale for the layer replaces any blocks that an earlier setting asked for.
         settings = {"block_size": None, **rule.settings} if rule.per_tensor else rule.settings
         for op in matched:
             requests[op] = replace(requests[op], **settings, by_rule=requests[op].by_rule | set(rule.settings))
     return requests
 
 
+def _ops_by_address(model: Model) -> dict[str, set[Op]]:
+    """A search writes a rule for each of hundreds of ops, so those must not each look at every op."""
+    found = defaultdict(set)
+    for op in model.ops():
+        for _, _, address in op.identities:
+            found[address].add(op)
+    return found
+
+
 def _no_match(rule: Rule, ops: list[Op]) -> str:
     selectors = {"op": [op.type for op in ops], "name": [op.name for op in ops], "at": [op.key for op in ops]}
-    selectors["name"] += selectors["op"] if rule.op is None else []  # A mistyped type is taken for a name.
+    if rule.op is None:
+        selectors["name"] += selectors["op"]  # --keep-float takes a mistyped type for a name.
     given = {field: pattern for field in selectors if (pattern := getattr(rule, field)) is not None}
     hints = [f"near {field} {pattern!r}: {_nearest(pattern, selectors[field])}" for field, pattern in given.items()]
     return f"A rule matches no op ({'; '.join(hints)}). Patterns match whole names; use * for the rest."
@@ -59,6 +70,7 @@ def quantizes_activations(recipe: Recipe) -> bool:
 
 
 def io_type(recipe: Recipe) -> str:
+    """The type that the model's float inputs and outputs get: float, int8, uint8 or int16."""
     integer = target_of(recipe).prefers_integers and recipe.scheme in INTEGER_SCHEMES
     return recipe.io or (recipe.scheme if integer else "float")
 

@@ -14,14 +14,18 @@ from quantkit.plan.nodes import Network
 
 # BERT's mask is -10000; later ones are larger.
 _HUGE = 9000.0
+# How many ops a mask is followed back through. The limit keeps a long chain from exhausting the stack.
 _DEEPEST_MASK = 64
+# The length assumed for rows whose length may change.
+_LONG_ROW = 4096
 
 
 def softmax_margin(softmax: Op, dtype: str) -> float:
     """How far below a row's largest score all the others together weigh under half a step."""
-    length = softmax.input(0).shape[-1] if softmax.input(0).shape else 1
-    length = max(length, 1) if -1 not in (softmax.input(0).shape_signature or ())[-1:] else 4096
-    return math.log(length * (512 if dtype == "int8" else 65536)) / max(softmax.options.get("beta", 1.0), 1e-6)
+    last_axis = softmax.input(0).dimensions[-1:] or (1,)
+    length = _LONG_ROW if last_axis == (-1,) else max(last_axis[0], 1)
+    half_steps = 512 if dtype == "int8" else 65536
+    return math.log(length * half_steps) / max(softmax.options.get("beta", 1.0), 1e-6)
 
 
 def saturate_bounds(network: Network, ranges: dict[str, Range]) -> None:
@@ -39,6 +43,7 @@ def saturate_bounds(network: Network, ranges: dict[str, Range]) -> None:
 
 
 def saturate_sentinels(network: Network, ranges: dict[str, Range]) -> None:
+    """Narrow, in place, the ranges of the masks before a SOFTMAX and of the padding before a max pool."""
     masks = _Masks(network, dict(ranges))
     narrowed: dict[str, Range] = {}
     for node in network.nodes:
@@ -58,6 +63,7 @@ def _widen(narrowed: dict[str, Range], tensor: Tensor, values: Range) -> None:
 
 
 def _up_to_max_pool(tensor: Tensor, network: Network) -> list[Tensor]:
+    """The tensor and its rearranged copies, if nothing but a maximum reads them. Otherwise it is empty."""
     path = [tensor]
     while (reader := network.edges.only_consumer(path[-1])) and reader.kind in ("TRANSPOSE", "RESHAPE"):
         path.append(reader.output)
@@ -67,8 +73,11 @@ def _up_to_max_pool(tensor: Tensor, network: Network) -> list[Tensor]:
 
 
 class _Masks:
+    """Follows huge values back from a SOFTMAX, through the sums, products and moves that build a mask."""
+
     def __init__(self, network: Network, ranges: dict[str, Range]) -> None:
-        self._producer, self._ranges = network.edges.producer, ranges
+        self._producer = network.edges.producer
+        self._ranges = ranges
         self._unmasked: dict[Tensor, Range | None] = {}
         self._narrowed_to: dict[Tensor, float] = {}
 
@@ -88,7 +97,7 @@ class _Masks:
             ordinary = tensor.data[np.abs(tensor.data) < _HUGE]
             return Range(float(ordinary.min(initial=0)), float(ordinary.max(initial=0)))
         op = self._producer.get(tensor)
-        if op is None:
+        if op is None:  # The mask is an input, and an end that is huge hides the ordinary one.
             return Range(*(end if abs(end) < _HUGE else 0.0 for end in self._ranges[tensor.key]))
         found = [self.unmasked(operand, depth + 1) for _, operand in op.float_inputs()]
         parts = [part for part in found if part is not None]
@@ -98,15 +107,18 @@ class _Masks:
             return Range(min(part.low for part in parts), max(part.high for part in parts))
         if op.kind not in ("ADD", "SUB", "MUL") or not any(map(self.is_masked, op.operands)):
             return None
+        # Interval arithmetic: the extremes lie where each operand is at one of its ends.
         combine = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}[op.kind]
         corners = combine.outer(*map(np.array, parts))
         return Range(float(corners.min()), float(corners.max()))
 
     def narrow(self, tensor: Tensor, bound: float, narrowed: dict[str, Range]) -> None:
         """Let the tensor's huge values saturate at the bound, and those that they come from likewise."""
-        ordinary, full = self._unmasked[tensor], self._ranges[tensor.key]
+        ordinary = self._unmasked[tensor]
+        full = self._ranges[tensor.key]
         assert ordinary is not None
-        # Reaching further on the huge side keeps the zero point there, so QUANTIZE cannot wrap an infinity round.
+        # QUANTIZE adds the zero point after it saturates to int32, which can wrap an infinity round to the other end.
+        # It cannot if the range reaches at least as far on the huge side as on the ordinary one.
         depth = max(abs(bound), ordinary.peak)
         if depth <= self._narrowed_to.get(tensor, 0):
             return
@@ -122,6 +134,7 @@ class _Masks:
                 # It is stored at its reader's scale, and saturates wherever that ends.
                 _widen(narrowed, operand, self._unmasked[operand] or ordinary)
                 continue
+            # The operand must reach far enough for the result to, whatever the other operand holds.
             needed = depth
             if op.kind in ("ADD", "SUB", "MUL") and (other := self._unmasked[op.input(1 - position)]):
                 needed = depth / (other.peak or 1) if op.kind == "MUL" else depth + other.peak

@@ -9,11 +9,15 @@ _DEQUANTIZE_VERSIONS = {"uint8": 1, "int8": 2, "int16": 3}
 
 
 def retype(tensor: Tensor, affine: Affine | None) -> Tensor:
-    tensor.dtype, tensor.quantization = (affine.dtype, Quantization.of(affine)) if affine else (FLOAT, None)
+    """Give the tensor these parameters in place. None means float."""
+    tensor.dtype = affine.dtype if affine else FLOAT
+    tensor.quantization = Quantization.of(affine) if affine else None
     return tensor
 
 
 class Forms:
+    """Collects the ops of one subgraph in order, and adds each cast just before its first reader."""
+
     def __init__(self, runtime: str) -> None:
         self.ops: list[Op] = []
         self._runtime = runtime
@@ -21,23 +25,28 @@ class Forms:
         self._made: dict[Tensor, dict[Affine | None, Tensor]] = {}
 
     def alias(self, tensor: Tensor, same: Tensor) -> None:
+        """The op that wrote the tensor is gone, and its readers get the other one."""
         self._aliases[tensor] = same
 
     def as_written(self, tensor: Tensor) -> Tensor:
         return self._aliases.get(tensor, tensor)
 
     def get(self, tensor: Tensor, wanted: Affine | None) -> Tensor:
+        """The tensor with these parameters, or as float for None. Each form is made once."""
         tensor = self.as_written(tensor)
         have = tensor.affine
         made = self._made.setdefault(tensor, {have: tensor})
-        if wanted not in made:
-            suffix = f"{wanted.dtype if wanted else FLOAT}_{len(made)}"
-            made[wanted] = result = retype(tensor.derive(suffix, data=None), wanted)
-            if tensor.data is not None and not have and wanted:
-                result.data, result.name = wanted.quantize(tensor.data), tensor.name
-            else:
-                self._cast(self.get(tensor, self._stepping_stone(have, wanted)), result)
-        return made[wanted]
+        if wanted in made:
+            return made[wanted]
+        suffix = f"{wanted.dtype if wanted else FLOAT}_{len(made)}"
+        result = retype(tensor.derive(suffix, data=None), wanted)
+        made[wanted] = result
+        if tensor.data is not None and not have and wanted:
+            result.data = wanted.quantize(tensor.data)
+            result.name = tensor.name
+        else:
+            self._cast(self.get(tensor, self._stepping_stone(have, wanted)), result)
+        return result
 
     def _stepping_stone(self, have: Affine | None, wanted: Affine | None) -> Affine | None:
         """The form to cast from: the one at hand, unless no kernel goes straight from it."""
@@ -46,12 +55,15 @@ class Forms:
         support = DIRECT_CASTS.get((have.dtype.removeprefix("u"), wanted.dtype))
         if support and self._runtime not in support.runtimes:
             return None
-        if "uint8" in (have.dtype, wanted.dtype):
+        if "uint8" in (have.dtype, wanted.dtype):  # It converts only to and from the int8 form of the same grid.
             signed = (have if have.dtype == "uint8" else wanted).as_type("int8")
             return have if signed == wanted else signed
         return have
 
     def _cast(self, source: Tensor, result: Tensor) -> None:
         op = new_op(f"{result.key}/cast", "DEQUANTIZE" if result.is_float else "QUANTIZE", [source], [result])
-        op.version = _DEQUANTIZE_VERSIONS[source.dtype] if result.is_float else 2 if result.dtype == "int16" else 1
+        if result.is_float:
+            op.version = _DEQUANTIZE_VERSIONS[source.dtype]
+        elif result.dtype == "int16":
+            op.version = 2
         self.ops.append(op)

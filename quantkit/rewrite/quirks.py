@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from quantkit.graph import codes
-from quantkit.graph.build import Builder, new_op
+from quantkit.graph.build import Builder, new_op, options_table
 from quantkit.graph.model import Op, Quantization
 from quantkit.kernels.affine import Affine
 from quantkit.ops.table import COMPARISONS, PADS_WRONGLY, TABLE
@@ -19,8 +19,9 @@ def adapt(op: Op, dtype: str, runtime: str, ops: list[Op]) -> None:
     op.version = max(op.version, TABLE[op.kind].support(dtype).version)
     if op.kind in ("ADD", "SUB") and dtype == "int16":
         # The default selects a legacy kernel whenever all scales happen to be powers of two.
-        op.options_table, op.options["potScaleInt16"] = f"{op.kind.title()}Options", False
-    elif op.kind == "MUL":
+        op.options_table = options_table(op.kind)
+        op.options["potScaleInt16"] = False
+    elif op.kind == "MUL":  # Older kernels can only scale a product down.
         first, second, result = (tensor.affine.scale for tensor in (*op.operands, op.output) if tensor.affine)
         op.version = max(op.version, 3 if first * second >= result else 1)
     elif op.kind in ("DIV", "LOG"):
@@ -41,43 +42,56 @@ def ops_after(op: Op) -> list[Op]:
     """What must follow a converted op. LiteRT 2.3 ignores the fused activation of a layer with blockwise weights."""
     if op.activation not in _ACTIVATION_OPS or not any(t.quantization and t.quantization.details for t in op.operands):
         return []
-    result, kind = op.output, _ACTIVATION_OPS[op.activation]
-    op.outputs, op.options["fusedActivationFunction"] = [result.derive("linear")], codes.NO_ACTIVATION
+    result = op.output
+    kind = _ACTIVATION_OPS[op.activation]
+    op.outputs = [result.derive("linear")]
+    op.options["fusedActivationFunction"] = codes.NO_ACTIVATION
     return [new_op(f"{op.key}/activation", kind, op.outputs, [result])]
 
 
 def _subtract_then_square(op: Op, runtime: str, ops: list[Op]) -> None:
+    """Only Micro has an int16 SQUARED_DIFFERENCE. The difference gets the root of the result's range."""
     assert op.output.affine
     affine = Affine("int16", math.sqrt(op.output.affine.scale / np.iinfo(np.int16).max), 0)
     difference = op.output.derive("difference", quantization=Quantization.of(affine))
     subtraction = new_op(f"{op.key}/subtract", "SUB", op.inputs, [difference])
     adapt(subtraction, "int16", runtime, ops)
     ops.append(subtraction)
-    op.kind, op.options_table, op.options, op.inputs = "MUL", "MulOptions", {}, [difference, difference]
+    op.kind = "MUL"
+    op.inputs = [difference, difference]
+    op.options_table = options_table("MUL")
+    op.options = {}
 
 
 def _pad_beforehand(op: Op, ops: list[Op]) -> None:
-    data, spatial = op.input(0), op.input(2).data
+    """Move the padding of a SPACE_TO_BATCH_ND into a PAD."""
+    data = op.input(0)
+    spatial = op.input(2).data
     if spatial is None or not spatial.any():
         return
     amounts = np.zeros((len(data.shape), 2), np.int32)
     amounts[1 : 1 + len(spatial)] = spatial
     shape = tuple(np.add(data.shape, amounts.sum(axis=1)).tolist())
-    padded, build = (
-        data.derive(f"{op.key}/padded", data=None, shape=shape, shape_signature=None),
-        Builder(f"{op.key}/pad", ops),
-    )
-    build.op("PAD", [data, amounts], [padded]).version = TABLE["PAD"].support(data.dtype).version
-    op.inputs[0], op.inputs[2] = padded, build.constant(np.zeros_like(spatial))
+    padded = data.derive(f"{op.key}/padded", data=None, shape=shape, shape_signature=None)
+    build = Builder(f"{op.key}/pad", ops)
+    pad = build.op("PAD", [data, amounts], [padded])
+    pad.version = TABLE["PAD"].support(data.dtype).version
+    op.inputs[0] = padded
+    op.inputs[2] = build.constant(np.zeros_like(spatial))
 
 
 def _coarsen_dividend(op: Op, ops: list[Op]) -> None:
     """The kernel's shift overflows on a quotient under a quarter of a step, which then comes out at full scale."""
-    dividend, affine, divisor, result = op.input(0), op.input(0).affine, op.input(1).affine, op.output.affine
+    dividend = op.input(0)
+    affine, divisor, result = (tensor.affine for tensor in (*op.operands, op.output))
     assert affine and divisor and result
-    steps = np.ones(1) if dividend.data is None else np.abs(dividend.data.astype(np.int64) - affine.zero_point)
+    # The largest divisor is 256 steps, so a dividend of 64 of these products gives a quarter of the result's step.
     least = 64.1 * divisor.scale * result.scale
-    if affine.scale * max(steps[steps > 0].min(initial=255) / 2, 1) < least:
+    fewest_steps = 1.0
+    if dividend.data is not None:
+        steps = np.abs(dividend.data.astype(np.int64) - affine.zero_point)
+        fewest_steps = max(steps[steps > 0].min(initial=255) / 2, 1)
+    if affine.scale * fewest_steps < least:
         coarse = Quantization.of(Affine(affine.dtype, least, affine.zero_point))
         op.inputs[0] = dividend.derive(f"{op.key}/coarse", data=None, quantization=coarse)
         ops.append(new_op(f"{op.key}/coarsen", "QUANTIZE", [dividend], [op.input(0)]))
@@ -89,8 +103,10 @@ def _keep_off_zero(op: Op, position: int, ops: list[Op]) -> None:
     affine = operand.affine
     assert affine
     positive = affine.range.high >= -affine.range.low or op.kind == "LOG"
-    step = np.array([affine.zero_point + (1 if positive else -1)], affine.dtype)
-    bound = operand.derive(f"{op.key}/bound", data=step.reshape(()), shape=(), shape_signature=None)
-    op.inputs[position] = guarded = operand.derive(f"{op.key}/nonzero", data=None)
-    ops.append(new_op(f"{op.key}/guard", "MAXIMUM" if positive else "MINIMUM", [operand, bound], [guarded]))
-    ops[-1].version = TABLE[ops[-1].kind].support(affine.dtype).version
+    one_step = np.array(affine.zero_point + (1 if positive else -1), affine.dtype)
+    bound = operand.derive(f"{op.key}/bound", data=one_step, shape=(), shape_signature=None)
+    guarded = operand.derive(f"{op.key}/nonzero", data=None)
+    guard = new_op(f"{op.key}/guard", "MAXIMUM" if positive else "MINIMUM", [operand, bound], [guarded])
+    guard.version = TABLE[guard.kind].support(affine.dtype).version
+    ops.append(guard)
+    op.inputs[position] = guarded

@@ -17,7 +17,7 @@ _FLOAT16_HINT = "reduced_precision_support"
 
 
 def rewrite(float_model: Model, plan: Plan) -> Model:
-    """Ops and activations keep their keys."""
+    """A new model, in which ops and activations keep their keys."""
     model = float_model.copy()
     rounded: Rounded = {}
     for subgraph in model.subgraphs:
@@ -29,8 +29,11 @@ def rewrite(float_model: Model, plan: Plan) -> Model:
 
 
 class _Rewriter:
+    """Converts one subgraph in place."""
+
     def __init__(self, subgraph: Subgraph, plan: Plan, rounded: Rounded) -> None:
-        self._subgraph, self._plan = subgraph, plan
+        self._subgraph = subgraph
+        self._plan = plan
         self._edges = Edges(subgraph)
         self._floats = {tensor for tensor in subgraph.tensors() if tensor.is_float}
         self._forms = Forms(plan.runtime)
@@ -40,32 +43,37 @@ class _Rewriter:
         subgraph = self._subgraph
         self._write(subgraph.inputs)
         for op in subgraph.ops:
-            if op.kind in SHAPE_READERS:
-                op.inputs = [self._forms.as_written(op.input(0))]
-            else:
-                op.inputs = [
-                    tensor and self._read(op.key, position, tensor) for position, tensor in enumerate(op.inputs)
-                ]
-            if self._vanishes(op) or self._clamps_nothing(op):
-                self._forms.alias(op.output, op.input(0))
-                continue
-            self._write(op.outputs)
-            if choice := self._plan.choices.get(op.key):
-                self._convert(op, choice)
-            self._forms.ops += [op, *ops_after(op)]
-        originals = subgraph.outputs
-        subgraph.outputs = [self._read(subgraph.key, position, tensor) for position, tensor in enumerate(originals)]
-        for original, final in dict(zip(originals, subgraph.outputs, strict=True)).items():
-            if (
-                final is not original
-                and final not in (*subgraph.inputs, *originals)
-                and original not in subgraph.inputs
-            ):
-                final.name, original.name = original.name, f"{original.name}/{original.dtype}"
+            self._rewrite_op(op)
+        self._rewrite_outputs()
         subgraph.ops = self._forms.ops
         subgraph.prune(lambda op: op.kind in CASTS)
 
+    def _rewrite_op(self, op: Op) -> None:
+        if op.kind in SHAPE_READERS:
+            op.inputs = [self._forms.as_written(op.input(0))]
+        else:
+            op.inputs = [tensor and self._read(op.key, position, tensor) for position, tensor in enumerate(op.inputs)]
+        if self._vanishes(op) or self._clamps_nothing(op):
+            self._forms.alias(op.output, op.input(0))
+            return
+        self._write(op.outputs)
+        if choice := self._plan.choices.get(op.key):
+            self._convert(op, choice)
+        self._forms.ops += [op, *ops_after(op)]
+
+    def _rewrite_outputs(self) -> None:
+        """Applications find outputs by name, so a cast that becomes an output takes the name of the one that was."""
+        subgraph = self._subgraph
+        originals = subgraph.outputs
+        subgraph.outputs = [self._read(subgraph.key, position, tensor) for position, tensor in enumerate(originals)]
+        named_already = {*subgraph.inputs, *originals}
+        for original, final in dict(zip(originals, subgraph.outputs, strict=True)).items():
+            if final not in named_already and original not in subgraph.inputs:
+                final.name = original.name
+                original.name = f"{original.name}/{original.dtype}"
+
     def _read(self, owner: str, position: int, tensor: Tensor) -> Tensor:
+        """The tensor in the form that the plan gives this port."""
         if tensor not in self._floats:
             return self._forms.as_written(tensor)
         return self._forms.get(tensor, self._plan.read.get((owner, position)))
@@ -81,18 +89,22 @@ class _Rewriter:
         return planned and op.kind in (*CASTS, "FAKE_QUANT")
 
     def _clamps_nothing(self, op: Op) -> bool:
+        """Whether it is a RELU or the like whose input's type already saturates at its bounds."""
         affine = op.input(0).affine if op.kind in CLAMPS else None
         if affine is None or affine != self._plan.written.get(op.output.key) or op.output in self._edges.outputs:
             return False
-        allowed, slack = TABLE[op.kind].visible[affine.dtype], 0.51 * affine.scale
+        allowed = TABLE[op.kind].visible[affine.dtype]
+        slack = 0.51 * affine.scale  # The op itself would round its bounds to the nearest step.
         return allowed.low - slack <= affine.range.low and affine.range.high <= allowed.high + slack
 
     def _convert(self, op: Op, choice: Choice) -> None:
         layer = layer_of(op, self._edges)
         if choice.precision in INTEGER_SCHEMES:
             adapt(op, choice.precision, self._plan.runtime, self._forms.ops)
-            if op.kind in recurrent.FUSED:
-                (quantize_lstm if op.kind == recurrent.LSTM else quantize_svdf)(op, self._plan.written)
+            if op.kind == recurrent.LSTM:
+                quantize_lstm(op, self._plan.written)
+            elif op.kind == recurrent.SVDF:
+                quantize_svdf(op, self._plan.written)
         if layer and choice.weights:
             self._weights.quantize_layer(layer, choice)
         elif op.kind == recurrent.LSTM and choice.precision == "dynamic":

@@ -20,6 +20,7 @@ from quantkit.plan.plan import Choice
 from quantkit.plan.weights import BIAS_TYPES, large_constants
 
 _LEAST_FLOAT16 = 2.0**-24
+# Rounded and refitted weights can sum to more than the float ones, so a masking bias is kept this much further out.
 _ROOM_FOR_ROUNDING = 2.0
 
 Rounded = dict[Hashable, Tensor]
@@ -32,6 +33,7 @@ def scales_for(op: Op, data: Tensor, rows: Array, bias: Array, form: WeightForma
     scales = arithmetic.choose_scales(rows, form.bits, blocks, form.granularity == "tensor")
     if form.granularity == "block":
         # The file holds float16 and XNNPACK computes with bfloat16, so the scales must be exact in both.
+        # This rounds up to the 16 high bits, which is bfloat16.
         coarse = ((scales.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
         return np.maximum(coarse, _LEAST_FLOAT16).astype(np.float16).astype(np.float32)
     if data.affine and op.output.affine:
@@ -43,40 +45,49 @@ def scales_for(op: Op, data: Tensor, rows: Array, bias: Array, form: WeightForma
 def set_weights(
     stored: Tensor, values: Array, scales: Array, form: WeightFormat, axis: int, repeat: bool = False
 ) -> None:
+    """Put integers, given as one row for each output channel, into a tensor. `repeat` writes one scale for each."""
     stored.dtype = f"int{form.bits}"
     stored.data = constants.storage(arithmetic.from_rows(values, stored.shape, axis), form.bits)
     if form.granularity == "block":
         stored.quantization = constants.blockwise(stored, scales, form.block_size)
+    elif form.granularity == "tensor" and not repeat:
+        stored.quantization = Quantization.symmetric(scales[:1], axis)
     else:
-        stored.quantization = Quantization.symmetric(
-            scales[:1] if form.granularity == "tensor" and not repeat else scales, axis
-        )
+        stored.quantization = Quantization.symmetric(scales, axis)
 
 
 def set_bias(layer: Layer, values: Array) -> None:
     """Each op gets a bias of its own, since kernels assume its scale and never read it."""
-    op, table = layer.op, layer.weights.quantization
+    op = layer.op
+    table = layer.weights.quantization
     assert layer.spec.bias is not None
     name = layer.bias.name if layer.bias else f"{op.name}/bias"
     bias = Tensor(f"{op.key}/bias", name, FLOAT, values.shape, data=values.astype(np.float32))
     if table and (affine := layer.data.affine):
         scales = table.scales.astype(np.float64) * affine.scale
-        bias.dtype, bias.quantization = BIAS_TYPES[affine.dtype], Quantization.symmetric(scales)
+        bias.dtype = BIAS_TYPES[affine.dtype]
+        bias.quantization = Quantization.symmetric(scales)
         bias.data = arithmetic.quantize_bias(values, scales, bias.dtype)
     op.inputs = [*op.inputs[: layer.spec.bias], bias]
 
 
 def bias_of(layer: Layer) -> Array:
+    """Its real values, or zeros if the layer has none."""
     return constants.real_values(layer.bias) if layer.bias else np.zeros(layer.channels, np.float32)
 
 
 def visible_bias(layer: Layer, rows: Array, bias: Array) -> Array:
     """Cuts a bias that masks a channel to what still saturates it. Kernels overflow on far larger sums."""
-    data, output = layer.data.affine, layer.op.output.affine
+    data = layer.data.affine
+    output = layer.op.output.affine
     if not (data and output) or np.abs(bias).max() <= output.range.peak:
         return bias
     reach = _ROOM_FOR_ROUNDING * data.range.peak * np.abs(rows).sum(axis=1) + output.range.span
     return np.clip(bias, output.range.low - reach, output.range.high + reach).astype(np.float32)
+
+
+def _dequantize_version(form: WeightFormat) -> int:
+    return getattr(DEQUANTIZED[form.bits], form.granularity).version
 
 
 def _channel_axis(op: Op, constant: Tensor) -> int:
@@ -96,7 +107,10 @@ class WeightStore:
         self._expanded: dict[Tensor, Tensor] = {}
 
     def quantize_layer(self, layer: Layer, choice: Choice) -> None:
-        op, form, stored = layer.op, choice.weights, layer.weights
+        """Give a layer, whose activations have their final types, its integer weights and the bias to match."""
+        op = layer.op
+        form = choice.weights
+        stored = layer.weights
         assert form is not None
         op.options.pop("quantizedBiasType", None)  # Unset, kernels expect the types that set_bias writes.
         bias = bias_of(layer)
@@ -108,24 +122,25 @@ class WeightStore:
             scales = scales_for(op, layer.data, rows, bias, form)
             stored = self._integers(stored, rows, scales, form, layer.spec.axis, layer.spec.repeats_scale)
         if choice.precision == "weight-only":
-            op.inputs[layer.spec.position] = self._expand(
-                stored, getattr(DEQUANTIZED[form.bits], form.granularity).version
-            )
+            op.inputs[layer.spec.position] = self._expand(stored, _dequantize_version(form))
             op.version = options_version(layer)
             return
         op.inputs[layer.spec.position] = stored
         if choice.precision == "dynamic" and op.kind == "FULLY_CONNECTED":
             # XNNPACK always does this, so the builtin kernel should agree with it.
-            op.options_table, op.options["asymmetricQuantizeInputs"] = "FullyConnectedOptions", True
+            op.options_table = "FullyConnectedOptions"
+            op.options["asymmetricQuantizeInputs"] = True
         if choice.precision != "dynamic" or (layer.spec.needs_bias and not layer.bias):
             set_bias(Layer(op, layer.spec, stored), bias)
         op.version = max(options_version(layer), support_of(layer, choice.precision, form).version)
 
     def narrow_constants(self, op: Op, layer: Layer | None, choice: Choice) -> None:
+        """Store the large constants of an op that computes in float as integers or float16, behind a DEQUANTIZE."""
+        form = choice.weights
         if layer:
             op.version = options_version(layer)
         for position in large_constants(op, layer, choice.precision):
-            source, form = op.input(position), choice.weights
+            source = op.input(position)
             if form is None:
                 op.inputs[position] = self._expand(self._halves(source), FLOAT16.version)
                 continue
@@ -133,7 +148,7 @@ class WeightStore:
             rows = arithmetic.as_rows(source.values, axis)
             scales = arithmetic.choose_scales(rows, form.bits, per_tensor=form.granularity == "tensor")
             stored = self._integers(source, rows, scales, form, axis, False)
-            op.inputs[position] = self._expand(stored, getattr(DEQUANTIZED[form.bits], form.granularity).version)
+            op.inputs[position] = self._expand(stored, _dequantize_version(form))
 
     def _for_float_input(self, layer: Layer, form: WeightFormat) -> Tensor:
         """With a float input, the scales depend on the weights alone, so all their users can have one result."""
@@ -160,20 +175,20 @@ class WeightStore:
         key = (source, (form, axis, repeat, scales.tobytes()))
         if key not in self._stored:
             self._stored[key] = self._copy(source)
-            set_weights(
-                self._stored[key], arithmetic.round_nearest(rows, scales, form.bits), scales, form, axis, repeat
-            )
+            integers = arithmetic.round_nearest(rows, scales, form.bits)
+            set_weights(self._stored[key], integers, scales, form, axis, repeat)
             release_pages(source.values)
         return self._stored[key]
 
     def _halves(self, source: Tensor) -> Tensor:
         if (source, "float16") not in self._stored:
-            stored = self._stored[source, "float16"] = self._copy(source)
-            stored.dtype, stored.data = "float16", source.values.astype(np.float16)
+            halves = source.values.astype(np.float16)
+            self._stored[source, "float16"] = replace(self._copy(source), dtype="float16", data=halves)
             release_pages(source.values)
         return self._stored[source, "float16"]
 
     def _expand(self, stored: Tensor, version: int) -> Tensor:
+        """The output of a DEQUANTIZE of the constant, which all its readers share."""
         if stored not in self._expanded:
             self._expanded[stored] = stored.derive(FLOAT, dtype=FLOAT, data=None, quantization=None)
             self._ops.append(new_op(f"{stored.key}/cast", "DEQUANTIZE", [stored], [self._expanded[stored]]))

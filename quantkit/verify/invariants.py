@@ -16,7 +16,8 @@ from quantkit.plan.nodes import slots_of, variable_names
 def breaches(model: Model, checked: Iterable[str]) -> Iterator[str]:
     """The faults of the ops with these keys; the rest came quantized, and are not ours to judge."""
     check_structure(model)
-    keys, subgraphs = set(checked), reachable(model.entry_subgraphs(), calls_inline)
+    keys = set(checked)
+    subgraphs = reachable(model.entry_subgraphs(), calls_inline)
     names = variable_names(subgraphs)
     variables: dict[object, list[Tensor]] = defaultdict(list)
     for op in (op for subgraph in subgraphs for op in subgraph.ops if op.key in keys):
@@ -42,33 +43,34 @@ def _faults(op: Op) -> Iterator[str]:
         if not all(_alike([*(read.tensor for read in slot.reads), *slot.writes]) for slot in slots_of(op)):
             yield "changes a type or scale across its boundary"
         return
-    spec, result = TABLE.get(op.kind), op.outputs[0].affine if op.outputs else None
+    spec = TABLE.get(op.kind)
+    result = op.outputs[0].affine if op.outputs else None
     if spec is None or result is None:
         return
     if any(tensor.is_float for tensor in op.operands):
         yield "mixes float inputs with an integer output"
-    quantized = [tensor.affine for tensor in op.operands if tensor.affine]
+    input_scales = [tensor.affine.scale for tensor in op.operands if tensor.affine]
     if spec.tied and not _alike(t for t in (*op.operands, *op.outputs) if t.quantization):
         yield "needs one scale for its inputs and outputs"
     if spec.fixed and spec.fixed.get(result.dtype) != result:
         yield "needs a fixed output scale"
-    if spec.least_output_scale and result.scale < 0.99 * spec.least_output_scale(
-        [a.scale for a in quantized], result.dtype
-    ):
+    # The file holds scales as float32, so a scale that was set at the limit may lie just under it.
+    if spec.least_output_scale and result.scale < 0.99 * spec.least_output_scale(input_scales, result.dtype):
         yield "has an output scale too fine for its inputs"
     if (layer := layer_of(op)) and not layer.is_lookup:
         yield from _layer_faults(layer, result.scale)
 
 
 def _layer_faults(layer: Layer, output_scale: float) -> Iterator[str]:
-    data, table, bias = layer.data.affine, layer.weights.quantization, layer.bias
+    data = layer.data.affine
+    table = layer.weights.quantization
+    bias = layer.bias
     if not (data and table and bias and bias.quantization and data.dtype == layer.op.output.dtype):
         yield "lacks a scale or a bias, or changes its activation type"
         return
     products = table.scales.astype(np.float64) * data.scale
-    if table.zero_points.any() or (
-        len(table.scales) > 1 and (table.axis, len(table.scales)) != (layer.spec.axis, layer.channels)
-    ):
+    is_by_channel = table.axis == layer.spec.axis and len(table.scales) == layer.channels
+    if table.zero_points.any() or not (len(table.scales) == 1 or is_by_channel):
         yield "has weights that are not symmetric, or not scaled by output channel"
     elif not np.allclose(bias.quantization.scales, products, rtol=1e-5, atol=0):
         yield "has a bias whose scale is not the product of the input's and the weights'"

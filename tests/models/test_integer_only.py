@@ -77,7 +77,9 @@ def test_a_comparison_that_chooses_between_values():
 def test_a_comparison_that_masks_padded_steps():
     net = Net()
     x = net.input([1, 6, 4])
-    used = net("NOT_EQUAL", net("REDUCE_MAX", x, [2], keepDims=True, shape=[1, 6, 1]), 0.0, shape=[1, 6, 1], dtype="bool")
+    used = net(
+        "NOT_EQUAL", net("REDUCE_MAX", x, [2], keepDims=True, shape=[1, 6, 1]), 0.0, shape=[1, 6, 1], dtype="bool"
+    )
     model = net.build(net("SUM", net("MUL", net.dense(x, 8), net("CAST", used, shape=[1, 6, 1])), [1], shape=[1, 8]))
     samples = np.abs(normal(32, 6, 4)) + 0.1
     samples[::2, 3:] = 0
