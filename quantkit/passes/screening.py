@@ -14,6 +14,7 @@ from quantkit.ops.table import CONTROL_FLOW, TABLE
 from quantkit.passes.settings import Settings
 
 _LARGEST_TRAINED_END = 1e30
+_MAY_GIVE_NOTHING = (*CONTROL_FLOW, "ASSIGN_VARIABLE", "CALL_ONCE", "HASHTABLE_IMPORT", "CUSTOM", "STABLEHLO_COMPOSITE")
 
 
 def _broken(op: Op, fault: str) -> QuantkitError:
@@ -27,7 +28,7 @@ def screen_options(subgraph: Subgraph, settings: Settings) -> None:
             # They are the options of another kind of op.
             op.options_table = ""
             op.options = {}
-        if op.kind in TABLE and not op.outputs and op.kind not in (*CONTROL_FLOW, "ASSIGN_VARIABLE"):
+        if not op.outputs and op.kind not in _MAY_GIVE_NOTHING:
             raise _broken(op, "no output")
         if op.kind == "FAKE_QUANT":
             _screen_trained_range(op)
