@@ -1,33 +1,41 @@
 """Where the float model runs when the quantized one is on another runtime."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import RuntimeFailure
 from quantkit.evaluation.evaluator import Evaluator
+from quantkit.targets.runtimes import INEXACT_RUNTIMES
 from quantkit.verify.causes import made_up_samples
 
 # Float kernels that only sum in another order agree far better than this, and a wrong kernel does far worse.
 _SAME_DB = 60
 
 
-def reference_beside(runner: Runner, reference: Program, quantized: Program) -> tuple[Program, list[str]]:
+def reference_beside(
+    runner: Runner, reference: Program, quantized: Program, samples: Iterable[Sample] = ()
+) -> tuple[Program, list[str]]:
     """Move the float model to the quantized one's runtime, so that their latencies compare.
 
-    If it does not give LiteRT's numbers there, it stays where it is, and a warning is returned with it.
+    If it does not give LiteRT's numbers there, it stays where it is, and a warning is returned with it. That is judged
+    on the samples, or on made-up inputs if there are none. Those are all positive, and so can hide a wrong kernel.
     """
+    if quantized.runtime in INEXACT_RUNTIMES:
+        return reference, [f"The float model ran on the CPU, and the quantized one on {quantized.runtime}."]
     moved = replace(reference, runtime=quantized.runtime, python=quantized.python)
-    if moved == reference or _agree(runner, reference, moved):
+    if moved == reference or _agree(runner, reference, moved, list(samples) or made_up_samples(reference)):
         return moved, []
     note = f"{moved.runtime} cannot run the float model correctly, so that ran on litert. The latencies do not compare."
     return reference, [note]
 
 
-def _agree(runner: Runner, first: Program, second: Program) -> bool:
-    """Whether both run, and give the same outputs for made-up inputs."""
+def _agree(runner: Runner, first: Program, second: Program, samples: list[Sample]) -> bool:
+    """Whether both run, and give the same outputs."""
     try:
-        errors = Evaluator(runner, first, iter(made_up_samples(first))).evaluate(second).errors
+        errors = Evaluator(runner, first, iter(samples)).evaluate(second).errors
     except RuntimeFailure:
         return False
     return not errors.total.other_shape.any() and errors.total.sqnr_db >= _SAME_DB

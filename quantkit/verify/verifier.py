@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 # How long the two models are timed. It keeps small runs quick, at the price of a rough latency; `compare` takes longer.
 _TIMING_SECONDS = 0.02
+# On how many samples the float model must agree between two runtimes. A wrong kernel shows on nearly any.
+_AGREEMENT_SAMPLES = 2
 
 
 @dataclass
@@ -58,7 +60,7 @@ def verify(job: Job, quantized: Program, graph: Model) -> Verdict:
 
 def _measure(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
     """Compare with the float model on the held-out samples. Returns a sample that the result ran on."""
-    reference, notes = reference_beside(job.runner, job.reference, quantized)
+    reference, notes = reference_beside(job.runner, job.reference, quantized, job.held[:_AGREEMENT_SAMPLES])
     try:
         verdict.comparison = measure(job.evaluator(reference), quantized, _TIMING_SECONDS, held_out=job.holds_out)
     except RuntimeFailure as failure:
