@@ -14,7 +14,7 @@ from quantkit.plan.plan import Plan
 from quantkit.results.comparison import Comparison
 from quantkit.targets.catalog import target_of
 from quantkit.targets.deployment import Deployment, Trial
-from quantkit.verify.causes import made_up_samples, missing_op
+from quantkit.verify.causes import missing_op, run_on_made_up_samples
 from quantkit.verify.invariants import breaches
 from quantkit.verify.reference import reference_beside
 
@@ -74,9 +74,8 @@ def _measure(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
 
 def _try_out(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
     """Without samples, at least run the result on made-up inputs. Returns one of them, unless it could not run."""
-    samples = made_up_samples(job.reference)
     try:
-        list(job.runner.predict([quantized], samples))
+        samples = run_on_made_up_samples(job.runner, quantized, job.reference)
     except RuntimeFailure as failure:
         if name := missing_op(failure):
             verdict.warnings.append(

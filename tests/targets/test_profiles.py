@@ -180,3 +180,15 @@ def test_new_target_is_one_file(tmp_path, monkeypatch):
     result = quantize(cnn, target="picky")
     del sys.modules["quantkit.targets.picky"]
     assert by_name(result, "reason")["stem"] == "no" and by_name(result, "precision")["block/conv"] == "int8"
+
+
+@pytest.mark.parametrize(
+    ("ops", "written"), [(["AVERAGE_POOL_2D"], "AVERAGE_POOL_2D"), (["AVERAGE_POOL_2D", "MEAN"], "MEAN")]
+)
+def test_op_is_not_replaced_by_one_that_the_accelerator_lacks(profile, ops, written):
+    profile.write_text(f"ops = {ops}")
+    net = Net()
+    window = {"filterHeight": 4, "filterWidth": 4, "strideH": 4, "strideW": 4}
+    model = net.build(net("AVERAGE_POOL_2D", net.input((1, 4, 4, 2)), shape=(1, 1, 1, 2), **window))
+    result = quantize((model, normal(8, 4, 4, 2)), target=profile)
+    assert ([op.type for op in result.ops], result.deployment.unaccelerated) == ([written], ())

@@ -66,7 +66,8 @@ def test_state_starts_afresh_for_each_sample(target, kind):
     sequences = [Calls(list(samples["x0"][start : start + 2])) for start in range(0, 8, 2)]
     result = quantize((model, sequences), target=target, runtime_python=python_for(target))
     assert result.comparison.runtime == target and result.comparison.sqnr_db > 30
-    assert result.warnings == ()
+    (warning,) = result.warnings
+    assert "NO VERDICT" in warning  # Four samples are too few to hold any out.
 
 
 def test_runtime_python_may_be_a_python_or_its_environment():
