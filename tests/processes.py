@@ -14,7 +14,8 @@ ROOT = Path(__file__).parent.parent
 def start(*arguments, folder, **options):
     """Python in `folder`, with its scratch files in `folder`/scratch."""
     (folder / "scratch").mkdir(exist_ok=True)
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder / "scratch")}
+    search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": search_path, "TMPDIR": str(folder / "scratch")}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, **pipes | options)
 

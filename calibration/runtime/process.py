@@ -57,7 +57,7 @@ def result_of(reply: dict[str, Any], programs: Sequence[Program]) -> Any:
         return reply["result"]
     if reply.get("errno") in NO_SPACE:
         raise OSError(reply["errno"], os.strerror(reply["errno"]))
-    subject = " or ".join(program.title for program in programs)
+    subject = " or ".join(dict.fromkeys(program.title for program in programs))
     runtimes = listed({program.runtime for program in programs})
     raise RuntimeFailure(f"{runtimes} cannot run {subject}: {reply['error']}")
 

@@ -13,7 +13,7 @@ _FILES = ("digits.tflite", "calibration.npz", "test.npz")
 
 
 def unpack(folder: Path) -> list[Path]:
-    """Copy the model, the calibration samples and the labelled test samples into the folder."""
+    """Copy the model, the calibration samples and the labelled test samples into the folder. Returns their paths."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -2,8 +2,10 @@
 
 import importlib.util
 import os
+import platform
 import shutil
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,7 +42,10 @@ def install_hint(extra: str) -> str:
         return (
             f"Run `pip install {_REQUIREMENTS[extra]}` in an environment of its own, and give it as --runtime-python."
         )
-    return f'From a clone of quantkit: pip install ".[{extra}]"'
+    hint = f'From a clone of quantkit: pip install ".[{extra}]"'
+    if extra in ("micro", "ethos-u") and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return f"{hint}. On this platform that leaves TFLite Micro out, since it is built only for Linux on x86-64."
+    return hint
 
 
 def find_runtime(runtime: str, python: PathLike | None) -> str | None:

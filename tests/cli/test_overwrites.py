@@ -18,6 +18,7 @@ from tests.builder import Net, normal
 QUANTIZE = ["quantize", "model.tflite", "--effort", "fast", "--jobs", "1"]
 # Some outputs must have a certain suffix.
 SUFFIXES = {"--report": ".html", "--explorer": ".json", "--c-array": ".cc"}
+with_symlinks = pytest.mark.skipif(sys.platform == "win32", reason="Windows needs privileges for symbolic links")
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +74,9 @@ def every_pair():
                 yield command, output, other
 
 
-@pytest.mark.parametrize("link", [os.symlink, os.link], ids=["symbolic link", "hard link"])
+@pytest.mark.parametrize(
+    "link", [pytest.param(os.symlink, marks=with_symlinks), os.link], ids=["symbolic link", "hard link"]
+)
 def test_every_pair_of_an_output_and_another_file(link, no_work, capsys):
     walked = set()
     for command, output, other in every_pair():
@@ -164,7 +167,7 @@ def test_an_earlier_output_among_the_samples_may_be_replaced():
     ],
 )
 def test_reports_in_python(call, no_work):
-    os.symlink("x.npy", "link.html")
+    os.link("x.npy", "link.html")
     os.link("x.npy", "link.json")
     with pytest.raises(quantkit.QuantkitError, match="would overwrite"):
         call()

@@ -1,5 +1,7 @@
 """A runtime that aborts or hangs takes only its worker with it."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,8 @@ from quantkit.kernels.affine import Affine
 from tests.builder import Net, load, normal, quantized
 from tests.processes import endless_model
 
+ABORTED = "exited with status" if sys.platform == "win32" else "SIGABRT"
+
 
 def adder():
     net = Net()
@@ -21,7 +25,7 @@ def test_an_abort_becomes_a_message_and_the_next_run_works():
     model, x = adder(), normal(4, 4)
     aborting = load(quantized(model, x))
     next(op for op in aborting.ops() if op.kind == "ADD").output.quantization = Quantization.of(Affine("int8", 1e-9, 0))
-    with pytest.raises(quantkit.QuantkitError, match=r"cannot run.*SIGABRT"):
+    with pytest.raises(quantkit.QuantkitError, match=f"cannot run.*{ABORTED}"):
         quantkit.compare(model, model_bytes(aborting), x)
     assert quantkit.compare(model, quantized(model, x), x).sqnr_db > 30
 
