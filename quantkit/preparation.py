@@ -1,12 +1,11 @@
 """The float model as a recipe needs it, before any statistics or plan."""
 
-from collections.abc import Collection
-
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model, Op
+from quantkit.ops.table import COMPOSITES
 from quantkit.passes import run_passes
 from quantkit.passes.composites import can_stay
 from quantkit.passes.settings import Settings
@@ -23,23 +22,17 @@ def load_model(source: Source, runner: Runner) -> Model:
     return model
 
 
-def prepare(
-    original: Model,
-    recipe: Recipe,
-    runner: Runner | None = None,
-    *,
-    fuse_activations: bool = True,
-    float_composites: Collection[str] = (),
-) -> Model:
+def prepare(original: Model, recipe: Recipe, runner: Runner | None = None, *, fuse_activations: bool = True) -> Model:
     """A simplified copy in the forms that the recipe's target runs well. It computes the same function.
 
     The runner folds the arithmetic on constants.
-    Composites stay whole if no activation is quantized. Otherwise only those whose keys are in `float_composites` do.
+    Composites stay whole if no activation is quantized. Otherwise they are inlined, and those that stay float are put
+    back at the end.
     """
     integers = quantizes_activations(recipe)
 
     def keep(composite: Op) -> bool:
-        return (not integers or composite.key in float_composites) and can_stay(composite)
+        return not integers and runs_composites(recipe) and can_stay(composite)
 
     target = target_of(recipe)
     settings = Settings(
@@ -52,3 +45,8 @@ def prepare(
     model = run_passes(original, settings)
     target.prepare(model, recipe.scheme)
     return model
+
+
+def runs_composites(recipe: Recipe) -> bool:
+    """Whether the target's runtime has that op."""
+    return target_of(recipe).runtime in COMPOSITES.runtimes

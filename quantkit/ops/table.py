@@ -86,6 +86,8 @@ _LOOKUP = {
 DEQUANTIZED = {8: Form(on("LO", 5), on("LOM", 2)), 4: _both("L", 6), 2: _both("L", 7)}
 FLOAT16 = on("LO", 3)
 DYNAMIC_LSTM = on("LO", 3)
+# Where a composite may stay a composite.
+COMPOSITES = on("L")
 # Casts that not every runtime has; the others go through float.
 DIRECT_CASTS = {("int8", "int16"): on("LM", 2)}
 # Where int16 FULLY_CONNECTED with a scale per channel is right even if its output has more than two axes.
@@ -207,8 +209,8 @@ TABLE: dict[str, OpSpec] = {
 
 CASTS = ("QUANTIZE", "DEQUANTIZE")
 CLAMPS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
-# XNNPACK takes these only in float. Between two int8 convolutions, that and two casts are at least twice as fast
-# as the builtin int8 kernel; benchmarks/ops.py measures it.
+# XNNPACK takes these only in float. A model of two int8 convolutions with one of these between them takes over twice
+# as long with the builtin int8 kernel as with the float one and two casts. benchmarks/ops.py measures it.
 FASTER_IN_FLOAT = (
     *CLAMPS,
     *("ABS", "AVERAGE_POOL_2D", "BATCH_MATMUL", "DIV", "HARD_SWISH", "L2_NORMALIZATION", "PRELU", "RSQRT"),

@@ -27,10 +27,15 @@ Rounded = dict[Hashable, Tensor]
 """Weights that are already in their stored form. Signatures share most of theirs, and each is rounded once."""
 
 
-def scales_for(op: Op, data: Tensor, rows: Array, bias: Array, form: WeightFormat) -> Array:
-    """Weight scales for a layer whose activations already have their final types."""
+def scales_for(
+    op: Op, data: Tensor, rows: Array, bias: Array, form: WeightFormat, importance: Array | None = None
+) -> Array:
+    """Weight scales for a layer whose activations already have their final types. `importance` is by input."""
     blocks = rows.shape[1] // form.block_size if form.granularity == "block" else 1
-    scales = arithmetic.choose_scales(rows, form.bits, blocks, form.granularity == "tensor")
+    per_tensor = form.granularity == "tensor"
+    # These are the layers of language models, whose large weights must not be clipped blindly.
+    cautious = op.kind in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") and not data.affine and form.bits == 4
+    scales = arithmetic.choose_scales(rows, form.bits, blocks, per_tensor, importance=importance, cautious=cautious)
     if form.granularity == "block":
         # The file holds float16 and XNNPACK computes with bfloat16, so the scales must be exact in both.
         # This rounds up to the 16 high bits, which is bfloat16.
@@ -38,7 +43,7 @@ def scales_for(op: Op, data: Tensor, rows: Array, bias: Array, form: WeightForma
         return np.maximum(coarse, _LEAST_FLOAT16).astype(np.float16).astype(np.float32)
     if data.affine and op.output.affine:
         least = arithmetic.least_scales(bias, BIAS_TYPES[data.dtype], data.affine.scale, op.output.affine.scale)
-        scales = np.maximum(scales, least.max() if form.granularity == "tensor" else least)
+        scales = np.maximum(scales, least.max() if per_tensor else least)
     return scales
 
 
