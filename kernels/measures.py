@@ -16,6 +16,8 @@ from quantkit.kernels import Array
 # Identical or broken arrays get a finite figure, so that results stay valid JSON.
 DECIBEL_LIMIT = 200.0
 WORST_RATIO = 10 ** (DECIBEL_LIMIT / 10)
+# How many standard errors a 95% interval reaches to either side.
+Z_95 = 1.959964
 
 
 def decibels(noise_ratio: float) -> float:

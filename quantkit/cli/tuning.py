@@ -13,12 +13,14 @@ import click
 
 from quantkit import api
 from quantkit.cli.commands import required
+from quantkit.cli.comparing import box_layout_option
 from quantkit.cli.exit_codes import MISSED_BUDGET
 from quantkit.cli.options import data_options, recipe_options, report_options, run_options
 from quantkit.cli.outputs import C_SOURCE, OutputFile
 from quantkit.cli.sample_options import SOURCE_FORM, prepared_like
 from quantkit.cli.summaries import show_quantized
 from quantkit.cli.terminal import say, show, show_json, show_table
+from quantkit.evaluation.metrics import METRICS
 from quantkit.files import replacing
 from quantkit.report.wording import size_text
 from quantkit.results.tuning import Trial, TunedModel
@@ -53,8 +55,10 @@ def _files_beside(output: str, arguments: Mapping[str, Any]) -> dict[str, str]:
 @click.option(
     "-o", "--output", type=OutputFile(_files_beside), required=True, metavar="OUT", help="The quantized .tflite."
 )
-@click.option("--min-sqnr", type=float, metavar="DB", help="The least SQNR of any output.")
-@click.option("--max-drop", type=float, metavar="POINTS", help="The most that top-1 may fall. Needs labels.")
+@click.option("--min-sqnr", type=float, metavar="DB", help="The least SQNR of any output, or any part of one.")
+@click.option("--max-drop", type=float, metavar="POINTS", help="The most that top-1, or the --metric, may get worse.")
+@click.option("--metric", type=click.Choice(list(METRICS)), help="What --max-drop is about.  [default: top-1]")
+@box_layout_option
 @click.option("--max-size", metavar="SIZE", callback=_bytes, help="The largest file, such as 250KB or 1.5MiB.")
 @click.option(
     "--validation",

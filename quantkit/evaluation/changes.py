@@ -2,118 +2,157 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
-from quantkit.calibration.runtime.sample import Sample
-from quantkit.evaluation.classes import Classification, ClassScores, score_rows
-from quantkit.evaluation.columns import Columns, Key
+from quantkit.evaluation import previews
+from quantkit.evaluation.classes import ClassScores, score_rows
+from quantkit.evaluation.columns import Key
+from quantkit.evaluation.agreement import Agreement
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared
+from quantkit.evaluation.masks import threshold_of
+from quantkit.evaluation.scoring import Scoring
 from quantkit.kernels import Array
 from quantkit.kernels.measures import decibels
 from quantkit.results.comparison import ChangedSample
 
 MOST_CHANGED = 8
-_PREVIEW_SIDE = 128
-_SMALLEST_PICTURE = 8
 # A wider output is not kept for naming its class.
 _MOST_CLASSES = 1 << 18
 
 
+@dataclass(frozen=True)
+class _Kept:
+    """What is shown of one sample. In a batch, that is the item that changed most."""
+
+    entry: int
+    noise: Array
+    """For each column."""
+    scores: dict[int, tuple[Array, Array]]
+    """By output: the rows of both models, which may turn out to be class scores."""
+    label: int | None
+    shown: ChangedSample
+    """Without its figures, which depend on all samples."""
+
+
 @dataclass(frozen=True, order=True)
-class _Candidate:
-    noise: float
+class _Ranked:
+    amount: float
     earliness: int
-    name: str = field(compare=False)
-    label: int | None = field(compare=False)
-    scores: dict[int, tuple[Array, Array]] = field(compare=False)
-    """By output: the rows of both models, for the item of the batch that changed most."""
-    preview: Array | None = field(compare=False)
+    """Settles ties, and tells the samples apart."""
+    kept: _Kept = field(compare=False)
 
 
 class Changes:
-    """Holds the worst few of each output, since only at the end is it known how they weigh and which has classes."""
+    """Holds the worst few by each measure, since only at the end is it known which measures count."""
 
-    def __init__(self, columns: Columns, classification: Classification) -> None:
-        """The classification must see each sample before this does."""
-        self._columns = columns
-        self._classification = classification
-        self._noisiest: dict[int, list[_Candidate]] = defaultdict(list)
-        self._flipped: dict[int, list[_Candidate]] = defaultdict(list)
+    def __init__(self, scoring: Scoring, agreement: Agreement | None) -> None:
+        """Both must see each sample before this does."""
+        self._scoring = scoring
+        self._agreement = agreement
+        self._columns = scoring.task.columns
+        self._noisiest: dict[int, list[_Ranked]] = defaultdict(list)
+        """By column."""
+        self._flipped: dict[Key, list[_Ranked]] = defaultdict(list)
+        self._other_objects: list[_Ranked] = []
         self._seen: Counter[int] = Counter()
 
     def add(self, compared: Compared) -> None:
-        sample, expected, actual = compared.sample, compared.expected[-1], compared.actual[-1]
+        entry = compared.sample.entry
+        self._seen[entry] += 1
         noise = np.where(compared.sums.not_finite > 0, np.inf, compared.sums.noise)
-        self._seen[sample.entry] += 1
-        for column, (entry, position) in enumerate(self._columns.keys):
-            if entry != sample.entry:
-                continue
-            amount = float(noise[column])
-            flipped = self._classification.flips.get(position)
-            heaps: list[tuple[list[_Candidate], Array | None]] = [(self._noisiest[column], None)]
+
+        def offer(heap: list[_Ranked], amount: float, row: Callable[[], int]) -> None:
+            is_full = len(heap) == MOST_CHANGED
+            if amount > (heap[0].amount if is_full else 0):
+                push = heapq.heapreplace if is_full else heapq.heappush
+                push(heap, _Ranked(amount, -self._seen.total(), self._kept(compared, noise, row())))
+
+        for column, (owner, place) in enumerate(self._columns.keys):
+            if owner == entry and self._columns.judged[column]:
+                offer(self._noisiest[column], noise[column], partial(_noisiest_row, compared, place))
+        for place, flipped in self._scoring.classification.flips.items():
             if flipped is not None and flipped.any():
-                heaps.append((self._flipped[column], flipped))
-            for heap, among in heaps:
-                full = len(heap) == MOST_CHANGED
-                if amount > (heap[0].noise if full else 0):
-                    details = _details(sample, expected, actual, position, among)
-                    push = heapq.heapreplace if full else heapq.heappush
-                    push(heap, _Candidate(amount, -self._seen[sample.entry], sample.name, *details))
+                amount = noise[self._columns.of_output[entry, place]].sum()
+                offer(self._flipped[entry, place], amount, partial(_noisiest_row, compared, place, flipped))
+        if self._agreement and self._agreement.latest:
+            amounts = [sum(one.detections.scores[one.alone].sum() for one in pair) for pair in self._agreement.latest]
+            offer(self._other_objects, max(amounts), lambda: int(np.argmax(amounts)))
 
-    def worst(self, errors: Errors, classes: tuple[Key, ClassScores] | None) -> tuple[ChangedSample, ...]:
-        """Those whose class changed come first."""
+    def _kept(self, compared: Compared, noise: Array, row: int) -> _Kept:
+        sample = compared.sample
+        shown = self._with_drawings(ChangedSample(name=sample.name, output="", sqnr_db=0), compared, row)
+        side = previews.DRAWING_SIDE if shown._boxes or shown._masks else previews.THUMBNAIL_SIDE
+        scores = {}
+        for place in range(len(compared.expected[-1])):
+            if (pair := _score_pair(compared, place)) and row < len(pair[0]):
+                scores[place] = (pair[0][row].copy(), pair[1][row].copy())
+        has_label = sample.label is not None and row < len(sample.label) and np.isfinite(sample.label[row])
+        label = int(sample.label[row]) if sample.label is not None and has_label else None
+        return _Kept(sample.entry, noise, scores, label, replace(shown, _preview=previews.picture(sample, row, side)))
 
-        def sqnr_db(column: int, one: _Candidate) -> float:
-            return decibels(one.noise * self._seen[errors.columns.keys[column][0]] / errors.total.scale[column])
+    def _with_drawings(self, shown: ChangedSample, compared: Compared, row: int) -> ChangedSample:
+        if self._agreement and row < len(self._agreement.latest):
+            before, after = self._agreement.latest[row]
+            draw = partial(previews.drawn_boxes, self._agreement.detector, compared.sample, row)
+            lost = int(before.alone.sum())
+            return replace(shown, lost=lost, gained=int(after.alone.sum()), _boxes=(draw(before), draw(after)))
+        for (entry, place), form in self._scoring.masks.items():
+            if entry != compared.sample.entry:
+                continue
+            expected = compared.expected[-1][place]
+            actual = compared.actual[-1][place]
+            wanted = form.pixels(expected, threshold_of(expected))
+            if expected.shape == actual.shape and wanted.ndim == 3 and row < len(wanted):
+                got = form.pixels(actual, threshold_of(expected))
+                first, second = (previews.thinned(mask[row], previews.DRAWING_SIDE) for mask in (wanted, got))
+                changed = 100 * float((wanted[row] != got[row]).mean())
+                return replace(shown, changed_pixels=changed, _masks=(first, second))
+        return shown
 
-        of_classes = errors.columns.of_output[classes[0]] if classes else ()
-        flipped = [(column, one) for column in of_classes for one in sorted(self._flipped[column], reverse=True)]
-        judged = np.flatnonzero(errors.columns.judged).tolist()
-        noisiest = [(column, one) for column in judged for one in sorted(self._noisiest[column], reverse=True)]
-        found: dict[tuple[int, int], ChangedSample] = {}
-        for column, one in flipped + sorted(noisiest, key=lambda item: sqnr_db(*item)):
-            key = errors.columns.keys[column]
-            changed = ChangedSample(
-                name=one.name, output=errors.columns.name(key), sqnr_db=sqnr_db(column, one), _preview=one.preview
-            )
-            if classes and classes[0][0] == key[0] and classes[0][1] in one.scores:
-                before, after = map(classes[1].class_of, one.scores[classes[0][1]])
-                changed = replace(changed, label=one.label, float_class=before, quantized_class=after)
-            found.setdefault((key[0], one.earliness), changed)
-        return tuple(found.values())[:MOST_CHANGED]
+    def worst(self, errors: Errors, classifier: tuple[Key, ClassScores] | None) -> tuple[ChangedSample, ...]:
+        """Those whose class or whose objects changed come first."""
+        other_answers = self._flipped[classifier[0]] if classifier else self._other_objects
+        noisiest = sorted((one for heap in self._noisiest.values() for one in heap), key=lambda one: -one.earliness)
+        described = {
+            one.earliness: self._described(one.kept, errors, classifier) for one in [*noisiest, *other_answers]
+        }
+        first = [one.earliness for one in sorted(other_answers, reverse=True)]
+        rest = sorted(described, key=lambda earliness: described[earliness].sqnr_db)
+        return tuple(described[earliness] for earliness in dict.fromkeys(first + rest))[:MOST_CHANGED]
+
+    def _described(self, kept: _Kept, errors: Errors, classifier: tuple[Key, ClassScores] | None) -> ChangedSample:
+        ratios = np.where(self._columns.judged, kept.noise * self._seen[kept.entry] / errors.total.scale, -1)
+        column = int(ratios.argmax())
+        output = self._columns.name(self._columns.keys[column])
+        shown = replace(kept.shown, output=output, sqnr_db=decibels(float(ratios[column])))
+        if classifier is None:
+            return shown
+        (entry, place), classes = classifier
+        if entry != kept.entry or place not in kept.scores:
+            return shown
+        before, after = map(classes.class_of, kept.scores[place])
+        return replace(shown, label=kept.label, float_class=before, quantized_class=after)
 
 
-def _details(
-    sample: Sample, expected: Sequence[Array], actual: Sequence[Array], position: int, among: Array | None
-) -> tuple[int | None, dict[int, tuple[Array, Array]], Array | None]:
-    scores = {}
-    for place, pair in enumerate(zip(expected, actual, strict=True)):
-        wanted, got = (score_rows(value, sample.label) for value in pair)
-        if wanted is not None and got is not None and wanted.shape == got.shape and wanted.shape[1] <= _MOST_CLASSES:
-            scores[place] = wanted, got
-    row = 0
-    if position in scores:
-        with np.errstate(invalid="ignore"):
-            noise = np.square(np.subtract(*scores[position], dtype=np.float64)).sum(1)
-        row = int((noise if among is None else np.where(among, noise, -1)).argmax())
-    rows = {place: (pair[0][row].copy(), pair[1][row].copy()) for place, pair in scores.items() if row < len(pair[0])}
-    label = int(sample.label[row]) if sample.label is not None and row < len(sample.label) else None
-    pictures = (_picture(value, row) for value in sample.calls[-1].inputs)
-    return label, rows, next((picture for picture in pictures if picture is not None), None)
-
-
-def _picture(value: Array, row: int) -> Array | None:
-    """A small copy of an input that is a photo or a plane, such as a spectrogram, with any colours last."""
-    if value.ndim < 3 or value.dtype.kind not in "iuf" or row >= len(value):
+def _score_pair(compared: Compared, place: int) -> tuple[Array, Array] | None:
+    """Both models' rows of one output, if it could hold classes."""
+    wanted = score_rows(compared.expected[-1][place], compared.sample.label)
+    got = score_rows(compared.actual[-1][place], compared.sample.label)
+    if wanted is None or got is None or wanted.shape != got.shape or wanted.shape[1] > _MOST_CLASSES:
         return None
-    item = np.squeeze(value[row])
-    if item.ndim == 3 and item.shape[0] == 3 != item.shape[2]:
-        item = item.transpose(1, 2, 0)
-    if item.ndim < 2 or item.shape[2:] not in ((), (3,)) or min(item.shape[:2]) < _SMALLEST_PICTURE:
-        return None
-    rows, columns = (-(-size // _PREVIEW_SIDE) for size in item.shape[:2])
-    return item[::rows, ::columns].astype(np.float32)
+    return wanted, got
+
+
+def _noisiest_row(compared: Compared, place: int, among: Array | None = None) -> int:
+    """The item of the batch with the largest error in this output."""
+    pair = _score_pair(compared, place) or (compared.expected[-1][place], compared.actual[-1][place])
+    if pair[0].shape != pair[1].shape or pair[0].ndim == 0 or len(pair[0]) < 2:
+        return 0
+    with np.errstate(invalid="ignore"):
+        noise = np.square(np.subtract(*pair, dtype=np.float64)).reshape(len(pair[0]), -1).sum(axis=1)
+    return int((noise if among is None else np.where(among, noise, -1)).argmax())

@@ -55,17 +55,25 @@ class Columns:
                 self.of_output[number, place] = range(len(self.keys), len(self.keys) + len(parts))
                 self.keys += [(number, place)] * len(parts)
                 self.parts += parts
-        real = np.array([self._is_real(column) for column in range(len(self))], bool)
+        real = np.array([self.is_real(column) for column in range(len(self))], bool)
         # The distance between two indices means little, so those count only in a model that gives nothing else.
         self.judged: Array = real if real.any() else ~real
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    def _is_real(self, column: int) -> bool:
+    def is_real(self, column: int) -> bool:
+        """Whether its values are quantities, and not indices or booleans."""
         number, place = self.keys[column]
+        if any(entry.logits is not None for entry in self.entries):
+            return self.is_logits(column)  # A decoder is judged by its next token alone.
         port = self.entries[number].outputs[place]
         return (bool(port.scale) or port.dtype.startswith("float")) and not self.parts[column].indices
+
+    def is_logits(self, column: int) -> bool:
+        """Whether it scores a decoder's next token. Its noise ratio is then the KL divergence."""
+        number, place = self.keys[column]
+        return self.entries[number].logits == place
 
     def name(self, key: Key) -> str:
         """Of an output."""
@@ -95,6 +103,8 @@ class Columns:
 
 def find_columns(entries: Sequence[Entry], graph: Model, survey: Sequence[tuple[Sample, Outputs]]) -> Columns:
     """`survey` is a few samples with the float model's outputs, and `graph` is that model."""
+    if any(entry.logits is not None for entry in entries):
+        return Columns(entries)
     calls: dict[int, list[list[Array]]] = defaultdict(list)
     sizes: dict[int, tuple[int, int] | None] = {}
     for sample, outputs in survey:

@@ -9,6 +9,7 @@ import numpy as np
 from quantkit.evaluation.columns import Columns, Key
 from quantkit.kernels import Array
 from quantkit.kernels.measures import WORST_RATIO, ErrorSums, distinct_values, error_sums, worst_db
+from quantkit.language.divergence import divergence_sums
 
 # A part is mostly an offset if its variation has less than this share of its power: a standard deviation under a
 # tenth of its size. With more variation than that, the plain SQNR is within 20 dB of the truth.
@@ -34,6 +35,8 @@ _ROW = np.dtype(
         # These describe the reference's values.
         ("total", np.float64),
         ("nonzero", np.int64),
+        ("not_finite", bool),
+        ("nan", bool),
         ("lowest", np.float64),
         ("highest", np.float64),
         # Some of the distinct values of the reference and of the other model, and NaN for the rest.
@@ -50,7 +53,9 @@ def measure_sample(columns: Columns, pairs: Iterable[tuple[Key, Array, Array]]) 
     row["levels"] = np.nan
     for key, expected, actual in pairs:
         for column in columns.of_output[key]:
-            if expected.shape == actual.shape:
+            if columns.is_logits(column):
+                row[column]["sums"] += divergence_sums(expected, actual)
+            elif expected.shape == actual.shape:
                 part = columns.parts[column]
                 _add(row[column], part.of(expected).reshape(-1), part.of(actual).reshape(-1))
             else:
@@ -62,6 +67,8 @@ def _add(cell: np.void, expected: Array, actual: Array) -> None:
     sums = error_sums(expected, actual)
     cell["sums"] += sums
     if sums.values < expected.size:
+        cell["not_finite"] = True
+        cell["nan"] |= np.isnan(expected).any()
         expected = expected[np.isfinite(expected)]
     if not expected.size:
         return
@@ -176,6 +183,16 @@ class Errors:
         ran = self.columns.judged & (self.total.values + self.total.other_shape > 0)
         return float(self.ratios[ran].mean()) if ran.any() else 0.0
 
+    @property
+    def float_not_finite(self) -> Array:
+        """[sample, column]: whether the reference gave any NaN or infinity. Such values are not compared."""
+        return self.table["not_finite"]
+
+    @property
+    def float_nan(self) -> Array:
+        """The same for NaN alone. An infinity may be meant, as in masked logits."""
+        return self.table["nan"]
+
     @cached_property
     def lowest(self) -> Array:
         """The reference's lowest value in each column."""
@@ -226,7 +243,7 @@ class Errors:
         by_column = self.table["levels"].transpose(1, 2, 0, 3)
         return np.array([[len(distinct_values(side, _LEVELS_KEPT)) for side in sides] for sides in by_column])
 
-    @property
+    @cached_property
     def collapsed(self) -> Array:
         """Which parts have only a few distinct values left, and suffer from it."""
         before, after = self.levels.T

@@ -20,6 +20,7 @@ from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums
+from quantkit.language.window import only_window
 from quantkit.progress import progress_bar
 
 # Reference outputs that would take more disk than this are computed again for each candidate.
@@ -45,8 +46,8 @@ class Compared:
     """Each field has a value for each of the evaluator's columns."""
 
 
-class Metric(Protocol):
-    """Anything that is counted about two models beyond their SQNR, such as top-1 accuracy."""
+class Watcher(Protocol):
+    """Counts anything about two models beyond their SQNR, such as top-1 accuracy."""
 
     def add(self, compared: Compared) -> None:
         """Take in one sample."""
@@ -113,14 +114,14 @@ class Evaluator:
             if len(found) < _SURVEY_SAMPLES and room[sample.entry] > 0:
                 found.append((sample, outputs))
                 room[sample.entry] -= sum(value.nbytes for values in outputs for value in values)
-            elif not self._may_cache and max(room.values()) <= 0:
-                break  # A pass that fills the cache must go on to the end.
+            elif not self._may_cache:
+                break  # Only a pass that fills the cache must go on to the end.
         return found
 
-    def evaluate(self, candidate: Model | Program, metrics: Sequence[Metric] = (), title: str = "") -> Evaluation:
+    def evaluate(self, candidate: Model | Program, watchers: Sequence[Watcher] = (), title: str = "") -> Evaluation:
         """Run one candidate on all workers. With a title, it shows a progress bar."""
         with progress_bar(title, self._count, self.runner.progress if title else False) as advance:
-            return self._evaluate(candidate, self.columns, metrics, self.runner.predict, advance)
+            return self._evaluate(candidate, self.columns, watchers, self.runner.predict, advance)
 
     def evaluate_each(self, builders: Iterable[Callable[[], Model]]) -> Iterator[Evaluation]:
         """Run many candidates, each on a worker of its own, so that each is loaded only once.
@@ -139,13 +140,13 @@ class Evaluator:
         self,
         candidate: Model | Program,
         columns: Columns,
-        metrics: Sequence[Metric],
+        watchers: Sequence[Watcher],
         predict: _Predict,
         advance: Callable[[int], object] = lambda _: None,
     ) -> Evaluation:
         with ExitStack() as cleanup:
             if isinstance(candidate, Model):
-                candidate = export_program(candidate, self.runner, "the quantized model")
+                candidate = export_program(only_window(candidate), self.runner, "the quantized model")
                 cleanup.callback(self.runner.discard, candidate)
             aligned = align(self.reference, candidate)
             rows: list[Array] = []
@@ -153,8 +154,8 @@ class Evaluator:
                 actual = aligned.outputs_like(sample, expected, outputs)
                 pairs = list(columns.pairs(sample, expected, actual))
                 rows.append(measure_sample(columns, pairs))
-                for metric in metrics:
-                    metric.add(Compared(sample, expected, actual, pairs, ErrorSums(*rows[-1]["sums"].T)))
+                for watcher in watchers:
+                    watcher.add(Compared(sample, expected, actual, pairs, ErrorSums(*rows[-1]["sums"].T)))
                 advance(1)
             return Evaluation(Errors.from_rows(columns, rows), os.path.getsize(candidate.path))
 

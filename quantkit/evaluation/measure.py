@@ -1,110 +1,80 @@
 """From an evaluation to the Comparison that users read."""
 
 import os
-from collections.abc import Iterator, Sequence
 
 from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.sample import Sample
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import Notice, merged
+from quantkit.evaluation import alarms
 from quantkit.evaluation.changes import Changes
-from quantkit.evaluation.classes import Classification, ClassScores
-from quantkit.evaluation.evaluator import Compared, Evaluator
+from quantkit.evaluation.agreement import Agreement
+from quantkit.evaluation.evaluator import Evaluator, Watcher
 from quantkit.evaluation.matching import align
-from quantkit.evaluation.metrics import Metrics
 from quantkit.evaluation.outputs import OutputFigures
-from quantkit.results.comparison import Comparison, Metric, OutputError
+from quantkit.evaluation.saturation import Saturation
+from quantkit.evaluation.scoring import Scoring, TaskScores, require_values
+from quantkit.results.comparison import Comparison
 
-FAR_BELOW_DB = 15.0
-FAR_BELOW_AGREEMENT = 80.0
-
-
-class _FirstSample:
-    """Keeps a sample to time the models on, since a stream cannot be read again."""
-
-    def __init__(self) -> None:
-        self.sample: Sample | None = None
-
-    def add(self, compared: Compared) -> None:
-        self.sample = self.sample or compared.sample
+_PAIRED_IN_ORDER = "Neither names nor shapes tell {} apart, so they were paired in order."
 
 
-def measure(
-    evaluator: Evaluator, quantized: Program, timing: float, metrics: Sequence[str] = (), held_out: bool = True
-) -> Comparison:
-    """`timing` is how many seconds to spend on latency. `held_out` is false if the model was made from these alone."""
+def measure(evaluator: Evaluator, quantized: Program, timing: float, held_out: bool = True) -> Comparison:
+    """`timing` is how many seconds to spend on latency. `held_out` is false if these samples alone set the ranges."""
+    scoring = Scoring(evaluator, (), None)
+    return measure_task(evaluator, quantized, timing, scoring, held_out=held_out)[0]
+
+
+def measure_task(
+    evaluator: Evaluator,
+    quantized: Program,
+    timing: float,
+    scoring: Scoring,
+    saturation: Saturation | None = None,
+    held_out: bool = True,
+) -> tuple[Comparison, TaskScores]:
+    """As `measure`, with the task's own metrics. `saturation` watches the samples, if they are new to the model."""
     reference = evaluator.reference
-    first = _FirstSample()
     figures = OutputFigures()
-    named = Metrics(metrics, reference.entries)
-    classification = Classification(reference.entries)
-    changes = Changes(evaluator.columns, classification)
-    errors = evaluator.evaluate(quantized, [first, figures, named, classification, changes], "Comparing").errors
+    agreement = Agreement(scoring.task.detector) if scoring.task.detector else None
+    changes = Changes(scoring, agreement)
+    watchers: list[Watcher] = [figures, scoring, *([agreement] if agreement else []), changes]
+    errors = evaluator.evaluate(quantized, watchers, "Comparing").errors
+    require_values(errors)
     outputs = figures.results(errors)
-    if first.sample is None or not outputs:
-        raise QuantkitError("There is nothing to compare: the samples reach no numeric output.")
+    scores = scoring.results()
+    detections = agreement.result() if agreement else None
+
     aligned = align(reference, quantized)
-    request = {"sample": first.sample.message, "seconds": timing}
+    request = {"sample": evaluator.survey[0][0].message, "seconds": timing}
     latencies = evaluator.runner.ask("latency", [reference, aligned.program], request)
-    measured = named.results(evaluator.columns)
-    classifier = classification.classifier()
-    if measured and classifier and (_use_labels(measured) or not classifier[1].counts["labelled"]):
-        classifier = None  # Asking for such a metric says that the outputs are not classes.
-    scores = classifier[1] if classifier else ClassScores()
-    warnings = [*figures.warnings(errors), *_far_from_float(outputs, scores), *scores.warnings()]
-    if not held_out:
-        warnings.append(
-            f"Nothing was held out, so there is NO VERDICT on accuracy: it was checked on the same {len(errors)} "
-            "sample(s) that set its ranges, and may do far worse on any other. Calibrate on 100 or more."
-        )
-    if aligned.guessed:
-        warnings.append(f"Neither names nor shapes tell {listed(aligned.guessed)} apart, so they were paired in order.")
-    if "iou" in metrics and all(metric.name != "iou" for metric in measured):
-        warnings.append("No output is a mask, with a height and a width, so there is no IoU.")
-    return Comparison(
+
+    saturates = bool(saturation and saturation.warnings())
+    damage = [
+        *alarms.far_parts(errors, aligned, saturates),
+        *alarms.lost_variation(errors),
+        *alarms.changed_answers(outputs, scores, detections),
+    ]
+    doubts = [
+        *alarms.uncompared(errors, figures.reached),
+        *alarms.no_grounds(scores, detections, len(errors), held_out),
+        *(Notice(_PAIRED_IN_ORDER, name) for name in aligned.guessed),
+    ]
+    comparison = Comparison(
         samples=len(errors),
         held_out=held_out,
         outputs=outputs,
         sqnr_db=errors.sqnr_db,
         worst=errors.columns.title(errors.worst),
-        **scores.figures(),
-        metrics=measured,
-        changed_most=changes.worst(errors, classifier),
+        far=bool(damage),
+        **(scores.classifier[1].figures() if scores.classifier else {}),
+        float_at_chance=any(metric.float_at_chance for metric in scores.against_labels),
+        metrics=scores.metrics,
+        detections=detections,
+        changed_most=changes.worst(errors, scores.classifier),
         float_bytes=os.path.getsize(reference.path),
         quantized_bytes=os.path.getsize(quantized.path),
         float_latency_ms=1000 * latencies[0],
         quantized_latency_ms=1000 * latencies[1],
         runtime=quantized.runtime,
-        warnings=tuple(warnings),
+        warnings=(*merged([*damage, *doubts]), *scores.warnings),
     )
-
-
-def _use_labels(metrics: Sequence[Metric]) -> bool:
-    return any(metric.float_value is not None for metric in metrics)
-
-
-def used_labels(comparison: Comparison) -> bool:
-    return comparison.float_top1 is not None or _use_labels(comparison.metrics)
-
-
-def is_far(output: OutputError) -> bool:
-    if output.identical is not None:
-        return output.identical < FAR_BELOW_AGREEMENT and not output.holds
-    return any(part.judged and part.sqnr_db < FAR_BELOW_DB for part in output.parts or [output])
-
-
-def _far_from_float(outputs: Sequence[OutputError], scores: ClassScores) -> Iterator[str]:
-    far = [
-        listed(
-            f"{p.name} is at {p.sqnr_db:.1f} dB" for p in one.parts or [one] if p.judged and p.sqnr_db < FAR_BELOW_DB
-        )
-        if one.identical is None
-        else f"only {one.identical:.0f}% of {one.name} is the same"
-        for one in filter(is_far, outputs)
-    ]
-    if far and (agreement := scores.percentages().get("top1_agreement", 100)) < FAR_BELOW_AGREEMENT:
-        far.append(f"only {agreement:.0f}% of top-1 classes agree")
-    if far:
-        yield (
-            f"The quantized model is FAR FROM the float model: {listed(far)}. Check the samples' preprocessing; "
-            "`quantkit compare --layers` finds the cause and `quantkit tune` mends it."
-        )
+    return comparison, scores

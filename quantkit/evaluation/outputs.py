@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,13 +90,7 @@ class OutputFigures:
             found.append(output)
         return tuple(found)
 
-    def warnings(self, errors: Errors) -> Iterator[str]:
-        for key in sorted(self._closeness):
-            name = errors.columns.name(key)
-            sums = errors.of(key)
-            if calls := int(sums.not_finite):
-                yield f"In {calls} call(s) the output {name} was NaN or infinite in the quantized model only."
-            if calls := int(sums.other_shape):
-                yield f"In {calls} call(s) the output {name} had another shape, so those were not compared."
-            if not sums.values and not sums.other_shape:
-                yield f"The float model's output {name} was always empty or not finite, so it was not compared."
+    @property
+    def reached(self) -> list[Key]:
+        """The numeric outputs that some sample reached."""
+        return sorted(self._closeness)

@@ -8,7 +8,6 @@ from quantkit.calibration.data.store import Store
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.evaluation.budget import Budget
-from quantkit.evaluation.metrics import metric_names
 from quantkit.evaluation.review import review
 from quantkit.files import PathLike
 from quantkit.formats.importer import import_model
@@ -36,6 +35,7 @@ class Comparing:
     box_layout: str | None
     min_sqnr: float | None
     max_drop: float | None
+    max_kl: float | None = None
     runtime: str
     runtime_python: PathLike | None
     reports: Reports
@@ -52,8 +52,13 @@ def compare_models(
     """`source` is the float model, and the recipe says how to read the samples."""
     from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
 
-    metrics = metric_names(asked.metric)
-    budget = Budget(asked.min_sqnr, asked.max_drop)
+    budget = Budget(
+        min_sqnr=asked.min_sqnr,
+        max_drop=asked.max_drop,
+        max_kl=asked.max_kl,
+        metric=asked.metric,
+        box_layout=asked.box_layout,
+    )
     made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
     other = open_source(made.to_bytes() if isinstance(made, QuantizedModel) else made)
     float_graph = load_model(source, runner)
@@ -65,7 +70,7 @@ def compare_models(
     feed = Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
     store = Store(DIAGNOSIS_SAMPLES, recipe.seed, runner.scratch_file)
     samples = store.passing(feed) if asked.layers or asked.reports.wanted else feed
-    comparison = review(runner, reference, quantized, graph, samples, feed.expected, metrics, budget, float_graph)
+    comparison = review(runner, reference, quantized, (float_graph, graph), samples, feed.expected, budget)
 
     diagnosis = None
     problems: list[str] = []

@@ -1,7 +1,5 @@
 """Plots as inline SVG. leather lays them out; the page's style sheet gives them their fonts and colours."""
 
-import base64
-import io
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -11,9 +9,7 @@ from xml.etree import ElementTree
 import leather
 import numpy as np
 from markupsafe import Markup
-from PIL import Image
 
-from quantkit.kernels import Array
 from quantkit.report.tables import listed_layers
 from quantkit.report.text import shortened, visible
 from quantkit.report.wording import size_text
@@ -143,13 +139,3 @@ def tradeoff(tuned: TunedModel) -> Markup:
     budgets = [_Mark("budget", [(x, c.limit) for x in costs]) for c in tuned.checks if c.budget == "min_sqnr"]
     marks = [*budgets, dots("draft", 4), dots("total", 5), dots("chosen", 8)]
     return _draw("Accuracy against cost", marks, _WIDE, ("Cost: size and latency, 1 at the start", "SQNR (dB)"))
-
-
-def thumbnail(values: Array) -> str:
-    """As a data URL, stretched from black to white, which undoes most normalizations."""
-    finite = values[np.isfinite(values)].astype(np.float64)
-    low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
-    pixels = np.nan_to_num((np.clip(values, low, high) - low) * (255 / ((high - low) or 1)))
-    file = io.BytesIO()
-    Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

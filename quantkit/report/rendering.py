@@ -56,9 +56,9 @@ def _fill(template: str, findings: Findings, **more: Any) -> str:
 
 
 def page(findings: Findings) -> str:
-    from quantkit.report import plots  # A notebook cell does without them.
+    from quantkit.report import pictures, plots  # A notebook cell does without them.
 
-    return _fill("page.html", findings, plots=plots)
+    return _fill("page.html", findings, plots=plots, pictures=pictures)
 
 
 def notebook_cell(result: Comparison | QuantizedModel | TunedModel | Inspection) -> str:

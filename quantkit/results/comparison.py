@@ -1,10 +1,12 @@
 """What a comparison found."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
 
 from quantkit.kernels import Array
 from quantkit.results.base import Result
 from quantkit.results.diagnosis import Diagnosis
+from quantkit.results.language import Continuation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +59,74 @@ class AccuracyChange:
 
 @dataclass(frozen=True)
 class Metric:
+    """A measure of the task, for both models."""
+
     name: str
     output: str
+    """Empty for your own function, which gets all outputs."""
     float_value: float | None
     """None if no labels fit, so that the quantized model was measured against the float one."""
     quantized_value: float
+    title: str = ""
+    unit: str = ""
+    """% or empty."""
+    higher_is_better: bool = True
+    change: float = 0.0
+    """Quantized minus float. Without labels, the float model counts as perfect."""
+    low: float = 0.0
+    """With `high`, the paired 95% confidence interval of the change."""
+    high: float = 0.0
+    samples: int = 0
+    """How many were scored. For boxes and masks, each photo of a batch counts."""
+    left_out: int = 0
+    """How many photos had no label."""
+    float_at_chance: bool = False
+    """Whether the float model does no better on the labels than guessing would."""
+
+    def value_text(self, value: float | None) -> str:
+        """One model's figure, with its unit."""
+        if value is None:
+            return ""
+        return f"{value:.2f}%" if self.unit == "%" else f"{value:.4g}"
+
+    def amount_text(self, amount: float, signed: bool = False) -> str:
+        """A difference between two figures."""
+        sign = "+" if signed else ""
+        return f"{amount:{sign}.2f} points" if self.unit == "%" else f"{amount:{sign}.3g}"
+
+    def interval_text(self) -> str:
+        form = "+.2f" if self.unit == "%" else "+.3g"
+        return f"{self.low:{form}} to {self.high:{form}}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectionAgreement:
+    """A detector's two sets of detections, counting those with a score of 0.25 or more. It needs no labels."""
+
+    layout: str
+    """How the outputs were read, in the words of --box-layout."""
+    float_detections: int
+    matched: float | None
+    """The share of those that the quantized model has too, with the same class and an IoU of 0.5 or more."""
+    lost: int
+    """How many only the float model has."""
+    gained: int
+
+
+@dataclass(frozen=True)
+class DrawnBox:
+    """A detection for the report. Its edges are shares of the input's width and height."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+    _: KW_ONLY
+    score: float
+    class_index: int
+    class_name: str
+    alone: bool
+    """Whether the other model lacks it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +138,13 @@ class ChangedSample:
     label: int | None = None
     float_class: int | None = None
     quantized_class: int | None = None
+    lost: int | None = None
+    """For a detector: how many detections only the float model has."""
+    gained: int | None = None
+    changed_pixels: float | None = None
+    """With --metric iou: the share of pixels whose class changed."""
+    _boxes: tuple[tuple[DrawnBox, ...], tuple[DrawnBox, ...]] | None = field(default=None, repr=False, compare=False)
+    _masks: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
     _preview: Array | None = field(default=None, repr=False, compare=False)
 
 
@@ -88,6 +160,10 @@ class Comparison(Result):
     """Of the worst output or part. Indices and booleans count only in a model that gives nothing else."""
     worst: str = ""
     """The name of that output or part, with what it holds."""
+    far: bool = False
+    """Whether anything shows the model to be damaged: low SQNR, lost variation or changed answers. See `warnings`."""
+    float_at_chance: bool = False
+    """Whether the float model does no better on the labels than guessing would, so that they show no loss."""
     top1_agreement: float | None = None
     float_top1: float | None = None
     quantized_top1: float | None = None
@@ -95,10 +171,24 @@ class Comparison(Result):
     float_top5: float | None = None
     quantized_top5: float | None = None
     metrics: tuple[Metric, ...] = ()
+    detections: DetectionAgreement | None = None
+    """For a detector whose layout was recognized."""
     changed_most: tuple[ChangedSample, ...] = field(default=(), repr=False)
+    kl: float | None = None
+    """For a language model on text: the mean KL divergence of the next token from the float model's, in nats."""
+    tokens: int | None = None
+    """How many next tokens that is the mean of."""
+    float_perplexity: float | None = None
+    quantized_perplexity: float | None = None
+    float_tokens_per_second: float | None = None
+    quantized_tokens_per_second: float | None = None
+    continuations: tuple[Continuation, ...] = field(default=(), repr=False)
+    members: Mapping[str, "Comparison"] = field(default_factory=dict, repr=False)
+    """For bundles of several models, each by name. `missed` and `warnings` cover all, and the rest is the first's."""
     float_bytes: int
     quantized_bytes: int
     float_latency_ms: float
+    """For a language model, of one token. It is 0 if `quantize` found that model too large to load whole."""
     quantized_latency_ms: float
     runtime: str
     missed: tuple[str, ...] = ()

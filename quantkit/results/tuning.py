@@ -7,6 +7,7 @@ from typing import Any
 from quantkit.files import PathLike
 from quantkit.kernels import Array
 from quantkit.recipe import Recipe
+from quantkit.results import comparison
 from quantkit.results.base import Result
 from quantkit.results.model import QuantizedModel
 
@@ -19,13 +20,17 @@ class Check:
     """One budget, and how the model did against it."""
 
     budget: str
-    """min_sqnr (dB), max_drop (points of top-1, or units of the user's metric) or max_size (bytes)."""
+    """min_sqnr (dB), max_drop (points of top-1, or the metric's units), max_kl (nats) or max_size (bytes)."""
     limit: float
     value: float
     margin: float
     """How far chance alone could move the value, by its 95% confidence interval."""
     verdict: str
     """met, missed, or unsure when it seems met but the samples are too few to tell."""
+    worst: str = ""
+    """For min_sqnr: the output or part that has this value."""
+    metric: comparison.Metric | None = None
+    """For max_drop: both models' figures, and the interval of the change."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """From a model, samples and budgets to a checked model."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.delivery import deliver
@@ -42,7 +42,7 @@ def tune_source(
     # This search takes the rescue's place, also when the recipe is used again.
     recipe = replace(recipe, rescue=False)
     samples = split(source, data, validation, recipe, runner, labelled=budgets.max_drop is not None)
-    if budgets.max_drop is not None and not budgets.metric:
+    if budgets.max_drop is not None and not budgets.specs:
         for name, part in (("--data", samples.search), ("--validation", samples.check)):
             if not any(item.sample.labelled for item in part.items):
                 raise QuantkitError(f"The samples of {name} have no labels. {NEEDS_LABELS}")
@@ -56,10 +56,11 @@ def tune_source(
     checks = [standing.check for standing in judgement.standings]
     if samples.checked_on == "calibration":
         checks = [replace(check, verdict="unsure") if check.verdict == "met" else check for check in checks]
-    tradeoff, model = search.tradeoff(chosen), deliver(chosen.job, chosen.candidate)
+    tradeoff = search.tradeoff(chosen)
+    model = deliver(chosen.job, chosen.candidate)
     if budgets.max_size is not None:
         checks.append(size_check(budgets.max_size, model.size_bytes))
-    sentences = [sentence(check, len(samples.check), samples.checked_on, bool(budgets.metric)) for check in checks]
+    sentences = [sentence(check, len(samples.check), samples.checked_on) for check in checks]
     warnings = [*model.warnings, *samples.warnings]
     warnings += [text for text, check in zip(sentences, checks, strict=True) if check.verdict == "unsure"]
     if clock.cut_short:
@@ -102,18 +103,17 @@ def _checked(search: Search, judges: _Judges, one_source: bool) -> tuple[Finishe
 
     def check(model: Finished) -> Judgement:
         final = judges.in_check(model.candidate.quantized)
-        return excused_by(model.judgement.errors, final) if one_source else final
+        return excused_by(cast(Judgement, model.judgement), final) if one_source else final
 
     chosen = search.best()
     judgement = check(chosen)
     for _ in range(_CHECKS - 1):
-        short = [
-            s for s in judgement.standings if s.check.verdict == "missed" or (s.check.verdict == "unsure" and s.tells)
-        ]
+        short = [standing for standing in judgement.standings if standing.calls_for_better]
         if not short:
             break
         better = search.best(chosen, max(_LEAST_RETRY_DB, *(standing.shortfall_db for standing in short)))
         if better.sqnr_db <= chosen.sqnr_db:
             break
-        chosen, judgement = better, check(better)
+        chosen = better
+        judgement = check(chosen)
     return chosen, judgement

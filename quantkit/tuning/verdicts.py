@@ -1,39 +1,66 @@
 """The final check, in words."""
 
+import math
+
+from quantkit.evaluation.budget import FEWEST_TO_TELL, flag
+from quantkit.evaluation.scoring import TOP1
+from quantkit.kernels.measures import Z_95
+from quantkit.results.comparison import Metric
 from quantkit.results.tuning import Check
-from quantkit.tuning.budgets import FEWEST_TO_TELL, flag, samples_needed
 
 _SAMPLES = {"validation": "validation samples", "held-out": "samples set aside", "calibration": "calibration samples"}
 
 
-def sentence(check: Check, count: int, checked_on: str, own_metric: bool) -> str:
+def sentence(check: Check, count: int, checked_on: str) -> str:
+    """The verdict on one budget, which was checked on so many samples."""
     budget = f"{flag(check.budget)} {check.limit:.10g}"
     if check.budget == "max_size":
         missed = f"Missed {budget}: the smallest model with these settings has {check.value:.0f} bytes."
         return missed if check.verdict == "missed" else f"Met {budget} with {check.value:.0f} bytes."
-    if check.budget == "min_sqnr":
-        found = f"the worst output is at {check.value:.1f} dB, give or take {check.margin:.1f}"
+    if check.metric:
+        found = _change(check.metric)
+    elif check.budget == "max_kl":
+        found = f"the KL divergence is {check.value:.4f}, give or take {check.margin:.2g}"
     else:
-        way, unit = "rose" if check.value < 0 else "fell", "" if own_metric else " points"
-        subject = "the metric" if own_metric else "top-1"
-        found = f"{subject} {way} by {abs(check.value):.3g}{unit}, give or take {check.margin:.2g}"
+        found = f"the worst output, {check.worst}, is at {check.value:.1f} dB, give or take {check.margin:.1f}"
     found = f"on {count} {_SAMPLES[checked_on]} {found}."
     if check.verdict == "met":
         return f"Met {budget}: {found}"
-    advice = _advice(check, count, checked_on, own_metric)
-    if check.verdict == "unsure" and check.budget == "min_sqnr" and check.value < check.limit:
+    advice = _advice(check, count, checked_on)
+    if check.verdict == "missed":
+        close = abs(check.value - check.limit) < check.margin
+        doubt = f" They are too few to tell that from chance. {advice}" if close else ""
+        return f"Missed {budget}. This is the closest that the search came: {found}{doubt}"
+    if check.metric and check.metric.float_at_chance:
+        return (
+            f"Within {budget}, but that shows nothing, since the float model is no better than chance: {found} "
+            "Check the samples' preprocessing and their labels."
+        )
+    is_beyond = check.value < check.limit if check.budget == "min_sqnr" else check.value > check.limit
+    if is_beyond:
         return f"All samples together meet {budget}, but they are too few to tell whether that holds: {found} {advice}"
-    if check.verdict == "unsure":
-        return f"Within {budget}, but the samples are too few to tell whether that holds: {found} {advice}"
-    close = abs(check.value - check.limit) < check.margin
-    doubt = f" They are too few to tell that from chance. {advice}" if close else ""
-    return f"Missed {budget}. This is the closest that the search came: {found}{doubt}"
+    return f"Within {budget}, but the samples are too few to tell whether that holds: {found} {advice}"
 
 
-def _advice(check: Check, count: int, checked_on: str, own_metric: bool) -> str:
+def _change(metric: Metric) -> str:
+    after = metric.value_text(metric.quantized_value)
+    if metric.float_value is None:
+        figures = f"{metric.title} against the float model is {after}"
+    else:
+        figures = f"{metric.title} went from {metric.value_text(metric.float_value)} to {after}"
+    change = metric.amount_text(metric.change, signed=True)
+    return f"{figures}, a change of {change} with a 95% interval of {metric.interval_text()}"
+
+
+def _advice(check: Check, count: int, checked_on: str) -> str:
     if checked_on == "calibration":
         return "None could be set aside: give others with --validation."
-    needed = samples_needed(check.limit) if check.budget == "max_drop" and not own_metric else None
-    if needed and count < needed:
-        return f"It takes at least {needed} labelled ones, and several times that if answers change: give --validation."
+    if check.metric and check.metric.name == TOP1 and check.limit > 0:
+        # Even if no answer changes, the interval of top-1 is this wide.
+        needed = math.ceil(100 * Z_95 * math.sqrt(2) / check.limit)
+        if count < needed:
+            return (
+                f"It takes at least {needed} labelled ones, and several times that if answers change: "
+                "give --validation."
+            )
     return f"Give {'more' if count >= FEWEST_TO_TELL else f'at least {FEWEST_TO_TELL}'} with --validation."

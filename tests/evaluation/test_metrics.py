@@ -56,8 +56,11 @@ def test_overlap_is_the_mean_over_classes_without_void_pixels(axes):
 
 def test_a_metric_that_does_not_apply():
     scores = normal(10, 4)
-    found = compare_outputs(scores, scores, scores.argmax(1), metric=["iou", "mae"])
-    assert warned(found, "No output is a mask")
+    with pytest.raises(quantkit.QuantkitError, match="No output is a mask"):
+        compare_outputs(scores, scores, scores.argmax(1), metric=["iou", "mae"])
+    with pytest.raises(quantkit.QuantkitError, match="mAP makes no sense"):
+        compare_outputs(scores, scores, metric="map")
+    found = compare_outputs(scores, scores, scores.argmax(1), metric="mae")
     assert (found.float_top1, values(found)) == (100, [None, 0])
     with pytest.raises(quantkit.QuantkitError, match="mae, rmse, iou"):
-        compare_outputs(scores, scores, metric="map")
+        compare_outputs(scores, scores, metric="f1")

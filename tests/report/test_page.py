@@ -132,11 +132,14 @@ def test_the_trade_off(browser, made, tmp_path):
         ({"top1_change": paired_change(20, 0, 2000)}, "fair", "fell by 1.00"),
         ({"top1_change": paired_change(200, 0, 2000)}, "bad", "fell by 10.00"),
         ({"top1_change": None, "warnings": ("Odd.",)}, "fair", "with warnings"),
+        ({"top1_change": paired_change(5, 4, 2000), "float_at_chance": True}, "fair", "No verdict"),
+        ({"top1_change": paired_change(5, 4, 2000), "held_out": False}, "fair", "No verdict"),
+        ({"top1_change": paired_change(5, 4, 2000), "far": True}, "bad", "far from"),
         ({"missed": ("Too low.",)}, "bad", "missed"),
     ],
 )
 def test_the_verdict(compared, changes, tone, words):
-    verdict = verdict_of(findings_of(replace(compared[0], **{"warnings": (), **changes})))
+    verdict = verdict_of(findings_of(replace(compared[0], **{"warnings": (), "float_at_chance": False, **changes})))
     assert verdict.tone == tone
     assert words in verdict.headline
 

@@ -10,8 +10,9 @@ from quantkit.cli.main import run as command
 from quantkit.evaluation.columns import Columns
 from quantkit.evaluation.errors import Errors, measure_sample
 from quantkit.formats.source import open_source
-from quantkit.tuning.budgets import Judgement, _sqnr_standing, excused_by
+from quantkit.tuning.budgets import Judgement, excused_by
 from quantkit.tuning.samples import split
+from quantkit.tuning.standings import sqnr_standing
 from tests.builder import Net, normal, run, worst_sqnr
 from tests.calibration.data.feeding import program
 from tests.diagnosis import planted
@@ -196,8 +197,8 @@ def test_a_miss_is_in_doubt_only_if_chance_explains_it_and_all_samples_together_
         columns = Columns(program((1, 4)).entries)
         rows = [measure_sample(columns, [((0, 0), np.array([10.0]), np.array([10 + n**0.5]))]) for n in noise]
         errors = Errors.from_rows(columns, rows)
-        return Judgement(errors, 0, (_sqnr_standing(errors, 20, len(noise), 1),))
+        return Judgement(errors, 0, (sqnr_standing(errors, 20, len(noise), 1),))
 
     final = judged(np.array([hard] + [0.5] * 49) if hard else np.full(50, 1.3))
     assert final.standings[0].check.verdict == "missed"
-    assert excused_by(judged(np.full(150, searched)).errors, final).standings[0].check.verdict == verdict
+    assert excused_by(judged(np.full(150, searched)), final).standings[0].check.verdict == verdict

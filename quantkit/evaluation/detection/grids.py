@@ -12,6 +12,10 @@ from quantkit.kernels import Array
 # The strides of the feature maps in the usual, large, tiny and fine variants.
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (16, 32), (4, 8, 16, 32))
 _ANCHORS_PER_CELL = 3
+_COCO_WIDTH_WITH_OBJECTNESS = 85
+_HIGH_SCORE = 0.25
+# Some centre lies at least this far across the photo, even in units from 0 to 1.
+_LEAST_REACH = 0.05
 
 
 @dataclass(frozen=True)
@@ -46,23 +50,40 @@ def find_grid(values: Sequence[Array], size: tuple[int, int] | None) -> Grid | N
     cell_counts = [sum(math.ceil(size[0] / step) * math.ceil(size[1] / step) for step in steps) for steps in _STRIDES]
     for axis in (2, 1):
         rows = values[0].shape[3 - axis]
-        has_objectness = rows not in cell_counts
-        if rows in cell_counts or rows / _ANCHORS_PER_CELL in cell_counts:
-            return as_grid(values, has_objectness, axis)
+        if rows in cell_counts:
+            # YOLOv6 and YOLOX have a row for each cell, but an objectness before COCO's 80 classes.
+            return as_grid(values, values[0].shape[axis] == _COCO_WIDTH_WITH_OBJECTNESS, axis)
+        if rows / _ANCHORS_PER_CELL in cell_counts:
+            return as_grid(values, True, axis)
     return None
 
 
+def guess_grid(values: Sequence[Array]) -> Grid | None:
+    """For an output with some other number of rows. An objectness is high together with a class; two classes seldom."""
+    grid = as_grid(values, has_objectness=False)
+    if grid is None or grid.classes == 1:
+        return grid
+    rows = np.concatenate([np.moveaxis(value, grid.axis, 2).reshape(-1, value.shape[grid.axis]) for value in values])
+    rest = rows[:, 5 : 4 + grid.classes]
+    likely = rows[:, 4] >= _HIGH_SCORE
+    # Nothing trains YOLOv5's class scores towards zero where there is no object, so they are high there too.
+    high = rest[likely].max(axis=1) >= _HIGH_SCORE if likely.any() else rest.sum(axis=1) >= _HIGH_SCORE
+    return as_grid(values, has_objectness=bool(high.mean() > 0.5), axis=grid.axis)
+
+
 def as_grid(values: Sequence[Array], has_objectness: bool, axis: int | None = None) -> Grid | None:
-    """Take an output as a grid if its values allow that. Unless it is given, the shorter axis has the columns."""
+    """Take an output as a grid if its values allow that. Without an axis, the shorter is tried first."""
     if values[0].ndim != 3 or values[0].dtype.kind != "f":
         return None
-    axis = axis or (1 if values[0].shape[1] < values[0].shape[2] else 2)
+    if axis is None:
+        shorter = 1 if values[0].shape[1] < values[0].shape[2] else 2
+        return as_grid(values, has_objectness, shorter) or as_grid(values, has_objectness, 3 - shorter)
     if any(value.ndim != 3 or value.shape[axis] != values[0].shape[axis] or not value.size for value in values):
         return None
     lowest = np.min([value.min(axis=(0, 3 - axis)) for value in values], axis=0)
     highest = np.max([value.max(axis=(0, 3 - axis)) for value in values], axis=0)
     is_score = (lowest[4:] >= 0) & (highest[4:] <= 1)
     classes = int(np.cumprod(is_score).sum()) - has_objectness
-    if classes < 1 or (highest[2:4] <= 0).any():
+    if classes < 1 or (highest[2:4] <= 0).any() or (highest[:2] < _LEAST_REACH).any():
         return None
     return Grid(axis, has_objectness, classes)

@@ -74,13 +74,18 @@ def _as_table(value: Array) -> Array:
     return value.reshape(*value.shape[:2], int(np.prod(value.shape[2:])))
 
 
-def find_list(graph: Subgraph | None, calls: Sequence[Sequence[Array]]) -> DetectionList | None:
-    """Recognize a list by the op that makes it, or else by the outputs of some calls of the float model."""
+def find_list(
+    graph: Subgraph | None, calls: Sequence[Sequence[Array]], is_certain: bool = False
+) -> DetectionList | None:
+    """Recognize a list by the op that makes it, or else by the outputs of some calls of the float model.
+
+    `is_certain` says that there is one, so that only its columns remain to be found.
+    """
     if graph and (found := _from_postprocess(graph)):
         return found
     if not calls:
         return None
-    selects = bool(graph and any(op.kind in _SELECTING_OPS for op in graph.ops))
+    selects = is_certain or bool(graph and any(op.kind in _SELECTING_OPS for op in graph.ops))
     for candidate in candidate_lists(calls[0]):
         if _is_plausible(candidate, calls, selects):
             return with_companions(candidate, calls)

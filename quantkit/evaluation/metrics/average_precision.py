@@ -1,0 +1,166 @@
+"""COCO's mean average precision (mAP) over IoU 0.5 to 0.95, and at 0.5 alone (Lin et al., 2014), by pycocotools."""
+
+import contextlib
+import copy
+import functools
+import importlib.util
+import io
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quantkit.calibration.runtime.sample import Objects, Photo
+from quantkit.errors import QuantkitError
+from quantkit.evaluation.detection.detector import Detections
+from quantkit.evaluation.detection.lists import CONFIDENT
+from quantkit.evaluation.evaluator import Compared
+from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Task
+from quantkit.kernels import Array
+
+# As in YOLO's validation. Even very unsure detections add a little recall at the end of each curve.
+_LEAST_SCORE = 0.001
+_MOST_DETECTIONS = 100
+# Wrongly decoded boxes or shifted classes still hit an object now and then, but stay under this mAP50.
+_CHANCE_MAP50 = 2.0
+
+
+class _Truth(NamedTuple):
+    boxes: Array
+    classes: Array
+    crowd: Array
+
+
+class _Scene(NamedTuple):
+    """One photo: the truth and both models' detections, in the same pixels and with the same class numbers."""
+
+    truth: _Truth
+    expected: Detections
+    actual: Detections
+
+
+class _AveragePrecision:
+    """Scores against the photos' boxes. If no photo has any, the float model's confident detections are the truth."""
+
+    def __init__(self, task: Task) -> None:
+        if importlib.util.find_spec("pycocotools") is None:
+            raise QuantkitError("--metric map needs pycocotools. Install it with: pip install 'quantkit[detection]'")
+        assert task.detector
+        self._detector = task.detector
+        self._labelled: list[_Scene] = []
+        self._unlabelled: list[_Scene] = []
+        self._category_ids: Array | None = None
+
+    def add(self, compared: Compared) -> None:
+        sample = compared.sample
+        if sample.entry != self._detector.entry:
+            return
+        expected = self._detector.decode(sample, compared.expected, _LEAST_SCORE)
+        actual = self._detector.decode(sample, compared.actual, _LEAST_SCORE)
+        photos: Sequence[Photo | None] = sample.photos or [None] * len(expected)
+        for photo, wanted, got in zip(photos, expected, actual, strict=False):
+            if photo and (objects := photo.objects):
+                truth = _Truth(objects.boxes, objects.category_ids, objects.crowd)
+                self._labelled.append(_Scene(truth, *(self._in_photo(one, photo, objects) for one in (wanted, got))))
+            else:
+                confident = wanted.where(wanted.scores >= CONFIDENT)
+                truth = _Truth(confident.boxes, confident.classes, np.zeros(len(confident.boxes), bool))
+                self._unlabelled.append(_Scene(truth, wanted, got))
+
+    def _in_photo(self, found: Detections, photo: Photo, objects: Objects) -> Detections:
+        """Undo the resize, and number the classes as the labels do."""
+        if self._category_ids is None:
+            self._category_ids = objects.categories.ids_of_classes(self._detector.classes)
+        found = found.where((found.classes >= 0) & (found.classes < len(self._category_ids)))
+        boxes = photo.placement.to_photo(found.boxes).clip(0, np.tile(photo.placement.photo_size, 2))
+        return Detections(boxes, found.scores, self._category_ids[found.classes])
+
+    def scores(self) -> list[Score]:
+        against_labels = bool(self._labelled)
+        scenes = self._labelled or self._unlabelled
+        truths = [scene.truth for scene in scenes]
+        if all(truth.crowd.all() for truth in truths):
+            source = "The labels hold no object" if against_labels else "The float model finds no object"
+            raise QuantkitError(
+                f"{source} in these {len(scenes)} photos, so there is no mAP. Check the photos, their labels and "
+                "their preprocessing."
+            )
+        quantized = _evaluated(truths, [scene.actual for scene in scenes])
+        original = _evaluated(truths, [scene.expected for scene in scenes]) if against_labels else None
+
+        def figures(which: int, groups: Array) -> tuple[float, float]:
+            chosen = tuple(groups.tolist())
+            return original(chosen)[which] if original else 100.0, quantized(chosen)[which]
+
+        return [
+            Score(
+                name=title.lower(),
+                title=title,
+                output=self._detector.output,
+                unit="%",
+                against_labels=against_labels,
+                samples=len(scenes),
+                left_out=len(self._unlabelled) if against_labels else 0,
+                figures=functools.partial(figures, which),
+                float_at_chance=figures(1, np.ones(GROUPS, bool))[0] < _CHANCE_MAP50,
+            )
+            for which, title in enumerate(("mAP", "mAP50"))
+        ]
+
+
+def _evaluated(
+    truths: Sequence[_Truth], detections: Sequence[Detections]
+) -> Callable[[tuple[bool, ...]], tuple[float, float]]:
+    """Match the detections with the truth once. The function returned gives mAP and mAP50 for any groups of photos."""
+    from pycocotools.cocoeval import COCOeval
+
+    categories = np.unique(np.concatenate([truth.classes for truth in truths])).tolist()
+    true_rows = [_rows(truth.boxes, truth.classes, "iscrowd", truth.crowd) for truth in truths]
+    found_rows = [_rows(found.boxes, found.classes, "score", found.scores) for found in detections]
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints its progress.
+        evaluation = COCOeval(_dataset(true_rows, categories), _dataset(found_rows, categories), "bbox")
+        # Only the main figure is needed, and not those for each size of object or for fewer detections.
+        evaluation.params.areaRng = [[-np.inf, np.inf]]
+        evaluation.params.maxDets = [_MOST_DETECTIONS]
+        evaluation.evaluate()
+
+    @functools.cache
+    def figures(groups: tuple[bool, ...]) -> tuple[float, float]:
+        subset = copy.copy(evaluation)
+        subset.evalImgs = [one if one and groups[one["image_id"] % GROUPS] else None for one in evaluation.evalImgs]
+        with contextlib.redirect_stdout(io.StringIO()):
+            subset.accumulate()
+        precision = subset.eval["precision"][..., 0, 0]  # By IoU threshold, recall and class.
+        precision = precision[..., precision[0, 0] >= 0]  # A class with no object has -1.
+        return (100 * float(precision.mean()), 100 * float(precision[0].mean())) if precision.size else (np.nan, np.nan)
+
+    return figures
+
+
+def _rows(boxes: Array, classes: Array, field: str, values: Array) -> list[dict[str, Any]]:
+    """One photo's boxes as COCO annotations, each with one more field."""
+    sides = (boxes[:, 2:] - boxes[:, :2]).tolist()
+    return [
+        {"bbox": [*corner, *side], "area": side[0] * side[1], "category_id": category, field: value}
+        for corner, side, category, value in zip(
+            boxes[:, :2].tolist(), sides, classes.tolist(), values.tolist(), strict=True
+        )
+    ]
+
+
+def _dataset(photos: Sequence[list[dict[str, Any]]], categories: list[int]) -> Any:
+    from pycocotools.coco import COCO
+
+    annotations = [row | {"image_id": number} for number, rows in enumerate(photos) for row in rows]
+    dataset = COCO()
+    dataset.dataset = {
+        "images": [{"id": number} for number in range(len(photos))],
+        "categories": [{"id": category} for category in categories],
+        # An id of 0 would be read as no match.
+        "annotations": [row | {"id": number} for number, row in enumerate(annotations, 1)],
+    }
+    dataset.createIndex()
+    return dataset
+
+
+MAP = MetricSpec("map", _AveragePrecision, needs_detector=True)

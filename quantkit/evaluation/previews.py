@@ -1,0 +1,60 @@
+"""Small copies of a sample's input and of both models' answers, for the report to draw."""
+
+import contextlib
+
+import numpy as np
+
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.errors import QuantkitError
+from quantkit.evaluation.agreement import Seen
+from quantkit.evaluation.detection.detector import Detector
+from quantkit.kernels import Array
+from quantkit.results.comparison import DrawnBox
+
+THUMBNAIL_SIDE = 128
+# Boxes and masks need a larger picture to be seen on.
+DRAWING_SIDE = 320
+_SMALLEST_PICTURE = 8
+
+
+def picture(sample: Sample, row: int, side: int) -> Array | None:
+    """Of the first input that is a photo or a plane, such as a spectrogram, with any colours last."""
+    for value in sample.calls[-1].inputs:
+        if value.ndim < 3 or value.dtype.kind not in "iuf" or row >= len(value):
+            continue
+        item = np.squeeze(value[row])
+        if item.ndim == 3 and item.shape[0] == 3 != item.shape[2]:
+            item = item.transpose(1, 2, 0)
+        if item.ndim >= 2 and item.shape[2:] in ((), (3,)) and min(item.shape[:2]) >= _SMALLEST_PICTURE:
+            return thinned(item, side).astype(np.float32)
+    return None
+
+
+def thinned(image: Array, side: int) -> Array:
+    """With at most so many rows and columns, evenly chosen."""
+    rows, columns = (np.linspace(0, size - 1, min(size, side)).round().astype(int) for size in image.shape[:2])
+    return image[rows][:, columns]
+
+
+def drawn_boxes(detector: Detector, sample: Sample, row: int, seen: Seen) -> tuple[DrawnBox, ...]:
+    """One model's detections in one photo of the batch."""
+    boxes, scores, classes = seen.detections
+    corners = (boxes / np.tile(detector.input_size(sample), 2)).clip(0, 1)
+    names = _class_names(detector, sample, row)
+    return tuple(
+        DrawnBox(*box, score=score, class_index=index, class_name=names.get(index, ""), alone=alone)
+        for box, score, index, alone in zip(
+            corners.tolist(), scores.tolist(), classes.tolist(), seen.alone.tolist(), strict=True
+        )
+    )
+
+
+def _class_names(detector: Detector, sample: Sample, row: int) -> dict[int, str]:
+    """Those that the photo's labels give."""
+    if row < len(sample.photos) and (objects := sample.photos[row].objects):
+        # Labels that do not fit the model's classes are an error only where they are scored.
+        with contextlib.suppress(QuantkitError):
+            ids = objects.categories.ids_of_classes(detector.classes)
+            names = objects.categories.names
+            return {index: names[number] for index, number in enumerate(ids.tolist()) if number in names}
+    return {}

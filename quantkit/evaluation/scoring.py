@@ -1,0 +1,106 @@
+"""Scores two models at their task: top-1, and the metrics that were asked for. `compare` and `tune` share it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from quantkit.errors import QuantkitError
+from quantkit.evaluation.classes import Classification, ClassScores
+from quantkit.evaluation.columns import Key
+from quantkit.evaluation.detection.detector import BoxLayout, find_detector
+from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.evaluator import Compared, Evaluator
+from quantkit.evaluation.metrics.overlap import find_masks
+from quantkit.evaluation.metrics.spec import MetricSpec, Task, with_interval
+from quantkit.results.comparison import Metric
+
+TOP1 = "top1"
+
+
+@dataclass(frozen=True)
+class TaskScores:
+    metrics: tuple[Metric, ...]
+    classifier: tuple[Key, ClassScores] | None
+    top1: Metric | None
+    """In the form of the other metrics, if there were labels of classes."""
+    warnings: tuple[str, ...]
+
+    @property
+    def against_labels(self) -> list[Metric]:
+        """The metrics that the labels served, with top-1 last."""
+        found = [metric for metric in self.metrics if metric.float_value is not None]
+        return [*found, self.top1] if self.top1 else found
+
+    @property
+    def main(self) -> Metric | None:
+        """What `--max-drop` is about: the first that has labels, or else the first metric on its worst output."""
+        if self.against_labels:
+            return self.against_labels[0]
+        first = [metric for metric in self.metrics if metric.name == self.metrics[0].name]
+        return max(first, key=lambda metric: abs(metric.change), default=None)
+
+
+class Scoring:
+    """Give it to one evaluation. A metric that makes no sense for the model is refused before that starts."""
+
+    def __init__(self, evaluator: Evaluator, specs: Sequence[MetricSpec], layout: BoxLayout | None) -> None:
+        columns = evaluator.columns
+        if layout is None and any(spec.needs_detector for spec in specs):
+            layout = BoxLayout()
+        lists = [entry.detections for entry in columns.layouts]
+        self.task = Task(columns, evaluator.survey, find_detector(columns.entries, lists, evaluator.survey, layout))
+        self.classification = Classification(columns.entries)
+        self.masks = find_masks(self.task) if any(spec.draws_masks for spec in specs) else {}
+        """The outputs to draw as masks. Shapes alone do not tell a mask from a picture, so a metric must say so."""
+        self._specs = specs
+        self._scorers = [spec.start(self.task) for spec in specs]
+
+    def add(self, compared: Compared) -> None:
+        self.classification.add(compared)
+        for scorer in self._scorers:
+            scorer.add(compared)
+
+    def results(self) -> TaskScores:
+        by_spec = [scorer.scores() for scorer in self._scorers]
+        scores = [score for found in by_spec for score in found]
+        telling = [s for spec, found in zip(self._specs, by_spec, strict=True) if spec.rules_out_classes for s in found]
+        classifier = self.classification.classifier()
+        # Labels of classes that such a metric could not use still say that the model is a classifier.
+        if classifier and telling and (not classifier[1].change or any(score.against_labels for score in telling)):
+            classifier = None
+        warnings = [warning for score in scores for warning in score.warnings]
+        if classifier:
+            warnings += classifier[1].label_warnings()
+        top1 = self._top1(*classifier) if classifier else None
+        return TaskScores(tuple(map(with_interval, scores)), classifier, top1, tuple(warnings))
+
+    def _top1(self, key: Key, scores: ClassScores) -> Metric | None:
+        if (change := scores.change) is None:
+            return None
+        figures = scores.figures()
+        return Metric(
+            name=TOP1,
+            output=self.task.columns.name(key),
+            float_value=figures["float_top1"],
+            quantized_value=figures["quantized_top1"],
+            title="Top-1",
+            unit="%",
+            change=change.points,
+            low=change.low,
+            high=change.high,
+            samples=scores.counts.labelled,
+            float_at_chance=scores.float_at_chance,
+        )
+
+
+def require_values(errors: Errors) -> None:
+    """Refuse to judge a model whose reference gave nothing to hold it against."""
+    total = errors.measured_total
+    judged = errors.columns.judged
+    if (total.values + total.other_shape)[judged].any():
+        return
+    if errors.float_not_finite[:, judged].any():
+        raise QuantkitError(
+            f"The float model gives NaN or infinity for every value on all {len(errors)} samples, so there is nothing "
+            "to compare with. Check the samples' preprocessing and range, and the float model itself."
+        )
+    raise QuantkitError("There is nothing to compare: the samples reach no numeric output that has any values.")

@@ -1,0 +1,98 @@
+"""Turns a check of a budget into what the search steers by: decibels of error to spare, or to be rid of."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.evaluation.budget import FEWEST_TO_TELL, drop_of, sqnr_check
+from quantkit.evaluation.errors import Errors
+from quantkit.kernels.measures import Z_95
+from quantkit.results.tuning import Check
+
+# Beyond this, more samples are a better answer to doubt than more ops in float.
+_MOST_PAID_FOR_DOUBT_DB = 0.5
+# With a standard error of 1 dB, checking a somewhat better model says little more than tossing a coin.
+_VAGUE_CHECK_DB = Z_95
+# A drop is taken to grow with the error's size to this power: between the 1 of changed answers, and the 2 of a smooth
+# score near its peak. One step of the search trusts that rule only so far.
+_DROP_POWER = 1.5
+_LONGEST_STEP_DB = 6.0
+
+
+@dataclass(frozen=True)
+class Standing:
+    check: Check
+    slack_db: float
+    """About how much more error the model could have, and still be expected to pass the final check."""
+    shortfall_db: float
+    """About how much less error it would take to pass on these very samples."""
+    tells: bool
+    """Whether the samples are enough for a somewhat better model to be shown to meet the budget."""
+    by_chance: bool = False
+    """Whether any loss is within the samples' noise, so that more precision would only draw again."""
+
+    @property
+    def calls_for_better(self) -> bool:
+        """Whether a final check with this result is worth another search."""
+        verdict = self.check.verdict
+        return not self.by_chance and (verdict == "missed" or (verdict == "unsure" and self.tells))
+
+
+def sqnr_standing(errors: Errors, limit: float, unfitted: int, check_share: float) -> Standing:
+    """`check_share` is how many samples the final check has for each of these."""
+    margin = errors.margin_db(Z_95)
+    final_margin = errors.margin_db(Z_95 / math.sqrt(check_share))
+    # One standard error is enough, since the check can still send the search back. Fitted samples may flatter.
+    feared = min(errors.sqnr_db - margin / Z_95, errors[:unfitted].sqnr_db)
+    return Standing(
+        sqnr_check(limit, errors.sqnr_db, errors.columns.title(errors.worst), margin, len(errors)),
+        slack_db=feared - limit - min(final_margin, _MOST_PAID_FOR_DOUBT_DB),
+        shortfall_db=limit - errors.sqnr_db + min(margin, _MOST_PAID_FOR_DOUBT_DB),
+        tells=len(errors) >= FEWEST_TO_TELL and margin <= _MOST_PAID_FOR_DOUBT_DB,
+    )
+
+
+def drop_standing(check: Check, check_share: float) -> Standing:
+    """Only a loss that the samples show is worth paying for. Any small change moves a score such as mAP either way."""
+    assert check.metric
+    drop, least, _ = drop_of(check.metric)
+    is_real = least > 0
+    tells = is_real and check.margin < check.limit and check.metric.samples >= FEWEST_TO_TELL
+    # The search's samples and the final check's err independently.
+    both_margins = check.margin * math.sqrt(1 + 1 / check_share)
+    if not is_real:
+        feared = drop - check.margin / Z_95
+    elif both_margins < check.limit or tells:
+        feared = drop + min(both_margins, check.limit * 0.9)
+    else:
+        feared = drop
+    return Standing(
+        check,
+        slack_db=_slack_db(feared, check.limit),
+        shortfall_db=-_slack_db(drop + check.margin if tells else drop, check.limit),
+        tells=tells,
+        by_chance=not is_real and feared <= check.limit,
+    )
+
+
+def _slack_db(drop: float, limit: float) -> float:
+    if min(drop, limit) <= 0:
+        return _LONGEST_STEP_DB if drop <= limit else -_LONGEST_STEP_DB
+    return float(np.clip(20 / _DROP_POWER * math.log10(limit / drop), -_LONGEST_STEP_DB, _LONGEST_STEP_DB))
+
+
+def excused_sqnr(missed: Check, pooled: Errors) -> bool:
+    """Whether chance explains the miss, and the search's samples and the check's together pass."""
+    if missed.margin < max(missed.limit - missed.value, _VAGUE_CHECK_DB):
+        return False
+    together = sqnr_standing(pooled, missed.limit, len(pooled), 1).check
+    # They must pass by a standard error, since the search's own samples flatter its choice.
+    return together.value - together.margin / Z_95 >= missed.limit
+
+
+def excused_drop(missed: Check, searched: Check) -> bool:
+    """Whether the check shows no loss beyond chance, and its drop and the search's together are within the limit."""
+    assert missed.metric and searched.metric
+    together = np.average([missed.value, searched.value], weights=[missed.metric.samples, searched.metric.samples])
+    return bool(drop_of(missed.metric)[1] <= 0 and together <= missed.limit)
