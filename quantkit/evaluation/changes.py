@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from quantkit.evaluation import previews
+from quantkit.evaluation.agreement import Agreement
 from quantkit.evaluation.classes import ClassScores, score_rows
 from quantkit.evaluation.columns import Key
-from quantkit.evaluation.agreement import Agreement
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import threshold_of

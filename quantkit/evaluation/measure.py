@@ -5,8 +5,8 @@ import os
 from quantkit.calibration.runtime.program import Program
 from quantkit.errors import Notice, merged
 from quantkit.evaluation import alarms
-from quantkit.evaluation.changes import Changes
 from quantkit.evaluation.agreement import Agreement
+from quantkit.evaluation.changes import Changes
 from quantkit.evaluation.evaluator import Evaluator, Watcher
 from quantkit.evaluation.matching import align
 from quantkit.evaluation.outputs import OutputFigures

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from quantkit.errors import listed
 from quantkit.results.diagnosis import Diagnosis, LayerError, Sensitivity
-from quantkit.results.model import OpInfo
+from quantkit.results.model import OpInfo, Rescue
 from quantkit.targets.deployment import CpuOp
 
 MOST_ROWS = 1000
 _MOST_SENSITIVE = 6
+RESCUE_HEADERS = ("From", "Ops", "Raised to", "Gain (dB)", "Bytes", "Time")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,21 @@ def op_groups(ops: Sequence[OpInfo]) -> list[OpGroup]:
         groups[op.precision, op.weight_bits if op.weight_bits in (2, 4) else None, op.reason].append(op)
     found = [OpGroup(*key, members) for key, members in groups.items()]
     return sorted(found, key=lambda group: (bool(group.reason), -len(group.ops)))
+
+
+def rescue_rows(rescue: Rescue) -> list[tuple[str, ...]]:
+    """A row for each region."""
+    return [
+        (
+            region.name,
+            str(len(region.at)),
+            listed(region.precisions),
+            f"{region.gain_db:+.1f}",
+            f"{region.added_bytes:+,}",
+            f"{region.added_time:+.0f}%",
+        )
+        for region in rescue.regions
+    ]
 
 
 def kinds(ops: Sequence[OpInfo | CpuOp]) -> str:
