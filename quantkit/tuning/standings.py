@@ -32,11 +32,11 @@ class Standing:
     by_chance: bool = False
     """Whether any loss is within the samples' noise, so that more precision would only draw again."""
 
-    @property
-    def calls_for_better(self) -> bool:
-        """Whether a final check with this result is worth another search."""
-        verdict = self.check.verdict
-        return not self.by_chance and (verdict == "missed" or (verdict == "unsure" and self.tells))
+    def calls_for_better(self, searched: "Standing") -> bool:
+        """Whether this final check is worth another search. Two sets of samples seldom both miss by chance."""
+        if self.check.verdict == "missed":
+            return not self.by_chance or searched.check.verdict == "missed"
+        return self.check.verdict == "unsure" and self.tells
 
 
 def sqnr_standing(errors: Errors, limit: float, unfitted: int, check_share: float) -> Standing:

@@ -108,7 +108,8 @@ def _checked(search: Search, judges: _Judges, one_source: bool) -> tuple[Finishe
     chosen = search.best()
     judgement = check(chosen)
     for _ in range(_CHECKS - 1):
-        short = [standing for standing in judgement.standings if standing.calls_for_better]
+        pairs = zip(judgement.standings, cast(Judgement, chosen.judgement).standings, strict=True)
+        short = [standing for standing, searched in pairs if standing.calls_for_better(searched)]
         if not short:
             break
         better = search.best(chosen, max(_LEAST_RETRY_DB, *(standing.shortfall_db for standing in short)))
