@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from quantkit.kernels.histogram import Histogram
-from quantkit.kernels.measures import ErrorSums, error_sums
+from quantkit.kernels.measures import ErrorSums, distinct_values, error_sums
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -27,3 +27,10 @@ def test_histograms_merge_to_that_of_all_values_and_resolve_any_magnitude(seed):
 def test_a_histogram_leaves_out_what_is_not_finite():
     centres, counts = Histogram.of(np.array([np.nan, np.inf, -np.inf, 0, 0])).finite_values()
     assert (centres.tolist(), counts.tolist()) == ([0], [2])
+
+
+def test_distinct_values_finds_a_rare_one_among_many():
+    values = np.zeros(100_000, np.float32)
+    values[[77, 4321, 99_999]] = 1, np.nan, 3
+    assert sorted(distinct_values(values, 12)) == [0, 1, 3]
+    assert len(distinct_values(np.arange(1e5), 12)) == 12

@@ -88,8 +88,9 @@ def with_interval(score: Score) -> Metric:
     figures = [score.figures(np.arange(GROUPS) != group) for group in range(groups if groups > 1 else 0)]
     changes = [second - first for first, second in figures if math.isfinite(second - first)]
     margin = _student_95(groups - 1) * float(np.std(changes)) * math.sqrt(groups - 1) if changes else 0.0
-    # A score that counts answers and did not move at all may still move on 3 samples in this many.
-    margin = margin or 3 * abs(before) / max(score.samples, 1)
+    # The rule of three: where all samples behaved alike, 3 in this many may still behave otherwise.
+    if margin <= 1e-9 * abs(after - before):
+        margin = 3 * abs(after - before or before) / max(score.samples, 1)
     return Metric(
         name=score.name,
         output=score.output,
