@@ -3,23 +3,31 @@
 Only one layer's rows and Hessian are in memory at a time, except for the layers that need the whole model replayed.
 """
 
+import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
 
 from quantkit.algorithms.algorithm import Candidate, Context
+from quantkit.algorithms.fitting.activation_cache import ActivationCache
+from quantkit.algorithms.fitting.rounding import cached_hessian, round_weight
 from quantkit.algorithms.fitting.row_sources import CachedRows, ReplayedRows
 from quantkit.algorithms.fitting.rows import Rows
-from quantkit.algorithms.fitting.solve import correct_bias, fit_weight
+from quantkit.algorithms.fitting.solve import correct_bias, fit_weight, pass_bias_on
 from quantkit.algorithms.fitting.weights import Skip, Skips, User, Weight, weights_of
-from quantkit.graph.model import Model, Subgraph
+from quantkit.graph.model import Model, Subgraph, reachable
 from quantkit.progress import progress_bar
+
+logger = logging.getLogger(__name__)
 
 
 class Fit(Enum):
     ROUNDING = auto()
     """GPTQ on the float model's activations, for the weights that cannot be fitted strictly in order."""
+    ROUNDING_IN_ORDER = auto()
+    """GPTQ alone, one Hessian at a time and with no bias added. It is the one that a large decoder can afford."""
     WEIGHTS = auto()
     """Refit, GPTQ and bias correction, on the quantized model's activations."""
     BIASES = auto()
@@ -28,16 +36,32 @@ class Fit(Enum):
 def fit_model(context: Context, current: Candidate, fit: Fit) -> Iterator[Candidate]:
     """Yields a fitted copy of the candidate, unless it has no weights for that kind of fit."""
     driver = _Driver(context, current.planner.model, current.quantized.copy())
-    weights = weights_of(driver.model, driver.quantized, current.plan, driver.skips)
+    weights = weights_of(driver.model, driver.quantized, current.plan, driver.skips, driver.idle)
     if fit is Fit.ROUNDING:
         weights = [weight for weight in weights if not driver.is_in_order(weight)]
     if not weights:
         return
     if fit is Fit.ROUNDING:
         driver.round(weights)
+    elif fit is Fit.ROUNDING_IN_ORDER:
+        driver.round_in_order(weights)
     else:
         driver.walk(weights, refit=fit is Fit.WEIGHTS)
     yield replace(current, quantized=driver.quantized, skipped=driver.skips.listed())
+
+
+def _input_of(user: User) -> object:
+    """Equal for the layers whose rows of data are the same."""
+    return user.layer.data if user.layer.op.kind == "FULLY_CONNECTED" else user
+
+
+def _by_block(weights: Sequence[Weight]) -> list[Sequence[Weight]]:
+    """Cuts the weights where the shapes of their layers begin to repeat. Only the progress bar goes by it."""
+    shapes = [weight.users[0].layer.weights.shape for weight in weights]
+    half = len(shapes) // 2
+    periods = (period for period in range(2, half + 1) if shapes[:half] == shapes[period : period + half])
+    size = next(periods, max(len(shapes), 1))
+    return [weights[start : start + size] for start in range(0, len(weights), size)]
 
 
 class _Driver:
@@ -48,7 +72,10 @@ class _Driver:
         self._context = context
         reference = context.job.reference
         is_stateful = reference.state != "none" or any(entry.feedback or entry.caches for entry in reference.entries)
-        self._cacheable = [] if is_stateful else model.entry_subgraphs()
+        entries = model.entry_subgraphs()
+        self._cacheable = [] if is_stateful else entries
+        called = {call.entry for item in context.fitting_samples.items for call in item.sample.calls}
+        self.idle = set(model.subgraphs) - set(reachable([entries[number] for number in called]))
 
     def is_in_order(self, weight: Weight) -> bool:
         """Whether it has one user, whose input is settled once the layers before it are."""
@@ -59,6 +86,32 @@ class _Driver:
         replay = self._replay(weights, with_outputs=False)
         for weight in weights:
             self._fit(weight, [replay.float_rows(user) for user in weight.users])
+
+    def round_in_order(self, weights: Sequence[Weight]) -> None:
+        """For the weights of the first entry point, which is a decoder's window."""
+        source = self.model.subgraphs[0]
+        own = [weight for weight in weights if self.is_in_order(weight) and weight.users[0].subgraph is source]
+        for weight in weights:
+            if weight.tied or weight not in own:
+                self.skips.add(Skip.TIED if weight.tied else Skip.NO_ROWS, *weight.ops)
+        runner = self._context.job.runner
+        # Each Hessian comes from the layers before it as they are now rounded, which is what the layer will read.
+        cache = ActivationCache(self.quantized.subgraphs[0], runner, self._context.fitting_samples.of_entry(0))
+        blocks = _by_block([weight for weight in own if not weight.tied])
+        with progress_bar("Fitting", len(blocks), runner.progress, "blocks") as advance:
+            for number, block in enumerate(blocks, start=1):
+                logger.info("Fitting block %d of %d.", number, len(blocks))
+                # Layers that read one tensor, such as a gate and its up projection, have one Hessian.
+                for _, readers in itertools.groupby(block, lambda weight: _input_of(weight.users[0])):
+                    group = list(readers)
+                    first = group[0].users[0].twin
+                    cache.run_before(first.op)
+                    hessian = cached_hessian(cache, first, runner)
+                    for weight in group:
+                        if reason := round_weight(weight, hessian, runner):
+                            self.skips.add(reason, *weight.ops)
+                advance(1)
+        cache.close()
 
     def walk(self, weights: Sequence[Weight], refit: bool) -> None:
         cached = [user for weight in weights for user in weight.users if user.subgraph in self._cacheable]
@@ -91,12 +144,15 @@ class _Driver:
             # The cache has already passed the other users, or has yet to reach them.
             self.skips.add(Skip.SHARED, *weight.ops)
         self._correct_bias(user, rows)
+        if user is weight.users[0]:
+            pass_bias_on(weight)
 
     def _fit_all_users(self, weight: Weight, rows: Sequence[Rows | None], refit: bool) -> None:
         if refit:
             self._fit(weight, rows)
         for user, own in zip(weight.users, rows, strict=True):
             self._correct_bias(user, own)
+        pass_bias_on(weight)
 
     def _fit(self, weight: Weight, rows: Sequence[Rows | None]) -> None:
         found = [own for own in rows if own is not None]

@@ -212,11 +212,19 @@ def _store(weight: Weight, parts: Sequence[_Centred], stored: Array, scales: Arr
         first.data = from_rows(from_grouped(real), first.shape, spec.axis).astype(np.float16)
     else:
         set_weights(first, from_grouped(stored).astype(np.int8), scales, weight.form, spec.axis, spec.repeats_scale)
+    weight.spread()
     for twin, bias in zip(twins, biases, strict=True):
-        twin.weights.data = first.data
-        twin.weights.quantization = first.quantization
         set_bias(twin, bias)
+    pass_bias_on(weight)
     return None
+
+
+def pass_bias_on(weight: Weight) -> None:
+    """Shift the followers' biases as the first user's was shifted, since they read much the same activations."""
+    if weight.followers:
+        shift = bias_of(weight.users[0].twin) - bias_of(weight.users[0].layer)
+        for follower in weight.followers:
+            set_bias(follower.twin, bias_of(follower.layer) + np.nan_to_num(shift))
 
 
 def _runnable(layer: Layer, scales: Array, bias: Array) -> bool:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -69,10 +69,21 @@ class Weight:
     """None for float16."""
     tied: bool = False
     """Whether some other op reads these values too, in a way that a fit for the users would not suit."""
+    followers: tuple[User, ...] = ()
+    """The layers that read it in signatures without samples. They take no part in the fit, but get its result."""
+    tables: tuple[Layer, ...] = ()
+    """The quantized model's lookups of the same values, as when a decoder's head shares its table of tokens."""
 
     @property
     def ops(self) -> list[Op]:
         return [user.layer.op for user in self.users]
+
+    def spread(self) -> None:
+        """Give all that reads it the values that its first user now has."""
+        fitted = self.users[0].twin.weights
+        for layer in (*(user.twin for user in (*self.users, *self.followers)), *self.tables):
+            layer.weights.data = fitted.data
+            layer.weights.quantization = fitted.quantization
 
 
 def readers_of_weights(model: Model) -> dict[Op, list[Op]]:
@@ -109,20 +120,28 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
     return np.may_share_memory(first.values, second.values) or np.array_equal(first.values.flat, second.values.flat)
 
 
-def weights_of(model: Model, quantized: Model, plan: Plan, skips: Skips) -> list[Weight]:
-    """The rounded weights that can be fitted, in the order of their first use. The others are noted in `skips`."""
+def weights_of(
+    model: Model, quantized: Model, plan: Plan, skips: Skips, idle: Collection[Subgraph] = ()
+) -> list[Weight]:
+    """The rounded weights that can be fitted, in the order of their first use. The others are noted in `skips`.
+
+    `idle` are the subgraphs that no sample reaches.
+    """
     edges = Edges(*model.subgraphs)
     quantized_edges = Edges(*quantized.subgraphs)
     twins = {op.key: op for op in quantized.ops()}
 
     users: dict[Op, User] = {}
+    lookups: dict[Op, Layer] = {}
     for place, (subgraph, op) in enumerate(_in_running_order(model.entry_subgraphs())):
         layer = layer_of(op)
         if op.kind in recurrent.FUSED and op.key in plan.choices and plan.choices[op.key].precision != "float":
             skips.add(Skip.NO_SOLVER, op)
         twin = layer_of(twins[op.key], quantized_edges) if layer and op.key in twins else None
-        if layer and twin and layer.weights.is_float and not twin.weights.is_float and not layer.is_lookup:
-            if layer.data.data is None and op.activation in ACTIVATION_LIMITS:
+        if layer and twin and layer.weights.is_float and not twin.weights.is_float:
+            if layer.is_lookup:
+                lookups[op] = twin
+            elif layer.data.data is None and op.activation in ACTIVATION_LIMITS:
                 users[op] = User(layer, twin, subgraph, place, _reader_kind(op.output, edges))
             else:
                 skips.add(Skip.NO_SOLVER, op)
@@ -136,12 +155,22 @@ def weights_of(model: Model, quantized: Model, plan: Plan, skips: Skips) -> list
         form = plan.choices[op.key].weights
         # A layer that keeps the values in another form has a copy of its own anyway.
         sharers = [other for other in readers[op] if other.key in plan.choices and _same_form(plan, other, op)]
-        if all(other in users and _use_of(users[other]) == _use_of(user) for other in sharers):
-            weights.append(Weight(tuple(users[other] for other in sharers), form))
-            placed.update(sharers)
-        else:
+        tables = [other for other in sharers if other in lookups and _has_rows_of(lookups[other], user.twin)]
+        layers = [other for other in sharers if other not in tables]
+        if not all(other in users and _use_of(users[other]) == _use_of(user) for other in layers):
             weights.append(Weight((user,), form, tied=True))
+            continue
+        placed.update(layers)
+        everyone = [users[other] for other in layers]
+        reached = [one for one in everyone if one.subgraph not in idle] or everyone
+        followers = tuple(one for one in everyone if one not in reached)
+        weights.append(Weight(tuple(reached), form, False, followers, tuple(lookups[other] for other in tables)))
     return weights
+
+
+def _has_rows_of(table: Layer, layer: Layer) -> bool:
+    """Whether the table's rows are the layer's output channels, so that one set of scales serves both."""
+    return layer.op.kind == "FULLY_CONNECTED" and table.weights.shape == layer.weights.shape
 
 
 def _same_form(plan: Plan, first: Op, second: Op) -> bool:
