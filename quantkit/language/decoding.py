@@ -37,6 +37,8 @@ _OWN_WINDOWS = HELD_WINDOWS + 20
 # `compare` decodes token by token, so it takes few steps from each of several windows.
 COMPARED_WINDOWS = 8
 _COMPARED_STEPS = 64
+# A diagnosis runs the model once for each layer.
+_DIAGNOSED_WINDOWS = 2
 
 _STATIC_REFUSAL = (
     "{} is a language model's decoder. A few of its channels are hundreds of times larger than the rest, so fixed "
@@ -55,6 +57,7 @@ class Decoding:
     tokenizer: Tokenizer | None
     windows: Array
     """[window, token]"""
+    warnings: tuple[str, ...] = ()
 
     @property
     def length(self) -> int:
@@ -95,6 +98,13 @@ class Decoding:
                 "default effort; `quantkit compare` can still measure the result on text."
             ) from error
 
+    def to_diagnose(self, other: Model) -> tuple[Model, Model, Subset]:
+        """The windows of the float model and of another file's, and a few samples for them."""
+        decoder = find_decoder(other)
+        assert decoder is not None
+        windows = (self.with_window(self.original), replace(self, decoder=decoder).with_window(other))
+        return only_window(windows[0]), only_window(windows[1]), self.kept(0)[:_DIAGNOSED_WINDOWS]
+
     def window_program(self, model: Model, runner: Runner) -> Program:
         """The float model's window, as the reference for candidates.
 
@@ -119,12 +129,17 @@ def decoding_for(source: Source, original: Model, data: Any, count: int | None, 
     return Decoding(source, original, decoder, tokenizer, windows)
 
 
-def decoding_to_fit(source: Source, original: Model, data: Any, recipe: Recipe, runner: Runner) -> Decoding | None:
+def decoding_to_fit(
+    source: Source, original: Model, data: Any, recipe: Recipe, runner: Runner, has_statistics: bool = False
+) -> Decoding | None:
     """With no data, at the best effort, the float model writes the text."""
     decoder = find_decoder(original)
     if decoder is None:
         return None
-    if quantizes_activations(recipe) and (data is None or read_documents(data) is not None):
+    if quantizes_activations(recipe):
+        # Samples that spell out every input, caches included, and their statistics are used as for any model.
+        if has_statistics if data is None else read_documents(data) is None:
+            return None
         raise QuantkitError(_STATIC_REFUSAL.format(source.title))
     if data is not None:
         count = _WINDOWS[recipe.effort] if recipe.samples is None else recipe.samples
@@ -137,7 +152,8 @@ def decoding_to_fit(source: Source, original: Model, data: Any, recipe: Recipe, 
     writer = lone_writer(original, decoder, runner, source.title)
     windows = own_text(writer, runner, tokenizer.start if tokenizer else (), shape, recipe.seed)
     runner.discard(writer.program)
-    return Decoding(source, original, decoder, tokenizer, windows)
+    note = "There were no samples, so the model was fitted to, and checked on, text that the float model wrote."
+    return Decoding(source, original, decoder, tokenizer, windows, (note,))
 
 
 def refuse_calibration(source: Source, original: Model, data: Any) -> None:

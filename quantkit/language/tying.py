@@ -1,0 +1,36 @@
+"""Says what it costs when rules give the users of one weight different forms."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from quantkit.errors import listed
+from quantkit.graph.constants import storage_key
+from quantkit.graph.model import Model
+from quantkit.ops.layers import Layer, layer_of
+from quantkit.plan.plan import Choice, Plan
+
+
+def untied_warnings(model: Model, plan: Plan) -> list[str]:
+    """`model` is the float one. Signatures share their weights, and a decoder's head often shares its table."""
+    copies: dict[Hashable, dict[Hashable, Layer]] = defaultdict(dict)
+    for layer in filter(None, map(layer_of, model.ops())):
+        if layer.weights.is_float and (choice := plan.choices.get(layer.op.key)):
+            copies[storage_key(layer.weights)].setdefault(choice.weights or choice.precision, layer)
+    untied = [list(forms.values()) for forms in copies.values() if len(forms) > 1]
+    if not untied:
+        return []
+    extra = 0
+    for layers in untied:
+        sizes = [layer.weights.size * _bits(plan.choices[layer.op.key]) // 8 for layer in layers]
+        extra += sum(sizes) - max(sizes)
+    names = listed((" and ".join(f"{one.op.type} at {one.op.key}" for one in layers) for layers in untied), 2)
+    return [
+        f"Ops that share their weights got different forms: {names}. The further copies add {extra:,} bytes. "
+        "Give the same rule to every op that reads a weight, and it is stored once."
+    ]
+
+
+def _bits(choice: Choice) -> int:
+    if choice.weights:
+        return choice.weights.bits
+    return 16 if choice.precision == "float16" else 32
