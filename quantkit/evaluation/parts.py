@@ -95,16 +95,17 @@ def list_parts(found: DetectionList, position: int, value: Array) -> list[Part]:
     """The parts of one output of a list of detections."""
     if position == found.count:
         return [Part(holds="count", indices=True)]
+    axis = 2 if found.has_batch else 1
     parts = []
     if found.boxes.output == position:
-        parts.append(_run(2, found.boxes.column, found.boxes.column + 4, "boxes"))
+        parts.append(_run(axis, found.boxes.column, found.boxes.column + 4, "boxes"))
     if found.scores.output == position:
-        parts.append(_run(2, found.scores.column, found.scores.column + 1, "scores", probabilities=True))
+        parts.append(Part(axis, (found.scores.column,), "scores", probabilities=True))
     if found.classes and found.classes.output == position:
-        parts.append(Part(2, (found.classes.column,), "classes", indices=True))
+        parts.append(Part(axis, (found.classes.column,), "classes", indices=True))
     taken = {column for part in parts for column in part.columns}
-    if parts and value.ndim == 3 and (rest := sorted(set(range(value.shape[2])) - taken)):
-        parts.append(Part(2, tuple(rest)))
+    if parts and value.ndim > axis and (rest := sorted(set(range(value.shape[axis])) - taken)):
+        parts.append(Part(axis, tuple(rest)))
     if len(parts) == 1:
         return [replace(parts[0], axis=None, columns=())]
     return sorted(parts, key=lambda part: part.columns) or [WHOLE]

@@ -18,21 +18,29 @@ class PartError:
     holds: str
     """What the values are, such as boxes or scores. It is empty if that is not known."""
     axis: int
+    """The output's axis along which it is divided. The batch axis is 0."""
     columns: tuple[int, ...] = field(repr=False)
     """The part's indices along that axis."""
     sqnr_db: float
+    """Of this part alone."""
     variation_sqnr_db: float | None
+    """As for an output."""
     judged: bool
     """False for classes, and for a part that is nearly always zero on the samples. Their figures decide nothing."""
 
 
 @dataclass(frozen=True)
 class OutputError:
+    """How close one output is to the float model's, over all samples."""
+
     name: str
+    """The float model's name for it, after its signature's if there are several."""
     sqnr_db: float
     """Signal-to-quantization-noise ratio; 6 dB is one bit."""
     cosine: float
+    """Of the angle between the two models' values."""
     max_error: float
+    """The largest difference, in the output's own units."""
     identical: float | None = None
     """For indices and booleans, whose distances mean little: the share of values that are the same."""
     variation_sqnr_db: float | None = None
@@ -50,11 +58,15 @@ class AccuracyChange:
     """Quantized minus float top-1 on the same samples, in points, with its 95% confidence interval."""
 
     points: float
+    """The change. A loss is negative."""
     low: float
+    """The lower end of the interval."""
     high: float
+    """Its upper end."""
     lost: int
     """How many answers only the float model got right."""
     gained: int
+    """How many only the quantized model got right."""
 
 
 @dataclass(frozen=True)
@@ -62,20 +74,25 @@ class Metric:
     """A measure of the task, for both models."""
 
     name: str
+    """mae, rmse, iou, map, map50, top1, or the name of your function."""
     output: str
     """Empty for your own function, which gets all outputs."""
     float_value: float | None
     """None if no labels fit, so that the quantized model was measured against the float one."""
     quantized_value: float
+    """The quantized model's figure."""
     title: str = ""
+    """The name as people write it, such as mAP."""
     unit: str = ""
     """% or empty."""
     higher_is_better: bool = True
+    """False for an error, such as mae."""
     change: float = 0.0
     """Quantized minus float. Without labels, the float model counts as perfect."""
     low: float = 0.0
-    """With `high`, the paired 95% confidence interval of the change."""
+    """The lower end of the paired 95% confidence interval of the change."""
     high: float = 0.0
+    """Its upper end."""
     samples: int = 0
     """How many were scored. For boxes and masks, each photo of a batch counts."""
     left_out: int = 0
@@ -95,6 +112,7 @@ class Metric:
         return f"{amount:{sign}.2f} points" if self.unit == "%" else f"{amount:{sign}.3g}"
 
     def interval_text(self) -> str:
+        """Both ends of the interval."""
         form = "+.2f" if self.unit == "%" else "+.3g"
         return f"{self.low:{form}} to {self.high:{form}}"
 
@@ -106,11 +124,13 @@ class DetectionAgreement:
     layout: str
     """How the outputs were read, in the words of --box-layout."""
     float_detections: int
+    """How many the float model has."""
     matched: float | None
     """The share of those that the quantized model has too, with the same class and an IoU of 0.5 or more."""
     lost: int
     """How many only the float model has."""
     gained: int
+    """How many only the quantized model has."""
 
 
 @dataclass(frozen=True)
@@ -131,16 +151,24 @@ class DrawnBox:
 
 @dataclass(frozen=True, kw_only=True)
 class ChangedSample:
+    """One of the samples whose outputs changed most."""
+
     name: str
+    """Its file, or its position in the data."""
     output: str
+    """The output where it changed most."""
     sqnr_db: float
     """Its error against the output's mean signal over all samples, so that a quiet sample is not ranked worst."""
     label: int | None = None
+    """Its class by the labels."""
     float_class: int | None = None
+    """The class that the float model chose."""
     quantized_class: int | None = None
+    """The class that the quantized model chose."""
     lost: int | None = None
     """For a detector: how many detections only the float model has."""
     gained: int | None = None
+    """How many only the quantized model has."""
     changed_pixels: float | None = None
     """With --metric iou: the share of pixels whose class changed."""
     _boxes: tuple[tuple[DrawnBox, ...], tuple[DrawnBox, ...]] | None = field(default=None, repr=False, compare=False)
@@ -153,9 +181,11 @@ class Comparison(Result):
     """Shares are in percent. A figure is None where it does not apply, as accuracy without labels."""
 
     samples: int
+    """How many were compared."""
     held_out: bool = True
     """False if these were all the calibration samples. The figures then flatter the model, and are no verdict."""
     outputs: tuple[OutputError, ...]
+    """The error of each output, and of its parts."""
     sqnr_db: float
     """Of the worst output or part. Indices and booleans count only in a model that gives nothing else."""
     worst: str = ""
@@ -165,34 +195,52 @@ class Comparison(Result):
     float_at_chance: bool = False
     """Whether the float model does no better on the labels than guessing would, so that they show no loss."""
     top1_agreement: float | None = None
+    """How often both models choose the same class. It needs no labels."""
     float_top1: float | None = None
+    """The float model's accuracy against the labels."""
     quantized_top1: float | None = None
+    """The quantized model's."""
     top1_change: AccuracyChange | None = None
+    """Their difference, with its confidence interval."""
     float_top5: float | None = None
+    """How often the label is among the float model's five highest scores."""
     quantized_top5: float | None = None
+    """The same for the quantized model."""
     metrics: tuple[Metric, ...] = ()
+    """Those that `metric` asked for."""
     detections: DetectionAgreement | None = None
     """For a detector whose layout was recognized."""
     changed_most: tuple[ChangedSample, ...] = field(default=(), repr=False)
+    """Up to eight samples: those whose class or objects changed, then those with the largest error."""
     kl: float | None = None
     """For a language model on text: the mean KL divergence of the next token from the float model's, in nats."""
     tokens: int | None = None
     """How many next tokens that is the mean of."""
     float_perplexity: float | None = None
+    """For a language model: the float model's perplexity on the text."""
     quantized_perplexity: float | None = None
+    """The quantized model's."""
     float_tokens_per_second: float | None = None
+    """How fast the float model writes, on one thread of this computer."""
     quantized_tokens_per_second: float | None = None
+    """How fast the quantized model does."""
     continuations: tuple[Continuation, ...] = field(default=(), repr=False)
+    """What both models wrote after a few prompts."""
     members: Mapping[str, "Comparison"] = field(default_factory=dict, repr=False)
     """For bundles of several models, each by name. `missed` and `warnings` cover all, and the rest is the first's."""
     float_bytes: int
+    """The size of the float model's file."""
     quantized_bytes: int
+    """The size of the quantized model's file."""
     float_latency_ms: float
-    """For a language model, of one token. It is 0 if `quantize` found that model too large to load whole."""
+    """The median time of one call, or of a language model's token. It is 0 if that model was too large to load."""
     quantized_latency_ms: float
+    """The median time of one call on one thread of this computer."""
     runtime: str
+    """Where the quantized model ran."""
     missed: tuple[str, ...] = ()
     """A sentence for each budget that was missed."""
     warnings: tuple[str, ...] = ()
+    """A sentence for each thing that needs attention."""
     diagnosis: Diagnosis | None = None
     """Only with `layers=True`."""

@@ -22,7 +22,9 @@ class Check:
     budget: str
     """min_sqnr (dB), max_drop (points of top-1, or the metric's units), max_kl (nats) or max_size (bytes)."""
     limit: float
+    """What was asked for, in that budget's unit."""
     value: float
+    """What was measured, in the same unit."""
     margin: float
     """How far chance alone could move the value, by its 95% confidence interval."""
     verdict: str
@@ -40,17 +42,21 @@ class Trial:
     raised_ops: int
     """How many ops have a higher precision, or more weight bits, than at the start."""
     size_bytes: int
+    """Of its file."""
     cost: float
     """Size and estimated latency together; the starting model costs 1."""
     sqnr_db: float
-    """Of the worst output, on the search's samples."""
+    """Of the worst output or part, on the search's samples."""
     finished: bool
     """Whether it had every accuracy technique. Drafts have no refitted weights, so they score lower."""
     chosen: bool = False
+    """Whether it is the result."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TunedModel(Result):
+    """What the search found, and how it did in the final check."""
+
     model: QuantizedModel
     """The cheapest found that meets the budget, or else the one that came closest."""
     met: bool
@@ -58,14 +64,17 @@ class TunedModel(Result):
     summary: str
     """The verdict, in a sentence or two."""
     checks: tuple[Check, ...]
+    """One for each budget."""
     checked_on: str
     """validation, held-out for samples that were set aside, or calibration if none could be."""
     checked_samples: int
+    """How many samples the final check had."""
     raised: tuple[str, ...]
     """The addresses of the ops that the search gave a higher precision."""
     tradeoff: tuple[Trial, ...] = field(repr=False)
     """In the order that they were tried."""
     warnings: tuple[str, ...]
+    """The model's own, and the search's."""
 
     @property
     def recipe(self) -> Recipe:
@@ -73,7 +82,9 @@ class TunedModel(Result):
         return self.model.recipe
 
     def to_bytes(self) -> bytes:
+        """The content of the .tflite file."""
         return self.model.to_bytes()
 
     def save(self, path: PathLike) -> None:
+        """Write the file whole, or leave what was there."""
         self.model.save(path)

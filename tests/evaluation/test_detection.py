@@ -171,7 +171,7 @@ def test_the_last_row_of_a_full_list_may_be_another():
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda x: x * [1, 1, 1, 1, 0, 1], lambda x: x + np.eye(6)[5], lambda x: x + [90, 0, 90, 0, 0, 0], np.zeros_like],
+    [lambda x: x * [1, 1, 1, 1, 0, 1], lambda x: x + np.eye(6)[5], lambda x: x + 90 * np.eye(6)[0] + 90 * np.eye(6)[2], np.zeros_like],
     ids=["no scores", "other classes", "moved boxes", "nothing"],
 )
 def test_a_damaged_list_is_not_excused(damage):
@@ -179,3 +179,20 @@ def test_a_damaged_list_is_not_excused(damage):
     assert found.far
     assert "(scores)" in found.missed[0]
     assert found.detections.matched < 10
+
+
+def test_a_list_with_no_batch_axis_whose_length_varies():
+    def above(threshold):
+        net = Net()
+        rows = net("RESHAPE", net.input([1, 8, 6]), [8, 6], shape=[8, 6])
+        scores = net("GATHER", rows, 4, axis=1, shape=[8])
+        chosen = net("WHERE", net("GREATER", scores, threshold, shape=[8], dtype="bool"), shape=[1, 1], dtype="int64")
+        kept = net("GATHER_ND", rows, chosen, shape=[1, 6])
+        chosen.shape_signature = (-1, 1)
+        kept.shape_signature = (-1, 6)
+        return net.build(kept)
+
+    data = (lists() * [1, 1, 1, 1, 1.2, 1] - [0, 0, 0, 0, 0.2, 0]).astype(np.float32)
+    found = quantkit.compare(above(0.25), above(0.27), data)
+    assert found.detections.lost == ((data[..., 4] > 0.25) & (data[..., 4] <= 0.27)).sum() > 0
+    assert (found.sqnr_db > 35, found.warnings) == (True, ())

@@ -127,6 +127,7 @@ class Detector:
             tables = np.moveaxis(joined[0], self.form.axis, 2)
             photos = [_from_grid(self.form, table, least_score) for table in tables]
         else:
+            joined = self.form.batched(joined)
             batch = len(joined[self.form.boxes.output])
             photos = [Detections(*self.form.read(self.form.rows(joined, item))) for item in range(batch)]
         return [_best(found, least_score) for found in photos]

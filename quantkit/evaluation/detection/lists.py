@@ -46,12 +46,18 @@ class DetectionList:
     """Further outputs with a row for each detection, such as key points."""
     y_first: bool = False
     """Whether a box is y0, x0, y1, x1, as in TensorFlow."""
+    has_batch: bool = True
+    """False if the rows are on the first axis, for one photo."""
 
     @property
     def outputs(self) -> list[int]:
         """The positions of all outputs that have rows."""
         fields = [field for field in (self.boxes, self.scores, self.classes) if field]
         return sorted({field.output for field in fields}.union(self.others))
+
+    def batched(self, outputs: Sequence[Array]) -> list[Array]:
+        """The outputs with a batch axis, as `rows` takes them."""
+        return [value if self.has_batch else value[None] for value in outputs]
 
     def rows(self, outputs: Sequence[Array], item: int) -> dict[int, Array]:
         """The filled rows of one item of the batch, as [row, column] for each output."""
@@ -86,9 +92,11 @@ def find_list(
     if not calls:
         return None
     selects = is_certain or bool(graph and any(op.kind in _SELECTING_OPS for op in graph.ops))
-    for candidate in candidate_lists(calls[0]):
-        if _is_plausible(candidate, calls, selects):
-            return with_companions(candidate, calls)
+    for has_batch in (True, False):
+        batched = [[value if has_batch else value[None] for value in outputs] for outputs in calls]
+        for candidate in _candidate_lists(batched[0]):
+            if _is_plausible(candidate, batched, selects):
+                return replace(_with_companions(candidate, batched), has_batch=has_batch)
     return None
 
 
@@ -113,7 +121,7 @@ def _before_casts(tensor: Tensor, producer: dict[Tensor, Op]) -> Tensor:
     return tensor
 
 
-def candidate_lists(outputs: Sequence[Array]) -> Iterator[DetectionList]:
+def _candidate_lists(outputs: Sequence[Array]) -> Iterator[DetectionList]:
     """Each way in which outputs of these shapes could be a list, the likeliest first."""
     tables = {
         place: _as_table(value).shape
@@ -155,14 +163,14 @@ def _is_plausible(candidate: DetectionList, calls: Sequence[Sequence[Array]], se
 
 
 def _has_rows(candidate: DetectionList, outputs: Sequence[Array]) -> bool:
-    return any(other == candidate for other in candidate_lists(outputs))
+    return any(other == candidate for other in _candidate_lists(outputs))
 
 
 def _is_whole(values: Array) -> bool:
     return bool((values == np.rint(values)).all())
 
 
-def with_companions(found: DetectionList, calls: Sequence[Sequence[Array]]) -> DetectionList:
+def _with_companions(found: DetectionList, calls: Sequence[Sequence[Array]]) -> DetectionList:
     """Add the outputs that go with the list: its count, and whatever else has a row for each detection."""
     counts = []
     others = []
@@ -177,11 +185,26 @@ def with_companions(found: DetectionList, calls: Sequence[Sequence[Array]]) -> D
     return replace(found, count=counts[0] if counts else None, others=tuple(others))
 
 
-def find_partners(found: DetectionList, expected: dict[int, Array], actual: dict[int, Array]) -> Array:
+def _is_blank(found: DetectionList, rows: dict[int, Array]) -> Array:
+    """Which rows only pad the list to its fixed length."""
+    boxes, scores, _ = found.read(rows)
+    return (scores == 0) & (boxes == 0).all(axis=1)
+
+
+def _find_partners(found: DetectionList, expected: dict[int, Array], actual: dict[int, Array]) -> Array:
     """For each expected row, the actual row that is the same object, or -1."""
     boxes, _, classes = found.read(expected)
     other_boxes, _, other_classes = found.read(actual)
-    return partners(overlaps(boxes, other_boxes) * (classes[:, None] == other_classes), SAME_OBJECT)
+    blank = _is_blank(found, expected)
+    other_blank = _is_blank(found, actual)
+    rows = np.flatnonzero(~blank)
+    likeness = overlaps(boxes[rows], other_boxes) * (classes[rows, None] == other_classes) * ~other_blank
+    partner = np.full(len(boxes), NO_PARTNER)
+    partner[rows] = partners(likeness, SAME_OBJECT)
+    # Hundreds of blank rows are all alike, and are simply paired in order.
+    count = min(blank.sum(), other_blank.sum())
+    partner[np.flatnonzero(blank)[:count]] = np.flatnonzero(other_blank)[:count]
+    return partner
 
 
 def paired(found: DetectionList, expected: Sequence[Array], actual: Sequence[Array]) -> tuple[list[Array], list[Array]]:
@@ -189,6 +212,11 @@ def paired(found: DetectionList, expected: Sequence[Array], actual: Sequence[Arr
 
     A detection that only one model has gets a row in both. Its error shows in the score, and its class is unlike.
     """
+    wanted, got = _paired_batch(found, found.batched(expected), found.batched(actual))
+    return (wanted, got) if found.has_batch else ([value[0, ...] for value in wanted], [value[0, ...] for value in got])
+
+
+def _paired_batch(found: DetectionList, expected: list[Array], actual: list[Array]) -> tuple[list[Array], list[Array]]:
     wanted = list(expected)
     got = list(actual)
     if not all(_is_alike(expected[place], actual[place]) for place in found.outputs):
@@ -214,12 +242,13 @@ def _is_alike(first: Array, second: Array) -> bool:
 def _paired_rows(
     found: DetectionList, expected: dict[int, Array], actual: dict[int, Array]
 ) -> tuple[dict[int, Array], dict[int, Array]]:
-    partner = find_partners(found, expected, actual)
+    partner = _find_partners(found, expected, actual)
     shared = np.flatnonzero(partner != NO_PARTNER)
     lost = np.flatnonzero(partner == NO_PARTNER)
     gained = np.setdiff1d(np.arange(len(actual[found.boxes.output])), partner)
     # A row can slip off the end of a list by chance. That excuse holds less as fewer than half of the rows pair up.
-    trust = min(2 * len(shared) / max(len(partner), 1), 1)
+    filled = partner[~_is_blank(found, expected)]
+    trust = min(2 * np.count_nonzero(filled != NO_PARTNER) / max(len(filled), 1), 1)
     lost_rows = _stand_ins(found, expected, lost, trust * _cutoff(found, actual))
     gained_rows = _stand_ins(found, actual, gained, trust * _cutoff(found, expected))
     wanted = {}
