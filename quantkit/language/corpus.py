@@ -24,7 +24,12 @@ _FEWEST_PIECES = 64
 
 
 def windows_of(
-    documents: list[Document], decoder: Decoder, tokenizer: Tokenizer | None, count: int, seed: int
+    documents: list[Document],
+    decoder: Decoder,
+    tokenizer: Tokenizer | None,
+    count: int,
+    seed: int,
+    length: int | None = None,
 ) -> Array:
     """[window, token], spread evenly over the text. A count of 0 takes all. Each starts as the model's texts do."""
     random = np.random.default_rng(seed)
@@ -37,7 +42,7 @@ def windows_of(
         raise QuantkitError(
             f"The text has only {len(tokens)} tokens. Give several pages; ten thousand words is plenty."
         )
-    length = min(WINDOW_TOKENS, decoder.context, max(len(tokens) // _FEWEST_WINDOWS, _SHORTEST_WINDOW))
+    length = length or min(WINDOW_TOKENS, decoder.context, max(len(tokens) // _FEWEST_WINDOWS, _SHORTEST_WINDOW))
     own = length - len(start)
     available = tokens[: len(tokens) // own * own].reshape(-1, own)
     rows = available[_spread(len(available), count, random)]

@@ -84,6 +84,16 @@ class Decoding:
         order = np.random.default_rng(seed).permutation(len(self.windows))
         return Subset([Kept(self.window_sample(self.windows[number])) for number in order])
 
+    def unseen(self, data: Any, count: int, seed: int) -> Subset:
+        """Up to so many samples for the window signature, from this text, that are not among its own."""
+        documents = read_documents(data)
+        if documents is None:
+            raise QuantkitError("The validation samples must be text or token ids, as the calibration samples are.")
+        windows = windows_of(documents, self.decoder, self.tokenizer, count + len(self.windows), seed, self.length)
+        seen = {tokens.tobytes() for tokens in self.windows}
+        fresh = [tokens for tokens in windows if tokens.tobytes() not in seen]
+        return replace(self, windows=np.array(fresh)).kept(seed)[:count]
+
     def window_sample(self, tokens: Array) -> Sample:
         """The same tokens for the window signature."""
         port = self.decoder.entries[self.decoder.decode.entry].inputs[self.decoder.decode.tokens]
@@ -156,9 +166,13 @@ def decoding_to_fit(
     return Decoding(source, original, decoder, tokenizer, windows, (note,))
 
 
+def is_text_for_decoder(model: Model, data: Any) -> bool:
+    return find_decoder(model) is not None and read_documents(data) is not None
+
+
 def refuse_calibration(source: Source, original: Model, data: Any) -> None:
     """Statistics serve only the static schemes."""
-    if find_decoder(original) and read_documents(data) is not None:
+    if is_text_for_decoder(original, data):
         raise QuantkitError(_STATIC_REFUSAL.format(source.title))
 
 

@@ -1,4 +1,4 @@
-"""Says what it costs when rules give the users of one weight different forms."""
+"""Ops that share one weight: they are to be treated alike, and a rule that unties them has a cost."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -8,6 +8,26 @@ from quantkit.graph.constants import storage_key
 from quantkit.graph.model import Model
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Choice, Plan
+
+
+def tunable_layers(model: Model) -> dict[str, tuple[str, ...]]:
+    """For a decoder with its window: one of the window's layers for each weight, and the addresses of all its readers.
+
+    A search measures and counts that one layer, and raises all the readers together. Layers of one shape are listed
+    side by side, since neighbours in this order are measured together when there are too few runs for one each.
+    """
+    window = set(model.subgraphs[0].ops)
+    readers: dict[Hashable, list[Layer]] = defaultdict(list)
+    for layer in filter(None, map(layer_of, model.ops())):
+        readers[storage_key(layer.weights)].append(layer)
+    found = []
+    for layers in readers.values():
+        own = [layer for layer in layers if layer.op in window]
+        addresses = tuple(layer.op.key for layer in layers if layer.op not in window)
+        if own:
+            found.append((own[-1], addresses))  # Of a tied table's readers, the last is the head.
+    found.sort(key=lambda pair: pair[0].weights.shape)
+    return {layer.op.key: addresses for layer, addresses in found}
 
 
 def untied_warnings(model: Model, plan: Plan) -> list[str]:
