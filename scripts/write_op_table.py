@@ -46,10 +46,12 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _activation_row(kind: str, row: OpSpec) -> list[str]:
-    on_npu = NPU_OPS
-    cells = [_letters(row.support(dtype)) + " N" * (kind in on_npu[dtype]) for dtype in ("int8", "int16")]
+    cells = [_letters(row.support(dtype)) + " N" * (kind in NPU_OPS[dtype]) for dtype in ("int8", "int16")]
     copies = row.tied or kind in (*table.CONTROL_FLOW, *table.VARIABLE_ACCESS)
-    return [kind, *cells, "yes" * row.xnnpack, "the input's" if copies else "fixed" if row.fixed else "its own"]
+    scale = "fixed" if row.fixed else "its own"
+    if copies:
+        scale = "none" if kind in table.COMPARISONS else "the input's"
+    return [kind, *cells, "yes" * row.xnnpack, scale]
 
 
 def _weight_rows() -> Iterator[list[object]]:
@@ -74,8 +76,13 @@ def page() -> str:
     float_only = ", ".join(sorted(MICRO_OPS - {k for k, row in table.TABLE.items() if "micro" in row.int8.runtimes}))
     micro = f"Besides the ops marked M, Micro has these, which quantkit does not quantize there: {float_only}."
     faster = (
-        "On XNNPACK these are faster in float, so they stay float unless they are small, can be rewritten or "
-        f"`--integer-only` is given: {', '.join(sorted(table.FASTER_IN_FLOAT))}."
+        "On XNNPACK these ops are much faster in float: a model of two int8 convolutions with one of them in between "
+        "takes over twice as long with its int8 kernel, as `python -m benchmarks.ops` measures. They stay float unless "
+        f"they are small, can be rewritten or `--integer-only` is given: {', '.join(sorted(table.FASTER_IN_FLOAT))}."
+    )
+    masks = (
+        "The comparisons, and CAST from integers or booleans, take their integer forms only with `--integer-only`, on "
+        "a target that prefers integers, or by a rule. CAST from float always stays float."
     )
     parts = [
         _INTRODUCTION,
@@ -85,6 +92,7 @@ def page() -> str:
         f"float16 weights run on {_letters(table.FLOAT16)}.\n",
         "## Ops that stay float\n\nAny op with no row above stays float. Some have a reason beyond a missing kernel:\n",
         _table(("Op", "Reason"), _reason_rows()),
+        textwrap.fill(masks, 120) + "\n",
         textwrap.fill(faster, 120) + "\n",
         textwrap.fill(f"{micro} A model with any other builtin op is refused for `micro` and `ethos-u`.", 120) + "\n",
     ]

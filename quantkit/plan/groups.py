@@ -19,6 +19,9 @@ from quantkit.plan.nodes import Network, Node, Read
 
 # Sharing a scale is free until it costs a tensor more than one bit; past that, a requantization is worth its time.
 _TOLERATED_WIDENING = 2.0
+# Fresh inputs leave the calibrated range now and then, and in 16 bits that clipping is most of the error. A quarter
+# more range removes most of it. Twice the range cost 3 dB on a denoiser, whose smallest values need every bit.
+_INT16_HEADROOM = 1.25
 # One round settles a graph with no loop. A loop feeds scales back, and could coarsen them for ever.
 _ROUNDS_TO_SETTLE = 20
 # A raised scale goes a little past its limit, so that rounding it to float32 cannot bring it back under.
@@ -37,7 +40,9 @@ class _Group:
 
     @property
     def affine(self) -> Affine:
-        return self.pinned or covering(self.range, self.dtype, self.least_scale)
+        room = _INT16_HEADROOM if self.dtype == "int16" else 1
+        widened = Range(room * self.range.low, room * self.range.high)
+        return self.pinned or covering(widened, self.dtype, self.least_scale)
 
 
 class Groups:

@@ -13,7 +13,7 @@ from quantkit.kernels.affine import Range
 from quantkit.ops.recurrent import inner_key
 from quantkit.ops.table import SOFTMAX_PEAK, TABLE, moves_values
 from quantkit.passes.trained import cast_affine, trained_range
-from quantkit.plan.nodes import Network, Node
+from quantkit.plan.nodes import Network, Node, spread
 from quantkit.plan.requests import Request
 from quantkit.plan.sentinels import saturate_bounds, saturate_sentinels, softmax_margin
 from quantkit.targets.xnnpack import gate_floors
@@ -21,6 +21,7 @@ from quantkit.targets.xnnpack import gate_floors
 _EVERYTHING = Range(-math.inf, math.inf)
 # A clipped value does more harm than its squared error says, since large values tend to be the ones that matter.
 _CLIP_COST = 4.0
+_LARGEST_MATTERS = ("SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "TOPK_V2")
 
 
 def given_range(op: Op) -> Range | None:
@@ -99,6 +100,7 @@ def chosen_ranges(
 ) -> dict[str, Range]:
     """The exact ranges, cut to what their readers can tell apart and then clipped by the method."""
     ranges = dict(exact)
+    ranked = _ranked_tensors(network)
     for tensor, visible in _visible_ranges(network, observed, dtypes).items():
         writer = network.writer.get(tensor)
         types = {dtypes.get(node) for node in (writer, *network.readers[tensor]) if node}
@@ -109,9 +111,17 @@ def chosen_ranges(
         if tensor.key in observed and own_method != "minmax":
             steps = 255 if "int8" in types else 65535
             seen = Observed(values, observed[tensor.key].histogram)
-            values = choose_range(seen, own_method, steps, _CLIP_COST).within(visible)
+            clipped = choose_range(seen, own_method, steps, _CLIP_COST).within(visible)
+            values = Range(clipped.low, values.high) if tensor in ranked else clipped
         ranges[tensor.key] = values
     return ranges
+
+
+def _ranked_tensors(network: Network) -> set[Tensor]:
+    """The tensors whose largest values decide an op's result. Those are rare, and the last that should be clipped."""
+    rankers = [node for node in network.nodes if node.op.kind in _LARGEST_MATTERS]
+    nodes = spread(rankers, lambda node: (other for other in network.before(node) if moves_values(other.op.kind)))
+    return {tensor for node in nodes for tensor in node.activations}
 
 
 def _visible_ranges(

@@ -241,3 +241,20 @@ def test_one_constant_as_weights_as_an_addend_and_as_part_of_a_concatenation(int
     model = net.build(net.dense(x, weights=constant), net("ADD", net("TANH", x), constant), net.dense(joined, 4))
     samples = normal(16, 4, 4)
     assert tracking(model, quantized(model, samples, integer_only=integer_only), samples) > 28
+
+
+def test_int16_holds_inputs_a_little_beyond_those_of_the_calibration():
+    net = Net()
+    x = net.input([1, 8])
+    model, samples = net.build(net("ADD", x, net("MUL", x, 0.5))), normal(8, 8)
+    assert tracking(model, quantized(model, samples, scheme="int16"), 1.2 * samples) > 70
+
+
+def test_the_largest_logits_are_never_clipped():
+    net = Net()
+    model = net.build(net("SOFTMAX", net("RESHAPE", net.input([1, 4000]), [1, 4000]), beta=1.0))
+    logits = normal(64, 4000)
+    logits[0, 7] = 12
+    content = quantized(model, logits, ranges="percentile")
+    (softmax,) = (op for op in load(content).ops() if op.kind == "SOFTMAX")
+    assert softmax.input(0).affine.range.high > 11.9
