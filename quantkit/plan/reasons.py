@@ -27,7 +27,7 @@ class Reason(Enum):
     """Each has a ground and a message, whose fields `because` fills in."""
 
     RULE = Ground.GIVEN, "a rule keeps it float"
-    EQUALIZER = Ground.GIVEN, "it evens out channels next to a float op"
+    EQUALIZER = Ground.GIVEN, "it was added to even out channels, and rounding it would undo that"
     SHARED_VARIABLE = Ground.GIVEN, "another access of its variable stays float"
     OUTSIDE_THE_FLOW = Ground.GIVEN, "its subgraph is unused, or belongs to an op that stays float"
 

@@ -78,7 +78,7 @@ def test_scores_beside_boxes_keep_their_own_bits(xnnpack):
 
 @pytest.mark.parametrize("options", [{"io": "int8"}, {"integer_only": True}])
 def test_scores_joined_to_boxes_in_integers_get_a_warning(options):
-    (warning,) = [text for text in quantization(detector(), normal(32, 16), **options).warnings if "head" in text]
+    (warning,) = [text for text in quantization(detector(), normal(32, 16), **options).warnings if "head joins" in text]
     assert "CONCATENATION" in warning and "--io float" in warning and "separate outputs" in warning
 
 
