@@ -31,6 +31,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "
 
 
 def _bytes(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
+    """Reads a size such as 250KB. Rounding first keeps 0.29MB from falling a byte short."""
     if text is None:
         return None
     if not (parts := re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *([kmg]i?)?b?", text.strip().lower())):
@@ -117,10 +118,17 @@ def _save_tradeoff(result: TunedModel, path: str) -> None:
 
 
 def _show_search(result: TunedModel, recipe: str, tradeoff: str) -> None:
+    """The finished models from the cheapest on, the ops that were raised, and the verdict."""
     finished = sorted((trial for trial in result.tradeoff if trial.finished), key=lambda trial: trial.cost)
     rows = [
-        (str(t.raised_ops), size_text(t.size_bytes), f"{t.cost:.2f}", f"{t.sqnr_db:.1f}", "chosen" if t.chosen else "")
-        for t in finished
+        (
+            trial.raised_ops,
+            size_text(trial.size_bytes),
+            f"{trial.cost:.2f}",
+            f"{trial.sqnr_db:.1f}",
+            "chosen" if trial.chosen else "",
+        )
+        for trial in finished
     ]
     show_table(("Ops raised", "Size", "Cost", "SQNR in the search (dB)", ""), rows, numeric=range(4))
     if raised := [op for op in result.model.ops if op.at in result.raised]:

@@ -54,8 +54,8 @@ _COLLAPSED = (
     "own. Keep the last ops in float, or use --scheme int16."
 )
 _DISAGREE = (
-    "The two models DISAGREE: {}. The noise is larger than the gaps between the answers. `quantkit tune --max-drop` "
-    "finds the precision that keeps them."
+    "The two models DISAGREE: {}. `quantkit compare --layers` finds the layers that change those answers, and "
+    "`quantkit tune` gives them more precision."
 )
 _AT_CHANCE = (
     "The FLOAT model is no better than chance on the labels ({}), so these figures cannot show a loss. The likely "

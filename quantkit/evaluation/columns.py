@@ -12,6 +12,7 @@ from quantkit.calibration.runtime.runner import Outputs
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.evaluation.detection.grids import find_grid, photo_size
 from quantkit.evaluation.detection.lists import DetectionList, find_list, paired
+from quantkit.evaluation.matching import holds_reals
 from quantkit.evaluation.parts import WHOLE, Part, grid_parts, joined_parts, list_parts, measured_parts
 from quantkit.graph.model import Model, Subgraph
 from quantkit.graph.parts import Tracer
@@ -68,7 +69,7 @@ class Columns:
         if any(entry.logits is not None for entry in self.entries):
             return self.is_logits(column)  # A decoder is judged by its next token alone.
         port = self.entries[number].outputs[place]
-        return (bool(port.scale) or port.dtype.startswith("float")) and not self.parts[column].indices
+        return holds_reals(port) and not self.parts[column].indices
 
     def is_logits(self, column: int) -> bool:
         """Whether it scores a decoder's next token. Its noise ratio is then the KL divergence."""

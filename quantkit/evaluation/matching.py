@@ -16,6 +16,8 @@ _Test = Callable[[Port, Port], bool]
 
 @dataclass(frozen=True)
 class Aligned:
+    """Another model, arranged to be run beside the reference."""
+
     program: Program
     """The other model, with entries that take the reference's samples as they are."""
     output_order: tuple[tuple[int, ...], ...]
@@ -45,7 +47,10 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
 
 
 def align(reference: Program, other: Program) -> Aligned:
-    entries, orders, guessed = [], [], []
+    """Raises QuantkitError if the two cannot be versions of one model."""
+    entries = []
+    orders = []
+    guessed = []
     for entry, partner in zip(reference.entries, _partners(reference, other), strict=True):
         inputs, unsure_inputs = _order(entry.inputs, partner.inputs, "inputs")
         outputs, unsure_outputs = _order(entry.outputs, partner.outputs, "outputs")
@@ -60,6 +65,7 @@ def align(reference: Program, other: Program) -> Aligned:
 
 
 def _partners(reference: Program, other: Program) -> list[Entry]:
+    """The other model's entry point for each of the reference's."""
     by_signature = {entry.signature: entry for entry in other.entries}
     if all(entry.signature in by_signature for entry in reference.entries):
         return [by_signature[entry.signature] for entry in reference.entries]
@@ -70,8 +76,12 @@ def _partners(reference: Program, other: Program) -> list[Entry]:
 
 
 def _same_shape(ours: Port, theirs: Port) -> bool:
-    real = [bool(port.scale) or port.dtype.startswith("float") for port in (ours, theirs)]
-    return _long_axes(ours.shape) == _long_axes(theirs.shape) and real[0] == real[1]
+    return _long_axes(ours.shape) == _long_axes(theirs.shape) and holds_reals(ours) == holds_reals(theirs)
+
+
+def holds_reals(port: Port) -> bool:
+    """Whether it is float, or integers with a scale."""
+    return bool(port.scale) or port.dtype.startswith("float")
 
 
 def _suffixed(ours: Port, theirs: Port) -> bool:
@@ -79,6 +89,7 @@ def _suffixed(ours: Port, theirs: Port) -> bool:
     return _same_shape(ours, theirs) and theirs.tensor_name.rpartition("_")[0] == ours.tensor_name != ""
 
 
+# Ways to tell that two ports are the same, from the surest to the weakest.
 _TESTS: tuple[_Test, ...] = (
     lambda ours, theirs: ours.name == theirs.name and _same_shape(ours, theirs),
     lambda ours, theirs: ours.tensor_name == theirs.tensor_name and _same_shape(ours, theirs),
@@ -100,14 +111,17 @@ def _order(wanted: tuple[Port, ...], given: tuple[Port, ...], side: str) -> tupl
         left = [ours for ours in range(len(wanted)) if ours not in found]
         fits = {ours: [theirs for theirs in free if test(wanted[ours], given[theirs])] for ours in left}
         for ours, places in fits.items():
+            # A test settles a pair only if neither port passes it with any other.
             if len(places) == 1 and sum(places[0] in others for others in fits.values()) == 1:
                 found[ours] = places[0]
                 free.remove(places[0])
+    # What no test settled is paired in order, by shape where that is possible.
     left = [ours for ours in range(len(wanted)) if ours not in found]
     for ours in left:
         found[ours] = next((theirs for theirs in free if _same_shape(wanted[ours], given[theirs])), free[0])
         free.remove(found[ours])
-    return tuple(found[ours] for ours in range(len(wanted))), [wanted[ours].name for ours in left if len(left) > 1]
+    guessed = [wanted[ours].name for ours in left] if len(left) > 1 else []
+    return tuple(found[ours] for ours in range(len(wanted))), guessed
 
 
 def _check_input(ours: Port, theirs: Port) -> None:

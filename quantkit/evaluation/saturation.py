@@ -8,24 +8,29 @@ import numpy as np
 
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.sample import Sample
+from quantkit.errors import Notice, merged
 from quantkit.evaluation.matching import align
 from quantkit.graph.model import Edges, Model, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
+from quantkit.kernels.measures import sum_of_squares
 
 _ONLY_MOVE_VALUES = ("RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "PAD")
 # Calibration clips a few values on purpose. Both shares must be passed: of the values, and of their energy.
 _MOST_CLIPPED = 0.01
 _MOST_ENERGY_CLIPPED = 0.01
+# Samples that span less than this share of the range get only 4 of its 8 bits.
 _SLIVER = 1 / 16
 # A value this many spans below the range is an attention mask, which is meant to saturate.
 _MASK_SPANS = 50
 _MASK_BELOW = -1e3
-_ADVICE = "Prepare the samples as the calibration samples were, or calibrate again on ones like these."
+_MISFIT = "The input {}. Prepare the samples as the calibration samples were, or calibrate again on ones like these."
 
 
 @dataclass
 class _Input:
+    """What the samples put into one input, and how much of that lies outside its range."""
+
     name: str
     calibrated: Range
     low: float = math.inf
@@ -36,28 +41,33 @@ class _Input:
     excess: float = 0.0
 
     def see(self, value: Array) -> None:
-        if value.min() < (floor := min(_MASK_BELOW, self.calibrated.low - _MASK_SPANS * self.calibrated.span)):
+        floor = min(_MASK_BELOW, self.calibrated.low - _MASK_SPANS * self.calibrated.span)
+        if value.min(initial=np.inf) < floor:
             value = value[value >= floor]
-        low, high = float(value.min(initial=np.inf)), float(value.max(initial=-np.inf))
-        self.low, self.high, self.count = min(self.low, low), max(self.high, high), self.count + value.size
-        self.energy += float(np.square(value, dtype=np.float64).sum())
+        low = float(value.min(initial=np.inf))
+        high = float(value.max(initial=-np.inf))
+        self.low = min(self.low, low)
+        self.high = max(self.high, high)
+        self.count += value.size
+        self.energy += sum_of_squares(value)
         if low < self.calibrated.low or high > self.calibrated.high:
             excess = value - np.clip(value, *self.calibrated)
             self.outside += int(np.count_nonzero(excess))
-            self.excess += float(np.square(excess, dtype=np.float64).sum())
+            self.excess += sum_of_squares(excess)
 
-    def warning(self) -> str | None:
-        seen, (low, high) = Range(self.low, self.high), self.calibrated
+    def notice(self) -> Notice | None:
+        seen = Range(self.low, self.high)
+        low, high = self.calibrated
         ranges = (
             f"the samples run from {seen.low:.3g} to {seen.high:.3g}, and it was calibrated for {low:.3g} to {high:.3g}"
         )
+        times = seen.span / self.calibrated.span
         if self.outside > _MOST_CLIPPED * self.count and self.excess > _MOST_ENERGY_CLIPPED * self.energy:
-            times = seen.span / self.calibrated.span
-            wider = f" That is {times:.3g} times as wide." if times >= 1.5 else ""
+            wider = f" (they are {times:.3g} times as wide)" if times >= 1.5 else ""
             share = f"{100 * self.outside / self.count:.3g}% of its values are clipped"
-            return f"The input {self.name} SATURATES: {share}, since {ranges}.{wider} {_ADVICE}"
-        if seen.low < seen.high and (used := seen.span / self.calibrated.span) < _SLIVER:
-            return f"The input {self.name} uses only {100 * used:.2g}% of its range: {ranges}. {_ADVICE}"
+            return Notice(_MISFIT, f"{self.name} SATURATES: {share}, since {ranges}{wider}")
+        if seen.low < seen.high and times < _SLIVER:
+            return Notice(_MISFIT, f"{self.name} uses only {100 * times:.2g}% of its range: {ranges}")
         return None
 
 
@@ -72,19 +82,23 @@ def _calibrated_range(tensor: Tensor, edges: Edges) -> Range | None:
 
 
 class Saturation:
+    """Watches every input that has a calibrated range."""
+
     def __init__(self, reference: Program, quantized: Program, model: Model) -> None:
         """`model` is the graph of `quantized`."""
         self._inputs: dict[tuple[int, int], _Input] = {}
         partners = align(reference, quantized).program.entries
         for number, (entry, partner) in enumerate(zip(reference.entries, partners, strict=True)):
             graph = model.subgraphs[partner.subgraph]
-            edges, fed_back = Edges(graph), {target for _, target in entry.feedback}
+            edges = Edges(graph)
+            fed_back = {target for _, target in entry.feedback}
             prefix = f"{entry.signature}/" if len(partners) > 1 else ""
             for tensor, source in zip(graph.inputs, partner.input_sources, strict=True):
                 if source not in fed_back and (found := _calibrated_range(tensor, edges)) and found.span > 0:
                     self._inputs[number, source] = _Input(prefix + entry.inputs[source].name, found)
 
     def passing(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Hand each sample on, after looking at it."""
         for sample in samples:
             for call in sample.calls:
                 for position, value in enumerate(call.inputs):
@@ -93,4 +107,4 @@ class Saturation:
             yield sample
 
     def warnings(self) -> list[str]:
-        return [warning for watched in self._inputs.values() if watched.count and (warning := watched.warning())]
+        return merged(notice for watched in self._inputs.values() if watched.count and (notice := watched.notice()))

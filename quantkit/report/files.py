@@ -32,7 +32,7 @@ from quantkit.results.tuning import TunedModel
 
 @dataclass(frozen=True)
 class Reports:
-    """Make it before the long work: it checks the paths."""
+    """The files that were asked for. Making one checks their paths, so do that before the long work."""
 
     report: PathLike | None
     explorer: PathLike | None
@@ -60,7 +60,8 @@ class Reports:
         """For a model that the job made. Returns warnings: a failure here must not cost the user that model."""
         if not self.wanted:
             return []
-        findings, problems = findings_of(result), list[str]()
+        findings = findings_of(result)
+        problems: list[str] = []
         if len(job.held):
             graphs = job.original, import_model(open_source(result.to_bytes()))
             diagnosis, problems = try_diagnosis(job.runner, *graphs, job.held, job.recipe.feedback)

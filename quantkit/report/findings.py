@@ -11,6 +11,8 @@ from quantkit.results.tuning import TunedModel
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
+    """The results of any verb, in one form for the templates."""
+
     float_name: str = ""
     quantized_name: str = ""
     comparison: Comparison | None

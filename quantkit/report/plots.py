@@ -14,10 +14,11 @@ from quantkit.report.tables import listed_layers
 from quantkit.report.text import shortened, visible
 from quantkit.report.wording import size_text
 from quantkit.results.diagnosis import LayerError
-from quantkit.results.tuning import TunedModel
+from quantkit.results.tuning import Trial, TunedModel
 
 # Exact layers are at 200 dB, and would squeeze the others into a strip.
-_CEILING_DB, _FLOOR_DB = 70.0, -20.0
+_CEILING_DB = 70.0
+_FLOOR_DB = -20.0
 _WIDE = (1000, 330)
 _SMALL = (440, 140)
 _MOST_TICKS = 8
@@ -38,9 +39,14 @@ class _Scale(leather.Scale):  # type: ignore[misc]
     """Fits the values closely. leather's own runs on to the next tick, which can leave a third of a plot empty."""
 
     def __init__(self, values: Sequence[float], least_step: float = 0) -> None:
-        low, high = float(min(values)), float(max(values))
-        room = (high - low) / 40 if high - low > 1e-3 * max(abs(low), abs(high)) else abs(high) / 10 or 1
-        self._low, self._high = low - room, high + room
+        low = float(min(values))
+        high = float(max(values))
+        # Values that are nearly equal still need an axis of some length.
+        are_apart = high - low > 1e-3 * max(abs(low), abs(high))
+        room = (high - low) / 40 if are_apart else abs(high) / 10 or 1
+        self._low = low - room
+        self._high = high + room
+        # Ticks stand at round steps.
         rough = max((self._high - self._low) / _MOST_TICKS, least_step)
         power = 10.0 ** math.floor(math.log10(rough))
         self._step = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
@@ -62,7 +68,8 @@ def _draw(
     title: str, marks: Sequence[_Mark], size: tuple[int, int], axes: tuple[str, str] | None = None, x_step: float = 0
 ) -> Markup:
     """Without names for the axes, heights go unlabelled."""
-    chart, marks = leather.Chart(), [mark for mark in marks if mark.points]
+    chart = leather.Chart()
+    marks = [mark for mark in marks if mark.points]
     for mark in marks:
         shape = leather.Dots("grey", mark.radius) if mark.radius else leather.Line("grey")
         shape.legend_to_svg = lambda *_: []  # The caption has the legend.
@@ -92,6 +99,7 @@ def _draw(
 
 
 def _rounded(value: str) -> str:
+    """Two decimals are enough for a pixel, and they keep the page small."""
     return _LONG_NUMBER.sub(lambda found: f"{round(float(found[0]), 2):g}", value)
 
 
@@ -100,6 +108,8 @@ def _capped(decibels: float) -> float:
 
 
 def error_along(layers: Sequence[LayerError]) -> Markup:
+    """Each layer's own error, and the error so far."""
+
     def dots(style: str, radius: float, figure: Callable[[LayerError], float | None]) -> _Mark:
         found = [(n, one, db) for n, one in listed_layers(layers).items() if (db := figure(one)) is not None]
         tips = [f"{n}. {one.type} {shortened(one.name, 60)}: {db:.1f} dB" for n, one, db in found]
@@ -129,13 +139,23 @@ def histogram(layer: LayerError) -> Markup | None:
     return _draw("Histogram of the layer's values", marks, _SMALL)
 
 
+def _style(trial: Trial) -> str:
+    if trial.chosen:
+        return "chosen"
+    return "total" if trial.finished else "draft"
+
+
 def tradeoff(tuned: TunedModel) -> Markup:
+    """Each model that the search measured, by its cost and its SQNR."""
+
     def dots(style: str, radius: float) -> _Mark:
-        trials = [t for t in tuned.tradeoff if style == ("chosen" if t.chosen else "total" if t.finished else "draft")]
+        trials = [trial for trial in tuned.tradeoff if _style(trial) == style]
         tips = [f"{t.raised_ops} ops raised, {size_text(t.size_bytes)}, {t.sqnr_db:.1f} dB" for t in trials]
         return _Mark(style, [(t.cost, _capped(t.sqnr_db)) for t in trials], radius, tips)
 
-    costs = [end(trial.cost for trial in tuned.tradeoff) + room for end, room in ((min, -0.01), (max, 0.01))]
-    budgets = [_Mark("budget", [(x, c.limit) for x in costs]) for c in tuned.checks if c.budget == "min_sqnr"]
+    costs = [trial.cost for trial in tuned.tradeoff]
+    ends = (min(costs) - 0.01, max(costs) + 0.01)
+    limits = [check.limit for check in tuned.checks if check.budget == "min_sqnr"]
+    budgets = [_Mark("budget", [(cost, limit) for cost in ends]) for limit in limits]
     marks = [*budgets, dots("draft", 4), dots("total", 5), dots("chosen", 8)]
     return _draw("Accuracy against cost", marks, _WIDE, ("Cost: size and latency, 1 at the start", "SQNR (dB)"))

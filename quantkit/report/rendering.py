@@ -17,9 +17,10 @@ from quantkit.version import VERSION
 
 
 def _shown(value: Any) -> Any:
-    return (
-        "" if value is None else visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-    )
+    """Every value passes through this on its way into a template."""
+    if value is None:
+        return ""
+    return visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _figure(value: float | None, form: str = ".1f", unit: str = "") -> str:
@@ -56,12 +57,14 @@ def _fill(template: str, findings: Findings, **more: Any) -> str:
 
 
 def page(findings: Findings) -> str:
+    """The whole report, as one file of HTML."""
     from quantkit.report import pictures, plots  # A notebook cell does without them.
 
     return _fill("page.html", findings, plots=plots, pictures=pictures)
 
 
 def notebook_cell(result: Comparison | QuantizedModel | TunedModel | Inspection) -> str:
+    """The verdict and the tables, without plots or pictures."""
     if isinstance(result, Inspection):
         return _templates().get_template("inspection.html").render(inspection=result)
     return _fill("cell.html", findings_of(result))

@@ -17,6 +17,8 @@ RESCUE_HEADERS = ("From", "Ops", "Raised to", "Gain (dB)", "Bytes", "Time")
 
 @dataclass(frozen=True)
 class OpGroup:
+    """Ops that have one precision for one reason."""
+
     precision: str
     weight_bits: int | None
     reason: str
@@ -25,6 +27,8 @@ class OpGroup:
 
 @dataclass(frozen=True)
 class Suspect:
+    """A layer that may be to blame, with its number in the plot. Either measurement may be missing."""
+
     sensitivity: Sensitivity | None
     layer: LayerError | None
     number: int | None
@@ -55,6 +59,7 @@ def rescue_rows(rescue: Rescue) -> list[tuple[str, ...]]:
 
 
 def kinds(ops: Sequence[OpInfo | CpuOp]) -> str:
+    """How many there are of each type, the commonest first."""
     return listed((f"{count} {kind}" for kind, count in Counter(op.type for op in ops).most_common()), 20)
 
 
@@ -63,21 +68,22 @@ def runs(ops: Sequence[OpInfo]) -> list[list[OpInfo]]:
     return [list(run) for _, run in itertools.groupby(ops, lambda op: op.precision)]
 
 
-def harm(layer: LayerError) -> tuple[bool, float]:
+def own_error(layer: LayerError) -> tuple[bool, float]:
     """Sorts the layers that add the most error first."""
     return (True, layer.sqnr_db) if layer.own_sqnr_db is None else (False, layer.own_sqnr_db)
 
 
 def listed_layers(layers: Sequence[LayerError]) -> dict[int, LayerError]:
     """By their number from 1. Of very many, only the worst."""
-    return dict(sorted(sorted(enumerate(layers, 1), key=lambda item: harm(item[1]))[:MOST_ROWS]))
+    worst_first = sorted(enumerate(layers, 1), key=lambda item: own_error(item[1]))
+    return dict(sorted(worst_first[:MOST_ROWS]))
 
 
 def suspects(diagnosis: Diagnosis) -> list[Suspect]:
     """The most sensitive groups; without sensitivities, the layers that add the most error."""
     numbered = list(enumerate(diagnosis.layers, 1))
     if not diagnosis.sensitivities:
-        worst = sorted(numbered, key=lambda item: harm(item[1]))[:_MOST_SENSITIVE]
+        worst = sorted(numbered, key=lambda item: own_error(item[1]))[:_MOST_SENSITIVE]
         return [Suspect(None, layer, number) for number, layer in worst]
     found = []
     for group in diagnosis.sensitivities[:_MOST_SENSITIVE]:

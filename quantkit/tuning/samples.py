@@ -31,15 +31,22 @@ from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
 
 # SQNR settles on hundreds of samples. A fraction of a point of accuracy takes thousands.
-_MOST_FOR_SQNR, _MOST_FOR_LABELS = 1000, 20_000
+_MOST_FOR_SQNR = 1000
+_MOST_FOR_LABELS = 20_000
+# Every finished model runs on the search's samples, so more of them cost time and steady the SQNR only a little.
 _ENOUGH_TO_SEARCH = 200
+# The samples that are kept on disk take no more than this.
 _MOST_BYTES = 2 << 30
+# One sample in this many is kept out of calibration.
 _ASIDE_SHARE = 4
+# The final check gets this many of the spare samples before the search gets any.
 _FEWEST_CHECKED_BEFORE_SHARING = 128
 
 
 @dataclass(frozen=True)
 class Split:
+    """The calibrated job, with the samples for the search and those for the final check."""
+
     job: Job
     search: Subset
     unfitted: int
@@ -51,7 +58,8 @@ class Split:
 
 def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Runner, labelled: bool) -> Split:
     """`labelled` says that a budget needs labels, and so many samples."""
-    data, reader = _replayable(data), _Reader(source, recipe, runner)
+    data = _replayable(data)
+    reader = _Reader(source, recipe, runner)
     most = reader.most(_MOST_FOR_LABELS if labelled or is_stateful(reader.program) else _MOST_FOR_SQNR)
     given = None if validation is None else reader.read(validation, reader.most(_MOST_FOR_LABELS))
     most = max(most, 2 * (recipe.samples or 0))
@@ -60,8 +68,10 @@ def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Ru
     if given is None and separable:
         recipe = replace(recipe, samples=_calibration_count(recipe.samples, everything))
     job = start_job(source, data, None, recipe, runner, annotated=True)
+    # The job keeps only some of what it read, so read the same again to learn which samples it has seen.
     calibration = reader.read(data, recipe.samples, capacity=most).samples
-    calibrated, kept = _digests(calibration), _digests(job.kept)
+    calibrated = _digests(calibration)
+    kept = _digests(job.kept)
     warnings = list(given.warnings if given else ())
     if job.samples_read <= most and not kept <= calibrated:
         warnings.append(
@@ -72,15 +82,20 @@ def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Ru
     search = Subset([*job.held.items, *_without(calibration, kept).items])
     if given is None:
         count = max(len(spare) // 2, _FEWEST_CHECKED_BEFORE_SHARING)
-        check, spare, checked_on = spare[:count], spare[count:], "held-out"
+        checked_on = "held-out"
+        check = spare[:count]
+        spare = spare[count:]
     else:
-        check, checked_on = _without(given.samples, calibrated | kept), "validation"
+        checked_on = "validation"
+        check = _without(given.samples, calibrated | kept)
         if repeats := len(given.samples) - len(check):
             warnings.append(f"{repeats} validation sample(s) are calibration samples too, so they were left out.")
         spare = _without(spare, _digests(check))
     search = Subset([*search.items, *spare.items])[: None if labelled else _ENOUGH_TO_SEARCH]
     if not len(check):
-        check, checked_on = search, "calibration"
+        checked_on = "calibration"
+        check = search
+    # If the search has few samples, those that weights are fitted to are better than none.
     filled = Subset([*search.items, *job.fit.items[: max(_ENOUGH_TO_SEARCH - len(search), 0)]])
     return Split(job, filled, len(search), check, checked_on, tuple(warnings))
 
@@ -95,11 +110,15 @@ class _Read:
 
 
 class _Reader:
+    """Reads samples as the job does."""
+
     def __init__(self, source: Source, recipe: Recipe, runner: Runner) -> None:
-        self._recipe, self._runner = recipe, runner
+        self._recipe = recipe
+        self._runner = runner
         self.program: Program = source_program(source, load_model(source, runner), runner, recipe.feedback)
 
     def most(self, wanted: int) -> int:
+        """As many of those as the disk allows."""
         values = max(sum(math.prod(port.shape) for port in entry.inputs) for entry in self.program.entries)
         return max(min(wanted, _MOST_BYTES // max(4 * values, 1)), 2 * _FEWEST_CHECKED_BEFORE_SHARING)
 
@@ -110,7 +129,10 @@ class _Reader:
         )
 
     def read(self, data: Any, limit: int | None, capacity: int = 0) -> _Read:
-        feed, counts, is_stream = self._feed(data, limit), Counter[int](), False
+        """Read up to `limit` samples and keep them, or `capacity` of them."""
+        feed = self._feed(data, limit)
+        counts: Counter[int] = Counter()
+        is_stream = False
         store = Store(capacity or limit or 1, self._recipe.seed, self._runner.scratch_file)
 
         def counted() -> Iterator[Sample]:
@@ -127,7 +149,10 @@ class _Reader:
         return _Read(store.subset(), max(counts.values()), is_stream, feed.warnings)
 
     def fills_batches(self, data: Any, everything: _Read) -> bool:
-        """Single samples are batched anew for each count, so that no batch can be told to be unused."""
+        """Whether single samples are packed into a fixed batch.
+
+        Each count of samples then gives other batches, so none can be known to be new to calibration.
+        """
         rows = max(fixed_batch(entry) for entry in self.program.entries)
         return rows > 1 and self.read(data, rows).count < min(rows, everything.count)
 
@@ -141,7 +166,8 @@ def _calibration_count(asked: int | None, everything: _Read) -> int:
 
 def _prefixes(sample: Sample) -> list[bytes]:
     """A digest of its first call, of its first two, and so on."""
-    digest, found = hashlib.sha256(bytes([sample.entry % 256])), []
+    digest = hashlib.sha256(bytes([sample.entry % 256]))
+    found = []
     for call in sample.calls:
         for value in call.inputs:
             digest.update(np.ascontiguousarray(value).data)
@@ -154,6 +180,7 @@ def _digests(samples: Subset) -> set[bytes]:
 
 
 def _without(samples: Subset, digests: set[bytes]) -> Subset:
+    """Those that neither equal a digested sample nor begin with one."""
     return Subset([item for item in samples.items if digests.isdisjoint(_prefixes(item.load()))])
 
 

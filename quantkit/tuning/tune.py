@@ -23,6 +23,7 @@ from quantkit.tuning.verdicts import sentence
 
 # Each look at the final samples is one more chance to pass by luck, so there are few.
 _CHECKS = 3
+# A model that is less than this much better would differ from the last only by noise.
 _LEAST_RETRY_DB = 0.5
 
 
@@ -35,6 +36,7 @@ def tune_source(
     clock: Clock,
     runner: Runner,
 ) -> tuple[Job, TunedModel]:
+    """Search, check and verify. The job is that of the chosen model, for its report."""
     if data is None:
         raise QuantkitError("The search needs samples. Give them with --data.")
     if not budgets.on_accuracy and recipe.weight_bits == 8:

@@ -171,7 +171,12 @@ def test_the_last_row_of_a_full_list_may_be_another():
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda x: x * [1, 1, 1, 1, 0, 1], lambda x: x + np.eye(6)[5], lambda x: x + 90 * np.eye(6)[0] + 90 * np.eye(6)[2], np.zeros_like],
+    [
+        lambda x: x * [1, 1, 1, 1, 0, 1],
+        lambda x: x + np.eye(6)[5],
+        lambda x: x + 90 * np.eye(6)[0] + 90 * np.eye(6)[2],
+        np.zeros_like,
+    ],
     ids=["no scores", "other classes", "moved boxes", "nothing"],
 )
 def test_a_damaged_list_is_not_excused(damage):

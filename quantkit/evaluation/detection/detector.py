@@ -25,7 +25,7 @@ UNITS = ("pixels", "normalized")
 # As in YOLOv5's own validation. COCO counts 100 detections for each photo.
 _SUPPRESSING_OVERLAP = 0.6
 _MOST_DETECTIONS = 100
-# Only the best candidates go to suppression, which bounds its time. Ten times as many change mAP by under 0.01.
+# Only the best candidates go to suppression, which bounds its time. The rest score too low to move mAP much.
 _MOST_CANDIDATES = 3000
 # Normalized boxes can stick out of the photo, but most of their coordinates are under this.
 _LARGEST_NORMALIZED = 2.0
