@@ -9,7 +9,7 @@ from pathlib import Path
 from quantkit.calibration.data.categories import CategoryList
 from quantkit.calibration.data.classes import read_classes
 from quantkit.calibration.data.coco import read_coco
-from quantkit.calibration.data.label_tables import FileLabels
+from quantkit.calibration.data.file_labels import FileLabels
 from quantkit.calibration.data.labels import annotation_path
 from quantkit.calibration.data.listing import File, kind_of, names_under
 from quantkit.calibration.data.reading import Reading

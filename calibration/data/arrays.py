@@ -1,4 +1,4 @@
-""".npy, .npz and raw files, read one sample at a time so that they may be larger than memory."""
+""".npy and .npz files, read one sample at a time so that they may be larger than memory."""
 
 import lzma
 import math
@@ -14,7 +14,6 @@ import numpy as np
 from numpy.lib import format as npy
 
 from quantkit.calibration.data.records import LABEL_KEYS, Record, Records
-from quantkit.calibration.runtime.program import Port
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
 
@@ -35,7 +34,7 @@ _DAMAGE = (
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading_errors(name: str) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
@@ -65,7 +64,7 @@ class StoredArray:
                 f"{self._name} needs {size >> 20} MiB at once; the limit is {MOST_BYTES_AT_ONCE >> 20}. "
                 "Save it as one .npy file in C order, with the samples on the first axis."
             )
-        with _reading(self._name):
+        with reading_errors(self._name):
             self._file.seek(self._start + row * size)
             return np.frombuffer(self._file.read(size), self._dtype).reshape(shape)
 
@@ -81,18 +80,32 @@ def whole(array: StoredArray | Array) -> Array:
 
 
 def _stored(file: IO[bytes], size: int, name: str) -> StoredArray | Array:
-    with _reading(name):
+    with reading_errors(name):
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, column_major, dtype = read_header(file)
         if dtype.hasobject:
             raise QuantkitError(f"{name} holds Python objects, which are not loaded. Save numeric arrays.")
         if min(shape, default=0) < 0 or file.tell() + math.prod(shape) * dtype.itemsize > size:
             raise ValueError("the file is cut short")
+        if not isinstance(file, zipfile.ZipExtFile):
+            _check_alone(file, math.prod(shape) * dtype.itemsize, name)
         if not column_major:
             return StoredArray(file, shape, dtype, name)
         if isinstance(file, zipfile.ZipExtFile):
             return StoredArray(file, shape[::-1], dtype, name).whole().T
         return np.memmap(file, dtype, "r", file.tell(), shape, "F")
+
+
+def _check_alone(file: IO[bytes], data_bytes: int, name: str) -> None:
+    """Saving to an open file again appends a second array, which numpy.load passes over in silence."""
+    start = file.tell()
+    file.seek(start + data_bytes)
+    if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+        raise QuantkitError(
+            f"{name} holds several arrays, saved one after another. Join them into one with numpy.stack or "
+            "numpy.concatenate, or save each to its own file in a folder."
+        )
+    file.seek(start)
 
 
 def _row_count(arrays: Mapping[str, Any], source: str) -> int:
@@ -123,12 +136,12 @@ def named_rows_of(arrays: Mapping[str, Any], source: str) -> Records:
 
 
 def open_npy(path: Path, files: ExitStack) -> StoredArray | Array:
-    with _reading(str(path)):
+    with reading_errors(str(path)):
         return _stored(files.enter_context(path.open("rb")), path.stat().st_size, str(path))
 
 
 def open_npz(path: Path, files: ExitStack) -> dict[str, StoredArray | Array]:
-    with _reading(str(path)):
+    with reading_errors(str(path)):
         archive = files.enter_context(zipfile.ZipFile(path))
         members = [m for m in archive.infolist() if m.filename.endswith(".npy") and "__MACOSX/" not in m.filename]
         if (size := sum(member.file_size for member in members)) > MOST_UNPACKED_BYTES:
@@ -142,19 +155,3 @@ def open_npz(path: Path, files: ExitStack) -> dict[str, StoredArray | Array]:
             )
             for member in members
         }
-
-
-def open_raw(path: Path, port: Port, files: ExitStack) -> StoredArray:
-    """Values in the input's own type and shape, with no header."""
-    if port.dtype == "string":
-        raise QuantkitError(f"The input {port.name} takes text, which a raw file cannot hold. Give a .npy file.")
-    dtype = np.dtype(port.dtype).newbyteorder("<")
-    each = math.prod(port.shape) * dtype.itemsize
-    with _reading(str(path)):
-        size = path.stat().st_size
-        if not size or not each or size % each:
-            raise QuantkitError(
-                f"{path} has {size} bytes, but the input {port.name} takes {each}: {list(port.shape)} of "
-                f"{port.dtype}. Write the values in that type, or as .npy."
-            )
-        return StoredArray(files.enter_context(path.open("rb")), (size // each, *port.shape), dtype, str(path))

@@ -1,6 +1,7 @@
 """WAV and FLAC files, resampled and cut for a waveform input."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,8 @@ USUAL_RATE = 16_000
 MOST_SECONDS = 60
 """Where a file is cut when the model sets no length."""
 _RATES = range(1, 768_001)
+# A recorder that writes to a pipe cannot know the length, and puts 2 or 4 GiB, or a little less, in the header.
+_UNKNOWN_LENGTH = 0x7FFF0000
 _COMMON_RATES = (8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 
 
@@ -56,6 +59,8 @@ class Audio:
                 # A little more than is needed, so that the resampler sees no false end.
                 frames = math.ceil(most * rate / self.rate) + rate // 10
                 wave = file.read(frames, "float32", always_2d=True)
+                if len(wave) < math.ceil(most * rate / self.rate) and _is_cut_short(path):
+                    raise Unreadable("it is cut short: its header promises more audio than it holds")
         except (soundfile.SoundFileError, OSError, ValueError) as error:
             raise Unreadable("it is not a whole WAV or FLAC file") from error
         if not np.isfinite(wave).all():
@@ -69,7 +74,20 @@ class Audio:
         return wave[:most]
 
     def suspect(self, path: Path) -> bool:
-        return _rate_of(path) is None
+        return _rate_of(path) is None or _is_cut_short(path)
+
+
+def _is_cut_short(path: Path) -> bool:
+    """Whether a WAV file ends before its audio should. libsndfile reads what is there and says nothing."""
+    with path.open("rb") as file:
+        if file.read(12)[:4] != b"RIFF":
+            return False
+        while len(head := file.read(8)) == 8:
+            size = int.from_bytes(head[4:], "little")
+            if head[:4] == b"data":
+                return path.stat().st_size - file.tell() < size < _UNKNOWN_LENGTH
+            file.seek(size + size % 2, os.SEEK_CUR)
+    return False
 
 
 def _rate_of(path: Path) -> int | None:

@@ -1,7 +1,7 @@
 """Matches a record's arrays to a model's inputs, and checks their shapes and values."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from quantkit.calibration.data.arrays import as_array
 from quantkit.calibration.data.classes import Classes, flat_label
-from quantkit.calibration.data.normalization import Normalization, takes_reals
+from quantkit.calibration.data.normalization import Normalization, looks_like_pixels, takes_reals
 from quantkit.calibration.data.records import LABEL_KEYS, LABELS, Record
 from quantkit.calibration.runtime.program import Entry, Port
 from quantkit.calibration.runtime.sample import Call, Sample
@@ -33,6 +33,7 @@ class Target:
     classes: Classes
     normalizations: Mapping[str | None, Normalization]
     """By input name; None stands for the only input that takes real numbers."""
+    warn: Callable[[str], None]
 
 
 def bind(record: Record, target: Target) -> list[Sample]:
@@ -229,6 +230,8 @@ def _calls(arrays: dict[int, Array], record: Record, target: Target) -> list[Cal
                 + (", with the channels moved." if moved else ".")
             )
         if normalization:
+            if (advice := normalization.advice_for_pixels()) and looks_like_pixels(array):
+                target.warn(advice)
             steps = [_checked(normalization.of_input(step), port, record) for step in steps]
         columns.append(steps)
     lengths = {len(steps) for steps in columns} - {1}

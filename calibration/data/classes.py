@@ -35,6 +35,10 @@ class Classes:
                 partial[loose_name(alias)].add(index)
         return [exact, loose, partial]
 
+    def knows(self, name: str) -> bool:
+        """Whether any class has this name."""
+        return any(loose_name(name) in spellings for spellings in self._spellings[1:])
+
     def find(self, name: str) -> int | None:
         exact, loose, partial = self._spellings
         found = exact.get(name) or loose.get(loose_name(name)) or partial.get(loose_name(name))

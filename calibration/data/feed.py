@@ -184,7 +184,9 @@ class Feed:
         return samples
 
     def _target(self, source: Source, number: int) -> Target:
-        return Target(number, self._program.entries[number], self._stateful, source.classes, source.normalizations)
+        return Target(
+            number, self._program.entries[number], self._stateful, source.classes, source.normalizations, self._warn
+        )
 
     def _bind_calls(self, source: Source, default: int | None, calls: Calls, record: Record) -> Sample:
         steps = []

@@ -11,6 +11,7 @@ from quantkit.calibration.data import arrays
 from quantkit.calibration.data.annotations import annotator_for
 from quantkit.calibration.data.labels import labels_of_files
 from quantkit.calibration.data.listing import File, kind_of
+from quantkit.calibration.data.raw import open_raw
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import Record, Records, Unreadable
 
@@ -74,5 +75,5 @@ def _array_file(path: Path, reading: Reading) -> Any:
             return arrays.whole(arrays.open_npy(path, files))
         if path.suffix.lower() == ".npz":
             return {name: arrays.whole(array) for name, array in arrays.open_npz(path, files).items()}
-        values = arrays.open_raw(path, reading.port, files).whole()
+        values = open_raw(path, reading.port, files, reading.warn).whole()
         return values[0] if len(values) == 1 else values

@@ -1,144 +1,79 @@
-"""Labels in a text file: beside file names, or one row for each sample."""
+"""Labels in a table: beside file names, or one row for each sample."""
 
-import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from quantkit.calibration.data import text
-from quantkit.calibration.data.classes import Classes
+from quantkit.calibration.data.file_labels import FileLabels, stem_of
 from quantkit.calibration.data.listing import File, kind_of
-from quantkit.calibration.data.numerals import decimal_mark, is_number, number
-from quantkit.calibration.data.tables import read_table
+from quantkit.calibration.data.numerals import is_number
+from quantkit.calibration.data.reading import Reading
+from quantkit.calibration.data.tables import LABEL_HEADS, Table, read_table
+from quantkit.calibration.data.text import delimiter_of, plain, rows_of
 from quantkit.errors import QuantkitError, listed
 
-_USUAL_HEADS = ("label", "labels", "class", "target", "category", "y")
-_Key = tuple[str, ...]
 
-
-def _key(name: str) -> _Key:
-    return tuple(part for part in text.plain(name).replace("\\", "/").split("/") if part not in ("", ".", "..")) or (
-        "",
-    )
-
-
-def _without_suffix(key: _Key) -> _Key:
-    return (*key[:-1], os.path.splitext(key[-1])[0]) if kind_of(key[-1]) else key
-
-
-class FileLabels:
-    """Finds a file's label by as much of its path as was written, with or without the suffix."""
-
-    def __init__(self, pairs: Iterable[tuple[Any, Any]], source: str) -> None:
-        self.source = source
-        self._whole: dict[_Key, list[Any]] = defaultdict(list)
-        self._endings: dict[_Key, list[Any]] = defaultdict(list)
-        for name, label in pairs:
-            key = _key(str(name))
-            self._whole[key].append(label)
-            for start in range(1, len(key)):
-                self._endings[key[start:]].append(label)
-
-    def find(self, file: File) -> Any:
-        full = _key(os.path.abspath(file.path))
-        endings = (key[start:] for key in (full, _without_suffix(full)) for start in range(len(key)))
-        found = next(filter(None, map(self._whole.get, endings)), None)
-        found = found or self._endings.get(_key(file.name)) or self._endings.get(_without_suffix(_key(file.name)))
-        if found and len(different := set(map(str, found))) > 1:
-            raise QuantkitError(
-                f"{file.name} has the labels {listed(sorted(different))} in {self.source}. Keep one row for it, and "
-                "write the folder too where file names repeat."
-            )
-        return found[0] if found else None
-
-
-def read_file_labels(
-    path: Path, files: Sequence[File], wanted: str | int | None, classes: Classes
-) -> FileLabels | None:
-    """None if the file has a single column, which can only go by position."""
-    delimiter = text.delimiter_of(path)
-    rows = list(text.rows_of(path, delimiter))
-    stems = {_without_suffix(_key(file.name))[-1] for file in files}
-    column = _file_column(rows, stems)
-    if column is None:
-        if delimiter in ("\t", " ") and not any(len(cells) > 1 and kind_of(cells[0]) for _, cells in rows):
+def read_file_labels(path: Path, files: Sequence[File], reading: Reading) -> FileLabels | None:
+    """The labels of a table that names files. None if it has a single column, which can only go by position."""
+    delimiter = delimiter_of(path, spaces=True)
+    rows = [cells for _, cells in rows_of(path, delimiter) if len(cells) > 1]
+    stems = {stem_of(file.name) for file in files}
+    if (file_column := _file_column(rows, stems)) is None:
+        if delimiter in "\t " and not any(kind_of(cells[0]) for cells in rows):
             return None
         raise QuantkitError(f"{path} names none of the sample files, such as {files[0].name}. Give its own labels.")
+    classes = reading.classes()
 
-    def names_a_file(cells: list[str]) -> bool:
-        return column < len(cells) and (bool(kind_of(cells[column])) or _key(cells[column])[-1] in stems)
+    def is_value(cell: str) -> bool:
+        return is_number(cell) or bool(kind_of(cell)) or stem_of(cell) in stems or classes.knows(cell)
 
-    start = next(n for n, (_, cells) in enumerate(rows) if names_a_file(cells))
-    body = [cells for _, cells in rows[start:] if names_a_file(cells) and not cells[0].startswith("# ")]
-    width = max(Counter(map(len, body)).items(), key=lambda item: item[::-1])[0]
-    header = next((cells for _, cells in rows[:start][::-1] if len(cells) >= width), [])
-    for line, cells in rows[start:]:
-        if names_a_file(cells) and len(cells) > max(width, len(header)):
-            raise QuantkitError(
-                f"Line {line} of {path} has more cells than the others. Quote a label that has a comma."
-            )
-    chosen = _label_column(path, header, width, column, wanted)
-    body = [cells for cells in body if chosen < len(cells) and cells[chosen]]
-    labels = _typed([cells[chosen] for cells in body], delimiter, path, classes)
-    return FileLabels(zip((cells[column] for cells in body), labels, strict=True), str(path))
+    table = read_table(path, reading.options.for_labels(), is_value)
+    column = _label_column(table, reading, beside=file_column)
+    labelled = [row for row in table.rows([0]) if row[1][column] and is_value(row[1][file_column])]
+    labels = table.labels(column, [(line, cells[column]) for line, cells in labelled], classes)
+    return FileLabels(zip((cells[file_column] for _, cells in labelled), labels, strict=True), str(path))
 
 
-def _file_column(rows: list[text.Row], stems: set[str]) -> int | None:
+def _file_column(rows: list[list[str]], stems: set[str]) -> int | None:
     """The column that names the most files. One with suffixes wins, since a label such as 7 may match 7.jpg."""
-    named: dict[int, set[str]] = defaultdict(set)
-    with_suffixes = {
-        column for _, cells in rows[len(rows) // 2 :] for column, cell in enumerate(cells) if kind_of(cell)
-    }
-    for _, cells in rows:
-        for column in with_suffixes or range(len(cells)):
-            if len(cells) > max(1, column) and (stem := _without_suffix(_key(cells[column]))[-1]) in stems:
-                named[column].add(stem)
-    return max(sorted(named), key=lambda column: len(named[column]), default=None)
+
+    def merit(column: int) -> tuple[bool, int]:
+        cells = [row[column] for row in rows if column < len(row)]
+        return any(map(kind_of, cells[len(cells) // 2 :])), len(stems.intersection(map(stem_of, cells)))
+
+    best = max(range(max(map(len, rows), default=0)), key=merit, default=None)
+    return best if best is not None and merit(best)[1] else None
 
 
-def _label_column(path: Path, header: list[str], width: int, file_column: int, wanted: str | int | None) -> int:
-    if wanted is not None:
-        return text.column_number(wanted, header, width, path)
-    others = [column for column in range(width) if column != file_column and (not header or header[column])]
-    usual = [column for column in others if header and text.plain(header[column]) in _USUAL_HEADS]
-    if len(usual or others) != 1:
-        names = listed(header[column] if header else column + 1 for column in others)
-        raise QuantkitError(f"Which column of {path} holds the labels ({names or 'none'})? Give --label-column.")
-    return (usual or others)[0]
+def _label_column(table: Table, reading: Reading, beside: int | None) -> int:
+    """The column that was asked for, or the one with a usual heading, or else the only one that is left."""
+    if reading.options.label_column is not None:
+        return table.column(reading.options.label_column)
+    rows = [cells for _, cells in table.rows(table.valued)]
+    filled = [n for n in range(table.width) if 2 * sum(bool(cells[n]) for cells in rows) >= len(rows)]
+    others = [n for n in filled if n != beside and (not table.header or table.header[n])]
+    candidates = [n for n in range(table.width) if n != beside and plain(table.name(n)) in LABEL_HEADS] or others
+    if len(candidates) != 1:
+        names = listed(map(table.name, others)) or "none"
+        raise QuantkitError(f"Which column of {table.path} holds the labels ({names})? Give --label-column.")
+    return candidates[0]
 
 
-def _typed(cells: list[str], delimiter: str, path: Path, classes: Classes) -> list[Any]:
-    """Whole numbers, real numbers or names: all of one type."""
-    if 2 * sum(map(is_number, cells)) <= len(cells) or any(
-        classes.find(cell) is not None for cell in set(cells) if not is_number(cell)
-    ):
-        return list(cells)
-    mark = decimal_mark(cells, delimiter)
-    numbers = [value for cell in cells if mark and (value := number(cell, mark)) is not None]
-    if len(numbers) < len(cells):
-        odd = next(cell for cell in cells if (number(cell, mark) is None if mark else "," in cell))
-        raise QuantkitError(f"The label {odd} in {path} is not a plain number like the others. Write it like 2 or 1.5.")
-    return list(map(int, numbers)) if all(value.is_integer() for value in numbers) else numbers
-
-
-def labels_in_order(path: Path, wanted: str | int | None, classes: Classes) -> list[Any]:
+def labels_in_order(path: Path, reading: Reading) -> list[Any]:
     """One label on each row: a number, a name, or several numbers."""
-    delimiter = text.delimiter_of(path, spaces=False)
-    rows = [cells for _, cells in text.rows_of(path, delimiter)]
-    if all(len(cells) == 1 for cells in rows):
-        names = [cells[0] for cells in rows if not cells[0].startswith("#")]
-        is_header = names[1:] and not is_number(names[0]) and all(map(is_number, names[1:]))
-        if is_header or (names and text.plain(names[0]) in (*_USUAL_HEADS, text.plain(str(wanted)))):
-            names = names[1:]
-        return _typed(names, delimiter, path, classes)
-    table = read_table(path, wanted)
-    if wanted is None and table.header and not table.header[0] and table.width == 2:
-        wanted = 2  # Beside the row numbers that pandas writes.
-    wanted = wanted or next((name for name in table.header if text.plain(name) in _USUAL_HEADS[:-1]), None)
-    if wanted is not None:
-        column = text.column_number(wanted, table.header, table.width, path)
-        return _typed([cells[column] for _, cells in table.rows()], table.delimiter, path, classes)
-    if len(table.numeric) < table.width:
-        raise QuantkitError(f"Which column of {path} holds the labels? Give --label-column.")
-    return [table.numbers(row, table.numeric) for row in table.rows()]
+    classes = reading.classes()
+    is_list = all(len(cells) == 1 for _, cells in rows_of(path, delimiter_of(path, spaces=False)))
+    # The header of a table of one-hot rows is made of class names, so only in a list do they count as values.
+    table = read_table(
+        path,
+        reading.options.for_labels(),
+        lambda cell: is_number(cell) or (is_list and classes.knows(cell)),
+        spaces=not is_list,
+    )
+    rows = list(table.rows(table.valued))
+    is_named = reading.options.label_column is not None or any(plain(name) in LABEL_HEADS[:-1] for name in table.header)
+    has_row_numbers = table.width == 2 and table.header[:1] == [""]
+    if len(table.valued) == table.width > 1 and not is_named and not has_row_numbers:
+        return [[table.number(line, column, cell) for column, cell in enumerate(cells)] for line, cells in rows]
+    column = _label_column(table, reading, beside=None)
+    return table.labels(column, [(line, cells[column]) for line, cells in rows], classes)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.calibration.data import arrays
-from quantkit.calibration.data.label_tables import FileLabels, labels_in_order, read_file_labels
+from quantkit.calibration.data.file_labels import FileLabels
+from quantkit.calibration.data.label_tables import labels_in_order, read_file_labels
 from quantkit.calibration.data.listing import File, kind_of
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import LABELS, Record, Records, Stream
@@ -51,7 +52,7 @@ def _by_position(reading: Reading) -> tuple[Any, int]:
             raise QuantkitError(f"{path} holds {listed(named)}. Name the array of labels '{LABELS}'.")
         labels = named.get(LABELS, next(iter(named.values())))
     else:
-        labels = labels_in_order(path, reading.options.label_column, reading.classes())
+        labels = labels_in_order(path, reading)
     shape = getattr(labels, "shape", None)
     if shape == ():
         raise QuantkitError("The labels are a single value. Give one for each sample.")
@@ -92,7 +93,7 @@ def labels_of_files(files: Sequence[File], reading: Reading, readable: Callable[
         return lambda row: None
     table = FileLabels(labels.items(), "the labels") if isinstance(labels, Mapping) else None
     if path is not None and path.suffix.lower() not in _ARRAY_SUFFIXES and not annotation_path(reading):
-        table = read_file_labels(path, files, reading.options.label_column, reading.classes())
+        table = read_file_labels(path, files, reading)
     if table is None:
         in_order, count = _by_position(reading)
         if count != len(files):

@@ -62,3 +62,8 @@ def chosen_normalization(options: Samples, blue_first: bool = False) -> Normaliz
 
 def takes_reals(port: Port) -> bool:
     return port.dtype.startswith("float") or bool(port.scale)
+
+
+def looks_like_pixels(values: Array) -> bool:
+    """Whether values lie from 0 to 255, and reach too high to have been meant to lie from 0 to 1."""
+    return bool(values.min() >= 0 and 32 <= values.max() <= 255)

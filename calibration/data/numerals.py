@@ -1,42 +1,34 @@
-"""Numbers as spreadsheets write them."""
+"""Numbers as spreadsheets write them, with a decimal point or comma and perhaps marks between thousands."""
 
 import re
 from collections.abc import Iterable
 
-_NUMBER = re.compile(r"[-+]?(?:\d[\d.,]*|[.,]\d+)(?:[eE][-+]?\d+)?")
-_GROUPED = {
-    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:\{group}\d{{3}})+(?:\{mark}\d*)?") for mark, group in (".,", ",.")
+_THOUSANDS = {".": "[, \u00a0\u202f'\u2019]", ",": "[. \u00a0\u202f'\u2019]"}
+_NUMBER = {
+    mark: re.compile(rf"[-+]?(([1-9]\d?\d?({group}\d\d\d)+|\d+)(\{mark}\d*)?|\{mark}\d+)([eE][-+]?\d+)?")
+    for mark, group in _THOUSANDS.items()
 }
-_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019](?=\d{3}(?!\d))")
-_TRUTH = {"true": "1", "false": "0"}
 
 
-def _tidied(cell: str) -> str:
-    return _TRUTH.get(cell.lower()) or _SPACED_THOUSANDS.sub("", cell).replace("\u2212", "-")
+def number(cell: str, mark: str) -> float | None:
+    """The cell's value with this decimal mark, or None if it is no number."""
+    cell = {"true": "1", "false": "0"}.get(cell.lower(), cell).replace("\u2212", "-")
+    return float(re.sub(_THOUSANDS[mark], "", cell).replace(mark, ".")) if _NUMBER[mark].fullmatch(cell) else None
 
 
 def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(_tidied(cell)))
+    return any(number(cell, mark) is not None for mark in ".,")
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
-    """What the first number that can be read in only one way uses. None if there are only ones like 1,234."""
+    """The mark of the first number that can be read in only one way. None if there are only ones like 1,234."""
     unsure = False
     for cell in cells:
-        if ("," in cell or "." in cell) and is_number(cell):
+        if "," in cell or "." in cell:
             marks = [mark for mark in ".," if number(cell, mark) is not None]
             if len(marks) == 1:
                 return marks[0]
             unsure |= bool(marks) and "," in cell
-    return "." if not unsure else "," if delimiter == ";" else None
-
-
-def number(cell: str, mark: str) -> float | None:
-    cell = _tidied(cell)
-    group = "," if mark == "." else "."
-    if not _NUMBER.fullmatch(cell) or (group in cell and not _GROUPED[mark].fullmatch(cell)):
-        return None
-    try:
-        return float(cell.replace(group, "").replace(mark, "."))
-    except ValueError:
-        return None
+    if unsure:  # Spreadsheets separate cells with semicolons where the comma is the decimal mark.
+        return "," if delimiter == ";" else None
+    return "."

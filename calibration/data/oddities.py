@@ -1,41 +1,63 @@
 """Signs that samples were prepared wrongly."""
 
+import math
+
 import numpy as np
 
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import listed
+from quantkit.kernels import Array
 
+# A smaller input may be a setting, such as a sample rate, which is rightly constant.
 _FEWEST_VALUES = 4
 _NAMES_SHOWN = 3
+# About where Pillow starts to warn. Such a photo takes seconds and a quarter of a gigabyte to decode.
+HUGE_PIXELS = 89_000_000
 
 
 class Oddities:
+    """Watches the samples as they pass, and afterwards says what was odd about them."""
+
     def __init__(self) -> None:
         self._seen = 0
-        self._first: Sample | None = None
+        self._first: list[Array] = []
         self._all_alike = True
-        self._constant = 0
-        self._constant_names: list[str] = []
+        self._constant: list[str] = []
+        self._huge: list[str] = []
 
     def see(self, sample: Sample) -> None:
-        self._seen += 1
+        """Take note of one sample."""
         values = list(sample.arrays())
-        if self._first is None:
-            self._first = sample
+        if not self._seen:
+            self._first = values
         elif self._all_alike:
-            first = list(self._first.arrays())
-            self._all_alike = len(first) == len(values) and all(map(np.array_equal, first, values))
+            self._all_alike = len(self._first) == len(values) and all(map(np.array_equal, self._first, values))
+        self._seen += 1
         large = [value for value in values if value.size >= _FEWEST_VALUES]
-        if large and all(value.flat[0] == value.flat[-1] and (value == value.flat[0]).all() for value in large):
-            self._constant += 1
-            self._constant_names = [*self._constant_names, sample.name][:_NAMES_SHOWN]
+        if large and all(map(_is_constant, large)):
+            self._constant.append(sample.name)
+        for photo in sample.photos:
+            if math.prod(photo.placement.photo_size) > HUGE_PIXELS:
+                self._huge.append(photo.path.name)
 
     def warnings(self) -> list[str]:
+        """One message for each kind of oddity."""
+        found = []
         if self._constant:
-            return [
-                f"{self._constant} of {self._seen} samples are constant, such as {listed(self._constant_names)}. "
-                "Check that they are real data."
-            ]
-        if self._seen > 1 and self._all_alike and self._first and self._first.calls[0].inputs:
-            return [f"All {self._seen} samples are the same. Give varied ones, like those the model will meet."]
-        return []
+            found.append(
+                f"{len(self._constant)} of {self._seen} samples are constant, such as "
+                f"{listed(self._constant[:_NAMES_SHOWN])}. Check that they are real data."
+            )
+        elif self._seen > 1 and self._all_alike and self._first:
+            found.append(f"All {self._seen} samples are the same. Give varied ones, like those the model will meet.")
+        if self._huge:
+            found.append(
+                f"{len(self._huge)} photo(s) have more than {HUGE_PIXELS // 10**6} million pixels: "
+                f"{listed(self._huge, _NAMES_SHOWN)}. They were used, but smaller copies would be far quicker to read."
+            )
+        return found
+
+
+def _is_constant(value: Array) -> bool:
+    first = value.flat[0]
+    return bool(first == value.flat[-1] and (value == first).all())  # The first test spares most samples the second.

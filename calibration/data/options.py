@@ -11,6 +11,7 @@ from quantkit.errors import QuantkitError, listed
 from quantkit.files import PathLike
 
 RESIZE_MODES = ("stretch", "crop", "letterbox")
+DECIMAL_MARKS = (".", ",")
 PRESETS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
     "0..1": ((0,), (255,)),
     "-1..1": ((127.5,), (127.5,)),
@@ -22,6 +23,7 @@ PRESETS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
 """Mean and standard deviation on the 0-255 scale, for red, green and blue."""
 
 _NORMALIZATION = ("mean", "std", "normalize")
+_COLUMN_CHOICE = ("columns", "drop_columns")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +44,14 @@ class Samples:
     """The classes in the order of the model's output, or a file that lists them."""
     label_column: str | int | None = None
     """The column of a table that holds the labels: its name, or its number from 1 (-1 is the last)."""
+    columns: Sequence[str | int] | None = None
+    """The columns of a table that the model takes, in its order, each by name or number."""
+    drop_columns: Sequence[str | int] | None = None
+    """Columns of a table to leave out, such as a timestamp."""
+    header: bool | None = None
+    """Whether a table's first row is a header even though it is made of numbers."""
+    decimal: Literal[".", ","] | None = None
+    """A table's decimal mark, for when its numbers do not show it."""
     mean: float | Sequence[float] | None = None
     """Subtracted from the values, which for photos run from 0 to 255. One number, or one for each channel."""
     std: float | Sequence[float] | None = None
@@ -60,11 +70,17 @@ class Samples:
     """The rate in Hz that the model's audio has."""
 
     def __post_init__(self) -> None:
-        for name, choices in (("normalize", tuple(PRESETS)), ("resize", RESIZE_MODES)):
+        for name, choices in (("normalize", tuple(PRESETS)), ("resize", RESIZE_MODES), ("decimal", DECIMAL_MARKS)):
             if getattr(self, name) not in (None, *choices):
                 raise QuantkitError(f"{name} must be one of {listed(choices)}, not {getattr(self, name)!r}.")
         if self.normalize and (self.mean is not None or self.std is not None):
             raise QuantkitError("normalize is a name for a mean and std. Give either it or them.")
+        for name in ("columns", "drop_columns"):
+            value = getattr(self, name)
+            if value is not None:
+                object.__setattr__(self, name, (value,) if isinstance(value, str | int) else tuple(value))
+        if self.columns is not None and self.drop_columns is not None:
+            raise QuantkitError("Give either the columns to read or those to drop, not both.")
         _check_numbers("mean", self.mean, "finite numbers", above=-math.inf)
         _check_numbers("std", self.std, "numbers above zero", above=0)
         if self.pad_value is not None and self.pad_value not in range(256):
@@ -76,6 +92,14 @@ class Samples:
     def normalizes(self) -> bool:
         return any(getattr(self, name) is not None for name in _NORMALIZATION)
 
+    @property
+    def named_columns(self) -> tuple[str | int | None, ...]:
+        return (self.label_column, *(self.columns or ()), *(self.drop_columns or ()))
+
+    def for_labels(self) -> "Samples":
+        """The options that apply to a table of labels. The others are about the table of samples."""
+        return Samples(self.labels, label_column=self.label_column, decimal=self.decimal)
+
     def around(self, inner: Any) -> "Samples":
         """A part of the source, with these options wherever it has none of its own."""
         if not isinstance(inner, Samples):
@@ -83,6 +107,8 @@ class Samples:
         own = {field.name: value for field in fields(inner) if (value := getattr(inner, field.name)) is not None}
         if inner.normalizes:
             own |= {name: getattr(inner, name) for name in _NORMALIZATION}
+        if own.keys() & _COLUMN_CHOICE:
+            own |= {name: getattr(inner, name) for name in _COLUMN_CHOICE}
         return replace(self, **own).around(inner.source)
 
 

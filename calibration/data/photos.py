@@ -2,6 +2,8 @@
 
 import os
 import struct
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -24,13 +26,20 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, ZeroDivisionError, struct.error)
 _TOO_LARGE = f"it has more than {MOST_PIXELS // 10**6} million pixels"
+_WARNING_FILTERS = threading.Lock()  # They are global, and photos are decoded on several threads.
+
+
+def _open_quietly(path: Path) -> Image.Image:
+    """Reads the header without Pillow's warnings, which speak of attacks. We check the size and report it ourselves."""
+    with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):
+        return Image.open(path, formats=_FORMATS)
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
     """A decoded picture. Raises Unreadable if it is damaged or too large."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with _open_quietly(path) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Unreadable(_TOO_LARGE)
             image.load()

@@ -16,6 +16,7 @@ from quantkit.calibration.data.labels import label_path, with_labels
 from quantkit.calibration.data.normalization import Normalization, chosen_normalization, takes_reals
 from quantkit.calibration.data.objects import is_array, read_object
 from quantkit.calibration.data.options import Arguments, Samples
+from quantkit.calibration.data.raw import open_raw
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import LABEL_KEYS, Records, Stream
 from quantkit.calibration.data.scripts import SCRIPT, call_function
@@ -127,7 +128,7 @@ def _read_file(path: Path, reading: Reading) -> Records:
     if suffix == ".npz":
         return arrays.named_rows_of(arrays.open_npz(path, reading.files), path.name)
     if listing.kind_of(path.name) == "arrays":
-        return arrays.rows_of(arrays.open_raw(path, reading.port, reading.files), path.name)
+        return arrays.rows_of(open_raw(path, reading.port, reading.files, reading.warn), path.name)
     if suffix in _TABLES + _LISTS_OR_TABLES:
         return read_rows(path, reading)
     raise QuantkitError(

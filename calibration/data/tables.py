@@ -1,133 +1,151 @@
-"""The layout of a CSV or TSV file of numbers: where its rows start, and what its columns hold."""
+"""The layout of a CSV or TSV file, of samples or of labels: its header, its rows and which columns hold values."""
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from quantkit.calibration.data import text
+from quantkit.calibration.data.classes import Classes
+from quantkit.calibration.data.listing import kind_of
 from quantkit.calibration.data.numerals import decimal_mark, is_number, number
-from quantkit.calibration.data.text import Row
-from quantkit.errors import QuantkitError
-from quantkit.kernels import Array
+from quantkit.calibration.data.options import Samples
+from quantkit.calibration.data.text import Row, delimiter_of, plain, rows_of
+from quantkit.errors import QuantkitError, listed
 
-_MISSING = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "inf", "-inf", "?", "-"})
+TOP_ROWS = 100
+"""How many rows the layout is judged by: enough to outnumber titles and notes, and few enough to hold in memory."""
+LABEL_HEADS = ("label", "labels", "class", "target", "category", "y")
+"""The usual names of a column of labels. The last may also be a coordinate."""
+_MISSING = frozenset({"nan", "na", "n/a", "#n/a", "null", "none", "inf", "-inf", "?", "-"})
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/?[AV]|#{3,}")
 
 
 @dataclass(frozen=True)
 class Table:
+    """A file of rows, which is read anew each time so that it may be larger than memory."""
+
     path: Path
     delimiter: str
     header: list[str]
-    """Empty if the file has none."""
-    first_line: int
     width: int
-    numeric: list[int]
-    """The columns that hold numbers."""
-    mark: str = "."
+    first_line: int
+    valued: list[int]
+    """The columns that hold values rather than free text."""
+    decimal: str | None = None
+    """The decimal mark, or None if the file leaves it unclear."""
 
-    def rows(self) -> Iterator[Row]:
-        for line, cells in text.rows_of(self.path, self.delimiter):
-            if line < self.first_line or cells == self.header or _is_comment(cells):
+    def rows(self, columns: Sequence[int]) -> Iterator[Row]:
+        """The rows of data, all of one width. `columns` are those that will be read as values."""
+        for line, cells in rows_of(self.path, self.delimiter):
+            if line < self.first_line or cells == self.header or _is_comment(cells, columns):
                 continue
             if len(cells) > self.width:
                 raise QuantkitError(
                     f"Line {line} of {self.path} has {len(cells)} cells, and the others have {self.width}. "
-                    "Correct or remove that line."
+                    "Correct that line, or quote a cell that has a comma."
                 )
             yield line, cells + [""] * (self.width - len(cells))
 
     def name(self, column: int) -> str:
+        """What messages call a column: its heading, or else its number from 1."""
         return self.header[column] if column < len(self.header) and self.header[column] else str(column + 1)
 
-    def numbers(self, row: Row, columns: Sequence[int]) -> Array:
-        line, cells = row
-        if self.mark == ".":
-            try:  # Plain numbers are by far the most common, and ten times as quick.
-                values = np.array([float(cells[column]) for column in columns])
-                if np.isfinite(values).all():
-                    return values
-            except ValueError:
-                pass
-        found = [number(cells[column], self.mark) for column in columns]
-        if None in found:
-            column = columns[found.index(None)]
-            raise QuantkitError(
-                f"Line {line} of {self.path} has {repr(cells[column]) if cells[column] else 'nothing'} in the column "
-                f"{self.name(column)}. Write a number there, like 1{self.mark}5, or remove the line."
-            )
-        return np.array(found)
-
-
-def _is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("#") and not _SPREADSHEET_ERROR.fullmatch(cells[0])
-
-
-def read_table(path: Path, known_name: str | int | None = None) -> Table:
-    """`known_name` is a name that, where it appears, marks the header."""
-    delimiter = text.delimiter_of(path)
-    top = list(itertools.islice(text.rows_of(path, delimiter), text.LINES_TO_JUDGE_BY))
-    body = [cells for _, cells in top if not _is_comment(cells) and any(map(is_number, cells))]
-    if not body:
-        raise QuantkitError(f"{path} has no rows of numbers. Give a CSV or TSV file with one sample on each row.")
-    width = max(Counter(map(len, body)).items(), key=lambda item: item[::-1])[0]
-    body = [cells for cells in body if len(cells) == width]
-    numeric = [column for column in range(width) if 2 * sum(_could_be_number(row[column]) for row in body) >= len(body)]
-    skipped = int(_is_numbered_header(top))
-    start = next((n for n in range(skipped, len(top)) if _is_data(top[n][1], numeric, known_name)), None)
-    if start is None:
-        raise QuantkitError(f"{path} has a header but no rows of numbers. Put one sample on each row.")
-    above = [[cells[0].lstrip("# "), *cells[1:]] for _, cells in top[:start] if len(cells) >= width]
-    above = [cells[1:] if delimiter == " " and not cells[0] else cells for cells in above]
-    header = next((cells for cells in above if _names(cells, known_name)), None)
-    header = header or max(above, key=lambda cells: (len(cells) == width, sum(map(bool, cells))), default=[])
-    if _names(header, known_name) or any(len(cells) == len(header) for _, cells in top[start:]):
-        width = max(width, len(header))  # The last columns may be mostly empty.
-    header = header[:width]
-    table = Table(path, delimiter, header, top[start][0], width, numeric)
-    mark = decimal_mark((cells[column] for _, cells in table.rows() for column in numeric), delimiter)
-    if mark is None:
-        line, cell = next((line, cell) for line, cells in table.rows() for cell in cells if "," in cell)
+    def column(self, wanted: str | int) -> int:
+        """A column, from 0, given by its name or by its number from 1 (or from the end)."""
+        names = list(map(plain, self.header))
+        if isinstance(wanted, str) and names.count(plain(wanted)) == 1:
+            return names.index(plain(wanted))
+        if str(wanted).removeprefix("-").isdecimal() and 1 <= abs(int(wanted)) <= self.width:
+            return int(wanted) - 1 if int(wanted) > 0 else self.width + int(wanted)
         raise QuantkitError(
-            f"Line {line} of {path} has {cell}, where the comma may mark decimals or thousands. Save the file with "
-            "decimal points and no thousands separators."
+            f"{self.path} has {'more than one' if plain(str(wanted)) in names else 'no'} column {wanted}. Its columns "
+            f"are {listed(map(self.name, range(self.width)))}. Give a name, a number from 1, or -1 for the last."
         )
-    return Table(path, delimiter, header, table.first_line, width, numeric, mark)
+
+    def number(self, line: int, column: int, cell: str) -> float:
+        """The value of a cell that has to hold a number."""
+        if (value := number(cell, self.decimal or ".")) is None:
+            problem = f"Write a number there, like 1{self.decimal or '.'}5, or remove the line"
+        elif self.decimal is None and "," in cell:
+            problem = "Its comma may mark decimals or thousands: give --decimal ',' or --decimal '.'"
+        else:
+            return value
+        found = repr(cell) if cell else "nothing"
+        raise QuantkitError(f"Line {line} of {self.path} has {found} in the column {self.name(column)}. {problem}.")
+
+    def labels(self, column: int, cells: list[tuple[int, str]], classes: Classes) -> list[Any]:
+        """A column's cells, each given with its line, as labels of one type: names, whole numbers or real ones."""
+        if line := next((line for line, cell in cells if not cell), None):
+            raise QuantkitError(f"Line {line} of {self.path} has no label. Add it, or remove the line.")
+        words = [cell for _, cell in cells if not is_number(cell)]
+        if 2 * len(words) >= len(cells) or any(map(classes.knows, set(words))):
+            return [cell for _, cell in cells]
+        numbers = [self.number(line, column, cell) for line, cell in cells]
+        return list(map(int, numbers)) if all(value.is_integer() for value in numbers) else numbers
 
 
-def _could_be_number(cell: str) -> bool:
-    return is_number(cell) or (bool(cell) and cell.lower() in _MISSING)
+def read_table(path: Path, options: Samples, is_value: Callable[[str], bool] = is_number, spaces: bool = True) -> Table:
+    """Most rows have their values in the same columns. The data starts at the first such row, below the header."""
+    delimiter = delimiter_of(path, spaces)
+    top = list(itertools.islice(rows_of(path, delimiter), TOP_ROWS))
+    body = [cells for _, cells in top if not _is_comment(cells, valued=())]
+    patterns = Counter(tuple(is_value(cell) or cell.lower() in _MISSING for cell in cells) for cells in body)
+    pattern = max(patterns, key=lambda one: (any(one), patterns[one], sum(one), len(one)), default=())
+    valued = [column for column, has_value in enumerate(pattern) if has_value]
+    asked = {plain(name) for name in options.named_columns if isinstance(name, str) and not is_number(name)}
+    if not valued:  # Among rows of words, only its name can mark the header.
+        asked.update(LABEL_HEADS[:-1])
+
+    def is_data(cells: list[str]) -> bool:
+        """A row with a stray word among its values is data, so that the word is reported."""
+        own = [cells[column] for column in valued if column < len(cells)]
+        words = sum(bool(cell) and not is_value(cell) and cell.lower() not in _MISSING for cell in own)
+        fits = not valued or (sum(map(is_value, own)) > words and 2 * len(own) > len(valued))
+        return fits and not _is_comment(cells, valued) and asked.isdisjoint(map(plain, cells))
+
+    if (start := next((n for n, (_, cells) in enumerate(top) if is_data(cells)), None)) is None:
+        raise QuantkitError(f"{path} has no rows of numbers. Give a CSV or TSV file with one sample on each row.")
+    header = _header_among(top[:start], len(pattern), asked)
+    first_line, first = top[start]
+    if not header and (_is_pandas_header(first, top[start + 1 :]) if options.header is None else options.header):
+        header = first
+        first_line += 1
+    # The last columns may be mostly empty.
+    as_wide = not asked.isdisjoint(map(plain, header)) or any(len(cells) == len(header) for _, cells in top[start:])
+    width = len(header) if header and as_wide else len(pattern)
+    table = Table(path, delimiter, header[:width], width, first_line, valued)
+    values = (cells[column] for _, cells in table.rows(valued) for column in valued)
+    return replace(table, decimal=options.decimal or decimal_mark(values, delimiter))
 
 
-def _names(cells: list[str], name: str | int | None) -> bool:
-    return isinstance(name, str) and not is_number(name) and text.plain(name) in map(text.plain, cells)
+def _header_among(above: list[Row], width: int, asked: set[str]) -> list[str]:
+    """The row that has a name which the user asked for, or else the fullest one that is wide enough."""
+
+    def merit(cells: list[str]) -> tuple[bool, bool, int]:
+        return not asked.isdisjoint(map(plain, cells)), len(cells) == width, sum(map(bool, cells))
+
+    # numpy.savetxt writes its header as a comment.
+    rows = [cells[1:] if cells[0] == "#" and len(cells) > width else cells for _, cells in above]
+    return max(([cells[0].lstrip("# "), *cells[1:]] for cells in rows if len(cells) >= width), key=merit, default=[])
 
 
-def _is_data(cells: list[str], numeric: list[int], known_name: str | int | None) -> bool:
-    """A row with a stray word among its numbers is data, so that the word is reported."""
-    if _is_comment(cells) or _names(cells, known_name):
+def _is_comment(cells: list[str], valued: Sequence[int]) -> bool:
+    """Whether a row starts with a # that is neither a spreadsheet's error nor part of an id, as in #17."""
+    if not cells[0].startswith("#") or _SPREADSHEET_ERROR.fullmatch(cells[0]):
         return False
-    values = [cells[column] for column in numeric if column < len(cells)]
-    words = sum(not is_number(cell) and cell.lower() not in _MISSING for cell in values)
-    numbers = sum(map(is_number, values))
-    return numbers > words and 2 * len(values) > len(numeric)
+    is_id = 0 not in valued and cells[0][1:2].isalnum() and any(map(is_number, cells[1:]))
+    return not is_id and not (kind_of(cells[0]) and " " not in cells[0])
 
 
-def _is_numbered_header(top: list[Row]) -> bool:
-    """Whether a first row of 0, 1, 2 and so on is unlike the rows below it."""
-    first, below = top[0][1], [cell for _, cells in top[1:] for cell in cells if is_number(cell)]
-    if not counts_columns(first):
+def _is_pandas_header(first: list[str], below: list[Row]) -> bool:
+    """Whether a row is 0, 1, 2 and so on, as pandas heads unnamed columns, above rows that cannot be like it."""
+    counted = list(filter(is_number, first))
+    if len(counted) < (3 if first[0] else 1) or counted != [str(column) for column in range(len(counted))]:
         return False
-    whole = [float(cell) for cell in below if cell.removeprefix("-").isdecimal()]
-    return not all(map(is_number, first)) or len(whole) < len(below) or max(whole, default=len(first)) < len(first) - 1
-
-
-def counts_columns(cells: list[str]) -> bool:
-    """pandas heads unnamed columns 0, 1, 2 and so on, and its index with nothing."""
-    names = [cell for cell in cells if is_number(cell)]
-    return len(names) > (2 if cells[0] else 0) and names == [str(column) for column in range(len(names))]
+    values = [cell.removeprefix("-") for _, cells in below for cell in cells if is_number(cell)]
+    if counted != first or not all(map(str.isdecimal, values)):
+        return True
+    return max(map(float, values), default=len(first)) < len(first) - 1

@@ -1,8 +1,11 @@
 """Samples from the rows of a table."""
 
+import logging
 import math
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,99 +15,126 @@ from quantkit.calibration.data.arrays import StoredArray
 from quantkit.calibration.data.binding import supplied
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import Record, Records
-from quantkit.calibration.data.tables import Table, counts_columns, read_table
-from quantkit.calibration.data.text import column_number
+from quantkit.calibration.data.stray_rows import TOTAL, closing_totals, looks_like_header
+from quantkit.calibration.data.tables import TOP_ROWS, Table, read_table
+from quantkit.calibration.data.text import Row
 from quantkit.calibration.runtime.program import Port
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
 
+_log = logging.getLogger(__name__)
 _Shaper = Callable[[Array], Any]
 """Makes a record's value from the rows of one sample."""
 
 
 def read_rows(path: Path, reading: Reading) -> Records:
-    options = reading.options
+    """A record for each row, or for each window of rows if the input has a time axis."""
     # With a file of labels, the label column is that file's.
-    wanted = options.label_column if options.labels is None else None
-    table = read_table(path, wanted)
-    if not table.header and counts_columns(next(table.rows())[1]):
-        reading.warn(
-            f"The first row of {path.name}, 0, 1, 2 and so on, was used as a sample. Remove it if it is a header."
-        )
-    label_column = None if wanted is None else column_number(wanted, table.header, table.width, path)
+    options = reading.options if reading.options.labels is None else replace(reading.options, label_column=None)
+    table = read_table(path, options)
+    if not table.valued:
+        raise QuantkitError(f"{path} has no rows of numbers. Give a CSV or TSV file with one sample on each row.")
+    label_column = None if options.label_column is None else table.column(options.label_column)
     columns, window, shaper = _layout(table, label_column, reading)
+    _log.info("%s: reading the columns %s from line %d.", path.name, listed(map(table.name, columns)), table.first_line)
     values, labels = _parsed(table, columns, label_column, reading)
-    if left := values.shape[0] % window:
-        if left == values.shape[0]:
-            raise QuantkitError(f"{path} has {left} rows, but one sample takes {window}. Give a longer recording.")
-        reading.warn(f"The last {left} row(s) of {path.name} do not fill a window of {window} and were left out.")
+    count = values.shape[0]
+    if count < window:
+        raise QuantkitError(f"{path} has {count} rows, but one sample takes {window}. Give a longer recording.")
+    if count % window:
+        reading.warn(
+            f"The last {count % window} row(s) of {path.name} do not fill a window of {window} and were left out."
+        )
+    top = np.stack([values[row] for row in range(min(count, TOP_ROWS))])
+    if not table.header and options.header is None and looks_like_header(top):
+        reading.warn(
+            f"The first row of {path.name} ({listed((f'{value:g}' for value in top[0]), 3)}) was used as a sample, but "
+            "looks like a header. Give --header to leave it out, or --no-header if it is a sample."
+        )
 
     def read(sample: int) -> Record:
         rows = range(sample * window, (sample + 1) * window)
         name = f"{path.name} row {rows[0] + 1}" + (f" to {rows[-1] + 1}" if window > 1 else "")
         return Record(shaper(np.stack([values[row] for row in rows])), labels[rows[-1]] if labels else None, name)
 
-    return Records(values.shape[0] // window, read)
+    return Records(count // window, read)
 
 
 def _parsed(
     table: Table, columns: list[int], label_column: int | None, reading: Reading
 ) -> tuple[StoredArray, list[Any]]:
-    """Every row is checked now, and waits on disk so that the table may be larger than memory."""
+    """The values and the labels. Every row is checked now, and waits on disk so that memory sets no limit."""
     spill = reading.files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    labels: list[Any] = []
+    other_columns = set(range(table.width)) - set(columns)
+    labels: list[tuple[int, str]] = []
+    named_totals: list[int] = []
     count = 0
+    sums = last = np.zeros(len(columns))
     try:
-        for row in table.rows():
-            spill.write(table.numbers(row, columns).tobytes())
+        for line, cells in table.rows(columns):
+            last = _numbers(table, (line, cells), columns)
+            spill.write(last.tobytes())
+            sums = sums + last
+            if any(TOTAL.fullmatch(cells[column]) for column in other_columns):
+                named_totals.append(count)
+            if label_column is not None:
+                labels.append((line, cells[label_column]))
             count += 1
-            if label_column in table.numeric:
-                labels.append(float(table.numbers(row, [label_column])[0]))
-            elif label_column is not None:
-                if not row[1][label_column]:
-                    raise QuantkitError(f"Line {row[0]} of {table.path} has no label. Add it, or remove the line.")
-                labels.append(row[1][label_column])
         spill.seek(0)
     except OSError as error:
         raise QuantkitError(f"Cannot write to the temporary folder: {error.strerror}. Free some space.") from error
-    if all(isinstance(label, float) and label.is_integer() for label in labels):
-        labels = list(map(int, labels))
-    return StoredArray(spill, (count, len(columns)), np.dtype(np.float64), str(table.path)), labels
+    if totals := closing_totals(named_totals, count, last, sums):
+        reading.warn(f"The last {totals} row(s) of {table.path.name} are totals of the others, and were left out.")
+        count -= totals
+    values = StoredArray(spill, (count, len(columns)), np.dtype(np.float64), str(table.path))
+    return values, [] if label_column is None else table.labels(label_column, labels[:count], reading.classes())
+
+
+def _numbers(table: Table, row: Row, columns: list[int]) -> Array:
+    if table.decimal == ".":
+        with suppress(ValueError):  # Plain numbers are by far the most common, and ten times as quick.
+            values = np.array([float(row[1][column]) for column in columns])
+            if np.isfinite(values).all():
+                return values
+    return np.array([table.number(row[0], column, row[1][column]) for column in columns])
 
 
 def _layout(table: Table, label_column: int | None, reading: Reading) -> tuple[list[int], int, _Shaper]:
     """The columns to read, how many rows make a sample, and how."""
+    options = reading.options
     names = [reading.entry.inputs[position].name for position in supplied(reading.entry)]
     if reading.input is None and len(names) > 1 and set(names) <= set(table.header):
         return list(map(table.header.index, names)), 1, lambda rows: dict(zip(names, rows[0], strict=True))
-    columns = [column for column in table.numeric if column != label_column]
-    if table.header and not table.header[0] and columns[:1] == [0]:
-        columns.pop(0)  # The row numbers that pandas and R write.
+    if options.columns is not None:
+        columns = list(map(table.column, options.columns))
+    else:
+        unwanted = {label_column, *map(table.column, options.drop_columns or ())}
+        if table.header and not table.header[0]:
+            unwanted.add(0)  # The row numbers that pandas and R write.
+        columns = [column for column in table.valued if column not in unwanted]
+        words = [column for column in range(table.width) if column not in unwanted and column not in table.valued]
+        if named := [table.name(column) for column in words if not table.header or table.header[column]]:
+            reading.warn(f"The column(s) {listed(named)} of {table.path.name} hold no numbers and were left out.")
     port = reading.port
     if (fit := _fit(len(columns), port)) is None:
         raise QuantkitError(
             f"{table.path} has {len(columns)} column(s) of numbers ({listed(map(table.name, columns))}), but the "
-            f"input {port.name} takes {list(port.shape_signature)}. Keep one column for each value, and name a "
-            "column of labels with --label-column."
+            f"input {port.name} takes {list(port.shape_signature)}. Choose its columns with --columns or "
+            "--drop-columns, and name a column of labels with --label-column."
         )
-    words = [column for column in range(table.width) if column not in table.numeric and column != label_column]
-    if named := [table.name(column) for column in words if not table.header or table.header[column]]:
-        reading.warn(f"The column(s) {listed(named)} of {table.path.name} hold no numbers and were left out.")
     return columns, *fit
 
 
 def _fit(count: int, port: Port) -> tuple[int, _Shaper] | None:
-    """A row is a whole sample, or one time step of it."""
+    """How many rows of `count` values fill the input, and how. None if they cannot."""
     sizes = [size for size in port.shape if size != 1]
-    if count == math.prod(sizes):
+    if count == math.prod(sizes):  # A row is a whole sample.
         return 1, lambda rows: rows.reshape(port.shape)
-    if len(sizes) == 2 and count in sizes:
-        if count == sizes[1]:
-            return sizes[0], lambda rows: rows.reshape(port.shape)
-        return sizes[1], lambda rows: rows.T.reshape(port.shape)
-    if count == 1 and len(sizes) == 1:
+    if sizes[1:] == [count] or (count == 1 and len(sizes) == 1):  # A row is a time step.
         return sizes[0], lambda rows: rows.reshape(port.shape)
-    if len(port.shape) > 2 and count == math.prod(port.shape[1:]):
+    if len(sizes) == 2 and count == sizes[0]:  # The same, with time as the last axis.
+        return sizes[1], lambda rows: rows.T.reshape(port.shape)
+    if len(port.shape) > 2 and count == math.prod(port.shape[1:]):  # A row is one of a fixed batch.
         return port.shape[0], lambda rows: rows.reshape(port.shape)
     free = port.shape_signature[1:] or port.shape_signature
     if count and free.count(-1) == 1 and count % math.prod(size for size in free if size != -1) == 0:

@@ -1,5 +1,6 @@
 """The flags that name samples and say how to prepare them."""
 
+import csv
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
@@ -7,7 +8,7 @@ from typing import Any
 
 import click
 
-from quantkit.calibration.data.options import PRESETS, RESIZE_MODES, Arguments, Samples
+from quantkit.calibration.data.options import DECIMAL_MARKS, PRESETS, RESIZE_MODES, Arguments, Samples
 
 SOURCE_FORM = "[SIGNATURE/][INPUT=]PATH"
 
@@ -19,6 +20,14 @@ def _numbers(_context: click.Context, _parameter: click.Parameter, text: str | N
         return tuple(float(part) for part in text.strip("[]()").replace(",", " ").split())
     except ValueError:
         raise click.BadParameter(f"{text!r} is not a number, or numbers with commas between them.") from None
+
+
+def _names(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...] | None:
+    """Names with commas between them, from a flag that may be repeated. A name with a comma in it is quoted."""
+    try:
+        return tuple(name for row in csv.reader(texts, skipinitialspace=True) for name in row) if texts else None
+    except csv.Error:
+        raise click.BadParameter("write the names on one line, with commas between them.") from None
 
 
 _OPTIONS = (
@@ -37,6 +46,14 @@ _OPTIONS = (
     ),
     click.option("--class-names", metavar="FILE", help="Class names, one per line, in the order of the output."),
     click.option("--label-column", metavar="COLUMN", help="A table's column of labels: a name, or a number from 1."),
+    click.option(
+        "--columns", multiple=True, metavar="A,B", callback=_names, help="A table's columns, in the model's order."
+    ),
+    click.option(
+        "--drop-columns", multiple=True, metavar="A,B", callback=_names, help="A table's columns to leave out."
+    ),
+    click.option("--header/--no-header", default=None, help="Whether a table's first row of numbers is a header."),
+    click.option("--decimal", type=click.Choice(DECIMAL_MARKS), help="A table's decimal mark, if it is unclear."),
     click.option("--normalize", type=click.Choice(list(PRESETS)), help="A usual mean and std for photos."),
     click.option("--mean", metavar="M[,M,M]", callback=_numbers, help="Subtract this; photos run from 0 to 255."),
     click.option("--std", metavar="S[,S,S]", callback=_numbers, help="Then divide by this."),

@@ -146,3 +146,43 @@ def test_a_single_number_in_an_npz_is_the_same_in_every_sample(tmp_path):
     np.savez(tmp_path / "s.npz", x=ramp(3, 4), rate=8000)
     model = program_of(entry(port("x", (1, 4)), port("rate", (1,), "int32")))
     assert values(Feed(tmp_path / "s.npz", model), 1).tolist() == [8000] * 3
+
+
+NOISE = np.random.default_rng(0).normal(size=(6, 2, 3))
+
+
+@pytest.mark.parametrize("array", [NOISE, NOISE * 1e6, np.float32(NOISE).astype(np.float64)])
+@pytest.mark.parametrize("one_file", [True, False])
+def test_a_raw_file_of_float64_is_refused(tmp_path, array, one_file):
+    for number, part in enumerate([array] if one_file else array):
+        part.tofile(tmp_path / f"{number}.bin")
+    with pytest.raises(QuantkitError, match="holds float64"):
+        list(Feed(tmp_path / "0.bin" if one_file else tmp_path, MODEL))
+
+
+@pytest.mark.parametrize(("written", "taken"), [("float64", "float32"), ("int64", "int32")])
+def test_whole_numbers_in_64_bits_are_pointed_out(tmp_path, written, taken):
+    (X - 9).astype(written).tofile(tmp_path / "x.bin")
+    assert f"as if they were {written}" in Feed(tmp_path / "x.bin", program((1, 2, 3), taken)).warnings[0]
+
+
+@pytest.mark.parametrize("array", [NOISE, NOISE * 1e-30, NOISE * 1e30, NOISE > 0, np.where(NOISE > 0, 0, -3e38)])
+def test_a_raw_file_of_float32_is_not_mistaken(tmp_path, array):
+    array.astype(np.float32).tofile(tmp_path / "x.bin")
+    samples = Feed(tmp_path / "x.bin", MODEL)
+    assert not samples.warnings
+    np.testing.assert_array_equal(values(samples), array.astype(np.float32))
+
+
+def test_arrays_saved_in_a_row_are_refused(tmp_path):
+    with (tmp_path / "x.npy").open("wb") as file:
+        for array in X:
+            np.save(file, array[None])
+    for source in (tmp_path / "x.npy", tmp_path):
+        with pytest.raises(QuantkitError, match="several arrays"):
+            Feed(source, MODEL)
+
+
+def test_torchvisions_mean_and_std_get_a_warning_only_on_pixels():
+    assert "--mean 127.5 --std 127.5" in feed(np.uint8(X * 8 + 99), MODEL, mean=0.5, std=0.5).warnings[0]
+    assert not feed(X / 30, MODEL, mean=0.5, std=0.5).warnings

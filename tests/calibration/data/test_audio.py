@@ -90,3 +90,14 @@ def test_a_constant_goes_to_every_call_of_a_stream_and_must_suit_the_audio(tmp_p
         feed({"wave": tmp_path, "rate": 0.5}, WITH_RATE)
     with pytest.raises(QuantkitError, match="INPUT=NUMBER"):
         feed(tmp_path, WITH_RATE)
+
+
+def test_a_truncated_recording_is_named_unless_it_holds_all_that_is_needed(tmp_path):
+    soundfile.write(tmp_path / "whole.wav", tone(16000, 0.5), 16000)
+    content = (tmp_path / "whole.wav").read_bytes()
+    (tmp_path / "cut.wav").write_bytes(content[:2000])
+    (tmp_path / "long enough.wav").write_bytes(content[:9000])
+    (tmp_path / "piped.wav").write_bytes(content[:40] + b"\xff" * 4 + content[44:2000])
+    samples = feed(tmp_path, MODEL)
+    assert [sample.name for sample in samples] == ["long enough.wav", "piped.wav", "whole.wav"]
+    assert "cut.wav (it is cut short" in samples.warnings[0]

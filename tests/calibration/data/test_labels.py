@@ -88,7 +88,7 @@ def test_numbers_as_file_names_are_not_taken_for_labels(tmp_path):
         ("1.npy,0\n1.npy,1\n2.npy,2", "has the labels 0, 1"),
         ("cat/1.npy,0\n2.npy,2", "no label.*dog/old/1.npy"),
         ("file,a,b\n1.npy,0,1\n2.npy,2,1", "--label-column"),
-        ("cat/1.npy,0\nold/1.npy,n/a\n2.npy,2", "label n/a"),
+        ("cat/1.npy,0\nold/1.npy,n/a\n2.npy,2", "Line 2.*'n/a'"),
         ("x.npy,0\ny.npy,2", "names none"),
     ],
 )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from quantkit.calibration.data import photos
+from quantkit.calibration.data import oddities, photos
 from quantkit.calibration.data.feed import Feed
 from quantkit.calibration.data.options import Samples
 from quantkit.errors import QuantkitError
@@ -226,3 +226,12 @@ def test_torchvisions_mean_and_std_get_a_warning_with_the_right_flags(tmp_path):
     (warning,) = feed(path, MODEL, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)).warnings
     assert "--mean 123.675,116.28,103.53 --std 58.395,57.12,57.375" in warning
     assert not feed(path, MODEL, mean=0, std=1).warnings
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_huge_photo_gets_our_warning_and_not_pillows(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 40)
+    monkeypatch.setattr(oddities, "HUGE_PIXELS", 40)
+    samples = raw(save(tmp_path / "a.png"))
+    np.testing.assert_array_equal(values(samples), PIXELS[:1])
+    assert "million pixels: a.png" in samples.warnings[0]

@@ -1,6 +1,9 @@
+import click
 import numpy as np
 import pytest
 
+from quantkit.calibration.data.feed import Feed
+from quantkit.cli.sample_options import sample_options
 from quantkit.errors import QuantkitError
 from tests.calibration.data.feeding import entry, feed, labels, port, program, program_of, ramp, values
 
@@ -116,3 +119,68 @@ def test_damaged_tables_give_samples_or_a_message(tmp_path):
         except QuantkitError:
             refused += 1
     assert 0 < refused < 300
+
+
+READINGS = np.random.default_rng(0).normal(size=(8, 3)).round(3)
+
+
+def lines(prefix=""):
+    return "".join(prefix.format(n) + ",".join(map(str, row)) + "\n" for n, row in enumerate(READINGS))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"drop_columns": "Time"}, {"drop_columns": [1]}, {"columns": ["a", "B", "c"]}, {"columns": [2, 3, -1]}],
+)
+def test_columns_are_chosen_or_dropped(tmp_path, options):
+    samples = feed(table(tmp_path, "time,a,b,c\n" + lines("170000000{},")), MODEL, **options)
+    np.testing.assert_allclose(values(samples), READINGS, 1e-6)
+    assert not samples.warnings
+
+
+def test_chosen_columns_come_in_the_order_given_and_the_others_are_not_checked(tmp_path):
+    path = table(tmp_path, 'a,spare,"b, raw",c\n1,9,2,3\n4,broken,5,6\n7,9,8,9')
+    command = click.command()(sample_options(lambda data: data))
+    data = command.main(["--data", str(path), "--columns", 'c,"b, raw"', "--columns", "a"], standalone_mode=False)
+    assert values(Feed(data, MODEL)).tolist() == [[3, 2, 1], [6, 5, 4], [9, 8, 7]]
+    with pytest.raises(QuantkitError, match=r"no column d\. Its columns are a, spare"):
+        feed(path, MODEL, columns=["a", "d"])
+
+
+@pytest.mark.parametrize("header", ["400,410,420", "2019,2020,2021", "101,205,17", "0.1,0.2,0.3"])
+def test_a_header_of_numbers_is_pointed_out_and_can_be_declared(tmp_path, header):
+    path = table(tmp_path, f"{header}\n{lines()}")
+    assert "--header" in feed(path, MODEL).warnings[0]
+    np.testing.assert_allclose(values(feed(path, MODEL, header=True)), READINGS, 1e-6)
+    as_data = feed(path, MODEL, header=False)
+    assert (len(list(as_data)), as_data.warnings) == (9, [])
+
+
+@pytest.mark.parametrize(
+    ("prefix", "closing"),
+    [("r{},", "Total,{}"), ("r{},", "TOTAL:,{}\nAverage,1,2,3"), ("r{},", ",{}"), ("r{},", "Yhteensä,{}"), ("", "{}")],
+)
+def test_closing_totals_are_left_out(tmp_path, prefix, closing):
+    sums = ",".join(map(str, READINGS.sum(0).round(3)))
+    samples = feed(table(tmp_path, lines(prefix) + closing.format(sums)), MODEL)
+    np.testing.assert_allclose(values(samples), READINGS, 1e-6)
+    assert "totals" in samples.warnings[-1]
+
+
+def test_a_word_that_other_rows_have_too_marks_no_total(tmp_path):
+    assert len(list(feed(table(tmp_path, "max,1,5,3\nmean,4,2,6\nmax,7,1,9\nmean,1,9,2"), MODEL))) == 4
+
+
+@pytest.mark.parametrize("text", [lines("#{},"), lines("A{},").replace("A3", "#3").replace("A0", "#0")])
+def test_an_id_may_start_with_a_hash(tmp_path, text):
+    path = table(tmp_path, f"#exported today\nid,a,b,c\n{text}# 8,1,2,3\n")
+    np.testing.assert_allclose(values(feed(path, MODEL)), READINGS, 1e-6)
+
+
+def test_a_row_of_numbers_can_still_be_commented_out(tmp_path):
+    np.testing.assert_allclose(values(feed(table(tmp_path, f"#1,2,3\n{lines()}#4,5,6"), MODEL)), READINGS, 1e-6)
+
+
+@pytest.mark.parametrize(("mark", "expected"), [(",", 1.25), (".", 1250)])
+def test_the_decimal_mark_can_be_given(tmp_path, mark, expected):
+    assert values(feed(table(tmp_path, "1,250\t2\t3\n4\t5\t6"), MODEL, decimal=mark))[0, 0] == expected
