@@ -50,7 +50,7 @@ def _integer_choice(node: Node, dtype: str, request: Request, cause: Cause | Non
 
 
 def _float_choice(node: Node, request: Request, cause: Cause | None, delicate: Cause | None) -> Choice:
-    if request.precision == "float":
+    if request.precision == "float" or (cause and cause.reason.ground is Ground.GIVEN):
         return Choice("float", cause=cause or because(Reason.RULE))
     if request.precision not in INTEGER_SCHEMES:
         if node.op.kind in CONTROL_FLOW:

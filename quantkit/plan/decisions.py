@@ -32,7 +32,7 @@ class Situation:
     ranges: Mapping[str, Range] | None
     """By tensor. It is None before any sample is seen, when only the graph can be judged."""
     gains: Collection[str]
-    """The keys of the multipliers that equalization put beside float ops."""
+    """The keys of the ops that an algorithm added to rescale channels."""
     dtypes: Mapping[Node, str]
     """The type of each node that the earlier rules left in integers."""
 

@@ -11,7 +11,6 @@ from quantkit.plan.nodes import Network
 from quantkit.plan.plan import Choice, Plan
 from quantkit.plan.precisions import Precisions, choose_precisions
 from quantkit.plan.ranges import chosen_ranges, exact_ranges
-from quantkit.plan.reasons import Reason, because
 from quantkit.plan.requests import Request, quantizes_activations, requests_of
 from quantkit.plan.scales import Scales, choose_scales
 from quantkit.plan.warnings import plan_warnings
@@ -23,7 +22,7 @@ class Planner:
     """Holds what does not depend on the recipe, so that a search can make many plans cheaply."""
 
     def __init__(self, model: Model, observed: Mapping[str, Observed], gains: Collection[str] = ()) -> None:
-        """`gains` are the keys of the ops that equalization or a rotation added to rescale channels. They stay float."""
+        """`gains` are the keys of the ops that an algorithm added to rescale channels. They stay float."""
         self.model = model
         self.observed = observed
         self.gains = gains
@@ -51,15 +50,12 @@ class Planner:
         """`method` chooses the ranges that no rule does."""
         requests = requests_of(self.model, recipe)
         precisions = self._precisions(recipe, requests)
-        choices = choices_of(self.model, self.network, requests, precisions)
-        # The weights of a gain stay float too, whatever the scheme.
-        choices |= dict.fromkeys(self.gains, Choice("float", cause=because(Reason.EQUALIZER)))
         scales = Scales()
         if quantizes_activations(recipe):
             ranges = chosen_ranges(self.network, self.observed, self.exact, precisions.dtypes, requests, method)
             scales = choose_scales(self.model, self.network, recipe, precisions.dtypes, ranges)
         return Plan(
-            choices,
+            choices_of(self.model, self.network, requests, precisions),
             scales.written,
             scales.read,
             target_of(recipe).runtime,

@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 def equalizer_gains(situation: Situation) -> Iterator[Decision]:
-    """Such a multiplier exists to rescale channels before they are rounded, so it must not round them itself."""
+    """Such an op exists to rescale channels before they are rounded, so it must not round them itself."""
     gains = [node for node in situation.network.nodes if node.op.key in situation.gains]
     yield Decision(gains, "float", because(Reason.EQUALIZER))
 
@@ -64,12 +64,12 @@ def choose_precisions(
 ) -> Precisions:
     """Apply the rules in order. Without ranges, only the graph is judged."""
     result = Precisions({node: dtype for node in network.nodes if (dtype := _asked_type(node, requests))})
-    if not result.dtypes:
-        return result
     situation = Situation(network, recipe, requests, ranges, gains, result.dtypes)
     for rule in RULES:
         for decision in list(rule(situation)):
             _apply(decision, situation, result)
+        if not result.dtypes:
+            break
     return result
 
 
@@ -87,6 +87,8 @@ def _asked_type(node: Node, requests: Mapping[Op, Request]) -> str | None:
 def _apply(decision: Decision, situation: Situation, result: Precisions) -> None:
     nodes = [node for node in decision.nodes if node in result.dtypes and node.op.kind not in CASTS]
     reason = decision.cause.reason
+    if reason.ground is Ground.GIVEN:  # It holds for the weights too, so under a scheme with float activations as well.
+        result.causes |= dict.fromkeys(decision.nodes, decision.cause)
     if reason is Reason.UNEVEN_PARTS and not situation.float_io:
         # An integer output has one scale, at whatever precision its parts were joined.
         if io_type(situation.recipe) != "int16":
