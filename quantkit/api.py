@@ -7,16 +7,18 @@ from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, TypedDict, Unpack
 
+from quantkit import bundles
 from quantkit.calibration.data.feed import Feed
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.statistics import Statistics
 from quantkit.errors import QuantkitWarning
 from quantkit.files import PathLike
-from quantkit.formats.opening import open_model
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import ModelLike, Source
 from quantkit.inspection import inspect_source
 from quantkit.job import CALIBRATION_SAMPLES, start_job
+from quantkit.language.decoding import refuse_calibration
+from quantkit.language.encoders import encoded
 from quantkit.observe.statistics import calibrate_model
 from quantkit.paths import check_overwrites
 from quantkit.pipeline import quantize_job
@@ -58,6 +60,10 @@ class SampleOptions(RunOptions, total=False):
     seed: int | None
     state: str | None
     feedback: Mapping[str, str] | None
+    tokenizer: PathLike | None
+    """A tokenizer.json or SentencePiece model, with which text serves as samples. A bundle has its own."""
+    member: str | Sequence[str] | None
+    """Which of a bundle's models to work on; all by default."""
 
 
 class Options(SampleOptions, total=False):
@@ -109,10 +115,15 @@ def quantize(
         stats = Statistics.load(stats)
     if data is None and options.get("jobs") is None:
         options["jobs"] = 1  # There is nothing to share out.
-    with running(model, options) as (source, runner):
-        job = start_job(source, data, stats, settings, runner)
-        result = quantize_job(job)
-        result = replace(result, warnings=(*result.warnings, *reports.write_made(job, result)))
+
+    def quantize_one(source: Source, samples: Any) -> QuantizedModel:
+        with running(source, options) as runner:
+            job = start_job(source, samples, stats, settings, runner)
+            made = quantize_job(job)
+            return replace(made, warnings=(*made.warnings, *reports.write_made(job, made)))
+
+    with _opened(model, options, reports) as models:
+        result = bundles.quantize_each(models, data, quantize_one)
     warn(result.warnings)
     return result
 
@@ -123,6 +134,7 @@ def tune(
     *,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
+    max_kl: float | None = None,
     max_size: int | None = None,
     metric: str | Metric | None = None,
     box_layout: str | None = None,
@@ -137,7 +149,7 @@ def tune(
 
     `max_drop` is in points of top-1, or in the units of `metric`. That is mae, rmse, iou, map, or a function
     `metric(outputs, labels)`, which gets a dict of outputs and a label for each sample and returns a score; higher is
-    better. `box_layout` is as for `compare`. `max_size` is in bytes and `time_limit` in seconds.
+    better. `box_layout` and `max_kl` are as for `compare`. `max_size` is in bytes and `time_limit` in seconds.
     The budgets are checked on `validation`, or else on some of `data` that is set aside.
     `report` and `explorer` are files to write, as for `quantize`.
     """
@@ -146,12 +158,19 @@ def tune(
     from quantkit.tuning.tune import tune_source
 
     clock, settings = Clock(time_limit), recipe_from(recipe, options, Options)
-    budgets = Budgets(min_sqnr=min_sqnr, max_drop=max_drop, max_size=max_size, metric=metric, box_layout=box_layout)
+    budgets = Budgets(
+        min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, max_size=max_size, metric=metric, box_layout=box_layout
+    )
     reports = Reports(report, explorer, data)
     _check_reports(reports, model=model, data=data, validation=validation, recipe=recipe, **options)
-    with running(model, options) as (source, runner):
-        job, result = tune_source(source, data, validation, settings, budgets, clock, runner)
-        result = replace(result, warnings=(*result.warnings, *reports.write_made(job, result)))
+
+    def tune_one(source: Source, room: int | None) -> TunedModel:
+        with running(source, options) as runner:
+            job, made = tune_source(source, data, validation, settings, replace(budgets, max_size=room), clock, runner)
+            return replace(made, warnings=(*made.warnings, *reports.write_made(job, made)))
+
+    with _opened(model, options) as models:
+        result = bundles.tune_only(models, max_size, tune_one)
     warn(result.warnings)
     return result
 
@@ -159,9 +178,11 @@ def tune(
 def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> Statistics:
     """Take the range and a histogram of every float tensor, for `quantize(model, stats=...)`."""
     recipe = recipe_from(None, options, SampleOptions)
-    with running(model, options) as (source, runner):
+    with _opened(model, options) as models, running(source := models.only("calibrate"), options) as runner:
         original = load_model(source, runner)
+        refuse_calibration(source, original, data)
         program = source_program(source, original, runner, recipe.feedback)
+        data = encoded(data, source, program)
         feed = Feed(
             data,
             program,
@@ -188,6 +209,7 @@ def compare(
     box_layout: str | None = None,
     min_sqnr: float | None = None,
     max_drop: float | None = None,
+    max_kl: float | None = None,
     runtime: str = "litert",
     runtime_python: PathLike | None = None,
     report: PathLike | None = None,
@@ -199,7 +221,8 @@ def compare(
     `layers` adds a diagnosis: the error of each layer, and those that harm the outputs most, with causes and remedies.
     `metric` adds mae, rmse, iou, map or your own function, as for `tune`; `max_drop` then applies to the first one.
     `box_layout` says how a detector's outputs are laid out, if they are not recognized rightly.
-    A budget (`min_sqnr`, `max_drop`) that is not met is named in the result's `missed`.
+    `max_kl` is the budget of a language model: the KL divergence of its next token, in nats.
+    A budget that is not met is named in the result's `missed`.
     `runtime` is litert, tflite-runtime, tensorflow or micro; `runtime_python` finds it in another environment.
     `report` and `explorer` are files to write, as for `quantize`; they imply `layers`.
     """
@@ -211,23 +234,37 @@ def compare(
         box_layout=box_layout,
         min_sqnr=min_sqnr,
         max_drop=max_drop,
+        max_kl=max_kl,
         runtime=runtime,
         runtime_python=runtime_python,
         reports=Reports(report, explorer, data),
     )
     recipe = recipe_from(None, options, SampleOptions)
     _check_reports(asked.reports, float_model=float_model, quantized_model=quantized_model, data=data)
-    with running(float_model, options) as (source, runner):
-        comparison = compare_models(source, quantized_model, data, asked, recipe, runner)
+    made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
+
+    def compare_one(source: Source, other: Source, samples: Any) -> Comparison:
+        with running(source, options) as runner:
+            return compare_models(source, other, samples, asked, recipe, runner, made)
+
+    content = made.to_bytes() if isinstance(made, QuantizedModel) else made
+    with _opened(float_model, options, asked.reports) as floats, bundles.open_models(content) as others:
+        comparison = bundles.compare_each(floats, others, data, compare_one)
     warn(comparison.warnings)
     return comparison
 
 
-def inspect(model: ModelLike, *, scheme: str = "int8", target: str = "litert") -> Inspection:
+def inspect(
+    model: ModelLike, *, scheme: str = "int8", target: str = "litert", member: str | Sequence[str] | None = None
+) -> Inspection:
     """The model's inputs, outputs, ops and scales, and what would stay float under a scheme and why."""
-    source = open_model(model)
-    with explaining_failures(source):
-        return inspect_source(source, Recipe(scheme=scheme, target=target))
+
+    def inspect_one(source: Source) -> Inspection:
+        with explaining_failures(source):
+            return inspect_source(source, Recipe(scheme=scheme, target=target))
+
+    with bundles.open_models(model, member) as models:
+        return bundles.inspect_each(models, inspect_one)
 
 
 def _check_reports(reports: Reports, **arguments: Any) -> None:
@@ -256,11 +293,18 @@ def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], al
 
 
 @contextmanager
-def running(model: ModelLike, options: Mapping[str, Any]) -> Iterator[tuple[Source, Runner]]:
-    source = open_model(model)
+def _opened(model: ModelLike, options: Mapping[str, Any], reports: Reports | None = None) -> Iterator[bundles.Models]:
+    with bundles.open_models(model, options.get("member"), options.get("tokenizer")) as models:
+        if reports and reports.wanted:
+            models.check_one("the report")
+        yield models
+
+
+@contextmanager
+def running(source: Source, options: Mapping[str, Any]) -> Iterator[Runner]:
     settings = {name: options.get(name) for name in (*RunOptions.__annotations__, "runtime_python")}
     with Runner(**settings) as runner, explaining_failures(source, runner.timeout):
-        yield source, runner
+        yield runner
 
 
 def warn(messages: Sequence[str]) -> None:

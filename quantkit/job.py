@@ -14,6 +14,8 @@ from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.programs import export_program, source_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
+from quantkit.language.decoding import HELD_WINDOWS, Decoding, decoding_to_fit
+from quantkit.language.encoders import encoded
 from quantkit.observe.statistics import calibrate_model
 from quantkit.ops.table import CASTS
 from quantkit.passes.splitting import SplitOutput, split_outputs
@@ -48,6 +50,8 @@ class Job:
     samples_read: int = 0
     samples_available: int | None = None
     warnings: list[str] = field(default_factory=list)
+    decoding: Decoding | None = None
+    """For a decoder with text. The model's first entry point is then its window, which the samples call."""
     _evaluators: dict[Program, Evaluator] = field(default_factory=dict, repr=False)
 
     def evaluator(self, reference: Program | None = None) -> Evaluator:
@@ -67,6 +71,7 @@ class Job:
         They are the same at every effort that fits, so that the efforts' figures compare.
         """
         count = len(self._kept_at("balanced")) // _HELD_SHARE
+        count = min(count, HELD_WINDOWS) if self.decoding else count
         return self.kept[:count] if count and self.recipe.effort != "fast" else self.kept
 
     @property
@@ -109,9 +114,20 @@ def start_job(
     refuse_missing_ops(job.model, target_of(recipe), final=False)
     if stats is not None:
         job.observed = observations_for(stats, source.sha256)
-    if data is not None:
-        _read_samples(job, data, calibrate=integers and stats is None, annotated=annotated)
+    if decoding := decoding_to_fit(source, original, data, recipe, runner, has_statistics=stats is not None):
+        _take_text(job, decoding)
+    elif data is not None:
+        _read_samples(job, encoded(data, source, reference), calibrate=integers and stats is None, annotated=annotated)
     return job
+
+
+def _take_text(job: Job, decoding: Decoding) -> None:
+    job.decoding = decoding
+    job.model = decoding.with_window(job.model)
+    job.reference = decoding.window_program(job.model, job.runner)
+    job.kept = decoding.kept(job.recipe.seed)
+    job.samples_read = len(job.kept)
+    job.warnings += decoding.warnings
 
 
 def _read_samples(job: Job, data: Any, calibrate: bool, annotated: bool) -> None:

@@ -1,6 +1,6 @@
 """Each effort is a list of algorithms, and the work that they may do. `fast` has none."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantkit.algorithms.algorithm import Algorithm, Workload
 from quantkit.algorithms.bias_correction import BIAS_CORRECTION
@@ -8,6 +8,7 @@ from quantkit.algorithms.equalization.algorithm import EQUALIZATION, EQUALIZATIO
 from quantkit.algorithms.gptq import GPTQ
 from quantkit.algorithms.range_search import RANGE_SEARCH
 from quantkit.algorithms.refit import REFIT
+from quantkit.algorithms.rotation.algorithm import GPTQ_IN_ORDER, ROTATION
 
 
 @dataclass(frozen=True)
@@ -40,4 +41,11 @@ EFFORTS = {
         Workload(activations=1.5e9, rows=32768, row_values=1e7, products=1e11, replays=8, ridges=(0.01, 1, 10)),
         never_behind="balanced",
     ),
+}
+
+# A decoder's activations are never static, and the number of windows of text is all that bounds the work.
+_ALL_WINDOWS = replace(EFFORTS["balanced"].workload, activations=1e18)
+DECODER_EFFORTS = {
+    "balanced": Effort((ROTATION, GPTQ_IN_ORDER), _ALL_WINDOWS),
+    "best": Effort((ROTATION, GPTQ_IN_ORDER), _ALL_WINDOWS),
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Declined
-from quantkit.algorithms.efforts import EFFORTS, Rivals
+from quantkit.algorithms.efforts import DECODER_EFFORTS, EFFORTS, Rivals
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.job import Job
@@ -59,7 +59,7 @@ def _improved(job: Job, plain: Candidate) -> Judged:
     logger.info("With nearest rounding, the held-out samples give %.1f dB.", start.mean_db)
     # BLAS gives other bits with another number of threads. A step that overflows is dropped like any that loses.
     with threadpool_limits(1), np.errstate(all="ignore"):
-        effort = EFFORTS[job.recipe.effort]
+        effort = (DECODER_EFFORTS if job.decoding else EFFORTS)[job.recipe.effort]
         finalists = list(_run(Context(job, effort.workload), effort.steps, start))
         floor = None
         if effort.never_behind:

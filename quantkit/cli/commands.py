@@ -1,6 +1,5 @@
 """The commands."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import click
 
 from quantkit import api, demo
 from quantkit.cli.comparing import compare, show_comparison
+from quantkit.cli.language import each_member, member_option
 from quantkit.cli.options import (
     choice,
     data_options,
@@ -20,15 +20,6 @@ from quantkit.cli.options import (
 from quantkit.cli.outputs import C_SOURCE, OUTPUT
 from quantkit.cli.summaries import show_inspection, show_quantized
 from quantkit.cli.terminal import show, show_json
-from quantkit.errors import QuantkitError
-from quantkit.files import check_writable
-
-
-def check_outputs(model: str, *outputs: str | None) -> None:
-    """Before any long work."""
-    targets = [check_writable(path) for path in outputs if path is not None]
-    if len({*targets, Path(os.path.realpath(model))}) <= len(targets):
-        raise QuantkitError("An output would overwrite the model or another output. Give each a path of its own.")
 
 
 def required(data: Any) -> Any:
@@ -39,7 +30,7 @@ def required(data: Any) -> Any:
 
 @click.command()
 @click.argument("model")
-@click.option("-o", "--output", type=OUTPUT, required=True, metavar="OUT", help="The quantized .tflite.")
+@click.option("-o", "--output", type=OUTPUT, required=True, metavar="OUT", help="The quantized .tflite, or bundle.")
 @click.option("--stats", metavar="FILE", help="Statistics from `calibrate`, in place of samples.")
 @click.option("--c-array", type=C_SOURCE, metavar="FILE", help="Also write the model as a C source and header.")
 @recipe_options
@@ -81,14 +72,16 @@ def calibrate(model: str, output: str, data: Any, as_json: bool, **options: Any)
 @click.argument("model")
 @choice("scheme", "The scheme to judge it for.  [default: int8]", "int8")
 @target_option("The target to judge it for.  [default: litert]", "litert")
+@member_option
 @json_option
-def inspect(model: str, scheme: str, target: str, as_json: bool) -> None:
+def inspect(model: str, scheme: str, target: str, member: tuple[str, ...], as_json: bool) -> None:
     """Show MODEL's inputs, outputs, ops and scales, and what would stay float."""
-    inspection = api.inspect(model, scheme=scheme, target=target)
+    inspection = api.inspect(model, scheme=scheme, target=target, member=member)
     if as_json:
         show_json(inspection.to_dict())
     else:
-        show_inspection(inspection)
+        for one in each_member(inspection):
+            show_inspection(one)
 
 
 @click.command("demo")

@@ -24,11 +24,17 @@ box_layout_option = click.option(
 )
 
 
+max_kl_option = click.option(
+    "--max-kl", type=float, metavar="NATS", help="For a language model: the most KL divergence of the next token."
+)
+
+
 @click.command()
 @click.argument("float_model", metavar="FLOAT")
 @click.argument("quantized_model", metavar="QUANTIZED")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Exit 1 if any output, or any part of one, is below this.")
 @click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if top-1, or the --metric, gets worse by more.")
+@max_kl_option
 @click.option("--layers", is_flag=True, help="Find the layers that lose accuracy, and why.")
 @click.option(
     "--metric",

@@ -8,6 +8,7 @@ import click
 
 from quantkit.calibration.runtime.cluster import dask_executor
 from quantkit.calibration.runtime.runner import DEFAULT_TIMEOUT
+from quantkit.cli.language import member_option, tokenizer_option
 from quantkit.cli.outputs import OUTPUT
 from quantkit.cli.sample_options import sample_options
 from quantkit.job import CALIBRATION_SAMPLES
@@ -81,6 +82,8 @@ report_options = stacked(
 
 data_options = stacked(
     sample_options,
+    tokenizer_option,
+    member_option,
     click.option(
         "--samples",
         type=int,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from quantkit.cli.comparing import show_comparison
 from quantkit.cli.deployment import show_deployment
+from quantkit.cli.language import each_member
 from quantkit.cli.terminal import show, show_table
 from quantkit.errors import listed
 from quantkit.report.wording import size_text
@@ -13,6 +14,11 @@ from quantkit.results.model import Inspection, OpInfo, PortInfo, QuantizedModel,
 
 def show_quantized(result: QuantizedModel, path: str) -> None:
     show(f"Wrote {path}: {size_text(result.size_bytes)}, from {size_text(result.float_bytes)}.")
+    for model in each_member(result):
+        _show_one_model(model)
+
+
+def _show_one_model(result: QuantizedModel) -> None:
     counts = Counter(op.precision for op in result.ops)
     show(f"Ops: {listed(f'{count} {precision}' for precision, count in counts.most_common())}.")
     if result.samples:

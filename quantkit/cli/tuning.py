@@ -13,7 +13,7 @@ import click
 
 from quantkit import api
 from quantkit.cli.commands import required
-from quantkit.cli.comparing import box_layout_option
+from quantkit.cli.comparing import box_layout_option, max_kl_option
 from quantkit.cli.exit_codes import MISSED_BUDGET
 from quantkit.cli.options import data_options, recipe_options, report_options, run_options
 from quantkit.cli.outputs import C_SOURCE, OutputFile
@@ -60,6 +60,7 @@ def _files_beside(output: str, arguments: Mapping[str, Any]) -> dict[str, str]:
 @click.option("--max-drop", type=float, metavar="POINTS", help="The most that top-1, or the --metric, may get worse.")
 @click.option("--metric", type=click.Choice(list(METRICS)), help="What --max-drop is about.  [default: top-1]")
 @box_layout_option
+@max_kl_option
 @click.option("--max-size", metavar="SIZE", callback=_bytes, help="The largest file, such as 250KB or 1.5MiB.")
 @click.option(
     "--validation",

@@ -9,19 +9,20 @@ from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.review import review
+from quantkit.evaluation.tokens import compare_decoders
 from quantkit.files import PathLike
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import export_program, source_program
-from quantkit.formats.source import ModelLike, Source, open_source
+from quantkit.formats.source import Source
 from quantkit.graph.interface import Feedback, entries_of
 from quantkit.graph.model import Model
+from quantkit.language.decoding import decoding_for
+from quantkit.language.encoders import encoded
 from quantkit.passes.splitting import split_outputs
 from quantkit.preparation import load_model
 from quantkit.recipe import Recipe
 from quantkit.report.files import Reports, try_diagnosis
 from quantkit.results.comparison import Comparison
-from quantkit.results.model import QuantizedModel
-from quantkit.results.tuning import TunedModel
 from quantkit.targets.runtimes import moved_to
 from quantkit.verify.reference import reference_beside
 
@@ -43,13 +44,14 @@ class Comparing:
 
 def compare_models(
     source: Source,
-    quantized_model: ModelLike | QuantizedModel | TunedModel,
+    other: Source,
     data: Any,
     asked: Comparing,
     recipe: Recipe,
     runner: Runner,
+    made: object,
 ) -> Comparison:
-    """`source` is the float model, and the recipe says how to read the samples."""
+    """`source` is the float model, and `made` what `other` was given as. The recipe says how to read the samples."""
     from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
 
     budget = Budget(
@@ -59,15 +61,23 @@ def compare_models(
         metric=asked.metric,
         box_layout=asked.box_layout,
     )
-    made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
-    other = open_source(made.to_bytes() if isinstance(made, QuantizedModel) else made)
     float_graph = load_model(source, runner)
     graph = import_model(other)
     quantized = moved_to(source_program(other, graph, runner), asked.runtime, asked.runtime_python)
     reference = _split_like(source, float_graph, quantized, runner, recipe.feedback)
+    decoding = decoding_for(source, float_graph, data, recipe.samples, recipe.seed)
+    budget.check_applies(is_decoder=decoding is not None)
+    if decoding:
+        comparison = compare_decoders(decoding, runner, reference, quantized, graph)
+        # Measuring each layer of a language model takes minutes, so a report alone does not ask for it.
+        if asked.layers or asked.reports.explorer:
+            comparison = replace(comparison, diagnosis=diagnose(runner, *decoding.to_diagnose(graph), None))
+        comparison = replace(comparison, missed=budget.missed_kl(comparison.kl or 0.0))
+        asked.reports.write_compared(comparison, source, reference, other, made)
+        return comparison
     reference, notes = reference_beside(runner, reference, quantized)
 
-    feed = Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
+    feed = Feed(encoded(data, source, reference), reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
     store = Store(DIAGNOSIS_SAMPLES, recipe.seed, runner.scratch_file)
     samples = store.passing(feed) if asked.layers or asked.reports.wanted else feed
     comparison = review(runner, reference, quantized, (float_graph, graph), samples, feed.expected, budget)

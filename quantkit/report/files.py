@@ -62,7 +62,9 @@ class Reports:
             return []
         findings = findings_of(result)
         problems: list[str] = []
-        if len(job.held):
+        if job.decoding and self.explorer is not None:
+            problems.append("No overlay was written. For a language model, `quantkit compare --explorer` writes it.")
+        elif len(job.held) and not job.decoding:
             graphs = job.original, import_model(open_source(result.to_bytes()))
             diagnosis, problems = try_diagnosis(job.runner, *graphs, job.held, job.recipe.feedback)
             findings = replace(findings, diagnosis=diagnosis)

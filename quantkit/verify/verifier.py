@@ -8,6 +8,7 @@ from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError, RuntimeFailure, listed
 from quantkit.evaluation.matching import with_real_values
 from quantkit.evaluation.measure import measure
+from quantkit.evaluation.tokens import measure_fitted, writer_of
 from quantkit.graph.model import Model
 from quantkit.job import Job
 from quantkit.plan.plan import Plan
@@ -44,14 +45,24 @@ def check_invariants(model: Model, plan: Plan) -> None:
         )
 
 
-def verify(job: Job, quantized: Program, graph: Model) -> Verdict:
-    """Run the result on its target, and let the target examine it. `graph` is the result's, and needs no constants."""
+def verify(job: Job, quantized: Program, graph: Model, window: Program | None = None) -> Verdict:
+    """Run the result on its target, and let the target examine it. `graph` is the result's, and needs no constants.
+
+    For a decoder with text, `window` is the result's window signature.
+    """
     target = target_of(job.recipe)
     quantized, warnings = target.locate(target, job.runner, quantized)
     _log.info("Verifying the result for %s on %s", target.name, quantized.runtime)
     verdict = Verdict(warnings=warnings)
-    run = _measure if len(job.held) else _try_out
-    sample = run(job, quantized, verdict)
+    if job.decoding and window:
+        writer = writer_of(job.decoding, quantized, graph)
+        verdict.comparison = measure_fitted(job.decoding, job.evaluator(), window, writer)
+        verdict.warnings += verdict.comparison.warnings
+        quantized = writer.program
+        sample: Sample | None = job.decoding.sample(job.decoding.windows[0], steps=1)
+    else:
+        run = _measure if len(job.held) else _try_out
+        sample = run(job, quantized, verdict)
     findings = target.examine(Trial(job.runner, quantized, graph, sample))
     verdict.deployment = replace(findings.deployment, verified_on=quantized.runtime if sample else None)
     verdict.warnings += findings.warnings

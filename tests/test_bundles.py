@@ -1,0 +1,88 @@
+"""Every verb on bundles."""
+
+import numpy as np
+import pytest
+
+import quantkit
+from quantkit import QuantkitError
+from quantkit.cli.main import run
+from tests.builder import Net, float_ops, normal, tracking
+from tests.language.bundles import litertlm, sections, task, task_members
+from tests.language.decoders import Tiny, kl, text, token_ids
+
+QUICK = {"effort": "fast", "jobs": 1}
+
+
+def dense(width, seed):
+    net = Net(seed=seed)
+    return net.build(net.dense(net.input([1, width]), 64))
+
+
+MEMBERS = {"detector.tflite": dense(32, 0), "geometry.binarypb": b"kept", "marks.tflite": dense(48, 1)}
+SAMPLES = {"detector.tflite": normal(40, 32), "marks.tflite": normal(40, 48)}
+
+
+def test_each_model_of_a_task_gets_its_own_samples():
+    result = quantkit.quantize(task(MEMBERS), SAMPLES, **QUICK)
+    members = task_members(result.to_bytes())
+    assert members["geometry.binarypb"] == b"kept"
+    assert (result.size_bytes, result.float_bytes) == (len(result.to_bytes()), len(task(MEMBERS)))
+    for name, samples in SAMPLES.items():
+        assert members[name] == result.members[name].to_bytes()
+        assert not float_ops(members[name]) and tracking(MEMBERS[name], members[name], samples) > 20
+
+    comparison = quantkit.compare(task(MEMBERS), result, SAMPLES, min_sqnr=90, jobs=1)
+    assert [text.partition(":")[0] for text in comparison.missed] == list(comparison.members) == list(SAMPLES)
+
+
+def test_a_model_that_the_samples_do_not_fit_is_left_as_it_is_with_a_warning():
+    result = quantkit.quantize(task(MEMBERS), SAMPLES["marks.tflite"], **QUICK)
+    assert list(result.members) == ["marks.tflite"]
+    assert task_members(result.to_bytes())["detector.tflite"] == MEMBERS["detector.tflite"]
+    assert any(warning.startswith("detector.tflite was left as it is") for warning in result.warnings)
+    with pytest.raises(QuantkitError, match=r"(?s)detector\.tflite.*marks\.tflite"):
+        quantkit.quantize(task(MEMBERS), normal(8, 7), **QUICK)
+
+
+def test_a_verb_for_one_model_asks_which():
+    with pytest.raises(QuantkitError, match=r"detector\.tflite, marks\.tflite.*--member"):
+        quantkit.calibrate(task(MEMBERS), SAMPLES["marks.tflite"])
+    with pytest.raises(QuantkitError, match="has no model mark"):
+        quantkit.inspect(task(MEMBERS), member="mark")
+    one = {"member": "marks.tflite", "jobs": 1}
+    stats = quantkit.calibrate(task(MEMBERS), SAMPLES["marks.tflite"], **one)
+    assert list(quantkit.quantize(task(MEMBERS), stats=stats).members) == ["marks.tflite"]
+    tuned = quantkit.tune(task(MEMBERS), normal(80, 48), min_sqnr=15, effort="fast", **one)
+    assert tuned.met and not float_ops(task_members(tuned.to_bytes())["marks.tflite"])
+
+
+def test_the_commands_name_a_model_before_its_samples(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "face.task").write_bytes(task(MEMBERS))
+    np.save("a.npy", SAMPLES["detector.tflite"])
+    np.save("b.npy", SAMPLES["marks.tflite"])
+    data = ["--data", "detector.tflite=a.npy", "--data", "marks.tflite/x0=b.npy", "--jobs", "1"]
+    for command in (["quantize", "face.task", "-o", "out.task", *data], ["compare", "face.task", "out.task", *data]):
+        assert run(command) == 0
+        assert capsys.readouterr().out.count(".tflite ==") == 2
+    assert run(["inspect", "out.task"]) == 0
+    assert capsys.readouterr().out.count(".tflite ==") == 2
+
+
+def test_a_language_model_takes_text_with_the_tokenizer_in_its_bundle(tmp_path):
+    pytest.importorskip("tokenizers")
+    tiny = Tiny(tied=False)
+    path = litertlm(tmp_path, tiny.build(), AUX=dense(32, 0))
+    (tmp_path / "text.txt").write_text(text(1200))
+    result = quantkit.quantize(path, tmp_path / "text.txt", scheme="dynamic", member="prefill_decode", jobs=1)
+    changed = [
+        new[2] for old, new in zip(sections(path.read_bytes()), sections(result.to_bytes()), strict=True) if old != new
+    ]
+    assert len(changed) == 1 and kl(tiny.build(), changed[0], token_ids(2, 24)) < 0.01
+
+    report = tmp_path / "report.html"
+    comparison = quantkit.compare(path, result, [text(600, 2)], member="prefill_decode", report=report, jobs=1)
+    assert 0 < comparison.kl < 0.01
+    first = comparison.continuations[0]
+    assert first.float_text and first.float_text[:2] == first.quantized_text[:2]
+    assert first.prompt in report.read_text() and "KL divergence" in report.read_text()
