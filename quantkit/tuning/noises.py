@@ -61,11 +61,17 @@ def measure_noises(
 ) -> list[Noise]:
     """`work` is about how many multiply-adds it may take. It returns nothing if it is stopped."""
     measurements = [*_activations(start, ladder), *_layers(start, ladder)]
+    if job.decoding:
+        # Each run is dear, so none goes to a noise that no upgrade removes.
+        measurements = [(source, shares) for source, shares in measurements if any(share.needs for share in shares)]
     if not measurements:
         return []
     model = start.planner.model
     count, runs = affordable(model, len(measurements), panel.calls, _MOST_SAMPLES, work)
-    reference = export_program(model, job.runner, "the float model", job.recipe.feedback)
+    # A rotation keeps a decoder's logits, so its reference still serves.
+    reference = (
+        job.reference if job.decoding else export_program(model, job.runner, "the float model", job.recipe.feedback)
+    )
     evaluator, weigh = panel.draw(job.runner, reference, count)
     effects = attribute(evaluator, model, [source for source, _ in measurements], runs, weigh, stop)
     return [

@@ -23,9 +23,12 @@ from quantkit.calibration.data.store import Store, Subset
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Sample
+from quantkit.evaluation.budget import FEWEST_TO_TELL
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
 from quantkit.job import CALIBRATION_SAMPLES, Job, start_job
+from quantkit.language.decoding import is_text_for_decoder
+from quantkit.language.encoders import encoded
 from quantkit.preparation import load_model
 from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
@@ -60,6 +63,10 @@ def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Ru
     """`labelled` says that a budget needs labels, and so many samples."""
     data = _replayable(data)
     reader = _Reader(source, recipe, runner)
+    if is_text_for_decoder(reader.model, data):
+        return _split_text(start_job(source, data, None, recipe, runner), data, validation)
+    data = encoded(data, source, reader.program)
+    validation = encoded(validation, source, reader.program)
     most = reader.most(_MOST_FOR_LABELS if labelled or is_stateful(reader.program) else _MOST_FOR_SQNR)
     given = None if validation is None else reader.read(validation, reader.most(_MOST_FOR_LABELS))
     most = max(most, 2 * (recipe.samples or 0))
@@ -100,6 +107,15 @@ def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Ru
     return Split(job, filled, len(search), check, checked_on, tuple(warnings))
 
 
+def _split_text(job: Job, data: Any, validation: Any) -> Split:
+    """A decoder is searched on its held-out windows, and checked on windows that it has not seen at all."""
+    assert job.decoding is not None
+    check = job.decoding.unseen(data if validation is None else validation, FEWEST_TO_TELL, job.recipe.seed)
+    if not len(check):
+        return Split(job, job.held, len(job.held), job.held, "calibration", ())
+    return Split(job, job.held, len(job.held), check, "held-out" if validation is None else "validation", ())
+
+
 @dataclass(frozen=True)
 class _Read:
     samples: Subset
@@ -115,7 +131,8 @@ class _Reader:
     def __init__(self, source: Source, recipe: Recipe, runner: Runner) -> None:
         self._recipe = recipe
         self._runner = runner
-        self.program: Program = source_program(source, load_model(source, runner), runner, recipe.feedback)
+        self.model = load_model(source, runner)
+        self.program: Program = source_program(source, self.model, runner, recipe.feedback)
 
     def most(self, wanted: int) -> int:
         """As many of those as the disk allows."""

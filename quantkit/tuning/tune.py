@@ -8,9 +8,11 @@ from quantkit.delivery import deliver
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import NEEDS_LABELS
 from quantkit.evaluation.evaluator import Evaluator
+from quantkit.formats.exporter import model_bytes
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.job import Job
+from quantkit.language.window import without_window
 from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
 from quantkit.results.tuning import TunedModel
@@ -44,6 +46,7 @@ def tune_source(
     # This search takes the rescue's place, also when the recipe is used again.
     recipe = replace(recipe, rescue=False)
     samples = split(source, data, validation, recipe, runner, labelled=budgets.max_drop is not None)
+    budgets.check_applies(is_decoder=samples.job.decoding is not None)
     if budgets.max_drop is not None and not budgets.specs:
         for name, part in (("--data", samples.search), ("--validation", samples.check)):
             if not any(item.sample.labelled for item in part.items):
@@ -67,7 +70,7 @@ def tune_source(
     warnings += [text for text, check in zip(sentences, checks, strict=True) if check.verdict == "unsure"]
     if clock.cut_short:
         warnings.append("The time limit cut the search short. More time may find a better model.")
-    raised = raised_ops(chosen.state)
+    raised = {at for key in raised_ops(chosen.state) for at in search.ladder.addresses(key)}
     result = TunedModel(
         model=model,
         met=all(check.verdict != "missed" for check in checks),
@@ -93,7 +96,11 @@ class _Judges:
         self._checking = Evaluator(job.runner, job.reference, samples.check, columns=self._searching.columns)
 
     def in_search(self, model: Model) -> Judgement:
-        return judge(self._searching, model, self._budgets, self._samples.unfitted, len(self._samples.check))
+        judgement = judge(self._searching, model, self._budgets, self._samples.unfitted, len(self._samples.check))
+        if self._samples.job.decoding:
+            # What was run is the window, which is not what will be written.
+            return replace(judgement, size_bytes=len(model_bytes(without_window(model))))
+        return judgement
 
     def in_check(self, model: Model) -> Judgement:
         count = len(self._samples.check)

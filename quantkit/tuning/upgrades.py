@@ -8,6 +8,7 @@ from typing import NamedTuple
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.graph.model import Op
 from quantkit.job import Job
+from quantkit.language.tying import tunable_layers
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS
@@ -73,6 +74,11 @@ class Ladder:
         # Only a default may change. A type or a range that the user gave is what the application relies on.
         self.may_widen_interface = freedom.interface and self.io == "int8" and not (recipe.io or recipe.input_range)
         self.ops = {op.key: op for op in start.planner.model.ops() if op.key in start.plan.choices}
+        # A decoder's signatures share their weights, so one op stands for all that read each.
+        self._addresses = tunable_layers(job.model) if job.decoding else {}
+        if job.decoding:
+            self.ops = {key: self.ops[key] for key in self._addresses if key in self.ops}
+            freedom = replace(freedom, precisions=False)
         self.start = _settings(start, recipe)
 
         requests = {op.key: request for op, request in requests_of(job.model, recipe).items() if op.key in self.ops}
@@ -83,6 +89,10 @@ class Ladder:
             all_wide = self._with([Rule(at=key, precision="int16") for key in sorted(self._free)])
             wide = start.planner.preview(all_wide)
             self._free = {key for key in self._free if wide[key].precision == "int16" != self.start[key].precision}
+
+    def addresses(self, key: str) -> tuple[str, ...]:
+        """The ops that are raised when this one is."""
+        return self._addresses.get(key, (key,))
 
     def _with(self, rules: Iterable[Rule]) -> Recipe:
         return replace(self._recipe, rules=(*self._recipe.rules, *rules))
@@ -143,7 +153,8 @@ class Ladder:
             setting = self.setting(key, state)
             bits = setting.bits if setting.bits != self._asked_bits[key] else None
             precision = setting.precision if (key, Kind.ACTIVATIONS) in state else None
-            rules.append(Rule(at=key, precision=precision, weight_bits=bits, note=(notes or {}).get(key)))
+            for at in self.addresses(key):
+                rules.append(Rule(at=at, precision=precision, weight_bits=bits, note=(notes or {}).get(key)))
         recipe = self._with(rules)
         return replace(recipe, io="int16") if WIDE_INTERFACE in state else recipe
 
