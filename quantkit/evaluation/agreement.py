@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from quantkit.evaluation.detection.detector import Detections, Detector
 from quantkit.evaluation.detection.lists import CONFIDENT, NO_PARTNER, SAME_OBJECT
 from quantkit.evaluation.evaluator import Compared
@@ -14,17 +16,23 @@ _LEAST_PARTNER = CONFIDENT / 2
 
 
 class Seen(NamedTuple):
-    """One model's confident detections in one photo."""
+    """One model's detections in one photo: the confident ones, and the partners of the other model's."""
 
     detections: Detections
     alone: Array
     """Which of them the other model lacks."""
 
 
-def _seen(own: Detections, other: Detections) -> Seen:
+def _partners(own: Detections, other: Detections) -> Array:
+    """For each confident detection, the other model's row. They come first, since the scores fall."""
     confident = own.where(own.scores >= CONFIDENT)
     likeness = overlaps(confident.boxes, other.boxes) * (confident.classes[:, None] == other.classes)
-    return Seen(confident, partners(likeness, SAME_OBJECT) == NO_PARTNER)
+    return partners(likeness, SAME_OBJECT)
+
+
+def _seen(own: Detections, own_partners: Array, other_partners: Array) -> Seen:
+    rows = np.union1d(np.arange(len(own_partners)), other_partners[other_partners != NO_PARTNER])
+    return Seen(own.where(rows), np.isin(rows, np.flatnonzero(own_partners == NO_PARTNER)))
 
 
 class Agreement:
@@ -44,11 +52,13 @@ class Agreement:
             return
         expected = self.detector.decode(compared.sample, compared.expected, _LEAST_PARTNER)
         actual = self.detector.decode(compared.sample, compared.actual, _LEAST_PARTNER)
-        self.latest = [(_seen(wanted, got), _seen(got, wanted)) for wanted, got in zip(expected, actual, strict=False)]
-        for before, after in self.latest:
-            self._expected += len(before.alone)
-            self._lost += int(before.alone.sum())
-            self._gained += int(after.alone.sum())
+        for wanted, got in zip(expected, actual, strict=False):
+            forward = _partners(wanted, got)
+            backward = _partners(got, wanted)
+            self._expected += len(forward)
+            self._lost += int((forward == NO_PARTNER).sum())
+            self._gained += int((backward == NO_PARTNER).sum())
+            self.latest.append((_seen(wanted, forward, backward), _seen(got, backward, forward)))
 
     def result(self) -> DetectionAgreement:
         return DetectionAgreement(

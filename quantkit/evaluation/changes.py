@@ -14,7 +14,7 @@ from quantkit.evaluation.classes import ClassScores, score_rows
 from quantkit.evaluation.columns import Key
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared
-from quantkit.evaluation.masks import threshold_of
+from quantkit.evaluation.masks import PROBABILITY, threshold_of
 from quantkit.evaluation.scoring import Scoring
 from quantkit.kernels import Array
 from quantkit.kernels.measures import decibels
@@ -58,7 +58,8 @@ class Changes:
         self._noisiest: dict[int, list[_Ranked]] = defaultdict(list)
         """By column."""
         self._flipped: dict[Key, list[_Ranked]] = defaultdict(list)
-        self._other_objects: list[_Ranked] = []
+        self._redrawn: list[_Ranked] = []
+        """Those whose objects or whose mask changed."""
         self._seen: Counter[int] = Counter()
 
     def add(self, compared: Compared) -> None:
@@ -81,7 +82,10 @@ class Changes:
                 offer(self._flipped[entry, place], amount, partial(_noisiest_row, compared, place, flipped))
         if self._agreement and self._agreement.latest:
             amounts = [sum(one.detections.scores[one.alone].sum() for one in pair) for pair in self._agreement.latest]
-            offer(self._other_objects, max(amounts), lambda: int(np.argmax(amounts)))
+            offer(self._redrawn, max(amounts), lambda: int(np.argmax(amounts)))
+        elif masks := self._masks(compared):
+            shares = (masks[0] != masks[1]).mean(axis=(1, 2))
+            offer(self._redrawn, float(shares.max()), lambda: int(shares.argmax()))
 
     def _kept(self, compared: Compared, noise: Array, row: int) -> _Kept:
         sample = compared.sample
@@ -101,22 +105,28 @@ class Changes:
             draw = partial(previews.drawn_boxes, self._agreement.detector, compared.sample, row)
             lost = int(before.alone.sum())
             return replace(shown, lost=lost, gained=int(after.alone.sum()), _boxes=(draw(before), draw(after)))
+        if (masks := self._masks(compared)) and row < len(masks[0]):
+            first, second = (previews.thinned(mask[row], previews.DRAWING_SIDE) for mask in masks)
+            changed = 100 * float((masks[0][row] != masks[1][row]).mean())
+            return replace(shown, changed_pixels=changed, _masks=(first, second))
+        return shown
+
+    def _masks(self, compared: Compared) -> tuple[Array, Array] | None:
+        """Both models' classes as [batch, height, width], for the first output that is a mask."""
         for (entry, place), form in self._scoring.masks.items():
             if entry != compared.sample.entry:
                 continue
             expected = compared.expected[-1][place]
             actual = compared.actual[-1][place]
-            wanted = form.pixels(expected, threshold_of(expected))
-            if expected.shape == actual.shape and wanted.ndim == 3 and row < len(wanted):
-                got = form.pixels(actual, threshold_of(expected))
-                first, second = (previews.thinned(mask[row], previews.DRAWING_SIDE) for mask in (wanted, got))
-                changed = 100 * float((wanted[row] != got[row]).mean())
-                return replace(shown, changed_pixels=changed, _masks=(first, second))
-        return shown
+            threshold = threshold_of(expected) if form.is_score else PROBABILITY
+            wanted = form.pixels(expected, threshold)
+            if expected.shape == actual.shape and wanted.ndim == 3:
+                return wanted, form.pixels(actual, threshold)
+        return None
 
     def worst(self, errors: Errors, classifier: tuple[Key, ClassScores] | None) -> tuple[ChangedSample, ...]:
-        """Those whose class or whose objects changed come first."""
-        other_answers = self._flipped[classifier[0]] if classifier else self._other_objects
+        """Those whose class, objects or mask changed come first."""
+        other_answers = self._flipped[classifier[0]] if classifier else self._redrawn
         noisiest = sorted((one for heap in self._noisiest.values() for one in heap), key=lambda one: -one.earliness)
         described = {
             one.earliness: self._described(one.kept, errors, classifier) for one in [*noisiest, *other_answers]

@@ -37,7 +37,7 @@ def _reading(least_gain: float, most_gain: float) -> str:
 def metric_sentence(metric: Metric) -> str:
     """The same for a metric that was scored against labels."""
     gains = (metric.low, metric.high) if metric.higher_is_better else (-metric.high, -metric.low)
-    left_out = f" {metric.left_out} without a label were left out." if metric.left_out else ""
+    left_out = f" {metric.left_out} sample(s) without a label were left out." if metric.left_out else ""
     return (
         f"{metric.title} changed by {metric.amount_text(metric.change, signed=True)} on {metric.samples} samples. "
         f"The 95% interval is {metric.interval_text()}, so that is {_reading(*gains)}.{left_out}"
@@ -80,7 +80,7 @@ def output_rows(comparison: Comparison) -> list[tuple[str, str, str, str]]:
             rows.append(
                 (_output_title(output), f"{output.sqnr_db:.1f}", f"{output.cosine:.5f}", f"{output.max_error:.4g}")
             )
-        rows += [(_part_title(part), f"{part.sqnr_db:.1f}" if part.judged else "", "", "") for part in output.parts]
+        rows += [(_part_title(output, part), f"{part.sqnr_db:.1f}" if part.judged else "", "", "") for part in output.parts]
     return rows
 
 
@@ -90,11 +90,12 @@ def _output_title(output: OutputError) -> str:
     return f"{output.name} ({output.holds})" if output.holds else output.name
 
 
-def _part_title(part: PartError) -> str:
+def _part_title(output: OutputError, part: PartError) -> str:
+    index = part.name.removeprefix(output.name)
     notes = [part.holds] if part.holds else []
     if not part.judged:
         notes.append("not judged alone")
-    return f"  {part.name} ({', '.join(notes)})" if notes else f"  {part.name}"
+    return f"  {index} ({', '.join(notes)})" if notes else f"  {index}"
 
 
 def _language_rows(comparison: Comparison) -> list[tuple[str, str, str]]:

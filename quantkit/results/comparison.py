@@ -126,7 +126,10 @@ class DetectionAgreement:
     float_detections: int
     """How many the float model has."""
     matched: float | None
-    """The share of those that the quantized model has too, with the same class and an IoU of 0.5 or more."""
+    """The share of those that the quantized model has too, with the same class and an IoU of 0.5 or more.
+
+    Its own score may be as low as 0.125.
+    """
     lost: int
     """How many only the float model has."""
     gained: int

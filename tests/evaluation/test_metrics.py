@@ -147,5 +147,5 @@ def test_masks_from_files_leave_out_photos_without_one(tmp_path, channels):
     assert values(found) == pytest.approx(expected, abs=0.3)
     assert (found.metrics[0].samples, found.metrics[0].left_out) == (4, 1)
     page = (tmp_path / "a.html").read_text(encoding="utf-8")
-    assert "1 without a label were left out" in page
+    assert "1 sample(s) without a label were left out" in page
     assert page.count("data:image/jpeg") == 15
