@@ -6,7 +6,7 @@ an address in the source file, so statistics, plans and recipes refer to them.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine
 
 FLOAT = "float32"
+Identity = tuple[str, str, str]
+"""The type, name and key by which users know an op."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,11 +112,11 @@ class Op:
     custom_code: str = ""
     custom_options: bytes = field(default=b"", repr=False)
     other_fields: dict[str, Any] = field(default_factory=dict, repr=False)
-    formerly: tuple[tuple[str, str, str], ...] = field(default=(), repr=False)
+    formerly: tuple[Identity, ...] = field(default=(), repr=False)
     """The identities of the source's ops that it stands for, by which users know it."""
 
     @property
-    def identities(self) -> tuple[tuple[str, str, str], ...]:
+    def identities(self) -> tuple[Identity, ...]:
         """Each type, name and key that it answers to."""
         return ((self.type, self.name, self.key), *self.formerly)
 
@@ -231,9 +233,16 @@ class Model:
     description: str = ""
     attachments: list[tuple[str, bytes]] = field(default_factory=list, repr=False)
     """The files in the zip after the flatbuffer."""
+    removed: tuple[Identity, ...] = field(default=(), repr=False)
+    """The source file's ops that a pass did away with. A recipe's rules may still name them."""
 
     def ops(self) -> Iterator[Op]:
         return (op for subgraph in self.subgraphs for op in subgraph.ops)
+
+    def note_removed(self, earlier: Iterable[Op]) -> None:
+        """Record those of the ops that no op of the model answers to any more."""
+        present = {identity for op in self.ops() for identity in op.identities}
+        self.removed += tuple(identity for op in earlier for identity in op.identities if identity not in present)
 
     def entry_subgraphs(self) -> list[Subgraph]:
         """The subgraphs that an application calls."""

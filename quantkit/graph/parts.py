@@ -1,13 +1,17 @@
 """The parts of a joined output, such as the boxes and the scores that a detector returns side by side.
 
 An output is joined if a CONCATENATION or a PACK makes it, perhaps through more of those and through ops that only
-move values. A position along an axis is held as a fraction of that axis, which no such op changes.
+move values. So is one whose stretches a constant multiplies by very different factors.
+
+A position along an axis is held as a fraction of that axis, which none of these ops changes.
 """
 
 import itertools
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+
+import numpy as np
 
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 
@@ -17,6 +21,10 @@ _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _MOST_DEPTH = 64
 # How many ops are compared to say whether two parts were computed alike.
 _LINEAGE_LENGTH = 4
+# Neighbouring factors this far apart belong to unlike things, since one scale would cost the smaller 4 bits. With more
+# such steps than the limit, they are a gain for each channel, and no layout.
+_LEAST_STEP_IN_FACTORS = 16
+_MOST_STEPS_IN_FACTORS = 7
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "CONV_3D", "BATCH_MATMUL")
 
 
@@ -63,7 +71,7 @@ class Tracer:
 
     def parts(self, tensor: Tensor) -> Parts | None:
         """Of several axes with seams, it takes one where unlike things meet, and of those the last."""
-        seams_by_axis = {axis: seams for axis in range(len(tensor.shape)) if (seams := self._seams_along(tensor, axis))}
+        seams_by_axis = {axis: seams for axis in range(len(tensor.shape)) if (seams := self.seams(tensor, axis))}
         if not seams_by_axis:
             return None
         axis = max(seams_by_axis, key=lambda axis: (any(seams_by_axis[axis].values()), axis))
@@ -85,12 +93,14 @@ class Tracer:
         inner_axis = _input_axis(op, axis)
         return [] if inner_axis is None else [Source(op.input(0), inner_axis)]
 
-    def _seams_along(self, tensor: Tensor, axis: int | None, depth: int = 0) -> dict[Fraction, bool]:
+    def seams(self, tensor: Tensor, axis: int | None, depth: int = 0) -> dict[Fraction, bool]:
         """Where all rows change from one source to the next, and for each whether unlike things meet there."""
         if axis is None or depth > _MOST_DEPTH:
             return {}
         if (tensor, axis) not in self._seams:
+            op = self.producer.get(tensor)
             seams = self._merged_seams(self.sources(tensor, axis), depth)
+            seams |= dict.fromkeys(steps_in_factors(op, axis) if op else (), True)
             length = tensor.shape[axis]
             self._seams[tensor, axis] = {at: unlike for at, unlike in seams.items() if (at * length).denominator == 1}
         return self._seams[tensor, axis]
@@ -98,7 +108,7 @@ class Tracer:
     def _merged_seams(self, sources: list[Source], depth: int) -> dict[Fraction, bool]:
         if not sources:
             return {}
-        inner = [self._seams_along(source.tensor, source.axis, depth + 1) for source in sources]
+        inner = [self.seams(source.tensor, source.axis, depth + 1) for source in sources]
         if sources[0].stop == 1:  # Each source runs along the whole axis, so a seam must be in all of them.
             common = set(inner[0]).intersection(*inner)
             return {at: any(seams[at] for seams in inner) for at in common}
@@ -121,6 +131,24 @@ class Tracer:
                 break
             tensor = computed[0]
         return found
+
+
+def steps_in_factors(op: Op, axis: int) -> list[Fraction]:
+    """If the op multiplies by a factor for each place along the axis: where the factors jump in size."""
+    constants = [tensor for tensor in op.operands if tensor.data is not None]
+    if op.kind != "MUL" or len(constants) != 1 or not op.output.is_float:
+        return []
+    factors = constants[0]
+    length = op.output.dimensions[axis]
+    own_axis = axis - len(op.output.shape) + len(factors.shape)
+    is_whole = any(tensor.dimensions == op.output.dimensions for tensor in op.operands if tensor is not factors)
+    if not is_whole or own_axis < 0 or not factors.shape[own_axis] == factors.size == length:
+        return []
+    sizes = np.abs(factors.values.reshape(-1))
+    smaller = np.minimum(sizes[:-1], sizes[1:])
+    larger = np.maximum(sizes[:-1], sizes[1:])
+    steps = np.flatnonzero((smaller > 0) & (larger / _LEAST_STEP_IN_FACTORS >= smaller)) + 1
+    return [Fraction(int(step), length) for step in steps] if len(steps) <= _MOST_STEPS_IN_FACTORS else []
 
 
 def _joined_sources(op: Op, axis: int) -> list[Source]:

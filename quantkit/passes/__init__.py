@@ -6,6 +6,7 @@ from quantkit.graph.model import Model, Subgraph
 from quantkit.passes.folding import fold_constants
 from quantkit.passes.fusion import fuse_activations, fuse_biases
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs
+from quantkit.passes.masks import simplify_masks
 from quantkit.passes.screening import screen_options, screen_weights
 from quantkit.passes.settings import Settings
 from quantkit.passes.substitution import substitute_ops
@@ -33,6 +34,7 @@ PASSES: tuple[Pass, ...] = (
     fold_constants,
     _on_each_subgraph(pair_casts),
     _on_each_subgraph(substitute_ops),
+    _on_each_subgraph(simplify_masks),
     # Substitution makes new layers, so their weights are checked and their biases fused after it.
     _on_each_subgraph(screen_weights),
     _on_each_subgraph(fuse_biases),
@@ -46,6 +48,7 @@ def run_passes(source: Model, settings: Settings) -> Model:
     model = source.copy()
     for run in PASSES:
         run(model, settings)
+    model.note_removed(source.ops())
     return model
 
 

@@ -9,7 +9,8 @@ from quantkit.graph.interface import entries_of, position_of
 from quantkit.graph.model import Model, Op, Subgraph, Tensor
 from quantkit.graph.parts import JOINS, Parts, Source, Tracer, is_reshape, output_parts
 
-_MOVES = (*JOINS, "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "TRANSPOSE", "GATHER")
+# The ops that can lie between the parts and their joined output, and so are left with no reader.
+_JOINING = (*JOINS, "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "TRANSPOSE", "GATHER", "MUL")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ def split_outputs(model: Model, fed_back: Collection[str] = ()) -> tuple[SplitOu
             continue
         pieces = {position: _cut(subgraph, position, parts) for position, parts in joined.items()}
         _replace_outputs(model, subgraph, pieces)
-        subgraph.prune(lambda op: op.kind in _MOVES)
+        before = subgraph.ops
+        subgraph.prune(lambda op: op.kind in _JOINING)
+        model.note_removed(before)
         for position, parts in joined.items():
             name = entry.outputs[position].name
             names = tuple(_part_name(name, number, len(parts.sizes)) for number in range(len(parts.sizes)))
@@ -96,26 +99,55 @@ class _Cutter:
         return piece if piece in self._made else self._reshaped(piece, self._shrunk(tensor, axis, stop - start))
 
     def _piece(self, tensor: Tensor, axis: int | None, start: Fraction, stop: Fraction) -> Tensor:
-        """The stretch of the tensor between two seams."""
+        """A stretch of the tensor along one axis."""
         if axis is None or stop - start == 1:
             return tensor
+        result = self._shrunk(tensor, axis, stop - start)
+        if not self._can_follow(tensor, axis, {start, stop}):
+            return self._sliced(tensor, axis, start, result)
         op = self._tracer.producer[tensor]
+        if op.kind == "MUL":
+            return self._repeated(op, [self._factor(item, op, axis, start, stop) for item in op.operands], result)
         sources = [
             source for source in self._tracer.sources(tensor, axis) if source.start < stop and start < source.stop
         ]
         inputs = [self._piece_of(source, start, stop) for source in sources]
-        result = self._shrunk(tensor, axis, stop - start)
         if op.kind == "CONCATENATION" and len(inputs) == 1:
             return inputs[0]
         if (op.kind == "PACK" and len(inputs) == 1 and result.dimensions.count(-1) < 2) or is_reshape(op):
             return self._reshaped(inputs[0], result)
         return self._repeated(op, inputs, result)
 
+    def _can_follow(self, tensor: Tensor, axis: int, ends: set[Fraction]) -> bool:
+        """Whether the stretch can be made from stretches of the inputs of the tensor's op."""
+        if ends <= {0, 1, *self._tracer.seams(tensor, axis)}:
+            return True
+        sources = self._tracer.sources(tensor, axis)
+        if len(sources) == 1 and sources[0].axis is not None:  # A reshape may have merged several axes into this one.
+            length = sources[0].tensor.shape[sources[0].axis]
+            return all((end * length).denominator == 1 for end in ends)
+        return bool(sources)
+
     def _piece_of(self, source: Source, start: Fraction, stop: Fraction) -> Tensor:
         span = source.stop - source.start
         own_start = (max(start, source.start) - source.start) / span
         own_stop = (min(stop, source.stop) - source.start) / span
         return self._piece(source.tensor, source.axis, own_start, own_stop)
+
+    def _factor(self, operand: Tensor, product: Op, axis: int, start: Fraction, stop: Fraction) -> Tensor:
+        """The stretch of either operand of a MUL by a constant."""
+        if operand.data is None:
+            return self._piece(operand, axis, start, stop)
+        factors = operand.data.reshape(-1)[int(start * operand.size) : int(stop * operand.size)]
+        axes_inside = len(product.output.shape) - axis - 1
+        return self._build.constant(factors.reshape(-1, *[1] * axes_inside))
+
+    def _sliced(self, tensor: Tensor, axis: int, start: Fraction, result: Tensor) -> Tensor:
+        """A stretch of a tensor that one op computes whole."""
+        begin = [int(start * length) if place == axis else 0 for place, length in enumerate(tensor.shape)]
+        self._build.op("SLICE", [tensor, begin, list(result.dimensions)], [result])
+        self._made.add(result)
+        return result
 
     def _shrunk(self, tensor: Tensor, axis: int, share: Fraction) -> Tensor:
         """A new tensor like this one, with only a share of one axis."""
@@ -137,7 +169,7 @@ class _Cutter:
         return result
 
     def _repeated(self, op: Op, inputs: list[Tensor], result: Tensor) -> Tensor:
-        settings = [] if op.kind in JOINS else op.inputs[1:]
+        settings = [] if op.kind in (*JOINS, "MUL") else op.inputs[1:]
         options = op.options | ({"valuesCount": len(inputs)} if op.kind == "PACK" else {})
         twin = replace(op, key=f"{result.key}/op", inputs=[*inputs, *settings], outputs=[result], options=options)
         twin.formerly = op.identities

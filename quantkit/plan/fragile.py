@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from quantkit.graph.model import Tensor
-from quantkit.graph.parts import JOINS
+from quantkit.graph.parts import JOINS, steps_in_factors
 from quantkit.ops.table import moves_values
 from quantkit.plan.decisions import Decision, Situation
 from quantkit.plan.nodes import Network, Node, spread
@@ -74,14 +74,19 @@ def small_values(situation: Situation) -> Iterator[Decision]:
 
 
 def uneven_parts(situation: Situation) -> Iterator[Decision]:
-    """Each op that joins parts of very different size into an output, with the ops from it to that output."""
+    """Each op that gives an output parts of very different size, with the ops from it to that output."""
     network = situation.network
     pending = [network.writer[t] for subgraph in network.entries for t in subgraph.outputs if t in network.writer]
     movers: set[Node] = set()
     joins = []
     while pending:
         node = pending.pop()
-        if node in movers or not moves_values(node.op.kind):
+        if node in movers:
+            continue
+        if node.op.kind == "MUL" and any(steps_in_factors(node.op, axis) for axis in range(len(node.op.output.shape))):
+            movers.add(node)
+            joins.append(node)
+        if not moves_values(node.op.kind):
             continue
         movers.add(node)
         if node.op.kind in JOINS and _is_uneven(node, situation):

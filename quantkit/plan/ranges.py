@@ -43,7 +43,7 @@ def exact_ranges(network: Network, observed: Mapping[str, Observed]) -> dict[str
             values = tensor.values if tensor.size else np.zeros(1)
             ranges[tensor.key] = Range(float(values.min()), float(values.max()))
     if observed:
-        _fill_moved_values(network, ranges)
+        _fill_new_tensors(network, ranges)
     else:
         _infer(network, ranges)
     saturate_bounds(network, ranges)
@@ -51,16 +51,25 @@ def exact_ranges(network: Network, observed: Mapping[str, Observed]) -> dict[str
     return ranges
 
 
-def _fill_moved_values(network: Network, ranges: dict[str, Range]) -> None:
-    """Saved statistics lack the tensors that only this run's passes made. Those hold the values of their neighbours."""
-    movers = [node for node in network.nodes if moves_values(node.op.kind) and node.activations]
+def _fill_new_tensors(network: Network, ranges: dict[str, Range]) -> None:
+    """Saved statistics lack the tensors that only this run's passes made. Their neighbours' ranges bound them."""
+    movers = [node for node in network.nodes if moves_values(node.op.kind) or _scales_by_constant(node)]
     for node in movers:
-        sources = [ranges.get(read.tensor.key) for read in node.reads]
-        if all(sources):
-            _fill(ranges, node.writes, _union(filter(None, sources)))
+        sources = [ranges[read.tensor.key] for read in node.reads if read.tensor.key in ranges]
+        if not node.activations or len(sources) < len(node.reads):
+            continue
+        if node.op.kind == "MUL":
+            products = [first * second for first in sources[0] for second in sources[1]]
+            _fill(ranges, node.writes, Range(min(products), max(products)))
+        else:
+            _fill(ranges, node.writes, _union(sources))
     for node in movers:
         if node.op.kind == "RESHAPE" and node.op.output.key in ranges:
             _fill(ranges, node.activations, ranges[node.op.output.key])
+
+
+def _scales_by_constant(node: Node) -> bool:
+    return node.op.kind == "MUL" and len(node.reads) == 2 and any(read.tensor.data is not None for read in node.reads)
 
 
 def _infer(network: Network, ranges: dict[str, Range]) -> None:

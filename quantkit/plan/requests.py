@@ -25,14 +25,14 @@ class Request:
 
 
 def requests_of(model: Model, recipe: Recipe) -> dict[Op, Request]:
-    """Apply the rules in order. A rule that matches no op is an error."""
+    """Apply the rules in order. A rule that matches no op, not even one that a pass removed, is an error."""
     default = Request(recipe.scheme, recipe.weight_bits, recipe.block_size, recipe.per_tensor, target_of(recipe))
     requests = dict.fromkeys(model.ops(), default)
     by_address = _ops_by_address(model) if recipe.rules else {}
     for rule in recipe.rules:
         candidates = requests if rule.at is None else by_address.get(rule.at, ())
         matched = [op for op in candidates if any(rule.matches(*identity) for identity in op.identities)]
-        if not matched:
+        if not matched and not any(rule.matches(*identity) for identity in model.removed):
             raise QuantkitError(_no_match(rule, list(requests)))
         # One scale for the layer replaces any blocks that an earlier setting asked for.
         settings = {"block_size": None, **rule.settings} if rule.per_tensor else rule.settings

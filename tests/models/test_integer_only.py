@@ -34,6 +34,13 @@ def test_a_constant_mask_is_folded():
     assert "COS" not in {op.type for op in quantkit.inspect(model).would_stay_float}
 
 
+def test_a_recipe_may_still_name_an_op_that_was_folded():
+    recipe = quantkit.Recipe(
+        rules=(quantkit.Rule(op="COS", precision="float"), quantkit.Rule(at="0#1", precision="float"))
+    )
+    assert not float_ops(quantized(causal_attention(), normal(8, 6, 8), recipe=recipe))
+
+
 @pytest.mark.parametrize("scheme", ["int8", "dynamic"])
 def test_weights_that_are_computed_from_constants_are_quantized(scheme):
     net = Net()
@@ -72,6 +79,23 @@ def test_a_comparison_that_chooses_between_values():
     x = net.dense(net.input([1, 8]), 8)
     positive = net("GREATER", x, 0.0, shape=x.shape, dtype="bool")
     in_integers(net.build(net.dense(net("SELECT_V2", positive, x, net("MUL", x, 0.1)), 4)), normal(32, 8))
+
+
+@pytest.mark.parametrize("select", ["SELECT", "SELECT_V2"])
+@pytest.mark.parametrize("fill", ["ZEROS_LIKE", "FILL"])
+def test_a_mask_that_chooses_from_a_filled_tensor(select, fill):
+    net = Net()
+    x = net.dense(net.input([1, 8]), 8)
+    operands = [x] if fill == "ZEROS_LIKE" else [net("SHAPE", x, shape=[2], dtype="int32", outType=2), -0.5]
+    above = net("GREATER", x, -0.5 if fill == "FILL" else 0.0, shape=x.shape, dtype="bool")
+    in_integers(net.build(net.dense(net(select, above, x, net(fill, *operands, shape=x.shape)), 4)), normal(32, 8))
+
+
+def test_a_float_that_is_cast_to_a_mask():
+    net = Net()
+    x, present = net.input([1, 8]), net.input([1, 8])
+    model = net.build(net("SELECT_V2", net("CAST", present, shape=[1, 8], dtype="bool"), net.dense(x, 8), 0.0))
+    in_integers(model, normal(32, 8), (normal(32, 8, seed=2) > 0).astype(np.float32))
 
 
 def test_a_comparison_that_masks_padded_steps():

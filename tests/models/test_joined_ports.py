@@ -52,6 +52,19 @@ def test_statistics_of_the_joined_model_serve_the_split_one():
     assert sqnr(expected[..., 2:3], run(result.to_bytes(), logits())[1]) > 35
 
 
+def test_parts_that_only_a_last_multiplication_makes_unlike():
+    net = Net()
+    sizes = np.array([416, 416, 1, 1, 1], np.float32)
+    model, samples = net.build(net("MUL", net("LOGISTIC", net.dense(net.input([1, 8]), 5)), sizes)), normal(24, 8)
+    scores = run(model, samples)[0][..., 2:]
+    assert sqnr(scores, run(quantization(model, samples).to_bytes(), samples)[0][..., 2:]) > 35
+    assert any("--split-outputs" in warning for warning in quantization(model, samples, io="int8").warnings)
+    statistics = quantkit.calibrate(model, samples, jobs=1)
+    for source in ({"data": samples}, {"stats": statistics}):
+        result = quantkit.quantize(model, **source, io="int8", integer_only=True, split_outputs=True, jobs=1)
+        assert sqnr(scores, run(result.to_bytes(), samples)[1]) > 35
+
+
 def weather():
     net = Net()
     centre, spread = np.array([[950, 0.02, 15, 0.5], [80, 0.01, 40, 0.2]], np.float32)

@@ -64,6 +64,19 @@ def anchors(net, x):
     return join(net, 1, boxes(net, x, 4), boxes(net, x, 2))
 
 
+def scaled_by_column(net, x):
+    return net("MUL", reshape(net, net.dense(x, 42), 1, 6, 7), np.array([640, 480, 640, 480, 1, 1, 1], np.float32))
+
+
+def joined_then_scaled(net, x):
+    return net("MUL", np.array([[640], [1], [1], [1], [1], [0.01], [0.01]], np.float32), transposed(net, x))
+
+
+def flattened_then_scaled(net, x):
+    rows = reshape(net, net.dense(x, 12), 1, 3, 4)
+    return net("MUL", reshape(net, rows, 1, 12), np.array([100] * 5 + [1] * 7, np.float32))
+
+
 def interleaved(net, x):
     return reshape(net, side_by_side(net, x), 1, 42)
 
@@ -77,6 +90,9 @@ HEADS = {
     packed: Parts(2, (1, 1, 1)),
     packed_rows: Parts(2, (2, 3)),
     flat_then_shaped: Parts(1, (2, 1)),
+    scaled_by_column: Parts(2, (4, 3)),
+    joined_then_scaled: Parts(1, (1, 4, 2)),
+    flattened_then_scaled: Parts(1, (5, 7)),
     anchors: Parts(1, (4, 2), alike=True),
 }
 
