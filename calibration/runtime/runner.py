@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import os
 import tempfile
 from collections import deque
@@ -14,7 +15,7 @@ from typing import Any, Self, TypeVar
 
 from quantkit.calibration.runtime import process
 from quantkit.calibration.runtime.pool import DEFAULT_KIND, WorkerKind, WorkerPool
-from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.program import Entry, Program
 from quantkit.calibration.runtime.remote import Remote
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError
@@ -26,6 +27,8 @@ DEFAULT_TIMEOUT = 120.0
 # messages. Smaller ones share the work more evenly, and hold less in memory.
 _SHARD_SAMPLES = 16
 _SHARD_BYTES = 2 << 20
+# A decoder takes a few bytes and gives back megabytes. Counted so, a shard has about 130 MB of logits.
+_LOGITS_AS_A_BYTE = 16
 # The jobs that an executor may run. The others read local files, or measure this machine.
 _PORTABLE_JOBS = ("observe", "predict")
 # An executor does not say how many workers it has. This many shards keep a small cluster busy.
@@ -46,13 +49,17 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def shards_of(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-    """Cut the samples into runs that are each one message to a worker."""
+def shards_of(samples: Iterable[Sample], entries: Sequence[Entry] = ()) -> Iterator[list[Sample]]:
+    """Cut the samples into runs that are each one message to a worker. `entries` are those of the model to be run."""
+    logits = {
+        n: math.prod(entry.outputs[entry.logits].shape) for n, entry in enumerate(entries) if entry.logits is not None
+    }
     shard: list[Sample] = []
     size = 0
     for sample in samples:
         shard.append(sample)
         size += sample.nbytes
+        size += sum(logits.get(call.entry, 0) for call in sample.calls) // _LOGITS_AS_A_BYTE
         if len(shard) == _SHARD_SAMPLES or size >= _SHARD_BYTES:
             yield shard
             shard = []
@@ -177,7 +184,7 @@ class Runner:
         self, job: str, programs: Sequence[Program], samples: Iterable[Sample]
     ) -> Iterator[tuple[list[Sample], Any]]:
         """Each shard of samples with the job's result for it."""
-        shards = shards_of(samples)
+        shards = shards_of(samples, programs[0].entries if programs else ())
         first = next(shards, None)
         if first is None:
             return
