@@ -5,6 +5,8 @@ numpy's own pickles would tie both ends to one numpy version, and copy every arr
 
 from __future__ import annotations
 
+import math
+from functools import partial
 import io
 import pickle
 import struct
@@ -13,6 +15,12 @@ from typing import IO, Any
 import numpy as np
 
 _LENGTH = struct.Struct("<Q")
+# Copying an array this small is quicker than making a view of its bytes.
+_COPY_BELOW_BYTES = 1 << 14
+
+
+def _array(dtype: str, shape: tuple[int, ...]) -> None:
+    """Stands for an array in a header. The reader replaces it with one that takes the bytes from the stream."""
 
 
 class _Packer(pickle.Pickler):
@@ -22,12 +30,13 @@ class _Packer(pickle.Pickler):
         super().__init__(file, protocol=4)
         self.arrays: list[Any] = []
 
-    def persistent_id(self, obj: Any) -> Any:
+    def reducer_override(self, obj: Any) -> Any:
+        # Unlike persistent_id, this is not called for the numbers, strings and lists that make up most of a message.
         if not isinstance(obj, (np.ndarray, np.generic)):
-            return None
+            return NotImplemented
         array = np.asarray(obj)
         self.arrays.append(array.astype(bytes) if array.dtype.hasobject else array)
-        return self.arrays[-1].dtype.str, array.shape
+        return _array, (self.arrays[-1].dtype.str, array.shape)
 
 
 class _Unpacker(pickle.Unpickler):
@@ -37,13 +46,16 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(header))
         self.stream = stream
 
-    def persistent_load(self, pid: Any) -> Any:
-        dtype, shape = pid
-        size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
-        return np.frombuffer(_read(self.stream, size), dtype).reshape(shape)
-
     def find_class(self, module: str, name: str) -> Any:
-        raise pickle.UnpicklingError(f"a message may not refer to {module}.{name}")
+        # This module has another name in a worker.
+        if (module.rpartition(".")[2], name) != ("wire", _array.__name__):
+            raise pickle.UnpicklingError(f"a message may not refer to {module}.{name}")
+        return partial(_read_array, self.stream)
+
+
+def _read_array(stream: IO[bytes], dtype: str, shape: tuple[int, ...]) -> Any:
+    kind = np.dtype(dtype)
+    return np.ndarray(shape, kind, _read(stream, math.prod(shape) * kind.itemsize))
 
 
 def _read(stream: IO[bytes], size: int) -> bytes:
@@ -60,7 +72,8 @@ def send(stream: IO[bytes], message: Any) -> None:
     packer.dump(message)
     stream.write(_LENGTH.pack(header.tell()) + header.getvalue())
     for array in packer.arrays:
-        stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        is_small = array.nbytes < _COPY_BELOW_BYTES
+        stream.write(array.tobytes() if is_small else np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     stream.flush()
 
 

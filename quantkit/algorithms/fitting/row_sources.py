@@ -126,6 +126,7 @@ class ReplayedRows:
         }
         self._seeds = {user: number for number, user in enumerate(self._most)}
         self._model = model
+        self._entries = model.entry_subgraphs()
         self._float_inputs: dict[User, _BySample] = {}
         self._wanted: dict[User, _BySample] = {}
         self._inputs: dict[User, _BySample] = {}
@@ -168,6 +169,10 @@ class ReplayedRows:
     def _some_rows(self, user: User, is_input: bool, sample: int, runs: Array) -> tuple[int, Array]:
         """The positions depend only on the user and the sample, so they match across tensors and models."""
         layer = user.layer
+        if user.subgraph in self._entries:
+            # The first calls of a sequence are all alike, since the state starts empty. A fit to them would cancel
+            # their rounding errors at the expense of the steady state, in which a stream spends its life.
+            runs = runs[len(runs) // 2 :]
         declared = layer.op.output.shape
         output_shape = (len(runs) * declared[0], *declared[1:])
         random = np.random.default_rng([self._context.job.recipe.seed, self._seeds[user], sample])
