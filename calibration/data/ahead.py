@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+# Decoding only has to keep up with the workers that run the model, and more threads would take cores from them.
 _MOST_THREADS = 4
 T = TypeVar("T")
 

@@ -1,12 +1,13 @@
 """Splits [SIGNATURE/][INPUT=]PATH, whose names may themselves hold '/', ':' or '='."""
 
+import itertools
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from quantkit.calibration.data.binding import supplied
 from quantkit.calibration.data.constants import is_constant, parse_constant
 from quantkit.calibration.data.scripts import SCRIPT
+from quantkit.calibration.data.unpacking import supplied
 from quantkit.calibration.runtime.program import Entry
 from quantkit.errors import QuantkitError, listed
 
@@ -45,36 +46,54 @@ def _same_input(first: object, second: object) -> QuantkitError:
 
 
 def _exists(path: str) -> bool:
+    """Whether it names a file or a folder, or a function in a script that exists."""
     script = SCRIPT.fullmatch(path)
     return os.path.exists(os.path.expanduser(path)) or bool(script and os.path.exists(script[1]))
 
 
+class _Prefix(NamedTuple):
+    """One way to name an input, or all the inputs of a signature, in front of a path."""
+
+    text: str
+    entry: int
+    input: str | None
+
+
+def _prefixes(entries: Sequence[Entry]) -> Iterator[_Prefix]:
+    """Every prefix that this model's names allow."""
+    for number, entry in enumerate(entries):
+        scopes = [""]
+        if entry.signature is not None:
+            scopes.append(f"{entry.signature}/")
+            yield _Prefix(f"{entry.signature}/=", number, None)
+            yield _Prefix(f"{entry.signature}/", number, None)
+        for port, scope in itertools.product(entry.inputs, scopes):
+            for name in {port.name, port.tensor_name} - {""}:
+                yield _Prefix(f"{scope}{name}=", number, port.name)
+
+
 def _split(text: str, entries: Sequence[Entry]) -> tuple[int | None, str | None, str]:
+    """The entry point, the input and the path. The longest prefix wins, and a path that exists is never split."""
     if _exists(text):
         return None, None, text
-    prefixes: list[tuple[str, int, str | None]] = []
-    for number, entry in enumerate(entries):
-        scopes = ["", f"{entry.signature}/"] if entry.signature is not None else [""]
-        for port in entry.inputs:
-            names = {port.name, port.tensor_name} - {""}
-            prefixes += [(f"{scope}{name}=", number, port.name) for scope in scopes for name in names]
-        prefixes += [(f"{scope}{mark}", number, None) for scope in scopes[1:] for mark in ("=", "")]
-    prefixes = [prefix for prefix in prefixes if text.startswith(prefix[0])]
-    if prefixes:
-        longest = max(len(prefix) for prefix, _, _ in prefixes)
-        meanings = {(number, name) for prefix, number, name in prefixes if len(prefix) == longest}
-        if len(numbers := sorted({number for number, _ in meanings})) > 1:
+    if matches := [prefix for prefix in _prefixes(entries) if text.startswith(prefix.text)]:
+        length = max(len(prefix.text) for prefix in matches)
+        longest = [prefix for prefix in matches if len(prefix.text) == length]
+        if len(numbers := sorted({prefix.entry for prefix in longest})) > 1:
             signatures = listed(entries[number].signature for number in numbers)
             raise QuantkitError(f"{text} fits the signatures {signatures}. Write SIGNATURE/{text}.")
-        number, name = min(meanings, key=str)
-        if name is not None or "=" not in text[longest:] or _exists(text[longest:]):
-            return number, name, text[longest:]
-    after = text.partition("=")[2]
-    if "=" in text and (_exists(after) or parse_constant(after) is not None):
-        known = [
-            f"{entry.signature}/{port.name}" if len(entries) > 1 else port.name
-            for entry in entries
-            for port in entry.inputs
-        ]
-        raise QuantkitError(f"The model has no input {text.partition('=')[0]}. Its inputs are {listed(known)}.")
+        prefix = min(longest, key=lambda prefix: repr(prefix.input))
+        path = text[length:]
+        # After a bare signature, an = means that the input's name was mistyped.
+        if prefix.input is not None or "=" not in path or _exists(path):
+            return prefix.entry, prefix.input, path
+    name, equals, path = text.partition("=")
+    if equals and (_exists(path) or parse_constant(path) is not None):
+        raise QuantkitError(f"The model has no input {name}. Its inputs are {listed(_input_names(entries))}.")
     return None, None, text
+
+
+def _input_names(entries: Sequence[Entry]) -> Iterator[str]:
+    for entry in entries:
+        scope = f"{entry.signature}/" if len(entries) > 1 else ""
+        yield from (scope + port.name for port in entry.inputs)

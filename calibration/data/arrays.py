@@ -17,8 +17,10 @@ from quantkit.calibration.data.records import LABEL_KEYS, Record, Records
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
 
+# A small archive can claim to hold any amount. These limits are far above real samples, and turn that into a message.
 MOST_UNPACKED_BYTES = 64 << 30
 MOST_BYTES_AT_ONCE = 2 << 30
+# What numpy and zipfile raise on a damaged file. A .npy header is parsed as Python, hence the syntax errors.
 _DAMAGE = (
     ValueError,
     EOFError,
@@ -35,6 +37,7 @@ _DAMAGE = (
 
 @contextmanager
 def reading_errors(name: str) -> Iterator[None]:
+    """Turns the errors of a damaged file into a message that names it."""
     try:
         yield
     except _DAMAGE as error:
@@ -42,6 +45,7 @@ def reading_errors(name: str) -> Iterator[None]:
 
 
 def as_array(value: Any, name: str) -> Array:
+    """Any array, tensor or nested list as a numpy array. `name` is what a message calls it."""
     if hasattr(value, "detach"):  # A PyTorch tensor may track gradients or live on another device.
         value = value.detach().cpu()
     try:
@@ -54,10 +58,14 @@ class StoredArray:
     """The rows of an array that starts at a file's current position."""
 
     def __init__(self, file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> None:
-        self._file, self.shape, self._dtype, self._name = file, shape, dtype, name
+        self.shape = shape
+        self._file = file
+        self._dtype = dtype
+        self._name = name
         self._start = file.tell()
 
     def _values(self, row: int, shape: tuple[int, ...]) -> Array:
+        """The values of the nth block of this shape."""
         size = math.prod(shape) * self._dtype.itemsize
         if size > MOST_BYTES_AT_ONCE:
             raise QuantkitError(
@@ -76,10 +84,12 @@ class StoredArray:
 
 
 def whole(array: StoredArray | Array) -> Array:
+    """All of an array, in memory."""
     return array.whole() if isinstance(array, StoredArray) else array
 
 
 def _stored(file: IO[bytes], size: int, name: str) -> StoredArray | Array:
+    """The array in an open .npy file of `size` bytes, of which only the header is read now."""
     with reading_errors(name):
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, column_major, dtype = read_header(file)
@@ -91,6 +101,7 @@ def _stored(file: IO[bytes], size: int, name: str) -> StoredArray | Array:
             _check_alone(file, math.prod(shape) * dtype.itemsize, name)
         if not column_major:
             return StoredArray(file, shape, dtype, name)
+        # In Fortran order a sample is scattered over the whole file, so it cannot be read on its own.
         if isinstance(file, zipfile.ZipExtFile):
             return StoredArray(file, shape[::-1], dtype, name).whole().T
         return np.memmap(file, dtype, "r", file.tell(), shape, "F")
@@ -109,6 +120,7 @@ def _check_alone(file: IO[bytes], data_bytes: int, name: str) -> None:
 
 
 def _row_count(arrays: Mapping[str, Any], source: str) -> int:
+    """The length of the first axis, which all the arrays must share."""
     for name, array in arrays.items():
         if not len(array.shape):
             raise QuantkitError(f"{name} in {source} is a single number. Put the samples on the first axis.")
@@ -136,11 +148,13 @@ def named_rows_of(arrays: Mapping[str, Any], source: str) -> Records:
 
 
 def open_npy(path: Path, files: ExitStack) -> StoredArray | Array:
+    """The array in a file, which stays open until `files` is closed."""
     with reading_errors(str(path)):
         return _stored(files.enter_context(path.open("rb")), path.stat().st_size, str(path))
 
 
 def open_npz(path: Path, files: ExitStack) -> dict[str, StoredArray | Array]:
+    """The arrays in an archive by name. It stays open until `files` is closed."""
     with reading_errors(str(path)):
         archive = files.enter_context(zipfile.ZipFile(path))
         members = [m for m in archive.infolist() if m.filename.endswith(".npy") and "__MACOSX/" not in m.filename]
@@ -149,9 +163,9 @@ def open_npz(path: Path, files: ExitStack) -> dict[str, StoredArray | Array]:
                 f"{path} unpacks to {size >> 30} GiB; the limit is {MOST_UNPACKED_BYTES >> 30}. "
                 "Use fewer samples, or a .npy file for each input."
             )
-        return {
-            member.filename.removesuffix(".npy"): _stored(
-                files.enter_context(archive.open(member)), member.file_size, f"{member.filename} in {path}"
-            )
-            for member in members
-        }
+        arrays = {}
+        for member in members:
+            file = files.enter_context(archive.open(member))
+            name = member.filename.removesuffix(".npy")
+            arrays[name] = _stored(file, member.file_size, f"{member.filename} in {path}")
+        return arrays

@@ -18,7 +18,10 @@ def fixed_batch(entry: Entry) -> int:
 
 
 def one_at_a_time(entry: Entry) -> Entry:
-    inputs = (replace(p, shape=(1, *p.shape[1:]), shape_signature=(1, *p.shape_signature[1:])) for p in entry.inputs)
+    """The entry point as it would be with a batch of one, for binding a single sample."""
+    inputs = []
+    for port in entry.inputs:
+        inputs.append(replace(port, shape=(1, *port.shape[1:]), shape_signature=(1, *port.shape_signature[1:])))
     return replace(entry, inputs=tuple(inputs))
 
 
@@ -30,19 +33,20 @@ def rows_wanted(sample: Sample, entries: Sequence[Entry]) -> int:
 
 
 def filled(samples: Iterable[Sample], entries: Sequence[Entry], warn: Callable[[str], None]) -> Iterator[Sample]:
+    """The samples, with single ones stacked into batches. Those left over at the end are dropped with a warning."""
     waiting: dict[int, list[Sample]] = defaultdict(list)
-    complete = False
+    gave_any = False
     for sample in samples:
         if (size := rows_wanted(sample, entries)) > 1:
             waiting[sample.entry].append(sample)
             if len(waiting[sample.entry]) < size:
                 continue
             sample = _stacked(waiting.pop(sample.entry))
-        complete = True
+        gave_any = True
         yield sample
     for number, left in waiting.items():
         size = fixed_batch(entries[number])
-        if not complete:
+        if not gave_any:
             raise QuantkitError(
                 f"The model takes batches of {size}, and there are only {len(left)} samples. Give more."
             )
@@ -50,8 +54,10 @@ def filled(samples: Iterable[Sample], entries: Sequence[Entry], warn: Callable[[
 
 
 def _stacked(rows: list[Sample]) -> Sample:
+    """One batch. It has labels only if every row has one."""
+    by_input = zip(*(row.calls[0].inputs for row in rows), strict=True)
     try:
-        inputs = tuple(np.concatenate(column) for column in zip(*(row.calls[0].inputs for row in rows), strict=True))
+        inputs = tuple(np.concatenate(arrays) for arrays in by_input)
     except ValueError as error:
         raise QuantkitError(f"The samples from {rows[0].name} on differ in shape. Pad them to fill a batch.") from error
     labels = [row.label for row in rows if row.label is not None]

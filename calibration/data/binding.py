@@ -1,70 +1,163 @@
-"""Matches a record's arrays to a model's inputs, and checks their shapes and values."""
+"""Turns a record into samples: calls whose arrays have the shapes and types of the model's inputs."""
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from quantkit.calibration.data import batches
 from quantkit.calibration.data.arrays import as_array
 from quantkit.calibration.data.classes import Classes, flat_label
 from quantkit.calibration.data.normalization import Normalization, looks_like_pixels, takes_reals
-from quantkit.calibration.data.records import LABEL_KEYS, LABELS, Record
-from quantkit.calibration.runtime.program import Entry, Port
+from quantkit.calibration.data.reading import is_stateful
+from quantkit.calibration.data.records import Calls, Record
+from quantkit.calibration.data.shapes import Misfit, as_calls, as_one_call, converted, misfit
+from quantkit.calibration.data.signatures import addressed, is_addressed
+from quantkit.calibration.data.unpacking import supplied, unpack
+from quantkit.calibration.runtime.program import Entry, Program
 from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
 
-_MOST_INPUTS_TO_PERMUTE = 6
-
-
-class Misfit(QuantkitError):
-    """An array has another shape than its input."""
-
 
 @dataclass(frozen=True)
-class Target:
-    """The entry point that records are for, and what is left to do to their values."""
+class Binder:
+    """Binds the records of one source to a model."""
 
-    number: int
-    entry: Entry
-    stateful: bool
+    program: Program
+    default_entry: int | None
+    """The entry point of the records that name no signature, if there is one."""
     classes: Classes
     normalizations: Mapping[str | None, Normalization]
-    """By input name; None stands for the only input that takes real numbers."""
+    """By input name. None stands for the only input that takes real numbers."""
     warn: Callable[[str], None]
 
+    def bind(self, record: Record) -> list[Sample]:
+        """The samples in a record: one, or several if it is a batch for a model that takes one at a time."""
+        if isinstance(record.value, Calls):
+            return [self._sequence(record.value, self.default_entry, record)]
+        number, value = addressed(record.value, self.default_entry, self.program, record.name)
+        if isinstance(value, Calls):
+            return [self._sequence(value, number, record)]
+        record = replace(record, value=value)
+        entry = self.program.entries[number]
+        try:
+            return self._samples(record, number, entry)
+        except Misfit:
+            # It may be one row of a fixed batch, which `batches.filled` will complete.
+            if batches.fixed_batch(entry) > 1 and not is_stateful(self.program):
+                with suppress(Misfit):
+                    return self._samples(record, number, batches.one_at_a_time(entry))
+            raise
 
-def bind(record: Record, target: Target) -> list[Sample]:
-    """The samples in a record: one, or several if it is a batch for a model that takes one at a time."""
-    arrays, found = _by_position(record.value, target.entry, record)
-    given = found if record.label is None else record.label
-    label = None if given is None else as_array(given, f"The label of {record.name}")
-    if target.stateful and not record.from_loader:
-        return [_sample(arrays, label, record, target)]
-    count = _batch_size(arrays, target.entry, record.from_loader)
-    one_label = label is not None and label.size == 1
-    if count is None or (target.stateful and count > 1 and one_label):
-        return [_sample(arrays, label, record, target)]
-    if label is not None and not one_label and len(label) != count:
-        raise QuantkitError(f"{record.name} is a batch of {count} with {len(label)} labels. Give one for each.")
-    return [
-        _sample(
-            {
-                position: np.asarray(array[row]) if _has_rows(array, count) else array
-                for position, array in arrays.items()
-            },
-            label if label is None or one_label else np.asarray(label[row]),
-            replace(record, name=f"{record.name}[{row}]"),
-            target,
-        )
-        for row in range(count)
-    ]
+    def _sequence(self, sequence: Calls, default_entry: int | None, record: Record) -> Sample:
+        """One sample from the inputs of consecutive calls, each of which may name its own signature."""
+        if not sequence.calls:
+            raise QuantkitError(f"{record.name} is a sequence with no calls. Leave it out.")
+        calls: list[Call] = []
+        for item in sequence.calls:
+            number, value = addressed(item, default_entry, self.program, record.name)
+            entry = self.program.entries[number]
+            calls += self._calls(unpack(value, entry, record.name).arrays, number, entry, record.name)
+        return self._labelled(calls, _label_of(record, sequence.label), record)
+
+    def _samples(self, record: Record, number: int, entry: Entry) -> list[Sample]:
+        arrays, own_label = unpack(record.value, entry, record.name)
+        label = _label_of(record, own_label)
+        one_label = label is not None and label.size == 1
+        count = _batch_size(arrays, entry, record.from_loader)
+        # For a model with state, an extra axis is time, unless a loader made it and it has no single label.
+        is_time = is_stateful(self.program) and (not record.from_loader or (count != 1 and one_label))
+        if count is None or is_time:
+            return [self._sample(arrays, label, record, number, entry)]
+        if label is not None and not one_label and len(label) != count:
+            raise QuantkitError(f"{record.name} is a batch of {count} with {len(label)} labels. Give one for each.")
+        samples = []
+        for row in range(count):
+            row_arrays = {position: _row_of(array, row, count) for position, array in arrays.items()}
+            row_label = label if label is None or one_label else np.asarray(label[row])
+            row_record = replace(record, name=f"{record.name}[{row}]")
+            samples.append(self._sample(row_arrays, row_label, row_record, number, entry))
+        return samples
+
+    def _sample(
+        self, arrays: dict[int, Array], label: Array | None, record: Record, number: int, entry: Entry
+    ) -> Sample:
+        calls = self._calls(arrays, number, entry, record.name)
+        if len(calls) > 1 and not is_stateful(self.program):
+            raise QuantkitError(
+                f"{record.name} has more axes than the model's inputs. Put samples on the first axis only."
+            )
+        return self._labelled(calls, label, record)
+
+    def _calls(self, arrays: dict[int, Array], number: int, entry: Entry, where: str) -> list[Call]:
+        """One call, or one for each step if arrays have a time axis. An array without one goes to every call."""
+        inputs = [self._steps(arrays.get(position), position, entry, where) for position in range(len(entry.inputs))]
+        lengths = {len(steps) for steps in inputs} - {1}
+        if len(lengths) > 1:
+            raise QuantkitError(f"The inputs of {where} have different lengths: {listed(sorted(lengths))}.")
+        length = max(lengths, default=1)
+        return [Call(number, tuple(steps[step % len(steps)] for steps in inputs)) for step in range(length)]
+
+    def _steps(self, array: Array | None, position: int, entry: Entry, where: str) -> list[Array]:
+        """What one input gets at each call, checked and normalized."""
+        port = entry.inputs[position]
+        if array is None:  # It is fed back, and starts from zero.
+            return [np.zeros(port.shape, np.float32 if port.scale else port.dtype)]
+        normalization = self._normalization(position, entry)
+        values = converted(array, port, where, as_real=normalization is not None)
+        steps = as_calls(values, port, prefer_steps=is_stateful(self.program))
+        if steps is None:
+            raise misfit(array, port, where)
+        if normalization is None:
+            return steps
+        if (advice := normalization.advice_for_pixels()) and looks_like_pixels(values):
+            self.warn(advice)
+        return [converted(normalization.of_input(step), port, where) for step in steps]
+
+    def _normalization(self, position: int, entry: Entry) -> Normalization | None:
+        if None not in self.normalizations:
+            return self.normalizations.get(entry.inputs[position].name)
+        real = [other for other in supplied(entry) if takes_reals(entry.inputs[other])]
+        if len(real) != 1:
+            raise QuantkitError(
+                f"A mean and std need one input of real numbers, but the model has {len(real)}. Normalize the arrays "
+                "before saving them, or in Python give each input its own Samples."
+            )
+        return self.normalizations[None] if position in real else None
+
+    def _labelled(self, calls: list[Call], label: Array | None, record: Record) -> Sample:
+        """The sample, with the label of its last call in the flat form that metrics take."""
+        if label is not None:
+            outputs = self.program.entries[calls[-1].entry].outputs
+            class_counts = {port.shape[-1] for port in outputs if port.shape}
+            one_for_each_call = len(calls) > 1 and label.shape[:1] == (len(calls),)
+            if one_for_each_call and (label.ndim > 1 or len(label) not in class_counts):
+                label = np.asarray(label[-1])
+            # The classes of a batch, such as [0, 1], can look like a one-hot row.
+            batch_sizes = {len(value) for value in calls[-1].inputs if value.ndim > 1}
+            if label.ndim == 1 and len(label) in batch_sizes:
+                class_counts = set()
+            label = flat_label(label, class_counts, self.classes, record.name)
+        return Sample(tuple(calls), label, record.name, photos=(record.photo,) if record.photo else ())
 
 
-def _has_rows(array: Array, count: int) -> bool:
-    return array.shape[:1] == (count,)
+def is_sequence(record: Record) -> bool:
+    """Whether the user wrote it as Calls, which start from the initial state even if there is only one."""
+    return isinstance(record.value[1] if is_addressed(record.value) else record.value, Calls)
+
+
+def _label_of(record: Record, own: Any) -> Array | None:
+    """A label that was given apart from the inputs wins over one that came with them."""
+    given = own if record.label is None else record.label
+    return None if given is None else as_array(given, f"The label of {record.name}")
+
+
+def _row_of(array: Array, row: int, count: int) -> Array:
+    """One sample's part of a batch. An array that has no batch axis is shared by all."""
+    return np.asarray(array[row]) if array.shape[:1] == (count,) else array
 
 
 def _batch_size(arrays: dict[int, Array], entry: Entry, from_loader: bool) -> int | None:
@@ -72,213 +165,10 @@ def _batch_size(arrays: dict[int, Array], entry: Entry, from_loader: bool) -> in
     counts = set()
     for position, array in arrays.items():
         port = entry.inputs[position]
-        if _fitted(array, port) is not None:
-            if from_loader and array.ndim == len(port.shape) > 1 and port.shape_signature[0] == -1:
+        if as_one_call(array, port) is not None:
+            has_free_batch = array.ndim == len(port.shape) > 1 and port.shape_signature[0] == -1
+            if from_loader and has_free_batch:
                 counts.add(len(array))
-        elif array.ndim and len(array) and _shaped(np.asarray(array[0]), port, False) is not None:
+        elif array.ndim and len(array) and as_calls(np.asarray(array[0]), port) is not None:
             counts.add(len(array))
     return counts.pop() if len(counts) == 1 else None
-
-
-def bind_sequence(steps: Sequence[tuple[Target, Any]], label: Any, record: Record) -> Sample:
-    """One sample from the inputs of consecutive calls, each with the entry point that it is for."""
-    if not steps:
-        raise QuantkitError(f"{record.name} is a sequence with no calls. Leave it out.")
-    calls: list[Call] = []
-    for target, value in steps:
-        arrays, _ = _by_position(value, target.entry, record)
-        calls += _calls(arrays, record, target)
-    last_target = steps[-1][0]
-    return _labelled(
-        calls, None if label is None else as_array(label, f"The label of {record.name}"), record, last_target
-    )
-
-
-def _sample(arrays: dict[int, Array], label: Array | None, record: Record, target: Target) -> Sample:
-    steps = _calls(arrays, record, target)
-    if len(steps) > 1 and not target.stateful:
-        raise QuantkitError(f"{record.name} has more axes than the model's inputs. Put samples on the first axis only.")
-    return _labelled(steps, label, record, target)
-
-
-def _labelled(steps: list[Call], label: Array | None, record: Record, target: Target) -> Sample:
-    if label is not None:
-        widths = {port.shape[-1] for port in target.entry.outputs if port.shape}
-        if len(steps) > 1 and _has_rows(label, len(steps)) and (label.ndim > 1 or len(label) not in widths):
-            label = np.asarray(label[-1])
-        # The classes of a batch, such as [0, 1], can look like a one-hot row.
-        is_batch = label.ndim == 1 and any(value.ndim > 1 and len(value) == len(label) for value in steps[-1].inputs)
-        label = flat_label(label, () if is_batch else widths, target.classes, record.name)
-    return Sample(tuple(steps), label, record.name, photos=(record.photo,) if record.photo else ())
-
-
-def supplied(entry: Entry) -> list[int]:
-    """The inputs that samples must give. One that is fed back starts at zero unless it is given."""
-    fed = {target for _, target in entry.feedback}
-    return [position for position in range(len(entry.inputs)) if position not in fed]
-
-
-def _by_position(value: Any, entry: Entry, record: Record) -> tuple[dict[int, Array], Any]:
-    """The arrays by input position, and the label if one came with them."""
-    needed = supplied(entry)
-    if isinstance(value, Mapping):
-        return _by_name(value, entry, record)
-    if not isinstance(value, list | tuple) or (len(needed) == 1 and value and _only_numbers(value)):
-        value = [value]
-    if len(value) == 2 and _is_inputs(value[0]):
-        return _by_position(value[0], entry, record)[0], value[1]
-    arrays, label = [as_array(item, record.name) for item in value], None
-    if len(arrays) == len(entry.inputs):
-        needed = list(range(len(arrays)))
-    elif len(arrays) == len(needed) + 1:
-        label = arrays.pop()
-    elif len(arrays) != len(needed):
-        raise QuantkitError(
-            f"{record.name} has {len(arrays)} array(s), but the model has the inputs {_names(entry.inputs)}. "
-            "Give one array for each, by name: a .npz file, a dict, or --data INPUT=PATH."
-        )
-    return dict(zip(_order_of(arrays, needed, entry, record), arrays, strict=True)), label
-
-
-def _only_numbers(value: Sequence[Any]) -> bool:
-    """Whether a list is one array written out, rather than a list of arrays or an (input, label) pair."""
-    if all(map(np.isscalar, value)):
-        return True
-    return all(isinstance(item, list) and _only_numbers(item) for item in value)
-
-
-def _is_inputs(value: Any) -> bool:
-    return isinstance(value, Mapping) or (isinstance(value, list | tuple) and not _only_numbers(value))
-
-
-def _order_of(arrays: list[Array], positions: list[int], entry: Entry, record: Record) -> Sequence[int]:
-    """Unnamed arrays go in the model's order, unless only another order fits or two orders are as likely."""
-
-    def fits(order: Sequence[int]) -> bool:
-        return all(_shaped(array, entry.inputs[p], False) is not None for array, p in zip(arrays, order, strict=True))
-
-    # Converters list a signature's inputs alphabetically, and the graph's in an order of their own.
-    alphabetical = sorted(positions, key=lambda position: entry.inputs[position].name)
-    if fits(positions):
-        if entry.signature is not None and alphabetical != positions and fits(alphabetical):
-            raise QuantkitError(
-                f"{record.name} is a list whose arrays fit the inputs {_names(entry.inputs)} in more than one "
-                "order. Give a dict by input name."
-            )
-        return positions
-    orders = list(filter(fits, itertools.permutations(positions))) if len(positions) <= _MOST_INPUTS_TO_PERMUTE else []
-    return orders[0] if len(orders) == 1 else positions
-
-
-def _by_name(value: Mapping[Any, Any], entry: Entry, record: Record) -> tuple[dict[int, Array], Any]:
-    names = [port.name for port in entry.inputs]
-    known = {port.tensor_name: position for position, port in enumerate(entry.inputs)}
-    known |= {name: position for position, name in enumerate(names)}
-    label_key = next((key for key in LABEL_KEYS if key in value and key not in known), None)
-    given = {name: array for name, array in value.items() if name != label_key}
-    needed = supplied(entry)
-    if len(given) == len(needed) == 1 and next(iter(given)) not in known:
-        known = dict.fromkeys(given, needed[0])
-    elif len(set(names)) < len(names):
-        raise QuantkitError(f"The model's inputs ({listed(names)}) repeat a name. Give lists of arrays, from Python.")
-    arrays = {known[name]: as_array(array, record.name) for name, array in given.items() if name in known}
-    if len(arrays) < len(given) or not arrays.keys() >= set(needed):
-        raise QuantkitError(
-            f"{record.name} has arrays named {listed(given) or 'nothing'}, but the model's inputs are "
-            f"{_names(entry.inputs)}. Name each array after its input, and any class indices '{LABELS}'."
-        )
-    return arrays, value[label_key] if label_key else None
-
-
-def _names(ports: Sequence[Port]) -> str:
-    return listed(f"{port.name} {list(port.shape_signature)}" for port in ports)
-
-
-def _fitted(array: Array, port: Port) -> Array | None:
-    """The array as one call's input, with any axes of length 1 that it left out."""
-    wanted = port.shape_signature
-    for shape in (array.shape, (1, *array.shape), (1, *array.shape, 1), (*array.shape, 1)):
-        if len(shape) == len(wanted) and all(size in (got, -1) for got, size in zip(shape, wanted, strict=True)):
-            return array.reshape(shape)
-    if _squeezed(array.shape) == _squeezed(port.shape):
-        return array.reshape(port.shape)
-    return None
-
-
-def _shaped(array: Array, port: Port, prefer_steps: bool) -> list[Array] | None:
-    """The array as the input of one call or, along its first axis, of several."""
-    whole = _fitted(array, port)
-    stepped = array.ndim > 0 and len(array) > 1 and _fitted(np.asarray(array[0]), port) is not None
-    if stepped and (whole is None or (prefer_steps and whole.ndim > 1 and len(whole) != port.shape[0])):
-        return [step for row in array if (step := _fitted(np.asarray(row), port)) is not None]
-    return None if whole is None else [whole]
-
-
-def _calls(arrays: dict[int, Array], record: Record, target: Target) -> list[Call]:
-    columns = []
-    for position, port in enumerate(target.entry.inputs):
-        if position not in arrays:
-            columns.append([np.zeros(port.shape, np.float32 if port.scale else port.dtype)])
-            continue
-        array, normalization = arrays[position], _normalization(position, target)
-        steps = _shaped(_checked(array, port, record, normalization is not None), port, target.stateful)
-        if steps is None:
-            moved = sorted(_squeezed(array.shape)) == sorted(_squeezed(port.shape))
-            raise Misfit(
-                f"{record.name} has the shape {list(array.shape)}, but the input {port.name} takes "
-                f"{list(port.shape_signature)}. Put samples on the first axis, each in the input's shape"
-                + (", with the channels moved." if moved else ".")
-            )
-        if normalization:
-            if (advice := normalization.advice_for_pixels()) and looks_like_pixels(array):
-                target.warn(advice)
-            steps = [_checked(normalization.of_input(step), port, record) for step in steps]
-        columns.append(steps)
-    lengths = {len(steps) for steps in columns} - {1}
-    if len(lengths) > 1:
-        raise QuantkitError(f"The inputs of {record.name} have different lengths: {listed(sorted(lengths))}.")
-    return [
-        Call(target.number, tuple(steps[step % len(steps)] for steps in columns))
-        for step in range(max(lengths, default=1))
-    ]
-
-
-def _normalization(position: int, target: Target) -> Normalization | None:
-    port = target.entry.inputs[position]
-    if None not in target.normalizations:
-        return target.normalizations.get(port.name)
-    real = [n for n in supplied(target.entry) if takes_reals(target.entry.inputs[n])]
-    if len(real) != 1:
-        raise QuantkitError(
-            f"A mean and std need one input of real numbers, but the model has {len(real)}. Normalize the arrays "
-            "before saving them, or in Python give each input its own Samples."
-        )
-    return target.normalizations[None] if position in real else None
-
-
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
-def _checked(array: Array, port: Port, record: Record, as_real: bool = False) -> Array:
-    where = f"{record.name} (input {port.name})"
-    if port.dtype == "string":
-        if array.dtype.kind == "O":  # TensorFlow's strings.
-            array = np.array(array.tolist())
-        return np.char.encode(array) if array.dtype.kind == "U" else array
-    if array.dtype.kind not in "biuf" and array.dtype != port.dtype:
-        raise QuantkitError(f"{where} holds {array.dtype.name} values. Give numbers.")
-    if not array.size:
-        raise QuantkitError(f"{where} is empty. Leave that sample out.")
-    real = as_real or port.dtype.startswith("float") or (port.scale and array.dtype != port.dtype)
-    with np.errstate(over="ignore", invalid="ignore"):
-        # A generator may refill one buffer while earlier samples still wait for a worker.
-        converted = array.astype("float32" if as_real or (real and port.scale) else port.dtype, order="C")
-    if real:
-        # -inf is how attention masks are written.
-        if not converted.max() < np.inf:
-            found = "NaN" if np.isnan(converted).any() else "infinity"
-            raise QuantkitError(f"{where} holds {found}. Remove that sample or fix its preprocessing.")
-    elif not np.array_equal(converted, array):
-        raise QuantkitError(f"{where} holds values that {port.dtype} cannot. Give whole numbers in that type's range.")
-    return converted

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,30 +19,43 @@ _NUMBERED = re.compile(r"(\d{1,9})[\s:,;]+(.+)")
 _SYNSET = re.compile(r"(n\d{8})\s+(.+)")
 
 
+class _Spellings(NamedTuple):
+    """The classes that each spelling may mean, from the strictest kind of match to the loosest."""
+
+    exact: dict[str, set[int]]
+    loose: dict[str, set[int]]
+    aliases: dict[str, set[int]]
+
+
 class Classes:
     """Finds a class by its name, as written or else loosely: in any case, or by one of several on its line."""
 
     def __init__(self, names: dict[int, str], given: bool, warn: Callable[[str], None]) -> None:
-        self.names, self.given, self.warn = names, given, warn
+        """`given` says that the names are the user's, rather than those packed in the model."""
+        self.names = names
+        self.given = given
+        self.warn = warn
 
     @cached_property
-    def _spellings(self) -> list[dict[str, set[int]]]:
-        exact, loose, partial = (defaultdict[str, set[int]](set) for _ in range(3))
+    def _spellings(self) -> _Spellings:
+        spellings = _Spellings(defaultdict(set), defaultdict(set), defaultdict(set))
         for index, name in self.names.items():
-            exact[name].add(index)
-            loose[loose_name(name)].add(index)
-            synset = _SYNSET.fullmatch(name)
-            for alias in (*synset.groups(), *synset[2].split(",")) if synset else name.split(","):
-                partial[loose_name(alias)].add(index)
-        return [exact, loose, partial]
+            spellings.exact[name].add(index)
+            spellings.loose[loose_name(name)].add(index)
+            for alias in _aliases(name):
+                spellings.aliases[loose_name(alias)].add(index)
+        return spellings
 
     def knows(self, name: str) -> bool:
         """Whether any class has this name."""
-        return any(loose_name(name) in spellings for spellings in self._spellings[1:])
+        loose = loose_name(name)
+        return loose in self._spellings.loose or loose in self._spellings.aliases
 
     def find(self, name: str) -> int | None:
-        exact, loose, partial = self._spellings
-        found = exact.get(name) or loose.get(loose_name(name)) or partial.get(loose_name(name))
+        """The class that this name fits most closely, or None. A name that fits several alike is an error."""
+        spellings = self._spellings
+        loose = loose_name(name)
+        found = spellings.exact.get(name) or spellings.loose.get(loose) or spellings.aliases.get(loose)
         if found and len(found) > 1:
             raise QuantkitError(
                 f"The class name {name} stands for the classes {sorted(found)}. Give --class-names in which it "
@@ -50,6 +64,7 @@ class Classes:
         return min(found) if found else None
 
     def index(self, name: str, where: str) -> int:
+        """The class of a label that has to be a known name or a number."""
         if (index := self.find(name)) is not None:
             return index
         if name.isdecimal() and len(name) < 10:
@@ -60,12 +75,20 @@ class Classes:
         )
 
 
+def _aliases(line: str) -> list[str]:
+    """The names on one line of a list, such as ImageNet's "n01440764 tench, Tinca tinca"."""
+    if synset := _SYNSET.fullmatch(line):
+        return [*synset.groups(), *synset[2].split(",")]
+    return line.split(",")
+
+
 def loose_name(name: str) -> str:
     """A class name as it is compared: in any case, with spaces for underscores."""
     return " ".join(plain(name).replace("_", " ").split())
 
 
 def read_classes(given: PathLike | Sequence[str] | None, own: bytes | None, warn: Callable[[str], None]) -> Classes:
+    """The user's class names if there are any, and otherwise those in `own`, the model's label file."""
     if given is None:
         return Classes(_listed_names(own) if own else {}, False, warn)
     names = _listed_names(Path(given)) if isinstance(given, str | os.PathLike) else dict(enumerate(map(str, given)))
@@ -75,6 +98,7 @@ def read_classes(given: PathLike | Sequence[str] | None, own: bytes | None, warn
 
 
 def _listed_names(source: Path | bytes) -> dict[int, str]:
+    """A name on each line, perhaps after its index."""
     lines = [name for line in lines_of(source) if (name := unquoted(line))]
     numbered = {int(match[1]): unquoted(match[2]) for line in lines if (match := _NUMBERED.fullmatch(line))}
     # Numbers count as indices only from 0: "1 euro" and "2 euros" are names.
@@ -91,7 +115,13 @@ def flat_label(label: Array, class_counts: Collection[int], classes: Classes, wh
         return np.array([classes.index(name, where) for name in names])
     if label.dtype.kind not in "biuf" or not label.size or not np.isfinite(label).all():
         raise QuantkitError(f"The label of {where} is {label!s}. Give a class index, a class name or finite numbers.")
-    could_be_one_hot = label.ndim and label.shape[-1] > 1 and label.shape[-1] in class_counts
-    if could_be_one_hot and ((label == 0) | (label == 1)).all() and (label.sum(-1) == 1).all():
+    if _is_one_hot(label, class_counts):
         return np.reshape(label.argmax(-1), -1)
     return label.flatten().astype(np.int64) if label.dtype.kind == "b" else label.flatten()
+
+
+def _is_one_hot(label: Array, class_counts: Collection[int]) -> bool:
+    """Whether its rows are as wide as an output, and each is all zeros but for a single one."""
+    if not label.ndim or label.shape[-1] < 2 or label.shape[-1] not in class_counts:
+        return False
+    return bool(np.isin(label, (0, 1)).all() and (label.sum(-1) == 1).all())

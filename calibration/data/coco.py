@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.calibration.annotations import Objects
 from quantkit.calibration.data.categories import CategoryList
-from quantkit.calibration.runtime.sample import Objects
 from quantkit.errors import QuantkitError
 
 # How far a photo's aspect ratio may be from the labelled one. Scaling a photo rounds its sides to whole pixels.

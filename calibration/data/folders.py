@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.calibration.data import arrays
-from quantkit.calibration.data.annotations import annotator_for
 from quantkit.calibration.data.labels import labels_of_files
 from quantkit.calibration.data.listing import File, kind_of
+from quantkit.calibration.data.photo_labels import annotator_for
 from quantkit.calibration.data.raw import open_raw
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import Record, Records, Unreadable

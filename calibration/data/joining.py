@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -12,46 +12,61 @@ from quantkit.errors import QuantkitError, listed
 
 
 def side_by_side(parts: Mapping[str, Records | Stream]) -> Records | Stream:
-    def joined(row: Sequence[Record]) -> Record:
-        columns = [_only_array(record, name) for name, record in zip(parts, row, strict=True)]
-        label = next((label for _, label in columns if label is not None), None)
-        if len(row) == 1 and isinstance(row[0].value, Calls):
-            return row[0]
-        values = {name: value for name, (value, _) in zip(parts, columns, strict=True)}
-        photo = next((record.photo for record in row if record.photo), None)
-        return replace(row[0], value=values, label=label, photo=photo)
-
-    def streamed() -> Iterator[Record]:
-        for row in itertools.zip_longest(*map(_in_order, parts.values())):
-            if any(record is None for record in row):
-                raise QuantkitError(
-                    f"The sources of {listed(parts)} hold different numbers of samples. Make them equal."
-                )
-            yield joined(row)
-
+    """Records by input name, from a source for each input. The first source gives them their names."""
     counts = {part.count for part in parts.values()}
     if len(counts - {None}) > 1:
         sizes = listed(f"{name} has {part.count}" for name, part in parts.items() if part.count is not None)
         raise QuantkitError(f"The inputs have different numbers of samples: {sizes}. Make them equal.")
-    indexed = [part for part in parts.values() if isinstance(part, Records)]
-    if len(indexed) < len(parts):
-        endless = all(isinstance(part, Stream) and part.endless for part in parts.values())
-        return Stream(streamed(), counts.pop() if len(counts) == 1 else None, endless)
-    suspects = [part.suspect for part in indexed if part.suspect]
+    indexed = {name: part for name, part in parts.items() if isinstance(part, Records)}
+    if len(indexed) == len(parts):
+        return _indexed(indexed)
+    count = counts.pop() if len(counts) == 1 else None
+    endless = all(isinstance(part, Stream) and part.endless for part in parts.values())
+    return Stream(_streamed(parts), count, endless)
+
+
+def _indexed(parts: Mapping[str, Records]) -> Records:
+    """The join of sources that can all be read in any order."""
+    checks = [part.suspect for part in parts.values() if part.suspect]
     lock = threading.Lock()
 
-    def read(part: Records, row: int) -> Record:
-        with nullcontext() if part.suspect else lock:  # Only photos and audio may be read on several threads.
-            return part.read(row)
+    def read(row: int) -> Record:
+        records = {}
+        for name, part in parts.items():
+            with nullcontext() if part.suspect else lock:  # Only photos and audio may be read on several threads.
+                records[name] = part.read(row)
+        return _joined(records)
 
-    return Records(
-        indexed[0].count,
-        lambda row: joined([read(part, row) for part in indexed]),
-        (lambda row: any(suspect(row) for suspect in suspects)) if suspects else None,
-    )
+    def suspect(row: int) -> bool:
+        return any(check(row) for check in checks)
+
+    return Records(next(iter(parts.values())).count, read, suspect if checks else None)
+
+
+def _streamed(parts: Mapping[str, Records | Stream]) -> Iterator[Record]:
+    for row in itertools.zip_longest(*map(_in_order, parts.values())):
+        if any(record is None for record in row):
+            raise QuantkitError(f"The sources of {listed(parts)} hold different numbers of samples. Make them equal.")
+        yield _joined(dict(zip(parts, row, strict=True)))
+
+
+def _joined(records: Mapping[str, Record]) -> Record:
+    """One record from one for each input, with the first label and the first photo among them."""
+    first = next(iter(records.values()))
+    if len(records) == 1 and isinstance(first.value, Calls):
+        return first
+    values = {}
+    label = None
+    for name, record in records.items():
+        values[name], own_label = _only_array(record, name)
+        if label is None:
+            label = own_label
+    photo = next((record.photo for record in records.values() if record.photo), None)
+    return replace(first, value=values, label=label, photo=photo)
 
 
 def _in_order(records: Records | Stream) -> Iterator[Record]:
+    """Every record. A broken file cannot be left out here, since the other sources would then be out of step."""
     try:
         yield from records.records if isinstance(records, Stream) else map(records.read, range(records.count))
     except Unreadable as error:

@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.calibration.data import arrays
+from quantkit.calibration.data.class_folders import labels_by_folder
 from quantkit.calibration.data.file_labels import FileLabels
 from quantkit.calibration.data.label_tables import labels_in_order, read_file_labels
 from quantkit.calibration.data.listing import File, kind_of
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import LABELS, Record, Records, Stream
-from quantkit.errors import QuantkitError, listed, near_names
+from quantkit.errors import QuantkitError, listed
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 
 
 def label_path(reading: Reading) -> Path | None:
+    """The file or folder of labels, or None if there are none or they are Python objects."""
     labels = reading.options.labels
     if not isinstance(labels, str | os.PathLike):
         return None
@@ -36,7 +38,8 @@ def annotation_path(reading: Reading) -> Path | None:
 
 def _by_position(reading: Reading) -> tuple[Any, int]:
     """Something to index by sample, and its length."""
-    labels, path = reading.options.labels, label_path(reading)
+    labels = reading.options.labels
+    path = label_path(reading)
     if annotation_path(reading):
         raise QuantkitError(
             f"Boxes and masks, as in {path}, are matched to photo files by name. Give the photos as --data, or give "
@@ -86,14 +89,12 @@ def with_labels(records: Records | Stream, reading: Reading) -> Records | Stream
 
 
 def labels_of_files(files: Sequence[File], reading: Reading, readable: Callable[[int], bool]) -> Callable[[int], Any]:
-    labels, path = reading.options.labels, label_path(reading)
-    if labels is None:
-        return _by_folder(files, reading).__getitem__
+    """A function from a file's position to its label. Only a file that is not `readable` may have none in a table."""
+    if reading.options.labels is None:
+        return labels_by_folder(files, reading).__getitem__
     if annotation_path(reading) and (kind_of(files[0].name) == "photos" or not reading.annotated):
         return lambda row: None
-    table = FileLabels(labels.items(), "the labels") if isinstance(labels, Mapping) else None
-    if path is not None and path.suffix.lower() not in _ARRAY_SUFFIXES and not annotation_path(reading):
-        table = read_file_labels(path, files, reading)
+    table = _by_file_name(files, reading)
     if table is None:
         in_order, count = _by_position(reading)
         if count != len(files):
@@ -110,7 +111,7 @@ def labels_of_files(files: Sequence[File], reading: Reading, readable: Callable[
 
 
 def _one_at_a_time(read: Callable[[int], Any]) -> Callable[[int], Any]:
-    """Files are decoded on several threads, which would move one another's place in a file of labels."""
+    """The same function behind a lock. Photos are decoded on several threads, and a .npy of labels has one cursor."""
     lock = threading.Lock()
 
     def locked(row: int) -> Any:
@@ -120,34 +121,11 @@ def _one_at_a_time(read: Callable[[int], Any]) -> Callable[[int], Any]:
     return locked
 
 
-def _by_folder(files: Sequence[File], reading: Reading) -> list[int | None]:
-    folders = [file.name.rpartition("/")[0] for file in files]
-    names, classes = sorted(set(folders)), reading.classes()
-    outputs = reading.program.entries[reading.number or 0].outputs
-    # A detector or segmenter has a label file too, but no one class for each photo.
-    if not classes.given and not (len(outputs) == 1 and sum(size > 1 for size in outputs[0].shape[1:]) < 2):
-        return [None] * len(files)
-    indices: dict[str, int | None] = {}
-    for name in names:
-        parts = name.split("/")[::-1] if name or not classes.given else [files[0].root.resolve().name]
-        indices[name] = next((index for part in parts if part and (index := classes.find(part)) is not None), None)
-    strays = [name for name in names if indices[name] is None]
-    if not strays:
-        return [indices[name] for name in folders]
-    one_per_class = len(names) > 1 and "" not in names and any(port.shape[-1:] == (len(names),) for port in outputs)
-    if one_per_class and all(map(str.isdecimal, names)) and set(map(int, names)) == set(range(len(names))):
-        return list(map(int, folders))
-    if classes.given and names != [""]:
-        if not strays[0]:
-            raise QuantkitError(f"{files[folders.index('')].name} is in no class folder. Move it into one.")
-        raise QuantkitError(
-            f"The folder {strays[0]} is not among the class names; the nearest are "
-            f"{near_names(strays[0], classes.names.values())}. Rename it, or give other --class-names."
-        )
-    if len(strays) < len(names):
-        reading.warn(
-            f"The model has no class for the folder(s) {listed(s or '.' for s in strays)}, so no labels were used."
-        )
-    elif one_per_class:
-        reading.warn("The folders look like classes. To measure accuracy, give their order with --class-names.")
-    return [None] * len(files)
+def _by_file_name(files: Sequence[File], reading: Reading) -> FileLabels | None:
+    """The labels, if they are a dict by file name or a table that names the files."""
+    if isinstance(reading.options.labels, Mapping):
+        return FileLabels(reading.options.labels.items(), "the labels")
+    path = label_path(reading)
+    if path is None or path.suffix.lower() in _ARRAY_SUFFIXES or annotation_path(reading):
+        return None
+    return read_file_labels(path, files, reading)

@@ -18,11 +18,15 @@ KINDS = {
 }
 _OTHER_MEDIA = (".avif", ".gif", ".heic", ".heif", ".tif", ".tiff", ".aac", ".m4a", ".mp3", ".ogg", ".opus")
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+# A text file that names no sample file this far down is a table, which may be huge.
+_LINES_TO_GIVE_UP_AFTER = 100
 _COMMENT = re.compile(r"\s+#.*")
 
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """A sample file, found in a folder or a list."""
+
     root: Path
     name: str
     """Its path from the root, as messages show it."""
@@ -33,14 +37,17 @@ class File:
 
 
 def kind_of(name: str) -> str | None:
+    """Whether a file holds photos, audio or arrays, by its suffix. None if it holds no samples."""
     return KINDS.get(os.path.splitext(name)[1].lower())
 
 
 def is_litter(name: str) -> bool:
+    """Whether a file or folder is one that a desktop or a network drive leaves behind."""
     return name.startswith(".") or name in _LITTER
 
 
 def in_folder(root: Path, labels: Path | None, warn: Callable[[str], None]) -> list[File]:
+    """The sample files in a folder and its subfolders. `labels` is a file or folder to leave out."""
     names = names_under(root, warn)
     if labels is not None:
         names = _without_labels(names, root, labels)
@@ -57,8 +64,9 @@ def in_folder(root: Path, labels: Path | None, warn: Callable[[str], None]) -> l
 
 def _without_labels(names: list[str], root: Path, labels: Path) -> list[str]:
     """Labels that are kept among the samples are not samples, even if they are PNG or .npy files."""
-    root, labels = root.resolve(), labels.resolve()
-    if labels == root:
+    root = root.resolve()
+    labels = labels.resolve()
+    if labels == root:  # A PNG beside a photo of the same name is that photo's mask.
         photos = {name.rpartition(".")[0] for name in names if kind_of(name) and not name.lower().endswith(".png")}
         return [name for name in names if not (name.lower().endswith(".png") and name.rpartition(".")[0] in photos)]
     if root not in labels.parents:
@@ -72,6 +80,7 @@ def names_under(root: Path, warn: Callable[[str], None]) -> list[str]:
 
 
 def _walk(folder: Path, prefix: str, above: set[Path], warn: Callable[[str], None]) -> Iterator[str]:
+    """Links are followed, except to a folder `above`, which would loop."""
     try:
         with os.scandir(folder) as scan:
             entries = sorted(scan, key=lambda entry: unicodedata.normalize("NFC", entry.name))
@@ -88,11 +97,12 @@ def _walk(folder: Path, prefix: str, above: set[Path], warn: Callable[[str], Non
 
 
 def of_one_kind(files: Sequence[File], source: str, warn: Callable[[str], None]) -> list[File]:
-    """The files of the most common kind."""
+    """The files of the most common kind, which has to outnumber the next by two to one."""
     counts = Counter(kind_of(file.name) for file in files).most_common()
     if len(counts) < 2:
         return list(files)
-    (kind, most), (other_kind, next_most) = counts[:2]
+    kind, most = counts[0]
+    other_kind, next_most = counts[1]
     if most < 2 * next_most:
         raise QuantkitError(
             f"{source} mixes {kind} ({most} files) and {other_kind} ({next_most}). Keep each kind in its own folder."
@@ -107,15 +117,16 @@ def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
     names: list[str] = []
     others: list[str] = []
     for line in lines_of(path):
-        name = os.fsdecode(unquoted(line).encode())
-        if not name or (name.startswith("#") and not os.path.exists(path.parent / name)):
+        name = _path_on(line, path.parent)
+        if not name:
             continue
-        name = name if kind_of(name) else unquoted(_COMMENT.sub("", name))
         if not kind_of(name):
             others.append(name)
-            if len(others) > 100 and not names:
+            if len(others) > _LINES_TO_GIVE_UP_AFTER and not names:
                 return []
-        elif "\0" not in name and not is_litter((name := name.replace("\\", "/")).rpartition("/")[2]):
+            continue
+        name = name.replace("\\", "/")
+        if "\0" not in name and not is_litter(name.rpartition("/")[2]):
             names.append(os.path.expanduser(name))
     if not names:
         return []
@@ -128,3 +139,11 @@ def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
         f"None of the files in {path} exists, such as {names[0]}. Write one path on each line, starting from the "
         "list's folder or the current one."
     )
+
+
+def _path_on(line: str, folder: Path) -> str:
+    """What a line of a list holds, without quotes or a comment. A # starts no comment if a file has that name."""
+    name = os.fsdecode(unquoted(line).encode())  # The file system may spell names in another encoding.
+    if name.startswith("#") and not os.path.exists(folder / name):
+        return ""
+    return name if kind_of(name) else unquoted(_COMMENT.sub("", name))

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
+from quantkit.calibration.annotations import Photo
 from quantkit.calibration.data.photos import opened
 from quantkit.calibration.data.records import Unreadable
-from quantkit.calibration.runtime.sample import Photo
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 

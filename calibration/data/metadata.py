@@ -3,6 +3,7 @@
 The generated reader ships only with large packages, so the few fields that matter are read by number.
 """
 
+import itertools
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,17 +13,28 @@ from flatbuffers.table import Table
 
 from quantkit.calibration.runtime.program import Entry, Program
 
+# The numbers of fields and of enum values in TFLite Support's metadata_schema.fbs.
 _MODEL_SUBGRAPHS = 3
-_SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 3
-_TENSOR_CONTENT, _TENSOR_PROCESS_UNITS, _TENSOR_FILES = 3, 4, 6
-_FILE_NAME, _FILE_TYPE = 0, 2
-_NORMALIZATION_UNIT, _AUDIO_CONTENT = 1, 4
-_LABEL_FILE_TYPES = (2, 3)
+_SUBGRAPH_INPUTS = 2
+_SUBGRAPH_OUTPUTS = 3
+_TENSOR_CONTENT = 3
+_TENSOR_PROCESS_UNITS = 4
+_TENSOR_FILES = 6
+_FILE_NAME = 0
+_FILE_TYPE = 2
+_NORMALIZATION_UNIT = 1
+_AUDIO_CONTENT = 4
+_NORMALIZATION_MEAN = 0
+_NORMALIZATION_STD = 1
+_AUDIO_SAMPLE_RATE = 0
+_LABEL_FILE_TYPES = (2, 3)  # TENSOR_AXIS_LABELS and TENSOR_VALUE_LABELS.
 _DAMAGE = (struct.error, IndexError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
 class InputHints:
+    """How the model expects one input to be prepared."""
+
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     sample_rate: int = 0
@@ -31,7 +43,8 @@ class InputHints:
 def input_hints(program: Program, entry: Entry, position: int) -> InputHints:
     """Empty where the metadata is silent or damaged."""
     try:
-        tensor = next((t for n, t in enumerate(_tensors(program, entry, _SUBGRAPH_INPUTS)) if n == position), None)
+        inputs = _tensors(program, entry, _SUBGRAPH_INPUTS)
+        tensor = next(itertools.islice(inputs, position, None), None)
         if tensor is None:
             return InputHints()
         units = (_member(unit, _NORMALIZATION_UNIT) for unit in _tables(tensor, _TENSOR_PROCESS_UNITS))
@@ -39,9 +52,9 @@ def input_hints(program: Program, entry: Entry, position: int) -> InputHints:
         content = _table(tensor, _TENSOR_CONTENT)
         audio = _member(content, _AUDIO_CONTENT) if content else None
         return InputHints(
-            _floats(unit, 0) if unit else (),
-            _floats(unit, 1) if unit else (),
-            audio.GetSlot(_slot(0), 0, number_types.Uint32Flags) if audio else 0,
+            _floats(unit, _NORMALIZATION_MEAN) if unit else (),
+            _floats(unit, _NORMALIZATION_STD) if unit else (),
+            audio.GetSlot(_slot(_AUDIO_SAMPLE_RATE), 0, number_types.Uint32Flags) if audio else 0,
         )
     except _DAMAGE:
         return InputHints()
@@ -63,6 +76,7 @@ def label_file(program: Program, entry: Entry) -> bytes | None:
 
 
 def _tensors(program: Program, entry: Entry, field: int) -> Iterator[Table]:
+    """The descriptions of an entry point's inputs or outputs."""
     if program.metadata:
         root = Table(program.metadata, struct.unpack_from("<I", program.metadata)[0])
         for number, subgraph in enumerate(_tables(root, _MODEL_SUBGRAPHS)):
@@ -71,6 +85,7 @@ def _tensors(program: Program, entry: Entry, field: int) -> Iterator[Table]:
 
 
 def _slot(field: int) -> int:
+    """Where a table's vtable holds the offset of this field."""
     return 4 + 2 * field
 
 
@@ -89,6 +104,7 @@ def _member(table: Table, kind: int) -> Table | None:
 
 
 def _tables(table: Table, field: int) -> Iterator[Table]:
+    """The items of a field that is a vector of tables."""
     if offset := table.Offset(_slot(field)):
         for index in range(table.VectorLen(offset)):
             yield Table(table.Bytes, table.Indirect(table.Vector(offset) + 4 * index))

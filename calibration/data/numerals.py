@@ -17,6 +17,7 @@ def number(cell: str, mark: str) -> float | None:
 
 
 def is_number(cell: str) -> bool:
+    """Whether the cell is a number with either decimal mark."""
     return any(number(cell, mark) is not None for mark in ".,")
 
 

@@ -8,10 +8,11 @@ from quantkit.calibration.data import arrays
 from quantkit.calibration.data.records import Calls, Record, Records, Stream
 from quantkit.errors import QuantkitError
 
-_ENDLESS_CARDINALITY = -1
+_ENDLESS_CARDINALITY = -1  # tf.data.INFINITE_CARDINALITY
 
 
 def is_array(data: Any) -> bool:
+    """Whether it is an array of any library. A Hugging Face dict of data sets has a shape too, which is a dict."""
     return hasattr(data, "shape") and hasattr(data, "__getitem__") and not isinstance(data.shape, Mapping)
 
 
@@ -37,6 +38,7 @@ class _ListRows:
 
 
 def read_object(data: Any) -> Records | Stream:
+    """Records that can be read in any order if the object allows it, and otherwise a stream."""
     if isinstance(data, Mapping):
         return arrays.named_rows_of({name: _rows(part) for name, part in data.items()}, "data")
     if is_array(data):
@@ -45,6 +47,7 @@ def read_object(data: Any) -> Records | Stream:
         data = [data]
     if isinstance(data, tuple) and len(data) == 2 and all(map(is_array, data)):
         inputs, labels = map(_rows, data)
+        # Two arrays of one rank are two samples rather than inputs and labels.
         if len(inputs.shape) > len(labels.shape) > 0 and inputs.shape[0] == labels.shape[0]:
             return Records(len(inputs), lambda row: Record(inputs[row], labels[row], f"data[{row}]"))
     count = _length(data)
@@ -56,10 +59,12 @@ def read_object(data: Any) -> Records | Stream:
     is_dataset = hasattr(data, "element_spec") and hasattr(data, "cardinality")
     from_loader = is_dataset or getattr(data, "batch_sampler", None) is not None
     records = (Record(value, name=f"data[{row}]", from_loader=from_loader) for row, value in enumerate(data))
-    return Stream(records, count, is_dataset and int(data.cardinality()) == _ENDLESS_CARDINALITY)
+    endless = is_dataset and int(data.cardinality()) == _ENDLESS_CARDINALITY
+    return Stream(records, count, endless)
 
 
 def _length(data: Any) -> int | None:
+    """None if it has none. Loaders over iterable data sets have the method, but raise."""
     try:
         return len(data)
     except (TypeError, NotImplementedError):

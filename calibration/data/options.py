@@ -90,10 +90,12 @@ class Samples:
 
     @property
     def normalizes(self) -> bool:
+        """Whether a mean, a std or a preset was given."""
         return any(getattr(self, name) is not None for name in _NORMALIZATION)
 
     @property
     def named_columns(self) -> tuple[str | int | None, ...]:
+        """Every column of a table that an option refers to."""
         return (self.label_column, *(self.columns or ()), *(self.drop_columns or ()))
 
     def for_labels(self) -> "Samples":
@@ -120,6 +122,7 @@ class Arguments:
 
 
 def _check_numbers(name: str, value: Any, wanted: str, above: float) -> None:
+    """Refuse anything but one finite number or a flat list of them, all greater than `above`."""
     if value is None:
         return
     try:

@@ -1,5 +1,6 @@
 """Photos, decoded and prepared for an input."""
 
+import logging
 import os
 import struct
 import threading
@@ -12,21 +13,24 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from quantkit.calibration.annotations import Photo
 from quantkit.calibration.data.normalization import Normalization, chosen_normalization, takes_reals
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import Record, Unreadable
 from quantkit.calibration.data.resizing import Resizing
 from quantkit.calibration.runtime.program import Port
-from quantkit.calibration.runtime.sample import Photo
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 
+# Above the largest camera photos in common use. Decoding takes up to half a gigabyte at this size, on each thread.
 MOST_PIXELS = 120_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, ZeroDivisionError, struct.error)
 _TOO_LARGE = f"it has more than {MOST_PIXELS // 10**6} million pixels"
 _WARNING_FILTERS = threading.Lock()  # They are global, and photos are decoded on several threads.
+
+_log = logging.getLogger(__name__)
 
 
 def _open_quietly(path: Path) -> Image.Image:
@@ -72,6 +76,7 @@ class Photos:
         return Record(self._as_input(pixels), photo=Photo(path, placement))
 
     def _as_input(self, pixels: Array) -> Array:
+        """Resized pixels in the input's order of channels and axes, normalized."""
         if self.blue_first and self.channels > 1:
             pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
         if self.normalization:
@@ -84,7 +89,8 @@ class Photos:
         """False if the file starts and ends as its format should, which is far quicker to see than decoding it."""
         try:
             with path.open("rb") as file:
-                head, size = file.read(12), file.seek(0, os.SEEK_END)
+                head = file.read(12)
+                size = file.seek(0, os.SEEK_END)
                 file.seek(max(0, size - min(4096, size // 4)))
                 tail = file.read()
         except OSError:
@@ -98,6 +104,7 @@ class Photos:
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """The image as 8-bit grey, RGB or RGBA."""
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if "transparency" in image.info:
@@ -106,6 +113,7 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
 
 
 def photos_for(reading: Reading) -> Photos:
+    """How to prepare photos for the input, by the model's shape and the user's options."""
     options = reading.options
     height, width, channels, channels_first = _geometry(reading.port)
     blue_first = options.normalize == "caffe" if options.bgr is None else options.bgr
@@ -119,6 +127,7 @@ def photos_for(reading: Reading) -> Photos:
         pad_value=int(options.pad_value or 0),
         antialias=options.antialias is None or options.antialias,
     )
+    _log.info("Photos are prepared with %s and %s.", resizing, normalization or "no normalization")
     return Photos(resizing, channels, channels_first, blue_first, normalization)
 
 
@@ -142,7 +151,9 @@ def _geometry(port: Port) -> tuple[int | None, int | None, int, bool]:
 
 
 def _normalization(reading: Reading, blue_first: bool) -> Normalization | None:
-    port, chosen = reading.port, chosen_normalization(reading.options, blue_first)
+    """The user's, or else the one in the model's metadata. It is never guessed."""
+    port = reading.port
+    chosen = chosen_normalization(reading.options, blue_first)
     if not takes_reals(port):
         if chosen:
             reading.warn(f"The input {port.name} takes {port.dtype} pixels as they are, so they were not normalized.")
@@ -154,7 +165,8 @@ def _normalization(reading: Reading, blue_first: bool) -> Normalization | None:
     own = Normalization.of(reading.hints.mean or 0, reading.hints.std or 0)
     if np.isfinite(own.mean).all() and (own.std > 0).all():
         # Metadata for grey photos sometimes repeats its value three times.
-        return Normalization.of(*(v[:1] if len(set(v)) == 1 else v for v in (own.mean, own.std)))
+        mean, std = (values[:1] if len(set(values)) == 1 else values for values in (own.mean, own.std))
+        return Normalization.of(mean, std)
     raise QuantkitError(
         "The model does not say how its photos are normalized, and a wrong guess would spoil the result. "
         "Choose what its training used:\n"

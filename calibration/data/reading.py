@@ -5,17 +5,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantkit.calibration.data.binding import supplied
 from quantkit.calibration.data.classes import Classes, read_classes
 from quantkit.calibration.data.metadata import InputHints, input_hints, label_file
 from quantkit.calibration.data.options import Samples
 from quantkit.calibration.data.signatures import which_signature
+from quantkit.calibration.data.unpacking import supplied
 from quantkit.calibration.runtime.program import Entry, Port, Program
 from quantkit.errors import QuantkitError, listed
 
 
 @dataclass(frozen=True)
 class Reading:
+    """The context of one source. Parts of a source get copies with their own options."""
+
     options: Samples
     program: Program
     files: ExitStack
@@ -31,10 +33,12 @@ class Reading:
     """Whether boxes and masks are wanted. If not, labels of those kinds are never opened."""
 
     def of(self, part: Any, **changes: Any) -> "Reading":
+        """The context of a part of this source, or of what it turned out to stand for."""
         return replace(self, options=self.options.around(part), **changes)
 
     @property
     def entry(self) -> Entry:
+        """The entry point that the source is for."""
         if self.number is None:
             raise which_signature(self.program)
         return self.program.entries[self.number]
@@ -43,10 +47,9 @@ class Reading:
     def position(self) -> int:
         """The input that a source of single arrays is for."""
         inputs = self.entry.inputs
-        named = [n for n, port in enumerate(inputs) if self.input == port.name]
-        positions = (
-            named or [n for n, port in enumerate(inputs) if self.input == port.tensor_name] or supplied(self.entry)
-        )
+        by_name = [position for position, port in enumerate(inputs) if self.input == port.name]
+        by_tensor_name = [position for position, port in enumerate(inputs) if self.input == port.tensor_name]
+        positions = by_name or by_tensor_name or supplied(self.entry)
         if len(positions) != 1:
             raise QuantkitError(
                 f"The model has the inputs {listed(port.name for port in inputs)}. Say which one each source is "
@@ -57,16 +60,20 @@ class Reading:
 
     @property
     def port(self) -> Port:
+        """The input that a source of single arrays is for."""
         return self.entry.inputs[self.position]
 
     @property
     def hints(self) -> InputHints:
+        """What the model's metadata says about that input."""
         return input_hints(self.program, self.entry, self.position)
 
     def classes(self) -> Classes:
+        """The user's class names, or else the model's own."""
         own = label_file(self.program, self.program.entries[self.number or 0])
         return read_classes(self.options.class_names, own, self.warn)
 
 
 def is_stateful(program: Program) -> bool:
+    """Whether a call depends on the calls before it."""
     return program.state != "none" or any(entry.feedback for entry in program.entries)

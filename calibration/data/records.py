@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from quantkit.calibration.runtime.sample import Photo
+from quantkit.calibration.annotations import Photo
 
 LABELS = "labels"
 LABEL_KEYS = (LABELS, "label")
@@ -40,6 +40,7 @@ class Record:
     from_loader: bool = False
     """Whether its first axis is a batch wherever it could be one."""
     photo: Photo | None = None
+    """Its placement and its boxes or mask, if it was read from a photo file."""
 
 
 @dataclass(frozen=True)
@@ -60,3 +61,4 @@ class Stream:
     records: Iterator[Record]
     count: int | None = None
     endless: bool = False
+    """Whether it repeats for ever."""

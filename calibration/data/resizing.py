@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from quantkit.calibration.runtime.sample import Placement
+from quantkit.calibration.annotations import Placement
 from quantkit.kernels import Array
 
 _Box = tuple[float, float, float, float]

@@ -17,6 +17,7 @@ _END = object()
 
 @contextmanager
 def _running(path: Path) -> Iterator[None]:
+    """The user's code runs inside this, which turns its errors into a message with the script's line."""
     try:
         with redirect_stdout(sys.stderr):  # Standard output is for results.
             yield
@@ -37,7 +38,8 @@ def call_function(path: Path, name: str | None, files: ExitStack) -> Any:
     path = path.resolve()
     spec = importlib.util.spec_from_file_location(f"_quantkit_samples_{path.stem}", path)
     assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # Dataclasses and pickle look a class's module up there.
     sys.path.insert(0, str(path.parent))  # As when it runs as a script, it can import its neighbours.
     files.callback(sys.path.remove, str(path.parent))
     with _running(path):
@@ -53,6 +55,7 @@ def call_function(path: Path, name: str | None, files: ExitStack) -> Any:
 
 
 def _guarded(items: Iterator[Any], path: Path) -> Iterator[Any]:
+    """A generator's code runs as each item is taken, so each step needs the same care as the call."""
     while True:
         with _running(path):
             item = next(items, _END)

@@ -1,5 +1,6 @@
 """Turns whatever was given as data into records, for each entry point that it names."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,15 +23,19 @@ from quantkit.calibration.data.records import LABEL_KEYS, Records, Stream
 from quantkit.calibration.data.scripts import SCRIPT, call_function
 from quantkit.calibration.data.signatures import entry_with_inputs
 from quantkit.calibration.data.tabular import read_rows
-from quantkit.calibration.runtime.program import Entry
+from quantkit.calibration.runtime.program import Entry, Port
 from quantkit.errors import QuantkitError, listed
 
 _TABLES = (".csv", ".tsv", ".tab")
 _LISTS_OR_TABLES = (".txt", ".lst", ".list", ".dat", ".data", "")
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Source:
+    """Opened records, with what binding them will need."""
+
     number: int | None
     """The entry point, or None if each record says so itself."""
     records: Records | Stream
@@ -41,8 +46,10 @@ class Source:
 
 
 def open_sources(reading: Reading) -> list[Source]:
+    """A source for each entry point that the data names, or a single one."""
     reading = _called(reading)
-    data, entries = reading.options.source, reading.program.entries
+    data = reading.options.source
+    entries = reading.program.entries
     signatures = [entry.signature for entry in entries]
     if isinstance(data, Arguments):
         parts = by_entry(data.texts, entries)
@@ -55,6 +62,7 @@ def open_sources(reading: Reading) -> list[Source]:
 
 
 def _is_by_signature(data: Any, entries: Sequence[Entry]) -> bool:
+    """Whether it is a dict whose keys are signatures."""
     if not isinstance(data, Mapping) or not data or not set(data) <= {entry.signature for entry in entries}:
         return False
     # A signature may be named like an input.
@@ -77,29 +85,35 @@ def _called(reading: Reading) -> Reading:
 
 
 def _open(reading: Reading) -> Source:
+    """The source of one entry point, or of one of its inputs."""
     reading = _called(reading)
-    data, options = reading.options.source, reading.options
+    options = reading.options
+    data = options.source
     if isinstance(data, Mapping) and not all(is_array(part) or _is_values(part) for part in data.values()):
         return _by_input(data, reading)
-    files = _files(data, reading)
-    photos = bool(files) and listing.kind_of(files[0].name) == "photos"
-    if files:
-        records: Records | Stream = read_files(files, reading)
+    records: Records | Stream
+    if files := _files(data, reading):
+        _log.info("Found %d file(s) of %s.", len(files), listing.kind_of(files[0].name))
+        records = read_files(files, reading)
+        if listing.kind_of(files[0].name) == "photos":  # These are normalized as they are decoded.
+            return Source(reading.number, records, reading.classes(), photos=True)
+    elif _is_path(data):
+        records = with_labels(_read_file(Path(os.path.expanduser(data)), reading), reading)
     else:
-        records = with_labels(
-            _read_file(Path(os.path.expanduser(data)), reading) if _is_path(data) else read_object(data), reading
-        )
-    if not photos and reading.input is None and (options.resize or options.bgr or options.antialias is False):
+        records = with_labels(read_object(data), reading)
+    if reading.input is None and (options.resize or options.bgr or options.antialias is False):
         reading.warn("Only photo files are resized or turned to BGR; these samples were used as they are.")
-    normalization = None if photos else chosen_normalization(options)
-    name = None if reading.input is None or normalization is None else reading.port.name
-    return Source(reading.number, records, reading.classes(), {name: normalization} if normalization else {}, photos)
+    normalizations = {}
+    if normalization := chosen_normalization(options):
+        normalizations[None if reading.input is None else reading.port.name] = normalization
+    return Source(reading.number, records, reading.classes(), normalizations)
 
 
 def _is_values(data: Any) -> bool:
-    return isinstance(data, list | tuple) and not any(
-        _is_path(item) and listing.kind_of(str(item)) for item in data[:1]
-    )
+    """Whether it is a list of samples, rather than of the paths of sample files."""
+    if not isinstance(data, list | tuple):
+        return False
+    return not (data and _is_path(data[0]) and listing.kind_of(str(data[0])))
 
 
 def _files(data: Any, reading: Reading) -> list[listing.File]:
@@ -122,6 +136,7 @@ def _files(data: Any, reading: Reading) -> list[listing.File]:
 
 
 def _read_file(path: Path, reading: Reading) -> Records:
+    """The records of a file that holds many samples."""
     suffix = path.suffix.lower()
     if suffix == ".npy":
         return arrays.rows_of(arrays.open_npy(path, reading.files), path.name)
@@ -137,43 +152,66 @@ def _read_file(path: Path, reading: Reading) -> Records:
     )
 
 
-def _by_input(data: Mapping[str, Any], reading: Reading) -> Source:
-    """One source per input, joined row by row."""
+def _by_input(given: Mapping[str, Any], reading: Reading) -> Source:
+    """One source or constant for each input, joined row by row."""
     if reading.number is None:
-        reading = replace(reading, number=entry_with_inputs(data, reading.program))
+        reading = replace(reading, number=entry_with_inputs(given, reading.program))
     ports = {name: port for port in reading.entry.inputs for name in (port.tensor_name, port.name)}
-    data = dict(data)
+    data = dict(given)
     for key in LABEL_KEYS:
         if key in data and key not in ports:
             reading = reading.of(Samples(data, labels=data.pop(key)))
     if len(reading.entry.inputs) > 1 and (unknown := [name for name in data if name not in ports]):
         names = listed(port.name for port in reading.entry.inputs)
         raise QuantkitError(f"The model has no input {unknown[0]}. Its inputs are {names}.")
-    settings = {name: data.pop(name) for name in list(data) if name in ports and is_constant(data[name])}
+    constants = {name: value for name, value in data.items() if name in ports and is_constant(value)}
+    data = {name: part for name, part in data.items() if name not in constants}
     if not data:
         raise QuantkitError("Every input was given a single number. Give samples for at least one, as INPUT=PATH.")
-    reading = replace(reading, constants=tuple(map(float, settings.values())))
-    # Labels for the whole go with one part: a folder if there is one, since they may be by file name.
-    carrier = next((name for name, part in data.items() if _is_path(part) and os.path.isdir(part)), next(iter(data)))
-    rest = replace(reading, options=replace(reading.options, labels=None, label_column=None))
-    tables = [name for name, part in data.items() if _is_path(part) and Path(part).suffix.lower() in _TABLES]
+    reading = replace(reading, constants=tuple(map(float, constants.values())))
+
+    labelled = _labelled_input(data, reading)
+    without_labels = replace(reading, options=replace(reading.options, labels=None, label_column=None))
+    parts: dict[str, Source] = {}
+    for name, part in data.items():
+        context = reading if name == labelled else without_labels
+        parts[name] = _open(context.of(part, input=name))
+    records = side_by_side({name: parts[name].records for name in (labelled, *parts)})
+    if constants:
+        arrays_by_input = {name: filled(value, ports[name]) for name, value in constants.items()}
+        records = with_constants(records, labelled, arrays_by_input)
+    classes = next((part.classes for part in parts.values() if part.classes.given), parts[labelled].classes)
+    return Source(reading.number, records, classes, _normalizations(data, parts, ports))
+
+
+def _labelled_input(data: Mapping[str, Any], reading: Reading) -> str:
+    """The input whose source is read with the labels that were given for the whole.
+
+    A table may hold them in a column, and a folder lets them go by file name. Any other source takes them in order.
+    """
+    paths = {name: part for name, part in data.items() if _is_path(part)}
+    tables = [name for name, path in paths.items() if Path(path).suffix.lower() in _TABLES]
     if tables and reading.options.labels is None:
-        carrier = tables[0]
-    parts = {name: _open((reading if name == carrier else rest).of(part, input=name)) for name, part in data.items()}
-    # A normalization for the whole is for its photos if it has any, and otherwise for its one input of reals.
-    own = [name for name, part in data.items() if isinstance(part, Samples) and part.normalizes]
-    normalizations = {key: value for name in own for key, value in parts[name].normalizations.items()}
-    others = [
-        part for name, part in parts.items() if name not in own and (name not in ports or takes_reals(ports[name]))
-    ]
-    if not any(part.photos for part in others):
-        for part in others:
-            normalizations |= {None if len(others) > 1 else key: value for key, value in part.normalizations.items()}
-    classes = next((part.classes for part in parts.values() if part.classes.given), parts[carrier].classes)
-    ordered = {name: parts[name].records for name in dict.fromkeys([carrier, *parts])}
-    records = side_by_side(ordered)
-    if settings:
-        records = with_constants(
-            records, carrier, {name: filled(value, ports[name]) for name, value in settings.items()}
-        )
-    return Source(reading.number, records, classes, normalizations)
+        return tables[0]
+    folders = [name for name, path in paths.items() if os.path.isdir(path)]
+    return folders[0] if folders else next(iter(data))
+
+
+def _normalizations(
+    data: Mapping[str, Any], parts: Mapping[str, Source], ports: Mapping[str, Port]
+) -> dict[str | None, Normalization]:
+    """Each part's own. One for the whole is for its photos if it has any, and otherwise for its one input of reals."""
+    normalizations: dict[str | None, Normalization] = {}
+    inheriting = []
+    for name, part in parts.items():
+        if isinstance(data[name], Samples) and data[name].normalizes:
+            normalizations.update(part.normalizations)
+        elif name not in ports or takes_reals(ports[name]):
+            inheriting.append(part)
+    if any(part.photos for part in inheriting):
+        return normalizations
+    for part in inheriting:
+        for key, normalization in part.normalizations.items():
+            # If several could take it, it goes under None, which binding refuses with the remedy.
+            normalizations[None if len(inheriting) > 1 else key] = normalization
+    return normalizations

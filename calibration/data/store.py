@@ -1,4 +1,4 @@
-"""A bounded subset of a stream of samples, kept on disk for the steps that read samples again."""
+"""A bounded subset of a stream of samples, kept in memory or on disk for the steps that read samples again."""
 
 import hashlib
 import heapq
@@ -7,27 +7,34 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.calibration.runtime.worker import wire
 
-# A stream is kept as sequences of this many calls, each of which then starts from the initial state.
+# A stream is kept as sequences of this many calls, each of which then starts from the initial state. Longer pieces
+# let more state build up, and shorter ones give more independent samples to fit and to hold out.
 _STREAM_PIECE = 32
+# Samples past this many bytes wait on disk, where reading one back costs far less than running the model on it.
 _MEMORY_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
 class Kept:
+    """A sample whose inputs may be on disk. Its name, labels and entry points are always at hand in `sample`."""
+
     sample: Sample
     spilled_to: Path | None = None
 
     def load(self) -> Sample:
+        """The sample with its inputs."""
         if self.spilled_to is None:
             return self.sample
         with self.spilled_to.open("rb") as file:
-            return replace(self.sample, calls=tuple(Call(*call) for call in wire.receive(file)))
+            calls = tuple(Call(*call) for call in wire.receive(file))
+        return replace(self.sample, calls=calls)
 
 
 @dataclass(frozen=True)
@@ -50,63 +57,83 @@ class Subset:
         return Subset([item for item in self.items if entry in item.sample.entries])
 
 
+class _Ranked(NamedTuple):
+    """An item of a heap, whose first item is the next to be dropped."""
+
+    negated_hash: int
+    arrival: int
+    """Tells equal samples apart, so that the heap never compares the samples themselves."""
+    kept: Kept
+
+
 class Store:
-    """Keeps the samples whose seeded content hashes are lowest, so that their order of arrival does not matter."""
+    """Keeps the samples whose seeded content hashes are lowest, so that their order of arrival does not matter.
+
+    `capacity` is for each entry point. A sample counts for the one that it calls last.
+    """
 
     def __init__(self, capacity: int, seed: int, new_file: Callable[[], Path]) -> None:
-        self._capacity, self._seed, self._new_file = capacity, seed, new_file
-        self._heaps: dict[int, list[tuple[int, int, Kept]]] = defaultdict(list)
+        self._capacity = capacity
+        self._seed = seed
+        self._new_file = new_file
+        self._heaps: dict[int, list[_Ranked]] = defaultdict(list)
         self._arrivals = 0
-        self._in_memory = 0
+        self._bytes_in_memory = 0
 
     def passing(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        """Hand every sample on, keeping some."""
+        """Hand every sample on, keeping some. Those of a stream are first joined into sequences."""
         piece: Sample | None = None
         for sample in samples:
             if piece is not None and (piece.entry != sample.entry or len(piece.calls) >= _STREAM_PIECE):
                 self._offer(piece)
                 piece = None
             if sample.in_stream:
-                calls = (*piece.calls, *sample.calls) if piece else sample.calls
-                piece = replace(sample, calls=calls, in_stream=False, continues=False)
+                earlier_calls = piece.calls if piece else ()
+                piece = replace(sample, calls=earlier_calls + sample.calls, in_stream=False, continues=False)
             else:
                 self._offer(sample)
             yield sample
         if piece is not None:
             self._offer(piece)
 
+    def subset(self) -> Subset:
+        """What was kept, shuffled, with the entry points taking turns so that any slice holds some of each."""
+        by_turn: dict[tuple[int, int], Kept] = {}
+        for entry, heap in self._heaps.items():
+            for turn, ranked in enumerate(sorted(heap, reverse=True)):
+                by_turn[turn, entry] = ranked.kept
+        return Subset([by_turn[key] for key in sorted(by_turn)])
+
     def _offer(self, sample: Sample) -> None:
+        """Keep the sample if there is room, or if its hash is lower than the highest one that is kept."""
+        negated_hash = -self._hash(sample)
+        heap = self._heaps[sample.entry]
+        if len(heap) == self._capacity:
+            if negated_hash <= heap[0].negated_hash:
+                return
+            self._drop(heapq.heappop(heap).kept)
+        self._arrivals += 1
+        heapq.heappush(heap, _Ranked(negated_hash, self._arrivals, self._keep(sample)))
+
+    def _hash(self, sample: Sample) -> int:
+        """A quick checksum of the inputs, mixed with the seed by a real hash."""
         checksum = 0
         for value in sample.arrays():
             checksum = zlib.crc32(np.ascontiguousarray(value).data, checksum)
-        rank = int.from_bytes(hashlib.blake2s(f"{self._seed}:{checksum}".encode(), digest_size=8).digest())
-        heap = self._heaps[sample.entry]
-        if len(heap) == self._capacity:
-            if rank >= -heap[0][0]:
-                return
-            self._drop(heapq.heappop(heap)[2])
-        self._arrivals += 1
-        heapq.heappush(heap, (-rank, self._arrivals, self._keep(sample)))
+        digest = hashlib.blake2s(f"{self._seed}:{checksum}".encode(), digest_size=8).digest()
+        return int.from_bytes(digest)
 
     def _keep(self, sample: Sample) -> Kept:
-        if self._in_memory + sample.nbytes <= _MEMORY_BYTES:
-            self._in_memory += sample.nbytes
+        if self._bytes_in_memory + sample.nbytes <= _MEMORY_BYTES:
+            self._bytes_in_memory += sample.nbytes
             return Kept(sample)
         path = self._new_file()
         with path.open("wb") as file:
             wire.send(file, sample.message["calls"])
-        return Kept(replace(sample, calls=tuple(Call(call.entry, ()) for call in sample.calls)), path)
+        without_inputs = tuple(Call(call.entry, ()) for call in sample.calls)
+        return Kept(replace(sample, calls=without_inputs), path)
 
     def _drop(self, kept: Kept) -> None:
-        self._in_memory -= kept.sample.nbytes
+        self._bytes_in_memory -= kept.sample.nbytes
         if kept.spilled_to:
             kept.spilled_to.unlink()
-
-    def subset(self) -> Subset:
-        """What was kept, shuffled, with the entry points taking turns."""
-        ranked = [
-            (place, entry, kept)
-            for entry, heap in self._heaps.items()
-            for place, (_, _, kept) in enumerate(sorted(heap, reverse=True))
-        ]
-        return Subset([kept for _, _, kept in sorted(ranked, key=lambda item: item[:2])])

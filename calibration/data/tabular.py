@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from quantkit.calibration.data.arrays import StoredArray
-from quantkit.calibration.data.binding import supplied
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import Record, Records
 from quantkit.calibration.data.stray_rows import TOTAL, closing_totals, looks_like_header
 from quantkit.calibration.data.tables import TOP_ROWS, Table, read_table
 from quantkit.calibration.data.text import Row
+from quantkit.calibration.data.unpacking import supplied
 from quantkit.calibration.runtime.program import Port
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
@@ -91,12 +91,14 @@ def _parsed(
 
 
 def _numbers(table: Table, row: Row, columns: list[int]) -> Array:
+    """The values of these columns in one row."""
+    line, cells = row
     if table.decimal == ".":
         with suppress(ValueError):  # Plain numbers are by far the most common, and ten times as quick.
-            values = np.array([float(row[1][column]) for column in columns])
+            values = np.array([float(cells[column]) for column in columns])
             if np.isfinite(values).all():
                 return values
-    return np.array([table.number(row[0], column, row[1][column]) for column in columns])
+    return np.array([table.number(line, column, cells[column]) for column in columns])
 
 
 def _layout(table: Table, label_column: int | None, reading: Reading) -> tuple[list[int], int, _Shaper]:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from quantkit.calibration.annotations import Categories, Objects
 from quantkit.calibration.data.text import lines_of
-from quantkit.calibration.runtime.sample import Categories, Objects
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 

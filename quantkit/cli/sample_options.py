@@ -14,6 +14,7 @@ SOURCE_FORM = "[SIGNATURE/][INPUT=]PATH"
 
 
 def _numbers(_context: click.Context, _parameter: click.Parameter, text: str | None) -> tuple[float, ...] | None:
+    """Numbers with commas or spaces between them, perhaps in brackets as they were copied from Python."""
     if text is None:
         return None
     try:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from quantkit.calibration.annotations import Photo
 from quantkit.calibration.data.categories import CategoryList
 from quantkit.calibration.data.classes import read_classes
 from quantkit.calibration.data.coco import read_coco
@@ -14,7 +15,6 @@ from quantkit.calibration.data.labels import annotation_path
 from quantkit.calibration.data.listing import File, kind_of, names_under
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.yolo import read_objects
-from quantkit.calibration.runtime.sample import Photo
 from quantkit.errors import QuantkitError
 
 Annotator = Callable[[int, Photo], Photo]
