@@ -13,7 +13,8 @@ from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 
 _BYTES_TO_JUDGE_BY = 1 << 20
-# Real data lies between 1 / this and this. The low halves of float64 values, read as float32, mostly do not.
+# Real data seldom goes past this or its inverse, and never past both in every second value alone. The low halves of
+# float64 values are random bits, so read as float32 they do.
 _PLAUSIBLE = 1e15
 # With fewer nonzero values than this, a pattern among them may be chance.
 _FEWEST_VALUES = 3
@@ -49,15 +50,18 @@ def _check_not_64_bit(start: bytes, path: Path, port: Port, warn: Callable[[str]
     if port.dtype == "int32":
         every_second_is_empty = (high == low >> 31).all()
     else:
-        if _implausible(halves.view("<f8")).any():
+        if any(extreme.any() for extreme in _extremes(halves.view("<f8"))):
             return
-        if 4 * _implausible(low.view("<f4")).sum() > len(low):
+        tiny, huge = _extremes(low.view("<f4"))
+        if tiny.any() and huge.any():
             raise QuantkitError(f"{path} holds {wide_type} values, but {remedy}")
         every_second_is_empty = not (low & 0x1FFFFFFF).any()  # A float64 that a float32 could hold ends in 29 zeros.
     if every_second_is_empty and len(halves) >= _FEWEST_VALUES:
         warn(f"Every second value in the raw samples is empty, as if they were {wide_type}, but {remedy}")
 
 
-def _implausible(values: Array) -> Array:
+def _extremes(values: Array) -> tuple[Array, Array]:
+    """Which values are implausibly near zero, and which are implausibly large or NaN."""
     with np.errstate(invalid="ignore"):
-        return (values != 0) & ~((np.abs(values) > 1 / _PLAUSIBLE) & (np.abs(values) < _PLAUSIBLE))
+        sizes = np.abs(values)
+        return (sizes > 0) & (sizes < 1 / _PLAUSIBLE), ~(sizes < _PLAUSIBLE)

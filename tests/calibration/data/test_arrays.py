@@ -166,7 +166,10 @@ def test_whole_numbers_in_64_bits_are_pointed_out(tmp_path, written, taken):
     assert f"as if they were {written}" in Feed(tmp_path / "x.bin", program((1, 2, 3), taken)).warnings[0]
 
 
-@pytest.mark.parametrize("array", [NOISE, NOISE * 1e-30, NOISE * 1e30, NOISE > 0, np.where(NOISE > 0, 0, -3e38)])
+@pytest.mark.parametrize(
+    "array",
+    [NOISE, NOISE * 1e-30, NOISE * 1e30, NOISE > 0, np.where(NOISE > 0, 0, -3e38), np.resize([1e-20, 1], X.shape)],
+)
 def test_a_raw_file_of_float32_is_not_mistaken(tmp_path, array):
     array.astype(np.float32).tofile(tmp_path / "x.bin")
     samples = Feed(tmp_path / "x.bin", MODEL)
