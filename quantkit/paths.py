@@ -18,8 +18,13 @@ from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, check_writable
 from quantkit.recipe import Recipe
 
-# What is read from a folder that holds a SavedModel or a tokenizer. People keep their outputs in such folders too.
-_MODEL_FOLDER_FILES = ("*.pb", "*.pbtxt", "variables/*", "assets/**/*", "tokenizer*")
+# People keep their outputs beside their samples, or inside a SavedModel. Every other file there counts as an input.
+_OUTPUT_ENDINGS = (
+    *(".tflite", ".litertlm", ".task", ".stats", ".toml", ".tradeoff.csv", ".html", ".htm", ".json"),
+    *(".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp"),
+)
+# A model has its mark at byte 4, and a statistics file has its member's name after a zip header of 30 bytes.
+_OUTPUT_MARKS = {4: b"TFL3", 30: b"statistics.json"}
 _LIST_SUFFIXES = (".txt", ".lst", ".list", ".dat", ".data", "")
 
 _Identity = tuple[int, int] | str
@@ -31,22 +36,38 @@ def check_overwrites(outputs: Mapping[str, PathLike | None], inputs: Mapping[str
     Both are keyed by what messages call them. An input is an argument as the user gave it, of any type.
     """
     written: dict[_Identity, str] = {}
-    any_exists = False
+    replaced: list[Path] = []
     for name, path in outputs.items():
         if path is None:
             continue
         target = check_writable(path)
-        any_exists |= target.exists()
         identity = _identity(target)
         if identity in written:
             raise QuantkitError(f"{written[identity]} would overwrite another output, {name}. Give each its own path.")
         written[identity] = f"{name} ({path})"
-    if not any_exists:
-        return  # New files destroy nothing, so a large folder of samples need not be listed.
+        if target.exists():
+            replaced.append(target)
+    if not replaced:
+        return
+    # Listing a large folder takes time, and finds nothing when a run only replaces its own earlier outputs.
+    search_folders = any(file.stat().st_nlink > 1 or not _is_earlier_output(file) for file in replaced)
     for name, value in inputs.items():
-        for file in _files_of(value):
+        for file in _files_of(value, search_folders):
             if writer := written.get(_identity(file)):
                 raise QuantkitError(f"{writer} would overwrite {name} ({file}). Choose another path for it.")
+
+
+def _is_earlier_output(file: Path) -> bool:
+    """Whether it is of a kind that quantkit writes, and never reads from a folder."""
+    name = file.name.lower()
+    if name.endswith(_OUTPUT_ENDINGS):
+        return not name.startswith("tokenizer")
+    if listing.kind_of(name) or not file.is_file():
+        return False
+    with suppress(OSError), file.open("rb") as stream:
+        head = stream.read(64)
+        return any(head.startswith(mark, offset) for offset, mark in _OUTPUT_MARKS.items())
+    return False
 
 
 def _identity(path: Path) -> _Identity:
@@ -59,20 +80,30 @@ def _identity(path: Path) -> _Identity:
     return name.casefold() if sys.platform in ("win32", "darwin") else name
 
 
-def _files_of(value: Any) -> Iterator[Path]:
-    """The files that an argument stands for. Iterators and functions are left alone, since reading uses them up."""
-    if isinstance(value, str | os.PathLike):
-        for path in _paths_in(os.fsdecode(value)):
+def _files_of(value: Any, search_folders: bool) -> Iterator[Path]:
+    """The files that an argument stands for."""
+    for text in _texts_in(value):
+        for path in _paths_in(text):
             yield path
             with suppress(QuantkitError, OSError):  # Its reader will say what is wrong with it.
-                yield from _files_behind(path)
+                if path.is_file():  # Reading a pipe would empty it.
+                    yield from _files_named_by(path)
+                elif path.is_dir() and search_folders:
+                    files = (path / name for name in listing.names_under(path, warn=lambda _: None))
+                    yield from (file for file in files if not _is_earlier_output(file))
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    """Every string and path inside an argument. Iterators and functions are left alone, since reading uses them up."""
+    if isinstance(value, str | os.PathLike):
+        yield os.fsdecode(value)
     elif isinstance(value, Mapping):
-        yield from _files_of(list(value.values()))
+        yield from _texts_in(list(value.values()))
     elif is_dataclass(value):
-        yield from _files_of([getattr(value, field.name) for field in fields(value)])
+        yield from _texts_in([getattr(value, field.name) for field in fields(value)])
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _files_of(item)
+            yield from _texts_in(item)
 
 
 def _paths_in(text: str) -> list[Path]:
@@ -85,15 +116,9 @@ def _paths_in(text: str) -> list[Path]:
     return [Path(candidate) for candidate in candidates if os.path.exists(candidate)]
 
 
-def _files_behind(path: Path) -> Iterator[Path]:
-    """The files that are read from a folder, or that a list or a recipe names."""
-    if path.is_dir():
-        for pattern in _MODEL_FOLDER_FILES:
-            yield from path.glob(pattern)
-        yield from (file.path for file in listing.in_folder(path, None, warn=lambda _: None))
-    elif not path.is_file():
-        return  # Reading a pipe would empty it.
-    elif path.suffix.lower() in _LIST_SUFFIXES:
+def _files_named_by(path: Path) -> Iterator[Path]:
+    """The files that a list of samples or a recipe names."""
+    if path.suffix.lower() in _LIST_SUFFIXES:
         yield from (file.path for file in listing.in_list(path, warn=lambda _: None))
     elif path.suffix.lower() == ".toml":
         settings = vars(Recipe.load(path)).values()

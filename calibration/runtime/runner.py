@@ -49,17 +49,20 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _logit_count(entry: Entry) -> int:
+    """How many logits one call of a decoder returns; 0 for any other model."""
+    return 0 if entry.logits is None else math.prod(entry.outputs[entry.logits].shape)
+
+
 def shards_of(samples: Iterable[Sample], entries: Sequence[Entry] = ()) -> Iterator[list[Sample]]:
     """Cut the samples into runs that are each one message to a worker. `entries` are those of the model to be run."""
-    logits = {
-        n: math.prod(entry.outputs[entry.logits].shape) for n, entry in enumerate(entries) if entry.logits is not None
-    }
     shard: list[Sample] = []
     size = 0
     for sample in samples:
         shard.append(sample)
         size += sample.nbytes
-        size += sum(logits.get(call.entry, 0) for call in sample.calls) // _LOGITS_AS_A_BYTE
+        if entries:
+            size += sum(_logit_count(entries[call.entry]) for call in sample.calls) // _LOGITS_AS_A_BYTE
         if len(shard) == _SHARD_SAMPLES or size >= _SHARD_BYTES:
             yield shard
             shard = []

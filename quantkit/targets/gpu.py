@@ -59,6 +59,8 @@ def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, 
     not_run = "The result was run on the CPU, NOT ON A GPU, because"
     if program.state == "tensors":
         return program, [f"{not_run} LiteRT's CompiledModel cannot load a fused recurrent op's state tensors."]
+    if any(entry.caches for entry in program.entries):
+        return program, [f"{not_run} quantkit cannot keep a decoder's caches on the accelerator."]
     try:
         _run_one_op(runner)
     except RuntimeFailure as failure:

@@ -148,10 +148,20 @@ def test_the_files_of_a_saved_model(no_work, capsys):
     assert "would overwrite the model" in capsys.readouterr().err
 
 
-def test_an_earlier_output_among_the_samples_may_be_replaced():
-    Path("rows/out.tflite").write_text("earlier")
-    assert run([*QUANTIZE, "--data", "rows", "-o", "rows/out.tflite"]) == 0
-    assert Path("rows/out.tflite").read_bytes()[4:8] == b"TFL3"
+@pytest.mark.parametrize("flag", ["--data", "--labels", "--tokenizer"])
+@pytest.mark.parametrize("name", ["0.txt", "text.jsonl", "mask.png", "tokenizer.json", "spiece.model", "notes"])
+def test_any_other_file_inside_an_input_folder(flag, name, no_work, capsys):
+    Path("rows/deep", name).write_text("precious")
+    assert run([*QUANTIZE, flag, "rows", "-o", f"rows/deep/{name}"]) == 2
+    assert "would overwrite" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command", ["quantize -o rows/out.tflite", "quantize -o rows/out.q8", "calibrate -o rows/out.calibration"]
+)
+def test_an_earlier_output_among_the_samples_may_be_replaced(command):
+    for _ in range(2):
+        assert run([*command.split(), "model.tflite", "--data", "rows", "--jobs", "1"]) == 0
 
 
 @pytest.mark.parametrize(
