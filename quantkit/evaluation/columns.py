@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +19,9 @@ from quantkit.graph.parts import Tracer
 from quantkit.kernels import Array
 
 _log = logging.getLogger(__name__)
+
+# Of the calls of long sequences, so many are looked at, evenly spaced.
+_MOST_CALLS = 128
 
 Key = tuple[int, int]
 """An entry point, and a position among its outputs."""
@@ -92,14 +95,30 @@ class Columns:
         holds = self.parts[column].holds
         return self.part_name(column) + (f" ({holds})" if holds else "")
 
-    def pairs(self, sample: Sample, expected: Outputs, actual: Outputs) -> Iterator[tuple[Key, Array, Array]]:
-        """Each numeric output of each call from both models, with lists of detections paired by object."""
+    def pairs(self, sample: Sample, expected: Outputs, actual: Outputs) -> list[tuple[Key, Array, Array]]:
+        """Each numeric output from both models, over all calls, with lists of detections paired by object."""
+        calls: dict[int, list[tuple[Sequence[Array], Sequence[Array]]]] = defaultdict(list)
         for call, wanted, got in zip(sample.calls, expected, actual, strict=True):
             detections = self.layouts[call.entry].detections
-            sides = paired(detections, wanted, got) if detections else (wanted, got)
-            for place, (first, second) in enumerate(zip(*sides, strict=True)):
-                if is_numeric(first) and is_numeric(second):
-                    yield (call.entry, place), first, second
+            calls[call.entry].append(paired(detections, wanted, got) if detections else (wanted, got))
+        found = []
+        for entry, both in calls.items():
+            for place in range(len(self.entries[entry].outputs)):
+                firsts = [wanted[place] for wanted, _ in both]
+                seconds = [got[place] for _, got in both]
+                if is_numeric(firsts[0]) and is_numeric(seconds[0]):
+                    key = (entry, place)
+                    found += [(key, first, second) for first, second in self._joined(key, firsts, seconds)]
+        return found
+
+    def _joined(self, key: Key, firsts: list[Array], seconds: list[Array]) -> Iterable[tuple[Array, Array]]:
+        """The calls of a sequence as one batch, which is far quicker to measure. Faulty ones stay apart, to be counted."""
+        is_batch = len(firsts) > 1 and self.parts[self.of_output[key][0]].axis != 0
+        if is_batch and len({value.shape for value in firsts + seconds}) == 1:
+            join = np.concatenate if firsts[0].ndim else np.stack
+            if np.isfinite(second := join(seconds)).all():
+                return [(join(firsts), second)]
+        return zip(firsts, seconds, strict=True)
 
 
 def find_columns(entries: Sequence[Entry], graph: Model, survey: Sequence[tuple[Sample, Outputs]]) -> Columns:
@@ -111,7 +130,8 @@ def find_columns(entries: Sequence[Entry], graph: Model, survey: Sequence[tuple[
     for sample, outputs in survey:
         for call, values in zip(sample.calls, outputs, strict=True):
             calls[call.entry].append(values)
-            sizes.setdefault(call.entry, photo_size(entries[call.entry], call.inputs))
+            if call.entry not in sizes:
+                sizes[call.entry] = photo_size(entries[call.entry], call.inputs)
     layouts = [
         _layout(entry, subgraph, calls[number], sizes.get(number))
         for number, (entry, subgraph) in enumerate(zip(entries, graph.entry_subgraphs(), strict=True))
@@ -128,6 +148,7 @@ def find_columns(entries: Sequence[Entry], graph: Model, survey: Sequence[tuple[
 def _layout(entry: Entry, graph: Subgraph, calls: list[list[Array]], size: tuple[int, int] | None) -> Layout:
     if not calls:
         return Layout()
+    calls = calls[:: -(-len(calls) // _MOST_CALLS)]
     detections = find_list(graph, calls)
     tracer = Tracer(graph)
     parts = {}

@@ -1,6 +1,6 @@
 """The error of each part of each output on each sample."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,8 +8,7 @@ import numpy as np
 
 from quantkit.evaluation.columns import Columns, Key
 from quantkit.kernels import Array
-from quantkit.kernels.measures import WORST_RATIO, ErrorSums, distinct_values, error_sums, worst_db
-from quantkit.language.divergence import divergence_sums
+from quantkit.kernels.measures import WORST_RATIO, ErrorSums, worst_db
 
 # A part is mostly an offset if its variation has less than this share of its power: a standard deviation under a
 # tenth of its size. With more variation than that, the plain SQNR is within 20 dB of the truth.
@@ -25,11 +24,11 @@ _FEWEST_NONZERO = 10
 _LEAST_NONZERO_SHARE = 0.05
 # A part has collapsed if it has no more distinct values than this, where the float model has twice as many.
 _FEW_LEVELS = 6
-_LEVELS_KEPT = 2 * _FEW_LEVELS
+LEVELS_KEPT = 2 * _FEW_LEVELS
 # A part that is closer than this to the float model's needs no more values, however few it has.
 _COLLAPSED_RATIO = 1e-2
 
-_ROW = np.dtype(
+ROW = np.dtype(
     [
         ("sums", np.float64, len(ErrorSums._fields)),
         # These describe the reference's values.
@@ -39,47 +38,8 @@ _ROW = np.dtype(
         ("nan", bool),
         ("lowest", np.float64),
         ("highest", np.float64),
-        # Some of the distinct values of the reference and of the other model, and NaN for the rest.
-        ("levels", np.float32, (2, _LEVELS_KEPT)),
     ]
 )
-
-
-def measure_sample(columns: Columns, pairs: Iterable[tuple[Key, Array, Array]]) -> Array:
-    """One sample's row of the table, over all its calls."""
-    row = np.zeros(len(columns), _ROW)
-    row["lowest"] = np.inf
-    row["highest"] = -np.inf
-    row["levels"] = np.nan
-    for key, expected, actual in pairs:
-        for column in columns.of_output[key]:
-            if columns.is_logits(column):
-                row[column]["sums"] += divergence_sums(expected, actual)
-            elif expected.shape == actual.shape:
-                part = columns.parts[column]
-                _add(row[column], part.of(expected).reshape(-1), part.of(actual).reshape(-1))
-            else:
-                row[column]["sums"] += ErrorSums(other_shape=1)
-    return row
-
-
-def _add(cell: np.void, expected: Array, actual: Array) -> None:
-    sums = error_sums(expected, actual)
-    cell["sums"] += sums
-    if sums.values < expected.size:
-        cell["not_finite"] = True
-        cell["nan"] |= np.isnan(expected).any()
-        expected = expected[np.isfinite(expected)]
-    if not expected.size:
-        return
-    cell["total"] += expected.sum(dtype=np.float64)
-    cell["nonzero"] += np.count_nonzero(expected)
-    cell["lowest"] = min(cell["lowest"], expected.min())
-    cell["highest"] = max(cell["highest"], expected.max())
-    for levels, values in zip(cell["levels"], (expected, actual), strict=True):
-        if np.isnan(levels[-1]):
-            found = distinct_values(np.concatenate([levels, distinct_values(values, _LEVELS_KEPT)]), _LEVELS_KEPT)
-            levels[: len(found)] = found
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,13 +48,11 @@ class Errors:
 
     columns: Columns
     table: Array
-    """[sample, column], of what `measure_sample` gives."""
+    """[sample, column], of ROW."""
+    seen: Sequence[tuple[frozenset[float], frozenset[float]]]
+    """For each column: some distinct values of the reference and of the other model. A slice keeps all samples'."""
     without_offsets: bool = False
     """See `against_variation`."""
-
-    @classmethod
-    def from_rows(cls, columns: Columns, rows: Sequence[Array]) -> "Errors":
-        return cls(columns, np.array(rows, _ROW).reshape(len(rows), len(columns)))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -104,7 +62,8 @@ class Errors:
 
     def joined(self, other: "Errors") -> "Errors":
         """With the rows of more samples."""
-        return replace(self, table=np.concatenate([self.table, other.table]))
+        seen = [(ours[0] | theirs[0], ours[1] | theirs[1]) for ours, theirs in zip(self.seen, other.seen, strict=True)]
+        return replace(self, table=np.concatenate([self.table, other.table]), seen=seen)
 
     def against_variation(self) -> "Errors":
         """The same errors, but the signal of a part that is mostly an offset is its variation around its mean.
@@ -240,11 +199,11 @@ class Errors:
     @cached_property
     def levels(self) -> Array:
         """[column, model]: how many distinct values the reference and the other model gave, up to a dozen."""
-        by_column = self.table["levels"].transpose(1, 2, 0, 3)
-        return np.array([[len(distinct_values(side, _LEVELS_KEPT)) for side in sides] for sides in by_column])
+        return np.array([[min(len(values), LEVELS_KEPT) for values in both] for both in self.seen]).reshape(-1, 2)
 
     @cached_property
     def collapsed(self) -> Array:
         """Which parts have only a few distinct values left, and suffer from it."""
         before, after = self.levels.T
-        return (after <= _FEW_LEVELS) & (2 * after <= before) & (self.against_variation().ratios > _COLLAPSED_RATIO)
+        is_few = (after > 0) & (after <= _FEW_LEVELS) & (2 * after <= before)
+        return is_few & (self.against_variation().ratios > _COLLAPSED_RATIO)

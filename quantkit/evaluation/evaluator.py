@@ -14,8 +14,9 @@ from quantkit.calibration.runtime.runner import Outputs, Runner, shards_of
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.calibration.runtime.worker import wire
 from quantkit.evaluation.columns import Columns, Key, find_columns
-from quantkit.evaluation.errors import Errors, measure_sample
+from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import align, with_real_values
+from quantkit.evaluation.recording import Recorder
 from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
@@ -89,6 +90,7 @@ class Evaluator:
         self._count = len(samples) if isinstance(samples, Sized) else count
         self._may_cache = isinstance(samples, Sized)
         self._cache: Path | None = None
+        self._earlier: Errors | None = None
 
     @property
     def columns(self) -> Columns:
@@ -149,15 +151,16 @@ class Evaluator:
                 candidate = export_program(only_window(candidate), self.runner, "the quantized model")
                 cleanup.callback(self.runner.discard, candidate)
             aligned = align(self.reference, candidate)
-            rows: list[Array] = []
+            recorder = Recorder(columns, self._earlier)
             for sample, (expected, outputs) in self._with_reference([aligned.program], predict):
                 actual = aligned.outputs_like(sample, expected, outputs)
-                pairs = list(columns.pairs(sample, expected, actual))
-                rows.append(measure_sample(columns, pairs))
+                pairs = columns.pairs(sample, expected, actual)
+                sums = recorder.add(pairs)
                 for watcher in watchers:
-                    watcher.add(Compared(sample, expected, actual, pairs, ErrorSums(*rows[-1]["sums"].T)))
+                    watcher.add(Compared(sample, expected, actual, pairs, ErrorSums(*sums.T)))
                 advance(1)
-            return Evaluation(Errors.from_rows(columns, rows), os.path.getsize(candidate.path))
+            self._earlier = errors = recorder.errors()
+            return Evaluation(errors, os.path.getsize(candidate.path))
 
     def _with_reference(self, programs: Sequence[Program], predict: _Predict) -> _Predictions:
         """Each sample with the reference's outputs, followed by those of the programs."""

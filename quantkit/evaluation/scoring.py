@@ -9,7 +9,6 @@ from quantkit.evaluation.columns import Key
 from quantkit.evaluation.detection.detector import BoxLayout, find_detector
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared, Evaluator
-from quantkit.evaluation.metrics.overlap import find_masks
 from quantkit.evaluation.metrics.spec import MetricSpec, Task, with_interval
 from quantkit.results.comparison import Metric
 
@@ -49,8 +48,7 @@ class Scoring:
         lists = [entry.detections for entry in columns.layouts]
         self.task = Task(columns, evaluator.survey, find_detector(columns.entries, lists, evaluator.survey, layout))
         self.classification = Classification(columns.entries)
-        self.masks = find_masks(self.task) if any(spec.draws_masks for spec in specs) else {}
-        """The outputs to draw as masks. Shapes alone do not tell a mask from a picture, so a metric must say so."""
+        self.masks = next((spec.masks(self.task) for spec in specs if spec.masks), {})
         self._specs = specs
         self._scorers = [spec.start(self.task) for spec in specs]
 

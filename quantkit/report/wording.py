@@ -80,7 +80,9 @@ def output_rows(comparison: Comparison) -> list[tuple[str, str, str, str]]:
             rows.append(
                 (_output_title(output), f"{output.sqnr_db:.1f}", f"{output.cosine:.5f}", f"{output.max_error:.4g}")
             )
-        rows += [(_part_title(output, part), f"{part.sqnr_db:.1f}" if part.judged else "", "", "") for part in output.parts]
+        rows += [
+            (_part_title(output, part), f"{part.sqnr_db:.1f}" if part.judged else "", "", "") for part in output.parts
+        ]
     return rows
 
 

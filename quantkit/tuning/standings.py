@@ -93,6 +93,9 @@ def excused_sqnr(missed: Check, pooled: Errors) -> bool:
 
 def excused_drop(missed: Check, searched: Check) -> bool:
     """Whether the check shows no loss beyond chance, and its drop and the search's together are within the limit."""
-    assert missed.metric and searched.metric
-    together = np.average([missed.value, searched.value], weights=[missed.metric.samples, searched.metric.samples])
+    assert missed.metric
+    # Each is weighed by the inverse of its variance, since a score such as mAP is very unsteady on a few samples.
+    together = np.average(
+        [missed.value, searched.value], weights=[searched.margin**2 + 1e-300, missed.margin**2 + 1e-300]
+    )
     return bool(drop_of(missed.metric)[1] <= 0 and together <= missed.limit)

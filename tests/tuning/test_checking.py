@@ -8,7 +8,7 @@ import quantkit
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.cli.main import run as command
 from quantkit.evaluation.columns import Columns
-from quantkit.evaluation.errors import Errors, measure_sample
+from quantkit.evaluation.recording import Recorder
 from quantkit.formats.source import open_source
 from quantkit.tuning.budgets import Judgement, excused_by
 from quantkit.tuning.samples import split
@@ -194,9 +194,10 @@ def test_the_command_refuses_bad_flags(files, flags, tmp_path):
 )
 def test_a_miss_is_in_doubt_only_if_chance_explains_it_and_all_samples_together_pass(hard, searched, verdict):
     def judged(noise):
-        columns = Columns(program((1, 4)).entries)
-        rows = [measure_sample(columns, [((0, 0), np.array([10.0]), np.array([10 + n**0.5]))]) for n in noise]
-        errors = Errors.from_rows(columns, rows)
+        recorder = Recorder(Columns(program((1, 4)).entries))
+        for amount in noise:
+            recorder.add([((0, 0), np.array([10.0]), np.array([10 + amount**0.5]))])
+        errors = recorder.errors()
         return Judgement(errors, 0, (sqnr_standing(errors, 20, len(noise), 1),))
 
     final = judged(np.array([hard] + [0.5] * 49) if hard else np.full(50, 1.3))

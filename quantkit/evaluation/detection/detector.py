@@ -218,7 +218,8 @@ def _find_form(
     if kind not in ("yolov5", "yolov8"):
         if known:
             return Detector(number, entry, tuple((place,) for place in range(len(entry.outputs))), known)
-        if found := find_list(None, joined, is_certain=kind is not None):
+        may_be_hidden = kind is not None or len(groups) < len(entry.outputs)
+        if may_be_hidden and (found := find_list(None, joined, is_certain=kind is not None)):
             return Detector(number, entry, groups, found)
         if kind:
             return None

@@ -148,22 +148,25 @@ def _candidate_lists(outputs: Sequence[Array]) -> Iterator[DetectionList]:
 
 def _is_plausible(candidate: DetectionList, calls: Sequence[Sequence[Array]], selects: bool) -> bool:
     """Scores lie from 0 to 1 and classes are whole. Unless an op selects rows, the scores must also be in order."""
-    if not all(_has_rows(candidate, outputs) for outputs in calls):
-        return False
-    lists = [candidate.rows(outputs, item) for outputs in calls for item in range(len(outputs[candidate.boxes.output]))]
-    scores = [candidate.read(rows)[1] for rows in lists]
-    if not all(((values >= 0) & (values <= 1)).all() for values in scores) or all(map(_is_whole, scores)):
-        return False
-    if (classes := candidate.classes) and not all(_is_whole(rows[classes.output][:, classes.column]) for rows in lists):
-        return False
-    steps = np.concatenate([np.diff(values) for values in scores])
-    in_order = bool((steps <= 0).all() and (steps < 0).any())
+    steps = []
+    is_fractional = False
+    for outputs in calls:
+        if [value.shape[2:] for value in outputs] != [value.shape[2:] for value in calls[0]]:
+            return False
+        if len({outputs[place].shape[:2] for place in candidate.outputs}) > 1:
+            return False
+        for item in range(len(outputs[candidate.boxes.output])):
+            rows = candidate.rows(outputs, item)
+            scores = rows[candidate.scores.output][:, candidate.scores.column]
+            if not ((scores >= 0) & (scores <= 1)).all():
+                return False
+            if candidate.classes and not _is_whole(rows[candidate.classes.output][:, candidate.classes.column]):
+                return False
+            is_fractional |= not _is_whole(scores)
+            steps += np.diff(scores.astype(np.float64)).tolist()
+    in_order = bool(steps) and max(steps) <= 0 and min(steps) < 0
     # Without classes, a falling column is weak evidence: a forecast or a decay has one too.
-    return (in_order or selects) if classes else (in_order and selects)
-
-
-def _has_rows(candidate: DetectionList, outputs: Sequence[Array]) -> bool:
-    return any(other == candidate for other in _candidate_lists(outputs))
+    return is_fractional and ((in_order or selects) if candidate.classes else (in_order and selects))
 
 
 def _is_whole(values: Array) -> bool:

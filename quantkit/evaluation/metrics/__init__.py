@@ -1,15 +1,14 @@
 """The measures of a task that `--metric` names. To add one, write a module with a MetricSpec and list it here."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
 from quantkit.errors import QuantkitError, listed
-from quantkit.evaluation.metrics import average_precision, overlap, regression
-from quantkit.evaluation.metrics.own import own_metric
 from quantkit.evaluation.metrics.spec import MetricSpec
 
-_SPECS = (regression.MAE, regression.RMSE, overlap.IOU, average_precision.MAP)
-METRICS = {spec.name: spec for spec in _SPECS}
+METRICS = {"mae": "regression", "rmse": "regression", "iou": "overlap", "map": "average_precision"}
+"""Each name with its module, where the spec has that name in capitals. A module is imported only when it is used."""
 
 
 def metric_specs(given: Any) -> tuple[MetricSpec, ...]:
@@ -17,12 +16,14 @@ def metric_specs(given: Any) -> tuple[MetricSpec, ...]:
     if given is None:
         return ()
     items = given if isinstance(given, Sequence | set | frozenset) and not isinstance(given, str) else [given]
-    specs = []
-    for item in items:
-        if callable(item):
-            specs.append(own_metric(item))
-        elif not isinstance(item, str) or item not in METRICS:
-            raise QuantkitError(f"metric must be one of {listed(METRICS)}, or a function, not {item!r}.")
-        elif METRICS[item] not in specs:
-            specs.append(METRICS[item])
-    return tuple(specs)
+    return tuple(dict.fromkeys(map(_spec, items)))
+
+
+def _spec(item: Any) -> MetricSpec:
+    if callable(item):
+        from quantkit.evaluation.metrics.own import own_metric
+
+        return own_metric(item)
+    if not isinstance(item, str) or item not in METRICS:
+        raise QuantkitError(f"metric must be one of {listed(METRICS)}, or a function, not {item!r}.")
+    return getattr(importlib.import_module(f"{__name__}.{METRICS[item]}"), item.upper())

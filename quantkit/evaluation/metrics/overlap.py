@@ -145,7 +145,7 @@ def _from_file(mask: Array, form: MaskForm) -> Array:
     return np.where(mask < 0, _UNLABELLED, mask > _VOID // 2)
 
 
-def find_masks(task: Task) -> dict[Key, MaskForm]:
+def _find_masks(task: Task) -> dict[Key, MaskForm]:
     """The outputs that could be masks."""
     found = {}
     for sample, outputs in task.survey:
@@ -163,7 +163,7 @@ class _Overlap:
 
     def __init__(self, task: Task) -> None:
         self._columns = task.columns
-        self._outputs = {key: _Output(form) for key, form in sorted(find_masks(task).items())}
+        self._outputs = {key: _Output(form) for key, form in sorted(_find_masks(task).items())}
         if not self._outputs:
             shapes = listed(str(list(port.shape)) for entry in task.columns.entries for port in entry.outputs)
             advice = " For a detector, use --metric map." if task.detector else ""
@@ -210,4 +210,4 @@ class _Overlap:
         )
 
 
-IOU = MetricSpec("iou", _Overlap, draws_masks=True)
+IOU = MetricSpec("iou", _Overlap, masks=_find_masks)

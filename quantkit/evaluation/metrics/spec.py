@@ -9,9 +9,10 @@ import numpy as np
 
 from quantkit.calibration.runtime.runner import Outputs
 from quantkit.calibration.runtime.sample import Sample
-from quantkit.evaluation.columns import Columns
+from quantkit.evaluation.columns import Columns, Key
 from quantkit.evaluation.detection.detector import Detector
 from quantkit.evaluation.evaluator import Compared
+from quantkit.evaluation.masks import MaskForm
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95
 from quantkit.results.comparison import Metric
@@ -66,11 +67,14 @@ class Scorer(Protocol):
 
 @dataclass(frozen=True)
 class MetricSpec:
+    """A metric, as the list in this package holds it."""
+
     name: str
     start: Callable[[Task], Scorer]
     """Raises QuantkitError if the metric makes no sense for the model."""
     needs_detector: bool = False
-    draws_masks: bool = False
+    masks: Callable[[Task], dict[Key, MaskForm]] | None = None
+    """Finds the outputs to draw as masks. Shapes alone do not tell a mask from a picture, so a metric must say so."""
     rules_out_classes: bool = True
     """Whether asking for it says that the outputs are not class scores."""
 
