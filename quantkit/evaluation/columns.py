@@ -112,7 +112,7 @@ class Columns:
         return found
 
     def _joined(self, key: Key, firsts: list[Array], seconds: list[Array]) -> Iterable[tuple[Array, Array]]:
-        """The calls of a sequence as one batch, which is far quicker to measure. Faulty ones stay apart, to be counted."""
+        """The calls of a sequence as one batch, which is quicker to measure. Faulty ones stay apart, to be counted."""
         is_batch = len(firsts) > 1 and self.parts[self.of_output[key][0]].axis != 0
         if is_batch and len({value.shape for value in firsts + seconds}) == 1:
             join = np.concatenate if firsts[0].ndim else np.stack

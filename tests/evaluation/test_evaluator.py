@@ -7,6 +7,7 @@ import quantkit
 from quantkit.api import running
 from quantkit.evaluation import evaluator as evaluator_module
 from quantkit.evaluation.evaluator import Evaluator
+from quantkit.formats.source import open_source
 from quantkit.job import start_job
 from quantkit.kernels.measures import decibels, worst_db
 from tests.builder import Net, load, normal, run, sqnr
@@ -26,7 +27,8 @@ def nan_below(threshold):
 
 @pytest.fixture
 def job():
-    with running(scaled(1), {"jobs": 1}) as (source, runner):
+    source = open_source(scaled(1))
+    with running(source, {"jobs": 1}) as runner:
         yield start_job(source, normal(40, 4), None, quantkit.Recipe(), runner)
 
 
