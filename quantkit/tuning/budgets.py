@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from quantkit.calibration.runtime.program import Program
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import Budget, check_limit, drop_check, kl_check
 from quantkit.evaluation.errors import Errors
@@ -55,7 +56,7 @@ class Judgement:
         return min((standing.slack_db for standing in self.standings), default=0.0)
 
 
-def judge(evaluator: Evaluator, model: Model, budgets: Budgets, unfitted: int, checked: int) -> Judgement:
+def judge(evaluator: Evaluator, model: Model | Program, budgets: Budgets, unfitted: int, checked: int) -> Judgement:
     """No weight was fitted to the first `unfitted` samples. `checked` is how many samples the final check has."""
     budgets.check_applies(is_decoder=any(entry.logits is not None for entry in evaluator.reference.entries))
     scoring = None if budgets.max_drop is None else Scoring(evaluator, budgets.specs, budgets.layout)

@@ -9,6 +9,7 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import NEEDS_LABELS
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.exporter import model_bytes
+from quantkit.formats.programs import export_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.job import Job
@@ -16,6 +17,8 @@ from quantkit.language.window import without_window
 from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
 from quantkit.results.tuning import TunedModel
+from quantkit.targets.catalog import target_of
+from quantkit.targets.finishing import finish_for_target
 from quantkit.tuning.budgets import Budgets, Judgement, excused_by, judge, size_check
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.samples import Split, split
@@ -68,6 +71,9 @@ def tune_source(
     sentences = [sentence(check, len(samples.check), samples.checked_on) for check in checks]
     warnings = [*model.warnings, *samples.warnings]
     warnings += [text for text, check in zip(sentences, checks, strict=True) if check.verdict == "unsure"]
+    against_float = any(check.metric and check.metric.float_value is None for check in checks)
+    if against_float and any(item.sample.labelled for item in samples.check.items):
+        warnings.append("The labels do not fit this metric, so the float model's answers were taken as the truth.")
     if clock.cut_short:
         warnings.append("The time limit cut the search short. More time may find a better model.")
     raised = {at for key in raised_ops(chosen.state) for at in search.ladder.addresses(key)}
@@ -103,8 +109,19 @@ class _Judges:
         return judgement
 
     def in_check(self, model: Model) -> Judgement:
+        """On the target's own runtime, as the model will be written. The search uses LiteRT, which is quicker."""
+        job = self._samples.job
         count = len(self._samples.check)
-        return judge(self._checking, model, self._budgets, count, count)
+        if job.decoding:
+            return judge(self._checking, model, self._budgets, count, count)
+        target = target_of(job.recipe)
+        finished = model.copy()
+        finish_for_target(finished, target)
+        program = export_program(finished, job.runner, "the quantized model", job.recipe.feedback)
+        located, _ = target.locate(target, job.runner, program)  # Its warnings come again when the result is verified.
+        judgement = judge(self._checking, located, self._budgets, count, count)
+        job.runner.discard(program)
+        return judgement
 
 
 def _checked(search: Search, judges: _Judges, one_source: bool) -> tuple[Finished, Judgement]:

@@ -16,6 +16,7 @@ from quantkit.tuning.standings import sqnr_standing
 from tests.builder import Net, normal, run, worst_sqnr
 from tests.calibration.data.feeding import program
 from tests.diagnosis import planted
+from tests.runtimes import python_for
 
 FAULTY = planted.chain(planted.shared_scale, at=1, depth=3)
 DATA = planted.samples(96)
@@ -128,6 +129,17 @@ def test_validation_samples_decide_the_verdict_and_repeats_are_left_out():
     )
     assert result.checks[0].value == pytest.approx(worst_sqnr(FAULTY, result.to_bytes(), 3 * DATA[:40]), abs=0.01)
     assert any("5 validation sample(s)" in warning for warning in result.warnings)
+
+
+def test_the_budget_is_checked_on_the_targets_runtime():
+    python_for("micro")
+    net = Net()
+    model = net.build(net("TANH", net.dense(net("TANH", net.dense(net.input([1, 16]), 16)), 8)))
+    validation = normal(40, 16, seed=2)
+    result = quantkit.tune(model, normal(60, 16), validation=validation, min_sqnr=10, target="micro", effort="fast")
+    on_micro, on_litert = (quantkit.compare(model, result, validation, runtime=name) for name in ("micro", "litert"))
+    assert result.checks[0].value == pytest.approx(on_micro.sqnr_db, abs=1e-3)
+    assert on_micro.sqnr_db != pytest.approx(on_litert.sqnr_db, abs=1e-3)
 
 
 @pytest.mark.parametrize("count", [1, 3, 12])
