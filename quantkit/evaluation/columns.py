@@ -146,19 +146,20 @@ def find_columns(entries: Sequence[Entry], graph: Model, survey: Sequence[tuple[
 
 
 def _layout(entry: Entry, graph: Subgraph, calls: list[list[Array]], size: tuple[int, int] | None) -> Layout:
-    if not calls:
-        return Layout()
-    calls = calls[:: -(-len(calls) // _MOST_CALLS)]
+    """A signature that the first samples did not call has no values to go by, but it still has its graph."""
+    calls = calls[:: len(calls) // _MOST_CALLS + 1]
     detections = find_list(graph, calls)
     tracer = Tracer(graph)
     parts = {}
+    shapes = [value.shape for value in calls[0]] if calls else [port.shape for port in entry.outputs]
     for place, port in enumerate(entry.outputs):
         values = [outputs[place] for outputs in calls]
         if detections and place in (*detections.outputs, detections.count):
-            parts[place] = list_parts(detections, place, values[0])
-        elif grid := find_grid(values, size):
-            parts[place] = grid_parts(grid, values[0].shape[grid.axis])
-        else:
-            joined = joined_parts(tracer, graph.outputs[place], values)
-            parts[place] = joined or measured_parts(values, port.shape_signature)
-    return Layout(parts, {place: value.ndim for place, value in enumerate(calls[0])}, detections)
+            parts[place] = list_parts(detections, place, shapes[place])
+        elif values and (grid := find_grid(values, size)):
+            parts[place] = grid_parts(grid, shapes[place][grid.axis])
+        elif joined := joined_parts(tracer, graph.outputs[place], values):
+            parts[place] = joined
+        elif values:
+            parts[place] = measured_parts(values, port.shape_signature)
+    return Layout(parts, dict(enumerate(map(len, shapes))), detections)

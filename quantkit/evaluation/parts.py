@@ -7,6 +7,7 @@ and the size of each column's values on a few samples.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
@@ -46,11 +47,15 @@ class Part:
     indices: bool = False
     """Whether the values are classes or counts, whose distances mean little."""
 
+    @cached_property
+    def _slice(self) -> slice | None:
+        return _as_slice(self.columns)
+
     def of(self, value: Array) -> Array:
         """The part's values."""
         if self.axis is None or self.axis >= value.ndim:
             return value
-        where = _as_slice(self.columns) or [column for column in self.columns if column < value.shape[self.axis]]
+        where = self._slice or [column for column in self.columns if column < value.shape[self.axis]]
         return value[(*[slice(None)] * self.axis, where)]
 
     def index_text(self, rank: int) -> str:
@@ -59,7 +64,7 @@ class Part:
             return ""
         if len(self.columns) == 1:
             text = str(self.columns[0])
-        elif where := _as_slice(self.columns):
+        elif where := self._slice:
             text = f"{where.start}:{where.stop}" + (f":{where.step}" if where.step > 1 else "")
         else:
             text = "[" + ", ".join(map(str, self.columns[:6])) + (", ...]" if len(self.columns) > 6 else "]")
@@ -91,7 +96,7 @@ def grid_parts(grid: Grid, width: int) -> list[Part]:
     return parts if end == width else [*parts, _run(grid.axis, end, width)]
 
 
-def list_parts(found: DetectionList, position: int, value: Array) -> list[Part]:
+def list_parts(found: DetectionList, position: int, shape: tuple[int, ...]) -> list[Part]:
     """The parts of one output of a list of detections."""
     if position == found.count:
         return [Part(holds="count", indices=True)]
@@ -104,7 +109,7 @@ def list_parts(found: DetectionList, position: int, value: Array) -> list[Part]:
     if found.classes and found.classes.output == position:
         parts.append(Part(axis, (found.classes.column,), "classes", indices=True))
     taken = {column for part in parts for column in part.columns}
-    if parts and value.ndim > axis and (rest := sorted(set(range(value.shape[axis])) - taken)):
+    if parts and len(shape) > axis and (rest := sorted(set(range(shape[axis])) - taken)):
         parts.append(Part(axis, tuple(rest)))
     if len(parts) == 1:
         return [replace(parts[0], axis=None, columns=())]
@@ -123,8 +128,10 @@ def joined_parts(tracer: Tracer, tensor: Tensor, values: Sequence[Array]) -> lis
     for start, stop in found.bounds:
         if _is_squashed(tracer, tensor, found.axis, Fraction(start + stop, 2 * length)):
             parts.append(_run(found.axis, start, stop, "scores", probabilities=True))
-        else:
+        elif values:
             parts += _divided(_rows(values, found.axis), _run(found.axis, start, stop))
+        else:
+            parts.append(_run(found.axis, start, stop))
     return parts
 
 

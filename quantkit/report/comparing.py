@@ -28,15 +28,10 @@ from quantkit.verify.reference import reference_beside
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparing:
-    """The arguments of `quantkit.compare` that say what to measure."""
+class Comparing(Budget):
+    """The arguments of `quantkit.compare` that say what to measure, beyond the budgets and metrics."""
 
     layers: bool
-    metric: Any
-    box_layout: str | None
-    min_sqnr: float | None
-    max_drop: float | None
-    max_kl: float | None = None
     runtime: str
     runtime_python: PathLike | None
     reports: Reports
@@ -54,25 +49,18 @@ def compare_models(
     """`source` is the float model, and `made` what `other` was given as. The recipe says how to read the samples."""
     from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
 
-    budget = Budget(
-        min_sqnr=asked.min_sqnr,
-        max_drop=asked.max_drop,
-        max_kl=asked.max_kl,
-        metric=asked.metric,
-        box_layout=asked.box_layout,
-    )
     float_graph = load_model(source, runner)
     graph = import_model(other)
     quantized = moved_to(source_program(other, graph, runner), asked.runtime, asked.runtime_python)
     reference = _split_like(source, float_graph, quantized, runner, recipe.feedback)
     decoding = decoding_for(source, float_graph, data, recipe.samples, recipe.seed)
-    budget.check_applies(is_decoder=decoding is not None)
+    asked.check_applies(is_decoder=decoding is not None)
     if decoding:
         comparison = compare_decoders(decoding, runner, reference, quantized, graph)
         # Measuring each layer of a language model takes minutes, so a report alone does not ask for it.
         if asked.layers or asked.reports.explorer:
             comparison = replace(comparison, diagnosis=diagnose(runner, *decoding.to_diagnose(graph), None))
-        comparison = replace(comparison, missed=budget.missed_kl(comparison.kl or 0.0))
+        comparison = replace(comparison, missed=asked.missed_kl(comparison.kl or 0.0))
         asked.reports.write_compared(comparison, source, reference, other, made)
         return comparison
     reference, notes = reference_beside(runner, reference, quantized)
@@ -80,7 +68,7 @@ def compare_models(
     feed = Feed(encoded(data, source, reference), reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
     store = Store(DIAGNOSIS_SAMPLES, recipe.seed, runner.scratch_file)
     samples = store.passing(feed) if asked.layers or asked.reports.wanted else feed
-    comparison = review(runner, reference, quantized, (float_graph, graph), samples, feed.expected, budget)
+    comparison = review(runner, reference, quantized, (float_graph, graph), samples, feed.expected, asked)
 
     diagnosis = None
     problems: list[str] = []

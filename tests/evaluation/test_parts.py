@@ -8,7 +8,7 @@ import pytest
 import quantkit
 from quantkit.formats.exporter import write_model
 from quantkit.passes.splitting import split_outputs
-from tests.builder import Net, load, normal, run, sqnr
+from tests.builder import Net, load, normal, run, serialize, sqnr
 from tests.evaluation.pairs import compare_outputs, warned
 
 X = normal(60, 12)
@@ -57,6 +57,16 @@ def test_a_model_with_split_outputs_compares_with_its_source():
     found = quantkit.compare(model, made, X, layers=True)
     assert [output.name for output in found.outputs] == ["y_part0", "y_part1"]
     assert (found.sqnr_db > 30, found.float_bytes) == (True, len(model))
+
+
+def test_a_signature_that_is_called_late_still_has_parts():
+    def model(gain):
+        first, second = Net("a"), Net("b")
+        x = second.input([1, 12])
+        joined = second("CONCATENATION", second("MUL", x, 640.0), second("MUL", x, gain), axis=1, shape=[1, 24])
+        return serialize({"a": first.graph(first("MUL", first.input([1, 12]), 2.0)), "b": second.graph(joined)})
+
+    assert quantkit.compare(model(1.0), model(0.0), {"a": X, "b": X}).sqnr_db == 0
 
 
 def key_points():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantkit.calibration.runtime.sample import Objects, Photo
+from quantkit.calibration.annotations import Objects, Photo
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.detection.detector import Detections
 from quantkit.evaluation.detection.lists import CONFIDENT
