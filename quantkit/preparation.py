@@ -18,7 +18,10 @@ from quantkit.targets.catalog import target_of
 def load_model(source: Source, runner: Runner) -> Model:
     """The model as the file holds it, with the shapes that the runtime computes."""
     model = import_model(source)
-    correct_shapes(model, source_program(source, model, runner), runner)
+    program = source_program(source, model, runner)
+    correct_shapes(model, program, runner)
+    if source.path is None:  # The model came as bytes, so the file is a scratch copy.
+        runner.discard(program)
     return model
 
 
