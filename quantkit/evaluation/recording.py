@@ -1,0 +1,81 @@
+"""Fills the table of errors, one sample at a time. This runs for every sample of every candidate, so it is lean."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from quantkit.evaluation.columns import Columns, Key
+from quantkit.evaluation.errors import LEVELS_KEPT, ROW, Errors
+from quantkit.kernels import Array
+from quantkit.kernels.measures import ErrorSums, distinct_values, error_sums
+from quantkit.language.divergence import divergence_sums
+
+
+class Recorder:
+    """The errors of one candidate."""
+
+    def __init__(self, columns: Columns, earlier: Errors | None = None) -> None:
+        """`earlier` is of another candidate on the same samples. What it says of the reference is not found again."""
+        # The rows of a list of detections depend on the candidate that they are paired with.
+        self._earlier = None if any(layout.detections for layout in columns.layouts) else earlier
+        self._columns = columns
+        self._rows: list[Array] = []
+        self._blank = np.zeros(len(columns), ROW)
+        self._blank["lowest"] = np.inf
+        self._blank["highest"] = -np.inf
+        self._levels: list[tuple[set[float], set[float]]] = [
+            (set(self._earlier.seen[column][0] if self._earlier else ()), set()) for column in range(len(columns))
+        ]
+
+    def add(self, pairs: Iterable[tuple[Key, Array, Array]]) -> Array:
+        """Take in one sample's outputs. Returns its ErrorSums, as [column, field]."""
+        row = (self._earlier.table[len(self._rows)] if self._earlier else self._blank).copy()
+        sums = row["sums"]
+        sums[:] = 0
+        for key, expected, actual in pairs:
+            for column in self._columns.of_output[key]:
+                sums[column] += self._measure(row, column, expected, actual)
+        self._rows.append(row)
+        return sums
+
+    def _measure(self, row: Array, column: int, expected: Array, actual: Array) -> ErrorSums:
+        if self._columns.is_logits(column):
+            return divergence_sums(expected, actual)
+        part = self._columns.parts[column]
+        wanted = part.of(expected).reshape(-1)
+        if self._earlier is None:
+            _describe(row[column], wanted)
+            _note_levels(self._levels[column][0], wanted)
+        if expected.shape != actual.shape:
+            return ErrorSums(other_shape=1)
+        got = part.of(actual).reshape(-1)
+        _note_levels(self._levels[column][1], got)
+        return error_sums(wanted, got)
+
+    def errors(self) -> Errors:
+        table = np.array(self._rows, ROW).reshape(len(self._rows), len(self._columns))
+        return Errors(
+            self._columns, table, tuple((frozenset(first), frozenset(second)) for first, second in self._levels)
+        )
+
+
+def _describe(cell: np.void, values: Array) -> None:
+    """Add the reference's values to a cell of the table."""
+    with np.errstate(invalid="ignore"):
+        total = values.sum(dtype=np.float64)
+    if not np.isfinite(total):
+        cell["not_finite"] = True
+        cell["nan"] |= np.isnan(values).any()
+        values = values[np.isfinite(values)]
+        total = values.sum(dtype=np.float64)
+    if values.size:
+        cell["total"] += total
+        cell["nonzero"] += np.count_nonzero(values)
+        cell["lowest"] = min(cell["lowest"], values.min())
+        cell["highest"] = max(cell["highest"], values.max())
+
+
+def _note_levels(levels: set[float], values: Array) -> None:
+    """A sound part has enough distinct values after a sample or two, and then costs nothing more."""
+    if len(levels) < LEVELS_KEPT:
+        levels.update(distinct_values(values, LEVELS_KEPT).tolist())
