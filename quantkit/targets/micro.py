@@ -2,7 +2,11 @@
 
 import numpy as np
 
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
 from quantkit.errors import listed
+from quantkit.formats.importer import import_model
+from quantkit.formats.source import open_source
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Op, Quantization
 from quantkit.ops import recurrent
@@ -11,7 +15,7 @@ from quantkit.ops.layers import Layer
 from quantkit.ops.table import DEQUANTIZED
 from quantkit.targets import vendor_kernels
 from quantkit.targets.deployment import Deployment, Findings, Trial
-from quantkit.targets.target import Target
+from quantkit.targets.target import Target, on_installed_runtime
 
 _MICRO_OPS = """
     ABS ADD ADD_N ARG_MAX ARG_MIN ASSIGN_VARIABLE AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_ARGS
@@ -25,6 +29,8 @@ _MICRO_OPS = """
     TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK VAR_HANDLE WHILE ZEROS_LIKE
 """
 MICRO_OPS = frozenset(_MICRO_OPS.split())
+# The custom ops that come with Micro, by how their names start.
+_CUSTOM_OPS = ("TFLite_Detection_PostProcess", "CIRCULAR_BUFFER", "Signal")
 # Micro has no releases, and board packages carry whatever copy they took. One from early 2023 lacks these.
 _RECENT_OPS = ("BATCH_MATMUL", "DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "REDUCE_ALL", "REDUCE_MIN", "REVERSE_V2")
 
@@ -99,6 +105,19 @@ def _is_dense_by_channel(op: Op) -> bool:
     return table is not None and len(table.scales) > 1
 
 
+def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[str]]:
+    """Firmware may bring kernels for its own custom ops, but the Micro on this computer has none of them."""
+    custom = {op.type for op in import_model(open_source(program.path)).ops() if op.kind == "CUSTOM"}
+    lacking = sorted(name for name in custom if not name.startswith(_CUSTOM_OPS))
+    if not lacking:
+        return on_installed_runtime(target, runner, program)
+    warning = (
+        f"The result was run on litert, NOT ON micro, which has no kernel for the custom op(s) {listed(lacking)}. "
+        "Your firmware must register its own."
+    )
+    return program, [warning]
+
+
 def _examine(trial: Trial) -> Findings:
     arena_bytes = trial.facts_from("micro").get("arena_bytes")
     deployment = Deployment(ops_to_register=op_types(trial.graph), arena_bytes=arena_bytes)
@@ -116,5 +135,6 @@ TARGET = Target(
     ops=MICRO_OPS,
     one_signature=True,
     legalize=_legalize,
+    locate=_locate,
     examine=_examine,
 )

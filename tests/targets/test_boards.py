@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from flatbuffers import flexbuffers
 
 import quantkit
 from quantkit import QuantkitError, Recipe
@@ -149,3 +150,14 @@ def test_reported_arena_has_room_for_loading():
 def test_model_that_reads_ids_is_timed_on_its_own_inputs():
     python_for("micro")
     assert quantize(embedding, target="micro").comparison.sqnr_db > 30
+
+
+def test_custom_op_that_micro_lacks_is_named_and_litert_stands_in():
+    net = Net()
+    spectrum = net("CUSTOM", net.input((64, 1)), shape=(1, 7, 9))
+    net.ops[-1].custom_code = "AudioSpectrogram"
+    net.ops[-1].custom_options = bytes(flexbuffers.Dumps({"window_size": 16, "stride": 8, "magnitude_squared": False}))
+    result = quantize((net.build(net.dense(spectrum, 4)), normal(8, 64, 1)), target="micro")
+    assert result.deployment.verified_on == "litert" and "AudioSpectrogram" in result.deployment.ops_to_register
+    assert "NOT ON micro" in result.warnings[0] and "AudioSpectrogram" in result.warnings[0]
+    assert result.comparison.sqnr_db > 30
