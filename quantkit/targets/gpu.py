@@ -4,6 +4,7 @@ The limits here were found by running each op and form of weights alone on the W
 """
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from quantkit.errors import RuntimeFailure, listed
 from quantkit.formats.programs import export_program
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Op
+from quantkit.kernels.measures import error_sums
 from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import TABLE
@@ -23,6 +25,10 @@ from quantkit.targets.runtimes import moved_to
 from quantkit.targets.target import Target
 
 _log = logging.getLogger(__name__)
+
+# The two round differently, so they differ by about as much as a usable result differs from float: 15 dB at worst.
+# An overflow or a wrong kernel gives about 0 dB.
+_LEAST_AGREEMENT_DB = 6
 
 _LEFT_TO_THE_CPU = """
     ARG_MIN ASSIGN_VARIABLE BATCH_TO_SPACE_ND BROADCAST_TO EXPAND_DIMS GATHER_ND IF L2_NORMALIZATION LOG_SOFTMAX
@@ -85,10 +91,28 @@ def _examine(trial: Trial) -> Findings:
     facts = trial.facts_from("gpu")
     if not facts:
         return Findings()
+    warnings = _disagreement_with_cpu(trial)
     if not facts["ops_on_cpu"]:
-        return Findings(Deployment(accelerator="LiteRT's GPU accelerator", unaccelerated=()))
+        return Findings(Deployment(accelerator="LiteRT's GPU accelerator", unaccelerated=()), warnings)
     reasons = listed((reason.rstrip(".") for reason in facts["reasons"]), 4)
-    return Findings(warnings=(f"The GPU accelerator leaves {facts['ops_on_cpu']} op(s) on the CPU: {reasons}.",))
+    fallback = f"The GPU accelerator leaves {facts['ops_on_cpu']} op(s) on the CPU: {reasons}."
+    return Findings(warnings=(*warnings, fallback))
+
+
+def _disagreement_with_cpu(trial: Trial) -> tuple[str, ...]:
+    """A warning if the same file gives other numbers on the CPU, since then more precise weights would not help."""
+    assert trial.sample is not None
+    on_cpu = replace(trial.program, runtime="litert", python="")
+    ((_, (cpu_calls, gpu_calls)),) = trial.runner.predict([on_cpu, trial.program], [trial.sample])
+    pairs = zip(cpu_calls[-1], gpu_calls[-1], strict=True)
+    figures = [error_sums(cpu, gpu).sqnr_db for cpu, gpu in pairs if cpu.dtype.kind == "f"]
+    if not figures or min(figures) >= _LEAST_AGREEMENT_DB:
+        return ()
+    return (
+        f"The GPU and the CPU DISAGREE on this file: on one sample an output is at {min(figures):.1f} dB. The "
+        "accelerator computes in float16, which keeps three digits and ends at 65504. If the model has larger values, "
+        "scale its inputs, or run it with GpuOptions(enforce_f32=True).",
+    )
 
 
 TARGET = Target(

@@ -134,6 +134,7 @@ def test_rewrites_are_right_on_the_accelerator(case, gpu):
     result = for_gpu(model, samples, runtime_python=GPU_PYTHON, **options)
     assert result.deployment.verified_on == "gpu"
     assert result.comparison.sqnr_db > 28
+    assert not any("DISAGREE" in warning for warning in result.warnings)
 
 
 def test_rewrites_keep_sizes_free(cpu_only):
@@ -190,6 +191,13 @@ def test_ops_left_on_the_cpu_are_reported(gpu):
     split = for_gpu(net.build(net("SOFTMAX", hidden, beta=2.0)), normal(8, 8), runtime_python=GPU_PYTHON)
     assert split.deployment.unaccelerated is None
     assert any("on the CPU: SOFTMAX" in warning for warning in split.warnings)
+
+
+def test_an_overflow_of_float16_is_blamed_on_the_accelerator(gpu):
+    net = Net()
+    model = net.build(net.dense(net("SUB", net.input((1, 8)), 1e5), 4))
+    result = for_gpu(model, 1e5 + normal(8, 8), scheme="dynamic", runtime_python=GPU_PYTHON)
+    assert any("DISAGREE" in warning and "enforce_f32" in warning for warning in result.warnings)
 
 
 def test_signatures_and_free_batches_on_the_accelerator(gpu):

@@ -5,11 +5,11 @@ numpy's own pickles would tie both ends to one numpy version, and copy every arr
 
 from __future__ import annotations
 
-import math
-from functools import partial
 import io
+import math
 import pickle
 import struct
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
