@@ -9,7 +9,7 @@ from quantkit.calibration.data.listing import File, kind_of
 from quantkit.calibration.data.numerals import is_number
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.tables import LABEL_HEADS, Table, read_table
-from quantkit.calibration.data.text import delimiter_of, plain, rows_of
+from quantkit.calibration.data.text import Row, delimiter_of, plain, rows_of
 from quantkit.errors import QuantkitError, listed
 
 
@@ -25,11 +25,12 @@ def read_file_labels(path: Path, files: Sequence[File], reading: Reading) -> Fil
     classes = reading.classes()
 
     def is_value(cell: str) -> bool:
-        return is_number(cell) or bool(kind_of(cell)) or stem_of(cell) in stems or classes.knows(cell)
+        return bool(kind_of(cell)) or is_number(cell) or stem_of(cell) in stems or classes.knows(cell)
 
     table = read_table(path, reading.options.for_labels(), is_value)
-    column = _label_column(table, reading, beside=file_column)
-    labelled = [row for row in table.rows([0]) if row[1][column] and is_value(row[1][file_column])]
+    named = [(line, cells) for line, cells in table.rows([0]) if is_value(cells[file_column])]
+    column = _label_column(table, named, reading, beside=file_column)
+    labelled = [(line, cells) for line, cells in named if cells[column]]
     labels = table.labels(column, [(line, cells[column]) for line, cells in labelled], classes)
     return FileLabels(zip((cells[file_column] for _, cells in labelled), labels, strict=True), str(path))
 
@@ -45,14 +46,14 @@ def _file_column(rows: list[list[str]], stems: set[str]) -> int | None:
     return best if best is not None and merit(best)[1] else None
 
 
-def _label_column(table: Table, reading: Reading, beside: int | None) -> int:
+def _label_column(table: Table, rows: list[Row], reading: Reading, beside: int | None) -> int:
     """The column that was asked for, or the one with a usual heading, or else the only one that is left."""
     if reading.options.label_column is not None:
         return table.column(reading.options.label_column)
-    rows = [cells for _, cells in table.rows(table.valued)]
-    filled = [n for n in range(table.width) if 2 * sum(bool(cells[n]) for cells in rows) >= len(rows)]
+    heads = LABEL_HEADS[:-1] if beside is None else LABEL_HEADS
+    filled = [n for n in range(table.width) if 2 * sum(bool(cells[n]) for _, cells in rows) >= len(rows)]
     others = [n for n in filled if n != beside and (not table.header or table.header[n])]
-    candidates = [n for n in range(table.width) if n != beside and plain(table.name(n)) in LABEL_HEADS] or others
+    candidates = [n for n in range(table.width) if n != beside and plain(table.name(n)) in heads] or others
     if len(candidates) != 1:
         names = listed(map(table.name, others)) or "none"
         raise QuantkitError(f"Which column of {table.path} holds the labels ({names})? Give --label-column.")
@@ -74,6 +75,6 @@ def labels_in_order(path: Path, reading: Reading) -> list[Any]:
     is_named = reading.options.label_column is not None or any(plain(name) in LABEL_HEADS[:-1] for name in table.header)
     has_row_numbers = table.width == 2 and table.header[:1] == [""]
     if len(table.valued) == table.width > 1 and not is_named and not has_row_numbers:
-        return [[table.number(line, column, cell) for column, cell in enumerate(cells)] for line, cells in rows]
-    column = _label_column(table, reading, beside=None)
+        return [table.numbers(line, cells, table.valued) for line, cells in rows]
+    column = _label_column(table, rows, reading, beside=None)
     return table.labels(column, [(line, cells[column]) for line, cells in rows], classes)

@@ -5,20 +5,22 @@ from collections.abc import Iterable
 
 _THOUSANDS = {".": "[, \u00a0\u202f'\u2019]", ",": "[. \u00a0\u202f'\u2019]"}
 _NUMBER = {
-    mark: re.compile(rf"[-+]?(([1-9]\d?\d?({group}\d\d\d)+|\d+)(\{mark}\d*)?|\{mark}\d+)([eE][-+]?\d+)?")
+    mark: re.compile(rf"[-+\u2212]?(([1-9]\d?\d?({group}\d\d\d)+|\d+)(\{mark}\d*)?|\{mark}\d+)([eE][-+\u2212]?\d+)?")
     for mark, group in _THOUSANDS.items()
 }
+_TRUTH = {"true": 1.0, "false": 0.0}
 
 
 def number(cell: str, mark: str) -> float | None:
     """The cell's value with this decimal mark, or None if it is no number."""
-    cell = {"true": "1", "false": "0"}.get(cell.lower(), cell).replace("\u2212", "-")
-    return float(re.sub(_THOUSANDS[mark], "", cell).replace(mark, ".")) if _NUMBER[mark].fullmatch(cell) else None
+    if not _NUMBER[mark].fullmatch(cell):
+        return _TRUTH.get(cell.lower())
+    return float(re.sub(_THOUSANDS[mark], "", cell).replace(mark, ".").replace("\u2212", "-"))
 
 
 def is_number(cell: str) -> bool:
     """Whether the cell is a number with either decimal mark."""
-    return any(number(cell, mark) is not None for mark in ".,")
+    return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell)) or cell.lower() in _TRUTH
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:

@@ -9,14 +9,17 @@ from quantkit.kernels import Array
 TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean)\W*", re.IGNORECASE)
 # With fewer rows than this to compare with, an ordinary row too often stands out or adds up by chance.
 _FEWEST_ROWS = 4
+# A longer run of rows with such a word is a category, as in a table that is sorted by rating.
+_MOST_TOTALS = 3
 
 
-def closing_totals(named_totals: list[int], count: int, last: Array, sums: Array) -> int:
-    """How many of `count` rows are totals: a closing run of those so named, or a last row that adds up the others."""
-    if named_totals and named_totals[0] == count - len(named_totals) > 0:
+def closing_totals(values: Array, named_totals: list[int]) -> int:
+    """How many of the last rows are totals: the only rows that are so named, or one that adds up the others."""
+    if 0 < len(named_totals) <= _MOST_TOTALS and named_totals[0] == len(values) - len(named_totals) > 0:
         return len(named_totals)
-    adds_up = np.count_nonzero(last) > 1 and np.allclose(last, sums - last, rtol=1e-4, atol=0)
-    return int(count > _FEWEST_ROWS and adds_up)
+    last = values[-1]
+    adds_up = np.count_nonzero(last) > 1 and np.allclose(last, values[:-1].sum(axis=0), rtol=1e-4, atol=0)
+    return int(len(values) > _FEWEST_ROWS and adds_up)
 
 
 def looks_like_header(top: Array) -> bool:

@@ -4,9 +4,12 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from quantkit.calibration.data.classes import Classes
 from quantkit.calibration.data.listing import kind_of
@@ -14,6 +17,7 @@ from quantkit.calibration.data.numerals import decimal_mark, is_number, number
 from quantkit.calibration.data.options import Samples
 from quantkit.calibration.data.text import Row, delimiter_of, plain, rows_of
 from quantkit.errors import QuantkitError, listed
+from quantkit.kernels import Array
 
 TOP_ROWS = 100
 """How many rows the layout is judged by: enough to outnumber titles and notes, and few enough to hold in memory."""
@@ -76,6 +80,15 @@ class Table:
         found = repr(cell) if cell else "nothing"
         raise QuantkitError(f"Line {line} of {self.path} has {found} in the column {self.name(column)}. {problem}.")
 
+    def numbers(self, line: int, cells: list[str], columns: Sequence[int]) -> Array:
+        """The values of these columns in one row."""
+        if self.decimal == ".":
+            with suppress(ValueError):  # Plain numbers are by far the most common, and ten times as quick.
+                values = np.array([float(cells[column]) for column in columns])
+                if np.isfinite(values).all():
+                    return values
+        return np.array([self.number(line, column, cells[column]) for column in columns])
+
     def labels(self, column: int, cells: list[tuple[int, str]], classes: Classes) -> list[Any]:
         """A column's cells, each given with its line, as labels of one type: names, whole numbers or real ones."""
         if line := next((line for line, cell in cells if not cell), None):
@@ -107,7 +120,7 @@ def read_table(path: Path, options: Samples, is_value: Callable[[str], bool] = i
         return fits and not _is_comment(cells, valued) and asked.isdisjoint(map(plain, cells))
 
     if (start := next((n for n, (_, cells) in enumerate(top) if is_data(cells)), None)) is None:
-        raise QuantkitError(f"{path} has no rows of numbers. Give a CSV or TSV file with one sample on each row.")
+        raise no_rows(path)
     header = _header_among(top[:start], len(pattern), asked)
     first_line, first = top[start]
     if not header and (_is_pandas_header(first, top[start + 1 :]) if options.header is None else options.header):
@@ -119,6 +132,11 @@ def read_table(path: Path, options: Samples, is_value: Callable[[str], bool] = i
     table = Table(path, delimiter, header[:width], width, first_line, valued)
     values = (cells[column] for _, cells in table.rows(valued) for column in valued)
     return replace(table, decimal=options.decimal or decimal_mark(values, delimiter))
+
+
+def no_rows(path: Path) -> QuantkitError:
+    """The error for a file that is empty, or holds only a header or words."""
+    return QuantkitError(f"{path} has no rows of numbers. Give a CSV or TSV file with one sample on each row.")
 
 
 def _header_among(above: list[Row], width: int, asked: set[str]) -> list[str]:

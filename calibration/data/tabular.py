@@ -4,19 +4,16 @@ import logging
 import math
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from quantkit.calibration.data.arrays import StoredArray
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import Record, Records
 from quantkit.calibration.data.stray_rows import TOTAL, closing_totals, looks_like_header
-from quantkit.calibration.data.tables import TOP_ROWS, Table, read_table
-from quantkit.calibration.data.text import Row
+from quantkit.calibration.data.tables import TOP_ROWS, Table, no_rows, read_table
 from quantkit.calibration.data.unpacking import supplied
 from quantkit.calibration.runtime.program import Port
 from quantkit.errors import QuantkitError, listed
@@ -33,72 +30,54 @@ def read_rows(path: Path, reading: Reading) -> Records:
     options = reading.options if reading.options.labels is None else replace(reading.options, label_column=None)
     table = read_table(path, options)
     if not table.valued:
-        raise QuantkitError(f"{path} has no rows of numbers. Give a CSV or TSV file with one sample on each row.")
+        raise no_rows(path)
     label_column = None if options.label_column is None else table.column(options.label_column)
     columns, window, shaper = _layout(table, label_column, reading)
     _log.info("%s: reading the columns %s from line %d.", path.name, listed(map(table.name, columns)), table.first_line)
     values, labels = _parsed(table, columns, label_column, reading)
-    count = values.shape[0]
-    if count < window:
-        raise QuantkitError(f"{path} has {count} rows, but one sample takes {window}. Give a longer recording.")
-    if count % window:
+    count, left = divmod(len(values), window)
+    if not count:
+        raise QuantkitError(f"{path} has {left} rows, but one sample takes {window}. Give a longer recording.")
+    if left:
+        reading.warn(f"The last {left} row(s) of {path.name} do not fill a window of {window} and were left out.")
+    if not table.header and options.header is None and looks_like_header(values[:TOP_ROWS]):
         reading.warn(
-            f"The last {count % window} row(s) of {path.name} do not fill a window of {window} and were left out."
-        )
-    top = np.stack([values[row] for row in range(min(count, TOP_ROWS))])
-    if not table.header and options.header is None and looks_like_header(top):
-        reading.warn(
-            f"The first row of {path.name} ({listed((f'{value:g}' for value in top[0]), 3)}) was used as a sample, but "
-            "looks like a header. Give --header to leave it out, or --no-header if it is a sample."
+            f"The first row of {path.name} was used as a sample, but looks like a header. Give --header to leave it "
+            "out, or --no-header if it is a sample."
         )
 
     def read(sample: int) -> Record:
-        rows = range(sample * window, (sample + 1) * window)
-        name = f"{path.name} row {rows[0] + 1}" + (f" to {rows[-1] + 1}" if window > 1 else "")
-        return Record(shaper(np.stack([values[row] for row in rows])), labels[rows[-1]] if labels else None, name)
+        start = sample * window
+        end = start + window
+        name = f"{path.name} row {start + 1}" + (f" to {end}" if window > 1 else "")
+        return Record(shaper(np.array(values[start:end])), labels[end - 1] if labels else None, name)
 
-    return Records(count // window, read)
+    return Records(count, read)
 
 
-def _parsed(
-    table: Table, columns: list[int], label_column: int | None, reading: Reading
-) -> tuple[StoredArray, list[Any]]:
+def _parsed(table: Table, columns: list[int], label_column: int | None, reading: Reading) -> tuple[Array, list[Any]]:
     """The values and the labels. Every row is checked now, and waits on disk so that memory sets no limit."""
     spill = reading.files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    other_columns = set(range(table.width)) - set(columns)
+    unused_columns = set(range(table.width)) - {*columns, label_column}
     labels: list[tuple[int, str]] = []
     named_totals: list[int] = []
-    count = 0
-    sums = last = np.zeros(len(columns))
     try:
-        for line, cells in table.rows(columns):
-            last = _numbers(table, (line, cells), columns)
-            spill.write(last.tobytes())
-            sums = sums + last
-            if any(TOTAL.fullmatch(cells[column]) for column in other_columns):
-                named_totals.append(count)
+        for row, (line, cells) in enumerate(table.rows(columns)):
+            spill.write(table.numbers(line, cells, columns).tobytes())
+            if any(TOTAL.fullmatch(cells[column]) for column in unused_columns):
+                named_totals.append(row)
             if label_column is not None:
                 labels.append((line, cells[label_column]))
-            count += 1
-        spill.seek(0)
+        spill.flush()
     except OSError as error:
         raise QuantkitError(f"Cannot write to the temporary folder: {error.strerror}. Free some space.") from error
-    if totals := closing_totals(named_totals, count, last, sums):
+    if not spill.tell():
+        raise no_rows(table.path)
+    values = np.memmap(spill, np.float64, "r").reshape(-1, len(columns))
+    if totals := closing_totals(values, named_totals):
         reading.warn(f"The last {totals} row(s) of {table.path.name} are totals of the others, and were left out.")
-        count -= totals
-    values = StoredArray(spill, (count, len(columns)), np.dtype(np.float64), str(table.path))
-    return values, [] if label_column is None else table.labels(label_column, labels[:count], reading.classes())
-
-
-def _numbers(table: Table, row: Row, columns: list[int]) -> Array:
-    """The values of these columns in one row."""
-    line, cells = row
-    if table.decimal == ".":
-        with suppress(ValueError):  # Plain numbers are by far the most common, and ten times as quick.
-            values = np.array([float(cells[column]) for column in columns])
-            if np.isfinite(values).all():
-                return values
-    return np.array([table.number(line, column, cells[column]) for column in columns])
+        values = values[:-totals]
+    return values, [] if label_column is None else table.labels(label_column, labels[: len(values)], reading.classes())
 
 
 def _layout(table: Table, label_column: int | None, reading: Reading) -> tuple[list[int], int, _Shaper]:

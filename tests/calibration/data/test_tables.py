@@ -169,6 +169,7 @@ def test_closing_totals_are_left_out(tmp_path, prefix, closing):
 
 def test_a_word_that_other_rows_have_too_marks_no_total(tmp_path):
     assert len(list(feed(table(tmp_path, "max,1,5,3\nmean,4,2,6\nmax,7,1,9\nmean,1,9,2"), MODEL))) == 4
+    assert len(list(feed(table(tmp_path, "good,1,5,3\n" + lines("average,")), MODEL))) == 9
 
 
 @pytest.mark.parametrize("text", [lines("#{},"), lines("A{},").replace("A3", "#3").replace("A0", "#0")])
@@ -184,3 +185,7 @@ def test_a_row_of_numbers_can_still_be_commented_out(tmp_path):
 @pytest.mark.parametrize(("mark", "expected"), [(",", 1.25), (".", 1250)])
 def test_the_decimal_mark_can_be_given(tmp_path, mark, expected):
     assert values(feed(table(tmp_path, "1,250\t2\t3\n4\t5\t6"), MODEL, decimal=mark))[0, 0] == expected
+
+
+def test_truth_values_and_a_typeset_minus_are_numbers(tmp_path):
+    assert values(feed(table(tmp_path, "TRUE,false,\u22122.5"), MODEL)).tolist() == [[1, 0, -2.5]]
