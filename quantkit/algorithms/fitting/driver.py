@@ -61,6 +61,7 @@ def _by_block(weights: Sequence[Weight]) -> list[Sequence[Weight]]:
     half = len(shapes) // 2
     periods = (period for period in range(2, half + 1) if shapes[:half] == shapes[period : period + half])
     size = next(periods, max(len(shapes), 1))
+    # The head, which follows the last whole block, counts as a block too.
     return [weights[start : start + size] for start in range(0, len(weights), size)]
 
 
@@ -90,14 +91,18 @@ class _Driver:
     def round_in_order(self, weights: Sequence[Weight]) -> None:
         """For the weights of the first entry point, which is a decoder's window."""
         source = self.model.subgraphs[0]
-        own = [weight for weight in weights if self.is_in_order(weight) and weight.users[0].subgraph is source]
+        own = []
         for weight in weights:
-            if weight.tied or weight not in own:
-                self.skips.add(Skip.TIED if weight.tied else Skip.NO_ROWS, *weight.ops)
+            if weight.users[0].subgraph is not source:
+                self.skips.add(Skip.NO_ROWS, *weight.ops)
+            elif weight.tied or len(weight.users) > 1:
+                self.skips.add(Skip.TIED if weight.tied else Skip.REPEATED, *weight.ops)
+            else:
+                own.append(weight)
         runner = self._context.job.runner
         # Each Hessian comes from the layers before it as they are now rounded, which is what the layer will read.
         cache = ActivationCache(self.quantized.subgraphs[0], runner, self._context.fitting_samples.of_entry(0))
-        blocks = _by_block([weight for weight in own if not weight.tied])
+        blocks = _by_block(own)
         with progress_bar("Fitting", len(blocks), runner.progress, "blocks") as advance:
             for number, block in enumerate(blocks, start=1):
                 logger.info("Fitting block %d of %d.", number, len(blocks))

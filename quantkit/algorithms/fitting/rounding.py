@@ -9,6 +9,7 @@ import numpy as np
 
 from quantkit.algorithms.fitting.activation_cache import ActivationCache
 from quantkit.algorithms.fitting.rows import from_grouped, to_grouped
+from quantkit.algorithms.fitting.solve import DAMPING_OF_TABLES
 from quantkit.algorithms.fitting.weights import Skip, Weight
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.graph.pages import release_pages
@@ -27,9 +28,6 @@ from quantkit.rewrite.weights import scales_for, set_weights
 
 # As a share of the mean diagonal, the GPTQ paper's. More damping fits the text less closely, and cancels less error.
 _DAMPING = 0.01
-# GPTQ moves error to where the head's inputs are weak, but a lookup passes all of it on. So a tied table is kept
-# nearer to its own values.
-_DAMPING_OF_TABLES = 0.1
 # A decoder parks its attention on a few tokens, such as the first, whose activations are hundreds of times larger.
 # Rows are scaled down to this many times the median length, or those few would be all that the Hessian describes.
 _LONGEST_ROW = 3.0
@@ -67,7 +65,7 @@ def round_weight(weight: Weight, hessian: Sequence[HessianBlock] | Skip, runner:
         return hessian if isinstance(hessian, Skip) else Skip.NO_SOLVER
     layer = weight.users[0].layer
     twin = weight.users[0].twin
-    damping = _DAMPING_OF_TABLES if weight.tables else _DAMPING
+    damping = DAMPING_OF_TABLES if weight.tables else _DAMPING
     factors = [damped_cholesky(block.matrix, damping) for block in hessian]
     importance = importance_of(hessian) + damping
     rows = layer.weights.values

@@ -29,6 +29,9 @@ _PRIOR_ROWS = 10
 # with the number of weights for each row of data.
 _DAMPING = 0.002
 _DAMPING_WHEN_SCARCE = 0.1
+# GPTQ moves error to where a head's inputs are weak, but a lookup passes all of it on. So a table that a head shares
+# is kept nearer to its own values.
+DAMPING_OF_TABLES = 0.1
 # A plain regression on noisy inputs shrinks the weights, which trades noise that later layers would average away for
 # an error that they would not. Using the float inputs as instruments avoids that, but removes no noise either. So the
 # instruments keep this share of the noise.
@@ -97,8 +100,10 @@ def fit_weight(weight: Weight, rows: Sequence[Rows], ridges: Sequence[float]) ->
         return Skip.NOT_FINITE
 
     scarcity = len(blocks[0].inputs) / solving.shape[1]
-    factors = [damped_cholesky(block.matrix, _DAMPING + _DAMPING_WHEN_SCARCE * scarcity) for block in blocks]
-    if rows[0].wanted is not None:
+    damping = (DAMPING_OF_TABLES if weight.tables else _DAMPING) + _DAMPING_WHEN_SCARCE * scarcity
+    factors = [damped_cholesky(block.matrix, damping) for block in blocks]
+    # A refit of a tied table would change what its lookups give, which the layers before were fitted to.
+    if rows[0].wanted is not None and not weight.tables:
         other_factors = ([damped_cholesky(block.matrix, ridge * scarcity) for block in blocks] for ridge in ridges)
         weights = weights + _refit(parts, weights, checking, blocks, itertools.chain([factors], other_factors))
 
@@ -176,7 +181,10 @@ def _residual(user: User, rows: Rows, computed: Array) -> tuple[Array, Array]:
 
 
 def _grid(weight: Weight, parts: Sequence[_Centred], weights: Array) -> tuple[Array, Array, tuple[int, int]]:
-    """The scales to store, the step of each weight, and how many steps it may take each way."""
+    """The scales to store, the step of each weight, and how many steps it may take each way.
+
+    Unlike a decoder's, these scales are not weighted by the Hessian: on small CNNs that loses as often as it gains.
+    """
     rows = from_grouped(weights)
     if weight.form is None:
         spacing = np.spacing(np.abs(rows).astype(np.float16)).astype(np.float32)

@@ -25,6 +25,7 @@ class Skip(Enum):
     NO_SOLVER = "they have no fit: only convolutions and dense layers with the usual activations do"
     TIED = "their weights are shared with an op that uses them in another way, and fitting would store them twice"
     SHARED = "they share their weights, so this step changes only their biases"
+    REPEATED = "several blocks use the same weights, so no one Hessian describes their inputs"
     VARYING_SIZE = "their inputs vary in size, and they share weights or lie in a loop or a stateful model"
     NO_ROWS = "too few of the samples reach them"
     NOT_FINITE = "their inputs are too large or not finite"

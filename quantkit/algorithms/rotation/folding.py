@@ -141,8 +141,8 @@ def _apply_gain_before(model: Model, layer: Layer, gain: Array, rotation: Array)
     """Puts a dense layer before the head, and returns its key."""
     subgraph, head = next((s, op) for s in model.subgraphs for op in s.ops if op.key == layer.op.key)
     values = rotation.T @ (gain[:, None] * rotation)
-    weights = Tensor(f"{head.key}/gain/weights", "rotated_gain", FLOAT, values.shape, data=values)
-    scaled = head.input(0).derive("gain", key=f"{head.key}/gain/output")
+    weights = Tensor(f"{head.key}/gain/weights", "rotated_gain/weights", FLOAT, values.shape, data=values)
+    scaled = head.input(0).derive("gain", key=f"{head.key}/gain/output", name="rotated_gain")
     op = new_op(f"{head.key}/gain", "FULLY_CONNECTED", [head.input(0), weights, None], [scaled], keepNumDims=True)
     op.version = 5  # The first with keepNumDims.
     subgraph.ops.insert(subgraph.ops.index(head), op)

@@ -37,7 +37,8 @@ def test_a_layer_too_wide_for_one_hessian_is_still_rounded_with_compensation(mon
 def test_a_step_lists_the_layers_that_it_left_out():
     net = Net()
     table = net.constant(net.normal(64, 16))
-    rows = net("EMBEDDING_LOOKUP", net.input([1], "ids", "int32"), table, shape=(1, 16))
+    # The lookup reads the same values as rows of another width.
+    rows = net("EMBEDDING_LOOKUP", net.input([1], "ids", "int32"), table.values.reshape(128, 8), shape=(1, 8))
     model = net.build(net.dense(net.dense(rows, 16, codes.RELU), weights=table, name="head"))
     result = quantkit.quantize(model, np.arange(64, dtype=np.int32)[:, None], scheme="dynamic")
     step = step_named(result, REFIT)
@@ -46,6 +47,31 @@ def test_a_step_lists_the_layers_that_it_left_out():
     assert "store them twice" in skipped.reason
     assert "left out 1 op(s)" in step.outcome
     assert result.to_dict()["steps"][0]["skipped"][0]["at"] == list(skipped.at)
+
+
+def test_a_table_that_the_head_shares_is_fitted_and_stays_one_table():
+    net = Net()
+    table = net.constant(net.normal(64, 16))
+    rows = net("EMBEDDING_LOOKUP", net.input([1], "ids", "int32"), table, shape=(1, 16))
+    model = net.build(net.dense(net.dense(rows, 16, codes.RELU), weights=table))
+    result = quantkit.quantize(model, np.arange(64, dtype=np.int32)[:, None], scheme="dynamic", weight_bits=4)
+    assert step_named(result, REFIT).kept and step_named(result, REFIT).skipped == ()
+    lookup, _, head = load(result.to_bytes()).ops()
+    assert np.shares_memory(lookup.input(1).values, head.input(1).values)
+
+
+def test_a_signature_without_samples_gets_the_weights_that_the_other_fitted():
+    values = Net().normal(8, 64)
+    graphs = {}
+    for name in ("first", "second"):
+        net = Net(name)
+        graphs[name] = net.graph(net.dense(net.input([1, 64], "x"), weights=values))
+    data = {"first": {"x": correlated(48, 64, 1) + 1}}
+    result = quantkit.quantize(serialize(graphs), data, scheme="dynamic", weight_bits=4)
+    assert step_named(result, REFIT).gain_db > 8
+    first, second = load(result.to_bytes()).ops()
+    assert np.shares_memory(first.input(1).values, second.input(1).values)
+    np.testing.assert_allclose(first.input(2).values, second.input(2).values, atol=1e-6)
 
 
 def test_equal_weights_in_two_signatures_are_fitted_once_and_stored_once():
