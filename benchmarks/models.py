@@ -39,7 +39,8 @@ def convolutions(path: Path, between: Middle, layers: int, size: int) -> Path:
     build = Builder("cnn")
     first = x = build.tensor((1, 32, 32, 32))
     for layer in range(layers):
-        weights, bias = normal(32, size, size, 32, scale=(32 * size * size) ** -0.5, seed=layer), normal(32, scale=0.1)
+        weights = normal(32, size, size, 32, scale=(32 * size * size) ** -0.5, seed=layer)
+        bias = normal(32, scale=0.1)
         x = build("CONV_2D", x, weights, bias, shape=x.shape, padding=codes.SAME, strideH=1, strideW=1)
         x = between(build, x) if layer < layers - 1 else x
     return _write(path, build, first, x)

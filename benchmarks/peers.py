@@ -42,7 +42,8 @@ def with_litert_quantizer(scheme: str, model: str, samples: str, mode: str) -> b
     recipes = {"int8": recipe.static_wi8_ai8, "int16": recipe.static_wi8_ai16, "dynamic": recipe.dynamic_wi8_afp32}
     if scheme not in recipes:
         sys.exit(f"this benchmark has no {scheme} recipe for it")
-    tool, statistics = quantizer.Quantizer(model, recipes[scheme]()), None
+    tool = quantizer.Quantizer(model, recipes[scheme]())
+    statistics = None
     if tool.need_calibration:
         from ai_edge_litert.interpreter import Interpreter
 

@@ -33,7 +33,8 @@ def _tree_bytes(root: psutil.Process) -> int:
 
 def cost_of(command: Sequence[object], watch_memory: bool = True) -> Cost:
     """Watching memory takes a share of a core, so time a command in a run that does not."""
-    peak, done = 0, threading.Event()
+    peak = 0
+    done = threading.Event()
 
     def watch(root: psutil.Process) -> None:
         nonlocal peak

@@ -42,7 +42,8 @@ def write_for_peers(model: Path, path: Path) -> None:
 def rows_for(
     model: Path, tools: Sequence[str], scheme: str, flags: Sequence[str], repeat: int, python: str, scratch: Path
 ) -> Iterator[list[object]]:
-    samples, prepared = model.with_suffix(".calibration.npz"), scratch / "prepared.tflite"
+    samples = model.with_suffix(".calibration.npz")
+    prepared = scratch / "prepared.tflite"
     write_for_peers(model, prepared)
 
     def command(tool: str) -> list[object]:
@@ -103,7 +104,8 @@ def main(
     needed = (model.with_suffix(suffix) for model in models for suffix in (".tflite", ".calibration.npz", ".test.npz"))
     if missing := next((path for path in needed if not path.is_file()), None if models else folder / "*.tflite"):
         raise click.UsageError(f"{missing} does not exist.")
-    tools, rows = tools or ("fast", "balanced", *PEERS[:2]), list[list[object]]()
+    tools = tools or ("fast", "balanced", *PEERS[:2])
+    rows = list[list[object]]()
     for model in models:
         click.echo(model.stem, err=True)
         with tempfile.TemporaryDirectory() as scratch:

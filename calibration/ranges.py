@@ -9,9 +9,13 @@ from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 
 METHODS = ("minmax", "percentile", "mse", "entropy")
+# The share of the values that the percentile method clips at each end.
 _PERCENTILE_TAIL = 1e-4
+# The candidates for each end, as shares of the extreme. They lie about 4% apart, which is a sixteenth of a bit.
 _SHRINKS = np.geomspace(1, 1e-4, 213)
+# Each candidate of the entropy method costs a pass over the histogram, so it has fewer.
 _ENTROPY_SHRINKS = np.geomspace(1, 0.05, 24)
+# Eight cells for each step of 8 bits.
 _ENTROPY_CELLS = 2048
 
 
@@ -33,19 +37,28 @@ def choose_range(observed: Observed, method: str, steps: int = 255, clip_cost: f
     if method == "entropy":
         return _least(full, lambda candidate: _divergence(values, counts, candidate, steps))
     # The histogram holds only some of the values, but the extremes are known to have occurred.
-    values, counts = np.concatenate([[full.low], values, [full.high]]), np.concatenate([[0.5], counts, [0.5]])
+    values = np.concatenate([[full.low], values, [full.high]])
+    counts = np.concatenate([[0.5], counts, [0.5]])
     return _least_squared_error(values, counts, full, steps, clip_cost)
 
 
 def _clipped_energy(values: Array, counts: Array, limits: Array) -> Array:
     """For each limit, the squared error of clipping ascending values from above."""
-    first = np.searchsorted(values, limits)
-    count, total, squares = (np.append(np.cumsum((counts * values**power)[::-1])[::-1], 0)[first] for power in range(3))
-    return np.maximum(squares - 2 * limits * total + limits**2 * count, 0)
+    first_clipped = np.searchsorted(values, limits)
+
+    def over_clipped(terms: Array) -> Array:
+        from_each_on = np.cumsum(terms[::-1])[::-1]
+        return np.append(from_each_on, 0)[first_clipped]
+
+    # The sum of (value - limit)^2, multiplied out.
+    squares = over_clipped(counts * values**2)
+    return np.maximum(squares - 2 * limits * over_clipped(counts * values) + limits**2 * over_clipped(counts), 0)
 
 
 def _least_squared_error(values: Array, counts: Array, full: Range, steps: int, clip_cost: float) -> Range:
-    lows, highs = min(full.low, 0) * _SHRINKS, max(full.high, 0) * _SHRINKS
+    """Tries every pair of ends at once. Rounding to a step s adds s^2 / 12 for each value."""
+    lows = min(full.low, 0) * _SHRINKS
+    highs = max(full.high, 0) * _SHRINKS
     clipping = _clipped_energy(-values[::-1], counts[::-1], -lows)[:, None] + _clipped_energy(values, counts, highs)
     # Zero is on every grid, so the zeros after a RELU carry no rounding error.
     rounding = counts[values != 0].sum() * ((highs - lows[:, None]) / steps) ** 2 / 12
@@ -54,15 +67,19 @@ def _least_squared_error(values: Array, counts: Array, full: Range, steps: int, 
 
 
 def _least(full: Range, cost: Callable[[Range], float]) -> Range:
-    high = min((Range(full.low, float(full.high * s)) for s in _ENTROPY_SHRINKS), key=cost).high if full.high > 0 else 0
+    """Searches the high end first, and then the low one."""
+    high = 0.0
+    if full.high > 0:
+        high = min((Range(full.low, float(full.high * shrink)) for shrink in _ENTROPY_SHRINKS), key=cost).high
     if full.low >= 0:
         return Range(0.0, high)
     return min((Range(float(full.low * shrink), high) for shrink in _ENTROPY_SHRINKS), key=cost)
 
 
 def _divergence(values: Array, counts: Array, candidate: Range, steps: int) -> float:
-    """How far the quantized distribution is from the clipped one, in the Kullback-Leibler sense."""
-    low, high = min(candidate.low, 0.0), max(candidate.high, 0.0)
+    """How far the quantized distribution is from the clipped one, in the Kullback-Leibler sense (Migacz, 2017)."""
+    low = min(candidate.low, 0.0)
+    high = max(candidate.high, 0.0)
     values, counts = values[values != 0], counts[values != 0]
     cell = np.clip((values - low) / (high - low) * _ENTROPY_CELLS, 0, _ENTROPY_CELLS - 1).astype(np.int64)
     clipped = np.bincount(cell, counts, _ENTROPY_CELLS)

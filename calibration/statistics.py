@@ -24,6 +24,8 @@ _DAMAGE = (*archives.DAMAGE, KeyError, TypeError)
 
 @dataclass(frozen=True)
 class Observed:
+    """What calibration saw of one tensor."""
+
     range: Range
     """The exact minimum and maximum."""
     histogram: Histogram = field(default_factory=Histogram)
@@ -43,7 +45,9 @@ class Statistics:
     """Calibration statistics of one model. Save them, load them, and merge those of separate runs."""
 
     model_sha256: str
+    """Of the float file, so that they are not used for another."""
     samples: int
+    """How many they were taken on."""
     _tensors: Mapping[str, Observed] = field(repr=False)
 
     @property
@@ -61,6 +65,7 @@ class Statistics:
         return Statistics(self.model_sha256, self.samples + other.samples, tensors)
 
     def save(self, path: PathLike) -> None:
+        """Write them as a zip file that holds one JSON document."""
         tensors = {
             # As text, since JSON has no infinity.
             key: {
@@ -83,6 +88,7 @@ class Statistics:
 
     @classmethod
     def load(cls, path: PathLike) -> "Statistics":
+        """Read a file of this version of the format or an earlier one."""
         try:
             with zipfile.ZipFile(path) as archive:
                 member = archive.getinfo(_MEMBER)
@@ -106,8 +112,10 @@ class Statistics:
 
 
 def _parse(item: Mapping[str, str]) -> Observed:
+    """Raises ValueError if the entry could not have come from calibration."""
     extremes = Range(float(item["min"]), float(item["max"]))
-    bins, counts = np.array(item["bins"], np.uint16), np.array(item["counts"], np.int64)
+    bins = np.array(item["bins"], np.uint16)
+    counts = np.array(item["counts"], np.int64)
     ordered = extremes.low <= extremes.high and bins.ndim == 1 and (bins[1:] > bins[:-1]).all()
     if not ordered or bins.shape != counts.shape or ((counts < 1) | (counts > _MOST_COUNTS)).any():
         raise ValueError("inconsistent statistics")
@@ -115,6 +123,7 @@ def _parse(item: Mapping[str, str]) -> Observed:
 
 
 def observations_for(statistics: Statistics, model_sha256: str) -> dict[str, Observed]:
+    """The statistics by tensor key, if they were taken from this model."""
     if statistics.model_sha256 != model_sha256:
         raise QuantkitError("The statistics were taken from another model. Run `quantkit calibrate` on this one.")
     return dict(statistics._tensors)

@@ -60,7 +60,8 @@ class Affine:
 
 def covering(values: Range, dtype: str, least_scale: float = 0.0) -> Affine:
     """The finest grid that covers the range to half a step and holds zero exactly. int16 is symmetric."""
-    low, high = min(values.low, 0.0), max(values.high, 0.0)
+    low = min(values.low, 0.0)
+    high = max(values.high, 0.0)
     if low == high:
         high = _DEAD_SPAN
     limits = np.iinfo(dtype)

@@ -23,7 +23,8 @@ class Histogram:
     def merge(self, other: "Histogram") -> "Histogram":
         bins = np.concatenate([self.bins, other.bins])
         order = np.argsort(bins, kind="stable")  # A radix sort, many times faster than that of np.unique.
-        bins, counts = bins[order], np.concatenate([self.counts, other.counts])[order]
+        bins = bins[order]
+        counts = np.concatenate([self.counts, other.counts])[order]
         starts = np.flatnonzero(np.diff(bins.astype(np.int32), prepend=-1))
         return Histogram(bins[starts], np.add.reduceat(counts, starts))
 

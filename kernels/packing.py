@@ -42,10 +42,12 @@ def densify(
         else:
             if count * level > np.prod(shape):
                 raise ValueError("a sparse tensor holds more values than its shape")
-            repeats, here = np.full(count, level), np.tile(np.arange(level), count)
+            repeats = np.full(count, level)
+            here = np.tile(np.arange(level), count)
         coordinates = [*(np.repeat(outer, repeats) for outer in coordinates), here]
         count = len(here)
-    by_axis, size_of = dict(zip(order, coordinates, strict=True)), dict(zip(order, levels, strict=True))
+    by_axis = dict(zip(order, coordinates, strict=True))
+    size_of = dict(zip(order, levels, strict=True))
     for inner, axis in enumerate(block_axes, start=len(shape)):
         by_axis[axis] = by_axis[axis] * size_of[inner] + by_axis[inner]
     dense = np.zeros(shape, stored.dtype)

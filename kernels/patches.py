@@ -19,7 +19,9 @@ class Window:
 
     def sources(self, axis: int, places: Array, input_size: int, output_size: int) -> tuple[Array, Array]:
         """For each output place and kernel tap on one axis: the input place, and whether there is one."""
-        stride, taps = self.stride[axis], np.arange(self.size[axis]) * self.dilation[axis]
+        stride = self.stride[axis]
+        taps = np.arange(self.size[axis]) * self.dilation[axis]
+        # A transposed convolution is the same window with the input and the output changing places.
         strided, dense = (input_size, output_size) if self.transposed else (output_size, input_size)
         before = max((strided - 1) * stride + int(taps[-1]) + 1 - dense, 0) // 2 if self.same_padding else 0
         if self.transposed:

@@ -109,7 +109,8 @@ def quantize(
     `report` is an HTML file to write, and `explorer` a JSON file of each layer's error for Model Explorer.
     Bad input raises QuantkitError. Each of the result's warnings is also issued as a QuantkitWarning.
     """
-    settings, reports = recipe_from(recipe, options, Options), Reports(report, explorer, data)
+    settings = recipe_from(recipe, options, Options)
+    reports = Reports(report, explorer, data)
     _check_reports(reports, model=model, data=data, stats=stats, recipe=recipe, **options)
     if stats is not None and not isinstance(stats, Statistics):
         stats = Statistics.load(stats)
@@ -157,7 +158,8 @@ def tune(
     from quantkit.tuning.clock import Clock
     from quantkit.tuning.tune import tune_source
 
-    clock, settings = Clock(time_limit), recipe_from(recipe, options, Options)
+    clock = Clock(time_limit)
+    settings = recipe_from(recipe, options, Options)
     budgets = Budgets(
         min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, max_size=max_size, metric=metric, box_layout=box_layout
     )
@@ -274,6 +276,7 @@ def _check_reports(reports: Reports, **arguments: Any) -> None:
 
 
 def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], allowed: type) -> Recipe:
+    """The recipe with the keyword arguments laid over it. `allowed` is the TypedDict of a verb's options."""
     if unknown := options.keys() - allowed.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     base = Recipe() if recipe is None else recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
@@ -294,6 +297,7 @@ def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], al
 
 @contextmanager
 def _opened(model: ModelLike, options: Mapping[str, Any], reports: Reports | None = None) -> Iterator[bundles.Models]:
+    """The model, or those of a bundle. A report can show only one."""
     with bundles.open_models(model, options.get("member"), options.get("tokenizer")) as models:
         if reports and reports.wanted:
             models.check_one("the report")
@@ -302,11 +306,13 @@ def _opened(model: ModelLike, options: Mapping[str, Any], reports: Reports | Non
 
 @contextmanager
 def running(source: Source, options: Mapping[str, Any]) -> Iterator[Runner]:
+    """The workers for one model. A failure inside is turned into its cause."""
     settings = {name: options.get(name) for name in (*RunOptions.__annotations__, "runtime_python")}
     with Runner(**settings) as runner, explaining_failures(source, runner.timeout):
         yield runner
 
 
 def warn(messages: Sequence[str]) -> None:
+    """Issue each message as a QuantkitWarning that points at the verb's caller."""
     for message in messages:
         warnings.warn(message, QuantkitWarning, stacklevel=3)

@@ -1,5 +1,6 @@
 """The start of a run: read the model, read the samples once, and calibrate."""
 
+import logging
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,14 +26,20 @@ from quantkit.recipe import Recipe
 from quantkit.targets.catalog import target_of
 from quantkit.targets.missing import refuse_missing_ops
 
+logger = logging.getLogger(__name__)
+
+# Ranges hardly move beyond this many samples, and the time grows with each.
 CALIBRATION_SAMPLES = 500
 # How many samples each effort keeps for fitting and checking.
 _KEPT = {"fast": 8, "balanced": 256, "best": 512}
+# One in this many of those is held out from fitting, to judge each technique on.
 _HELD_SHARE = 4
 
 
 @dataclass
 class Job:
+    """One model with its samples and statistics: all that the later stages start from."""
+
     source: Source
     original: Model
     """As imported, with its outputs split if the recipe asks for that."""
@@ -44,7 +51,9 @@ class Job:
     """The original as a file, which every result is measured against."""
     splits: tuple[SplitOutput, ...] = ()
     observed: dict[str, Observed] = field(default_factory=dict)
+    """The statistics, by tensor key."""
     kept: Subset = field(default_factory=Subset)
+    """A bounded subset of the samples, which can be read again."""
     calibrated: bool = False
     """Whether the ranges come from this job's samples."""
     samples_read: int = 0
@@ -81,6 +90,7 @@ class Job:
 
     @property
     def fit(self) -> Subset:
+        """The samples that weights are fitted to."""
         return self.kept[len(self.held) :]
 
     def at_effort(self, effort: str) -> "Job":
@@ -122,6 +132,7 @@ def start_job(
 
 
 def _take_text(job: Job, decoding: Decoding) -> None:
+    """From here on the job's model has the decoder's window, and its samples are windows of text."""
     job.decoding = decoding
     job.model = decoding.with_window(job.model)
     job.reference = decoding.window_program(job.model, job.runner)
@@ -131,7 +142,9 @@ def _take_text(job: Job, decoding: Decoding) -> None:
 
 
 def _read_samples(job: Job, data: Any, calibrate: bool, annotated: bool) -> None:
-    recipe, runner = job.recipe, job.runner
+    """Reads the data once, calibrating on the way if asked, and keeps some of the samples."""
+    recipe = job.recipe
+    runner = job.runner
     feed = Feed(
         data,
         job.reference,
@@ -150,8 +163,11 @@ def _read_samples(job: Job, data: Any, calibrate: bool, annotated: bool) -> None
         entries = job.reference.entries
         job.observed = calibrate_model(job.model, samples, runner, entries, histograms=histograms, count=feed.expected)
     else:
-        deque(samples, maxlen=0)
-    job.kept, job.samples_read, job.samples_available = store.subset(), feed.used, feed.available
+        deque(samples, maxlen=0)  # Reads them all, so that the store can choose.
+    job.kept = store.subset()
+    job.samples_read = feed.used
+    job.samples_available = feed.available
     job.warnings += feed.warnings
+    logger.info("Read %d sample(s): %d to fit to, and %d to check on.", feed.used, len(job.fit), len(job.held))
     if idle := [e.signature for n, e in enumerate(job.reference.entries) if not len(job.kept.of_entry(n))]:
         job.warnings.append(f"There were no samples for the signature(s) {listed(idle)}, so they were not checked.")

@@ -37,6 +37,7 @@ _COUNTS = ("block_size", "samples", "seed")
 
 
 def _check_fields(settings: "Rule | Recipe") -> None:
+    """Types must match too, so that True does not pass for 1, nor 8.0 for 8."""
     for item in fields(settings):
         value = getattr(settings, item.name)
         if value is None and item.default is None:
@@ -65,10 +66,15 @@ class Rule:
     at: str | None = None
     """One op, by the address that `inspect` shows, for names that repeat."""
     precision: str | None = None
+    """A scheme's name, or float."""
     weight_bits: int | None = None
+    """8, 4 or 2."""
     block_size: int | None = None
+    """One scale for every so many weights."""
     per_tensor: bool | None = None
+    """Whether all of a layer's weights have one scale."""
     ranges: str | None = None
+    """How the range of the op's output is chosen: minmax, percentile, mse or entropy."""
     note: str | None = None
     """Why the rule is there. It changes nothing."""
 
@@ -86,9 +92,11 @@ class Rule:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """What it sets, by name, without its selectors and its note."""
         return {name: value for name, value in _given(self).items() if name not in ("op", "name", "at", "note")}
 
     def matches(self, op_type: str, name: str, address: str) -> bool:
+        """Whether an op with this type, name and address passes every selector."""
         return _matches(op_type, self.op) and _matches(name, self.name) and self.at in (None, address)
 
 
@@ -101,33 +109,47 @@ class Recipe:
     """The settings of a run. Each is also an argument of `quantize`, and a flag of the command."""
 
     scheme: str = "int8"
+    """What becomes integer: int8, int16, dynamic, weight-only or float16."""
     target: str = "litert"
     """A target's name, or the path of a profile in TOML."""
     io: str | None = None
     """Unset, it is float, or the scheme's integer type for micro and ethos-u."""
     input_range: tuple[float, float] | None = None
+    """The real values that integer inputs span, if calibration is not to decide that."""
     split_outputs: bool = False
     """Whether each part of a joined output, such as boxes beside scores, becomes an output of its own."""
     integer_only: bool = False
+    """Whether an op that would stay float is an error."""
     effort: str = "balanced"
+    """How much work goes into accuracy: fast, balanced or best."""
     rescue: bool = True
     """Whether a model that comes out ruined has the regions that cause it raised to a higher precision."""
     ranges: str | None = None
     """Unset, the held-out samples decide between mse and minmax."""
     weight_bits: int = 8
+    """8, 4 or 2."""
     block_size: int | None = None
+    """One scale for every so many weights. It needs the dynamic scheme and 4 bits."""
     per_tensor: bool = False
+    """Whether all of a layer's weights have one scale, in place of one for each output channel."""
     samples: int | None = None
+    """How many samples to use; 0 for all. Unset, it is at most 500."""
     seed: int = 0
+    """Chooses those samples, and the ones that are held out."""
     state: str | None = None
+    """Whether a stateful model's state is to carry from sample to sample, or reset."""
     feedback: Mapping[str, str] = field(default_factory=dict)
+    """From an output's name to the input that takes it on the next call."""
     rules: tuple[Rule, ...] = ()
+    """Settings for single ops."""
     vela_accelerator: str | None = None
     """For ethos-u, the NPU that Vela compiles for. Unset, it is ethos-u55-128."""
     vela_config: str | None = None
-    """The path of Vela's configuration file. The next two settings name sections of it."""
+    """The path of Vela's configuration file."""
     vela_system_config: str | None = None
+    """A System_Config section of Vela's configuration file."""
     vela_memory_mode: str | None = None
+    """A Memory_Mode section of Vela's configuration file."""
     profile: Mapping[str, Any] | None = None
     """A copy of the profile that `target` names, made when the recipe is. The recipe then needs no other file."""
 
@@ -147,6 +169,7 @@ class Recipe:
             object.__setattr__(self, "input_range", _checked_range(self.input_range))
 
     def save(self, path: PathLike) -> None:
+        """Write it as TOML."""
         import tomli_w
 
         content = {name: value for name, value in asdict(self).items() if value not in (None, {}, ())}
@@ -157,6 +180,7 @@ class Recipe:
 
     @classmethod
     def load(cls, path: PathLike) -> "Recipe":
+        """Read a TOML file of this version of the format or an earlier one."""
         try:
             raw = Path(path).read_bytes()
             content = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
@@ -172,7 +196,8 @@ class Recipe:
 
     @classmethod
     def _parse(cls, content: dict[str, Any]) -> "Recipe":
-        version, rules = content.pop("version", None), content.pop("rules", [])
+        version = content.pop("version", None)
+        rules = content.pop("rules", [])
         if type(version) is not int or version < 1:
             raise QuantkitError(
                 f"the version is missing, or not a whole number. Start the file with `version = {FORMAT_VERSION}`."
@@ -196,6 +221,7 @@ def _parse_rule(number: int, table: dict[str, Any]) -> Rule:
 
 
 def _known(table: dict[str, Any], kind: type[Rule | Recipe]) -> dict[str, Any]:
+    """The table itself, if each of its keys is a field of that class."""
     names = [item.name for item in fields(kind)]
     for key in table:
         if key not in names:

@@ -29,7 +29,8 @@ def main() -> None:
     keras.utils.set_random_seed(0)
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
-    images, labels = (digits.images[order, ..., None] / 16).astype(np.float32), digits.target[order]
+    images = (digits.images[order, ..., None] / 16).astype(np.float32)
+    labels = digits.target[order]
     model = network()
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     model.fit(images[TEST_COUNT:], labels[TEST_COUNT:], epochs=12, verbose=0)

@@ -1,7 +1,8 @@
 """The one signature of an algorithm: from the best model so far to candidates that may be better."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 from quantkit.calibration.data.store import Subset
 from quantkit.evaluation.errors import Errors
@@ -75,6 +76,8 @@ class Workload:
 class Context:
     job: Job
     workload: Workload
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+    """Findings about the float model that one algorithm leaves for the next."""
 
     @property
     def fitting_samples(self) -> Subset:

@@ -1,4 +1,4 @@
-"""Measures what each of many fake_quantizations does to the outputs, in a bounded number of runs."""
+"""Measures what each of many fake quantizations does to the outputs, in a bounded number of runs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,15 +15,18 @@ from quantkit.progress import progress_bar
 
 # Writing and loading one byte of a variant, in multiply-adds.
 _PER_BYTE = 50
+# However large the model, it gets this many samples and runs, or the ranking would say nothing.
 _FEWEST_SAMPLES = 4
 _FEWEST_RUNS = 24
 
 Source = Callable[[], Sequence[FakeQuantization]]
-"""Called late, so that only a few copies of weights exist at a time."""
+"""One source of error. It is a function that is called when its turn comes, to keep few copies of weights."""
 
 
 @dataclass(frozen=True)
 class Effect:
+    """What one source does to the outputs."""
+
     ratios: Array
     """Noise over signal, for each output."""
     alone: bool
@@ -32,7 +35,8 @@ class Effect:
 
 def affordable(model: Model, sources: int, calls: int, most_samples: int, work: float) -> tuple[int, int]:
     """How many samples of so many calls, and how many runs, an amount of work pays for."""
-    per_sample, per_run = model_work(model) * calls, _PER_BYTE * constant_bytes(model)
+    per_sample = model_work(model) * calls
+    per_run = _PER_BYTE * constant_bytes(model)
     samples = int((work / max(sources, 1) - per_run) / per_sample)
     samples = min(max(samples, _FEWEST_SAMPLES), most_samples)
     return samples, max(int(work / (per_run + samples * per_sample)), _FEWEST_RUNS)

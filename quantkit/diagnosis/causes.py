@@ -10,12 +10,17 @@ from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 
-OUTLIERS, UNEVEN, SHARED = "outliers", "uneven channels", "shared scale"
-TOO_FEW, FEW_BITS, WRONG = "too few samples", "few bits", "wrong weights"
+OUTLIERS = "outliers"
+UNEVEN = "uneven channels"
+SHARED = "shared scale"
+TOO_FEW = "too few samples"
+FEW_BITS = "few bits"
+WRONG = "wrong weights"
 # A cause is named when it wastes more of the range than this: two bits.
 _NOTABLE = 4.0
 # Clipping this share of the values is more than any way of choosing ranges does on purpose.
 _OFTEN_CLIPPED = 0.005
+# The size that this percentage of values stay below is their "usual" size. Outliers do not move it.
 _USUAL_PERCENTILE = 90
 
 
@@ -52,10 +57,12 @@ def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: b
         return finding
     tensor, trace = max(rounded.items(), key=lambda item: _waste(item[1]))
     assert trace.grid is not None
-    sizes, peak = _usual_sizes(trace.values), trace.grid.range.peak
+    sizes = _usual_sizes(trace.values)
+    peak = trace.grid.range.peak
     if len(sizes) and not fixed:
         # Bell-shaped values reach about three times their usual size.
-        by_outliers, by_channels = peak / (3 * sizes.max()), sizes.max() / np.median(sizes)
+        by_outliers = peak / (3 * sizes.max())
+        by_channels = sizes.max() / np.median(sizes)
         if by_channels > max(by_outliers, _NOTABLE):
             return Finding(
                 UNEVEN,
@@ -82,20 +89,24 @@ def _precision(name: str) -> str:
 
 
 def _waste(trace: Trace) -> float:
+    """The step, over the usual size of a typical channel."""
     sizes = _usual_sizes(trace.values)
     return trace.grid.scale / float(np.median(sizes)) if trace.grid and len(sizes) else 0.0
 
 
 def _clipping(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
-    def harm(trace: Trace) -> float:
+    """Values that leave the range, if they do far more harm than rounding does."""
+
+    def over_rounding(trace: Trace) -> float:
         """The error from clipping, over that from rounding."""
         assert trace.grid is not None
         return float(np.square(trace.beyond()).mean()) / (trace.grid.scale**2 / 12)
 
-    tensor, trace = max(traces.items(), key=lambda item: harm(item[1]))
-    if harm(trace) < _NOTABLE or trace.grid is None:
+    tensor, trace = max(traces.items(), key=lambda item: over_rounding(item[1]))
+    if over_rounding(trace) < _NOTABLE or trace.grid is None:
         return None
-    share, (low, high) = float((trace.beyond() > 0).mean()), trace.grid.range
+    share = float((trace.beyond() > 0).mean())
+    (low, high) = trace.grid.range
     fact = (
         f"{100 * share:.2g}% of the values of {tensor.name} are clipped: its range is {low:.3g} to {high:.3g}, "
         f"and these samples reach from {trace.extremes.low:.3g} to {trace.extremes.high:.3g}."
@@ -110,7 +121,8 @@ def _sharing(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
     spans = {tensor: trace.extremes.span for tensor, trace in traces.items() if trace.extremes.span}
     if len(spans) < 2:
         return None
-    narrow, wide = min(spans, key=spans.__getitem__), max(spans, key=spans.__getitem__)
+    narrow = min(spans, key=spans.__getitem__)
+    wide = max(spans, key=spans.__getitem__)
     ratio = spans[wide] / spans[narrow]
     sizes = _usual_sizes(traces[wide].values)
     by_outliers = traces[wide].extremes.peak / (3 * sizes.max()) if len(sizes) else 0.0

@@ -11,7 +11,9 @@ from quantkit.kernels.affine import Affine
 
 # A map must divide the error by this much to be believed. Less could be ordinary error, which it would hide.
 _LEAST_GAIN = 2.0
+# A channel's factor must be this many standard errors above zero to be taken as known.
 _LEAST_CERTAINTY = 3.0
+# Two numbers are fitted for each channel, so fewer rows than this could show any map.
 FEWEST_ROWS = 4
 
 
@@ -29,9 +31,11 @@ class ChannelMap:
         return (values - self.shifts) / self.factors
 
     def apply(self, build: Builder, tensor: Tensor) -> Tensor:
+        """Add the ops that take a tensor into equalized units."""
         return build("ADD", build("MUL", tensor, self.factors, shape=tensor.shape), self.shifts, shape=tensor.shape)
 
     def undo(self, build: Builder, tensor: Tensor) -> Tensor:
+        """Add the ops that take it back."""
         return build("MUL", build("SUB", tensor, self.shifts, shape=tensor.shape), 1 / self.factors, shape=tensor.shape)
 
 
@@ -44,20 +48,24 @@ def recover(original: Array, equalized: Array, grid: Affine | None) -> ChannelMa
     if len(original) < FEWEST_ROWS or not usable.any():
         return None
     x, y = (np.where(usable, values, 0).astype(np.float64) for values in (original, equalized))
-    best, least = None, float(np.square(y - x).sum())
+    best = None
+    least = float(np.square(y - x).sum())
     for shifted in (False, True):
         found = _fit(x, y, usable, shifted)
         freedom = len(x) / (len(x) - 1 - shifted)
         error = freedom * float(np.square(np.where(usable, y - found.forward(x), 0)).sum())
         if _LEAST_GAIN * error < least:
-            best, least = found, error
+            best = found
+            least = error
     return best
 
 
 def _fit(x: Array, y: Array, usable: Array, shifted: bool) -> ChannelMap:
+    """Least squares for each column, through the origin unless `shifted`."""
     counts = np.maximum(usable.sum(axis=0), 1)
     x_mean, y_mean = (shifted * values.sum(axis=0) / counts for values in (x, y))
-    x, y = np.where(usable, x - x_mean, 0), np.where(usable, y - y_mean, 0)
+    x = np.where(usable, x - x_mean, 0)
+    y = np.where(usable, y - y_mean, 0)
     spread = np.maximum(np.square(x).sum(axis=0), 1e-60)
     slopes = (x * y).sum(axis=0) / spread
     doubt = np.sqrt(np.square(y - slopes * x).sum(axis=0) / counts / spread)

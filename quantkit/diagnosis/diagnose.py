@@ -15,8 +15,10 @@ from quantkit.graph.model import Model, Op, Tensor
 from quantkit.ops.table import CASTS
 from quantkit.results.diagnosis import Diagnosis, Distribution, LayerError
 
+# Enough to rank layers. Each one more costs a run of every variant of the model.
 DIAGNOSIS_SAMPLES = 32
 _BINS = 48
+# The percentiles between which the values count as using the range.
 _MIDDLE = (0.1, 99.9)
 
 
@@ -27,7 +29,8 @@ def diagnose(
     chosen = list(itertools.islice(samples, DIAGNOSIS_SAMPLES))
     pair = Pair(model, quantized, feedback)
     traces = trace(runner, pair, chosen)
-    layers, unmatched = [], 0
+    layers = []
+    unmatched = 0
     for subgraph in pair.network.entries:
         for tensor in (tensor for tensor in subgraph.inputs if tensor in traces):
             grid = traces[tensor].grid
@@ -46,6 +49,7 @@ def diagnose(
 
 
 def _in_running_order(ops: list[Op]) -> Iterable[Op]:
+    """With the ops of a loop or branch before the op that calls them, and without casts."""
     for op in ops:
         for called in dict.fromkeys(op.subgraphs.values()):
             yield from _in_running_order(called.ops)
@@ -54,7 +58,8 @@ def _in_running_order(ops: list[Op]) -> Iterable[Op]:
 
 
 def _layer(at: str, kind: str, tensor: Tensor, precision: str, found: Trace) -> LayerError:
-    values, grid = found.finite.astype(np.float64), found.grid
+    values = found.finite.astype(np.float64)
+    grid = found.grid
     low, high = found.extremes
     places = np.clip((values - low) * (_BINS / (high - low) if high > low else 0), 0, _BINS - 1).astype(int)
     middle = np.clip(np.percentile(values, _MIDDLE), *grid.range) if grid else None

@@ -1,4 +1,4 @@
-"""Puts chosen quantization errors, and no others, into a float model."""
+"""Fake quantization: puts chosen rounding errors, and no others, into a float model."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -41,8 +41,11 @@ FakeQuantization = Rounding | DynamicRounding | RoundedConstants
 
 
 def fake_quantized(model: Model, fake_quantizations: Iterable[FakeQuantization]) -> Model:
+    """A copy that still computes in float, but suffers these roundings."""
     model = model.copy()
-    ops, roundings, dynamic = {op.key: op for op in model.ops()}, {}, set()
+    ops = {op.key: op for op in model.ops()}
+    roundings = {}
+    dynamic = set()
     for item in fake_quantizations:
         if isinstance(item, Rounding):
             roundings[item.tensor] = item
@@ -63,7 +66,8 @@ def _replace_constants(op: Op, values: Mapping[int, Array]) -> None:
 
 
 def _round_activations(subgraph: Subgraph, roundings: Mapping[str, Rounding], dynamic: set[str]) -> None:
-    build, rounded = Builder(f"{subgraph.key}/fake_quantized"), dict[Tensor, Tensor]()
+    build = Builder(f"{subgraph.key}/fake_quantized")
+    rounded = dict[Tensor, Tensor]()
 
     def follow(tensors: list[Tensor]) -> None:
         rounded.update({t: _rounded(build, t, roundings[t.key]) for t in tensors if t.key in roundings})
@@ -94,6 +98,7 @@ def _rounded(build: Builder, tensor: Tensor, rounding: Rounding) -> Tensor:
 
 
 def _rounded_at_each_call(build: Builder, data: Tensor, by_row: bool) -> Tensor:
+    """Asymmetric 8 bits over each row's own extremes, or over the whole tensor's."""
     axes = list(range(len(data.shape)))[-1 if by_row else 1 :]
     shape = [1 if axis in axes else size for axis, size in enumerate(data.shape)]
     high, low = (build(kind, data, axes, shape=shape, keepDims=True) for kind in ("REDUCE_MAX", "REDUCE_MIN"))

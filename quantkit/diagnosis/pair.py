@@ -15,6 +15,8 @@ from quantkit.plan.nodes import Network
 
 
 class Pair:
+    """The float model is simplified as `quantize` would, so that its ops are those that were quantized."""
+
     def __init__(self, model: Model, quantized: Model, feedback: Feedback | None) -> None:
         self.quantized = quantized.copy()
         inline_composites(self.quantized)
@@ -50,6 +52,7 @@ class Pair:
         return found
 
     def is_rescaled(self, op: Op) -> bool:
+        """Whether its twin's constants differ from its own by more than rounding explains."""
         if op in self.gains:
             return self.gains[op].rescaled
         twin = self.matches.ops[op]

@@ -30,6 +30,7 @@ from quantkit.results.diagnosis import Sensitivity
 
 # In multiply-adds: about half a minute of one core.
 _WORK = 8e11
+# Only the worst few groups get a cause, since the rest would bury them.
 _EXPLAINED = 5
 # A group this far above the worst is no fault worth a sentence.
 _NEGLIGIBLE_DB = 20.0
@@ -37,6 +38,8 @@ _NEGLIGIBLE_DB = 20.0
 
 @dataclass
 class _Group:
+    """Tensors that share a scale, with the noise over signal that their quantization alone gives each output."""
+
     tensors: list[Tensor]
     ops: list[Op]
     """Those that write its tensors."""
@@ -51,6 +54,7 @@ class _Group:
 def rank(
     runner: Runner, pair: Pair, traces: Mapping[Tensor, Trace], samples: Sequence[Sample], feedback: Feedback | None
 ) -> tuple[Sensitivity, ...]:
+    """The most sensitive first. A group that the work did not stretch to measuring alone is left out."""
     writer = pair.network.writer
     groups = [
         _Group(tensors, list(dict.fromkeys(op for t in tensors if t in writer for op in writer[t].ops)))
@@ -80,6 +84,7 @@ def rank(
 
 
 def _roundings(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group) -> list[FakeQuantization]:
+    """The fake quantizations of a group's activations."""
     found: list[FakeQuantization] = [
         Rounding(tensor.key, trace.grid, trace.channels)
         for tensor in group.tensors
@@ -103,6 +108,7 @@ def _is_equalized(traces: Mapping[Tensor, Trace], op: Op) -> bool:
 
 
 def _constants(pair: Pair, traces: Mapping[Tensor, Trace], op: Op) -> dict[int, Array]:
+    """The twin's constants as real values in the float model's units, by input position."""
     values = {position: real_values(stored) for position, stored in pair.constants.get(op, {}).items()}
     if not _is_equalized(traces, op):
         return values
@@ -137,6 +143,7 @@ def _described(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, explai
 
 
 def _finding(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, by_weights: bool) -> Finding:
+    """The cause, for the weights or the activations, whichever do more harm."""
     if not by_weights:
         readers = [op for t in group.tensors for node in pair.network.readers[t] for op in node.ops]
         own = {tensor: traces[tensor] for tensor in group.tensors if tensor in traces}

@@ -10,7 +10,8 @@ from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.observe.instrument import real_valued
 from quantkit.ops.table import VARIABLE_ACCESS
 
-_LONGEST_UNMATCHED_CHAIN = 16
+# An input with no twin is computed in float from the nearest ones that have, through at most this many ops.
+_MOST_UNMATCHED = 16
 
 
 def add_shadows(matches: Matches, maps: Mapping[Tensor, ChannelMap]) -> dict[Tensor, Tensor]:
@@ -22,11 +23,17 @@ def add_shadows(matches: Matches, maps: Mapping[Tensor, ChannelMap]) -> dict[Ten
 
 
 class _Shadows:
+    """A shadow is a float copy of an op that reads the quantized model's tensors."""
+
     def __init__(
         self, subgraph: Subgraph, partner: Subgraph, matches: Matches, maps: Mapping[Tensor, ChannelMap]
     ) -> None:
-        self._subgraph, self._partner, self._twins, self._maps = subgraph, partner, matches.tensors, maps
-        self._edges, self._build = Edges(subgraph), Builder(f"{partner.key}/shadow")
+        self._subgraph = subgraph
+        self._partner = partner
+        self._twins = matches.tensors
+        self._maps = maps
+        self._edges = Edges(subgraph)
+        self._build = Builder(f"{partner.key}/shadow")
         self._operands: dict[Tensor, Tensor | None] = {}
         self._copies: dict[Op, Op | None] = {}
 
@@ -39,6 +46,7 @@ class _Shadows:
         return shadows
 
     def _copy(self, op: Op, depth: int) -> Op | None:
+        """None if the op has side effects, or one of its inputs cannot be had."""
         if op not in self._copies:
             pure = not op.subgraphs and op.kind not in (*VARIABLE_ACCESS, "VAR_HANDLE") and "RANDOM" not in op.kind
             operands = {t: self._operand(t, depth + 1) for t in op.operands} if pure else {}
@@ -50,6 +58,7 @@ class _Shadows:
         return self._copies[op]
 
     def _operand(self, tensor: Tensor, depth: int) -> Tensor | None:
+        """What a shadow reads in place of this tensor of the float model."""
         if tensor not in self._operands:
             self._operands[tensor] = self._made(tensor, depth)
         return self._operands[tensor]
@@ -63,7 +72,7 @@ class _Shadows:
         if twin and twin.dtype == tensor.dtype:
             return twin
         writer = self._edges.producer.get(tensor)
-        copy = self._copy(writer, depth) if writer and depth < _LONGEST_UNMATCHED_CHAIN else None
+        copy = self._copy(writer, depth) if writer and depth < _MOST_UNMATCHED else None
         return copy.outputs[writer.outputs.index(tensor)] if copy and writer else None
 
 

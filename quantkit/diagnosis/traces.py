@@ -10,7 +10,7 @@ from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.channels import ChannelMap, recover
 from quantkit.diagnosis.pair import Pair
-from quantkit.diagnosis.readings import paired, read
+from quantkit.diagnosis.readings import Reading, paired, read
 from quantkit.diagnosis.shadows import add_shadows
 from quantkit.graph.model import Tensor
 from quantkit.kernels import Array
@@ -19,9 +19,11 @@ from quantkit.kernels.measures import error_sums
 from quantkit.ops.table import TABLE, moves_values
 from quantkit.plan.nodes import Network
 
+# The values kept of each model, which bounds the memory, and the least and most for one tensor and sample.
 _VALUES_IN_ALL = 12_000_000
 _VALUES_PER_SAMPLE = (256, 16_384)
 _EVERYTHING = Range(-math.inf, math.inf)
+# A score this far below its row's largest gets a weight of under a tenth of an 8-bit step.
 _SOFTMAX_DEPTH = 8.0
 
 
@@ -67,27 +69,46 @@ def trace(runner: Runner, pair: Pair, samples: Sequence[Sample]) -> dict[Tensor,
 
     traces = {}
     for tensor, twin in twins.items():
-        channels = maps.get(tensor)
-        expected, actual = paired(ours[tensor], theirs[tensor])
-        if not np.isfinite(expected).any():
-            continue
-        visible, depth = _visible(pair.network, tensor), _softmax_depth(pair.network, tensor)
-        built_up = _sqnr(expected, actual, channels, visible, depth)
-        own = _sqnr(*paired(shadows[tensor], theirs[tensor]), channels, visible, depth) if tensor in shadows else None
-        values = np.clip(expected, *visible)
-        if depth and twin.affine:
-            values = np.maximum(values, np.minimum(_floors(values, depth), twin.affine.range.low))
-            visible = Range(float(np.nanmin(values)), visible.high)
-        values = np.where(np.isfinite(values), channels.forward(values) if channels else values, np.nan)
-        extremes = Range(float(np.nanmin(values)), float(np.nanmax(values)))
-        everything = theirs[tensor].extremes if channels else ours[tensor].extremes.within(visible)
-        extremes = extremes.union(everything) if math.isfinite(everything.span) else extremes
-        own = built_up if tensor in pair.network.inputs else own
-        traces[tensor] = Trace(values, extremes, twin.affine, channels, built_up, own)
+        readings = (ours[tensor], theirs[tensor], shadows.get(tensor))
+        if traced := _trace_of(pair.network, tensor, twin.affine, maps.get(tensor), *readings):
+            traces[tensor] = traced
     return traces
 
 
+def _trace_of(
+    network: Network,
+    tensor: Tensor,
+    grid: Affine | None,
+    channels: ChannelMap | None,
+    ours: Reading,
+    theirs: Reading,
+    shadow: Reading | None,
+) -> Trace | None:
+    """None if the float model never gave the tensor a finite value."""
+    expected, actual = paired(ours, theirs)
+    if not np.isfinite(expected).any():
+        return None
+    visible = _visible(network, tensor)
+    depth = _softmax_depth(network, tensor)
+    built_up = _sqnr(expected, actual, channels, visible, depth)
+    own = _sqnr(*paired(shadow, theirs), channels, visible, depth) if shadow else None
+
+    values = np.clip(expected, *visible)
+    if depth and grid:
+        values = np.maximum(values, np.minimum(_floors(values, depth), grid.range.low))
+        visible = Range(float(np.nanmin(values)), visible.high)
+    values = np.where(np.isfinite(values), channels.forward(values) if channels else values, np.nan)
+
+    # The rows are only some of the values, so the extremes of all of them are added.
+    extremes = Range(float(np.nanmin(values)), float(np.nanmax(values)))
+    of_all = theirs.extremes if channels else ours.extremes.within(visible)
+    if math.isfinite(of_all.span):
+        extremes = extremes.union(of_all)
+    return Trace(values, extremes, grid, channels, built_up, built_up if tensor in network.inputs else own)
+
+
 def _sqnr(expected: Array, actual: Array, channels: ChannelMap | None, visible: Range, depth: float) -> float:
+    """In the float model's units, and counting only what the next ops can tell apart."""
     actual = channels.backward(actual) if channels else actual
     expected, actual = (np.clip(values, *visible).astype(np.float64) for values in (expected, actual))
     if depth:
@@ -97,7 +118,9 @@ def _sqnr(expected: Array, actual: Array, channels: ChannelMap | None, visible: 
 
 def _visible(network: Network, tensor: Tensor) -> Range:
     """The values that some reader can tell apart. A quantizer loses nothing by clipping the rest."""
-    seen, pending, found = {tensor}, [tensor], list[Range]()
+    seen = {tensor}
+    pending = [tensor]
+    found = list[Range]()
     while pending:
         current = pending.pop()
         if current in network.outputs or not network.readers[current]:
@@ -121,4 +144,5 @@ def _softmax_depth(network: Network, tensor: Tensor) -> float:
 
 
 def _floors(rows: Array, depth: float) -> Array:
+    """For each row of scores, the value below which a softmax gives no weight."""
     return np.fmax.reduce(rows, axis=1, keepdims=True) - depth

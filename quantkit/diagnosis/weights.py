@@ -14,8 +14,11 @@ from quantkit.ops.layers import Layer
 
 # Rounding and refitting change a channel's gain by less than this, even at 4 bits.
 _RESCALED_BEYOND = 1.25
+# Of alternating least squares, which settles in a few.
 _ROUNDS = 8
-_FAR_IN_STEPS, _FAR_SHARE = 4, 0.2
+# Weights are wrong if their error is more than this many steps, and more than this share of their power.
+_FAR_IN_STEPS = 4
+_FAR_SHARE = 0.2
 
 
 def narrow_constants(op: Op, twin: Op, edges: Edges) -> dict[int, Tensor]:
@@ -71,10 +74,12 @@ def gains_of(layer: Layer, stored: Tensor) -> Gains:
         as_rows(values, layer.spec.axis).reshape(layer.channels, -1, columns)
         for values in (layer.weights.values, real_values(stored))
     )
-    products, squares = (ours * theirs).sum(axis=1), np.square(ours).sum(axis=1)
+    products = (ours * theirs).sum(axis=1)
+    squares = np.square(ours).sum(axis=1)
     # Weights that rounded to zero say nothing of their factor.
     squares *= theirs.any(axis=1)
-    outputs, inputs = np.ones(layer.channels, np.float32), np.ones(columns, np.float32)
+    outputs = np.ones(layer.channels, np.float32)
+    inputs = np.ones(columns, np.float32)
     for _ in range(_ROUNDS if columns > 1 else 1):
         outputs = _ratio(np.einsum("oi,i->o", products, inputs), np.einsum("oi,i->o", squares, inputs**2))
         if columns > 1:
@@ -83,5 +88,6 @@ def gains_of(layer: Layer, stored: Tensor) -> Gains:
 
 
 def _ratio(top: Array, bottom: Array) -> Array:
+    """1 where either side says nothing."""
     known = (top > 0) & (bottom > 0)
     return np.clip(np.where(known, top, 1) / np.where(known, bottom, 1), 1e-6, 1e6)

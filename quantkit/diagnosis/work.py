@@ -10,6 +10,7 @@ PER_OP = 20_000
 
 
 def op_work(op: Op) -> int:
+    """In multiply-adds, with its memory traffic and its start counted as such."""
     values = sum(tensor.size for tensor in (*op.operands, *op.outputs) if tensor.data is None)
     products = 0
     if (layer := layer_of(op)) and not layer.is_lookup:

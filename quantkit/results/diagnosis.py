@@ -8,8 +8,11 @@ class Distribution:
     """A histogram with even bins from the smallest value to the largest."""
 
     low: float
+    """The left end of the first bin."""
     high: float
+    """The right end of the last bin."""
     counts: tuple[int, ...]
+    """How many of the sampled values lie in each bin."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +24,9 @@ class LayerError:
     type: str
     """INPUT for a model input."""
     name: str
+    """Of the tensor."""
     precision: str
+    """float, or the name of a scheme."""
     sqnr_db: float
     """With all the error that has built up so far."""
     own_sqnr_db: float | None
@@ -45,18 +50,27 @@ class Sensitivity:
     type: str
     """With `name`, its first layer in `Diagnosis.layers`."""
     name: str
+    """Of that first layer."""
     sqnr_db: float
+    """With its weights and its activations quantized."""
     weights_sqnr_db: float | None
+    """With only its weights quantized; None if they are not, or were not measured."""
     activations_sqnr_db: float | None
+    """The same for its activations."""
     cause: str = ""
     """outliers, uneven channels, shared scale, too few samples, few bits or wrong weights; only for the worst few."""
     explanation: str = ""
+    """What was measured, in a sentence."""
     remedy: str = ""
+    """A flag to give, or a rule to paste into a recipe."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
+    """Where a quantized model loses accuracy, and why."""
+
     samples: int
+    """How many it was made on."""
     layers: tuple[LayerError, ...] = field(repr=False)
     """In the order that they run."""
     sensitivities: tuple[Sensitivity, ...] = field(repr=False)

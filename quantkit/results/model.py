@@ -20,28 +20,39 @@ class PortInfo:
     """An input or output. If it has a scale, real = scale * (stored - zero_point)."""
 
     name: str
+    """The signature's name for it, or else the tensor's."""
     signature: str | None
+    """None in a file that has no signatures."""
     dtype: str
+    """As numpy names it."""
     shape: tuple[int, ...]
     """With -1 for each axis that may change."""
     scale: float | None
+    """None if it is not quantized."""
     zero_point: int | None
+    """None if it is not quantized."""
 
 
 @dataclass(frozen=True)
 class OpInfo:
+    """One op, and how it runs."""
+
     at: str
     """Its address in the source file, which a recipe's rules can use."""
     type: str
+    """The builtin's name, such as CONV_2D, or a custom op's code."""
     name: str
+    """That of its first output."""
     precision: str
     """float, or the name of a scheme."""
     weight_bits: int | None
+    """None if it has no weights, or they are float32."""
     reason: str
     """Why it is not as asked; empty if it is."""
     scale: float | None
     """Of its first output."""
     zero_point: int | None
+    """Of its first output."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,7 @@ class Skipped:
     """Something that an accuracy technique left out."""
 
     reason: str
+    """Why, in words."""
     at: tuple[str, ...] = ()
     """The addresses of the ops; empty if the technique could not be applied at all."""
 
@@ -58,9 +70,13 @@ class Step:
     """An accuracy technique, and what it did to the error on held-out samples."""
 
     name: str
+    """The technique."""
     kept: bool
+    """Whether the result has it."""
     gain_db: float
+    """How much it raised the mean SQNR of the outputs' parts; negative if it lowered it."""
     skipped: tuple[Skipped, ...] = ()
+    """The layers that it could not treat."""
 
     @property
     def outcome(self) -> str:
@@ -96,9 +112,13 @@ class Rescue:
     """The search that follows when a model comes out ruined. SQNR is the worst part's, on calibration samples."""
 
     goal_db: float
+    """20, or 25 for a model that had a wide region anyway."""
     before_db: float
+    """Without the rescue."""
     after_db: float
+    """With it."""
     regions: tuple[Region, ...]
+    """Empty if no region was worth its cost."""
     widened_io: bool
     """Whether the inputs and outputs became int16, since 8 bits could not carry them."""
     limit: str
@@ -122,22 +142,31 @@ class QuantizedModel(Result):
     """A verified model."""
 
     size_bytes: int
+    """Of the quantized file."""
     float_bytes: int
+    """Of the source file."""
     inputs: tuple[PortInfo, ...]
+    """Of every signature."""
     outputs: tuple[PortInfo, ...]
+    """Of every signature."""
     split_outputs: tuple[SplitOutput, ...] = ()
     """The float model's outputs that `split_outputs` made several of, and how to join each again."""
     ops: tuple[OpInfo, ...] = field(repr=False)
+    """Each op that had float inputs or outputs, with what became of it."""
     samples: int
     """How many were read."""
     samples_available: int | None
+    """How many there were, if that is known."""
     steps: tuple[Step, ...]
+    """The accuracy techniques, in the order that they were tried."""
     rescue: Rescue | None = None
     """None if the model needed none, or if it was not allowed."""
     comparison: Comparison | None
     """On some of the calibration samples; None if there were none."""
     deployment: Deployment
+    """What the application must know of its target."""
     warnings: tuple[str, ...]
+    """Each is also issued as a QuantkitWarning."""
     recipe: Recipe
     """Given the same model and samples, it makes the same bytes."""
     members: Mapping[str, "QuantizedModel"] = field(default_factory=dict, repr=False)
@@ -146,6 +175,7 @@ class QuantizedModel(Result):
     _content: bytes | mmap.mmap = field(repr=False, compare=False)
 
     def to_bytes(self) -> bytes:
+        """The file's content."""
         return self._content[:]
 
     def save(self, path: PathLike) -> None:
@@ -164,14 +194,21 @@ class QuantizedModel(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection(Result):
+    """What is in a model file, found without running it."""
+
     size_bytes: int
+    """Of the file."""
     inputs: tuple[PortInfo, ...]
+    """Of every signature."""
     outputs: tuple[PortInfo, ...]
+    """Of every signature."""
     ops: tuple[OpInfo, ...] = field(repr=False)
     """As they are in the file."""
     would_stay_float: tuple[OpInfo, ...]
     """Judged from the graph alone. Samples can add to these."""
     metadata: tuple[str, ...]
+    """The names of its metadata entries."""
     attachments: tuple[str, ...]
+    """The names of the files appended to it."""
     members: Mapping[str, "Inspection"] = field(default_factory=dict, repr=False)
     """For a bundle of several models, each by name. The fields above, but for the size, are those of the first."""

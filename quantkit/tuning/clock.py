@@ -9,6 +9,8 @@ from quantkit.errors import QuantkitError
 
 
 class Clock:
+    """With no seconds given, it is never late."""
+
     def __init__(self, seconds: float | None) -> None:
         if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
             raise QuantkitError(f"--time-limit must be more than 0 seconds, not {seconds!r}.")
@@ -24,6 +26,7 @@ class Clock:
         self._finishing = max(self._finishing, monotonic() - start)
 
     def too_late_for(self, finishes: float) -> bool:
+        """Whether finishing so many more models would pass the limit."""
         late = monotonic() + finishes * self._finishing > self._end
         self.cut_short |= late
         return late

@@ -84,7 +84,9 @@ class _Driver:
 
     def round(self, weights: Sequence[Weight]) -> None:
         weights = self._replayable(weights)
-        replay = self._replay(weights, with_outputs=False)
+        # Rounding needs no outputs, but the refit that follows does, and can then share this run.
+        refit_follows = not any(user.subgraph in self._cacheable for weight in weights for user in weight.users)
+        replay = self._replay(weights, with_outputs=refit_follows)
         for weight in weights:
             self._fit(weight, [replay.float_rows(user) for user in weight.users])
 

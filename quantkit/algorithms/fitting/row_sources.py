@@ -132,9 +132,16 @@ class ReplayedRows:
         self._inputs: dict[User, _BySample] = {}
 
     def run_float(self, with_outputs: bool) -> None:
-        inputs = {user: self._request(user, user.layer.data, True) for user in self._seeds}
-        outputs = {user: self._request(user, user.layer.op.output, False) for user in self._seeds if with_outputs}
-        self._float_inputs, self._wanted = self._collect(self._model, inputs, outputs)
+        """See what the layers read in the float model and, if asked, what they write. Later steps reuse the run."""
+        users = list(self._seeds)
+        memo = self._context.memo
+        key = (self._model, with_outputs, *(user.layer.op for user in users))
+        if key not in memo:
+            inputs = {user: self._request(user, user.layer.data, True) for user in users}
+            outputs = {user: self._request(user, user.layer.op.output, False) for user in users if with_outputs}
+            memo.clear()  # An earlier run is of another model, and no smaller.
+            memo[key] = [list(found.values()) for found in self._collect(self._model, inputs, outputs)]
+        self._float_inputs, self._wanted = (dict(zip(users, found, strict=False)) for found in memo[key])
 
     def run_quantized(self, quantized: Model, users: Sequence[User]) -> None:
         """See what these layers read in the quantized model as it now stands."""
