@@ -29,7 +29,7 @@ def test_the_walkthrough_shows_what_its_examples_print(tmp_path):
     today = refreshed(page, tmp_path)
     assert (tmp_path / "tuned.tflite").exists()
     for shown, printed in zip(page.splitlines(), today.splitlines(), strict=False):
-        assert is_alike(shown, printed), "Run `python -m scripts.write_walkthrough`, and read the page again."
+        assert is_alike(shown, printed), f"It now prints {printed!r}. Run: python -m scripts.write_walkthrough"
     assert page.count("\n") == today.count("\n")
 
 
