@@ -4,10 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from quantkit.calibration.annotations import Categories as Categories
-from quantkit.calibration.annotations import Objects as Objects
-from quantkit.calibration.annotations import Photo as Photo
-from quantkit.calibration.annotations import Placement as Placement
+from quantkit.calibration.annotations import Photo
 from quantkit.kernels import Array
 
 
