@@ -19,12 +19,12 @@ def is_constant(source: Any) -> bool:
 
 def parse_constant(text: str) -> int | float | None:
     """The number in `--data INPUT=NUMBER`, or None if the text is no number."""
-    for kind in (int, float):
-        try:
-            return kind(text)
-        except ValueError:
-            continue
-    return None
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    # A float would round a large whole number, such as a seed.
+    return int(text) if text.removeprefix("-").isdecimal() and abs(value) < 2**64 else value
 
 
 def filled(value: Any, port: Port) -> Array:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from quantkit.calibration.data.listing import File, kind_of
@@ -27,24 +27,42 @@ class FileLabels:
                 self._by_ending[key[start:]].append(label)
 
     def find(self, file: File) -> Any:
-        """Its label, or None. A file that is listed with different labels is an error."""
-        found = self._labels_of(file)
+        """Its label, or None."""
+        return self._only(file, self._in_its_folder(file) or self._in_any_folder(file))
+
+    def find_all(self, files: Sequence[File]) -> list[Any]:
+        """The label or None of each file, where it is normal for some to have none.
+
+        If any file is listed with its own folder, one that is not stays unlabelled. Otherwise val/a.jpg would get the
+        label of train/a.jpg.
+        """
+        found = list(map(self._in_its_folder, files))
+        if not any(found):
+            found = list(map(self._in_any_folder, files))
+        return list(map(self._only, files, found))
+
+    def _in_its_folder(self, file: File) -> list[Any]:
+        """The labels under the longest ending of the file's path that is listed."""
+        full = _key(os.path.abspath(file.path))
+        for key in (full, _without_suffix(full)):
+            for start in range(len(key)):
+                if found := self._by_path.get(key[start:]):
+                    return found
+        return []
+
+    def _in_any_folder(self, file: File) -> list[Any]:
+        """The labels may have been written when the files were in another place."""
+        name = _key(file.name)
+        return self._by_ending.get(name) or self._by_ending.get(_without_suffix(name), [])
+
+    def _only(self, file: File, found: list[Any]) -> Any:
+        """A file that is listed with different labels is an error."""
         if len(different := set(map(str, found))) > 1:
             raise QuantkitError(
                 f"{file.name} has the labels {listed(sorted(different))} in {self.source}. Keep one, and write the "
                 "folder too where file names repeat."
             )
         return found[0] if found else None
-
-    def _labels_of(self, file: File) -> list[Any]:
-        full = _key(os.path.abspath(file.path))
-        for key in (full, _without_suffix(full)):
-            for start in range(len(key)):
-                if found := self._by_path.get(key[start:]):
-                    return found
-        # The labels may have been written when the files were in another place.
-        name = _key(file.name)
-        return self._by_ending.get(name) or self._by_ending.get(_without_suffix(name), [])
 
 
 def stem_of(name: str) -> str:

@@ -50,8 +50,7 @@ def _namesakes(files: Sequence[File], folder: Path, names: list[str], suffix: st
     candidates = [(name[: -len(suffix)], folder / name) for name in names if name.lower().endswith(suffix)]
     by_name = FileLabels(candidates, str(folder))
     found: list[Path | None] = []
-    for file in files:
-        path = by_name.find(file)
+    for file, path in zip(files, by_name.find_all(files), strict=True):
         is_the_photo = path is not None and os.path.realpath(path) == os.path.realpath(file.path)
         found.append(None if is_the_photo else path)
     return found
@@ -72,7 +71,7 @@ def _from_yolo(folder: Path, texts: list[Path | None], reading: Reading) -> Anno
 def _from_coco(path: Path, files: Sequence[File], reading: Reading) -> Annotator:
     images = read_coco(path, reading.classes().names)
     by_name = FileLabels(((image.file_name, image) for image in images), str(path))
-    found = [by_name.find(file) for file in files]
+    found = by_name.find_all(files)
     if not any(found):
         raise QuantkitError(f"{path} names none of the photos, such as {files[0].name}. Give their own labels.")
     _log.info("%d of %d photos are in %s.", sum(map(bool, found)), len(files), path)

@@ -92,7 +92,11 @@ def _open(reading: Reading) -> Source:
     if isinstance(data, Mapping) and not all(is_array(part) or _is_values(part) for part in data.values()):
         return _by_input(data, reading)
     records: Records | Stream
-    if files := _files(data, reading):
+    files = _files(data, reading)
+    is_table = not files and _is_path(data) and Path(data).suffix.lower() in _TABLES + _LISTS_OR_TABLES
+    if (options.columns or options.drop_columns) and not is_table and reading.input is None:
+        reading.warn("Only a table has columns to choose or drop; these samples were used whole.")
+    if files:
         _log.info("Found %d file(s) of %s.", len(files), listing.kind_of(files[0].name))
         records = read_files(files, reading)
         if listing.kind_of(files[0].name) == "photos":  # These are normalized as they are decoded.

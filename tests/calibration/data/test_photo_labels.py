@@ -9,6 +9,7 @@ from quantkit.calibration.data.categories import CategoryList
 from quantkit.calibration.data.feed import Feed
 from quantkit.calibration.data.masks import mask_on_grid
 from quantkit.calibration.data.options import Samples
+from quantkit.cli.sample_options import prepared_like
 from quantkit.errors import QuantkitError
 from tests.calibration.data.feeding import feed, program, ramp
 
@@ -176,3 +177,20 @@ def test_class_names_say_which_category_is_which(classes, count, expected):
 def test_classes_that_fit_no_numbering_are_refused():
     with pytest.raises(QuantkitError, match="--class-names"):
         CategoryList({1: "bolt", 2: "nut"}, {}, "labels").ids_of_classes(80)
+
+
+def test_a_photo_does_not_take_the_labels_of_its_namesake_in_another_split(folder):
+    (folder / "labels/train").mkdir()
+    (folder / "labels/train/a.txt").write_text("0 0.5 0.5 0.1 0.1")
+    assert [len(photo.objects.boxes) for photo in photos_of(folder, "labels")] == [1, 0, 0]
+    (folder / "labels/images").mkdir()
+    (folder / "labels/images/b.txt").write_text("0 0.5 0.5 0.1 0.1")
+    assert [len(photo.objects.boxes) for photo in photos_of(folder, "labels")] == [0, 1, 0]
+
+
+def test_validation_samples_get_the_same_letterbox_and_their_own_boxes(folder):
+    write_coco(folder)
+    data = Samples("elsewhere", labels="elsewhere.json", resize="letterbox", pad_value=114)
+    sample = next(iter(Feed(prepared_like(data, [str(folder / "images")], str(folder / "coco.json")), MODEL)))
+    assert sample.calls[0].inputs[0][0, 0, 0, 0] == 114
+    assert sample.photos[0].objects.image_id == 7

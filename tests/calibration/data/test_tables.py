@@ -189,3 +189,7 @@ def test_the_decimal_mark_can_be_given(tmp_path, mark, expected):
 
 def test_truth_values_and_a_typeset_minus_are_numbers(tmp_path):
     assert values(feed(table(tmp_path, "TRUE,false,\u22122.5"), MODEL)).tolist() == [[1, 0, -2.5]]
+
+
+def test_columns_that_cannot_be_dropped_are_pointed_out():
+    assert "Only a table" in feed(READINGS, MODEL, drop_columns=1).warnings[0]
