@@ -83,11 +83,11 @@ def error_sums(reference: Array, actual: Array) -> ErrorSums:
 def distinct_values(values: Array, most: int) -> Array:
     """Up to `most` of the distinct values, without NaN. It is quick both when there are many and when few."""
     rest = values.reshape(-1)
-    found: list[float] = []
+    found: set[float] = set()
     while rest.size and len(found) < most:
-        batch = np.unique(rest[:: max(rest.size // (8 * most), 1)])
-        found += batch[batch == batch].tolist()
-        if len(found) >= most or rest.size < 16 * most:
+        step = max(rest.size // (8 * most), 1)
+        found.update(value for value in rest[::step].tolist() if value == value)
+        if step == 1 or len(found) >= most:
             break
-        rest = rest[~np.isin(rest, batch) & (rest == rest)]
-    return np.array(found[:most], np.float32)
+        rest = rest[~np.isin(rest, np.array(list(found), rest.dtype)) & (rest == rest)]
+    return np.array(sorted(found)[:most], np.float32)

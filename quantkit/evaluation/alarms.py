@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from quantkit.errors import Notice
+from quantkit.evaluation.classes import ClassScores
 from quantkit.evaluation.columns import Key
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import Aligned
@@ -56,6 +57,10 @@ _COLLAPSED = (
 _DISAGREE = (
     "The two models DISAGREE: {}. `quantkit compare --layers` finds the layers that change those answers, and "
     "`quantkit tune` gives them more precision."
+)
+_MAY_DISAGREE = (
+    "If the output holds class scores, the two models DISAGREE: {}. Give labels to see what that costs. For an "
+    "embedding or a regression, it does not matter."
 )
 _AT_CHANCE = (
     "The FLOAT model is no better than chance on the labels ({}), so these figures cannot show a loss. The likely "
@@ -134,18 +139,20 @@ def changed_answers(
     for output in outputs:
         if output.identical is not None and output.identical < _LEAST_AGREEMENT and not output.holds:
             yield Notice(_DISAGREE, f"only {output.identical:.0f}% of {output.name} is the same")
-    if scores.classifier:
-        classes = scores.classifier[1]
-        least = _LEAST_AGREEMENT if classes.are_surely_classes else _LEAST_AGREEMENT_IF_UNSURE
-        agreement = 100 * classes.counts.agreed / classes.counts.rows
-        if _is_low(agreement, classes.counts.rows, least):
-            yield Notice(_DISAGREE, f"they agree on only {agreement:.0f}% of top-1 classes")
+    if scores.classifier and scores.classifier[1].are_surely_classes:
+        yield from _other_classes(scores.classifier[1], _DISAGREE, _LEAST_AGREEMENT)
     if detections and detections.matched is not None:
         count = detections.float_detections
         if _is_low(detections.matched, count, _LEAST_AGREEMENT):
             yield Notice(_DISAGREE, f"only {detections.matched:.0f}% of the float model's {count} detections are found")
         if _is_low(100 * count / (count + detections.gained), count + detections.gained, _LEAST_AGREEMENT):
             yield Notice(_DISAGREE, f"{detections.gained} detections are new, beside the float model's {count}")
+
+
+def _other_classes(classes: ClassScores, kind: str, least: float) -> Iterator[Notice]:
+    agreement = 100 * classes.counts.agreed / classes.counts.rows
+    if _is_low(agreement, classes.counts.rows, least):
+        yield Notice(kind, f"they agree on only {agreement:.0f}% of top-1 classes")
 
 
 def _is_low(percent: float, count: int, least: float) -> bool:
@@ -182,6 +189,8 @@ def no_grounds(
         if metric.float_at_chance:
             subject = f"its {metric.title} is {metric.value_text(metric.float_value)}"
             yield Notice(_BOXES_AT_CHANCE if detections else _AT_CHANCE, subject)
+    if scores.classifier and scores.classifier[1].is_flat and not scores.classifier[1].are_surely_classes:
+        yield from _other_classes(scores.classifier[1], _MAY_DISAGREE, _LEAST_AGREEMENT_IF_UNSURE)
     if detections and not detections.float_detections:
         yield Notice(_NOTHING_DETECTED, f"these {samples} sample(s)")
     if not held_out:

@@ -17,6 +17,8 @@ from quantkit.kernels.measures import Z_95
 from quantkit.results.comparison import AccuracyChange
 
 NO_CLASS = -1
+# A softmax that was stored in float16 or in 8 bits does not add up exactly.
+_SUM_TOLERANCE = 0.05
 # Fewer matches than this could follow a shifted label by chance.
 _FEWEST_TO_JUDGE_LABELS = 10
 # These say when the float model is at chance, by Cohen's kappa: the share of the way from guessing to being always
@@ -120,7 +122,9 @@ class ClassScores:
         self._threshold = PROBABILITY
         self._refuted = False
         self._width = 0
-        self._probabilities = True
+        self._sums_to_one = True
+        self.is_flat = True
+        """Whether the output has no axis but the batch and the classes, as is usual for a classifier."""
 
     def add(self, expected: Array, actual: Array, labels: Array | None) -> Array | None:
         """Returns which rows of the batch changed their class."""
@@ -135,8 +139,10 @@ class ClassScores:
             self._refuted |= not whole or (lone_score and not np.isin(labels, (0, 1)).all())
         if self._refuted:
             return None
-        self._probabilities &= wanted.dtype.kind != "f" or threshold_of(wanted) == PROBABILITY
-        if lone_score and not self._probabilities:
+        self.is_flat = expected.ndim <= 2
+        if self._sums_to_one and self._width > 1:
+            self._sums_to_one = wanted.min() >= 0 and np.abs(wanted.sum(axis=1) - 1).max() < _SUM_TOLERANCE
+        if lone_score and threshold_of(wanted) == LOGIT:
             self._threshold = LOGIT
         for threshold in self._counts if lone_score else [PROBABILITY]:
             self._counts[threshold].add(wanted, got, None if labels is None else labels.astype(np.int64), threshold)
@@ -151,8 +157,8 @@ class ClassScores:
 
     @property
     def are_surely_classes(self) -> bool:
-        """Without labels, logits look just like an embedding, whose largest value means nothing."""
-        return self._probabilities or self.counts.labelled > 0
+        """Without labels, logits look just like an embedding or a spectrum, whose largest value means little."""
+        return bool(self._sums_to_one) or self.counts.labelled > 0
 
     @property
     def change(self) -> AccuracyChange | None:

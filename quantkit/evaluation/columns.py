@@ -10,10 +10,11 @@ import numpy as np
 from quantkit.calibration.runtime.program import Entry
 from quantkit.calibration.runtime.runner import Outputs
 from quantkit.calibration.runtime.sample import Sample
+from quantkit.evaluation.detection import splits
 from quantkit.evaluation.detection.grids import find_grid, photo_size
 from quantkit.evaluation.detection.lists import DetectionList, find_list, paired
 from quantkit.evaluation.matching import holds_reals
-from quantkit.evaluation.parts import WHOLE, Part, grid_parts, joined_parts, list_parts, measured_parts
+from quantkit.evaluation.parts import WHOLE, Part, grid_parts, joined_parts, list_parts, measured_parts, parts_within
 from quantkit.graph.model import Model, Subgraph
 from quantkit.graph.parts import Tracer
 from quantkit.kernels import Array
@@ -150,16 +151,34 @@ def _layout(entry: Entry, graph: Subgraph, calls: list[list[Array]], size: tuple
     calls = calls[:: len(calls) // _MOST_CALLS + 1]
     detections = find_list(graph, calls)
     tracer = Tracer(graph)
+    of_grids = _grid_parts(entry, calls, size) if calls else {}
     parts = {}
     shapes = [value.shape for value in calls[0]] if calls else [port.shape for port in entry.outputs]
     for place, port in enumerate(entry.outputs):
         values = [outputs[place] for outputs in calls]
         if detections and place in (*detections.outputs, detections.count):
             parts[place] = list_parts(detections, place, shapes[place])
-        elif values and (grid := find_grid(values, size)):
-            parts[place] = grid_parts(grid, shapes[place][grid.axis])
+        elif place in of_grids:
+            parts[place] = of_grids[place]
         elif joined := joined_parts(tracer, graph.outputs[place], values):
             parts[place] = joined
         elif values:
             parts[place] = measured_parts(values, port.shape_signature)
     return Layout(parts, dict(enumerate(map(len, shapes))), detections)
+
+
+def _grid_parts(entry: Entry, calls: list[list[Array]], size: tuple[int, int] | None) -> dict[int, list[Part]]:
+    """The parts of each output that is a YOLO head's, or a piece that --split-outputs cut from one."""
+    found = {}
+    for group in splits.output_groups(entry):
+        values = [splits.joined(outputs, group) for outputs in calls]
+        if (grid := find_grid(values, size)) is None:
+            continue
+        whole = grid_parts(grid, values[0].shape[grid.axis])
+        start = 0
+        for place in group:
+            width = calls[0][place].shape[grid.axis]
+            found[place] = parts_within(whole, start, start + width)
+            # Pieces that are cut between rows each have all columns.
+            start = (start + width) % values[0].shape[grid.axis]
+    return found

@@ -96,6 +96,16 @@ def grid_parts(grid: Grid, width: int) -> list[Part]:
     return parts if end == width else [*parts, _run(grid.axis, end, width)]
 
 
+def parts_within(parts: Sequence[Part], start: int, stop: int) -> list[Part]:
+    """The parts of an output that has only these of the columns."""
+    cut = [replace(part, columns=tuple(at - start for at in part.columns if start <= at < stop)) for part in parts]
+    return _whole_if_alone([part for part in cut if part.columns])
+
+
+def _whole_if_alone(parts: list[Part]) -> list[Part]:
+    return [replace(parts[0], axis=None, columns=())] if len(parts) == 1 else parts
+
+
 def list_parts(found: DetectionList, position: int, shape: tuple[int, ...]) -> list[Part]:
     """The parts of one output of a list of detections."""
     if position == found.count:
@@ -111,9 +121,7 @@ def list_parts(found: DetectionList, position: int, shape: tuple[int, ...]) -> l
     taken = {column for part in parts for column in part.columns}
     if parts and len(shape) > axis and (rest := sorted(set(range(shape[axis])) - taken)):
         parts.append(Part(axis, tuple(rest)))
-    if len(parts) == 1:
-        return [replace(parts[0], axis=None, columns=())]
-    return sorted(parts, key=lambda part: part.columns) or [WHOLE]
+    return _whole_if_alone(sorted(parts, key=lambda part: part.columns)) or [WHOLE]
 
 
 def joined_parts(tracer: Tracer, tensor: Tensor, values: Sequence[Array]) -> list[Part]:

@@ -46,7 +46,7 @@ class OutputError:
     variation_sqnr_db: float | None = None
     """The SQNR with the output's variation around its mean as the signal. None if the float output is constant."""
     holds: str = ""
-    """In a list of detections: boxes, scores, classes or count."""
+    """What a detector's output holds, if that is one thing: boxes, scores, classes or count."""
     judged: bool = True
     """False for indices, classes and counts beside real values. Their SQNR decides nothing."""
     parts: tuple[PartError, ...] = ()

@@ -26,13 +26,15 @@ def needs_coco():
     pytest.importorskip("pycocotools")
 
 
-def giving(*tables):
+def giving(*tables, name="y{}"):
     """A model that takes a photo and always gives these outputs."""
     net = Net()
     level = net("MEAN", net.input([1, SIDE, SIDE, 3]), [0, 1, 2, 3], shape=())
     nothing = net("SUB", level, level)
     tables = [np.asarray(table, np.float32)[None] for table in tables]
-    return net.build(*(net("ADD", nothing, table, shape=table.shape, name=f"y{n}") for n, table in enumerate(tables)))
+    return net.build(
+        *(net("ADD", nothing, table, shape=table.shape, name=name.format(n)) for n, table in enumerate(tables))
+    )
 
 
 def grid(rows, objectness, unit, count=2):
@@ -124,6 +126,18 @@ def test_a_flag_overrides_the_layout_and_a_wrong_one_is_noticed(needs_coco, fold
     for layout, message in (("yolov9", "at most one of"), ("xyxy,xywh", "at most one of")):
         with pytest.raises(quantkit.QuantkitError, match=message):
             quantkit.compare(model, model, photos(folder), box_layout=layout)
+
+
+def test_a_split_head_is_read_as_one_and_scores_alone_are_no_head(folder):
+    table = grid(3 * CELLS, 1, 1)
+    split = giving(table[:, :2], table[:, 2:4], table[:, 4:], name="y_part{}")
+    found = quantkit.compare(split, split, photos(folder, None))
+    assert (found.detections.layout, found.detections.float_detections) == ("yolov5,xywh,pixels", 8)
+    assert [output.holds for output in found.outputs] == ["boxes", "boxes", ""]
+    assert [part.columns for part in found.outputs[2].parts] == [(0,), (1, 2, 3)]
+    scores = giving(np.random.default_rng(0).random((CELLS, 20)) ** 9)
+    found = quantkit.compare(scores, scores, photos(folder, None))
+    assert (found.detections, found.outputs[0].parts) == (None, ())
 
 
 def test_metrics_of_other_tasks_are_refused(folder):

@@ -1,7 +1,6 @@
 """Recognizes how a detector's outputs are laid out, and decodes them into boxes."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from quantkit.calibration.runtime.program import Entry
 from quantkit.calibration.runtime.runner import Outputs
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError, listed
+from quantkit.evaluation.detection import splits
 from quantkit.evaluation.detection.grids import Grid, as_grid, find_grid, guess_grid, photo_size
 from quantkit.evaluation.detection.lists import CONFIDENT, DetectionList, find_list
 from quantkit.kernels import Array
@@ -29,7 +29,6 @@ _MOST_DETECTIONS = 100
 _MOST_CANDIDATES = 3000
 # Normalized boxes can stick out of the photo, but most of their coordinates are under this.
 _LARGEST_NORMALIZED = 2.0
-_PART_NAME = re.compile(r"(.+)_part\d+")
 
 
 @dataclass(frozen=True)
@@ -152,26 +151,7 @@ def _best(found: Detections, least_score: float) -> Detections:
 
 
 def _joined(outputs: Sequence[Array], groups: Sequence[Sequence[int]]) -> list[Array]:
-    joined = []
-    for group in groups:
-        parts = [outputs[place] for place in group]
-        joined.append(np.concatenate(parts, _joining_axis(parts)) if len(parts) > 1 else parts[0])
-    return joined
-
-
-def _joining_axis(parts: Sequence[Array]) -> int:
-    """The one along which they differ. Parts of equal shape are columns, of which there are fewer than rows."""
-    shape = parts[0].shape
-    differing = [axis for axis in range(len(shape)) if any(part.shape[axis] != shape[axis] for part in parts)]
-    return differing[0] if differing else 1 + int(shape[2] <= shape[1])
-
-
-def _groups(entry: Entry) -> tuple[tuple[int, ...], ...]:
-    groups: dict[str | int, list[int]] = {}
-    for place, port in enumerate(entry.outputs):
-        part = _PART_NAME.fullmatch(port.name) if len(port.shape) == 3 else None
-        groups.setdefault(part[1] if part else place, []).append(place)
-    return tuple(map(tuple, groups.values()))
+    return [splits.joined(outputs, group) for group in groups]
 
 
 def find_detector(
@@ -213,7 +193,7 @@ def _find_form(
     asked: BoxLayout | None,
 ) -> Detector | None:
     kind = asked.kind if asked else None
-    groups = _groups(entry)
+    groups = splits.output_groups(entry)
     joined = [_joined(outputs, groups) for outputs in calls]
     if kind not in ("yolov5", "yolov8"):
         if known:

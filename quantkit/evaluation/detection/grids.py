@@ -14,8 +14,8 @@ _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (16, 32), (4, 8, 16, 32))
 _ANCHORS_PER_CELL = 3
 _COCO_WIDTH_WITH_OBJECTNESS = 85
 _HIGH_SCORE = 0.25
-# Some centre lies at least this far across the photo, even in units from 0 to 1.
-_LEAST_REACH = 0.05
+# The median centre is halfway across the photo. This share of the way leaves room for a few stray boxes.
+_LEAST_MIDDLE = 0.15
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,13 @@ def as_grid(values: Sequence[Array], has_objectness: bool, axis: int | None = No
     highest = np.max([value.max(axis=(0, 3 - axis)) for value in values], axis=0)
     is_score = (lowest[4:] >= 0) & (highest[4:] <= 1)
     classes = int(np.cumprod(is_score).sum()) - has_objectness
-    if classes < 1 or (highest[2:4] <= 0).any() or (highest[:2] < _LEAST_REACH).any():
+    if classes < 1 or not _are_boxes(np.concatenate([np.moveaxis(value, axis, 2)[..., :4] for value in values], None)):
         return None
     return Grid(axis, has_objectness, classes)
+
+
+def _are_boxes(values: Array) -> bool:
+    """Centres are spread over the photo, where four more scores would be near zero in most rows."""
+    boxes = values.reshape(-1, 4)
+    centres = boxes[(boxes[:, 2:] > 0).all(axis=1), :2]
+    return bool(len(centres) and (np.median(centres, axis=0) > _LEAST_MIDDLE * centres.max(axis=0)).all())
