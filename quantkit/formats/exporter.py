@@ -10,13 +10,16 @@ import struct
 import zipfile
 import zlib
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, BinaryIO
 
-import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers.table import Table
 
 from quantkit.formats.metadata import portable_metadata
+from quantkit.formats.packing import BYTE, INT, OFFSET, Packed, Packer, pack_object
 from quantkit.graph import codes
 from quantkit.graph.model import Model, Op, Quantization, Signature, Subgraph, Tensor
 from quantkit.graph.pages import release_pages
@@ -24,12 +27,15 @@ from quantkit.kernels import Array
 
 ALIGNMENT = 16
 LARGEST_FLATBUFFER = 2**31 - 1
-# Where the layout of a Buffer table lists its `data` and `offset` fields.
-_DATA_FIELD = 4
+# Where the vtable of a Buffer lists its `offset` field.
 _OFFSET_FIELD = 6
+# A stub's only field follows the distance to its vtable.
+_DATA_FIELD_PLACE = 4
 # A vector starts with its length, as a uint32.
 _LENGTH_BYTES = 4
 _LARGEST_OLD_CODE = 127
+# A model has a few dozen different op codes and tables of options, which every export of it repeats.
+_CACHED_TABLES = 1024
 # Buffers are compared whole only if their sizes and this many first bytes agree.
 _FINGERPRINT_BYTES = 4096
 _TABLE_CODES = {name: code for code, name in codes.OPTION_TABLES.items()}
@@ -45,12 +51,12 @@ def model_bytes(model: Model) -> bytes:
 def write_model(model: Model, file: BinaryIO) -> None:
     """Past 2 GB, buffers are addressed from the start of the file, outside the flatbuffer."""
     tables = _Tables(model)
-    flat = tables.model()
-    head = _pack(flat, tables.buffers, outside=False)
+    head = tables.finish(outside=False)
     outside = len(head) + sum(data.size + 2 * ALIGNMENT for data in tables.buffers) > LARGEST_FLATBUFFER
     if outside:
-        head = _pack(flat, tables.buffers, outside=True)
-    starts = _place_buffers(head, tables.buffers, outside)
+        tables = _Tables(model)
+        head = tables.finish(outside=True)
+    starts = _place_buffers(head, tables, outside)
     file.write(head)
     end = len(head)
     for start, data in zip(starts, tables.buffers, strict=True):
@@ -64,28 +70,18 @@ def write_model(model: Model, file: BinaryIO) -> None:
                 archive.writestr(zipfile.ZipInfo(name), content)
 
 
-def _pack(flat: Any, buffers: list[Array], outside: bool) -> bytearray:
-    """The tables, with a stub for each buffer. Buffer 0 must stay empty."""
-    stubs = (schema.BufferT(offset=1, size=data.size) if outside else schema.BufferT(data[:0]) for data in buffers)
-    flat.buffers = [schema.BufferT(), *stubs]
-    builder = flatbuffers.Builder(1 << 16)
-    builder.Finish(flat.Pack(builder), file_identifier=codes.IDENTIFIER)
-    return bytearray(builder.Output())
-
-
-def _place_buffers(head: bytearray, buffers: list[Array], outside: bool) -> list[int]:
-    """Give each buffer an aligned place after the tables, and point its table there."""
-    root = schema.Model.GetRootAs(head)
+def _place_buffers(head: bytearray, tables: "_Tables", outside: bool) -> list[int]:
+    """Give each buffer an aligned place after the tables, and point its stub there."""
     starts = []
     end = len(head)
-    for number, data in enumerate(buffers, start=1):
+    for stub, data in zip(tables.stubs, tables.buffers, strict=True):
         start = end + _LENGTH_BYTES
         start += -start % ALIGNMENT
-        table = root.Buffers(number)._tab
+        position = len(head) - stub
         if outside:
-            struct.pack_into("<Q", head, table.Pos + table.Offset(_OFFSET_FIELD), start)
+            struct.pack_into("<Q", head, position + Table(head, position).Offset(_OFFSET_FIELD), start)
         else:
-            pointer = table.Pos + table.Offset(_DATA_FIELD)
+            pointer = position + _DATA_FIELD_PLACE
             struct.pack_into("<I", head, pointer, start - _LENGTH_BYTES - pointer)
         starts.append(start)
         end = start + data.size
@@ -97,30 +93,57 @@ def _raw(text: str) -> bytes:
 
 
 class _Tables:
-    """Makes the schema's objects, and numbers the tensors, op codes and buffers as it goes."""
+    """Writes the tables, and numbers the tensors, op codes and buffers as it goes.
+
+    The numbers of the fields are the schema's, which only ever adds fields at the end.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._packer = Packer()
         self._numbers = {subgraph: number for number, subgraph in enumerate(model.subgraphs)}
         self._indices = {s: {tensor: index for index, tensor in enumerate(s.tensors())} for s in model.subgraphs}
         self._codes: dict[tuple[str, str, int], int] = {}
         self._alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+        # Offsets of what many tables repeat, and so share.
+        self._zero_points: dict[bytes, int] = {}
+        self._option_tables: dict[Packed, int] = {}
         self.buffers: list[Array] = []
+        self.stubs: list[int] = []
+        """The offset of each buffer's table."""
 
-    def model(self) -> Any:
-        subgraphs = [self._subgraph(subgraph) for subgraph in self._model.subgraphs]
-        metadata = [
-            schema.MetadataT(_raw(name), self._buffer(np.frombuffer(content, np.uint8)))
-            for name, content in portable_metadata(self._model)
-        ]
-        return schema.ModelT(
-            version=codes.SCHEMA_VERSION,
-            operatorCodes=[_operator_code(*entry) for entry in self._codes],
-            subgraphs=subgraphs,
-            description=_raw(self._model.description) or None,
-            metadata=metadata or None,
-            signatureDefs=[self._signature(signature) for signature in self._model.signatures] or None,
+    def finish(self, outside: bool) -> bytearray:
+        """The whole flatbuffer, with a stub for each buffer."""
+        model = self._model
+        packer = self._packer
+        subgraphs = [self._subgraph(subgraph) for subgraph in model.subgraphs]
+        op_codes = [packer.packed(_operator_code(*entry)) for entry in self._codes]
+        signatures = [self._signature(signature) for signature in model.signatures]
+        metadata = [self._metadata(name, content) for name, content in portable_metadata(model)]
+        self.stubs = [self._stub(data, outside) for data in self.buffers]
+        root = packer.table(
+            (0, INT, codes.SCHEMA_VERSION),
+            (1, OFFSET, packer.tables(op_codes)),
+            (2, OFFSET, packer.tables(subgraphs)),
+            (3, OFFSET, packer.string(_raw(model.description)) if model.description else None),
+            (4, OFFSET, packer.tables([packer.table(), *self.stubs])),  # Buffer 0 must stay empty.
+            (6, OFFSET, packer.tables(metadata) if metadata else None),
+            (7, OFFSET, packer.tables(signatures) if signatures else None),
         )
+        return packer.finish(root, codes.IDENTIFIER)
+
+    def _stub(self, data: Array, outside: bool) -> int:
+        """A buffer's table, with a placeholder for where its data lies."""
+        if outside:
+            return self._packer.generated(schema.BufferT(offset=1, size=data.size))
+        return self._packer.table((0, OFFSET, 0))
+
+    def _named_number(self, name: str, number: int) -> int:
+        """The table of a metadata entry and its buffer, or of a signature's port and its tensor."""
+        return self._packer.table((0, OFFSET, self._packer.string(_raw(name))), (1, INT, number or None))
+
+    def _metadata(self, name: str, content: bytes) -> int:
+        return self._named_number(name, self._buffer(np.frombuffer(content, np.uint8)))
 
     def _buffer(self, data: Array | None) -> int:
         """Equal contents share one buffer."""
@@ -135,79 +158,126 @@ class _Tables:
         candidates.append(len(self.buffers))
         return len(self.buffers)
 
-    def _subgraph(self, subgraph: Subgraph) -> Any:
+    def _subgraph(self, subgraph: Subgraph) -> int:
+        packer = self._packer
         index = self._indices[subgraph]
-        return schema.SubGraphT(
-            tensors=[self._tensor(tensor, index) for tensor in index],
-            inputs=[index[tensor] for tensor in subgraph.inputs],
-            outputs=[index[tensor] for tensor in subgraph.outputs],
-            operators=[self._op(op, index) for op in subgraph.ops],
-            name=_raw(subgraph.name) or None,
-            **subgraph.other_fields,
+        tensors = [self._tensor(tensor, index) for tensor in index]
+        ops = [self._op(op, index) for op in subgraph.ops]
+        return packer.table(
+            (0, OFFSET, packer.tables(tensors)),
+            (1, OFFSET, self._references(subgraph.inputs, index)),
+            (2, OFFSET, self._references(subgraph.outputs, index)),
+            (3, OFFSET, packer.tables(ops)),
+            (4, OFFSET, packer.string(_raw(subgraph.name)) if subgraph.name else None),
+            (5, INT, _debug_index(subgraph.other_fields)),
         )
 
-    def _tensor(self, tensor: Tensor, index: dict[Tensor, int]) -> Any:
-        return schema.TensorT(
-            shape=tensor.shape,
-            type=codes.TYPE_CODES[tensor.dtype],
-            buffer=self._buffer(tensor.data),
-            name=_raw(tensor.name),
-            quantization=tensor.quantization and _quantization(tensor.quantization, index),
-            isVariable=tensor.is_variable,
-            shapeSignature=tensor.shape_signature,
-            **tensor.other_fields,
+    def _references(self, tensors: Sequence[Tensor | None], index: dict[Tensor, int]) -> int:
+        return self._packer.integers([-1 if tensor is None else index[tensor] for tensor in tensors])
+
+    def _tensor(self, tensor: Tensor, index: dict[Tensor, int]) -> int:
+        packer = self._packer
+        sparsity = tensor.other_fields.get("sparsity")
+        variants = [packer.generated(variant) for variant in tensor.other_fields.get("variantTensors", ())]
+        return packer.table(
+            (0, OFFSET, packer.integers(tensor.shape)),
+            (2, INT, self._buffer(tensor.data) or None),
+            (3, OFFSET, packer.string(_raw(tensor.name))),
+            (4, OFFSET, self._quantization(tensor.quantization, index) if tensor.quantization else None),
+            (6, OFFSET, packer.generated(sparsity) if sparsity else None),
+            (7, OFFSET, None if tensor.shape_signature is None else packer.integers(tensor.shape_signature)),
+            (9, OFFSET, packer.tables(variants) if variants else None),
+            (1, BYTE, codes.TYPE_CODES[tensor.dtype] or None),
+            (5, BYTE, tensor.is_variable or None),
+            (8, BYTE, tensor.other_fields.get("hasRank")),
         )
 
-    def _op(self, op: Op, index: dict[Tensor, int]) -> Any:
-        flat = schema.OperatorT(
-            opcodeIndex=self._codes.setdefault((op.kind, op.custom_code, op.version), len(self._codes)),
-            inputs=[-1 if tensor is None else index[tensor] for tensor in op.inputs],
-            outputs=[index[tensor] for tensor in op.outputs],
-            intermediates=[index[tensor] for tensor in op.intermediates] or None,
-            customOptions=np.frombuffer(op.custom_options, np.uint8) if op.custom_options else None,
-            **op.other_fields,
+    def _quantization(self, quantization: Quantization, index: dict[Tensor, int]) -> int:
+        packer = self._packer
+        has_scales = len(quantization.scales) > 0
+        details = copy.copy(quantization.details)
+        for name, tensor in quantization.detail_tensors.items():
+            setattr(details, name, index[tensor])
+        details_type = details and getattr(schema.QuantizationDetails, type(details).__name__.removesuffix("T"))
+        return packer.table(
+            (2, OFFSET, packer.array(np.asarray(quantization.scales, "<f4")) if has_scales else None),
+            (3, OFFSET, self._shared_zero_points(quantization.zero_points) if has_scales else None),
+            (5, OFFSET, details and packer.generated(details)),
+            (6, INT, quantization.axis or None),
+            (4, BYTE, details_type),
         )
-        if op.options_table in _TABLE_CODES:
-            flat.builtinOptionsType = _TABLE_CODES[op.options_table]
-            flat.builtinOptions = self._options(op)
-        elif op.options_table:
-            flat.builtinOptions2Type = _TABLE_CODES_2[op.options_table]
-            flat.builtinOptions2 = self._options(op)
-        return flat
 
-    def _options(self, op: Op) -> Any:
+    def _shared_zero_points(self, zero_points: Array) -> int:
+        """They take 8 bytes for each channel of each weight and bias, and are nearly always zeros."""
+        values = np.asarray(zero_points, "<i8")
+        key = values.tobytes()
+        if key not in self._zero_points:
+            self._zero_points[key] = self._packer.array(values)
+        return self._zero_points[key]
+
+    def _op(self, op: Op, index: dict[Tensor, int]) -> int:
+        packer = self._packer
+        code = self._codes.setdefault((op.kind, op.custom_code, op.version), len(self._codes))
+        options = self._options(op) if op.options_table else None
+        # The schema ran out of numbers for kinds of options, so the later ones have a second pair of fields.
+        is_later = op.options_table not in _TABLE_CODES
+        options_type = (_TABLE_CODES_2 if is_later else _TABLE_CODES)[op.options_table] if options else None
+        mutating = op.other_fields.get("mutatingVariableInputs")
+        return packer.table(
+            (0, INT, code or None),
+            (1, OFFSET, self._references(op.inputs, index)),
+            (2, OFFSET, self._references(op.outputs, index)),
+            (12 if is_later else 4, OFFSET, options),
+            (5, OFFSET, packer.array(np.frombuffer(op.custom_options, np.uint8)) if op.custom_options else None),
+            (7, OFFSET, None if mutating is None else packer.array(np.asarray(mutating, bool))),
+            (8, OFFSET, self._references(op.intermediates, index) if op.intermediates else None),
+            (13, INT, _debug_index(op.other_fields)),
+            (11 if is_later else 3, BYTE, options_type),
+            (6, BYTE, op.other_fields.get("customOptionsFormat", 0) % 256 or None),
+        )
+
+    def _options(self, op: Op) -> int:
         options = dict(op.options)
         for option, subgraph in op.subgraphs.items():
             name, _, place_in_list = option.partition(".")
             number = self._numbers[subgraph]
             options[name] = [*options.get(name, []), number] if place_in_list else number
-        return getattr(schema, f"{op.options_table}T")(**options)
+        # Options that hold a vector are rare, and cannot be the key of a cache.
+        is_plain = all(isinstance(value, int | float | bytes | None) for value in options.values())
+        pack = _packed_options if is_plain else _packed_options.__wrapped__
+        packed = pack(op.options_table, **options)
+        if packed not in self._option_tables:
+            self._option_tables[packed] = self._packer.packed(packed)
+        return self._option_tables[packed]
 
-    def _signature(self, signature: Signature) -> Any:
+    def _signature(self, signature: Signature) -> int:
+        packer = self._packer
         subgraph = signature.subgraph
         index = self._indices[subgraph]
 
-        def tensor_maps(positions: dict[str, int], side: list[Tensor]) -> list[Any]:
-            return [schema.TensorMapT(_raw(name), index[side[position]]) for name, position in positions.items()]
+        def ports(positions: dict[str, int], side: list[Tensor]) -> int:
+            return packer.tables([self._named_number(name, index[side[place]]) for name, place in positions.items()])
 
-        inputs = tensor_maps(signature.inputs, subgraph.inputs)
-        outputs = tensor_maps(signature.outputs, subgraph.outputs)
-        return schema.SignatureDefT(inputs, outputs, _raw(signature.name), self._numbers[subgraph])
+        return packer.table(
+            (0, OFFSET, ports(signature.inputs, subgraph.inputs)),
+            (1, OFFSET, ports(signature.outputs, subgraph.outputs)),
+            (2, OFFSET, packer.string(_raw(signature.name))),
+            (4, INT, self._numbers[subgraph] or None),
+        )
 
 
-def _operator_code(kind: str, custom_code: str, version: int) -> Any:
+@lru_cache(maxsize=_CACHED_TABLES)
+def _packed_options(table: str, /, **options: Any) -> Packed:
+    return pack_object(getattr(schema, f"{table}T")(**options))
+
+
+@lru_cache(maxsize=_CACHED_TABLES)
+def _operator_code(kind: str, custom_code: str, version: int) -> Packed:
     code = codes.OP_CODES[kind] if kind in codes.OP_CODES else int(kind.removeprefix("BUILTIN_"))
-    return schema.OperatorCodeT(min(code, _LARGEST_OLD_CODE), _raw(custom_code) or None, version, code)
+    return pack_object(schema.OperatorCodeT(min(code, _LARGEST_OLD_CODE), _raw(custom_code) or None, version, code))
 
 
-def _quantization(quantization: Quantization, index: dict[Tensor, int]) -> Any:
-    flat = schema.QuantizationParametersT(quantizedDimension=quantization.axis)
-    if len(quantization.scales):
-        flat.scale = quantization.scales
-        flat.zeroPoint = quantization.zero_points
-    if quantization.details is not None:
-        flat.details = copy.copy(quantization.details)
-        flat.detailsType = getattr(schema.QuantizationDetails, type(flat.details).__name__.removesuffix("T"))
-        for name, tensor in quantization.detail_tensors.items():
-            setattr(flat.details, name, index[tensor])
-    return flat
+def _debug_index(other_fields: dict[str, Any]) -> int | None:
+    """The schema's default is -1, which need not be written."""
+    index = other_fields.get("debugMetadataIndex", -1)
+    return None if index == -1 else index

@@ -127,3 +127,36 @@ def test_op_versions_are_the_lowest_that_are_right():
     assert [code.version for code in model.operatorCodes] == [1, 3, 2]
     (entry,) = model.metadata
     assert (entry.name, bytes(model.buffers[entry.buffer].data).rstrip(b"\0")) == (b"min_runtime_version", b"1.14.0")
+
+
+def test_rare_fields_land_where_the_schema_reads_them():
+    net = Net()
+    model = flat(net.build(net.dense(net.input([1, 5]), 3)))
+    graph = model.subgraphs[0]
+    (op,) = graph.operators
+    op.mutatingVariableInputs = [False, True, False]
+    op.intermediates = [2]
+    op.customOptions = np.arange(5, dtype=np.uint8)
+    op.customOptionsFormat = 1
+    op.debugMetadataIndex = 0
+    graph.debugMetadataIndex = 3
+    graph.tensors[0].hasRank = True
+    graph.tensors[0].isVariable = True
+    graph.tensors[0].variantTensors = [schema.VariantSubTypeT([4, 2], schema.TensorType.INT8, True)]
+    graph.tensors[1].quantization = schema.QuantizationParametersT(
+        scale=[0.5] * 5, zeroPoint=[1, 2, 3, 4, 2**40], quantizedDimension=1
+    )
+    copy = flat(model_bytes(load(repacked(model)))).subgraphs[0]
+    (twin,) = copy.operators
+    for name in (
+        "mutatingVariableInputs",
+        "intermediates",
+        "customOptions",
+        "customOptionsFormat",
+        "debugMetadataIndex",
+    ):
+        np.testing.assert_array_equal(getattr(twin, name), getattr(op, name))
+    first, second = copy.tensors[:2]
+    assert (copy.debugMetadataIndex, first.hasRank, first.isVariable) == (3, True, True)
+    assert [(list(item.shape), item.type) for item in first.variantTensors] == [([4, 2], schema.TensorType.INT8)]
+    assert (list(second.quantization.zeroPoint), second.quantization.quantizedDimension) == ([1, 2, 3, 4, 2**40], 1)
