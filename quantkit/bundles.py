@@ -16,6 +16,7 @@ from quantkit.files import PathLike
 from quantkit.formats.bundle import Bundle, open_bundle
 from quantkit.formats.opening import open_model
 from quantkit.formats.source import ModelLike, Source, TokenizerFile, open_source
+from quantkit.language.text import listed_text
 from quantkit.language.tokenizer import read_tokenizer
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
@@ -121,9 +122,14 @@ def _scratch_space() -> Iterator[None]:
 
 def quantize_each(models: Models, data: Any, quantize: Callable[[Source, Any], QuantizedModel]) -> QuantizedModel:
     """A model of a bundle that cannot be quantized stays as it is, with a warning that says why."""
+
+    def quantize_one(name: str, own: Any) -> QuantizedModel:
+        source = models.source(name)
+        return quantize(source, listed_text(own) if source.tokenizer else own)
+
     if models.bundle is None:
-        return quantize(models.source(""), data)
-    results, notes = _each(models, data, lambda name, own: quantize(models.source(name), own), "was left as it is")
+        return quantize_one("", data)
+    results, notes = _each(models, data, quantize_one, "was left as it is")
     return bundled(models, results, notes)
 
 
@@ -169,7 +175,8 @@ def compare_each(
     """Models of two bundles are paired by name. A plain model is paired with a bundle's only one."""
 
     def with_tokenizer(source: Source, other: Source, own: Any) -> Comparison:
-        return compare(replace(source, tokenizer=source.tokenizer or other.tokenizer), other, own)
+        source = replace(source, tokenizer=source.tokenizer or other.tokenizer)
+        return compare(source, other, listed_text(own) if source.tokenizer else own)
 
     if not (floats.bundle and others.bundle) or len(floats.bundle.models) == len(others.bundle.models) == 1:
         return with_tokenizer(floats.only("compare"), others.only("compare"), data)

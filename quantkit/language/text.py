@@ -1,10 +1,11 @@
 """Reads text, or token ids, from what was given as data."""
 
+import itertools
 import json
 import os
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from quantkit.kernels import Array
 
 _PLAIN = (".txt", ".text", ".md", ".raw")
 _JSON_LINES = (".jsonl", ".ndjson")
+# A stream of texts may never end. This is far more than any fit takes.
+_MOST_RECORDS = 100_000
 _ARRAYS = (".npy", ".npz")
 # What data sets call their text or their token ids, and the parts of an exchange in the order that they are read.
 _ID_FIELDS = ("input_ids", "tokens", "ids")
@@ -52,6 +55,14 @@ def read_documents(data: Any) -> list[Document] | None:
         return _from_paths([Path(source).expanduser()])
     if isinstance(source, np.ndarray):
         return _from_ids(source)
+    if callable(source) and not isinstance(source, Iterable):
+        return read_documents(listed_text(source()))
+    if (
+        isinstance(source, Sized)
+        and isinstance(source, Iterable)
+        and not isinstance(source, Sequence | Mapping | Iterator)
+    ):
+        source = listed_text(iter(source))  # Such as a Hugging Face data set.
     if not isinstance(source, Sequence) or not source:
         return None
     if all(isinstance(item, os.PathLike) for item in source):
@@ -60,6 +71,17 @@ def read_documents(data: Any) -> list[Document] | None:
         return _from_ids(np.asarray(source))
     documents = [_from_record(item) for item in source]
     return None if None in documents else [document for document in documents if document]
+
+
+def listed_text(data: Any) -> Any:
+    """An iterator of texts as a list, which can be read again. Other data keeps all its items."""
+    if isinstance(data, Samples):
+        return replace(data, source=listed_text(data.source))
+    if not isinstance(data, Iterator):
+        return data
+    first = list(itertools.islice(data, 1))
+    items = itertools.chain(first, data)
+    return list(itertools.islice(items, _MOST_RECORDS)) if first and _from_record(first[0]) else items
 
 
 def _from_paths(paths: Sequence[Path]) -> list[Document] | None:

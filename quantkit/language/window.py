@@ -12,6 +12,7 @@ import numpy as np
 
 from quantkit.graph.model import Model, Op, Signature, Subgraph, Tensor, reachable
 from quantkit.language.decoder import Decoder, causal_mask
+from quantkit.language.shortening import shortened
 from quantkit.language.vectorize import NotVectorizable, Vectorizer
 from quantkit.passes.inlining import inline_composites
 
@@ -54,9 +55,10 @@ def _window(model: Model, decoder: Decoder, length: int) -> Subgraph:
     flat = Model(reachable([signature.subgraph])).copy()
     inline_composites(flat)
     step = flat.subgraphs[0]
-    logits = step.outputs[signature.outputs[entry.outputs[decoder.logits].name]]
-    step.outputs = [logits]
+    step.outputs = [step.outputs[signature.outputs[entry.outputs[decoder.logits].name]]]
     step.prune(lambda _: True)
+    step = shortened(step, [signature.inputs[port.name] for port in entry.caches], decoder.context, length)
+    (logits,) = step.outputs
 
     new = Vectorizer(WINDOW, length)
     tokens = Tensor(f"{WINDOW}/tokens", "tokens", entry.inputs[decoder.decode.tokens].dtype, (1, length))

@@ -8,7 +8,7 @@ from quantkit import QuantkitError
 from quantkit.formats.source import TokenizerFile
 from quantkit.language.corpus import windows_of
 from quantkit.language.decoder import find_decoder
-from quantkit.language.text import read_documents
+from quantkit.language.text import listed_text, read_documents
 from quantkit.language.tokenizer import Tokenizer, load_tokenizer
 from tests.builder import load
 from tests.language.decoders import Tiny, text, token_ids, tokenizer_json
@@ -71,6 +71,13 @@ def test_token_ids_in_any_container_need_no_tokenizer(tmp_path):
     np.savez(tmp_path / "ids.npz", input_ids=ids)
     for data in (ids, ids.tolist(), list(ids), ids.reshape(-1).tolist(), tmp_path / "ids.npy", tmp_path / "ids.npz"):
         assert np.array_equal(windows(data, tokenizer=None), ids)
+
+
+def test_text_may_come_from_a_generator_a_function_or_a_data_set():
+    records = [{"text": "one"}, {"text": "two"}]
+    for data in (listed_text(iter(records)), lambda: iter(records), dict(enumerate(records)).values()):
+        assert [document.content for document in read_documents(data)] == ["one", "two"]
+    assert list(listed_text(iter([1.5, 2.5]))) == [1.5, 2.5]
 
 
 def test_samples_for_each_input_are_not_text():

@@ -7,13 +7,14 @@ from quantkit.language.decoder import find_decoder
 from quantkit.language.vectorize import Vectorizer
 from quantkit.language.window import only_window, with_window, without_window
 from tests.builder import Net, call, interpreter, load, normal, run, serialize, sqnr
-from tests.language.decoders import Tiny, logits, token_ids
+from tests.language.decoders import HEAD, Tiny, logits, token_ids
 
 FAMILIES = [
     Tiny(),
     Tiny(mask="float32", tied=False, bias=True),
     Tiny(mask="bool", composites=False),
-    Tiny(norm="layer"),
+    # The caches are as long as the stream is wide.
+    Tiny(norm="layer", context=64),
 ]
 
 
@@ -25,6 +26,16 @@ def test_the_window_gives_the_logits_of_prefill_and_decode(tiny, xnnpack):
     window = model_bytes(only_window(with_window(model, find_decoder(model), 24)))
     (actual,) = call(interpreter(window, xnnpack), tokens)
     assert sqnr(logits(tiny.build(), tokens)[12 - tiny.prefill :], actual) > 90
+
+
+@pytest.mark.parametrize(("context", "attended"), [(64, 12), (HEAD, HEAD)])
+def test_attention_covers_only_the_window_unless_the_axis_is_in_doubt(context, attended):
+    tiny = Tiny(context=context, prefill=4)
+    model = load(tiny.build())
+    window = only_window(with_window(model, find_decoder(model), 12))
+    assert {op.output.shape[-1] for op in window.ops() if op.kind == "SOFTMAX"} == {attended}
+    (actual,) = call(interpreter(model_bytes(window)), token_ids(12))
+    assert sqnr(logits(tiny.build(), token_ids(12))[2:], actual) > 90
 
 
 def test_the_window_leaves_no_trace():
