@@ -19,8 +19,9 @@ from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.ops.layers import layer_of
+from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.tuning.panel import Panel
-from quantkit.tuning.upgrades import WIDE_INTERFACE, Ladder, State
+from quantkit.tuning.upgrades import WIDE_INTERFACE, Ladder, State, has_weights
 
 # The panel draws the hardest samples, so more than these would change the order of the noises little.
 _MOST_SAMPLES = 24
@@ -120,6 +121,10 @@ def _layers(start: Candidate, ladder: Ladder) -> Iterator[_Measurement]:
 
 def _weight_shares(op: Op, ladder: Ladder) -> Iterator[_Share]:
     """Each further bit leaves a quarter of the noise."""
+    if not has_weights(op) and ladder.start[op.key].precision in INTEGER_SCHEMES:
+        # Any other constant of an integer op has the type of the op's activations, and widens with them.
+        yield _Share(Origin.ACTIVATIONS, f"the constant of {op.name}", 1.0, ladder.wide_activations([op]))
+        return
     start_bits = ladder.start[op.key].bits or 8
     left = 1.0
     for bits, needs in ladder.wider_weights(op).items():

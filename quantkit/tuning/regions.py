@@ -1,11 +1,9 @@
 """What a rescue did, region by region, and what kept it from doing more."""
 
-import numpy as np
-
 from quantkit.graph.disjoint import DisjointSets
 from quantkit.kernels.measures import decibels, worst_db
 from quantkit.results.model import Region
-from quantkit.tuning.noises import Noise, Origin
+from quantkit.tuning.noises import Origin
 from quantkit.tuning.search import Finished, Search
 from quantkit.tuning.upgrades import State, raised_ops
 
@@ -46,7 +44,7 @@ def _region(search: Search, chosen: Finished, keys: list[str], measured: bool) -
     )
 
 
-def name_limit(search: Search, chosen: Finished) -> str:
+def name_limit(search: Search, chosen: Finished, goal_db: float) -> str:
     """The largest cause of the error that is left in the worst part, as a sentence with a remedy."""
     errors = chosen.judgement.errors
     column = errors.worst
@@ -57,13 +55,16 @@ def name_limit(search: Search, chosen: Finished) -> str:
             "a part of the model that came quantized. `quantkit compare --layers` shows where it grows."
         )
 
-    # Noises with the same origin and the same remedy count together.
-    kinds: dict[tuple[Origin, bool], list[Noise]] = {}
-    for noise in left:
-        kinds.setdefault((noise.origin, bool(noise.needs)), []).append(noise)
-    noises = max(kinds.values(), key=lambda kind: sum(noise.ratios[column] for noise in kind))
+    # What no upgrade removes is the limit if it alone keeps the model from the goal. Otherwise the price is.
+    fixed = [noise for noise in left if not noise.needs]
+    if decibels(sum(noise.ratios[column] for noise in fixed)) < goal_db:
+        left = fixed
+    else:
+        left = [noise for noise in left if noise.needs] or left
+    by_origin = [[noise for noise in left if noise.origin is origin] for origin in Origin]
+    noises = max(filter(None, by_origin), key=lambda group: sum(noise.ratios[column] for noise in group))
     largest = max(noises, key=lambda noise: noise.ratios[column])
-    alone_db = decibels(float(np.sum([noise.ratios[column] for noise in noises])))
+    alone_db = decibels(sum(noise.ratios[column] for noise in noises))
     subject = _SUBJECTS[largest.origin].format(name=largest.name)
     remedy = _NOT_WORTH_IT if largest.needs else _REMEDIES[largest.origin]
     return f"The limit is {subject}. That alone allows about {alone_db:.0f} dB. {remedy}"

@@ -71,7 +71,7 @@ def rescue(job: Job, start: Candidate) -> tuple[Job, Candidate, Rescue | None]:
         after_db=chosen.sqnr_db,
         regions=regions,
         widened_io=WIDE_INTERFACE in chosen.state,
-        limit="" if reached else name_limit(search, chosen),
+        limit="" if reached else name_limit(search, chosen, goal),
     )
     if not chosen.state:
         return job, start, result
@@ -113,7 +113,7 @@ def _is_below_mark(errors: Errors, goal: float) -> bool:
 def _slack_db(errors: Errors, held_out: int, goal: float) -> float:
     """The first `held_out` samples were not fitted to. The rest may flatter the model, so those have a say alone."""
     room = float(np.clip(errors.margin_db(_STANDARD_ERRORS), *_ROOM_DB))
-    return min(errors.sqnr_db - room, errors[:held_out].sqnr_db) - goal
+    return min(errors.sqnr_db, errors[:held_out].sqnr_db) - room - goal
 
 
 def _terms(job: Job, goal: float) -> Terms:

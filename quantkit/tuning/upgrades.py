@@ -141,7 +141,7 @@ class Ladder:
             return Setting(start.precision, bits)
         if self.keeps_integers:
             return Setting("int16", bits)
-        if not _has_weights(self.ops[key]):
+        if not has_weights(self.ops[key]):
             return Setting("float", None)
         return Setting("dynamic" if (key, Kind.DYNAMIC) in state else "weight-only", bits or 8)
 
@@ -168,5 +168,5 @@ def _settings(start: Candidate, recipe: Recipe) -> dict[str, Setting]:
     return settings
 
 
-def _has_weights(op: Op) -> bool:
+def has_weights(op: Op) -> bool:
     return bool(layer_of(op) or (op.kind in recurrent.FUSED and large_constants(op, None, "weight-only")))

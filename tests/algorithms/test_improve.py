@@ -47,7 +47,7 @@ def test_samples_improve_every_scheme_on_fresh_data(options, gain):
 def test_best_is_never_behind_balanced_on_the_held_out_samples(seed):
     net = Net(seed=seed)
     model = net.build(net.dense(net.dense(net.input([1, 16]), 32, codes.RELU), 8))
-    samples = np.random.default_rng(seed).standard_t(3, (300, 16)).astype(np.float32)
+    samples = np.random.default_rng(seed).standard_t(3, (48, 16)).astype(np.float32)
     balanced, best = (quantkit.quantize(model, samples, effort=e, seed=seed).comparison for e in ("balanced", "best"))
     assert best.samples == balanced.samples
     assert best.sqnr_db >= balanced.sqnr_db

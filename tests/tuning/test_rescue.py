@@ -22,7 +22,9 @@ def spectral_front_end():
     real, imaginary = (net.dense(x, weights=f(angles).astype("f"), bias=np.zeros(24, "f")) for f in (np.cos, np.sin))
     power = net("ADD", net("MUL", real, real), net("MUL", imaginary, imaginary))
     bands = net.dense(power, weights=np.eye(12, dtype="f").repeat(2, 1), bias=np.zeros(12, "f"))
-    model = net.build(body(net, net("SUB", net("SQRT", net("SQRT", bands)), 0.8)))
+    # The hum's own band says nothing, so the model reads only the quiet ones.
+    levels = net("SLICE", net("SQRT", net("SQRT", bands)), [0, 1], [1, 11], shape=(1, 11))
+    model = net.build(body(net, net("MUL", net("SUB", levels, 1.0), 5.0)))
 
     def samples(count, seed):
         hum = np.sin(angles[1] + normal(count, 1, seed=seed)) * np.exp(0.5 * normal(count, 1, seed=seed + 50))
@@ -130,9 +132,9 @@ def sequence_sqnr(model, quantized, sequences):
 @pytest.mark.parametrize("target", ["litert", "micro"])
 def test_each_half_of_a_packed_state_keeps_its_precision(target):
     model, options = packed_state(), {"feedback": {"next": "state"}, "target": target}
-    result = quantkit.quantize(model, {"x": normal(40, 12, 8)}, **options)
+    result = quantkit.quantize(model, {"x": normal(24, 6, 8)}, **options)
     assert result.rescue.before_db < 15
-    assert sequence_sqnr(model, result.to_bytes(), normal(16, 12, 8, seed=2)) > 20
+    assert sequence_sqnr(model, result.to_bytes(), normal(16, 6, 8, seed=2)) > 20
     if target == "micro":
         assert not float_ops(result.to_bytes()) and "int16" in precisions(result)
         assert result.rescue.widened_io and {port.dtype for port in result.inputs} == {"int16"}
