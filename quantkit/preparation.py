@@ -10,8 +10,8 @@ from quantkit.passes import run_passes
 from quantkit.passes.composites import can_stay
 from quantkit.passes.settings import Settings
 from quantkit.passes.shapes import correct_shapes
-from quantkit.plan.requests import quantizes_activations
-from quantkit.recipe import Recipe
+from quantkit.plan.requests import main_precision, quantizes_activations
+from quantkit.recipe import INTEGER_SCHEMES, Recipe
 from quantkit.targets.catalog import target_of
 
 
@@ -38,15 +38,17 @@ def prepare(original: Model, recipe: Recipe, runner: Runner | None = None, *, fu
         return not integers and runs_composites(recipe) and can_stay(composite)
 
     target = target_of(recipe)
+    precision = main_precision(recipe)
     settings = Settings(
         integers=integers,
         fuses_activations=fuse_activations,
         keep_composite=keep,
         allows_replacing=target.allows_replacing,
+        runs_natively=lambda kind: precision not in INTEGER_SCHEMES or target.runs_natively(kind, precision),
         runner=runner,
     )
     model = run_passes(original, settings)
-    target.prepare(model, recipe.scheme)
+    target.prepare(model, precision)
     return model
 
 

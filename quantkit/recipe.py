@@ -19,10 +19,13 @@ from quantkit.targets.catalog import find_target, profile_copy
 
 FORMAT_VERSION = 1
 INTEGER_SCHEMES = ("int8", "int16")
-SCHEMES = (*INTEGER_SCHEMES, "dynamic", "weight-only", "float16")
+_UNIFORM_SCHEMES = (*INTEGER_SCHEMES, "dynamic", "weight-only", "float16")
+MIXED = "mixed"
+"""A scheme for a whole model. Each of its ops has int8 or int16."""
+SCHEMES = (*_UNIFORM_SCHEMES, MIXED)
 CHOICES: dict[str, tuple[Any, ...]] = {
     "scheme": SCHEMES,
-    "precision": (*SCHEMES, "float"),
+    "precision": (*_UNIFORM_SCHEMES, "float"),
     "io": ("float", "int8", "uint8", "int16"),
     "effort": ("fast", "balanced", "best"),
     "ranges": METHODS,
@@ -66,7 +69,7 @@ class Rule:
     at: str | None = None
     """One op, by the address that `inspect` shows, for names that repeat."""
     precision: str | None = None
-    """A scheme's name, or float."""
+    """The name of a scheme other than mixed, or float."""
     weight_bits: int | None = None
     """8, 4 or 2."""
     block_size: int | None = None
@@ -109,7 +112,7 @@ class Recipe:
     """The settings of a run. Each is also an argument of `quantize`, and a flag of the command."""
 
     scheme: str = "int8"
-    """What becomes integer: int8, int16, dynamic, weight-only or float16."""
+    """What becomes integer: int8, int16, mixed, dynamic, weight-only or float16."""
     target: str = "litert"
     """A target's name, or the path of a profile in TOML."""
     io: str | None = None

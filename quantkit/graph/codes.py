@@ -28,3 +28,11 @@ PACKED_BITS = {"int4": 4, "int2": 2}
 # ActivationFunctionType and Padding.
 NO_ACTIVATION, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)
 SAME, VALID = range(2)
+
+ACTIVATION_LIMITS = {
+    NO_ACTIVATION: (float("-inf"), float("inf")),
+    RELU: (0.0, float("inf")),
+    RELU_N1_TO_1: (-1.0, 1.0),
+    RELU6: (0.0, 6.0),
+}
+"""The fused activations that only clamp, with the values that each lets pass."""

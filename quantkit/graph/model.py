@@ -6,7 +6,7 @@ an address in the source file, so statistics, plans and recipes refer to them.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -204,6 +204,10 @@ class Subgraph:
         for op in self.ops:
             op.inputs = [tensor and replacements.get(tensor, tensor) for tensor in op.inputs]
         self.outputs = [replacements.get(tensor, tensor) for tensor in self.outputs]
+
+    def replace_ops(self, replacements: Mapping[Op, Sequence[Op]]) -> None:
+        """Put each of these ops' replacements in its place."""
+        self.ops = [part for op in self.ops for part in replacements.get(op, [op])]
 
     def prune(self, removable: Callable[[Op], bool]) -> None:
         """Drop the removable ops whose results nothing reads."""

@@ -109,7 +109,7 @@ TABLE: dict[str, OpSpec] = {
     "EMBEDDING_LOOKUP": OpSpec(
         on("LOM", 3), tied=True, moves=True, weights=WeightSpec(0, 1, None, 0, _LOOKUP), xnnpack=False
     ),
-    "BATCH_MATMUL": OpSpec(on("LOM", 2), on("L", 3), least_output_scale=_product_ratio, float_inputs=2, xnnpack=False),
+    "BATCH_MATMUL": OpSpec(on("LOM", 2), on("LM", 3), least_output_scale=_product_ratio, float_inputs=2, xnnpack=False),
     # LiteRT lacks its int16 form, and measures it through graph/stand_ins.py.
     "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(on("LOM"), on("M", 5), xnnpack=False),
     "SVDF": OpSpec(on("LOM", 3), xnnpack=False),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from quantkit.graph.model import Model, Subgraph
 from quantkit.passes.folding import fold_constants
 from quantkit.passes.fusion import fuse_activations, fuse_biases
+from quantkit.passes.gates import lower_gates
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs
 from quantkit.passes.masks import simplify_masks
 from quantkit.passes.screening import screen_options, screen_weights
@@ -34,6 +35,7 @@ PASSES: tuple[Pass, ...] = (
     fold_constants,
     _on_each_subgraph(pair_casts),
     _on_each_subgraph(substitute_ops),
+    _on_each_subgraph(lower_gates),
     _on_each_subgraph(simplify_masks),
     # Substitution makes new layers, so their weights are checked and their biases fused after it.
     _on_each_subgraph(screen_weights),

@@ -19,3 +19,5 @@ class Settings:
     """Does the arithmetic on constants. Without one, that arithmetic stays in the model."""
     allows_replacing: Callable[[str, Collection[str]], bool] = lambda kind, replacements: True
     """Whether the target lets an op be written as these others for the sake of accuracy."""
+    runs_natively: Callable[[str], bool] = lambda kind: True
+    """Whether the target has this kind of op in the integer type that was asked for."""

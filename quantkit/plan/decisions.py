@@ -9,8 +9,8 @@ from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Cause
-from quantkit.plan.requests import Request, io_type
-from quantkit.recipe import Recipe
+from quantkit.plan.requests import Request, insists_on_integers, io_type
+from quantkit.recipe import MIXED, Recipe
 from quantkit.targets.catalog import target_of
 from quantkit.targets.target import Target
 
@@ -31,8 +31,8 @@ class Situation:
     requests: Mapping[Op, Request]
     ranges: Mapping[str, Range] | None
     """By tensor. It is None before any sample is seen, when only the graph can be judged."""
-    gains: Collection[str]
-    """The keys of the ops that an algorithm added to rescale channels."""
+    gains: Mapping[str, str]
+    """The ops that an algorithm added to rescale channels, by key, with their precisions."""
     dtypes: Mapping[Node, str]
     """The type of each node that the earlier rules left in integers."""
 
@@ -43,7 +43,12 @@ class Situation:
     @property
     def insists(self) -> bool:
         """Whether every op that can run in integers must."""
-        return self.recipe.integer_only or self.target.prefers_integers
+        return insists_on_integers(self.recipe)
+
+    @property
+    def mixes(self) -> bool:
+        """Whether int16 takes the place of float, wherever float is not a must."""
+        return self.recipe.scheme == MIXED
 
     @cached_property
     def float_io(self) -> bool:

@@ -44,6 +44,27 @@ def normalizations(situation: Situation) -> Iterator[Decision]:
         yield Decision(region, "float", because(Reason.NORMALIZATION))
 
 
+def attention(situation: Situation) -> Iterator[Decision]:
+    """Two products with a SOFTMAX between them, and the ops that move their operands and results about.
+
+    Only the mixed scheme asks for this. Under int8 the products are float anyway where they are large, for speed.
+    """
+    network = situation.network
+
+    def is_light(node: Node) -> bool:
+        return not node.layer and (moves_values(node.op.kind) or node.op.kind in ("ADD", "MUL", "BATCH_MATMUL"))
+
+    for node in network.nodes if situation.mixes else ():
+        if node.op.kind != "SOFTMAX":
+            continue
+        earlier = spread([node], lambda found: filter(is_light, network.before(found)))
+        later = spread([node], lambda found: filter(is_light, network.after(found)))
+        if all(any(found.op.kind == "BATCH_MATMUL" for found in side) for side in (earlier, later)):
+            products = [found for found in later if found.op.kind == "BATCH_MATMUL"]
+            values = spread(products, lambda found: filter(is_light, network.before(found)))
+            yield Decision(earlier | later | values, "float", because(Reason.ATTENTION))
+
+
 def low_logarithms(situation: Situation) -> Iterator[Decision]:
     """A LOG_SOFTMAX whose outputs leave the range that its integer kernel fixes."""
     for node in situation.dtypes:
@@ -105,11 +126,12 @@ def _is_uneven(join: Node, situation: Situation) -> bool:
 
 
 def _is_arithmetic(node: Node) -> bool:
-    return node.op.kind in _ARITHMETIC or (moves_values(node.op.kind) and not node.layer)
+    return node.op.kind in _ARITHMETIC or _is_square(node) or (moves_values(node.op.kind) and not node.layer)
 
 
 def _is_square(node: Node) -> bool:
-    return node.op.kind == "SQUARED_DIFFERENCE" or (node.op.kind == "MUL" and len(set(node.op.operands)) == 1)
+    is_own_product = node.op.kind in ("MUL", "BATCH_MATMUL") and len(set(node.op.operands)) == 1
+    return is_own_product or node.op.kind == "SQUARED_DIFFERENCE"
 
 
 def _normalizations(network: Network) -> list[set[Node]]:
@@ -117,17 +139,26 @@ def _normalizations(network: Network) -> list[set[Node]]:
     return [region for root in roots if (region := _normalization(root, network))]
 
 
-def _normalization(root: Node, network: Network) -> set[Node]:
-    """From the tensor whose spread is measured, to the last op that reads a statistic of it. Empty if it is no norm."""
+def variance_chain(root: Node, network: Network) -> list[Node]:
+    """From a root back to the square of the values whose variance it reads. Empty if it reads none."""
     chain = [root]
     while not _is_square(chain[-1]):
         earlier = [node for node in network.before(chain[-1]) if _is_arithmetic(node)]
         if not earlier or len(chain) > _LONGEST_STEP:
-            return set()
+            return []
         chain.append(earlier[0])
-    full_size = chain[-1].op.output.size
-    if root.op.output.size >= full_size:
+    return chain if root.op.output.size < _squared_size(chain[-1]) else []
+
+
+def _squared_size(square: Node) -> int:
+    return max(tensor.size for tensor in square.op.operands)
+
+
+def _normalization(root: Node, network: Network) -> set[Node]:
+    """From the tensor whose spread is measured, to the last op that reads a statistic of it. Empty if it is no norm."""
+    if not (chain := variance_chain(root, network)):
         return set()
+    full_size = _squared_size(chain[-1])
 
     @cache
     def is_statistic(tensor: Tensor, depth: int = 0) -> bool:
@@ -149,7 +180,14 @@ def _normalization(root: Node, network: Network) -> set[Node]:
     region = spread(chain, sharing_a_statistic)
     if not any(node.op.kind in ("RSQRT", "DIV") for node in region):
         return set()
+    region = spread(region, lambda node: _gain_and_offset(node, network))
     return spread(region, lambda node: _residual_sums(node, network))
+
+
+def _gain_and_offset(node: Node, network: Network) -> list[Node]:
+    """The ops that finish a norm. Until its gain is applied, a few channels can be far larger than the rest."""
+    later = (other for other in network.after(node) if other.op.kind in ("ADD", "MUL", "RESHAPE"))
+    return [other for other in later if len(other.activations) == 1 and not _is_square(other)]
 
 
 def _residual_sums(node: Node, network: Network) -> list[Node]:

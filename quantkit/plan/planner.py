@@ -1,6 +1,6 @@
 """From a simplified model, its statistics and a recipe to a plan: precisions first, then ranges, then scales."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 
 from quantkit.calibration.statistics import Observed
@@ -21,11 +21,11 @@ from quantkit.targets.catalog import target_of
 class Planner:
     """Holds what does not depend on the recipe, so that a search can make many plans cheaply."""
 
-    def __init__(self, model: Model, observed: Mapping[str, Observed], gains: Collection[str] = ()) -> None:
-        """`gains` are the keys of the ops that an algorithm added to rescale channels. They stay float."""
+    def __init__(self, model: Model, observed: Mapping[str, Observed], gains: Mapping[str, str] | None = None) -> None:
+        """`gains` are the ops that an algorithm added to rescale channels, by key, with their precisions."""
         self.model = model
         self.observed = observed
-        self.gains = gains
+        self.gains = gains or {}
         self.network = Network(model)
 
     @cached_property

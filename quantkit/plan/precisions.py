@@ -4,8 +4,9 @@ Every node starts at the type that the recipe asks for. Each rule of `RULES` the
 """
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
@@ -23,8 +24,9 @@ _log = logging.getLogger(__name__)
 
 def equalizer_gains(situation: Situation) -> Iterator[Decision]:
     """Such an op exists to rescale channels before they are rounded, so it must not round them itself."""
-    gains = [node for node in situation.network.nodes if node.op.key in situation.gains]
-    yield Decision(gains, "float", because(Reason.EQUALIZER))
+    for node in situation.network.nodes:
+        if precision := situation.gains.get(node.op.key):
+            yield Decision([node], precision, because(Reason.EQUALIZER))
 
 
 # A node keeps the reason of the first rule that makes it float, so the firmest grounds come first.
@@ -37,6 +39,7 @@ RULES: tuple[WideningRule, ...] = (
     economy.narrow_tables,
     fragile.loop_counters,
     fragile.normalizations,
+    fragile.attention,
     fragile.low_logarithms,
     fragile.small_values,
     fragile.uneven_parts,
@@ -60,7 +63,7 @@ def choose_precisions(
     recipe: Recipe,
     requests: Mapping[Op, Request],
     ranges: Mapping[str, Range] | None,
-    gains: Collection[str] = (),
+    gains: Mapping[str, str],
 ) -> Precisions:
     """Apply the rules in order. Without ranges, only the graph is judged."""
     result = Precisions({node: dtype for node in network.nodes if (dtype := _asked_type(node, requests))})
@@ -70,7 +73,22 @@ def choose_precisions(
             _apply(decision, situation, result)
         if not result.dtypes:
             break
+    if situation.mixes:
+        _replace_float_with_int16(situation, result)
     return result
+
+
+def _replace_float_with_int16(situation: Situation, result: Precisions) -> None:
+    """A node stays int8 if the target lacks its int16 form, or would run that off its accelerator."""
+    for node, cause in list(result.causes.items()):
+        if node in result.dtypes or cause.reason.ground not in (Ground.ACCURACY, Ground.ECONOMY):
+            continue
+        runs_natively = partial(situation.target.runs_natively, node.op.kind)
+        if not obstacles.obstacle(node, "int16", situation) and (runs_natively("int16") or not runs_natively("int8")):
+            result.dtypes[node] = "int16"
+        else:
+            result.dtypes[node] = "int8"
+            del result.causes[node]
 
 
 def _asked_type(node: Node, requests: Mapping[Op, Request]) -> str | None:
@@ -94,7 +112,8 @@ def _apply(decision: Decision, situation: Situation, result: Precisions) -> None
         if io_type(situation.recipe) != "int16":
             result.overruled.append(decision._replace(nodes=situation.network.in_order(decision.nodes)))
         return
-    if situation.insists and reason.ground in (Ground.ACCURACY, Ground.ECONOMY):
+    takes_int16 = situation.mixes and (reason.ground is Ground.ACCURACY or reason is Reason.BETWEEN_FLOATS)
+    if situation.insists and not takes_int16 and reason.ground in (Ground.ACCURACY, Ground.ECONOMY):
         narrow = [node for node in nodes if result.dtypes[node] == "int8"]
         if narrow and reason.ground is Ground.ACCURACY:
             result.overruled.append(decision._replace(nodes=situation.network.in_order(narrow)))

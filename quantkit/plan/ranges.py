@@ -8,15 +8,17 @@ import numpy as np
 
 from quantkit.calibration.ranges import choose_range
 from quantkit.calibration.statistics import Observed
+from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels.affine import Range
 from quantkit.ops.recurrent import inner_key
 from quantkit.ops.table import SOFTMAX_PEAK, TABLE, moves_values
+from quantkit.passes.gates import gate_floors
 from quantkit.passes.trained import cast_affine, trained_range
+from quantkit.plan.fragile import variance_chain
 from quantkit.plan.nodes import Network, Node, spread
 from quantkit.plan.requests import Request
 from quantkit.plan.sentinels import saturate_bounds, saturate_sentinels, softmax_margin
-from quantkit.targets.xnnpack import gate_floors
 
 _EVERYTHING = Range(-math.inf, math.inf)
 # A clipped value does more harm than its squared error says, since large values tend to be the ones that matter.
@@ -53,23 +55,26 @@ def exact_ranges(network: Network, observed: Mapping[str, Observed]) -> dict[str
 
 def _fill_new_tensors(network: Network, ranges: dict[str, Range]) -> None:
     """Saved statistics lack the tensors that only this run's passes made. Their neighbours' ranges bound them."""
-    movers = [node for node in network.nodes if moves_values(node.op.kind) or _scales_by_constant(node)]
-    for node in movers:
+    for node in network.nodes:
         sources = [ranges[read.tensor.key] for read in node.reads if read.tensor.key in ranges]
-        if not node.activations or len(sources) < len(node.reads):
-            continue
-        if node.op.kind == "MUL":
-            products = [first * second for first in sources[0] for second in sources[1]]
-            _fill(ranges, node.writes, Range(min(products), max(products)))
-        else:
-            _fill(ranges, node.writes, _union(sources))
-    for node in movers:
+        if node.activations and len(sources) == len(node.reads) and (bounds := _bounds(node.op, sources)):
+            _fill(ranges, node.writes, bounds)
+    for node in network.nodes:
         if node.op.kind == "RESHAPE" and node.op.output.key in ranges:
             _fill(ranges, node.activations, ranges[node.op.output.key])
 
 
-def _scales_by_constant(node: Node) -> bool:
-    return node.op.kind == "MUL" and len(node.reads) == 2 and any(read.tensor.data is not None for read in node.reads)
+def _bounds(op: Op, sources: list[Range]) -> Range | None:
+    """Interval arithmetic, for the ops that passes make."""
+    if moves_values(op.kind):
+        return _union(sources)
+    if op.kind == "LOGISTIC":
+        return Range(0.0, 1.0)
+    if op.kind not in ("ADD", "MUL") or len(sources) != 2:
+        return None
+    corners = (np.add if op.kind == "ADD" else np.multiply).outer(*map(np.array, sources))
+    corners = np.clip(corners, *ACTIVATION_LIMITS.get(op.activation, _EVERYTHING))
+    return Range(float(corners.min()), float(corners.max()))
 
 
 def _infer(network: Network, ranges: dict[str, Range]) -> None:
@@ -110,6 +115,7 @@ def chosen_ranges(
     """The exact ranges, cut to what their readers can tell apart and then clipped by the method."""
     ranges = dict(exact)
     ranked = _ranked_tensors(network)
+    whole = _variance_tensors(network)
     for tensor, visible in _visible_ranges(network, observed, dtypes).items():
         writer = network.writer.get(tensor)
         types = {dtypes.get(node) for node in (writer, *network.readers[tensor]) if node}
@@ -117,7 +123,7 @@ def chosen_ranges(
             continue
         values = ranges[tensor.key].within(visible)
         own_method = (writer and requests[writer.op].ranges) or method
-        if tensor.key in observed and own_method != "minmax":
+        if tensor.key in observed and own_method != "minmax" and tensor not in whole:
             steps = 255 if "int8" in types else 65535
             seen = Observed(values, observed[tensor.key].histogram)
             clipped = choose_range(seen, own_method, steps, _CLIP_COST).within(visible)
@@ -131,6 +137,13 @@ def _ranked_tensors(network: Network) -> set[Tensor]:
     rankers = [node for node in network.nodes if node.op.kind in _LARGEST_MATTERS]
     nodes = spread(rankers, lambda node: (other for other in network.before(node) if moves_values(other.op.kind)))
     return {tensor for node in nodes for tensor in node.activations}
+
+
+def _variance_tensors(network: Network) -> set[Tensor]:
+    """Those that a norm's variance is computed through. Clipping one of their values would misjudge a whole row."""
+    roots = (node for node in network.nodes if node.op.kind in ("RSQRT", "SQRT"))
+    nodes = [node for root in roots for node in variance_chain(root, network)]
+    return {tensor for node in nodes for tensor in (*node.activations, *node.writes)}
 
 
 def _visible_ranges(

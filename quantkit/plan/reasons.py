@@ -62,6 +62,7 @@ class Reason(Enum):
 
     LOOP_COUNTER = Ground.ACCURACY, "it decides when a loop ends, which rounding could change or prevent"
     NORMALIZATION = Ground.ACCURACY, "it is part of a normalization, whose variance 8 bits cannot carry"
+    ATTENTION = Ground.ACCURACY, "it is part of an attention, whose scores 8 bits cannot carry"
     LOW_LOGARITHMS = Ground.ACCURACY, "its outputs go below {lowest}, where the integer kernel stops"
     SMALL_VALUES = Ground.ACCURACY, "{kind} needs small values that 8 bits would round away"
     UNEVEN_PARTS = Ground.ACCURACY, "it joins output parts of very different size, which keep their own scales this way"
@@ -70,7 +71,7 @@ class Reason(Enum):
     CAST_TO_FLOAT = Ground.ECONOMY, "it converts to float"
     NARROW_TABLE = Ground.ECONOMY, "only a lookup with float output takes a table of fewer than 8 bits"
     FASTER_IN_FLOAT = Ground.ECONOMY, "XNNPACK takes it only in float, which is much faster"
-    BETWEEN_FLOATS = Ground.ECONOMY, "it lies between ops that stay float"
+    BETWEEN_FLOATS = Ground.ECONOMY, "it lies between ops that are wider than int8"
 
     DEPTHWISE_LAYER = Ground.WEIGHTS, "fewer bits would ruin a depthwise layer for little saving"
     FIRST_LAYER = Ground.WEIGHTS, "fewer bits would ruin the first layer for little saving"

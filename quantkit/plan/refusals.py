@@ -10,6 +10,7 @@ from quantkit.ops.layers import Layer
 from quantkit.plan.plan import Choice, Plan
 from quantkit.plan.planner import Planner
 from quantkit.plan.reasons import TARGET_LACKS, Cause, Reason
+from quantkit.plan.requests import forbids_float, main_precision
 from quantkit.plan.weights import form_refusal
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
 from quantkit.targets.catalog import alternatives, target_of
@@ -25,10 +26,11 @@ def refuse_if_unmet(planner: Planner, plan: Plan, recipe: Recipe) -> None:
     layers = [node.layer for node in planner.network.nodes if node.layer]
     if not planner.observed:
         _refuse_unknown_ranges(choices)
-    if recipe.integer_only:
-        _refuse_float_ops(choices)
+    if forbids_float(recipe):
+        _refuse_float_ops(choices, "--integer-only" if recipe.integer_only else "--scheme mixed")
     _refuse_impossible_weights([layer for layer in layers if layer.weights.is_float], recipe)
-    if recipe.scheme not in INTEGER_SCHEMES and not any(c.precision == recipe.scheme for c in choices.values()):
+    main = main_precision(recipe)
+    if main not in INTEGER_SCHEMES and not any(c.precision == main for c in choices.values()):
         _refuse_idle_scheme(choices, layers, recipe.scheme)
 
 
@@ -45,10 +47,10 @@ def _refuse_unknown_ranges(choices: dict[Op, Choice]) -> None:
         )
 
 
-def _refuse_float_ops(choices: dict[Op, Choice]) -> None:
+def _refuse_float_ops(choices: dict[Op, Choice], flag: str) -> None:
     if floats := {op: choice for op, choice in choices.items() if choice.precision not in INTEGER_SCHEMES}:
         raise QuantkitError(
-            f"--integer-only cannot be met, since these ops would stay float: {_described(floats, len(floats))}\n"
+            f"{flag} cannot be met, since these ops would stay float: {_described(floats, len(floats))}\n"
             "Leave the flag out, or take those ops out of the model."
         )
 
@@ -74,11 +76,12 @@ class _Wish(NamedTuple):
 
 def _refuse_impossible_weights(layers: list[Layer], recipe: Recipe) -> None:
     """Single layers may fall back to a wider form, with a reason. A form that none can take is an error."""
-    precisions = {recipe.scheme, *(rule.precision for rule in recipe.rules)}
+    main = main_precision(recipe)
+    precisions = {main, *(rule.precision for rule in recipe.rules)}
     schemes = [scheme for scheme in _WEIGHT_SCHEMES if scheme in precisions]
     if recipe.weight_bits == 8 or not layers or not schemes:
         return
-    main_scheme = recipe.scheme if recipe.scheme in schemes else schemes[0]
+    main_scheme = main if main in schemes else schemes[0]
     wish = _Wish(main_scheme, recipe.weight_bits, recipe.block_size or 0, target_of(recipe))
     if any(_is_possible(layers, wish._replace(scheme=scheme)) for scheme in schemes):
         return

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from quantkit.errors import QuantkitError, listed, near_names
 from quantkit.graph.model import Model, Op
-from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
+from quantkit.recipe import INTEGER_SCHEMES, MIXED, Recipe, Rule
 from quantkit.targets.catalog import target_of
 from quantkit.targets.target import Target
 
@@ -26,7 +26,8 @@ class Request:
 
 def requests_of(model: Model, recipe: Recipe) -> dict[Op, Request]:
     """Apply the rules in order. A rule that matches no op, not even one that a pass removed, is an error."""
-    default = Request(recipe.scheme, recipe.weight_bits, recipe.block_size, recipe.per_tensor, target_of(recipe))
+    precision = main_precision(recipe)
+    default = Request(precision, recipe.weight_bits, recipe.block_size, recipe.per_tensor, target_of(recipe))
     requests = dict.fromkeys(model.ops(), default)
     by_address = _ops_by_address(model) if recipe.rules else {}
     for rule in recipe.rules:
@@ -65,26 +66,46 @@ def _nearest(pattern: str, names: list[str]) -> str:
     return listed(holding, 3) if holding else near_names(pattern, names)
 
 
+def main_precision(recipe: Recipe) -> str:
+    """The precision that every op starts with."""
+    return "int8" if recipe.scheme == MIXED else recipe.scheme
+
+
+def forbids_float(recipe: Recipe) -> bool:
+    """Whether an op that would stay float is an error."""
+    return recipe.integer_only or recipe.scheme == MIXED
+
+
+def insists_on_integers(recipe: Recipe) -> bool:
+    """Whether every op that can run in integers must."""
+    return forbids_float(recipe) or target_of(recipe).prefers_integers
+
+
 def quantizes_activations(recipe: Recipe) -> bool:
-    return any(precision in INTEGER_SCHEMES for precision in (recipe.scheme, *(r.precision for r in recipe.rules)))
+    precisions = (main_precision(recipe), *(rule.precision for rule in recipe.rules))
+    return any(precision in INTEGER_SCHEMES for precision in precisions)
 
 
 def io_type(recipe: Recipe) -> str:
     """The type that the model's float inputs and outputs get: float, int8, uint8 or int16."""
-    integer = target_of(recipe).prefers_integers and recipe.scheme in INTEGER_SCHEMES
-    return recipe.io or (recipe.scheme if integer else "float")
+    precision = main_precision(recipe)
+    integer = target_of(recipe).prefers_integers and precision in INTEGER_SCHEMES
+    return recipe.io or (precision if integer else "float")
 
 
 def check_combination(recipe: Recipe) -> None:
     """Refuse settings that contradict each other, before any work is done."""
     io = io_type(recipe)
-    if recipe.scheme not in INTEGER_SCHEMES and (io != "float" or recipe.integer_only):
+    main = main_precision(recipe)
+    if main not in INTEGER_SCHEMES and (io != "float" or recipe.integer_only):
         wanted = "--integer-only" if recipe.integer_only else f"--io {io}"
         raise QuantkitError(f"--scheme {recipe.scheme} computes in float. For {wanted}, use {listed(INTEGER_SCHEMES)}.")
     if recipe.input_range and io == "float":
         raise QuantkitError("--input-range fixes the scale of integer inputs. Add --io int8 or --io uint8.")
-    precisions = {recipe.scheme, *(rule.precision for rule in recipe.rules)}
-    target_of(recipe).check_precision(recipe.scheme if recipe.scheme in INTEGER_SCHEMES else "float")
+    precisions = {main, *(rule.precision for rule in recipe.rules)}
+    target_of(recipe).check_precision(main if main in INTEGER_SCHEMES else "float")
+    if recipe.scheme == MIXED:
+        target_of(recipe).check_precision("int16")
     widths = {recipe.weight_bits, *(rule.weight_bits for rule in recipe.rules)}
     if recipe.block_size and ("dynamic" not in precisions or 4 not in widths):
         raise QuantkitError("Runtimes run blocks correctly only with --scheme dynamic --weight-bits 4. Add those.")

@@ -12,8 +12,9 @@ import numpy as np
 
 from quantkit.graph import codes
 from quantkit.graph.build import new_op
-from quantkit.graph.model import Edges, Model, Op, Tensor
-from quantkit.kernels import Array
+from quantkit.graph.channelwise import depthwise
+from quantkit.graph.model import Model, Op, Tensor
+from quantkit.passes.gates import LINE
 
 _log = logging.getLogger(__name__)
 
@@ -40,19 +41,6 @@ def _is_image(tensor: Tensor) -> bool:
     return tensor.is_float and tensor.data is None and len(tensor.shape) == 4 and shape[-1] >= 0
 
 
-def _depthwise(key: str, data: Tensor, result: Tensor, weights: Array, bias: float, **options: int) -> Op:
-    """A depthwise layer with the same bias for all channels. By default it has stride 1 and no padding."""
-
-    def constant(name: str, values: Array) -> Tensor:
-        return Tensor(
-            f"{key}/{name}", f"{result.name}/{name}", data.dtype, values.shape, data=values.astype(np.float32)
-        )
-
-    inputs = [data, constant("weights", weights), constant("bias", np.full(data.shape[-1], bias))]
-    options = {"padding": codes.VALID, "strideH": 1, "strideW": 1, "depthMultiplier": 1} | options
-    return new_op(key, "DEPTHWISE_CONV_2D", inputs, [result], **options)
-
-
 def _hard_swish(op: Op) -> list[Op]:
     """x * clamp(x / 6 + 1 / 2). Saturation does the clamping, and unlike HARD_SWISH this form can be equalized."""
     data = op.input(0)
@@ -60,23 +48,10 @@ def _hard_swish(op: Op) -> list[Op]:
     gate = op.output.derive("gate")
     slopes = np.full((1, 1, 1, data.shape[-1]), 1 / 6)
     return [
-        _depthwise(f"{op.key}/line", data, line, slopes, 0.5),
+        depthwise(f"{op.key}/{LINE}", data, line, slopes, 0.5),
         new_op(f"{op.key}/gate", "RELU_0_TO_1", [line], [gate]),
         new_op(op.key, "MUL", [data, gate], op.outputs),
     ]
-
-
-def gate_floors(tensor: Tensor, edges: Edges) -> Array | None:
-    """If only a rewritten HARD_SWISH reads the tensor: for each channel, the value below which its gate is shut."""
-    readers = edges.consumers[tensor]
-    if [op.kind for op in readers] != ["DEPTHWISE_CONV_2D", "MUL"] or tensor in edges.outputs:
-        return None
-    line, product = readers
-    if line.key != f"{product.key}/line":
-        return None
-    slopes = line.input(1).values.reshape(-1)
-    offsets = line.input(2).values
-    return -offsets / slopes
 
 
 def _prelu(op: Op) -> list[Op]:
@@ -90,7 +65,7 @@ def _prelu(op: Op) -> list[Op]:
     weights = np.broadcast_to(alpha.data.reshape(-1) - 1, (1, 1, 1, data.shape[-1]))
     lift = op.output.derive("lift")
     return [
-        _depthwise(f"{op.key}/lift", data, lift, weights, 0, fusedActivationFunction=codes.RELU),
+        depthwise(f"{op.key}/lift", data, lift, weights, 0, fusedActivationFunction=codes.RELU),
         new_op(op.key, "ADD", [data, lift], op.outputs),
     ]
 
@@ -110,7 +85,7 @@ def _average_pool(op: Op) -> list[Op]:
         return []
     weights = np.full((1, *window, data.shape[-1]), 1 / math.prod(window))
     options = {"strideH": strides[0], "strideW": strides[1], "fusedActivationFunction": op.activation}
-    return [_depthwise(op.key, data, op.output, weights, 0, **options)]
+    return [depthwise(op.key, data, op.output, weights, 0, **options)]
 
 
 # Each returns the ops that replace one, or none if it must stay.

@@ -12,10 +12,9 @@ from quantkit.language.tying import tunable_layers
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS
-from quantkit.plan.requests import io_type, requests_of
+from quantkit.plan.requests import insists_on_integers, io_type, requests_of
 from quantkit.plan.weights import large_constants
 from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
-from quantkit.targets.catalog import target_of
 
 
 class Kind(IntEnum):
@@ -70,7 +69,7 @@ class Ladder:
         recipe = job.recipe
         self._recipe = recipe
         self.io = io_type(recipe)
-        self.keeps_integers = recipe.integer_only or target_of(recipe).prefers_integers
+        self.keeps_integers = insists_on_integers(recipe)
         # Only a default may change. A type or a range that the user gave is what the application relies on.
         self.may_widen_interface = freedom.interface and self.io == "int8" and not (recipe.io or recipe.input_range)
         self.ops = {op.key: op for op in start.planner.model.ops() if op.key in start.plan.choices}

@@ -6,6 +6,7 @@ from quantkit.algorithms.algorithm import Candidate
 from quantkit.algorithms.equalization.algorithm import EQUALIZATION, equalize
 from quantkit.api import running
 from quantkit.formats.exporter import model_bytes
+from quantkit.formats.source import open_source
 from quantkit.graph import codes
 from quantkit.job import start_job
 from quantkit.observe.collect import collect
@@ -69,11 +70,11 @@ def model_with(name):
 
 
 def equalized_float(model, samples):
-    with running(model, {}) as (source, runner):
+    with running(source := open_source(model), {}) as runner:
         job = start_job(source, samples, None, quantkit.Recipe(), runner)
         plain = Candidate.planned(Planner(job.model, job.observed), job.recipe, "minmax")
         statistics = collect(job.model, EQUALIZATION.statistics(plain), job.fit, runner, job.reference.entries)
-        return model_bytes(equalize(plain, statistics).model)
+        return model_bytes(equalize(plain.planner, plain.plan, statistics).model)
 
 
 @pytest.mark.parametrize("name", BETWEEN)

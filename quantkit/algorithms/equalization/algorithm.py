@@ -39,15 +39,17 @@ from quantkit.observe.observers import ChannelMoments, Channels
 from quantkit.observe.request import Request
 from quantkit.observe.statistics import calibrate_model
 from quantkit.ops.layers import Layer, layer_of
+from quantkit.passes.gates import gate_floors
+from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
-from quantkit.targets.xnnpack import gate_floors
 
 # A larger factor gains little more, and magnifies any value that the samples did not show.
 _MOST_FACTOR = 32.0
 # A stretched channel must stay this far below RELU6's ceiling, for values that the samples did not show.
 _RELU6_HEADROOM = 1.1
 # Equalization that changes the float outputs by more than this, on so many samples, has not kept the function.
-_SAME_FUNCTION_DB = 60.0
+# GELU as a product is a close approximation, and takes a deep model down to about 55 dB.
+_SAME_FUNCTION_DB = 45.0
 _SAME_FUNCTION_SAMPLES = 4
 # With fewer samples to fit to, the new ranges are taken over the held-out ones as well.
 _ENOUGH_FOR_RANGES = 96
@@ -55,22 +57,23 @@ _ENOUGH_FOR_RANGES = 96
 
 @dataclass(frozen=True)
 class Scalable:
-    """A copy of a candidate's float model, with multipliers added where they let more channels take a factor."""
+    """A copy of a float model, with multipliers added where they let more channels take a factor."""
 
     model: Model
-    gains: list[Op]
+    gains: dict[Op, str]
+    """The multipliers, with their precisions."""
     flows: list[ChannelFlow]
 
     @classmethod
-    def of(cls, current: Candidate) -> "Scalable":
-        model = current.planner.model.copy()
+    def of(cls, source: Model, plan: Plan) -> "Scalable":
+        model = source.copy()
         shared = {op for op, readers in readers_of_weights(model).items() if len(readers) > 1}
-        gains = []
+        gains: dict[Op, str] = {}
         flows = []
         for subgraph in model.entry_subgraphs():
             flow = ChannelFlow(subgraph, shared)
-            added = insert_gains(flow, current.plan)
-            gains += added
+            added = insert_gains(flow, plan)
+            gains |= added
             flows.append(ChannelFlow(subgraph, shared) if added else flow)
         return cls(model, gains, flows)
 
@@ -81,48 +84,65 @@ class Scalable:
         return {tensor.key: Request(sources.get(tensor, tensor).key, ChannelMoments()) for tensor in tensors}
 
 
+def requests_for(model: Model, plan: Plan) -> list[Request]:
+    """What equalization must know of the float model."""
+    return list(Scalable.of(model, plan).requests().values()) if plan.written else []
+
+
 def _statistics(current: Candidate) -> list[Request]:
-    return list(Scalable.of(current).requests().values()) if current.plan.written else []
+    return requests_for(current.planner.model, current.plan)
 
 
 def _propose(context: Context, current: Candidate, statistics: Collected, *, by_activity: bool) -> Iterator[Candidate]:
-    if not statistics:
-        return
+    if statistics:
+        yield from equalized_candidates(context, current.planner, current.plan, statistics, by_activity)
+
+
+def equalized_candidates(
+    context: Context, planner: Planner, plan: Plan, statistics: Collected, by_activity: bool = False
+) -> Iterator[Candidate]:
+    """One for each way of choosing the ranges."""
     job = context.job
-    equalized = equalize(current, statistics, by_activity)
+    equalized = equalize(planner, plan, statistics, by_activity)
     few = iter(job.fit[:_SAME_FUNCTION_SAMPLES])
     check = Evaluator(job.runner, job.reference, few, columns=job.evaluator().columns)
     if decibels(check.evaluate(equalized.model).errors.mean_ratio) < _SAME_FUNCTION_DB:
         raise Declined("it would have changed the float model's outputs")
 
-    samples = context.statistics_samples
-    if len(samples) < _ENOUGH_FOR_RANGES:
-        samples = job.kept
-    observed = calibrate_model(equalized.model, samples, job.runner, job.reference.entries, histograms=True)
-    # A branch that these samples missed keeps what all the samples showed; equalization stays out of branches.
-    observed = {**current.planner.observed, **observed}
-    planner = Planner(equalized.model, observed, {op.key for op in equalized.gains})
+    gains = {**planner.gains, **{op.key: precision for op, precision in equalized.gains.items()}}
+    planner = recalibrated(context, equalized.model, planner, gains)
     for method in [job.recipe.ranges] if job.recipe.ranges else ["mse", "minmax"]:
         yield Candidate.planned(planner, job.recipe, method)
 
 
-def equalize(current: Candidate, statistics: Collected, by_activity: bool = False) -> Scalable:
+def recalibrated(context: Context, model: Model, earlier: Planner, gains: Mapping[str, str]) -> Planner:
+    """A planner for a changed copy of the earlier one's model."""
+    job = context.job
+    samples = context.statistics_samples
+    if len(samples) < _ENOUGH_FOR_RANGES:
+        samples = job.kept
+    observed = calibrate_model(model, samples, job.runner, job.reference.entries, histograms=True)
+    # A branch that these samples missed keeps what all the samples showed; equalization stays out of branches.
+    return Planner(model, {**earlier.observed, **observed}, gains)
+
+
+def equalize(planner: Planner, plan: Plan, statistics: Collected, by_activity: bool = False) -> Scalable:
     """`by_activity` favours the channels that are most often past their RELU."""
-    scalable = Scalable.of(current)
+    scalable = Scalable.of(planner.model, plan)
     channels = {key: statistics[request] for key, request in scalable.requests().items() if request in statistics}
     for flow in scalable.flows:
         _hide_shut_gates(flow, channels)
         centre_channels(flow, channels)
         active = activities(flow, channels) if by_activity else {}
-        sensitivity = sensitivities(flow, current.planner.observed, active)
-        terms = list(noise_terms(flow, channels, current.plan, sensitivity, active))
+        sensitivity = sensitivities(flow, planner.observed, active)
+        terms = list(noise_terms(flow, channels, plan, sensitivity, active))
         factors = balance(terms, *_limits(flow, channels))
         _apply(flow, factors.astype(np.float32))
     return scalable
 
 
 def _hide_shut_gates(flow: ChannelFlow, channels: dict[str, Channels]) -> None:
-    """Below the point where a HARD_SWISH gives zero, values need no room in the range."""
+    """Below the point where a gate shuts, values need no room in the range."""
     edges = Edges(flow.subgraph)
     for tensor in flow.numbers:
         if (seen := channels.get(tensor.key)) and (floors := gate_floors(tensor, edges)) is not None:

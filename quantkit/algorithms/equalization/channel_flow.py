@@ -15,10 +15,12 @@ from quantkit.graph.model import Op, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.ops.table import SHAPE_READERS
+from quantkit.passes.gates import LINE
 
 FIXED = 0
 _SPATIAL = ("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 _POINTWISE = ("RELU", "LEAKY_RELU", "PRELU", "ABS")
+_GATES = ("LOGISTIC", "TANH", "RELU_0_TO_1", "RELU6")
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
 # The fused activations with f(s * x) = s * f(x). RELU6 has that only in channels that never reach 6, which the
@@ -65,6 +67,7 @@ class ChannelFlow:
         self.roles: dict[Op, Role] = {}
         self.links: dict[Op, list[Link]] = {}
         self._shared = shared
+        self._gates = {op.output for op in subgraph.ops if op.kind in _GATES or op.key.endswith(f"/{LINE}")}
         self._fixed = {*subgraph.inputs, *subgraph.outputs}
         for op in subgraph.ops:
             if op.kind not in SHAPE_READERS:
@@ -78,15 +81,18 @@ class ChannelFlow:
 
     def _scalable_by(self, op: Op) -> set[Tensor]:
         """Notes the op's role, and returns those of its tensors that may take factors as far as it is concerned."""
-        if len(op.outputs) != 1 or not width(op.output) or op.activation not in _HOMOGENEOUS:
+        if len(op.outputs) != 1 or not width(op.output):
             return set()
+        outputs = {op.output} if op.activation in _HOMOGENEOUS else set()
         if (layer := layer_of(op)) and self._can_scale_weights(layer):
             self.roles[op] = "layer"
-            return {op.output, layer.data} if reads_channels(layer) else {op.output}
-        if op.kind == "MUL" and (place := constant_operand(op)) is not None and _keeps_width(op, 1 - place):
+            return {layer.data, *outputs} if reads_channels(layer) else outputs
+        if not outputs:
+            return set()
+        if op.kind == "MUL" and (place := constant_operand(op)) is not None and width(op.input(1 - place)):
             self.roles[op] = "gain"
-            return {op.output, *op.operands}
-        if links := list(_links(op)):
+            return {op.output, *op.operands} if _keeps_width(op, 1 - place) else outputs
+        if links := list(_links(op, self._gates)):
             self.roles[op] = "passes"
             self.links[op] = links
             return {op.output, *(tensor for tensor, _ in links)}
@@ -126,7 +132,7 @@ def _keeps_width(op: Op, *positions: int) -> bool:
     return all(width(op.input(position)) == width(op.output) for position in positions)
 
 
-def _links(op: Op) -> Iterator[Link]:
+def _links(op: Op, gates: Collection[Tensor]) -> Iterator[Link]:
     """The inputs whose factors the op passes on to its output."""
     first = op.input(0) if op.inputs else op.output
     last_axes = {-1, len(first.shape) - 1}
@@ -151,7 +157,7 @@ def _links(op: Op) -> Iterator[Link]:
             yield from ((op.input(place), _ALL_CHANNELS) for place in places)
     elif op.kind == "MUL" and first is not op.input(1):
         # The larger side carries the factor. The other, a gate or a number, keeps a factor of 1.
-        data = max(op.operands, key=lambda tensor: (tensor.data is None, tensor.size))
+        data = max(op.operands, key=lambda tensor: (tensor.data is None, tensor.size, tensor not in gates))
         if width(data) == width(op.output):
             yield data, _ALL_CHANNELS
 

@@ -46,11 +46,13 @@ def noise_terms(
 
 
 def _rounded_tensors(subgraph: Subgraph, plan: Plan) -> dict[Tensor, Affine | None]:
-    """The grid that each tensor is rounded to, by its writer or by a cast before some reader."""
+    """The coarsest grid that each tensor is rounded to, by its writer or by a cast before some reader."""
     grids = {tensor: plan.written.get(tensor.key) for op in subgraph.ops for tensor in op.outputs}
     for op in subgraph.ops:
         for position, tensor in op.float_inputs():
-            grids[tensor] = grids.get(tensor) or plan.read.get((op.key, position))
+            read = plan.read.get((op.key, position))
+            if not grids.get(tensor) or (read and read.dtype == "int8"):
+                grids[tensor] = read
         if op.kind in _KEEP_THE_GRID and op.outputs:
             grids[op.output] = None
     return grids

@@ -57,7 +57,8 @@ def sensitivities(
             add(layer.data, _through_weights(layer, at_output))
         elif role == "gain" and (place := constant_operand(op)) is not None:
             gains = op.input(place).values.reshape(-1).astype(np.float64)
-            add(op.input(1 - place), at_output * gains**2)
+            amounts = at_output * gains**2
+            add(op.input(1 - place), amounts if width(op.input(1 - place)) == len(gains) else amounts.mean())
         else:
             linked = dict(flow.links.get(op, []))
             for tensor in op.operands:

@@ -11,14 +11,6 @@ from quantkit.kernels import Array
 from quantkit.kernels.patches import Window, patch_pixels, patches
 from quantkit.ops.layers import Layer
 
-ACTIVATION_LIMITS = {
-    codes.NO_ACTIVATION: (-math.inf, math.inf),
-    codes.RELU: (0.0, math.inf),
-    codes.RELU_N1_TO_1: (-1.0, 1.0),
-    codes.RELU6: (0.0, 6.0),
-}
-"""The fused activations that a fit can see through, with the values that each lets pass."""
-
 RowReader = Callable[[Array, float], Array]
 """From a layer's input, and the value that its padding holds, to [group, position, input] in the input's own type."""
 

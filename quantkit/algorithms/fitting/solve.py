@@ -7,8 +7,9 @@ from functools import reduce
 
 import numpy as np
 
-from quantkit.algorithms.fitting.rows import ACTIVATION_LIMITS, Rows, from_grouped, to_grouped
+from quantkit.algorithms.fitting.rows import Rows, from_grouped, to_grouped
 from quantkit.algorithms.fitting.weights import Skip, User, Weight
+from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.constants import real_values
 from quantkit.kernels import Array
 from quantkit.kernels.gptq import HessianBlock, damped_cholesky, gptq_round, hessian_blocks, transposed

@@ -8,7 +8,8 @@ from enum import Enum
 
 import numpy as np
 
-from quantkit.algorithms.fitting.rows import ACTIVATION_LIMITS, group_count
+from quantkit.algorithms.fitting.rows import group_count
+from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
 from quantkit.ops import recurrent
 from quantkit.ops.forms import WeightFormat
@@ -142,6 +143,8 @@ def weights_of(
         if layer and twin and layer.weights.is_float and not twin.weights.is_float:
             if layer.is_lookup:
                 lookups[op] = twin
+            elif op.kind == "DEPTHWISE_CONV_2D" and layer.width == 1:
+                continue  # A single weight with a scale of its own is stored exactly.
             elif layer.data.data is None and op.activation in ACTIVATION_LIMITS:
                 users[op] = User(layer, twin, subgraph, place, _reader_kind(op.output, edges))
             else:

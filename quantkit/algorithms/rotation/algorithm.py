@@ -45,7 +45,7 @@ def _propose_rotated(context: Context, current: Candidate, statistics: Collected
     if divergence > _SAME_FUNCTION_KL:
         raise Declined(f"it would change the float model's results, by a KL of {divergence:.2g}")
     # The layer before a tied head is tiny, and all of the head's input passes through it. So it stays float.
-    planner = Planner(rotated.model, {}, rotated.added)
+    planner = Planner(rotated.model, {}, dict.fromkeys(rotated.added, "float"))
     yield from fit_model(context, Candidate.planned(planner, job.recipe, current.range_method), Fit.ROUNDING_IN_ORDER)
 
 

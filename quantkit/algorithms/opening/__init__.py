@@ -1,0 +1,1 @@
+"""Rewrites that let per-channel factors through gates and norms, and keep a variance within range."""

@@ -1,0 +1,101 @@
+"""Activations of the form x * gate(x), written as a product.
+
+That serves two ends. The parts have integer kernels where the whole op has none. And only the gate needs the true
+values of x, so the product's other operand can carry a factor for each channel.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from quantkit.graph import codes
+from quantkit.graph.build import Builder, new_op
+from quantkit.graph.model import Edges, Op, Subgraph, Tensor
+from quantkit.kernels import Array
+from quantkit.ops.table import TABLE
+from quantkit.passes.settings import Settings
+
+LINE = "line"
+"""Ends the key of the depthwise layer that gives a gate its input. The rest of the key is the product's."""
+
+# The a and b of gate = sigmoid(a x + b x^3). The second pair is the tanh form of GELU, and the first is within 0.00015
+# of the exact one (Page, 1977, "Approximations to the cumulative normal function").
+_GELU_EXACT = (1.5976, 0.070566)
+_GELU_APPROXIMATE = (1.5957691, 0.0713548)
+# Beyond this the gate is within 0.00002 of 0 or 1. Clamping there keeps x^3 within what 8 bits can carry.
+_GELU_REACH = 4.0
+
+
+def lower_gates(subgraph: Subgraph, settings: Settings) -> None:
+    """Write as products the gated activations that the target lacks in integers."""
+    ops: list[Op] = []
+    for op in subgraph.ops:
+        parts = as_product(op) if op.kind in _PRODUCTS and not settings.runs_natively(op.kind) else []
+        ops += parts if parts and all(settings.runs_natively(part.kind) for part in parts) else [op]
+    subgraph.ops = ops
+
+
+def as_product(op: Op) -> list[Op]:
+    """The ops that replace a GELU or HARD_SWISH; none for any other op. The last keeps its key and its output."""
+    if op.kind not in _PRODUCTS or not op.output.is_float or op.input(0).data is not None:
+        return []
+    build = Builder(f"{op.key}/product")
+
+    def step(kind: str, *operands: Tensor | float, clamp: int = codes.NO_ACTIVATION) -> Tensor:
+        result = op.output.derive(f"product{len(build.ops)}")
+        options = {"fusedActivationFunction": clamp} if kind != "LOGISTIC" else {}
+        return build.op(kind, operands, [result], **options).output
+
+    _PRODUCTS[op.kind](op, step)
+    last = build.ops.pop()
+    build.ops.append(new_op(op.key, last.kind, last.inputs, op.outputs))
+    return [replace(part, formerly=op.identities) for part in build.ops]
+
+
+def _gelu(op: Op, step: Callable[..., Tensor]) -> None:
+    data = op.input(0)
+    a, b = _GELU_APPROXIMATE if op.options.get("approximate") else _GELU_EXACT
+    linear = a * _GELU_REACH
+    cubic = b * _GELU_REACH**3
+    unit = step("MUL", data, 1 / _GELU_REACH, clamp=codes.RELU_N1_TO_1)
+    bracket = step("ADD", step("MUL", unit, unit), linear / cubic)
+    logit = step("MUL", step("MUL", unit, bracket), cubic)
+    step("MUL", data, step("LOGISTIC", logit))
+
+
+def _hard_swish(op: Op, step: Callable[..., Tensor]) -> None:
+    data = op.input(0)
+    step("MUL", step("MUL", data, step("ADD", data, 3.0, clamp=codes.RELU6)), 1 / 6)
+
+
+_PRODUCTS = {"GELU": _gelu, "HARD_SWISH": _hard_swish}
+
+
+def gate_floors(tensor: Tensor, edges: Edges) -> Array | None:
+    """If only a line and its product read the tensor: for each channel, the value below which the gate is shut.
+
+    The product is zero below that, so the tensor may saturate there.
+    """
+    while (reader := edges.only_consumer(tensor)) and reader.kind == "RESHAPE":
+        if reader.output.shape[-1:] != tensor.shape[-1:]:
+            return None
+        tensor = reader.output
+    readers = edges.consumers[tensor]
+    if [op.kind for op in readers] != ["DEPTHWISE_CONV_2D", "MUL"] or tensor in edges.outputs:
+        return None
+    line, product = readers
+    if line.key != f"{product.key}/{LINE}" or (shut := _shut_below(line, product, edges)) is None:
+        return None
+    slopes = line.input(1).values.reshape(-1)
+    return (shut - line.input(2).values) / slopes if (slopes > 0).all() else None
+
+
+def _shut_below(line: Op, product: Op, edges: Edges) -> float | None:
+    """The output of the line at which the gate reaches zero, if it does."""
+    if line.activation == codes.RELU_N1_TO_1:
+        return -1.0 if any(kind == "GELU" for kind, _, _ in line.formerly) else None
+    if line.activation == codes.RELU6 and line.output in product.operands:
+        return 0.0
+    gate = edges.only_consumer(line.output)
+    if line.activation or gate is None or gate.output not in product.operands:
+        return None
+    return TABLE[gate.kind].visible["int8"].low if gate.kind in ("LOGISTIC", "RELU_0_TO_1") else None
