@@ -9,7 +9,7 @@ OLD_PYTHON ?= $(PYTHON)
 LEFT_OUT := lint peers tflite-runtime
 DECLARED = $(shell $(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies'])")
 
-.PHONY: demo test test-all lint clean
+.PHONY: demo test test-all lint docs clean
 
 demo: $(VENV)/.core
 	$(BIN)/quantkit demo
@@ -25,6 +25,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.test
+	for page in op_table reference walkthrough; do $(BIN)/python -m scripts.write_$$page; done
 
 clean:
 	rm -rf $(VENV) $(ALL) $(OLD) build dist quantkit.egg-info quantkit-demo

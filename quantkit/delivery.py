@@ -4,6 +4,7 @@ import mmap
 from pathlib import Path
 
 from quantkit.algorithms.algorithm import Candidate
+from quantkit.diagnosis.work import int8_work
 from quantkit.formats.programs import export_program
 from quantkit.inspection import describe_ops, describe_ports
 from quantkit.job import Job
@@ -53,6 +54,7 @@ def deliver(job: Job, candidate: Candidate) -> QuantizedModel:
         **describe_ports(program.entries),
         split_outputs=job.splits,
         ops=ops,
+        int8_work=int8_work(without_window(candidate.planner.model), plan.choices),
         samples=job.samples_read,
         samples_available=job.samples_available,
         steps=tuple(candidate.steps),

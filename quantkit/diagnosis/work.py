@@ -1,8 +1,11 @@
 """Estimates of running time that read no clock, so that what depends on them is reproducible."""
 
+from collections.abc import Mapping
+
 from quantkit.graph.model import Model, Op
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
+from quantkit.plan.plan import Choice
 
 # In multiply-adds: moving one value through memory, and starting one op.
 PER_VALUE = 8
@@ -12,17 +15,30 @@ PER_OP = 20_000
 def op_work(op: Op) -> int:
     """In multiply-adds, with its memory traffic and its start counted as such."""
     values = sum(tensor.size for tensor in (*op.operands, *op.outputs) if tensor.data is None)
-    products = 0
+    return PER_OP + PER_VALUE * values + multiplications(op)
+
+
+def multiplications(op: Op) -> int:
+    """Those of a layer or a product of matrices. Any other op has few beside these, and counts as none."""
     if (layer := layer_of(op)) and not layer.is_lookup:
-        products = layer.data.size * layer.weights.size // max(layer.data.shape[-1:] or (1,))
-        if op.kind != "TRANSPOSE_CONV":
-            products = op.output.size * layer.width
-    elif op.kind == "BATCH_MATMUL":
-        products = op.output.size * max(op.input(0).shape[-2:], default=1)
-    elif op.kind in recurrent.FUSED:
+        if op.kind == "TRANSPOSE_CONV":
+            return layer.data.size * layer.weights.size // max(layer.data.shape[-1:] or (1,))
+        return op.output.size * layer.width
+    if op.kind == "BATCH_MATMUL":
+        summed = op.input(0).shape[-2:][:1] if op.options.get("adjX") else op.input(0).shape[-1:]
+        return op.output.size * max(summed, default=1)
+    if op.kind in recurrent.FUSED:
         steps = op.input(0).size // max((*op.input(0).shape[-1:], 1))
-        products = steps * sum(tensor.size for tensor in op.operands if tensor.data is not None)
-    return PER_OP + PER_VALUE * values + products
+        return steps * sum(tensor.size for tensor in op.operands if tensor.data is not None)
+    return 0
+
+
+def int8_work(model: Model, choices: Mapping[str, Choice]) -> float | None:
+    """The percentage of a float model's multiplications that a plan gives 8-bit inputs. None if it has none."""
+    counts = [(multiplications(op), choices[op.key].precision) for op in model.ops() if op.key in choices]
+    total = sum(count for count, _ in counts)
+    narrow = sum(count for count, precision in counts if precision in ("int8", "dynamic"))
+    return 100 * narrow / total if total else None
 
 
 def model_work(model: Model) -> int:

@@ -18,10 +18,13 @@ class SplitOutput:
     """An output of the float model that became several. `numpy.concatenate(parts, axis)` gives it back."""
 
     name: str
+    """The float model's name for it."""
     signature: str | None
+    """None in a file that has no signatures."""
     parts: tuple[str, ...]
     """The names of the new outputs, in order."""
     axis: int
+    """The one to join them along."""
 
 
 def split_outputs(model: Model, fed_back: Collection[str] = ()) -> tuple[SplitOutput, ...]:

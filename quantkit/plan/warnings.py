@@ -27,7 +27,7 @@ def _overruled(decision: Decision, network: Network) -> Notice:
         return _uneven_parts(nodes, network)
     return Notice(
         f"{{}} runs in int8 although {decision.cause.message}. "
-        "If accuracy suffers, give that region int16 in a recipe, or let `quantkit tune` do it.",
+        "If accuracy suffers, use --scheme mixed, or give that region int16 in a recipe.",
         _subject(nodes[-1]),
     )
 

@@ -153,6 +153,8 @@ class QuantizedModel(Result):
     """The float model's outputs that `split_outputs` made several of, and how to join each again."""
     ops: tuple[OpInfo, ...] = field(repr=False)
     """Each op that had float inputs or outputs, with what became of it."""
+    int8_work: float | None = None
+    """The percentage of the multiplications in layers and matrix products that have 8-bit inputs."""
     samples: int
     """How many were read."""
     samples_available: int | None

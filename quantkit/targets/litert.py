@@ -3,6 +3,7 @@
 from quantkit.graph.model import Model
 from quantkit.ops.table import FASTER_IN_FLOAT
 from quantkit.targets.deployment import CpuOp, Deployment, Findings, Trial
+from quantkit.targets.pointwise import make_pointwise_dense
 from quantkit.targets.target import Target
 from quantkit.targets.xnnpack import rewrite_for_xnnpack
 
@@ -24,4 +25,11 @@ def _examine(trial: Trial) -> Findings:
     return Findings(Deployment(unaccelerated=slow))
 
 
-TARGET = Target(name="litert", runtime="litert", faster_in_float=FASTER_IN_FLOAT, prepare=_prepare, examine=_examine)
+TARGET = Target(
+    name="litert",
+    runtime="litert",
+    faster_in_float=FASTER_IN_FLOAT,
+    prepare=_prepare,
+    legalize=make_pointwise_dense,
+    examine=_examine,
+)

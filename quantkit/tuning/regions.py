@@ -35,7 +35,7 @@ def _region(search: Search, chosen: Finished, keys: list[str], measured: bool) -
     price = search.costs.change(without, chosen.state)
     precisions = dict.fromkeys(search.ladder.setting(key, chosen.state).precision for key in keys)
     return Region(
-        at=tuple(keys),
+        at=tuple(dict.fromkeys(at for key in keys for at in search.ladder.addresses(key))),
         name=search.ladder.ops[keys[0]].name,
         precisions=tuple(precisions),
         gain_db=whole.sqnr_db - lowered_db,
@@ -77,7 +77,7 @@ _SUBJECTS = {
 }
 _NOT_WORTH_IT = "Raising more would cost much for little gain; `quantkit tune --min-sqnr` pays that price if you ask."
 _REMEDIES = {
-    Origin.ACTIVATIONS: "A rule fixes the precision there, or the target has no wider kernel.",
+    Origin.ACTIVATIONS: "A rule or the scheme fixes the precision there, or the target has no wider kernel.",
     Origin.INTERFACE: "Use --io float or --io int16, or --split-outputs if an output joins unlike things.",
     Origin.WEIGHTS: "They are as wide as --weight-bits, the rules and the target allow.",
 }

@@ -12,6 +12,7 @@ from quantkit.graph.model import Model
 from quantkit.job import Job
 from quantkit.plan.reasons import Reason
 from quantkit.progress import progress_bar
+from quantkit.recipe import MIXED
 from quantkit.results.model import Rescue
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.regions import describe_regions, name_limit
@@ -32,6 +33,8 @@ _DB_PER_COST_WHEN_SOUND = 30.0
 _STANDARD_ERRORS = 2.0
 _ROOM_DB = (0.5, 3.0)
 _SEARCH_SAMPLES = 200
+# Fewer than 8 bits are asked for to save space. Wider weights for the layers that need them may add this share.
+_MOST_GROWTH = 0.125
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def rescue(job: Job, start: Candidate) -> tuple[Job, Candidate, Rescue | None]:
 
     logger.info("The worst part is at %.1f dB. Searching for regions to raise, to reach %g dB.", first.sqnr_db, goal)
     with progress_bar("Rescuing", None, job.runner.progress, "trials") as advance:
-        search = Search(job, samples, judge, _terms(job, goal), Clock(None), advance, first)
+        search = Search(job, samples, judge, _terms(job, first, goal), Clock(None), advance, first)
         chosen = search.best()
         regions = describe_regions(search, chosen)
     reached = chosen.sqnr_db >= goal
@@ -116,7 +119,7 @@ def _slack_db(errors: Errors, held_out: int, goal: float) -> float:
     return min(errors.sqnr_db, errors[:held_out].sqnr_db) - room - goal
 
 
-def _terms(job: Job, goal: float) -> Terms:
+def _terms(job: Job, first: Finished, goal: float) -> Terms:
     def worth(sqnr_db: float, cost: float) -> float:
         """In decibels of an unsound model."""
         sound = SOUND_DB + _ROOM_DB[1]
@@ -124,9 +127,11 @@ def _terms(job: Job, goal: float) -> Terms:
         gain = min(sqnr_db, sound) + beyond * _DB_PER_COST_WHEN_UNSOUND / _DB_PER_COST_WHEN_SOUND
         return gain - _DB_PER_COST_WHEN_UNSOUND * cost
 
+    # The mixed scheme promises int8 layers, and gives that up only to save a ruined model.
+    keeps_layers = job.recipe.scheme == MIXED and not _is_below_mark(first.judgement.errors, SOUND_DB)
     return Terms(
-        # Fewer than 8 bits were asked for to save space, which wider weights would take back.
-        freedom=Freedom(weights=job.recipe.weight_bits == 8, interface=True),
+        freedom=Freedom(layers=not keeps_layers, weights=not keeps_layers, interface=True),
+        max_size=int(first.size_bytes * (1 + _MOST_GROWTH)) if job.recipe.weight_bits < 8 else None,
         worth=worth,
         finishes_to_save=1,
         finishes_to_meet=3,

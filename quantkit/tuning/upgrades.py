@@ -1,12 +1,13 @@
 """What the search may change about each op, and the recipe that says so."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import NamedTuple
 
 from quantkit.algorithms.algorithm import Candidate
-from quantkit.graph.model import Op
+from quantkit.graph.model import Model, Op
 from quantkit.job import Job
 from quantkit.language.tying import tunable_layers
 from quantkit.ops import recurrent
@@ -51,6 +52,8 @@ class Freedom:
     """The kinds of upgrade that a search may make. What a rule of the user's settles is never changed."""
 
     precisions: bool = True
+    layers: bool = True
+    """Whether the precisions that may change include those of dense layers and convolutions."""
     weights: bool = True
     interface: bool = False
 
@@ -73,25 +76,35 @@ class Ladder:
         # Only a default may change. A type or a range that the user gave is what the application relies on.
         self.may_widen_interface = freedom.interface and self.io == "int8" and not (recipe.io or recipe.input_range)
         self.ops = {op.key: op for op in start.planner.model.ops() if op.key in start.plan.choices}
-        # A decoder's signatures share their weights, so one op stands for all that read each.
-        self._addresses = tunable_layers(job.model) if job.decoding else {}
+        self._addresses = _source_addresses(self.ops.values(), job.model)
         if job.decoding:
+            # A decoder's signatures share their weights, so one op stands for all that read each.
+            self._addresses = tunable_layers(job.model)
             self.ops = {key: self.ops[key] for key in self._addresses if key in self.ops}
             freedom = replace(freedom, precisions=False)
         self.start = _settings(start, recipe)
 
-        requests = {op.key: request for op, request in requests_of(job.model, recipe).items() if op.key in self.ops}
+        self._answering: dict[str, set[str]] = defaultdict(set)
+        for key, op in self.ops.items():
+            for _, _, at in op.identities:
+                self._answering[at].add(key)
+
+        asked = requests_of(start.planner.model, recipe)
+        requests = {op.key: request for op, request in asked.items() if op.key in self.ops and self.addresses(op.key)}
         self._asked_bits = {key: request.weight_bits for key, request in requests.items()}
         self._free_bits = {key for key, r in requests.items() if freedom.weights and "weight_bits" not in r.by_rule}
         self._free = {key for key, r in requests.items() if freedom.precisions and "precision" not in r.by_rule}
+        if not freedom.layers:
+            self._free = {key for key in self._free if not has_weights(self.ops[key])}
         if self.keeps_integers:
-            all_wide = self._with([Rule(at=key, precision="int16") for key in sorted(self._free)])
+            addresses = sorted({at for key in self._free for at in self.addresses(key)})
+            all_wide = self._with([Rule(at=at, precision="int16") for at in addresses])
             wide = start.planner.preview(all_wide)
             self._free = {key for key in self._free if wide[key].precision == "int16" != self.start[key].precision}
 
     def addresses(self, key: str) -> tuple[str, ...]:
-        """The ops that are raised when this one is."""
-        return self._addresses.get(key, (key,))
+        """Where the rules go that raise this op."""
+        return self._addresses[key]
 
     def _with(self, rules: Iterable[Rule]) -> Recipe:
         return replace(self._recipe, rules=(*self._recipe.rules, *rules))
@@ -99,7 +112,10 @@ class Ladder:
     def wide_activations(self, ops: Iterable[Op]) -> State | None:
         """What it takes for all of these ops to stop rounding activations coarsely; None if that cannot be."""
         narrow = ("int8",) if self.keeps_integers else INTEGER_SCHEMES
-        keys = {op.key for op in ops if op.kind not in CASTS and self.start[op.key].precision in narrow}
+        own = {op.key for op in ops if op.kind not in CASTS and self.start[op.key].precision in narrow}
+        # A rule for an op that was rewritten as several raises them all.
+        alike = {other for key in own for at in self.addresses(key) for other in self._answering[at]}
+        keys = own | {key for key in alike if self.start[key].precision in narrow}
         return State(Upgrade(key, Kind.ACTIVATIONS) for key in keys) if keys <= self._free else None
 
     def all_activations(self) -> State:
@@ -145,17 +161,29 @@ class Ladder:
         return Setting("dynamic" if (key, Kind.DYNAMIC) in state else "weight-only", bits or 8)
 
     def recipe(self, state: State, notes: Mapping[str, str] | None = None) -> Recipe:
-        """The recipe with a rule for each raised op. `notes` go into those rules, by the op's key."""
+        """The recipe with a rule for each raised op. `notes` go into those rules, by their address."""
         raised = raised_ops(state)
-        rules = []
+        rules: dict[str, Rule] = {}
         for key in (key for key in self.ops if key in raised):
             setting = self.setting(key, state)
             bits = setting.bits if setting.bits != self._asked_bits[key] else None
             precision = setting.precision if (key, Kind.ACTIVATIONS) in state else None
             for at in self.addresses(key):
-                rules.append(Rule(at=at, precision=precision, weight_bits=bits, note=(notes or {}).get(key)))
-        recipe = self._with(rules)
+                # The op that has the address speaks for the others that were made from it.
+                if at == key or at not in rules:
+                    rules[at] = Rule(at=at, precision=precision, weight_bits=bits, note=(notes or {}).get(at))
+        recipe = self._with(rules.values())
         return replace(recipe, io="int16") if WIDE_INTERFACE in state else recipe
+
+
+def _source_addresses(ops: Iterable[Op], source: Model) -> dict[str, tuple[str, ...]]:
+    """A recipe knows only the source's ops. One that an algorithm made goes by those that it stands for, if any."""
+    kinds = {op.key: op.kind for op in source.ops()}
+    found = {}
+    for op in ops:
+        former = dict.fromkeys(at for _, _, at in op.identities if at in kinds)
+        found[op.key] = (op.key,) if kinds.get(op.key) == op.kind else tuple(former)
+    return found
 
 
 def _settings(start: Candidate, recipe: Recipe) -> dict[str, Setting]:

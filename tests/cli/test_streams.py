@@ -101,6 +101,8 @@ def test_control_characters_in_a_rejected_argument_are_escaped(arguments, capsys
 
 @pytest.mark.parametrize("name", ["Zoë 模型", pytest.param(os.fsdecode(b"caf\xc3\xa9") + "\udce9", marks=on_linux)])
 def test_paths_in_any_encoding(name, monkeypatch, capsys):
+    # pytest would capture the log too, and cannot send such a path between its processes.
+    monkeypatch.setattr(logging.getLogger("quantkit"), "propagate", False)
     Path(name).mkdir()
     monkeypatch.setattr("tempfile.tempdir", os.path.abspath(name))
     stem = f"{name}/{name}"

@@ -99,7 +99,8 @@ def test_a_size_limit_is_spent_where_it_helps_most():
     assert result.met and len(result.to_bytes()) <= smallest + 3000
     assert bits(result) == {"branch0": 4, "branch1": 4, "branch2": 8, "branch3": 4}
     too_small = tuned(branches(), max_size=smallest - 100, weight_bits=4)
-    assert not too_small.met and f"{smallest} bytes" in too_small.summary
+    assert not too_small.met and f"{too_small.model.size_bytes} bytes" in too_small.summary
+    assert set(bits(too_small).values()) == {4}
     both = tuned(branches(), max_size=smallest + 3000, min_sqnr=60, weight_bits=4)
     assert [check.verdict for check in both.checks] == ["missed", "met"]
 
