@@ -10,6 +10,7 @@ import numpy as np
 from quantkit.calibration import archives
 from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, replacing
+from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram
 
@@ -23,6 +24,30 @@ _DAMAGE = (*archives.DAMAGE, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
+class Channels:
+    """Each field has a value for each channel of a tensor's last axis."""
+
+    low: Array
+    high: Array
+    mean: Array
+    variance: Array
+
+    @property
+    def range(self) -> Range:
+        # Adding zero turns -0.0 into 0.0, which would otherwise depend on the order of the samples.
+        return Range(float(np.fmin.reduce(self.low)) + 0.0, float(np.fmax.reduce(self.high)) + 0.0)
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite([self.low, self.high, self.mean, self.variance]).all())
+
+    def mapped(self, offsets: Array | float, factors: Array | float = 1.0) -> "Channels":
+        """Those of (values - offsets) * factors. The factors must be positive."""
+        low, high, mean = ((values - offsets) * factors for values in (self.low, self.high, self.mean))
+        return Channels(low, high, mean, self.variance * np.square(factors))
+
+
+@dataclass(frozen=True)
 class Observed:
     """What calibration saw of one tensor."""
 
@@ -30,10 +55,12 @@ class Observed:
     """The exact minimum and maximum."""
     histogram: Histogram = field(default_factory=Histogram)
     """Of values at fixed positions; empty if only the extremes were taken."""
+    channels: Channels | None = None
+    """Of the samples that are not held out. A statistics file does not have them."""
 
     def merge(self, other: "Observed") -> "Observed":
         histogram = self.histogram.merge(other.histogram) if other.histogram.bins.size else self.histogram
-        return Observed(self.range.union(other.range), histogram)
+        return Observed(self.range.union(other.range), histogram, self.channels)
 
 
 def merge_into(total: dict[str, Observed], key: str, observed: Observed) -> None:

@@ -51,7 +51,9 @@ class Affine:
         return np.asarray(np.clip(steps + self.zero_point, limits.min, limits.max)).astype(self.dtype)
 
     def dequantize(self, stored: Array) -> Array:
-        return (stored.astype(np.float32) - self.zero_point) * np.float32(self.scale)
+        real = np.subtract(stored, np.float32(self.zero_point), dtype=np.float32)
+        real *= np.float32(self.scale)
+        return real
 
     def as_type(self, dtype: str) -> "Affine":
         """The same grid in the other 8-bit type."""

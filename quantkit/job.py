@@ -2,14 +2,17 @@
 
 import logging
 from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from quantkit.calibration.data.feed import Feed
-from quantkit.calibration.data.store import Store, Subset
+from quantkit.calibration.data.store import Kept, Store, Subset
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.statistics import Observed, Statistics, observations_for
+from quantkit.calibration.runtime.sample import Sample
+from quantkit.calibration.statistics import Observed, Statistics, merge_into, observations_for
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.programs import export_program, source_program
@@ -20,7 +23,7 @@ from quantkit.language.encoders import encoded
 from quantkit.observe.statistics import calibrate_model
 from quantkit.ops.table import CASTS
 from quantkit.passes.splitting import SplitOutput, split_outputs
-from quantkit.plan.requests import check_combination, quantizes_activations, requests_of
+from quantkit.plan.requests import check_combination, clips_ranges, quantizes_activations, requests_of
 from quantkit.preparation import load_model, prepare
 from quantkit.recipe import Recipe
 from quantkit.targets.catalog import target_of
@@ -154,20 +157,42 @@ def _read_samples(job: Job, data: Any, calibrate: bool, annotated: bool) -> None
         seed=recipe.seed,
         annotated=annotated,
     )
-    store = Store(_KEPT[recipe.effort], recipe.seed, runner.scratch_file)
-    samples = store.passing(feed)
+    fits = recipe.effort != "fast"
+    hold_back = _KEPT["balanced"] // _HELD_SHARE if calibrate and fits else 0
+    store = Store(_KEPT[recipe.effort], recipe.seed, runner.scratch_file, hold_back)
     job.calibrated = calibrate
     if calibrate:
-        methods = {recipe.ranges or ("minmax" if recipe.effort == "fast" else "mse"), *(r.ranges for r in recipe.rules)}
-        histograms = bool(methods - {"minmax", None})
-        entries = job.reference.entries
-        job.observed = calibrate_model(job.model, samples, runner, entries, histograms=histograms, count=feed.expected)
+        _calibrate(job, feed, store)
     else:
-        deque(samples, maxlen=0)  # Reads them all, so that the store can choose.
-    job.kept = store.subset()
+        deque(store.passing(feed), maxlen=0)  # Reads them all, so that the store can choose.
+        job.kept = store.subset()
     job.samples_read = feed.used
     job.samples_available = feed.available
     job.warnings += feed.warnings
     logger.info("Read %d sample(s): %d to fit to, and %d to check on.", feed.used, len(job.fit), len(job.held))
     if idle := [e.signature for n, e in enumerate(job.reference.entries) if not len(job.kept.of_entry(n))]:
         job.warnings.append(f"There were no samples for the signature(s) {listed(idle)}, so they were not checked.")
+
+
+def _calibrate(job: Job, feed: Feed, store: Store) -> None:
+    """Ranges are taken over all the samples, but the channels' moments leave out the held-out ones.
+
+    Equalization fits every channel to its extremes, so only other samples can show how often it then clips.
+    """
+    late: list[Kept] = []
+
+    def all_but_the_held_out() -> Iterator[Sample]:
+        yield from store.passing(feed)
+        job.kept = store.subset()
+        held = set(job.held.items) if len(job.fit) else set()
+        waiting = store.held_back().items
+        late.extend(item for item in waiting if item in held)
+        yield from (item.load() for item in waiting if item not in held)
+
+    recipe = job.recipe
+    observe = partial(
+        calibrate_model, job.model, runner=job.runner, entries=job.reference.entries, histograms=clips_ranges(recipe)
+    )
+    job.observed = observe(all_but_the_held_out(), channels=recipe.effort != "fast", count=feed.expected)
+    for key, seen in observe(Subset(late)).items() if late else ():
+        merge_into(job.observed, key, seen)

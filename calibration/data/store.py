@@ -21,7 +21,7 @@ _STREAM_PIECE = 32
 _MEMORY_BYTES = 32 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kept:
     """A sample whose inputs may be on disk. Its name, labels and entry points are always at hand in `sample`."""
 
@@ -69,11 +69,14 @@ class _Ranked(NamedTuple):
 class Store:
     """Keeps the samples whose seeded content hashes are lowest, so that their order of arrival does not matter.
 
-    `capacity` is for each entry point. A sample counts for the one that it calls last.
+    `capacity` is for each entry point. A sample counts for the one that it calls last. Of those, the `hold_back` that
+    rank first are not handed on, unless later ones push them out of that rank.
     """
 
-    def __init__(self, capacity: int, seed: int, new_file: Callable[[], Path]) -> None:
+    def __init__(self, capacity: int, seed: int, new_file: Callable[[], Path], hold_back: int = 0) -> None:
         self._capacity = capacity
+        self._hold_back = hold_back
+        self._waiting: dict[int, list[_Ranked]] = defaultdict(list)
         self._seed = seed
         self._new_file = new_file
         self._heaps: dict[int, list[_Ranked]] = defaultdict(list)
@@ -90,11 +93,23 @@ class Store:
             if sample.in_stream:
                 earlier_calls = piece.calls if piece else ()
                 piece = replace(sample, calls=earlier_calls + sample.calls, in_stream=False, continues=False)
+                yield sample
+            elif (ranked := self._offer(sample)) and self._hold_back:
+                yield from self._no_longer_waiting(ranked)
             else:
-                self._offer(sample)
-            yield sample
+                yield sample
         if piece is not None:
             self._offer(piece)
+
+    def _no_longer_waiting(self, ranked: _Ranked) -> Iterator[Sample]:
+        waiting = self._waiting[ranked.kept.sample.entry]
+        heapq.heappush(waiting, ranked)
+        if len(waiting) > self._hold_back:
+            yield heapq.heappop(waiting).kept.load()
+
+    def held_back(self) -> Subset:
+        """The samples that were not handed on."""
+        return Subset([ranked.kept for waiting in self._waiting.values() for ranked in sorted(waiting)])
 
     def subset(self) -> Subset:
         """What was kept, shuffled, with the entry points taking turns so that any slice holds some of each."""
@@ -104,16 +119,18 @@ class Store:
                 by_turn[turn, entry] = ranked.kept
         return Subset([by_turn[key] for key in sorted(by_turn)])
 
-    def _offer(self, sample: Sample) -> None:
+    def _offer(self, sample: Sample) -> _Ranked | None:
         """Keep the sample if there is room, or if its hash is lower than the highest one that is kept."""
         negated_hash = -self._hash(sample)
         heap = self._heaps[sample.entry]
         if len(heap) == self._capacity:
             if negated_hash <= heap[0].negated_hash:
-                return
+                return None
             self._drop(heapq.heappop(heap).kept)
         self._arrivals += 1
-        heapq.heappush(heap, _Ranked(negated_hash, self._arrivals, self._keep(sample)))
+        ranked = _Ranked(negated_hash, self._arrivals, self._keep(sample))
+        heapq.heappush(heap, ranked)
+        return ranked
 
     def _hash(self, sample: Sample) -> int:
         """A quick checksum of the inputs, mixed with the seed by a real hash."""

@@ -27,6 +27,8 @@ DEFAULT_TIMEOUT = 120.0
 # messages. Smaller ones share the work more evenly, and hold less in memory.
 _SHARD_SAMPLES = 16
 _SHARD_BYTES = 2 << 20
+# A shard is no more than this share of the samples before it, so that a few samples still reach every worker.
+_SHARD_SHARE = 1 / 8
 # A decoder takes a few bytes and gives back megabytes. Counted so, a shard has about 130 MB of logits.
 _LOGITS_AS_A_BYTE = 16
 # The jobs that an executor may run. The others read local files, or measure this machine.
@@ -58,12 +60,12 @@ def shards_of(samples: Iterable[Sample], entries: Sequence[Entry] = ()) -> Itera
     """Cut the samples into runs that are each one message to a worker. `entries` are those of the model to be run."""
     shard: list[Sample] = []
     size = 0
-    for sample in samples:
+    for before, sample in enumerate(samples):
         shard.append(sample)
         size += sample.nbytes
         if entries:
             size += sum(_logit_count(entries[call.entry]) for call in sample.calls) // _LOGITS_AS_A_BYTE
-        if len(shard) == _SHARD_SAMPLES or size >= _SHARD_BYTES:
+        if len(shard) >= min(before * _SHARD_SHARE, _SHARD_SAMPLES) or size >= _SHARD_BYTES:
             yield shard
             shard = []
             size = 0

@@ -1,6 +1,6 @@
 """The one signature of an algorithm: from the best model so far to candidates that may be better."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from quantkit.calibration.data.store import Subset
 from quantkit.evaluation.errors import Errors
 from quantkit.graph.model import Model
 from quantkit.job import Job
-from quantkit.observe.collect import Collected
+from quantkit.observe.collect import Collected, collect
 from quantkit.observe.request import Request
 from quantkit.ops.layers import Layer
 from quantkit.plan.plan import Plan
@@ -20,6 +20,8 @@ from quantkit.rewrite.rewriter import rewrite
 # However large the model or the layer, fewer than these would fit noise.
 _FEWEST_SAMPLES = 48
 _FEWEST_ROWS = 256
+# With fewer samples to fit to, ranges are taken over the held-out ones as well.
+_ENOUGH_FOR_RANGES = 96
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +88,15 @@ class Context:
     @property
     def statistics_samples(self) -> Subset:
         """Twice as many, since a pass that only observes costs about half as much as one that fits."""
-        return self.job.fit[: 2 * self.workload.sample_count(self.job.model)]
+        samples = self.job.fit[: 2 * self.workload.sample_count(self.job.model)]
+        return samples if len(samples) >= _ENOUGH_FOR_RANGES else self.job.kept
+
+    def collect(self, model: Model, requests: Sequence[Request], samples: Subset | None = None) -> Collected:
+        """One pass, by default over the statistics samples. With no requests there is none."""
+        if not requests:
+            return {}
+        samples = self.statistics_samples if samples is None else samples
+        return collect(model, requests, samples, self.job.runner, self.job.reference.entries)
 
 
 class Declined(Exception):
@@ -101,5 +111,9 @@ class Algorithm:
     """It must not change the candidate that it is given. It yields nothing if the model has no use for it."""
     statistics: Callable[[Candidate], Iterable[Request]] = lambda current: ()
     """What it needs to know of the candidate's float model. The answers are `propose`'s last argument."""
+    samples: Callable[[Context], Subset] = lambda context: context.statistics_samples
+    """The samples to take those statistics on."""
+    applies: Callable[[Context, Candidate], bool] = lambda context, current: True
+    """A test that is made first, for an algorithm whose statistics are dear."""
     part_of: "Algorithm | None" = None
     """An earlier algorithm that includes this one. If that was kept, this is not tried."""

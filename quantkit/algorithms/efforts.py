@@ -33,12 +33,12 @@ _FITTING = (GPTQ, REFIT, BIAS_CORRECTION)
 
 EFFORTS = {
     "balanced": Effort(
-        (RANGE_SEARCH, OPENING, replace(EQUALIZATION, part_of=OPENING), *_FITTING),
-        Workload(activations=5e8, rows=8192, row_values=4e6, products=2e10, replays=2),
+        (OPENING, replace(EQUALIZATION, part_of=OPENING), RANGE_SEARCH, *_FITTING),
+        Workload(activations=3.4e8, rows=8192, row_values=2e6, products=2e10, replays=2),
     ),
     "best": Effort(
         # The error right after equalization does not predict the error after fitting.
-        (RANGE_SEARCH, OPENING, Rivals((EQUALIZATION, EQUALIZATION_BY_ACTIVITY)), *_FITTING),
+        (OPENING, Rivals((EQUALIZATION, EQUALIZATION_BY_ACTIVITY)), RANGE_SEARCH, *_FITTING),
         Workload(activations=1.5e9, rows=32768, row_values=1e7, products=1e11, replays=8, ridges=(0.01, 1, 10)),
         never_behind="balanced",
     ),

@@ -12,7 +12,7 @@ from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.job import Job
 from quantkit.kernels.measures import decibels
-from quantkit.observe.collect import Collected, collect
+from quantkit.observe.collect import Collected
 from quantkit.plan.planner import Planner
 from quantkit.plan.refusals import refuse_if_unmet
 from quantkit.results.model import Skipped, Step
@@ -75,7 +75,8 @@ def _run(context: Context, steps: Sequence[Algorithm | Rivals], current: Judged)
             yield from _run_rivals(context, step, steps[place + 1 :], current)
             return
         kept = {done.name for done in current.candidate.steps if done.kept}
-        if step.part_of is None or step.part_of.name not in kept:
+        is_done = step.part_of is not None and step.part_of.name in kept
+        if not is_done and step.applies(context, current.candidate):
             current = _try(context, step, current, _statistics(context, [step], current.candidate))
     yield current
 
@@ -104,10 +105,7 @@ def _run_rivals(context: Context, rivals: Rivals, rest: Sequence[Algorithm | Riv
 def _statistics(context: Context, algorithms: Sequence[Algorithm], current: Candidate) -> Collected:
     """All that the algorithms need, in one pass."""
     requests = [request for algorithm in algorithms for request in algorithm.statistics(current)]
-    if not requests:
-        return {}
-    job = context.job
-    return collect(current.planner.model, requests, context.statistics_samples, job.runner, job.reference.entries)
+    return context.collect(current.planner.model, requests, algorithms[0].samples(context))
 
 
 def _try(

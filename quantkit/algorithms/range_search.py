@@ -8,16 +8,45 @@ minimizes
 `calibration/ranges.py` does that search. It can lose where the rare values are the ones that matter.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
 from quantkit.observe.collect import Collected
+from quantkit.observe.observers import SampledHistogram
+from quantkit.observe.request import Request
+from quantkit.plan.planner import Planner
+from quantkit.recipe import INTEGER_SCHEMES
+
+
+def missing_histograms(planner: Planner, keys: Iterable[str]) -> list[Request]:
+    """For those of the tensors that were seen, but have no histogram."""
+    seen = ((key, planner.observed.get(key)) for key in keys)
+    return [Request(key, SampledHistogram()) for key, found in seen if found and not found.histogram.bins.size]
+
+
+def with_histograms(planner: Planner, histograms: Collected) -> Planner:
+    added = {key: replace(planner.observed[key], histogram=found) for (key, _), found in histograms.items()}
+    return Planner(planner.model, {**planner.observed, **added}, planner.gains)
+
+
+def _statistics(current: Candidate) -> list[Request]:
+    """A histogram costs far more than a range, so only the tensors that are rounded get one."""
+    plan = current.plan
+    integer = {key for key, choice in plan.choices.items() if choice.precision in INTEGER_SCHEMES}
+    read = (tensor.key for op in current.planner.model.ops() if op.key in integer for tensor in op.operands)
+    return missing_histograms(current.planner, dict.fromkeys([*plan.written, *read]))
 
 
 def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
-    recipe = context.job.recipe
-    if current.plan.written and recipe.ranges is None:
-        yield Candidate.planned(current.planner, recipe, "mse")
+    yield Candidate.planned(with_histograms(current.planner, statistics), context.job.recipe, "mse")
 
 
-RANGE_SEARCH = Algorithm("ranges of least error", _propose)
+def _applies(context: Context, current: Candidate) -> bool:
+    return bool(current.plan.written) and context.job.recipe.ranges is None
+
+
+# The extremes are known from all the samples, and the shape between them shows on a few.
+RANGE_SEARCH = Algorithm(
+    "ranges of least error", _propose, _statistics, samples=lambda context: context.fitting_samples, applies=_applies
+)

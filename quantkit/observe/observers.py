@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.calibration.statistics import Channels
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Tensor
 from quantkit.kernels import Array
@@ -90,18 +91,8 @@ def _some_values(build: Builder, tensor: Tensor, count: int, nested: bool) -> Te
 
 
 @dataclass(frozen=True)
-class Channels:
-    """Each field has a value for each channel."""
-
-    low: Array
-    high: Array
-    mean: Array
-    variance: Array
-
-
-@dataclass(frozen=True)
 class ChannelMoments:
-    """Gives the Channels on the last axis, unless one of them is not finite."""
+    """Gives the Channels on the last axis. It costs little more than MinMax."""
 
     def probes(self, build: Builder, tensor: Tensor, nested: bool) -> list[Probe]:
         axes = list(range(len(tensor.shape) - 1))
@@ -117,8 +108,7 @@ class ChannelMoments:
             Probe("mean", over_positions("MEAN", square)),
         ]
 
-    def result(self, *totals: Array) -> Channels | None:
-        if not np.isfinite(totals).all():
-            return None
+    def result(self, *totals: Array) -> Channels:
         low, high, mean, mean_square = np.array(totals, np.float64)
-        return Channels(low, high, mean, np.maximum(mean_square - mean**2, 0))
+        with np.errstate(invalid="ignore"):
+            return Channels(low, high, mean, np.maximum(mean_square - mean**2, 0))

@@ -1,18 +1,21 @@
-"""Calibration: the range, and perhaps a histogram, of every float activation."""
+"""Calibration: the range of every float activation and, if asked, its channels' moments and its histogram."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from quantkit.calibration.runtime.program import Entry
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.calibration.statistics import Observed
-from quantkit.graph.model import Model
+from quantkit.graph.model import Model, Tensor
 from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram
-from quantkit.observe.collect import collect
+from quantkit.observe.collect import Collected, collect
 from quantkit.observe.inner import expose_inner_values
-from quantkit.observe.observers import MinMax, SampledHistogram
-from quantkit.observe.request import Observer, Request
+from quantkit.observe.observers import ChannelMoments, MinMax, SampledHistogram
+from quantkit.observe.request import Request
+
+# A longer last axis holds a signal or a vocabulary, whose moments would be dear and of no use.
+_MOST_CHANNELS = 8192
 
 
 def calibrate_model(
@@ -22,20 +25,37 @@ def calibrate_model(
     entries: Sequence[Entry],
     *,
     histograms: bool,
+    channels: bool = False,
+    known: Collection[str] = (),
     count: int | None = None,
 ) -> dict[str, Observed]:
-    """Statistics by tensor key. A tensor that was never computed has none."""
+    """Statistics by tensor key, but for the keys that are `known`. A tensor that was never computed has none."""
     model = model.copy()
     floats = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float]
     activations = [tensor for tensor in floats if tensor.data is None]
-    keys = [tensor.key for tensor in activations] + sorted(expose_inner_values(model))
-    observers: list[Observer] = [MinMax(), SampledHistogram()] if histograms else [MinMax()]
-    requests = [Request(key, observer) for key in keys for observer in observers]
+    by_channel = {tensor.key for tensor in _with_channels(model)} if channels else set()
+    # Equalization weighs the outputs by their energy, which their histograms give.
+    outputs = {tensor.key for subgraph in model.entry_subgraphs() for tensor in subgraph.outputs if channels}
+    keys = [key for key in (*(t.key for t in activations), *sorted(expose_inner_values(model))) if key not in known]
+    requests = [Request(key, ChannelMoments() if key in by_channel else MinMax()) for key in keys]
+    requests += [Request(key, SampledHistogram()) for key in keys if histograms or key in outputs]
     collected = collect(model, requests, samples, runner, entries, count=count, title="Calibrating")
 
     # An empty tensor shows no value, but any range serves it.
     observed = {tensor.key: Observed(Range(0.0, 0.0)) for tensor in activations if tensor.is_static and not tensor.size}
-    for key in keys:
-        if extremes := collected.get(Request(key, MinMax())):
-            observed[key] = Observed(extremes, collected.get(Request(key, SampledHistogram())) or Histogram())
-    return observed
+    return observed | {key: seen for key in keys if (seen := _observed(key, collected))}
+
+
+def _with_channels(model: Model) -> list[Tensor]:
+    """The tensors whose last axis is sure to have its declared length. Only the batch may vary from call to call."""
+    fixed = [graph for graph in model.entry_subgraphs() if all(-1 not in t.dimensions[1:] for t in graph.inputs)]
+    tensors = (tensor for subgraph in fixed for tensor in subgraph.tensors())
+    return [t for t in tensors if len(t.shape) > 1 and t.size and 1 < t.dimensions[-1] <= _MOST_CHANNELS]
+
+
+def _observed(key: str, collected: Collected) -> Observed | None:
+    channels = collected.get(Request(key, ChannelMoments()))
+    extremes = channels.range if channels else collected.get(Request(key, MinMax()))
+    if extremes is None or not extremes.low <= extremes.high:
+        return None
+    return Observed(extremes, collected.get(Request(key, SampledHistogram())) or Histogram(), channels)

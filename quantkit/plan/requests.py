@@ -86,6 +86,11 @@ def quantizes_activations(recipe: Recipe) -> bool:
     return any(precision in INTEGER_SCHEMES for precision in precisions)
 
 
+def clips_ranges(recipe: Recipe) -> bool:
+    """Whether it names a way to choose ranges that needs histograms."""
+    return bool({recipe.ranges, *(rule.ranges for rule in recipe.rules)} - {"minmax", None})
+
+
 def io_type(recipe: Recipe) -> str:
     """The type that the model's float inputs and outputs get: float, int8, uint8 or int16."""
     precision = main_precision(recipe)

@@ -76,7 +76,7 @@ def advance(models: list[Loaded], request: dict[str, Any]) -> list[Any]:
     shapes: list[list[Any]] = [[] for _ in request["outputs"]]
     with ExitStack() as stack:
         readers = [(stack.enter_context(open(item["path"], "rb")), item) for item in request["inputs"]]
-        writers = [stack.enter_context(open(path, "wb")) for path in request["outputs"]]
+        writers = [stack.enter_context(open(path, "r+b")) for path in request["outputs"]]
         for number in range(request["count"]):
             model.deadline.renew()
             inputs = []

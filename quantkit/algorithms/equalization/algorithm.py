@@ -28,6 +28,8 @@ from quantkit.algorithms.equalization.gains import insert_gains
 from quantkit.algorithms.equalization.noise import noise_terms
 from quantkit.algorithms.equalization.sensitivity import activities, sensitivities
 from quantkit.algorithms.fitting.weights import readers_of_weights
+from quantkit.algorithms.range_search import missing_histograms, with_histograms
+from quantkit.calibration.statistics import Channels, Observed
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph import codes
 from quantkit.graph.model import Edges, Model, Op
@@ -35,13 +37,13 @@ from quantkit.kernels import Array
 from quantkit.kernels.balancing import balance
 from quantkit.kernels.measures import decibels
 from quantkit.observe.collect import Collected
-from quantkit.observe.observers import ChannelMoments, Channels
+from quantkit.observe.observers import ChannelMoments
 from quantkit.observe.request import Request
-from quantkit.observe.statistics import calibrate_model
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.passes.gates import gate_floors
 from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
+from quantkit.plan.requests import clips_ranges
 
 # A larger factor gains little more, and magnifies any value that the samples did not show.
 _MOST_FACTOR = 32.0
@@ -51,8 +53,6 @@ _RELU6_HEADROOM = 1.1
 # GELU as a product is a close approximation, and takes a deep model down to about 55 dB.
 _SAME_FUNCTION_DB = 45.0
 _SAME_FUNCTION_SAMPLES = 4
-# With fewer samples to fit to, the new ranges are taken over the held-out ones as well.
-_ENOUGH_FOR_RANGES = 96
 
 
 @dataclass(frozen=True)
@@ -84,61 +84,75 @@ class Scalable:
         return {tensor.key: Request(sources.get(tensor, tensor).key, ChannelMoments()) for tensor in tensors}
 
 
-def requests_for(model: Model, plan: Plan) -> list[Request]:
-    """What equalization must know of the float model."""
-    return list(Scalable.of(model, plan).requests().values()) if plan.written else []
+def requests_for(planner: Planner, plan: Plan) -> list[Request]:
+    """What equalization must know of the float model, and calibration has not already told."""
+    needed = Scalable.of(planner.model, plan).requests().values() if plan.written else ()
+    return [request for request in needed if (seen := planner.observed.get(request.tensor)) and not seen.channels]
 
 
 def _statistics(current: Candidate) -> list[Request]:
-    return requests_for(current.planner.model, current.plan)
+    return requests_for(current.planner, current.plan)
 
 
 def _propose(context: Context, current: Candidate, statistics: Collected, *, by_activity: bool) -> Iterator[Candidate]:
-    if statistics:
-        yield from equalized_candidates(context, current.planner, current.plan, statistics, by_activity)
+    return equalized_candidates(context, current.planner, current.plan, statistics, by_activity)
 
 
 def equalized_candidates(
     context: Context, planner: Planner, plan: Plan, statistics: Collected, by_activity: bool = False
 ) -> Iterator[Candidate]:
-    """One for each way of choosing the ranges."""
+    """One, or none if no channel can take a factor."""
     job = context.job
-    equalized = equalize(planner, plan, statistics, by_activity)
+    equalized = equalize(planner, plan, statistics, by_activity) if plan.written else None
+    if equalized is None:
+        return
     few = iter(job.fit[:_SAME_FUNCTION_SAMPLES])
     check = Evaluator(job.runner, job.reference, few, columns=job.evaluator().columns)
     if decibels(check.evaluate(equalized.model).errors.mean_ratio) < _SAME_FUNCTION_DB:
         raise Declined("it would have changed the float model's outputs")
 
-    gains = {**planner.gains, **{op.key: precision for op, precision in equalized.gains.items()}}
-    planner = recalibrated(context, equalized.model, planner, gains)
-    for method in [job.recipe.ranges] if job.recipe.ranges else ["mse", "minmax"]:
-        yield Candidate.planned(planner, job.recipe, method)
+    if clips_ranges(job.recipe):
+        requests = missing_histograms(equalized, equalized.observed)
+        equalized = with_histograms(equalized, context.collect(equalized.model, requests))
+    yield Candidate.planned(equalized, job.recipe, job.recipe.ranges or "minmax")
 
 
-def recalibrated(context: Context, model: Model, earlier: Planner, gains: Mapping[str, str]) -> Planner:
-    """A planner for a changed copy of the earlier one's model."""
-    job = context.job
-    samples = context.statistics_samples
-    if len(samples) < _ENOUGH_FOR_RANGES:
-        samples = job.kept
-    observed = calibrate_model(model, samples, job.runner, job.reference.entries, histograms=True)
-    # A branch that these samples missed keeps what all the samples showed; equalization stays out of branches.
-    return Planner(model, {**earlier.observed, **observed}, gains)
+def equalize(planner: Planner, plan: Plan, statistics: Collected, by_activity: bool = False) -> Planner | None:
+    """A planner for the equalized model. The factors are known, so its ranges follow from the channels' own.
 
-
-def equalize(planner: Planner, plan: Plan, statistics: Collected, by_activity: bool = False) -> Scalable:
-    """`by_activity` favours the channels that are most often past their RELU."""
+    `by_activity` favours the channels that are most often past their RELU.
+    """
     scalable = Scalable.of(planner.model, plan)
-    channels = {key: statistics[request] for key, request in scalable.requests().items() if request in statistics}
+    exact = _known_channels(scalable, planner, statistics)
+    if not exact:
+        return None
+    observed = dict(planner.observed)
+    observed |= {op.output.key: observed[op.input(0).key] for op in scalable.gains if op.input(0).key in observed}
+    channels = dict(exact)
     for flow in scalable.flows:
         _hide_shut_gates(flow, channels)
-        centre_channels(flow, channels)
+        offsets = centre_channels(flow, channels)
         active = activities(flow, channels) if by_activity else {}
         sensitivity = sensitivities(flow, planner.observed, active)
         terms = list(noise_terms(flow, channels, plan, sensitivity, active))
-        factors = balance(terms, *_limits(flow, channels))
-        _apply(flow, factors.astype(np.float32))
-    return scalable
+        factors = balance(terms, *_limits(flow, channels)).astype(np.float32)
+        _apply(flow, factors)
+        for tensor in (tensor for tensor in flow.numbers if tensor.key in exact):
+            scaled = exact[tensor.key].mapped(offsets.get(tensor, 0.0), factors[flow.of(tensor)])
+            observed[tensor.key] = Observed(scaled.range, channels=scaled)
+    gains = {**planner.gains, **{op.key: precision for op, precision in scalable.gains.items()}}
+    return Planner(scalable.model, observed, gains)
+
+
+def _known_channels(scalable: Scalable, planner: Planner, statistics: Collected) -> dict[str, Channels]:
+    """By the key of each tensor that can take a factor, unless it never ran or is not finite."""
+    found = {}
+    for key, request in scalable.requests().items():
+        seen = planner.observed.get(request.tensor)
+        channels = statistics.get(request, seen and seen.channels)
+        if channels and channels.is_finite:
+            found[key] = channels
+    return found
 
 
 def _hide_shut_gates(flow: ChannelFlow, channels: dict[str, Channels]) -> None:

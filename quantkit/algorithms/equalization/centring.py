@@ -1,7 +1,5 @@
 """Moves the mean of each channel to zero, where the layers that read it can add it back in their biases."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from quantkit.algorithms.equalization.channel_flow import (
@@ -10,10 +8,10 @@ from quantkit.algorithms.equalization.channel_flow import (
     input_channel_of,
     reads_channels,
 )
+from quantkit.calibration.statistics import Channels
 from quantkit.graph import codes
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.kernels import Array
-from quantkit.observe.observers import Channels
 from quantkit.ops.layers import Layer, layer_of
 
 _KEEPS_OFFSETS = (
@@ -27,8 +25,8 @@ _KEEPS_OFFSETS = (
 )
 
 
-def centre_channels(flow: ChannelFlow, channels: dict[str, Channels]) -> None:
-    """Changes the biases, and the statistics to match."""
+def centre_channels(flow: ChannelFlow, channels: dict[str, Channels]) -> dict[Tensor, Array]:
+    """Changes the biases, and the statistics to match. Returns what each moved tensor now lacks."""
     edges = Edges(flow.subgraph)
     movable = _movable_tensors(flow, edges, channels)
     offsets: dict[Tensor, Array] = {}
@@ -44,8 +42,8 @@ def centre_channels(flow: ChannelFlow, channels: dict[str, Channels]) -> None:
         elif carried := [offsets[tensor] for tensor, _ in flow.links.get(op, []) if tensor in offsets]:
             offsets[op.output] = np.sum(carried, axis=0)
     for tensor, offset in offsets.items():
-        seen = channels[tensor.key]
-        channels[tensor.key] = replace(seen, low=seen.low - offset, high=seen.high - offset, mean=seen.mean - offset)
+        channels[tensor.key] = channels[tensor.key].mapped(offset)
+    return offsets
 
 
 def _movable_tensors(flow: ChannelFlow, edges: Edges, channels: dict[str, Channels]) -> set[Tensor]:

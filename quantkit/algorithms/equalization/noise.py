@@ -6,12 +6,12 @@ import numpy as np
 
 from quantkit.algorithms.equalization.channel_flow import ChannelFlow, reads_channels, width
 from quantkit.algorithms.equalization.sensitivity import USUAL_ACTIVITY
+from quantkit.calibration.statistics import Channels
 from quantkit.graph.model import Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise
 from quantkit.kernels.weights import as_rows, levels
-from quantkit.observe.observers import Channels
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Plan
 

@@ -11,10 +11,9 @@ from quantkit.algorithms.equalization.channel_flow import (
     reads_channels,
     width,
 )
-from quantkit.calibration.statistics import Observed
+from quantkit.calibration.statistics import Channels, Observed
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
-from quantkit.observe.observers import Channels
 from quantkit.ops.layers import Layer, layer_of
 
 # The share of the values that a RELU lets through, where it was not measured.

@@ -18,7 +18,7 @@ from quantkit.graph.model import Model, Op, Subgraph, Tensor, reachable
 from quantkit.kernels import Array
 
 # The samples that a worker takes at a time.
-_SHARD_SAMPLES = 16
+_SHARD_SAMPLES = 12
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class ActivationCache:
         self._places = {op.key: place for place, op in enumerate(self._ops)}
         self._last_read = {tensor: place for place, op in enumerate(self._ops) for tensor in op.operands}
         self._done = 0
+        # Writing over a file that the system has in memory is several times quicker than writing a new one.
+        self._spare: list[Path] = []
         shards = [samples[start : start + _SHARD_SAMPLES] for start in range(0, len(samples), _SHARD_SAMPLES)]
         self.shard_sizes = [len(shard) for shard in shards]
         self._live = {
@@ -75,15 +77,16 @@ class ActivationCache:
             ops = [*(self._constant_ops[tensor] for tensor in read if tensor in self._constant_ops), *ops]
             self._live |= self._run([tensor for tensor in read if tensor in self._live], ops, outputs)
         for tensor in [t for t in self._live if self._last_read.get(t, -1) < end and t not in wanted]:
-            for stored in self._live.pop(tensor):
-                stored.path.unlink()
+            self._spare += [stored.path for stored in self._live.pop(tensor)]
 
     def _run(self, inputs: list[Tensor], ops: list[Op], outputs: list[Tensor]) -> dict[Tensor, list[_Stored]]:
         piece = Subgraph("piece", "piece", inputs, outputs, ops)
         program = export_program(Model(reachable([piece])), self._runner, "a part of the model")
 
+        files = [[self._free_file() for _ in self.shard_sizes] for _ in outputs]
+
         def run(shard: int) -> list[_Stored]:
-            paths = [self._runner.scratch_file() for _ in outputs]
+            paths = [by_shard[shard] for by_shard in files]
             sources = [(tensor.dtype, self._live[tensor][shard]) for tensor in inputs]
             request = {
                 "count": self.shard_sizes[shard],
@@ -96,11 +99,18 @@ class ActivationCache:
         self._runner.discard(program)
         return {tensor: [shard[place] for shard in by_shard] for place, tensor in enumerate(outputs)}
 
+    def _free_file(self) -> Path:
+        if self._spare:
+            return self._spare.pop()
+        path = self._runner.scratch_file()
+        path.touch()
+        return path
+
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._live
 
     def values(self, tensor: Tensor, shard: int) -> Iterator[Array]:
-        """As stored, one sample at a time."""
+        """As stored, one sample at a time. They are views, which hold only until the cache moves on."""
         stored = self._live[tensor][shard]
         start = 0
         with stored.path.open("rb") as file:
@@ -110,7 +120,13 @@ class ActivationCache:
             start += value.nbytes
             yield value
 
+    def all_values(self, tensor: Tensor) -> Iterator[Array]:
+        """The same for every shard in turn."""
+        return (value for shard in range(len(self.shard_sizes)) for value in self.values(tensor, shard))
+
     def close(self) -> None:
         """Free its disk space."""
         self._done = len(self._ops)
         self._run_to(len(self._ops), [])
+        while self._spare:
+            self._spare.pop().unlink()

@@ -13,7 +13,15 @@ import numpy as np
 
 from quantkit.algorithms.algorithm import Context
 from quantkit.algorithms.fitting.activation_cache import ActivationCache
-from quantkit.algorithms.fitting.rows import RowReader, Rows, choose_positions, group_count, output_rows, row_reader
+from quantkit.algorithms.fitting.rows import (
+    RowReader,
+    Rows,
+    choose_positions,
+    group_count,
+    joined_rows,
+    output_rows,
+    row_reader,
+)
 from quantkit.algorithms.fitting.weights import User, Weight
 from quantkit.calibration.data.store import Subset
 from quantkit.graph.model import Model, Subgraph, Tensor
@@ -30,9 +38,10 @@ def _rows_per_sample(context: Context, layer: Layer, samples: int) -> int:
 
 @dataclass(frozen=True)
 class _FloatRows:
-    """What the float layer read and wrote for one shard, at random positions of each sample."""
+    """What the float layer read and wrote, at random positions of each sample."""
 
     readers: list[RowReader]
+    """One for each sample, which takes those positions."""
     inputs: Array
     outputs: Array
 
@@ -51,54 +60,41 @@ class CachedRows:
         self._thread = ThreadPoolExecutor(1)
         self._ahead = self._start_next()
 
-    def _start_next(self) -> Future[list[_FloatRows]] | None:
+    def _start_next(self) -> Future[_FloatRows | None] | None:
         number, user = next(self._waiting, (0, None))
         return self._thread.submit(self._float_rows, user.layer, number) if user else None
 
-    def _float_rows(self, layer: Layer, seed: int) -> list[_FloatRows]:
+    def _float_rows(self, layer: Layer, seed: int) -> _FloatRows | None:
         floats = self._floats
         floats.run_through(layer.op)
         if not floats.holds(layer.data):
-            return []
+            return None
         most = _rows_per_sample(self._context, layer, sum(floats.shard_sizes))
-
-        def of_shard(shard: int) -> _FloatRows:
-            random = np.random.default_rng([seed, shard])
-            readers = []
-            inputs = []
-            outputs = []
-            for output, data in zip(
-                floats.values(layer.op.output, shard), floats.values(layer.data, shard), strict=True
-            ):
-                positions = choose_positions(output.shape, layer.channels, most, random)
-                readers.append(row_reader(layer, data.shape, output.shape, positions))
-                inputs.append(readers[-1](data, 0))
-                outputs.append(output_rows(layer, output, positions))
-            return _FloatRows(readers, np.concatenate(inputs, axis=1), np.concatenate(outputs, axis=1))
-
-        return list(self._context.job.runner.map(of_shard, range(len(floats.shard_sizes))))
+        random = np.random.default_rng(seed)
+        readers = []
+        inputs = []
+        outputs = []
+        for output, data in zip(floats.all_values(layer.op.output), floats.all_values(layer.data), strict=True):
+            positions = choose_positions(output.shape, layer.channels, most, random)
+            readers.append(row_reader(layer, data.shape, output.shape, positions))
+            inputs.append(readers[-1](data, 0))
+            outputs.append(output_rows(layer, output, positions))
+        return _FloatRows(readers, joined_rows(inputs), joined_rows(outputs))
 
     def rows(self, user: User) -> Rows | None:
         """None if its input is not an activation."""
         assert self._ahead is not None
         data = user.twin.data
         self._integers.run_before(user.twin.op)
-        shards = self._ahead.result()
+        floats = self._ahead.result()
         self._ahead = self._start_next()
-        if not shards or not self._integers.holds(data):
+        if floats is None or not self._integers.holds(data):
             return None
         padding = data.affine.zero_point if data.affine else 0
-        parts = [
-            read(value, padding)
-            for number, shard in enumerate(shards)
-            for read, value in zip(shard.readers, self._integers.values(data, number), strict=True)
-        ]
-        stored = np.concatenate(parts, axis=1)
-        return Rows(
-            inputs=data.affine.dequantize(stored) if data.affine else stored,
-            wanted=np.concatenate([shard.outputs for shard in shards], axis=1),
-            float_inputs=np.concatenate([shard.inputs for shard in shards], axis=1),
-        )
+        values = zip(floats.readers, self._integers.all_values(data), strict=True)
+        stored = joined_rows([read(value, padding) for read, value in values])
+        inputs = data.affine.dequantize(stored) if data.affine else stored
+        return Rows(inputs, wanted=floats.outputs, float_inputs=floats.inputs)
 
     def close(self, finished: bool) -> None:
         """After an error the thread is not waited for, since the runner ends its work."""
@@ -191,4 +187,4 @@ class ReplayedRows:
 
 
 def _joined(found: _BySample, samples: Sequence[int]) -> Array:
-    return np.concatenate([found[sample][1] for sample in samples], axis=1)
+    return joined_rows([found[sample][1] for sample in samples])

@@ -1,7 +1,7 @@
 """Any layer as a batch of matrix products: rows of input values, times weights, give rows of outputs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,7 +60,7 @@ def row_reader(
 
     def read(value: Array, padding: float) -> Array:
         by_group = patches(value, pixels, padding).reshape(*pixels.shape, groups, -1).transpose(2, 0, 1, 3)
-        return np.ascontiguousarray(by_group).reshape(groups, len(positions), layer.width)
+        return by_group.reshape(groups, len(positions), layer.width)
 
     return read
 
@@ -69,6 +69,13 @@ def output_rows(layer: Layer, value: Array, positions: Array) -> Array:
     """[group, position, output]"""
     groups = group_count(layer)
     return value.reshape(-1, groups, layer.channels // groups)[positions].swapaxes(0, 1)
+
+
+def joined_rows(parts: Sequence[Array]) -> Array:
+    """The rows of several samples. Each group's are adjacent in memory, however the parts lie, as BLAS needs."""
+    groups, _, width = parts[0].shape
+    joined = np.empty((groups, sum(part.shape[1] for part in parts), width), parts[0].dtype)
+    return np.concatenate(parts, axis=1, out=joined)
 
 
 def to_grouped(rows: Array, groups: int) -> Array:

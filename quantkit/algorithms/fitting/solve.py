@@ -33,10 +33,6 @@ _DAMPING_WHEN_SCARCE = 0.1
 # GPTQ moves error to where a head's inputs are weak, but a lookup passes all of it on. So a table that a head shares
 # is kept nearer to its own values.
 DAMPING_OF_TABLES = 0.1
-# A plain regression on noisy inputs shrinks the weights, which trades noise that later layers would average away for
-# an error that they would not. Using the float inputs as instruments avoids that, but removes no noise either. So the
-# instruments keep this share of the noise.
-_NOISE_IN_INSTRUMENTS = 0.5
 _FLOAT16_LEVELS = (-2047, 2047)
 
 
@@ -132,8 +128,7 @@ def _refit(
         residual, slopes = _residual(part.user, part.rows, part.inputs @ weights + part.mean_output)
         residual -= _mean_where(residual, slopes) * slopes
         solved_on = residual[:, : part.split]
-        instruments = _instruments(part.rows, part.split)
-        correlations.append(transposed(instruments) @ solved_on - transposed(part.mean) @ _column_sums(solved_on))
+        correlations.append(_correlation(part.rows, solved_on) - transposed(part.mean) @ _column_sums(solved_on))
         slope_sums.append(_column_sums(slopes[:, : part.split]))
         checking_residuals.append(residual[:, part.split :])
         checking_slopes.append(slopes[:, part.split :])
@@ -151,12 +146,18 @@ def _refit(
     return best_step(map(solved, dampings), checking, _pooled(checking_residuals), _pooled(checking_slopes))
 
 
-def _instruments(rows: Rows, count: int) -> Array:
-    noisy = rows.inputs[:, :count]
+def _correlation(rows: Rows, residual: Array) -> Array:
+    """Of the residual with the instruments, which lie halfway between the noisy inputs and the float ones.
+
+    A plain regression on noisy inputs shrinks the weights, which trades noise that later layers would average away for
+    an error that they would not. The float inputs as instruments avoid that, but remove no noise either.
+    """
+    noisy = transposed(rows.inputs[:, : residual.shape[1]])
     if rows.float_inputs is None:
-        return noisy
-    exact = rows.float_inputs[:, :count]
-    return exact + np.float32(_NOISE_IN_INSTRUMENTS) * (noisy - exact)
+        return noisy @ residual
+    exact = transposed(rows.float_inputs[:, : residual.shape[1]])
+    # With one output for each group, as in a depthwise layer, a second product is cheaper than the sum.
+    return (exact @ residual + noisy @ residual if residual.shape[2] == 1 else (exact + noisy) @ residual) / 2
 
 
 def _residual(user: User, rows: Rows, computed: Array) -> tuple[Array, Array]:

@@ -7,14 +7,16 @@ import logging
 from collections.abc import Iterator
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
-from quantkit.algorithms.equalization.algorithm import equalized_candidates, recalibrated, requests_for
+from quantkit.algorithms.equalization.algorithm import equalized_candidates, requests_for
 from quantkit.algorithms.opening.gates import open_gates
 from quantkit.algorithms.opening.integer_norms import integer_norm
 from quantkit.algorithms.opening.norms import find_norms
 from quantkit.algorithms.opening.stream import free_stream, fuse_channel_arithmetic
 from quantkit.graph.model import Model, Op, Subgraph
 from quantkit.job import Job
-from quantkit.observe.collect import Collected, collect
+from quantkit.observe.collect import Collected
+from quantkit.observe.statistics import calibrate_model
+from quantkit.plan.planner import Planner
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.targets.catalog import target_of
 
@@ -26,11 +28,14 @@ def _propose(context: Context, current: Candidate, statistics: Collected) -> Ite
     model = opened(job, current) if current.plan.written else None
     if model is None:
         return
-    planner = recalibrated(context, model, current.planner, current.planner.gains)
+    known = current.planner.observed
+    samples = context.statistics_samples
+    new = calibrate_model(
+        model, samples, job.runner, job.reference.entries, histograms=False, channels=True, known=known
+    )
+    planner = Planner(model, {**known, **new}, current.planner.gains)
     plan = planner.plan(job.recipe, current.range_method)
-    requests = requests_for(model, plan)
-    channels = collect(model, requests, context.statistics_samples, job.runner, job.reference.entries)
-    yield from equalized_candidates(context, planner, plan, channels)
+    yield from equalized_candidates(context, planner, plan, context.collect(model, requests_for(planner, plan)))
 
 
 def opened(job: Job, current: Candidate) -> Model | None:
