@@ -44,3 +44,13 @@ def convolutions(path: Path, between: Middle, layers: int, size: int) -> Path:
         x = build("CONV_2D", x, weights, bias, shape=x.shape, padding=codes.SAME, strideH=1, strideW=1)
         x = between(build, x) if layer < layers - 1 else x
     return _write(path, build, first, x)
+
+
+def tanh_chain(path: Path, layers: int, width: int) -> Path:
+    """Two ops for each layer. The weights are rotations, so that the signal neither dies nor saturates at any depth."""
+    build = Builder("chain")
+    first = x = build.tensor((1, width))
+    for layer in range(layers):
+        rotation = np.linalg.qr(normal(width, width, seed=layer))[0] * np.float32(1.02)
+        x = build("TANH", build("FULLY_CONNECTED", x, rotation, None, shape=x.shape), shape=x.shape)
+    return _write(path, build, first, x)

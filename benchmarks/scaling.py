@@ -12,7 +12,7 @@ import click
 import numpy as np
 
 import quantkit
-from benchmarks.models import convolutions, dense_chain, normal
+from benchmarks.models import convolutions, dense_chain, normal, tanh_chain
 from benchmarks.processes import Cost, cost_of
 from quantkit.calibration.data.feed import Feed
 from quantkit.calibration.runtime.runner import Runner
@@ -28,11 +28,15 @@ from quantkit.preparation import prepare
 _GIGABYTES = 2.5
 
 
-def _quantize(model: Path, scratch: Path, *options: object) -> Cost:
-    cost = cost_of([sys.executable, "-m", "quantkit", "quantize", model, "-o", scratch / "out.tflite", *options])
+def _quantkit(*arguments: object) -> Cost:
+    cost = cost_of([sys.executable, "-m", "quantkit", *arguments])
     if cost.failure:
         raise click.ClickException(cost.failure)
     return cost
+
+
+def _quantize(model: Path, scratch: Path, *options: object) -> Cost:
+    return _quantkit("quantize", model, "-o", scratch / "out.tflite", *options)
 
 
 def _growth(title: str, small: Cost, large: Cost) -> str:
@@ -59,6 +63,20 @@ def more_ops(scratch: Path) -> Iterator[str]:
         quantkit.calibrate(model, scratch / "rows.npy").save(scratch / "chain.stats")
         costs.append(_quantize(model, scratch, "--stats", scratch / "chain.stats"))
     yield _growth("2,000 to 20,000 ops, from statistics", *costs)
+
+
+def deeper_diagnosis(scratch: Path) -> Iterator[str]:
+    """Every layer adds a little error and none stands out, which is the hardest case for a search."""
+    data = ("--data", scratch / "rows.npy")
+    np.save(data[1], normal(200, 32))
+    comparing, tuning = [], []
+    for layers in (100, 1000):
+        model = tanh_chain(scratch / "chain.tflite", layers, 32)
+        _quantize(model, scratch, *data, "--effort", "fast")
+        comparing.append(_quantkit("compare", model, scratch / "out.tflite", *data, "--layers"))
+        tuning.append(_quantkit("tune", model, *data, "--min-sqnr", 20, "-o", scratch / "tuned.tflite"))
+    yield _growth("200 to 2,000 ops, compare --layers", *comparing)
+    yield _growth("200 to 2,000 ops, tune", *tuning)
 
 
 def large_file(scratch: Path) -> Iterator[str]:
@@ -106,6 +124,7 @@ def calibration_cost(model: Path) -> str:
 PARTS: dict[str, Callable[[Path], Iterator[str]]] = {
     "samples": more_samples,
     "ops": more_ops,
+    "diagnosis": deeper_diagnosis,
     "large": large_file,
     "prelu": prelu,
 }

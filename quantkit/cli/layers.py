@@ -23,6 +23,8 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     show_table(("At", "Op", "Precision", "Built up", "Own", "Clipped", "Range used", "Name"), rows, range(3, 7))
     if diagnosis.unmatched:
         show(f"{diagnosis.unmatched} layer(s) of the float model were not found in the quantized one.")
+    if diagnosis.unranked:
+        show(f"{diagnosis.unranked} group(s) of ops are not ranked: they were measured only with their neighbours.")
     if not diagnosis.sensitivities:
         show("Nothing that was matched is quantized, so there is nothing to rank.")
         return

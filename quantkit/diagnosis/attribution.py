@@ -13,8 +13,9 @@ from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.progress import progress_bar
 
-# Writing and loading one byte of a variant, in multiply-adds.
+# Writing and loading one byte of a variant, and one op, in multiply-adds.
 _PER_BYTE = 50
+_PER_OP = 2_000_000
 # However large the model, it gets this many samples and runs, or the ranking would say nothing.
 _FEWEST_SAMPLES = 4
 _FEWEST_RUNS = 24
@@ -36,7 +37,7 @@ class Effect:
 def affordable(model: Model, sources: int, calls: int, most_samples: int, work: float) -> tuple[int, int]:
     """How many samples of so many calls, and how many runs, an amount of work pays for."""
     per_sample = model_work(model) * calls
-    per_run = _PER_BYTE * constant_bytes(model)
+    per_run = _PER_BYTE * constant_bytes(model) + _PER_OP * sum(len(subgraph.ops) for subgraph in model.subgraphs)
     samples = int((work / max(sources, 1) - per_run) / per_sample)
     samples = min(max(samples, _FEWEST_SAMPLES), most_samples)
     return samples, max(int(work / (per_run + samples * per_sample)), _FEWEST_RUNS)

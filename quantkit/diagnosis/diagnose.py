@@ -40,11 +40,13 @@ def diagnose(
                 if tensor in traces:
                     layers.append(_layer(op.key, op.type, tensor, pair.precision(op), traces[tensor]))
                 unmatched += tensor not in pair.matches.tensors
+    sensitivities, unranked = rank(runner, pair, traces, chosen, feedback)
     return Diagnosis(
         samples=len(chosen),
         layers=tuple(layers),
-        sensitivities=rank(runner, pair, traces, chosen, feedback),
+        sensitivities=sensitivities,
         unmatched=unmatched,
+        unranked=unranked,
     )
 
 

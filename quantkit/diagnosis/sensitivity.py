@@ -36,7 +36,7 @@ _EXPLAINED = 5
 _NEGLIGIBLE_DB = 20.0
 
 
-@dataclass
+@dataclass(eq=False)
 class _Group:
     """Tensors that share a scale, with the noise over signal that their quantization alone gives each output."""
 
@@ -53,8 +53,8 @@ class _Group:
 
 def rank(
     runner: Runner, pair: Pair, traces: Mapping[Tensor, Trace], samples: Sequence[Sample], feedback: Feedback | None
-) -> tuple[Sensitivity, ...]:
-    """The most sensitive first. A group that the work did not stretch to measuring alone is left out."""
+) -> tuple[tuple[Sensitivity, ...], int]:
+    """The groups, the most sensitive first, and how many more the work did not stretch to measuring alone."""
     writer = pair.network.writer
     groups = [
         _Group(tensors, list(dict.fromkeys(op for t in tensors if t in writer for op in writer[t].ops)))
@@ -67,7 +67,7 @@ def rank(
         if roundings := _roundings(pair, traces, group):
             sources.append((group, "activations", partial(list, roundings)))
     if not sources:
-        return ()
+        return (), 0
     calls = max(len(sample.calls) for sample in samples)
     count, runs = affordable(pair.model, len(sources), calls, len(samples), _WORK)
     reference = export_program(pair.model, runner, "the float model", feedback)
@@ -77,10 +77,11 @@ def rank(
         if effect.alone:
             setattr(group, part, effect.ratios)
     ranked = sorted((g for g in groups if g.weights is not None or g.activations is not None), key=lambda g: g.sqnr_db)
-    return tuple(
+    sensitivities = tuple(
         _described(pair, traces, group, place < _EXPLAINED and group.sqnr_db < ranked[0].sqnr_db + _NEGLIGIBLE_DB)
         for place, group in enumerate(ranked)
     )
+    return sensitivities, len({group for group, _, _ in sources}) - len(ranked)
 
 
 def _roundings(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group) -> list[FakeQuantization]:

@@ -77,3 +77,5 @@ class Diagnosis:
     """The most harmful first."""
     unmatched: int
     """How many of the float model's layers could not be found in the quantized one."""
+    unranked: int = 0
+    """How many groups of ops are not in `sensitivities`, since the work did not stretch to measuring each alone."""

@@ -17,6 +17,8 @@ from quantkit.tuning.upgrades import WIDE_INTERFACE, Kind, State, Upgrade, raise
 _NORM = 3
 # An upgrade that saves a cast can cost nothing or less, and must still rank by its gain.
 _LEAST_COST = 1e-6
+# A path keeps a state once it has grown by this share. No draft could tell finer steps apart, and each takes memory.
+_LEAST_GROWTH = 0.01
 
 
 def _overall(ratios: Array) -> Array:
@@ -45,7 +47,8 @@ class Forecast:
 
     def path(self, max_size: float | None) -> list[State]:
         """Ever dearer states, from no upgrade to all that fit. Each step is the best bargain that is left."""
-        states = [State()]
+        state = State()
+        states = [state]
         count = len(self._needs)
         waiting = np.ones(count, bool)
         gains = np.zeros_like(self._ratios)
@@ -55,7 +58,6 @@ class Forecast:
         room = spare_bytes
         stale = list(range(count))
         while True:
-            state = states[-1]
             for place in stale:
                 after = state | self._needs[place]
                 price = self._costs.change(state, after)
@@ -65,19 +67,28 @@ class Forecast:
                 sizes[place] = price.size_bytes
             possible = waiting & (sizes <= room)
             if not possible.any():
-                return states
+                return states if state is states[-1] else [*states, state]
 
             left = self._ratios[waiting].sum(axis=0)
             # Under a limit on the size, bytes also cost their share of the room.
             prices = costs + np.maximum(sizes, 0) / max(spare_bytes, 1)
             bargains = (_overall(left) - _overall(left - gains)) / prices
             best = int(np.where(possible, bargains, -np.inf).argmax())
-            states.append(state | self._needs[best])
+            added = self._needs[best] - state
+            state |= added
+            if len(state) >= len(states[-1]) * (1 + _LEAST_GROWTH):
+                states.append(state)
             room -= sizes[best]
-            stale = self._noises_at({WIDE_INTERFACE.at, *self._costs.neighbours(raised_ops(states[-1] - state))})
+            stale = self._noises_at({WIDE_INTERFACE.at, *self._costs.neighbours(raised_ops(added))})
 
     def without(self, state: State, upgrades: State) -> State:
         """Also without the upgrades that were of use only together with those."""
-        state -= upgrades
-        useful = State().union(*(needs for needs in self._needs if needs <= state))
-        return useful | {u for u in state if u.kind is Kind.DYNAMIC and Upgrade(u.at, Kind.ACTIVATIONS) in useful}
+        rest = state - upgrades
+        partners = State().union(*(self._needs[place] for place in self._noises_at(u.at for u in upgrades)))
+        idle = {upgrade for upgrade in partners & rest if not self._is_useful(upgrade, rest)}
+        # A layer is dynamic only as a step back from raised activations.
+        idle |= {Upgrade(u.at, Kind.DYNAMIC) for u in upgrades | idle if u.kind is Kind.ACTIVATIONS}
+        return rest - idle if idle & rest else rest
+
+    def _is_useful(self, upgrade: Upgrade, state: State) -> bool:
+        return any(upgrade in self._needs[place] <= state for place in self._by_op[upgrade.at])

@@ -271,27 +271,28 @@ class Search:
         for _ in range(self._terms.lowerings):
             now = self.draft(state)
             offers = []
-            for step, lower in self._steps_down(forecast, state):
+            for step in self._steps_down(state):
+                lower = _stepped_down(forecast, state, step)
                 expected = worst_db(now.ratios + forecast.removed(lower, state))
                 saved = -self.costs.change(state, lower).cost
                 if step not in tried and saved > 0 and expected >= goal - _FORECAST_DOUBT_DB:
                     # The hundredth of a decibel ranks the steps that lose nothing by what they save.
-                    offers.append((saved / (now.sqnr_db - expected + 0.01), step, lower))
+                    offers.append((saved / (now.sqnr_db - expected + 0.01), step))
             if not offers or self._is_late():
                 break
-            _, step, lower = max(offers, key=lambda offer: offer[0])
+            _, step = max(offers, key=lambda offer: offer[0])
             tried.add(step)
+            lower = _stepped_down(forecast, state, step)
             if self.draft(lower).sqnr_db >= goal:
                 state = lower
         return state
 
-    def _steps_down(self, forecast: Forecast, state: State) -> list[tuple[State, State]]:
-        """Each is what changes, and the state that results."""
+    def _steps_down(self, state: State) -> list[State]:
+        """Each is an upgrade to undo, or dense layers to make dynamic."""
         undone = [State([upgrade]) for upgrade in sorted(state) if upgrade.kind is not Kind.DYNAMIC]
         dense = [key for key in sorted(raised_ops(state)) if self.ladder.may_be_dynamic(key, state)]
         each_dynamic = [State([Upgrade(key, Kind.DYNAMIC)]) for key in dense]
-        dynamic = [State().union(*each_dynamic), *each_dynamic]
-        return [(step, forecast.without(state, step)) for step in undone] + [(step, state | step) for step in dynamic]
+        return [*undone, State().union(*each_dynamic), *each_dynamic]
 
     def _fill_size(self) -> None:
         """Takes as many upgrades as the size allows."""
@@ -312,6 +313,10 @@ class Search:
         """The estimated size to aim at, now that a real file has shown how far off the estimate is."""
         assert self._terms.max_size is not None
         return int(self.costs.size(too_large.state)) - (too_large.size_bytes - self._terms.max_size)
+
+
+def _stepped_down(forecast: Forecast, state: State, step: State) -> State:
+    return forecast.without(state, step) if step <= state else state | step
 
 
 def _next_goal(estimate: float, failed: float, passed: float, rounds: int) -> float:

@@ -126,8 +126,10 @@ def generate(models: list[Loaded], request: dict[str, Any]) -> dict[str, Any]:
 
 
 def describe(models: list[Loaded], sample: dict[str, Any]) -> dict[str, Any]:
+    """The runtime lays a model out on its first call, so a model that is freshly loaded runs the sample first."""
     (model,) = models
-    list(model.calls(sample))
+    if not model.has_run:
+        list(model.calls(sample))
     return model.engine.describe()
 
 

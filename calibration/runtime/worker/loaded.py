@@ -43,15 +43,15 @@ class Loaded:
         self.deadline = deadline
         self.engine = engines.load(program)
         self._fed_back: dict[tuple[str, int], Any] = {}
-        self._used = False
+        self.has_run = False
 
     def calls(self, sample: dict[str, Any]) -> Iterator[list[Any]]:
         """The outputs of each call of a sample."""
-        if self._used and not sample["continues"]:
+        if self.has_run and not sample["continues"]:
             self.deadline.renew()
             self.engine.reset()
             self._fed_back.clear()
-        self._used = True
+        self.has_run = True
         for number, values in sample["calls"]:
             yield self._call(self.program["entries"][number], values)
 
