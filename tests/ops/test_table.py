@@ -37,7 +37,8 @@ def runner():
 def calibrated(runner, case, bits, granularity):
     net = Net()
     outputs, samples = add_case(net, case, bits, granularity)
-    as_they_are = Recipe(effort="fast", scheme="int16")  # With int8, some ops would be rewritten for XNNPACK.
+    # The op is to stay as it is. With int8, some would be rewritten for XNNPACK, and HARD_SWISH has no int16 kernel.
+    as_they_are = Recipe(effort="fast", **({"target": "micro"} if case == "HARD_SWISH" else {"scheme": "int16"}))
     job = start_job(open_source(net.build(*outputs)), samples, None, as_they_are, runner)
     return job, Planner(job.model, job.observed), outputs_of(runner, job.reference, job)
 

@@ -157,8 +157,8 @@ def test_profile_saved_on_windows_reads_the_same(profile):
 
 def test_edge_tpu_cuts_once_and_says_that_its_compiler_was_not_run():
     net = Net()
-    gated = net("HARD_SWISH", net.dense(net.input((1, 8)), 8), name="lacking")
-    result = quantize((net.build(net.dense(gated, 4, name="after")), normal(8, 8)), target="edge-tpu")
+    sizes = net("ABS", net.dense(net.input((1, 8)), 8), name="lacking")
+    result = quantize((net.build(net.dense(sizes, 4, name="after")), normal(8, 8)), target="edge-tpu")
     assert [op.name for op in result.deployment.unaccelerated] == ["lacking", "after"]
     assert result.deployment.partitions == 1 and scale_counts(result) == [1, 1]
     assert any("compiler for edge-tpu was NOT RUN" in warning for warning in result.warnings)

@@ -104,7 +104,7 @@ def test_compare_gives_the_install_command(no_extras):
 @pytest.mark.parametrize(
     ("target", "network", "message"),
     [
-        ("micro", ending_in("GELU"), "GELU last: the runtime has no such op.*litert or tflite-runtime"),
+        ("micro", ending_in("SIGN"), "SIGN last: the runtime has no such op.*litert or tflite-runtime"),
         ("ethos-u", ending_in("SIGN"), "SIGN last"),
         ("tflite-runtime", ending_in("CAST", 6), "CAST last: it needs version 6.*up to 5"),
     ],

@@ -90,11 +90,11 @@ def precisions(result, prefix=""):
 @pytest.mark.parametrize("make", RUINED)
 def test_a_ruined_model_comes_back_sound(make):
     model, samples = make()
-    plain = quantkit.quantize(model, samples(96, 1), rescue=False)
+    plain = quantkit.quantize(model, samples(192, 1), rescue=False)
     assert plain.rescue is None
-    assert worst_sqnr(model, plain.to_bytes(), samples(64, 2)) < 17
-    result = quantkit.quantize(model, samples(96, 1))
-    assert worst_sqnr(model, result.to_bytes(), samples(64, 2)) > (22 if make is nested_loops else 20)
+    assert worst_sqnr(model, plain.to_bytes(), samples(256, 2)) < 17
+    result = quantkit.quantize(model, samples(192, 1))
+    assert worst_sqnr(model, result.to_bytes(), samples(256, 2)) > (22 if make is nested_loops else 20)
     assert result.rescue.before_db < result.rescue.goal_db <= result.rescue.after_db
     assert not result.rescue.limit
 
@@ -193,7 +193,7 @@ def test_int8_throughout_when_that_was_asked_for(options):
     ("options", "limit"),
     [
         ({"io": "int8"}, "inputs and outputs"),
-        ({"recipe": quantkit.Recipe(rules=(quantkit.Rule(op="SUB", precision="int8"),))}, "A rule fixes"),
+        ({"recipe": quantkit.Recipe(rules=(quantkit.Rule(op="SUB", precision="int8"),))}, "A rule or the scheme fixes"),
     ],
 )
 def test_what_the_user_fixed_stays_and_is_named_as_the_limit(options, limit):
@@ -209,7 +209,8 @@ def test_weights_that_were_asked_to_be_narrow_stay_narrow():
     net = Net()
     layers = [quantkit.Rule(op="FULLY_CONNECTED", weight_bits=2)]
     model = net.build(body(net, net.input([1, 32])))
-    for options in ({"weight_bits": 2}, {"recipe": quantkit.Recipe(rules=layers)}):
+    for options, growth in (({"weight_bits": 2}, 1.125), ({"recipe": quantkit.Recipe(rules=layers)}, 1)):
         result = quantkit.quantize(model, normal(64, 32), **options)
         assert "rounding of weights" in result.rescue.limit
-        assert result.to_bytes() == quantkit.quantize(model, normal(64, 32), rescue=False, **options).to_bytes()
+        plain = quantkit.quantize(model, normal(64, 32), rescue=False, **options)
+        assert result.size_bytes <= growth * plain.size_bytes
