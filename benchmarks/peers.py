@@ -36,13 +36,14 @@ def with_tensorflow(scheme: str, model: str, samples: str) -> bytes:
     return bytes(mlir_quantize(calibrated, enable_variable_quantization=True))
 
 
-def with_litert_quantizer(scheme: str, model: str, samples: str, mode: str) -> bytes:
+def with_litert_quantizer(scheme: str, model: str, samples: str, mode: str, output: str) -> None:
+    """The scheme may also be the name of one of its recipes."""
     from litert_quantizer import calibrator, quantizer, recipe
 
-    recipes = {"int8": recipe.static_wi8_ai8, "int16": recipe.static_wi8_ai16, "dynamic": recipe.dynamic_wi8_afp32}
-    if scheme not in recipes:
-        sys.exit(f"this benchmark has no {scheme} recipe for it")
-    tool = quantizer.Quantizer(model, recipes[scheme]())
+    name = {"int8": "static_wi8_ai8", "int16": "static_wi8_ai16", "dynamic": "dynamic_wi8_afp32"}.get(scheme, scheme)
+    if not hasattr(recipe, name):
+        sys.exit(f"it has no {scheme} recipe")
+    tool = quantizer.Quantizer(model, getattr(recipe, name)())
     statistics = None
     if tool.need_calibration:
         from ai_edge_litert.interpreter import Interpreter
@@ -50,16 +51,17 @@ def with_litert_quantizer(scheme: str, model: str, samples: str, mode: str) -> b
         (signature,) = Interpreter(model_path=model).get_signature_list()
         calls = {signature: read_calls(samples, model)}
         statistics = tool.calibrate(calls, num_threads=2, mode=calibrator.CalibrationMode[mode])
-    return bytes(tool.quantize(statistics).quantized_model)
+    # Writing straight to the file is its quickest way, but it will not replace one.
+    Path(output).unlink(missing_ok=True)
+    tool.quantize(statistics, serialize_to_path=output)
 
 
 def main(tool: str, scheme: str, model: str, samples: str, output: str) -> None:
     if tool == "tensorflow":
-        content = with_tensorflow(scheme, model, samples)
+        Path(output).write_bytes(with_tensorflow(scheme, model, samples))
     else:
         mode = "CALIBRATION_PROFILER_BASED" if tool.endswith("profiler") else "CALIBRATION_PRESERVE_ALL_TENSORS"
-        content = with_litert_quantizer(scheme, model, samples, mode)
-    Path(output).write_bytes(content)
+        with_litert_quantizer(scheme, model, samples, mode, output)
 
 
 if __name__ == "__main__":

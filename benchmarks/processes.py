@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
+LONGEST_FAILURE = 70
 _SAMPLING_SECONDS = 0.02
 
 
@@ -52,5 +53,5 @@ def cost_of(command: Sequence[object], watch_memory: bool = True) -> Cost:
             done.set()
         seconds = time.perf_counter() - start
         log.seek(0)
-        last_words = (log.read().strip().splitlines() or [""])[-1][:70]
+        last_words = (log.read().strip().splitlines() or [""])[-1][:LONGEST_FAILURE]
     return Cost(seconds, peak / 2**20, "" if not status else "crashes" if status < 0 else f"fails: {last_words}")

@@ -1,17 +1,19 @@
 """Accuracy, size, time and memory of quantkit beside TensorFlow and litert-quantizer."""
 
+import json
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import click
 
-import quantkit
-from benchmarks.processes import cost_of
+from benchmarks.processes import LONGEST_FAILURE, cost_of
 from quantkit.cli.terminal import show_table
 from quantkit.formats.exporter import write_model
 from quantkit.formats.importer import import_model
@@ -21,7 +23,31 @@ from quantkit.passes import lower
 
 EFFORTS = ("fast", "balanced", "best")
 PEERS = ("tensorflow", "litert-quantizer", "litert-quantizer-profiler")
-HEADERS = ("Model", "Tool", "SQNR dB", "Float top-1", "Top-1", "KB", "Speedup", "Seconds", "Peak MiB", "")
+QUANTKIT = (sys.executable, "-m", "quantkit")
+# A split of the samples is arrays, text, or a folder of photos.
+SAMPLE_SUFFIXES = (".npz", ".txt", "")
+HEADERS = ("Model", "Tool", "Error", "Float score", "Score", "KB", "Speedup", "Seconds", "Peak MiB", "")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What is asked of every model. `main` describes the fields."""
+
+    tools: Sequence[str]
+    scheme: str
+    flags: Sequence[str]
+    compare_flags: Sequence[str]
+    calibrated: bool
+    repeat: int
+    peer_python: str
+    peer_recipe: str | None
+
+
+def samples_of(model: Path, split: str) -> Path:
+    paths = [model.with_suffix(f".{split}{suffix}") for suffix in SAMPLE_SUFFIXES]
+    if found := next((path for path in paths if path.exists()), None):
+        return found
+    raise click.UsageError(f"None of these exists: {', '.join(map(str, paths))}.")
 
 
 def write_for_peers(model: Path, path: Path) -> None:
@@ -39,42 +65,65 @@ def write_for_peers(model: Path, path: Path) -> None:
         write_model(graph, file)
 
 
-def rows_for(
-    model: Path, tools: Sequence[str], scheme: str, flags: Sequence[str], repeat: int, python: str, scratch: Path
-) -> Iterator[list[object]]:
-    samples = model.with_suffix(".calibration.npz")
+def figures_of(comparison: dict[str, Any]) -> list[object]:
+    """The columns from Error to Speedup. The score is the task's own: a metric, perplexity or top-1."""
+    if comparison["kl"] is not None:
+        error = f"KL {comparison['kl']:.3f}"
+        scores = comparison["float_perplexity"], comparison["quantized_perplexity"]
+    else:
+        error = f"{comparison['sqnr_db']:.1f} dB"
+        scores = comparison["float_top1"], comparison["quantized_top1"]
+    if metrics := comparison["metrics"]:
+        scores = metrics[0]["float_value"], metrics[0]["quantized_value"]
+    return [
+        error,
+        *("" if score is None else f"{score:.2f}" for score in scores),
+        round(comparison["quantized_bytes"] / 1e3),
+        f"{comparison['float_latency_ms'] / comparison['quantized_latency_ms']:.2f}",
+    ]
+
+
+def rows_for(model: Path, trial: Trial, scratch: Path) -> Iterator[list[object]]:
+    samples = samples_of(model, "calibration")
     prepared = scratch / "prepared.tflite"
-    write_for_peers(model, prepared)
+    if set(trial.tools) & set(PEERS):
+        write_for_peers(model, prepared)
 
     def command(tool: str) -> list[object]:
         if tool in PEERS:
-            return [python, Path(__file__).with_name("peers.py"), tool, scheme, prepared, samples, scratch / tool]
-        data = ["--data", samples] if scheme in ("int8", "int16") else []
-        options = ["--scheme", scheme, "--effort", tool, *data, *flags]
-        return [sys.executable, "-m", "quantkit", "quantize", model, "-o", scratch / tool, *options]
+            script = Path(__file__).with_name("peers.py")
+            return [
+                trial.peer_python,
+                script,
+                tool,
+                trial.peer_recipe or trial.scheme,
+                prepared,
+                samples,
+                scratch / tool,
+            ]
+        data = ["--data", samples] if trial.calibrated else []
+        options = ["--scheme", trial.scheme, "--effort", tool, *data, *trial.flags]
+        return [*QUANTKIT, "quantize", model, "-o", scratch / tool, *options]
 
-    first = {tool: cost_of(command(tool)) for tool in tools}
-    working = [tool for tool in tools if not first[tool].failure]
+    first = {tool: cost_of(command(tool)) for tool in trial.tools}
+    working = [tool for tool in trial.tools if not first[tool].failure]
     # In turns, so that a slow spell of the machine falls on all alike.
-    rounds = [{tool: cost_of(command(tool), watch_memory=False) for tool in working} for _ in range(repeat)] or [first]
-    for tool in tools:
+    rounds = [{tool: cost_of(command(tool), watch_memory=False) for tool in working} for _ in range(trial.repeat)]
+    for tool in trial.tools:
         start = [model.stem, tool if tool in PEERS else f"quantkit {tool}"]
-        try:
-            if failure := first[tool].failure:
-                raise quantkit.QuantkitError(failure)
-            result = quantkit.compare(model, scratch / tool, model.with_suffix(".test.npz"))
-        except quantkit.QuantkitError:
-            yield [*start, *[""] * 7, failure or "its output does not run"]
+        comparison = {"error": first[tool].failure} if first[tool].failure else compare(model, scratch / tool, trial)
+        if "error" in comparison:
+            yield [*start, *[""] * 7, comparison["error"][:LONGEST_FAILURE]]
             continue
-        yield [
-            *start,
-            f"{result.sqnr_db:.1f}",
-            *("" if share is None else f"{share:.2f}" for share in (result.float_top1, result.quantized_top1)),
-            round(result.quantized_bytes / 1e3),
-            f"{result.float_latency_ms / result.quantized_latency_ms:.2f}",
-            f"{statistics.median(each[tool].seconds for each in rounds):.2f}",
-            round(first[tool].peak_mib),
-        ]
+        seconds = statistics.median(each[tool].seconds for each in rounds or [first])
+        yield [*start, *figures_of(comparison), f"{seconds:.2f}", round(first[tool].peak_mib)]
+
+
+def compare(model: Path, quantized: Path, trial: Trial) -> dict[str, Any]:
+    """`quantkit compare` on the test samples, as JSON. If it fails, the field `error` says why."""
+    command = [*QUANTKIT, "compare", model, quantized, "--data", samples_of(model, "test"), *trial.compare_flags]
+    finished = subprocess.run([*map(str, command), "--json"], capture_output=True, check=False)
+    return dict(json.loads(finished.stdout))
 
 
 @click.command()
@@ -85,32 +134,31 @@ def rows_for(
 )
 @click.option("--scheme", default="int8", show_default=True)
 @click.option("--flag", "flags", multiple=True, help="One more argument for quantkit, such as --flag=--integer-only.")
+@click.option("--compare-flag", "compare_flags", multiple=True, help="The same for `quantkit compare`.")
+@click.option("--samples/--no-samples", "calibrated", default=True, help="Whether quantkit gets the calibration split.")
 @click.option("--repeat", default=0, help="Further runs to time, with no memory sampling; the median counts.")
 @click.option("--peer-python", default=sys.executable, help="A Python that has the peers, if not this one.")
+@click.option("--peer-recipe", help="litert-quantizer's recipe by name, if not the scheme's usual one.")
 @click.option("--keep", type=click.Path(file_okay=False, path_type=Path), help="A folder for the quantized models.")
-def main(
-    folder: Path,
-    names: Sequence[str],
-    tools: Sequence[str],
-    scheme: str,
-    flags: Sequence[str],
-    repeat: int,
-    peer_python: str,
-    keep: Path | None,
-) -> None:
-    """Benchmark each NAME.tflite in FOLDER, with NAME.calibration.npz and NAME.test.npz beside it."""
-    warnings.simplefilter("ignore", quantkit.QuantkitWarning)
+def main(folder: Path, names: Sequence[str], tools: Sequence[str], keep: Path | None, **options: Any) -> None:
+    """Benchmark each NAME.tflite in FOLDER, with its samples in NAME.calibration and NAME.test beside it.
+
+    Each of those is a .npz file, a .txt file or a folder of photos. The other tools calibrate only on a .npz file.
+    """
+    trial = Trial(tools=tools or ("fast", "balanced", *PEERS[:2]), **options)
     models = [folder / f"{name}.tflite" for name in names] or sorted(folder.glob("*.tflite"))
-    needed = (model.with_suffix(suffix) for model in models for suffix in (".tflite", ".calibration.npz", ".test.npz"))
-    if missing := next((path for path in needed if not path.is_file()), None if models else folder / "*.tflite"):
-        raise click.UsageError(f"{missing} does not exist.")
-    tools = tools or ("fast", "balanced", *PEERS[:2])
+    for model in models or [folder / "*.tflite"]:
+        if not model.is_file():
+            raise click.UsageError(f"{model} does not exist.")
+        # A missing split is reported now, and not after the models before it have run.
+        for split in ("calibration", "test"):
+            samples_of(model, split)
     rows = list[list[object]]()
     for model in models:
         click.echo(model.stem, err=True)
         with tempfile.TemporaryDirectory() as scratch:
-            rows += rows_for(model, tools, scheme, flags, repeat, peer_python, Path(scratch))
-            for made in (Path(scratch, tool) for tool in tools):
+            rows += rows_for(model, trial, Path(scratch))
+            for made in (Path(scratch, tool) for tool in trial.tools):
                 if keep and made.exists():
                     keep.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(made, keep / f"{model.stem}.{made.name}.tflite")
