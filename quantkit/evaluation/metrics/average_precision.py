@@ -44,7 +44,7 @@ class _AveragePrecision:
 
     def __init__(self, task: Task) -> None:
         if importlib.util.find_spec("pycocotools") is None:
-            raise QuantkitError("--metric map needs pycocotools. Install it with: pip install 'quantkit[detection]'")
+            raise QuantkitError('--metric map needs pycocotools. From a clone of quantkit: pip install ".[detection]"')
         assert task.detector
         self._detector = task.detector
         self._labelled: list[_Scene] = []
