@@ -28,6 +28,11 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
 
 
+def shortened(name: str, most: int = 90) -> str:
+    """Converters join the names of fused ops into hundreds of letters, of which both ends tell the most."""
+    return name if len(name) <= most else f"{name[: most // 2]}\N{HORIZONTAL ELLIPSIS}{name[-(most // 2) :]}"
+
+
 def near_names(wanted: str, known: Iterable[str]) -> str:
     """The three known names that are most like a misspelled one."""
     return listed(difflib.get_close_matches(wanted, sorted(set(known)), n=3, cutoff=0.0))

@@ -7,7 +7,7 @@ from quantkit.cli.comparing import show_comparison
 from quantkit.cli.deployment import show_deployment
 from quantkit.cli.language import each_member
 from quantkit.cli.terminal import show, show_table
-from quantkit.errors import listed
+from quantkit.errors import listed, shortened
 from quantkit.report.wording import size_text
 from quantkit.results.model import Inspection, OpInfo, PortInfo, QuantizedModel, Rescue
 
@@ -55,7 +55,7 @@ def _show_rescue(rescue: Rescue) -> None:
             f"{region.gain_db:+.1f}",
             f"{region.added_bytes:+,}",
             f"{region.added_time:+.0f}%",
-            region.name,
+            shortened(region.name),
         )
         for region in rescue.regions
     ]
@@ -100,6 +100,7 @@ def _show_reasons(title: str, ops: Sequence[OpInfo]) -> None:
     rows = []
     for (precision, reason), members in groups.items():
         kinds = listed(f"{count} {kind}" for kind, count in Counter(op.type for op in members).items())
-        rows.append((f"{members[0].type} {members[0].name}" if len(members) == 1 else kinds, precision, reason))
+        subject = f"{members[0].type} {shortened(members[0].name)}" if len(members) == 1 else kinds
+        rows.append((subject, precision, reason))
     if rows:
         show_table((title, "Precision", "Because"), rows)

@@ -10,8 +10,9 @@ import leather
 import numpy as np
 from markupsafe import Markup
 
+from quantkit.errors import shortened
 from quantkit.report.tables import listed_layers
-from quantkit.report.text import shortened, visible
+from quantkit.report.text import visible
 from quantkit.report.wording import size_text
 from quantkit.results.diagnosis import LayerError
 from quantkit.results.tuning import Trial, TunedModel

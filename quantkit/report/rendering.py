@@ -6,9 +6,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from quantkit.errors import shortened
 from quantkit.report import tables, wording
 from quantkit.report.findings import Findings, findings_of
-from quantkit.report.text import shortened, visible, with_code, with_short_names
+from quantkit.report.text import visible, with_code, with_short_names
 from quantkit.report.verdict import cards_of, verdict_of
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel

@@ -4,17 +4,14 @@ import re
 
 from markupsafe import Markup
 
+from quantkit.errors import shortened
+
 _CODE = re.compile(r"`([^`]+)`")
 
 
 def visible(text: str) -> str:
     """Control codes, and marks that turn the direction of writing, are spelled out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def shortened(text: str, most: int = 90) -> str:
-    """Converters join the names of fused ops into hundreds of letters, of which both ends tell the most."""
-    return text if len(text) <= most else f"{text[: most // 2]}\N{HORIZONTAL ELLIPSIS}{text[-(most // 2) :]}"
 
 
 def with_short_names(sentence: str) -> str:

@@ -1,5 +1,6 @@
 """What a rescue did, region by region, and what kept it from doing more."""
 
+from quantkit.errors import shortened
 from quantkit.graph.disjoint import DisjointSets
 from quantkit.kernels.measures import decibels, worst_db
 from quantkit.results.model import Region
@@ -65,7 +66,7 @@ def name_limit(search: Search, chosen: Finished, goal_db: float) -> str:
     noises = max(filter(None, by_origin), key=lambda group: sum(noise.ratios[column] for noise in group))
     largest = max(noises, key=lambda noise: noise.ratios[column])
     alone_db = decibels(sum(noise.ratios[column] for noise in noises))
-    subject = _SUBJECTS[largest.origin].format(name=largest.name)
+    subject = _SUBJECTS[largest.origin].format(name=shortened(largest.name))
     remedy = _NOT_WORTH_IT if largest.needs else _REMEDIES[largest.origin]
     return f"The limit is {subject}. That alone allows about {alone_db:.0f} dB. {remedy}"
 

@@ -123,6 +123,18 @@ def test_windows_gets_a_model_by_its_contents_unless_the_path_is_ascii(monkeypat
     assert not native.opens_by_path(r"C:\Users\Zoë\model.tflite")
 
 
+def test_the_summary_shortens_a_fused_name_and_the_json_keeps_it(capsys):
+    name = "start/" + "block;" * 100 + "end"
+    net = Net()
+    Path("long.tflite").write_bytes(net.build(net.dense(net.dense(net.input([1, 8]), 8, name=name), 4)))
+    command = ["quantize", "long.tflite", "--data", "x.npy", "--keep-float", "start/*", "-o", "out.tflite"]
+    assert run(command) == 0
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if "start/" in line)
+    assert ";end" in row and len(row) < 200
+    assert run([*command, "--json"]) == 0
+    assert name in [op["name"] for op in json.loads(capsys.readouterr().out)["ops"]]
+
+
 def test_every_command_can_be_verbose():
     for command in cli.commands.values():
         assert any("--verbose" in parameter.opts for parameter in command.params)
