@@ -44,7 +44,7 @@ class Judgement:
     errors: Errors
     size_bytes: int
     standings: tuple[Standing, ...]
-    """For the budgets on accuracy."""
+    """For the budgets on accuracy. That of the drop comes last, if it was judged."""
 
     @property
     def sqnr_db(self) -> float:
@@ -56,10 +56,13 @@ class Judgement:
         return min((standing.slack_db for standing in self.standings), default=0.0)
 
 
-def judge(evaluator: Evaluator, model: Model | Program, budgets: Budgets, unfitted: int, checked: int) -> Judgement:
+def judge(
+    evaluator: Evaluator, model: Model | Program, budgets: Budgets, unfitted: int, checked: int, with_drop: bool = True
+) -> Judgement:
     """No weight was fitted to the first `unfitted` samples. `checked` is how many samples the final check has."""
     budgets.check_applies(is_decoder=any(entry.logits is not None for entry in evaluator.reference.entries))
-    scoring = None if budgets.max_drop is None else Scoring(evaluator, budgets.specs, budgets.layout)
+    scores = with_drop and budgets.max_drop is not None
+    scoring = Scoring(evaluator, budgets.specs, budgets.layout) if scores else None
     evaluation = evaluator.evaluate(model, [scoring] if scoring else [], "Checking")
     errors = evaluation.errors
     require_values(errors)

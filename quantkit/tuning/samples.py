@@ -58,6 +58,14 @@ class Split:
     checked_on: str
     warnings: tuple[str, ...]
 
+    @property
+    def only_validation_is_labelled(self) -> bool:
+        return self.checked_on == "validation" and has_labels(self.check) and not has_labels(self.search)
+
+
+def has_labels(samples: Subset) -> bool:
+    return any(item.sample.labelled for item in samples.items)
+
 
 def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Runner, labelled: bool) -> Split:
     """`labelled` says that a budget needs labels, and so many samples."""

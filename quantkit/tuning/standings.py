@@ -32,10 +32,10 @@ class Standing:
     by_chance: bool = False
     """Whether any loss is within the samples' noise, so that more precision would only draw again."""
 
-    def calls_for_better(self, searched: "Standing") -> bool:
+    def calls_for_better(self, searched: "Standing | None") -> bool:
         """Whether this final check is worth another search. Two sets of samples seldom both miss by chance."""
         if self.check.verdict == "missed":
-            return not self.by_chance or searched.check.verdict == "missed"
+            return not self.by_chance or (searched is not None and searched.check.verdict == "missed")
         return self.check.verdict == "unsure" and self.tells
 
 

@@ -1,6 +1,7 @@
 """From a model, samples and budgets to a checked model."""
 
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, cast
 
 from quantkit.calibration.runtime.runner import Runner
@@ -21,7 +22,7 @@ from quantkit.targets.catalog import target_of
 from quantkit.targets.finishing import finish_for_target
 from quantkit.tuning.budgets import Budgets, Judgement, excused_by, judge, size_check
 from quantkit.tuning.clock import Clock
-from quantkit.tuning.samples import Split, split
+from quantkit.tuning.samples import Split, has_labels, split
 from quantkit.tuning.search import Finished, Search, Terms
 from quantkit.tuning.upgrades import Freedom, raised_ops
 from quantkit.tuning.verdicts import sentence
@@ -50,9 +51,9 @@ def tune_source(
     recipe = replace(recipe, rescue=False)
     samples = split(source, data, validation, recipe, runner, labelled=budgets.max_drop is not None)
     budgets.check_applies(is_decoder=samples.job.decoding is not None)
-    if budgets.max_drop is not None and not budgets.specs:
+    if budgets.max_drop is not None and not budgets.specs and not samples.only_validation_is_labelled:
         for name, part in (("--data", samples.search), ("--validation", samples.check)):
-            if not any(item.sample.labelled for item in part.items):
+            if not has_labels(part):
                 raise QuantkitError(f"The samples of {name} have no labels. {NEEDS_LABELS}")
     with progress_bar("Searching", None, runner.progress, "trials") as advance:
         judges = _Judges(samples, budgets)
@@ -72,7 +73,7 @@ def tune_source(
     warnings = [*model.warnings, *samples.warnings]
     warnings += [text for text, check in zip(sentences, checks, strict=True) if check.verdict == "unsure"]
     against_float = any(check.metric and check.metric.float_value is None for check in checks)
-    if against_float and any(item.sample.labelled for item in samples.check.items):
+    if against_float and has_labels(samples.check):
         warnings.append("The labels do not fit this metric, so the float model's answers were taken as the truth.")
     if clock.cut_short:
         warnings.append("The time limit cut the search short. More time may find a better model.")
@@ -102,8 +103,12 @@ class _Judges:
         self._checking = Evaluator(job.runner, job.reference, samples.check, columns=self._searching.columns)
 
     def in_search(self, model: Model) -> Judgement:
-        judgement = judge(self._searching, model, self._budgets, self._samples.unfitted, len(self._samples.check))
-        if self._samples.job.decoding:
+        samples = self._samples
+        # A drop against the float model's answers is many times that against labels, so it would raise ops for
+        # nothing. The labelled check then says alone how much less error is needed.
+        with_drop = not samples.only_validation_is_labelled
+        judgement = judge(self._searching, model, self._budgets, samples.unfitted, len(samples.check), with_drop)
+        if samples.job.decoding:
             # What was run is the window, which is not what will be written.
             return replace(judgement, size_bytes=len(model_bytes(without_window(model))))
         return judgement
@@ -134,7 +139,7 @@ def _checked(search: Search, judges: _Judges, one_source: bool) -> tuple[Finishe
     chosen = search.best()
     judgement = check(chosen)
     for _ in range(_CHECKS - 1):
-        pairs = zip(judgement.standings, cast(Judgement, chosen.judgement).standings, strict=True)
+        pairs = zip_longest(judgement.standings, cast(Judgement, chosen.judgement).standings)
         short = [standing for standing, searched in pairs if standing.calls_for_better(searched)]
         if not short:
             break

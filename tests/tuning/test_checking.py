@@ -47,6 +47,12 @@ def test_with_enough_labels_the_budget_holds_on_fresh_samples():
     assert 0 < drop(result.to_bytes(), *fresh) <= 3
 
 
+def test_labels_on_the_validation_alone_are_enough():
+    result = quantkit.tune(classifier(), normal(200, 16), validation=labelled(2000, seed=1), max_drop=3, effort="fast")
+    assert result.met
+    assert drop(result.to_bytes(), *labelled(4000, seed=2)) <= 3
+
+
 def test_two_hundred_labels_are_too_few_to_tell_half_a_point():
     with pytest.warns(quantkit.QuantkitWarning, match="too few to tell.*at least 555"):
         result = quantkit.tune(classifier(), labelled(200, seed=1), max_drop=0.5, effort="fast")

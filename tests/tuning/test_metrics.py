@@ -29,6 +29,24 @@ def test_a_named_metric_is_met_and_its_interval_is_reported(tmp_path, capsys):
     assert f"95% interval of {metric['low']:+.3g} to {metric['high']:+.3g}" in result["summary"]
 
 
+def test_a_drop_is_judged_against_labels_when_only_the_validation_has_them():
+    """Noisy labels hide an error that would be far over the limit against the float model's own answers."""
+    fresh = planted.samples(400, seed=3)
+    (exact,) = run(FAULTY, fresh)
+    (plain,) = run(quantkit.quantize(FAULTY, DATA, effort="fast").to_bytes(), fresh)
+    error = float(np.abs(exact - plain).mean())
+    noise = np.random.default_rng(0).normal(size=exact.shape).astype(np.float32)
+
+    def tuned(label_noise):
+        validation = quantkit.Samples(fresh, labels=exact + label_noise * error * noise)
+        return quantkit.tune(FAULTY, DATA, validation=validation, metric="mae", max_drop=error / 3, effort="fast")
+
+    hidden = tuned(10)
+    assert hidden.met and not hidden.raised
+    shown = tuned(0)
+    assert shown.met and shown.raised
+
+
 def luck(outputs, _labels):
     """Any change of a sample's outputs draws its score anew, and no model is better than another."""
     return np.mean([zlib.crc32(next(iter(named.values())).tobytes()) % 100 for named in outputs])
