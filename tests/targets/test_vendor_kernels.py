@@ -18,7 +18,7 @@ from tests.runtimes import python_for
 
 def unsafe_forms(content):
     found = []
-    for op in load(content).ops():
+    for op in filter(lambda op: op.inputs, load(content).ops()):
         data = op.input(2 if op.kind == "TRANSPOSE_CONV" else 0)
         weights = op.optional(1)
         scales = len(weights.quantization.scales) if weights and weights.quantization else 0
