@@ -11,10 +11,11 @@ def pack_bits(values: Array, bits: int) -> Array:
     """Two's complement, first value in the lowest bits, with no padding between rows."""
     per_byte = 8 // bits
     fields = values.reshape(-1).view(np.uint8) & np.uint8(2**bits - 1)
-    packed = np.zeros(-(-fields.size // per_byte), np.uint8)
-    for place in range(per_byte):
-        part = fields[place::per_byte]
-        packed[: part.size] |= part << np.uint8(place * bits)
+    # The fields of one byte are read as one wide integer, since strided access is several times slower.
+    words = np.pad(fields, (0, -fields.size % per_byte)).view(f"<u{per_byte}")
+    packed = words.astype(np.uint8)
+    for place in range(1, per_byte):
+        packed |= (words >> place * (8 - bits)).astype(np.uint8)
     return packed
 
 

@@ -93,6 +93,8 @@ class Program:
     state: Literal["none", "tensors", "variables"] = "none"
     """What survives a call: nothing, the state tensors of fused recurrent ops, or resource variables."""
     xnnpack: bool = True
+    threads: int = 1
+    """Of LiteRT's interpreter. Workers fill the cores by themselves, and latencies are for one thread."""
     hidden_state: bool = False
     """Whether some state tensors lie outside the first subgraph, where no reset reaches them."""
     runtime: str = "litert"

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field, replace
 
 from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import available_cores
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError, RuntimeFailure, listed
 from quantkit.evaluation.matching import with_real_values
@@ -60,9 +61,12 @@ def verify(job: Job, quantized: Program, graph: Model, window: Program | None = 
         verdict.warnings += verdict.comparison.warnings
         quantized = writer.program
         sample: Sample | None = job.decoding.sample(job.decoding.windows[0], steps=1)
+    elif len(job.held):
+        sample = _measure(job, quantized, verdict)
     else:
-        run = _measure if len(job.held) else _try_out
-        sample = run(job, quantized, verdict)
+        # One call is all that is made, and nothing is timed, so that call may have every core.
+        quantized = replace(quantized, threads=available_cores())
+        sample = _try_out(job, quantized, verdict)
     findings = target.examine(Trial(job.runner, quantized, graph, sample))
     verdict.deployment = replace(findings.deployment, verified_on=quantized.runtime if sample else None)
     verdict.warnings += findings.warnings

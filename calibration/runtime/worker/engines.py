@@ -56,7 +56,8 @@ class InterpreterEngine:
         resolver = resolvers.AUTO if self._program["xnnpack"] else resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         path = self._program["path"]
         source = {"model_path": path} if opens_by_path(path) else {"model_content": read_model(path)}
-        self._interpreter = self._module.Interpreter(**source, num_threads=1, experimental_op_resolver_type=resolver)
+        options = {"num_threads": self._program["threads"], "experimental_op_resolver_type": resolver}
+        self._interpreter = self._module.Interpreter(**source, **options)
         self._inputs = [port["index"] for port in self._interpreter.get_input_details()]
         self._outputs = [port["index"] for port in self._interpreter.get_output_details()]
         self._shapes: list[tuple[int, ...]] | None = None

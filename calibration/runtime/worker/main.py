@@ -41,8 +41,8 @@ class _ParentWatch:
         os._exit(0)
 
 
-def _cache_key(program: dict[str, Any]) -> tuple[str, bool, str]:
-    return program["token"], program["xnnpack"], program["runtime"]
+def _cache_key(program: dict[str, Any]) -> tuple[str, bool, int, str]:
+    return program["token"], program["xnnpack"], program["threads"], program["runtime"]
 
 
 def _answer(request: dict[str, Any], cache: dict[Any, Loaded]) -> Any:
