@@ -30,6 +30,8 @@ _CHECKED_STEPS = 8
 _SAME_MODEL_KL = 0.1
 # exp() of more would overflow, and a perplexity of e ** 50 says the same.
 _MOST_SURPRISE = 50.0
+# A blind guess is surprised by log(vocabulary) at each token. A working model stays well under this share of that.
+_NEAR_CHANCE = 0.75
 
 
 @dataclass
@@ -175,7 +177,7 @@ def _comparison(
         float_latency_ms=1000 * (float_seconds or 0.0),
         quantized_latency_ms=1000 * seconds,
         runtime=writer.program.runtime,
-        warnings=tuple(_warnings(divergence, tokens)),
+        warnings=tuple(_warnings(divergence, tokens, decoder.vocabulary)),
     )
 
 
@@ -210,7 +212,14 @@ def _continued(decoding: Decoding, runner: Runner, writer: Writer, prompts: list
     return texts, min(seconds)
 
 
-def _warnings(divergence: float, tokens: NextTokens) -> Iterator[str]:
+def _warnings(divergence: float, tokens: NextTokens, vocabulary: int) -> Iterator[str]:
+    surprise = tokens.float_surprise / tokens.followed
+    if surprise > _NEAR_CHANCE * math.log(vocabulary):
+        yield (
+            f"The FLOAT model is near chance on this text: its perplexity is {math.exp(surprise):,.0f}, with "
+            f"{vocabulary:,} tokens to choose from. These figures then say little. Check that the tokenizer is the "
+            "model's own, and that the float model was converted correctly."
+        )
     if tokens.logits.not_finite:
         yield "The logits were NaN or infinite in the quantized model only."
     elif divergence > FAR_KL:

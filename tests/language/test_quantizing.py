@@ -56,6 +56,17 @@ def test_the_bytes_do_not_depend_on_the_workers():
     assert fitted(Tiny(), jobs=2).to_bytes() == fitted(Tiny()).to_bytes()
 
 
+def test_a_float_model_that_is_at_chance_on_the_text_is_named():
+    """Random ids are what a wrong tokenizer gives. The model's own greedy text is the opposite."""
+    model = Tiny().build()
+    own = token_ids(1, 48)
+    for place in range(24, 48):
+        own[0, place] = logits(model, own[0, :place], prefill=False)[-1].argmax()
+    for text, is_named in ((OTHER_TEXT, True), (own, False)):
+        warnings = quantkit.compare(model, model, text).warnings
+        assert any("FLOAT model is near chance" in warning for warning in warnings) == is_named
+
+
 def test_at_the_best_effort_the_model_writes_its_own_text():
     tiny = Tiny(tied=False)
     model = tiny.build()
