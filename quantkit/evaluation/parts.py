@@ -29,6 +29,8 @@ _MOSTLY_OFFSET = 0.01
 _FEWEST_ROWS = 4
 # A column that is zero more often than this, as after a RELU, says nothing about its size.
 _MOSTLY_ZERO = 0.75
+# Nor does a column of a wide output that stays under this share of the largest. Training left that unit dead.
+_DEAD_SHARE = 1e-6
 # A lone small column in a wide output is a score if it reaches this, and otherwise a feature that is barely used.
 _LEAST_LONE_SCORE = 0.1
 
@@ -206,12 +208,14 @@ def _is_one_kind(rows: Array) -> bool:
 
 def _small_columns(rows: Array) -> Array | None:
     """Which columns lie below a wide gap in size, if they look like a thing of their own."""
-    telling = np.flatnonzero((rows == 0).mean(axis=0) <= _MOSTLY_ZERO)
+    peaks = np.abs(rows).max(axis=0)
+    dead = (peaks < _DEAD_SHARE * peaks.max()) & (rows.shape[1] > _FEW_COLUMNS)
+    telling = np.flatnonzero(((rows == 0).mean(axis=0) <= _MOSTLY_ZERO) & ~dead)
     if len(telling) < 2:
         return None
     # The other columns go with their neighbour to the left.
     neighbours = np.maximum(np.searchsorted(telling, np.arange(rows.shape[1]), side="right") - 1, 0)
-    sizes = np.abs(rows).max(axis=0)[telling[neighbours]].astype(np.float64)
+    sizes = peaks[telling[neighbours]].astype(np.float64)
     ordered = np.sort(sizes)
     for place in np.flatnonzero(ordered[1:] >= _SIZE_GAP * ordered[:-1])[::-1]:
         small = sizes <= ordered[place]

@@ -1,6 +1,6 @@
 """What the user should know about a plan."""
 
-from quantkit.errors import Notice, merged
+from quantkit.errors import Notice, merged, shortened
 from quantkit.graph.model import Tensor
 from quantkit.graph.parts import output_parts
 from quantkit.plan.decisions import Decision
@@ -18,7 +18,7 @@ def plan_warnings(network: Network, precisions: Precisions, scales: Scales) -> l
 
 
 def _subject(node: Node) -> str:
-    return f"{node.op.type} {node.op.name}"
+    return f"{node.op.type} {shortened(node.op.name)}"
 
 
 def _overruled(decision: Decision, network: Network) -> Notice:

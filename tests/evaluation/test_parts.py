@@ -102,6 +102,8 @@ ALIKE = {
     "logits": normal(40, 10) * np.linspace(1, 6, 10),
     "an embedding with huge channels": normal(40, 64) * np.where(np.isin(np.arange(64), [7, 30]), 60, 1),
     "an embedding with an unused channel": normal(40, 64) * np.where(np.arange(64) == 9, 1e-4, 1),
+    "dead channels at even steps": normal(40, 64) * np.where(np.isin(np.arange(64), [15, 31, 47]), 1e-8, 1),
+    "dead channels side by side": normal(40, 64) * np.where(np.isin(np.arange(64), [20, 21]), 1e-30, 1),
     "a column that seldom fires": np.maximum(normal(40, 4) * [9, 9, 9, 0.1] - [0, 0, 0, 0.17], 0),
     "a spectrum": np.abs(normal(40, 5, 128)) * np.logspace(2, -3, 128),
 }
