@@ -1,6 +1,9 @@
 """Builds the quantized model from the float model and a plan."""
 
+from contextlib import closing
+
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
+from quantkit.graph.pages import Spill
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.releases import stamp_min_runtime_version
@@ -20,8 +23,9 @@ def rewrite(float_model: Model, plan: Plan) -> Model:
     """A new model, in which ops and activations keep their keys."""
     model = float_model.copy()
     rounded: Rounded = {}
-    for subgraph in model.subgraphs:
-        _Rewriter(subgraph, plan, rounded).run()
+    with closing(Spill()) as spill:
+        for subgraph in model.subgraphs:
+            _Rewriter(subgraph, plan, rounded, spill).run()
     if any(choice.precision not in ("float", "float16") for choice in plan.choices.values()):
         model.metadata = [entry for entry in model.metadata if entry[0] != _FLOAT16_HINT]
     stamp_min_runtime_version(model)
@@ -31,13 +35,13 @@ def rewrite(float_model: Model, plan: Plan) -> Model:
 class _Rewriter:
     """Converts one subgraph in place."""
 
-    def __init__(self, subgraph: Subgraph, plan: Plan, rounded: Rounded) -> None:
+    def __init__(self, subgraph: Subgraph, plan: Plan, rounded: Rounded, spill: Spill) -> None:
         self._subgraph = subgraph
         self._plan = plan
         self._edges = Edges(subgraph)
         self._floats = {tensor for tensor in subgraph.tensors() if tensor.is_float}
         self._forms = Forms(plan.runtime)
-        self._weights = WeightStore(self._forms.ops, rounded)
+        self._weights = WeightStore(self._forms.ops, rounded, spill)
 
     def run(self) -> None:
         subgraph = self._subgraph

@@ -9,7 +9,7 @@ from quantkit.graph import constants
 from quantkit.graph.build import new_op
 from quantkit.graph.constants import storage_key
 from quantkit.graph.model import FLOAT, Op, Quantization, Tensor
-from quantkit.graph.pages import release_pages
+from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
 from quantkit.kernels import weights as arithmetic
 from quantkit.ops.forms import WeightFormat, support_of
@@ -105,9 +105,10 @@ def _channel_axis(op: Op, constant: Tensor) -> int:
 class WeightStore:
     """Converts the constants of one subgraph, each once for each form that it is wanted in."""
 
-    def __init__(self, ops: list[Op], rounded: Rounded) -> None:
+    def __init__(self, ops: list[Op], rounded: Rounded, spill: Spill) -> None:
         self._ops = ops
         self._rounded = rounded
+        self._spill = spill
         self._stored: dict[tuple[Tensor, object], Tensor] = {}
         self._expanded: dict[Tensor, Tensor] = {}
 
@@ -182,6 +183,7 @@ class WeightStore:
             self._stored[key] = self._copy(source)
             integers = arithmetic.round_nearest(rows, scales, form.bits)
             set_weights(self._stored[key], integers, scales, form, axis, repeat)
+            self._spill.take(self._stored[key])
             release_pages(source.values)
         return self._stored[key]
 
@@ -189,6 +191,7 @@ class WeightStore:
         if (source, "float16") not in self._stored:
             halves = source.values.astype(np.float16)
             self._stored[source, "float16"] = replace(self._copy(source), dtype="float16", data=halves)
+            self._spill.take(self._stored[source, "float16"])
             release_pages(source.values)
         return self._stored[source, "float16"]
 

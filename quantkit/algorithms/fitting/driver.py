@@ -6,7 +6,7 @@ Only one layer's rows and Hessian are in memory at a time, except for the layers
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -18,6 +18,7 @@ from quantkit.algorithms.fitting.rows import Rows
 from quantkit.algorithms.fitting.solve import correct_bias, fit_weight, pass_bias_on
 from quantkit.algorithms.fitting.weights import Skip, Skips, User, Weight, weights_of
 from quantkit.graph.model import Model, Subgraph, reachable
+from quantkit.graph.pages import Spill
 from quantkit.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -105,7 +106,8 @@ class _Driver:
         # Each Hessian comes from the layers before it as they are now rounded, which is what the layer will read.
         cache = ActivationCache(self.quantized.subgraphs[0], runner, self._context.fitting_samples.of_entry(0))
         blocks = _by_block(own)
-        with progress_bar("Fitting", len(blocks), runner.progress, "blocks") as advance:
+        bar = progress_bar("Fitting", len(blocks), runner.progress, "blocks")
+        with bar as advance, closing(Spill()) as spill:
             for number, block in enumerate(blocks, start=1):
                 logger.info("Fitting block %d of %d.", number, len(blocks))
                 # Layers that read one tensor, such as a gate and its up projection, have one Hessian.
@@ -115,7 +117,7 @@ class _Driver:
                     cache.run_before(first.op)
                     hessian = cached_hessian(cache, first, runner)
                     for weight in group:
-                        if reason := round_weight(weight, hessian, runner):
+                        if reason := round_weight(weight, hessian, runner, spill):
                             self.skips.add(reason, *weight.ops)
                 advance(1)
         cache.close()

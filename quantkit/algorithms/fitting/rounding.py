@@ -12,7 +12,7 @@ from quantkit.algorithms.fitting.rows import from_grouped, to_grouped
 from quantkit.algorithms.fitting.solve import DAMPING_OF_TABLES
 from quantkit.algorithms.fitting.weights import Skip, Weight
 from quantkit.calibration.runtime.runner import Runner
-from quantkit.graph.pages import release_pages
+from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
 from quantkit.kernels.gptq import (
     HessianBlock,
@@ -58,7 +58,7 @@ def cached_hessian(cache: ActivationCache, layer: Layer, runner: Runner) -> list
     return ordered_blocks(total) if all(np.isfinite(matrix).all() for matrix in total) else Skip.NOT_FINITE
 
 
-def round_weight(weight: Weight, hessian: Sequence[HessianBlock] | Skip, runner: Runner) -> Skip | None:
+def round_weight(weight: Weight, hessian: Sequence[HessianBlock] | Skip, runner: Runner, spill: Spill) -> Skip | None:
     """Searches the scales with the Hessian's diagonal, then rounds. Returns the reason if it cannot."""
     form = weight.form
     if isinstance(hessian, Skip) or form is None:
@@ -87,5 +87,6 @@ def round_weight(weight: Weight, hessian: Sequence[HessianBlock] | Skip, runner:
     size = len(rows) if form.granularity == "tensor" else max(_PIECE_WEIGHTS // layer.width, 2)
     scales = np.concatenate(list(runner.map(round_piece, [slice(at, at + size) for at in range(0, len(rows), size)])))
     set_weights(twin.weights, stored, scales, form, twin.spec.axis, twin.spec.repeats_scale)
+    spill.take(twin.weights)
     weight.spread()
     return None
