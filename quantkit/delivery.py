@@ -9,7 +9,7 @@ from quantkit.formats.programs import export_program
 from quantkit.inspection import describe_ops, describe_ports
 from quantkit.job import Job
 from quantkit.language.tying import untied_warnings
-from quantkit.language.window import only_window, without_window
+from quantkit.language.window import export_judged, without_window
 from quantkit.passes.composites import restore_composites
 from quantkit.plan.columns import column_warnings
 from quantkit.plan.requests import io_type, quantizes_activations
@@ -24,21 +24,16 @@ _IN_MEMORY_BYTES = 32 << 20
 
 
 def deliver(job: Job, candidate: Candidate) -> QuantizedModel:
-    """Takes the candidate's model apart, so that its weights are not in memory twice while it is verified."""
+    """It changes the candidate's model, by the target's last rewrites."""
     model = without_window(candidate.quantized)
     plan = candidate.plan
-    window = None
-    if job.decoding:
-        window = export_program(only_window(candidate.quantized), job.runner, "the quantized model")
+    window = export_judged(candidate.quantized, job.runner, "the quantized model") if job.decoding else None
     target_warnings = finish_for_target(model, target_of(job.recipe))
     check_invariants(model, plan)
     ops = describe_ops(model, dict(plan.choices), {op.key: op.name for op in job.model.ops()})
     if quantizes_activations(job.recipe) and runs_composites(job.recipe):
         restore_composites(job.original, job.model, model)
     program = export_program(model, job.runner, "the quantized model", job.recipe.feedback)
-    for subgraph in candidate.quantized.subgraphs:
-        for tensor in subgraph.tensors():
-            tensor.data = None
     verdict = verify(job, program, model, window)
     warnings = [*job.warnings, *plan.warnings, *verdict.warnings, *target_warnings]
     warnings += column_warnings(program.entries, job.kept)

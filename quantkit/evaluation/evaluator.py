@@ -17,11 +17,10 @@ from quantkit.evaluation.columns import Columns, Key, find_columns
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import align, with_real_values
 from quantkit.evaluation.recording import Recorder
-from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums
-from quantkit.language.window import only_window
+from quantkit.language.window import export_judged
 from quantkit.progress import progress_bar
 
 # Reference outputs that would take more disk than this are computed again for each candidate.
@@ -148,7 +147,7 @@ class Evaluator:
     ) -> Evaluation:
         with ExitStack() as cleanup:
             if isinstance(candidate, Model):
-                candidate = export_program(only_window(candidate), self.runner, "the quantized model")
+                candidate = export_judged(candidate, self.runner, "the quantized model")
                 cleanup.callback(self.runner.discard, candidate)
             aligned = align(self.reference, candidate)
             recorder = Recorder(columns, self._earlier)

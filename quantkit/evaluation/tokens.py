@@ -15,7 +15,7 @@ from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums, error_sums, sum_of_squares
 from quantkit.language.decoder import find_decoder
-from quantkit.language.decoding import Decoding, lone_writer, window_tokens
+from quantkit.language.decoding import Decoding, source_writer, window_tokens
 from quantkit.language.divergence import FAR_KL, divergence_sums, log_probabilities
 from quantkit.language.writing import Writer
 from quantkit.results.comparison import Comparison, OutputError
@@ -23,7 +23,7 @@ from quantkit.results.language import Continuation
 
 _PROMPTS = ("The capital of France is", "Once upon a time, there was", "To make a cup of tea, first")
 _CONTINUATION_TOKENS = 16
-# To write, a model must be loaded whole. `quantize` otherwise holds one block at a time, so it stops at this size.
+# Each token reads every weight, which takes seconds once they do not fit in memory. So `quantize` stops at this size.
 _LARGEST_FLOAT_WRITER = 1 << 30
 # The window and the file's own signatures round the same activations, apart from values that lie near a tie.
 _CHECKED_STEPS = 8
@@ -110,13 +110,10 @@ def measure_fitted(decoding: Decoding, evaluator: Evaluator, window: Program, wr
     """For a model that was just made. It is measured through its window, which the file must then agree with."""
     runner = evaluator.runner
     _check_window(decoding, runner, window, writer)
-    float_writer = None
     if len(decoding.source.content) <= _LARGEST_FLOAT_WRITER:
-        float_writer = lone_writer(decoding.original, decoding.decoder, runner, decoding.source.title)
-    comparison = _comparison(decoding, evaluator, window, float_writer, writer)
-    if float_writer:
-        runner.discard(float_writer.program)
-        return comparison
+        float_writer = source_writer(decoding.source, decoding.original, decoding.decoder, runner)
+        return _comparison(decoding, evaluator, window, float_writer, writer)
+    comparison = _comparison(decoding, evaluator, window, None, writer)
     note = "The float model is too large to load whole here, so it was not timed. `quantkit compare` does that."
     return replace(comparison, warnings=(*comparison.warnings, note))
 

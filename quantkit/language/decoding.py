@@ -12,16 +12,16 @@ from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.errors import QuantkitError
-from quantkit.formats.programs import export_program
+from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
-from quantkit.graph.model import Model, reachable
+from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.language.corpus import WINDOW_TOKENS, windows_of
 from quantkit.language.decoder import Decoder, find_decoder
 from quantkit.language.text import read_documents
 from quantkit.language.tokenizer import Tokenizer, load_tokenizer
 from quantkit.language.vectorize import NotVectorizable
-from quantkit.language.window import judged_positions, only_window, with_window
+from quantkit.language.window import export_judged, judged_positions, only_window, with_window
 from quantkit.language.writing import Writer, own_text
 from quantkit.plan.requests import quantizes_activations
 from quantkit.recipe import Recipe
@@ -118,10 +118,9 @@ class Decoding:
     def window_program(self, model: Model, runner: Runner) -> Program:
         """The float model's window, as the reference for candidates.
 
-        XNNPACK would keep a packed copy of every weight. The builtin kernels are slower, but read the mapped file.
+        For XNNPACK, each worker would write a packed copy of every weight. The slower builtin kernels need none.
         """
-        program = export_program(only_window(model), runner, self.source.title)
-        return replace(program, entries=(replace(program.entries[0], logits=0),), xnnpack=False)
+        return replace(export_judged(model, runner, self.source.title), xnnpack=False)
 
 
 def decoding_for(source: Source, original: Model, data: Any, count: int | None, seed: int) -> Decoding | None:
@@ -159,9 +158,8 @@ def decoding_to_fit(
     tokenizer = _tokenizer(source, needed=False)
     shape = (recipe.samples or _OWN_WINDOWS, min(WINDOW_TOKENS, decoder.context))
     _log.info("There are no samples, so the float model writes %d windows of %d tokens.", *shape)
-    writer = lone_writer(original, decoder, runner, source.title)
+    writer = source_writer(source, original, decoder, runner)
     windows = own_text(writer, runner, tokenizer.start if tokenizer else (), shape, recipe.seed)
-    runner.discard(writer.program)
     note = "There were no samples, so the model was fitted to, and checked on, text that the float model wrote."
     return Decoding(source, original, decoder, tokenizer, windows, (note,))
 
@@ -186,14 +184,9 @@ def _tokenizer(source: Source, needed: bool) -> Tokenizer | None:
         return None
 
 
-def lone_writer(model: Model, decoder: Decoder, runner: Runner, title: str) -> Writer:
-    """The decode signature in a file of its own, since the runtime keeps a copy of the weights for each signature."""
-    entry = decoder.entries[decoder.decode.entry]
-    signature = next(signature for signature in model.signatures if signature.name == entry.signature)
-    program = export_program(Model(reachable([signature.subgraph]), [signature]), runner, title)
-    entries = (replace(entry, subgraph=0),)
-    alone = replace(decoder, entries=entries, decode=replace(decoder.decode, entry=0), prefills=())
-    return Writer(alone, replace(program, entries=entries))
+def source_writer(source: Source, original: Model, decoder: Decoder, runner: Runner) -> Writer:
+    """The user's own float file."""
+    return Writer(decoder, replace(source_program(source, original, runner), entries=decoder.entries))
 
 
 def window_tokens(sample: Sample) -> Array:

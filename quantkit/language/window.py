@@ -10,6 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model, Op, Signature, Subgraph, Tensor, reachable
 from quantkit.language.decoder import Decoder, causal_mask
 from quantkit.language.shortening import shortened
@@ -43,6 +46,14 @@ def without_window(model: Model) -> Model:
 def only_window(model: Model) -> Model:
     """The runtime prepares the weights of every signature, so what is not judged is left out."""
     return Model(model.subgraphs[:1], model.signatures[:1]) if has_window(model) else model
+
+
+def export_judged(model: Model, runner: Runner, title: str) -> Program:
+    """The part of a model that is judged: a decoder's window, or else all of it."""
+    program = export_program(only_window(model), runner, title)
+    if not has_window(model):
+        return program
+    return replace(program, entries=(replace(program.entries[0], logits=0),))
 
 
 def has_window(model: Model) -> bool:

@@ -44,7 +44,6 @@ class Trial:
     program: Program
     """The file, on the runtime that ran it. That is litert if the target's own is not installed."""
     graph: Model
-    """Its graph, without the values of its constants."""
     sample: Sample | None
     """One that it ran on; None if it could not be run."""
 

@@ -4,13 +4,14 @@ import logging
 from dataclasses import dataclass, field, replace
 
 from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import available_cores
+from quantkit.calibration.runtime.runner import Runner, available_cores
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError, RuntimeFailure, listed
 from quantkit.evaluation.matching import with_real_values
 from quantkit.evaluation.measure import measure
 from quantkit.evaluation.tokens import measure_fitted, writer_of
-from quantkit.graph.model import Model
+from quantkit.formats.programs import export_program
+from quantkit.graph.model import Model, reachable
 from quantkit.job import Job
 from quantkit.plan.plan import Plan
 from quantkit.results.comparison import Comparison
@@ -47,7 +48,7 @@ def check_invariants(model: Model, plan: Plan) -> None:
 
 
 def verify(job: Job, quantized: Program, graph: Model, window: Program | None = None) -> Verdict:
-    """Run the result on its target, and let the target examine it. `graph` is the result's, and needs no constants.
+    """Run the result on its target, and let the target examine it. `graph` is the result's.
 
     For a decoder with text, `window` is the result's window signature.
     """
@@ -59,8 +60,8 @@ def verify(job: Job, quantized: Program, graph: Model, window: Program | None = 
         writer = writer_of(job.decoding, quantized, graph)
         verdict.comparison = measure_fitted(job.decoding, job.evaluator(), window, writer)
         verdict.warnings += verdict.comparison.warnings
-        quantized = writer.program
-        sample: Sample | None = job.decoding.sample(job.decoding.windows[0], steps=1)
+        quantized = _first_signature(graph, quantized, job.runner)
+        sample: Sample | None = Sample(())  # It has run already, and loading it is enough to examine it.
     elif len(job.held):
         sample = _measure(job, quantized, verdict)
     else:
@@ -71,6 +72,14 @@ def verify(job: Job, quantized: Program, graph: Model, window: Program | None = 
     verdict.deployment = replace(findings.deployment, verified_on=quantized.runtime if sample else None)
     verdict.warnings += findings.warnings
     return verdict
+
+
+def _first_signature(graph: Model, whole: Program, runner: Runner) -> Program:
+    """It is all that a target examines, and the Interpreter would pack the weights again for every other signature."""
+    first = graph.subgraphs[0]
+    signatures = [signature for signature in graph.signatures if signature.subgraph is first]
+    program = export_program(Model(reachable([first]), signatures), runner, whole.title)
+    return replace(program, runtime=whole.runtime, python=whole.python)
 
 
 def _measure(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from . import decoder
 from .delegation import outside_delegate
 from .gpu import GpuEngine
 from .micro import MicroEngine
@@ -116,6 +117,8 @@ class InterpreterEngine:
             self._interpreter.reset_all_variables()
 
     def describe(self) -> dict[str, Any]:
+        if self._shapes is None and not self._runners:
+            self._interpreter.allocate_tensors()
         return {"outside_delegate": outside_delegate(self._interpreter)}
 
     def tensor_shapes(self, subgraphs: list[int]) -> list[list[tuple[int, list[int]]]]:
@@ -126,8 +129,10 @@ class InterpreterEngine:
         return [[(row["index"], row["shape"].tolist()) for row in table] for table in tables]
 
 
-def load(program: dict[str, Any]) -> Engine:
-    """Load a program on the runtime that it names."""
+def load(program: dict[str, Any], scratch: str | None) -> Engine:
+    """Load a program on the runtime that it names. `scratch` is the command's folder for temporary files."""
+    if decoder.suits(program):
+        return decoder.DecoderEngine(program, scratch)
     runtime = program["runtime"]
     module = importlib.import_module(RUNTIME_MODULES[runtime])
     if runtime == "micro":

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import glob
-import math
 import os
 import re
 from typing import Any
 
-from .native import opens_by_path, read_model, with_log
+from .native import is_error, opens_by_path, read_buffer, read_model, with_log
 
 # A line for each reason, and then one that counts the ops.
 _REFUSALS = re.compile(
@@ -27,10 +26,6 @@ def _environment(module: Any) -> Any:
     return module.Environment.create(options=module.EnvironmentOptions(runtime_path=folder))
 
 
-def _is_error(line: str) -> bool:
-    return line.startswith("ERROR")
-
-
 class GpuEngine:
     """Runs on the GPU the ops that the accelerator takes, and the others on the CPU."""
 
@@ -40,7 +35,7 @@ class GpuEngine:
         self._load()
 
     def _load(self) -> None:
-        self._model, self._log = with_log(self._compile, _is_error)
+        self._model, self._log = with_log(self._compile, is_error)
         self._buffers: dict[int, tuple[list[Any], list[Any]]] = {}
 
     def _compile(self) -> Any:
@@ -61,8 +56,8 @@ class GpuEngine:
         input_buffers, output_buffers = self._buffers_for([list(value.shape) for value in values])
         for place, buffer in enumerate(input_buffers):
             buffer.write(values[place])
-        with_log(self._start, _is_error)
-        return [_read(output_buffers[place]) for place in self._places(entry, "outputs")]
+        with_log(self._start, is_error)
+        return [read_buffer(output_buffers[place]) for place in self._places(entry, "outputs")]
 
     def _buffers_for(self, shapes: list[list[int]]) -> tuple[list[Any], list[Any]]:
         """The current signature's input and output buffers, made anew if the inputs' shapes have changed."""
@@ -93,7 +88,7 @@ class GpuEngine:
         self._start()
         # The call returns as soon as the work is queued. Reading an output waits for it.
         _, output_buffers = self._buffers[self._signature]
-        _read(output_buffers[0])
+        read_buffer(output_buffers[0])
 
     def reset(self) -> None:
         if self._program["state"] != "none":
@@ -106,8 +101,3 @@ class GpuEngine:
             "ops_on_cpu": sum(int(count) for _, count in refusals),
             "reasons": sorted({line.strip() for lines, _ in refusals for line in lines.splitlines()}),
         }
-
-
-def _read(buffer: Any) -> Any:
-    details = buffer.get_tensor_details()
-    return buffer.read(math.prod(details["shape"]), details["dtype"]).reshape(details["shape"])

@@ -37,11 +37,11 @@ def _state_key(entry: dict[str, Any], position: int) -> tuple[str, int]:
 class Loaded:
     """A program on its engine, with the outputs that wait to be fed back."""
 
-    def __init__(self, program: dict[str, Any], deadline: Deadline) -> None:
+    def __init__(self, program: dict[str, Any], deadline: Deadline, scratch: str | None) -> None:
         deadline.renew()
         self.program = program
         self.deadline = deadline
-        self.engine = engines.load(program)
+        self.engine = engines.load(program, scratch)
         self._fed_back: dict[tuple[str, int], Any] = {}
         self.has_run = False
 

@@ -12,7 +12,7 @@ import threading
 import time
 from typing import Any, NoReturn
 
-from . import wire
+from . import decoder, wire
 from .deadline import Deadline
 from .engines import RUNTIME_MODULES
 from .jobs import JOBS
@@ -41,8 +41,9 @@ class _ParentWatch:
         os._exit(0)
 
 
-def _cache_key(program: dict[str, Any]) -> tuple[str, bool, int, str]:
-    return program["token"], program["xnnpack"], program["threads"], program["runtime"]
+def _cache_key(program: dict[str, Any]) -> tuple[str, bool, int, str, bool]:
+    """All that decides how a program is loaded."""
+    return program["token"], program["xnnpack"], program["threads"], program["runtime"], decoder.suits(program)
 
 
 def _answer(request: dict[str, Any], cache: dict[Any, Loaded]) -> Any:
@@ -56,7 +57,7 @@ def _answer(request: dict[str, Any], cache: dict[Any, Loaded]) -> Any:
         for program in request["programs"]:
             key = _cache_key(program)
             if key not in cache:
-                cache[key] = Loaded(program, deadline)
+                cache[key] = Loaded(program, deadline, request.get("scratch"))
             model = cache[key]
             model.deadline = deadline
             model.program = program  # The same file may be called through other entries.

@@ -1,7 +1,8 @@
-"""Dealing with the runtimes' compiled code: how it takes a path, and what it prints."""
+"""Dealing with the runtimes' compiled code: how it takes a path, gives a result, and what it prints."""
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import tempfile
@@ -24,6 +25,17 @@ def opens_by_path(path: str) -> bool:
 def read_model(path: str) -> bytes:
     with open(path, "rb") as file:
         return file.read()
+
+
+def read_buffer(buffer: Any) -> Any:
+    """The values in one of CompiledModel's buffers."""
+    details = buffer.get_tensor_details()
+    return buffer.read(math.prod(details["shape"]), details["dtype"]).reshape(details["shape"])
+
+
+def is_error(line: str) -> bool:
+    """Whether a line of CompiledModel's log tells of a failure."""
+    return line.startswith("ERROR")
 
 
 def with_log(action: Callable[[], Any], is_reason: Callable[[str], bool] = bool) -> tuple[Any, str]:
