@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -57,10 +57,12 @@ class Observed:
     """Of values at fixed positions; empty if only the extremes were taken."""
     channels: Channels | None = None
     """Of the samples that are not held out. A statistics file does not have them."""
+    held_channels: Channels | None = None
+    """Of those that are."""
 
     def merge(self, other: "Observed") -> "Observed":
         histogram = self.histogram.merge(other.histogram) if other.histogram.bins.size else self.histogram
-        return Observed(self.range.union(other.range), histogram, self.channels)
+        return replace(self, range=self.range.union(other.range), histogram=histogram)
 
 
 def merge_into(total: dict[str, Observed], key: str, observed: Observed) -> None:

@@ -175,9 +175,9 @@ def _read_samples(job: Job, data: Any, calibrate: bool, annotated: bool) -> None
 
 
 def _calibrate(job: Job, feed: Feed, store: Store) -> None:
-    """Ranges are taken over all the samples, but the channels' moments leave out the held-out ones.
+    """Ranges are taken over all the samples, but the channels' moments are kept apart for the held-out ones.
 
-    Equalization fits every channel to its extremes, so only other samples can show how often it then clips.
+    Equalization fits every channel to its extremes, so only other samples can show how far they are then passed.
     """
     late: list[Kept] = []
 
@@ -194,5 +194,6 @@ def _calibrate(job: Job, feed: Feed, store: Store) -> None:
         calibrate_model, job.model, runner=job.runner, entries=job.reference.entries, histograms=clips_ranges(recipe)
     )
     job.observed = observe(all_but_the_held_out(), channels=recipe.effort != "fast", count=feed.expected)
-    for key, seen in observe(Subset(late)).items() if late else ():
+    for key, seen in observe(Subset(late), channels=True).items() if late else ():
         merge_into(job.observed, key, seen)
+        job.observed[key] = replace(job.observed[key], held_channels=seen.channels)

@@ -111,6 +111,11 @@ class Program:
     """If only TFLite Micro runs the file: a close copy for the other runtimes."""
 
     @property
+    def is_stateful(self) -> bool:
+        """Whether a call depends on the ones before it."""
+        return self.state != "none" or any(entry.feedback or entry.caches for entry in self.entries)
+
+    @property
     def loaded_path(self) -> str:
         """The file that its runtime loads."""
         return self.stand_in if self.stand_in and self.runtime != "micro" else self.path

@@ -117,3 +117,5 @@ class Algorithm:
     """A test that is made first, for an algorithm whose statistics are dear."""
     part_of: "Algorithm | None" = None
     """An earlier algorithm that includes this one. If that was kept, this is not tried."""
+    trusted: Callable[[Job], bool] = lambda job: False
+    """Whether it nearly always helps such a model. It is then dropped only for a loss beyond chance."""

@@ -1,4 +1,4 @@
-"""Tries an effort's algorithms in turn, and keeps those that lower the error on held-out samples."""
+"""Tries an effort's algorithms in turn, and keeps or drops each by the error on held-out samples."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,12 @@ from quantkit.results.model import Skipped, Step
 from quantkit.rewrite.rewriter import rewrite
 
 logger = logging.getLogger(__name__)
+
+# A trusted algorithm is dropped if it loses by this many standard errors. With none, one hard sample can cost a model
+# every technique.
+_STANDARD_ERRORS = 1.5
+# A loss that comes from one sample alone is always within that, so its size has a limit too.
+_MOST_DOUBTFUL_LOSS_DB = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +117,7 @@ def _statistics(context: Context, algorithms: Sequence[Algorithm], current: Cand
 def _try(
     context: Context, algorithm: Algorithm, current: Judged, statistics: Collected, keep_anyway: bool = False
 ) -> Judged:
-    """The algorithm's best candidate if that beats the current model, and otherwise the current model."""
+    """The algorithm's best candidate if that is kept, and otherwise the current model."""
     try:
         candidates = algorithm.propose(context, current.candidate, statistics)
         judged = (judge(context.job, candidate) for candidate in candidates)
@@ -123,10 +129,19 @@ def _try(
         logger.info("%s: the model has no use for it.", algorithm.name)
         return current
 
-    kept = keep_anyway or best.errors.mean_ratio < current.errors.mean_ratio
+    gains = best.errors.mean_ratio < current.errors.mean_ratio
+    kept = keep_anyway or gains or (algorithm.trusted(context.job) and _loses_by_chance(best, current))
     step = Step(algorithm.name, kept, best.mean_db - current.mean_db, best.candidate.skipped)
     logger.info("%s: %+.1f dB, %s.", step.name, step.gain_db, "kept" if kept else "dropped")
     return (best if kept else current).after([*current.candidate.steps, step])
+
+
+def _loses_by_chance(candidate: Judged, current: Judged) -> bool:
+    """A paired test, on what each held-out sample adds to the error."""
+    losses = (candidate.errors.shares() - current.errors.shares()).sum(axis=1)
+    standard_error = losses.std() * np.sqrt(len(losses))
+    is_small = current.mean_db - candidate.mean_db < _MOST_DOUBTFUL_LOSS_DB
+    return is_small and bool(losses.sum() < _STANDARD_ERRORS * standard_error)
 
 
 def _choose(job: Job, finalists: list[Judged], floor: Judged | None) -> Judged:

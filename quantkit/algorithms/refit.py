@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
 from quantkit.algorithms.fitting.driver import Fit, fit_model
+from quantkit.job import Job
 from quantkit.observe.collect import Collected
 
 
@@ -17,4 +18,9 @@ def _propose(context: Context, current: Candidate, statistics: Collected) -> Ite
     return fit_model(context, current, Fit.WEIGHTS)
 
 
-REFIT = Algorithm("refit and compensated rounding", _propose)
+def _is_feed_forward(job: Job) -> bool:
+    """With state or a loop, a layer's fit changes its own inputs, and loses about as often as it gains."""
+    return not job.reference.is_stateful and all(op.kind != "WHILE" for op in job.model.ops())
+
+
+REFIT = Algorithm("refit and compensated rounding", _propose, trusted=_is_feed_forward)

@@ -82,7 +82,8 @@ class Step:
     def outcome(self) -> str:
         """Whether it was kept, and what it left out, in words."""
         notes = [f"left out {len(part.at) or 'all'} op(s), since {part.reason}" for part in self.skipped]
-        return "; ".join(["kept" if self.kept else "dropped", *notes])
+        kept = "kept" if self.gain_db >= 0 else "kept, as it usually helps"
+        return "; ".join([kept if self.kept else "dropped", *notes])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,12 +69,16 @@ def model_with(name):
     return net.build(output)
 
 
-def equalized_float(model, samples):
+def equalized(model, samples):
     with running(source := open_source(model), {}) as runner:
         job = start_job(source, samples, None, quantkit.Recipe(), runner)
         plain = Candidate.planned(Planner(job.model, job.observed), job.recipe, "minmax")
         statistics = collect(job.model, EQUALIZATION.statistics(plain), job.fit, runner, job.reference.entries)
-        return model_bytes(equalize(plain.planner, plain.plan, statistics).model)
+        return equalize(plain.planner, plain.plan, statistics, len(job.fit))
+
+
+def equalized_float(model, samples):
+    return model_bytes(equalized(model, samples).model)
 
 
 @pytest.mark.parametrize("name", BETWEEN)
@@ -93,6 +97,29 @@ def test_relu6_still_clips_where_it_did():
     samples = normal(64, 8, 8, 3)
     assert worst_sqnr(model, equalized_float(model, samples), normal(16, 8, 8, 3, seed=2)) > 45
     assert worst_sqnr(model, quantkit.quantize(model, samples).to_bytes(), normal(16, 8, 8, 3, seed=2)) > 28
+
+
+def test_a_relu6_channel_that_seldom_fired_is_not_stretched_to_the_ceiling():
+    net = Net()
+    hidden = net.dense(net.input([1, 3]), weights=np.eye(3, dtype="f"), bias=np.zeros(3, "f"), activation=codes.RELU6)
+    model = net.build(net.dense(hidden, weights=np.ones((2, 3), "f")))
+    samples = np.full((64, 3), -1, np.float32)
+    samples[:, 0] = np.linspace(0, 6, 64)
+    samples[::32, 1] = 0.2
+    # On new samples, the channel that fired twice and the one that never did are as large as the first.
+    assert worst_sqnr(model, equalized_float(model, samples), np.float32([[1, 3, 0], [1, 0, 3]])) > 85
+
+
+def test_an_equalized_range_has_room_for_the_samples_that_did_not_choose_the_factors():
+    net = Net()
+    weights = np.diag(np.geomspace(0.3, 3, 64, dtype="f"))
+    model = net.build(net.dense(net.dense(net.input([1, 64]), weights=weights, activation=codes.RELU), 4))
+    samples = np.random.default_rng(0).standard_t(3, (64, 64)).astype(np.float32)
+    planner = equalized(model, samples)
+    first = next(iter(planner.model.ops()))
+    hidden = samples @ first.input(1).values.T + first.input(2).values
+    assert not np.allclose(first.input(1).values, weights)
+    assert planner.observed[first.output.key].range.high == pytest.approx(hidden.max(), rel=1e-4)
 
 
 @pytest.mark.parametrize("has_residual", [False, True])

@@ -1,9 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import quantkit
+from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
+from quantkit.algorithms.efforts import EFFORTS
+from quantkit.algorithms.improve import _try, judge
+from quantkit.api import running
 from quantkit.calibration.ranges import METHODS
+from quantkit.formats.source import open_source
 from quantkit.graph import codes
+from quantkit.job import start_job
+from quantkit.plan.planner import Planner
 from tests.builder import Net, load, normal, worst_sqnr
 
 
@@ -58,7 +67,7 @@ def test_best_is_no_worse_than_balanced():
     assert best > balanced - 0.3
 
 
-def test_only_steps_that_gain_are_kept_and_their_gains_add_up():
+def test_steps_that_gain_are_kept_and_their_gains_add_up():
     model, samples = cnn(), smooth_images(64)
     result = quantkit.quantize(model, samples, weight_bits=4)
     assert all(step.kept == (step.gain_db > 0) for step in result.steps)
@@ -66,6 +75,35 @@ def test_only_steps_that_gain_are_kept_and_their_gains_add_up():
     assert not fast.steps
     gained = sum(step.gain_db for step in result.steps if step.kept)
     assert result.comparison.sqnr_db - gained == pytest.approx(worst_sqnr(model, fast.to_bytes(), samples), abs=1.5)
+
+
+def off_by(offset, ceiling=100.0):
+    net = Net()
+    return net.build(net("ADD", net("MINIMUM", net.input([1, 4]), ceiling), offset))
+
+
+@pytest.mark.parametrize(
+    ("proposed", "trusted", "outcome"),
+    [
+        (off_by(0.009, 1.94), True, "kept, as it usually helps"),
+        (off_by(0.009, 1.94), False, "dropped"),
+        (off_by(0.011), True, "dropped"),
+        (off_by(0.009, 1.5), True, "dropped"),
+    ],
+    ids=["a little on one sample", "not trusted", "a little on every sample", "much on one sample"],
+)
+def test_a_trusted_step_is_dropped_only_for_a_loss_beyond_chance(proposed, trusted, outcome):
+    with running(source := open_source(off_by(0.0)), {}) as runner:
+        job = start_job(source, np.ones((64, 4), np.float32), None, quantkit.Recipe(), runner)
+        job.held.items[0].sample.calls[0].inputs[0][0, 0] = 2
+        plain = Candidate.planned(Planner(job.model, job.observed), job.recipe, "minmax")
+        current = judge(job, replace(plain, quantized=load(off_by(0.01))))
+        algorithm = Algorithm(
+            "step", lambda *_: iter([replace(plain, quantized=load(proposed))]), trusted=lambda _: trusted
+        )
+        (step,) = _try(Context(job, EFFORTS["balanced"].workload), algorithm, current, {}).candidate.steps
+    assert step.gain_db < 0
+    assert step.outcome == outcome
 
 
 def test_the_bytes_depend_on_neither_order_nor_workers_nor_reading_once():

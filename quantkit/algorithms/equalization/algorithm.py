@@ -9,7 +9,7 @@ so each channel can be stretched to fill the range while the float function stay
 the ranges alone. Here it minimizes an estimate of the noise at the outputs, from activations and weights together.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,20 +18,19 @@ import numpy as np
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Declined
 from quantkit.algorithms.equalization.centring import centre_channels
 from quantkit.algorithms.equalization.channel_flow import (
-    FIXED,
     ChannelFlow,
     constant_operand,
     input_channel_of,
     reads_channels,
 )
 from quantkit.algorithms.equalization.gains import insert_gains
+from quantkit.algorithms.equalization.limits import factor_limits
 from quantkit.algorithms.equalization.noise import noise_terms
 from quantkit.algorithms.equalization.sensitivity import activities, sensitivities
 from quantkit.algorithms.fitting.weights import readers_of_weights
 from quantkit.algorithms.range_search import missing_histograms, with_histograms
 from quantkit.calibration.statistics import Channels, Observed
 from quantkit.evaluation.evaluator import Evaluator
-from quantkit.graph import codes
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.kernels import Array
 from quantkit.kernels.balancing import balance
@@ -45,10 +44,6 @@ from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
 from quantkit.plan.requests import clips_ranges
 
-# A larger factor gains little more, and magnifies any value that the samples did not show.
-_MOST_FACTOR = 32.0
-# A stretched channel must stay this far below RELU6's ceiling, for values that the samples did not show.
-_RELU6_HEADROOM = 1.1
 # Equalization that changes the float outputs by more than this, on so many samples, has not kept the function.
 # GELU as a product is a close approximation, and takes a deep model down to about 55 dB.
 _SAME_FUNCTION_DB = 45.0
@@ -103,7 +98,8 @@ def equalized_candidates(
 ) -> Iterator[Candidate]:
     """One, or none if no channel can take a factor."""
     job = context.job
-    equalized = equalize(planner, plan, statistics, by_activity) if plan.written else None
+    samples = len(context.statistics_samples)
+    equalized = equalize(planner, plan, statistics, samples, by_activity) if plan.written else None
     if equalized is None:
         return
     few = iter(job.fit[:_SAME_FUNCTION_SAMPLES])
@@ -117,10 +113,12 @@ def equalized_candidates(
     yield Candidate.planned(equalized, job.recipe, job.recipe.ranges or "minmax")
 
 
-def equalize(planner: Planner, plan: Plan, statistics: Collected, by_activity: bool = False) -> Planner | None:
+def equalize(
+    planner: Planner, plan: Plan, statistics: Collected, samples: int, by_activity: bool = False
+) -> Planner | None:
     """A planner for the equalized model. The factors are known, so its ranges follow from the channels' own.
 
-    `by_activity` favours the channels that are most often past their RELU.
+    `samples` is how many those were taken on. `by_activity` favours the channels that are most often past their RELU.
     """
     scalable = Scalable.of(planner.model, plan)
     exact = _known_channels(scalable, planner, statistics)
@@ -135,13 +133,27 @@ def equalize(planner: Planner, plan: Plan, statistics: Collected, by_activity: b
         active = activities(flow, channels) if by_activity else {}
         sensitivity = sensitivities(flow, planner.observed, active)
         terms = list(noise_terms(flow, channels, plan, sensitivity, active))
-        factors = balance(terms, *_limits(flow, channels)).astype(np.float32)
+        factors = balance(terms, *factor_limits(flow, channels, samples)).astype(np.float32)
         _apply(flow, factors)
         for tensor in (tensor for tensor in flow.numbers if tensor.key in exact):
-            scaled = exact[tensor.key].mapped(offsets.get(tensor, 0.0), factors[flow.of(tensor)])
-            observed[tensor.key] = Observed(scaled.range, channels=scaled)
+            change = offsets.get(tensor, 0.0), factors[flow.of(tensor)]
+            observed[tensor.key] = _mapped(exact[tensor.key], observed.get(tensor.key), *change)
     gains = {**planner.gains, **{op.key: precision for op, precision in scalable.gains.items()}}
     return Planner(scalable.model, observed, gains)
+
+
+def _mapped(fitted: Channels, before: Observed | None, offsets: Array | float, factors: Array) -> Observed:
+    """A tensor's statistics once it is equalized.
+
+    The factors bring many channels to the end of the range, and a new sample passes the extreme of one or another.
+    The held-out samples had no say in the factors, so they show how much room that needs.
+    """
+    channels = fitted.mapped(offsets, factors)
+    held = before.held_channels if before else None
+    if held is None or not held.is_finite:
+        return Observed(channels.range, channels=channels)
+    held = held.mapped(offsets, factors)
+    return Observed(channels.range.union(held.range), channels=channels, held_channels=held)
 
 
 def _known_channels(scalable: Scalable, planner: Planner, statistics: Collected) -> dict[str, Channels]:
@@ -161,22 +173,6 @@ def _hide_shut_gates(flow: ChannelFlow, channels: dict[str, Channels]) -> None:
     for tensor in flow.numbers:
         if (seen := channels.get(tensor.key)) and (floors := gate_floors(tensor, edges)) is not None:
             channels[tensor.key] = replace(seen, low=np.maximum(seen.low, floors))
-
-
-def _limits(flow: ChannelFlow, channels: Mapping[str, Channels]) -> tuple[Array, Array]:
-    """The lowest and the highest that each factor may be."""
-    lowest = np.full(flow.count, 1 / _MOST_FACTOR)
-    highest = np.full(flow.count, _MOST_FACTOR)
-    unobserved = [numbers for tensor, numbers in flow.numbers.items() if tensor.key not in channels]
-    pinned = [np.array([FIXED]), *unobserved]
-    for op in flow.roles:
-        if op.activation == codes.RELU6 and op.output.key in channels:
-            room = 6 / np.maximum(_RELU6_HEADROOM * channels[op.output.key].high, 1e-9)
-            np.minimum.at(highest, flow.of(op.output), room)
-            pinned.append(flow.of(op.output)[room < 1])
-    for limit in (lowest, highest):
-        limit[np.concatenate(pinned)] = 1
-    return lowest, highest
 
 
 def _apply(flow: ChannelFlow, factors: Array) -> None:
@@ -207,5 +203,7 @@ def _scale_constant(op: Op, position: int, multiplier: Array) -> None:
         op.inputs[position] = replace(constant, key=f"{op.key}/equalized{position}", data=constant.values * multiplier)
 
 
-EQUALIZATION = Algorithm("channel equalization", partial(_propose, by_activity=False), _statistics)
+EQUALIZATION = Algorithm(
+    "channel equalization", partial(_propose, by_activity=False), _statistics, trusted=lambda job: True
+)
 EQUALIZATION_BY_ACTIVITY = replace(EQUALIZATION, propose=partial(_propose, by_activity=True))

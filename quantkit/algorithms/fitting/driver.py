@@ -72,10 +72,8 @@ class _Driver:
         self.quantized = quantized
         self.skips = Skips()
         self._context = context
-        reference = context.job.reference
-        is_stateful = reference.state != "none" or any(entry.feedback or entry.caches for entry in reference.entries)
         entries = model.entry_subgraphs()
-        self._cacheable = [] if is_stateful else entries
+        self._cacheable = [] if context.job.reference.is_stateful else entries
         called = {call.entry for item in context.fitting_samples.items for call in item.sample.calls}
         self.idle = set(model.subgraphs) - set(reachable([entries[number] for number in called]))
 

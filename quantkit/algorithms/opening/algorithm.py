@@ -78,4 +78,4 @@ def _rewrite_norms(subgraph: Subgraph, job: Job, current: Candidate, int8: set[s
         free_stream(subgraph, int8_inputs, ranges)
 
 
-OPENING = Algorithm("channel equalization through gates and norms", _propose)
+OPENING = Algorithm("channel equalization through gates and norms", _propose, trusted=lambda job: True)
