@@ -118,7 +118,9 @@ def equalize(
 ) -> Planner | None:
     """A planner for the equalized model. The factors are known, so its ranges follow from the channels' own.
 
-    `samples` is how many those were taken on. `by_activity` favours the channels that are most often past their RELU.
+    `samples` is how many those were taken on. `by_activity` takes them at their word: it favours the channels
+    that are most often past their RELU, and leaves no room for larger values. That can lose much on new samples, so it
+    serves only as a rival whose end result is measured.
     """
     scalable = Scalable.of(planner.model, plan)
     exact = _known_channels(scalable, planner, statistics)
@@ -133,23 +135,23 @@ def equalize(
         active = activities(flow, channels) if by_activity else {}
         sensitivity = sensitivities(flow, planner.observed, active)
         terms = list(noise_terms(flow, channels, plan, sensitivity, active))
-        factors = balance(terms, *factor_limits(flow, channels, samples)).astype(np.float32)
+        factors = balance(terms, *factor_limits(flow, channels, None if by_activity else samples)).astype(np.float32)
         _apply(flow, factors)
         for tensor in (tensor for tensor in flow.numbers if tensor.key in exact):
             change = offsets.get(tensor, 0.0), factors[flow.of(tensor)]
-            observed[tensor.key] = _mapped(exact[tensor.key], observed.get(tensor.key), *change)
+            held = seen.held_channels if not by_activity and (seen := observed.get(tensor.key)) else None
+            observed[tensor.key] = _mapped(exact[tensor.key], held, *change)
     gains = {**planner.gains, **{op.key: precision for op, precision in scalable.gains.items()}}
     return Planner(scalable.model, observed, gains)
 
 
-def _mapped(fitted: Channels, before: Observed | None, offsets: Array | float, factors: Array) -> Observed:
+def _mapped(fitted: Channels, held: Channels | None, offsets: Array | float, factors: Array) -> Observed:
     """A tensor's statistics once it is equalized.
 
     The factors bring many channels to the end of the range, and a new sample passes the extreme of one or another.
     The held-out samples had no say in the factors, so they show how much room that needs.
     """
     channels = fitted.mapped(offsets, factors)
-    held = before.held_channels if before else None
     if held is None or not held.is_finite:
         return Observed(channels.range, channels=channels)
     held = held.mapped(offsets, factors)
