@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,33 @@ import quantkit
 from tests.builder import Net, normal, serialize
 
 SAMPLES = 24
+# Between them they have every key of the format.
+PROFILES = {
+    "least": 'ops = ["CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"]\n',
+    "whole": """\
+version = 1
+name = "some-npu"
+runtime = "litert"
+note = "Read the compiler's log."
+max_partitions = 2
+precisions = ["int8", "int16"]
+weight_bits = [8, 4]
+granularity = ["channel", "tensor"]
+max_rank = 4
+max_inner_rank = 3
+max_elements = 4096
+dynamic_shapes = true
+fused_activations = true
+ops = ["ADD", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "HARD_SWISH", "MAX_POOL_2D", "RESHAPE", "SOFTMAX"]
+custom_ops = ["Detect"]
+
+[limits.ADD]
+fused_activations = false
+
+[limits.FULLY_CONNECTED]
+granularity = ["tensor"]
+""",
+}
 
 
 def cnn():
@@ -71,13 +99,27 @@ def signatures():
     return serialize(graphs), {"encode": normal(SAMPLES, 8), "decode": 3 * normal(SAMPLES, 8, seed=2)}
 
 
+def sensors():
+    """Its columns differ so much in size that one scale ruins it, and the rescue has to raise its first ops."""
+    net = Net()
+    mean = np.array([1000, 20, 0.01, -3], np.float32)
+    spread = np.array([5, 2, 0.002, 1], np.float32)
+    x = net("MUL", net("SUB", net.input((1, 4)), mean), 1 / spread)
+    x = net.dense(x, 16, activation=1, name="hidden")
+    return net.build(net.dense(x, 3, name="head")), mean + spread * normal(4 * SAMPLES, 4)
+
+
+def save_model(folder, name, model, samples):
+    (folder / f"{name}.tflite").write_bytes(model)
+    by_signature = samples if isinstance(samples, dict) else {"serving_default": samples}
+    np.savez_compressed(folder / f"{name}.npz", **by_signature)
+
+
 def record_statistics(folder):
     """Save each model, its samples by signature, and its statistics."""
     for build in (cnn, attention, loop, lstm, composite, signatures):
         model, samples = build()
-        (folder / f"{build.__name__}.tflite").write_bytes(model)
-        by_signature = samples if isinstance(samples, dict) else {"serving_default": samples}
-        np.savez_compressed(folder / f"{build.__name__}.npz", **by_signature)
+        save_model(folder, build.__name__, model, samples)
         quantkit.calibrate(model, samples).save(folder / f"{build.__name__}.stats")
     model, samples = cnn()
     first, second = (quantkit.calibrate(model, half) for half in np.split(samples, 2))
@@ -118,14 +160,45 @@ def record_recipes(folder):
         "tuned": quantkit.tune(model, samples, min_sqnr=42, effort="fast").recipe,
     }
     for name, recipe in recipes.items():
-        recipe.save(folder / f"cnn.{name}.toml")
-        result = quantkit.quantize(model, samples, recipe=recipe)
-        outcome = {
-            "layers": {op.at: [op.name, op.precision, op.weight_bits] for op in result.ops if is_promised(op, recipe)},
-            "sqnr_db": round(result.comparison.sqnr_db, 1),
-        }
-        (folder / f"cnn.{name}.json").write_text(json.dumps(outcome) + "\n")
+        record_recipe(folder / f"cnn.{name}.toml", recipe, model, samples)
     quantkit.Recipe(target="micro", state="carry", feedback={"next": "state"}).save(folder / "feedback.toml")
+
+
+def record_recipe(path, recipe, model, samples):
+    recipe.save(path)
+    result = quantkit.quantize(model, samples, recipe=recipe)
+    outcome = {
+        "layers": {op.at: [op.name, op.precision, op.weight_bits] for op in result.ops if is_promised(op, recipe)},
+        "sqnr_db": round(result.comparison.sqnr_db, 1),
+    }
+    path.with_suffix(".json").write_text(json.dumps(outcome) + "\n")
+
+
+def record_rescue(folder):
+    model, samples = sensors()
+    save_model(folder, "sensors", model, samples)
+    result = quantkit.quantize(model, samples)
+    assert result.rescue.regions
+    record_recipe(folder / "sensors.rescued.toml", result.recipe, model, samples)
+
+
+def record_profiles(folder):
+    """Save each profile with what it predicts for the CNN, and a recipe that holds a copy of it."""
+    model, samples = cnn()
+    (folder / "profiles").mkdir(exist_ok=True)
+    for name, text in PROFILES.items():
+        path = Path("profiles", f"{name}.toml")
+        (folder / path).write_text(text)
+        with chdir(folder):  # The recipe holds the path as it was given.
+            recipe = quantkit.Recipe(target=path, effort="fast")
+        record_recipe(folder / f"cnn.{name}.toml", recipe, model, samples)
+        deployment = quantkit.quantize(model, samples, recipe=recipe).deployment
+        outcome = {
+            "accelerator": deployment.accelerator,
+            "on_cpu": sorted(op.type for op in deployment.unaccelerated),
+            "partitions": deployment.partitions,
+        }
+        (folder / path).with_suffix(".json").write_text(json.dumps(outcome) + "\n")
 
 
 def record_surface(folder):
@@ -144,4 +217,6 @@ if __name__ == "__main__":
     target.mkdir(exist_ok=True)
     record_statistics(target)
     record_recipes(target)
+    record_rescue(target)
+    record_profiles(target)
     record_surface(target)

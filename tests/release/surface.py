@@ -27,6 +27,8 @@ COMMANDS = (
     "compare model.tflite int8.tflite --data x.npy --min-sqnr 150",
     "tune model.tflite --data x.npy --min-sqnr 10 --effort fast -o tuned.tflite",
     "tune model.tflite --data x.npy --min-sqnr 150 --max-size 11KB --effort fast -o tuned.tflite",
+    "quantize model.tflite --data x.npy --target edge-tpu --effort fast --save-recipe tpu.toml -o tpu.tflite",
+    "quantize model.tflite --scheme dynamic --weight-bits 4 --c-array model.cc -o dynamic.tflite",
     "inspect int8.tflite",
     "inspect missing.tflite",
     "quantize model.tflite --no-such-flag",

@@ -1,4 +1,4 @@
-"""Statistics and recipes that a release saved open whole, and still give sound models."""
+"""Statistics, recipes and target profiles that a release saved open whole, and still give sound models."""
 
 import json
 import tomllib
@@ -89,11 +89,35 @@ def test_recipes_open_whole(path, tmp_path):
     assert quantkit.Recipe.load(tmp_path / "again.toml") == recipe
 
 
-@each("cnn.*.toml")
+@each("*.*.toml")
 def test_recipes_give_each_layer_the_same_precision(path):
     model, samples = model_and_samples(path)
     recorded = json.loads(path.with_suffix(".json").read_text())
     result = quantkit.quantize(model, samples, recipe=path, jobs=1)
     layers = {op.at: [op.name, op.precision, op.weight_bits] for op in result.ops}
-    assert {address: layers.get(address) for address in recorded["layers"]} == recorded["layers"]
+    # A pool has weights only where it is written as a depthwise layer, which is no part of a recipe.
+    pools = {op.at for op in result.ops if op.type == "AVERAGE_POOL_2D"}
+    for address, (name, precision, bits) in recorded["layers"].items():
+        assert layers[address][:2] == [name, precision]
+        assert layers[address][2] == bits or address in pools
     assert result.comparison.sqnr_db > recorded["sqnr_db"] - 3
+
+
+@each("*.rescued.toml")
+def test_a_recipe_holds_its_rescue_without_searching_again(path):
+    model, samples = model_and_samples(path)
+    result = quantkit.quantize(model, samples, recipe=path, jobs=1)
+    plain = quantkit.quantize(model, samples, rescue=False, jobs=1)
+    assert result.rescue is None
+    assert result.comparison.sqnr_db > 20 > plain.comparison.sqnr_db
+
+
+@each("profiles/*.toml")
+def test_profiles_predict_the_same_placement(path):
+    model, samples = model_and_samples(path.parent.with_name("cnn"))
+    deployment = quantkit.quantize(model, samples, target=path, effort="fast", jobs=1).deployment
+    assert json.loads(path.with_suffix(".json").read_text()) == {
+        "accelerator": deployment.accelerator,
+        "on_cpu": sorted(op.type for op in deployment.unaccelerated),
+        "partitions": deployment.partitions,
+    }
