@@ -1,4 +1,4 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing files so that they appear whole and together, or not at all."""
 
 import os
 import secrets
@@ -6,6 +6,8 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -36,46 +38,123 @@ def _checked_target(path: PathLike) -> Path:
     return target
 
 
+@dataclass
+class _Draft:
+    """The new content of a file. On Linux it has no name until it is needed, so a killed process leaves nothing."""
+
+    path: PathLike
+    """As the user gave it."""
+    target: Path
+    name: Path
+    """Where it waits to take the target's place."""
+    file: BinaryIO
+    is_nameless: bool
+
+    def give_name(self) -> None:
+        if self.is_nameless:
+            _link(self.file, self.name, self.target)
+        self.file.close()  # Windows renames no open file.
+
+
+_drafts: ContextVar[list[_Draft] | None] = ContextVar("drafts", default=None)
+
+
+@contextmanager
+def together() -> Iterator[list[_Draft]]:
+    """The files that are written inside the block take their places when it ends: all of them, or none."""
+    outer = _drafts.get()
+    drafts: list[_Draft] = []
+    token = _drafts.set(drafts)
+    try:
+        yield drafts
+        if outer is None:
+            _put_in_place(drafts)
+        else:  # They wait for the files of the enclosing block.
+            outer += drafts
+            drafts.clear()
+    finally:
+        _drafts.reset(token)
+        for draft in drafts:
+            _discard(draft)
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path`, with its permissions, once the block has finished without an error."""
     target = check_writable(path)
-    draft = target.with_name(f".quantkit-{secrets.token_hex(6)}.tmp")
+    with together() as drafts, _explained(path):
+        draft = _new_draft(path, target)
+        drafts.append(draft)
+        with _written_like(target, draft.file):
+            yield draft.file
+
+
+@contextmanager
+def _explained(path: PathLike) -> Iterator[None]:
     try:
-        try:
-            with _draft_file(draft, target) as file:
-                yield file
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+        yield
     except OSError as error:
         raise QuantkitError(f"Cannot write {path}: {error.strerror or error}. Any existing file is intact.") from error
 
 
-@contextmanager
-def _draft_file(draft: Path, target: Path) -> Iterator[BinaryIO]:
-    """A new file that is on the disk, named `draft`, when the block ends.
+def _spare_name(target: Path) -> Path:
+    return target.with_name(f".quantkit-{secrets.token_hex(6)}.tmp")
 
-    On Linux it has no name until it is whole, so that a killed process leaves nothing behind.
-    """
-    with ExitStack() as stack:
-        try:
+
+def _new_draft(path: PathLike, target: Path) -> _Draft:
+    name = _spare_name(target)
+    try:
+        nameless = os.open(target.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+    except (AttributeError, OSError):
+        nameless = None
+    file = open(name if nameless is None else nameless, "x+b")  # noqa: SIM115
+    return _Draft(path, target, name, file, nameless is not None)
+
+
+def _discard(draft: _Draft) -> None:
+    with suppress(OSError):  # Closing tries again to write what did not fit.
+        draft.file.close()
+    draft.name.unlink(missing_ok=True)
+
+
+def _link(file: BinaryIO, name: Path, target: Path) -> None:
+    try:
+        with ExitStack() as stack:
             descriptors = os.open("/proc/self/fd", os.O_RDONLY)
             stack.callback(os.close, descriptors)
-            nameless = os.open(draft.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
-        except (AttributeError, OSError):
-            nameless = None
-        file = stack.enter_context(open(draft if nameless is None else nameless, "x+b"))
-        with _written_like(target, file):
-            yield file
-        if nameless is None:
-            return
-        try:
-            os.link(str(nameless), draft, src_dir_fd=descriptors)
-        except OSError:  # Some file systems and sandboxes have no links.
-            file.seek(0)
-            with open(draft, "xb") as copy, _written_like(target, copy):
-                shutil.copyfileobj(file, copy)
+            os.link(str(file.fileno()), name, src_dir_fd=descriptors)
+    except OSError:  # Some file systems and sandboxes have no links.
+        file.seek(0)
+        with open(name, "xb") as copy, _written_like(target, copy):
+            shutil.copyfileobj(file, copy)
+
+
+def _put_in_place(drafts: list[_Draft]) -> None:
+    """All that needs room on the disk comes first. If a renaming still fails, those before it are undone."""
+    with ExitStack() as cleanup, ExitStack() as undo:
+        former: dict[Path, Path] = {}
+        for draft in drafts:
+            with _explained(draft.path):
+                draft.give_name()
+                if draft is not drafts[-1] and draft.target.exists():
+                    former[draft.target] = _spare_name(draft.target)
+                    cleanup.callback(former[draft.target].unlink, missing_ok=True)
+                    _keep(draft.target, former[draft.target])
+        for draft in drafts:
+            with _explained(draft.path):
+                os.replace(draft.name, draft.target)
+            if draft.target in former:
+                undo.callback(os.replace, former[draft.target], draft.target)
+            elif draft is not drafts[-1]:
+                undo.callback(draft.target.unlink)
+        undo.pop_all()
+
+
+def _keep(target: Path, name: Path) -> None:
+    try:
+        os.link(target, name)
+    except OSError:
+        shutil.copy2(target, name)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from quantkit.cli.options import (
 from quantkit.cli.outputs import C_SOURCE, OUTPUT
 from quantkit.cli.summaries import show_inspection, show_quantized
 from quantkit.cli.terminal import show, show_json
+from quantkit.files import together
 
 
 def required(data: Any) -> Any:
@@ -41,12 +42,13 @@ def quantize(
     model: str, output: str, c_array: str | None, save_recipe: str | None, as_json: bool, **options: Any
 ) -> None:
     """Quantize MODEL, verify the result and write it."""
-    result = api.quantize(model, **options)
-    result.save(output)
-    if c_array:
-        result.save_c_array(c_array)
-    if save_recipe:
-        result.recipe.save(save_recipe)
+    with together():
+        result = api.quantize(model, **options)
+        result.save(output)
+        if c_array:
+            result.save_c_array(c_array)
+        if save_recipe:
+            result.recipe.save(save_recipe)
     if as_json:
         show_json({"output": output, **result.to_dict()})
     else:

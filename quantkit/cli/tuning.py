@@ -21,7 +21,7 @@ from quantkit.cli.sample_options import SOURCE_FORM, prepared_like
 from quantkit.cli.summaries import show_quantized
 from quantkit.cli.terminal import say, show, show_json, show_table
 from quantkit.evaluation.metrics import METRICS
-from quantkit.files import replacing
+from quantkit.files import replacing, together
 from quantkit.report.wording import size_text
 from quantkit.results.tuning import Trial, TunedModel
 
@@ -95,12 +95,14 @@ def tune(
         raise click.UsageError("--validation-labels describes samples. Give them with --validation.")
     recipe = save_recipe or _beside(output, _RECIPE_SUFFIX)
     tradeoff = _beside(output, _TRADEOFF_SUFFIX)
-    result = api.tune(model, required(data), validation=prepared_like(data, validation, validation_labels), **options)
-    result.save(output)
-    result.recipe.save(recipe)
-    _save_tradeoff(result, tradeoff)
-    if c_array:
-        result.model.save_c_array(c_array)
+    checked_on = prepared_like(required(data), validation, validation_labels)
+    with together():
+        result = api.tune(model, data, validation=checked_on, **options)
+        result.save(output)
+        result.recipe.save(recipe)
+        _save_tradeoff(result, tradeoff)
+        if c_array:
+            result.model.save_c_array(c_array)
     if as_json:
         show_json({"output": output, "recipe_file": recipe, "tradeoff_file": tradeoff, **result.to_dict()})
     else:

@@ -7,7 +7,7 @@ from mmap import mmap
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
-from quantkit.files import PathLike, check_writable, replacing
+from quantkit.files import PathLike, check_writable, replacing, together
 from quantkit.formats.c_header import array_declarations, header_text
 from quantkit.formats.exporter import ALIGNMENT
 from quantkit.formats.importer import import_model
@@ -74,7 +74,7 @@ def write_c_array(
     source_path, header_path = check_c_array(path)
     name = _identifier(source_path.stem)
     model = import_model(Source("the quantized model", content))
-    with replacing(header_path) as header, replacing(source_path) as source:
+    with together(), replacing(header_path) as header, replacing(source_path) as source:
         header.write(f"{_NOTICE}\n{header_text(name, model, arena_bytes, deployed_ops)}".encode())
         # The source repeats the declarations, so that no file name need be written into it.
         source.write(f"{_NOTICE}\n{array_declarations(name)}".encode())

@@ -1,5 +1,6 @@
 """No output can take the place of an input, or of another output."""
 
+import errno
 import itertools
 import os
 import sys
@@ -200,3 +201,32 @@ def test_a_replaced_file_keeps_its_permissions(mode, missing, monkeypatch):
     quantkit.Recipe(seed=7).save(path)
     assert path.stat().st_mode & 0o777 == mode
     assert quantkit.Recipe.load(path).seed == 7
+
+
+EVERY_OUTPUT = "-o out.tflite --c-array kws.cc --save-recipe r.toml --report r.html --effort fast --jobs 1"
+
+
+@pytest.mark.parametrize("command", ["quantize", "tune --min-sqnr 10"])
+@pytest.mark.parametrize("failing", ["fsync", "replace"])
+@pytest.mark.parametrize("has_links", [True, False])
+def test_all_outputs_are_written_or_none(command, failing, has_links, monkeypatch, capsys):
+    for name in ("out.tflite", "r.html"):
+        Path(name).write_bytes(b"precious")
+    before = contents()
+    works = getattr(os, failing)
+    calls = itertools.count(1)
+
+    def fails_on_the_fourth_file(*arguments):
+        if next(calls) == 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return works(*arguments)
+
+    def no_link(*_, **__):
+        raise PermissionError
+
+    monkeypatch.setattr(os, failing, fails_on_the_fourth_file)
+    if not has_links:
+        monkeypatch.setattr(os, "link", no_link)
+    assert run([*command.split(), "model.tflite", "--data", "x.npy", *EVERY_OUTPUT.split()]) == 2
+    assert "No space left on device. Any existing file is intact." in capsys.readouterr().err
+    assert contents() == before
