@@ -73,6 +73,7 @@ def header_text(name: str, model: Model, arena_bytes: int | None, deployed_ops: 
     for number, entry in enumerate(entries_of(model)):
         sections += _entry_sections(f"{name}_signature_{number}" if number else name, entry)
     sections.append(_arena_section(name, model, arena_bytes))
+    sections.append(_variables_section(name, model))
     op_types = sorted({op.type for op in model.ops()})
     sections.append(_ops_section(name, op_types))
     if deployed_ops and list(deployed_ops) != op_types:
@@ -126,6 +127,13 @@ def _arena_section(name: str, model: Model, arena_bytes: int | None) -> str:
         "   A vendor's kernels may need more. Define it before this header to change it. */\n"
         f"#ifndef {name.upper()}_ARENA_SIZE\n{_defines(name, ARENA_SIZE=size)}#endif\n"
     )
+
+
+def _variables_section(name: str, model: Model) -> str:
+    handles = (op.options for op in model.ops() if op.kind == "VAR_HANDLE")
+    variables = {(handle.get("container") or b"", handle.get("sharedName") or b"") for handle in handles}
+    comment = "/* Unless this is 0, give the interpreter a tflite::MicroResourceVariables with room for so many. */\n"
+    return comment + _defines(name, VARIABLE_COUNT=len(variables))
 
 
 def _ops_section(prefix: str, op_types: Sequence[str]) -> str:

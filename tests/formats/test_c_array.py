@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,7 +9,7 @@ from quantkit import QuantkitError
 from quantkit.formats.c_arena import estimate_arena
 from quantkit.formats.c_array import c_paths, check_c_array, write_c_array
 from quantkit.formats.c_resolver import resolver_lines
-from tests.builder import Net, load, normal, quantized
+from tests.builder import Net, kinds, load, normal, quantized
 from tests.networks import cnn, quantize
 from tests.runtimes import python_for
 
@@ -158,3 +159,47 @@ def test_resolver_methods_have_micros_spelling():
         "EthosU();",
         'Custom("my\\"op", your_registration);',
     ]
+
+
+# The calls of Micro's that the documented firmware makes. This interpreter prints the room that it gets for variables.
+_MICRO = """
+#pragma once
+#include <cstdio>
+namespace tflite {
+struct MicroAllocator { static MicroAllocator* Create(uint8_t*, size_t) { return new MicroAllocator; } };
+struct MicroResourceVariables {
+  int room;
+  static MicroResourceVariables* Create(MicroAllocator*, int room) { return new MicroResourceVariables{room}; }
+};
+template <unsigned> struct MicroMutableOpResolver { RESOLVER };
+inline const void* GetModel(const void* data) { return data; }
+struct MicroInterpreter {
+  template <typename Resolver>
+  MicroInterpreter(const void*, Resolver&, MicroAllocator*, MicroResourceVariables* variables) {
+    std::printf("%d", variables ? variables->room : 0);
+  }
+  void AllocateTensors() {}
+};
+}
+"""
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_the_documented_firmware_makes_room_for_the_variables(tmp_path, count):
+    net = Net()
+    x = net("TANH", net.input((1, 4)))
+    for name in ("first", "second")[:count]:
+        net.initialize(**{name: normal(1, 4)})
+        x = net("ADD", x, net.read(name, (1, 4)))
+        net.assign(name, x)
+    content = net.build(x)
+    write_c_array(content, tmp_path / "kws.cc")
+    page = (Path(__file__).parents[2] / "docs" / "targets.md").read_text("utf-8")
+    firmware = page.partition("```cpp\n")[2].partition("```")[0]
+    (tmp_path / "firmware.cc").write_text(f"{firmware}int main() {{ setup(); }}\n")
+    calls = resolver_lines(sorted(set(kinds(content))))[1:]
+    methods = "".join(f"int {call.removeprefix('resolver.').rstrip(';')} {{ return 0; }}" for call in calls)
+    for number, header in enumerate(re.findall(r'#include "(tensorflow.*)"', firmware)):
+        (tmp_path / header).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / header).write_text("" if number else _MICRO.replace("RESOLVER", methods))
+    assert int(compile_and_run(tmp_path, "firmware.cc", "kws.cc")) == count
