@@ -1,6 +1,8 @@
 """One interface over Hugging Face's tokenizers and SentencePiece."""
 
 import importlib
+import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +13,8 @@ from quantkit.files import PathLike
 from quantkit.formats.source import TokenizerFile
 
 _NAMES_IN_A_FOLDER = ("tokenizer.json", "tokenizer.model", "spiece.model")
+# A SentencePiece model starts with a line break and a length, which may read as a brace. No quote follows there.
+_JSON_START = re.compile(r'\s*\{\s*"')
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,7 @@ def read_tokenizer(path: PathLike) -> TokenizerFile:
 
 
 def load_tokenizer(file: TokenizerFile) -> Tokenizer:
-    # A SentencePiece model starts with a field tag that looks like a line break, so white space is not skipped.
-    is_json = file.content.removeprefix(b"\xef\xbb\xbf").startswith(b"{")
+    is_json = _JSON_START.match(file.content.decode(json.detect_encoding(file.content), "replace"))
     library = _library("tokenizers" if is_json else "sentencepiece", file)
     try:
         tokenizer = _from_json(library, file.content) if is_json else _from_sentencepiece(library, file.content)
@@ -65,7 +68,7 @@ def _library(name: str, file: TokenizerFile) -> Any:
 
 
 def _from_json(library: Any, content: bytes) -> Tokenizer:
-    loaded = library.Tokenizer.from_str(content.decode("utf-8-sig"))
+    loaded = library.Tokenizer.from_str(content.decode(json.detect_encoding(content)))
     # Windows and padding are ours to make. Version 1 moved encoding to a compiled form of the tokenizer.
     if hasattr(loaded, "compile"):
         loaded.padding = None

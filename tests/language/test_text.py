@@ -114,6 +114,13 @@ def test_a_hugging_face_tokenizer():
         load_tokenizer(TokenizerFile("it", b'{"a": 1}'))
 
 
+@pytest.mark.parametrize(("start", "encoding"), [("\n", "utf-8"), (" \t\r\n", "utf-8-sig"), ("\r\n", "utf-16")])
+def test_a_tokenizer_json_may_start_with_white_space(start, encoding):
+    pytest.importorskip("tokenizers")
+    content = (start + json.dumps(json.loads(tokenizer_json()), indent=2)).encode(encoding)
+    assert load_tokenizer(TokenizerFile("it", content)).encode("ab") == [5, 6]
+
+
 def test_a_sentencepiece_model():
     library = pytest.importorskip("sentencepiece")
     lines = iter(text(2000).splitlines())
