@@ -11,9 +11,10 @@ import numpy as np
 from quantkit.kernels import Array
 
 # The accumulator wraps if the bias alone fills it, so half of it is left for the products.
-# An Ethos-U NPU holds the biases of int16 layers in 40 bits. Keeping to that everywhere costs nothing: the weight scale
-# that so large a bias forces is still far finer than an int16 output beside that bias can show.
-BIAS_LIMIT = {"int32": 2.0**30, "int64": 2.0**38}
+# An int16 layer stores its biases as int64, but Qualcomm's and MediaTek's compilers narrow them to int32, and fail if
+# one does not fit. Keeping to this for every target costs nothing: the weight scale that so large a bias forces adds
+# about one step of error to an int16 output beside that bias.
+BIAS_LIMIT = 2.0**30
 # Kernels flush a smaller requantization multiplier to zero, and the channel's bias with it.
 LEAST_MULTIPLIER = 2.0**-30
 # Products of two scales must stay normal float32 numbers.
@@ -116,9 +117,9 @@ def _searched(values: Array, start: Array, bits: int, shrinks: Array, power: int
     return start * shrinks[np.argmin(sums, axis=0)]
 
 
-def least_scales(bias: Array, bias_dtype: str, input_scale: float, output_scale: float) -> Array:
+def least_scales(bias: Array, input_scale: float, output_scale: float) -> Array:
     """For each channel, the weight scale below which its bias overflows or its multiplier vanishes."""
-    fits_bias = np.abs(bias.astype(np.float64)) / (input_scale * BIAS_LIMIT[bias_dtype])
+    fits_bias = np.abs(bias.astype(np.float64)) / (input_scale * BIAS_LIMIT)
     return (np.maximum(fits_bias, LEAST_MULTIPLIER * output_scale / input_scale) * 1.001).astype(np.float32)[:, None]
 
 
@@ -138,5 +139,4 @@ def step_sizes(scales: Array, width: int) -> Array:
 
 
 def quantize_bias(bias: Array, scales: Array, dtype: str) -> Array:
-    limit = BIAS_LIMIT[dtype]
-    return np.clip(np.rint(bias.astype(np.float64) / scales), -limit, limit).astype(dtype)
+    return np.clip(np.rint(bias.astype(np.float64) / scales), -BIAS_LIMIT, BIAS_LIMIT).astype(dtype)

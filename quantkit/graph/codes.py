@@ -36,3 +36,6 @@ ACTIVATION_LIMITS = {
     RELU6: (0.0, 6.0),
 }
 """The fused activations that only clamp, with the values that each lets pass."""
+
+# They look at a tensor's shape alone, so any type and any values will do.
+SHAPE_READERS = ("SHAPE", "RANK")

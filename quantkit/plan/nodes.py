@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from quantkit.graph.codes import SHAPE_READERS
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
 from quantkit.ops import recurrent
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import CLAMPS, COMPARISONS, CONTROL_FLOW, SHAPE_READERS, TABLE, VARIABLE_ACCESS, calls_inline
+from quantkit.ops.table import CLAMPS, COMPARISONS, CONTROL_FLOW, TABLE, VARIABLE_ACCESS, calls_inline
 from quantkit.passes.composites import holds_weights
+
+_SELECTIONS = ("WHERE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 
 
 class Read(NamedTuple):
@@ -75,6 +78,17 @@ class Network:
         """The ops that decide whether a loop goes on."""
         loops = [op for subgraph in self.subgraphs for op in subgraph.ops if op.kind == "WHILE"]
         return {op for loop in loops for op in loop.subgraphs["condSubgraphIndex"].ops}
+
+    @cached_property
+    def may_be_empty(self) -> set[Tensor]:
+        """The tensors with as many values as some selection finds, which may be none."""
+        found: set[Tensor] = set()
+        for op in (op for subgraph in self.subgraphs for op in subgraph.ops):
+            if op.kind in _SELECTIONS:
+                found.update(op.outputs)
+            elif not found.isdisjoint(op.operands):
+                found.update(tensor for tensor in op.outputs if -1 in tensor.dimensions)
+        return found
 
     @cached_property
     def _places(self) -> dict[Node, int]:

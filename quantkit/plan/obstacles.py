@@ -5,15 +5,13 @@ from collections.abc import Iterator, Mapping
 
 from quantkit.graph import codes
 from quantkit.graph.model import Op
-from quantkit.kernels.affine import Range, covering
-from quantkit.kernels.weights import least_scales
+from quantkit.kernels.affine import Range
 from quantkit.ops import recurrent
 from quantkit.ops.forms import stored_format
 from quantkit.ops.table import CASTS, COMPARISONS, TABLE, WRONG_IN_INTEGERS
 from quantkit.plan.decisions import Decision, Situation
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Cause, Reason, because
-from quantkit.plan.weights import BIAS_TYPES
 from quantkit.targets.target import Target
 
 # Scales are float32, and kernels multiply two of them, so a range beyond this is as good as infinite.
@@ -41,7 +39,7 @@ def obstacle(node: Node, dtype: str, situation: Situation) -> Cause | None:
     reason = _graph_obstacle(node, situation.network)
     if reason is None and situation.ranges is not None:
         reason = _range_obstacle(node, situation.ranges)
-    reason = reason or _stored_weights_obstacle(node, dtype, situation.target, situation.ranges)
+    reason = reason or _stored_weights_obstacle(node, dtype, situation.target)
     return because(reason, precision=dtype) if reason else None
 
 
@@ -62,6 +60,8 @@ def _graph_obstacle(node: Node, network: Network) -> Reason | None:
         return Reason.CONSTANT_INPUT
     if any(read.tensor.is_variable for read in node.reads):
         return Reason.FOREIGN_STATE
+    if op.kind == "SUM" and op.input(0) in network.may_be_empty:
+        return Reason.EMPTY_SUM
     return _recurrent_obstacle(op) if op.kind in recurrent.FUSED else None
 
 
@@ -105,21 +105,11 @@ def _range_obstacle(node: Node, ranges: Mapping[str, Range]) -> Reason | None:
     return None
 
 
-def _stored_weights_obstacle(
-    node: Node, dtype: str, target: Target, ranges: Mapping[str, Range] | None
-) -> Reason | None:
-    """Weights that came quantized keep their integers, so the kernel must take them as they are."""
+def _stored_weights_obstacle(node: Node, dtype: str, target: Target) -> Reason | None:
+    """Weights that came quantized keep their form, so the kernel must take that."""
     layer = node.layer
     if layer is None or layer.weights.is_float:
         return None
     stored = stored_format(layer.weights)
-    table = layer.weights.quantization
-    if layer.is_lookup or not stored or not table or target.weights_refusal(layer, dtype, stored):
-        return Reason.STORED_FORM
-    if ranges and layer.bias:
-        input_scale = covering(ranges[layer.data.key], dtype).scale
-        output_scale = covering(ranges[layer.op.output.key], dtype).scale
-        least = least_scales(layer.bias.values, BIAS_TYPES[dtype], input_scale, output_scale)
-        if (least[:, 0] > table.scales).any():
-            return Reason.STORED_SCALES
-    return None
+    is_taken = not layer.is_lookup and stored and not target.weights_refusal(layer, dtype, stored)
+    return None if is_taken else Reason.STORED_FORM

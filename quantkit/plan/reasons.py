@@ -43,12 +43,12 @@ class Reason(Enum):
     FOREIGN_STATE = Ground.KERNEL, "it reads the state of another op"
     INFINITE_VALUES = Ground.KERNEL, "it reads or writes values that are infinite, or nearly so"
     DIVISOR_CROSSES_ZERO = Ground.KERNEL, "its divisor crosses zero, which is an error in the integer kernel"
+    EMPTY_SUM = Ground.KERNEL, "its input may be empty, and the integer kernel then leaves its output unwritten"
     DIVISION_BY_ZERO = Ground.KERNEL, "it divides by zero"
     STORED_FORM = (
         Ground.KERNEL,
         "its weights are already quantized, in a form that the {precision} kernel does not take",
     )
-    STORED_SCALES = Ground.KERNEL, "its weights are already quantized, at scales that its bias would overflow"
     RECURRENT_WEIGHTS = Ground.KERNEL, "its weights are not float constants"
     SVDF_ACTIVATION = Ground.KERNEL, "the integer kernel supports only RELU"
     LSTM_CELL_KIND = Ground.KERNEL, "the integer kernel supports only TANH cells with full recurrent weights"
@@ -73,6 +73,8 @@ class Reason(Enum):
     FASTER_IN_FLOAT = Ground.ECONOMY, "XNNPACK takes it only in float, which is much faster"
     BETWEEN_FLOATS = Ground.ECONOMY, "it lies between ops that are wider than int8"
 
+    CAME_QUANTIZED = Ground.WEIGHTS, "its weights came quantized, and stay as they are"
+    ONLY_8_BITS = Ground.WEIGHTS, "only convolutions, dense layers and lookups take weights of fewer than 8 bits"
     DEPTHWISE_LAYER = Ground.WEIGHTS, "fewer bits would ruin a depthwise layer for little saving"
     FIRST_LAYER = Ground.WEIGHTS, "fewer bits would ruin the first layer for little saving"
     TARGET_REFUSES_WEIGHTS = Ground.WEIGHTS, "{refusal}"

@@ -75,7 +75,7 @@ def quantize_svdf(op: Op, written: Mapping[str, Affine]) -> None:
     state = written[slots.inner_key(op.output.key, "state")]
     # One 32-bit sum must hold every tap of every filter of a unit at full scale.
     taps = op.input(slots.TIME_WEIGHTS).shape[1] * op.options["rank"]
-    excess = taps * _TIME_WEIGHT_LIMIT * 2**15 / BIAS_LIMIT["int32"]
+    excess = taps * _TIME_WEIGHT_LIMIT * 2**15 / BIAS_LIMIT
     state = replace(state, scale=state.scale * max(1.0, excess))
     _quantize_weights(op, slots.FEATURE_WEIGHTS)
     _quantize_product(op, slots.TIME_WEIGHTS, slots.SVDF_BIAS, state.scale, "int16", limit=_TIME_WEIGHT_LIMIT)
@@ -94,7 +94,7 @@ def _quantize_product(
 ) -> None:
     """Quantize weights, and the bias that is added to their product. Their scale is coarse enough for it to fit."""
     bias = op.optional(bias_slot)
-    least_scale = float(np.abs(bias.values).max()) / (input_scale * BIAS_LIMIT[bias_type]) if bias else 0.0
+    least_scale = float(np.abs(bias.values).max()) / (input_scale * BIAS_LIMIT) if bias else 0.0
     scale = input_scale * _quantize_weights(op, slot, dtype, limit, least_scale)
     if bias:
         _store(op, bias_slot, bias_type, quantize_bias(bias.values, np.array(scale), bias_type), scale)

@@ -2,12 +2,13 @@
 
 from contextlib import closing
 
+from quantkit.graph.codes import SHAPE_READERS
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
 from quantkit.graph.pages import Spill
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.releases import stamp_min_runtime_version
-from quantkit.ops.table import CASTS, CLAMPS, SHAPE_READERS, TABLE
+from quantkit.ops.table import CASTS, CLAMPS, TABLE
 from quantkit.plan.plan import Choice, Plan
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.rewrite.casts import Forms, retype

@@ -42,7 +42,7 @@ def scales_for(
         coarse = ((scales.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
         return np.maximum(coarse, _LEAST_FLOAT16).astype(np.float16).astype(np.float32)
     if data.affine and op.output.affine:
-        least = arithmetic.least_scales(bias, BIAS_TYPES[data.dtype], data.affine.scale, op.output.affine.scale)
+        least = arithmetic.least_scales(bias, data.affine.scale, op.output.affine.scale)
         scales = np.maximum(scales, least.max() if per_tensor else least)
     return scales
 
@@ -127,6 +127,8 @@ class WeightStore:
             bias = visible_bias(layer, rows, bias)
             scales = scales_for(op, layer.data, rows, bias, form)
             stored = self._integers(stored, rows, scales, form, layer.spec.axis, layer.spec.repeats_scale)
+        elif layer.data.affine:
+            stored = self._with_room_for(bias, layer, form)
         if choice.precision == "weight-only":
             op.inputs[layer.spec.position] = self._expand(stored, _dequantize_version(form))
             op.version = options_version(layer)
@@ -155,6 +157,19 @@ class WeightStore:
             scales = arithmetic.choose_scales(rows, form.bits, per_tensor=form.granularity == "tensor")
             stored = self._integers(source, rows, scales, form, axis, False)
             op.inputs[position] = self._expand(stored, _dequantize_version(form))
+
+    def _with_room_for(self, bias: Array, layer: Layer, form: WeightFormat) -> Tensor:
+        """Weights that came quantized keep their integers, but in the channels whose bias needs a coarser scale."""
+        stored = layer.weights
+        data, output = layer.data.affine, layer.op.output.affine
+        assert stored.quantization and data and output
+        scales = np.broadcast_to(stored.quantization.scales[:, None], (layer.channels, 1))
+        least = arithmetic.least_scales(bias, data.scale, output.scale)
+        if (least <= scales).all():
+            return stored
+        scales = np.maximum(scales, least.max() if form.granularity == "tensor" else least)
+        rows = arithmetic.as_rows(constants.real_values(stored), layer.spec.axis)
+        return self._integers(stored, rows, scales, form, layer.spec.axis, layer.spec.repeats_scale)
 
     def _for_float_input(self, layer: Layer, form: WeightFormat) -> Tensor:
         """With a float input, the scales depend on the weights alone, so all their users can have one result."""

@@ -74,7 +74,7 @@ def _layer_faults(layer: Layer, output_scale: float) -> Iterator[str]:
         yield "has weights that are not symmetric, or not scaled by output channel"
     elif not np.allclose(bias.quantization.scales, products, rtol=1e-5, atol=0):
         yield "has a bias whose scale is not the product of the input's and the weights'"
-    if np.abs(bias.values).max() >= BIAS_LIMIT[bias.dtype]:
+    if np.abs(bias.values).max() >= BIAS_LIMIT:
         yield "has a bias that would overflow the accumulator"
     if products.max() / output_scale >= MOST_MULTIPLIER + 1:
         yield "has a multiplier that XNNPACK refuses"

@@ -35,9 +35,9 @@ def test_narrow_scales_beat_those_that_reach_the_peak(seed, bits):
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_a_bias_fits_at_the_least_scales(dtype):
     bias = uneven_rows(0, (300, 1))[:, 0]
-    scales = weights.least_scales(bias, dtype, 1e-4, 1e-9)[:, 0].astype(np.float64) * 1e-4
+    scales = weights.least_scales(bias, 1e-4, 1e-9)[:, 0].astype(np.float64) * 1e-4
     stored = weights.quantize_bias(bias, scales, dtype)
-    assert np.abs(stored).max() < weights.BIAS_LIMIT[dtype]
+    assert np.abs(stored).max() < weights.BIAS_LIMIT
     assert (np.abs(stored * scales - bias) <= 0.51 * scales).all()
 
 

@@ -10,11 +10,11 @@ from typing import Literal
 import numpy as np
 
 from quantkit.graph import codes
+from quantkit.graph.codes import SHAPE_READERS
 from quantkit.graph.disjoint import DisjointSets
 from quantkit.graph.model import Op, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import SHAPE_READERS
 from quantkit.passes.gates import LINE
 
 FIXED = 0
