@@ -174,9 +174,12 @@ def normal(*shape, seed=1):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
-def interpreter(content, xnnpack=True):
+def interpreter(content, xnnpack=True, shapes=()):
+    """With `shapes`, the inputs are resized as an application would, whatever the file declares."""
     resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     runtime = Interpreter(model_content=content, num_threads=1, experimental_op_resolver_type=resolver)
+    for port, shape in zip(runtime.get_input_details(), shapes, strict=False):
+        runtime.resize_tensor_input(port["index"], shape)
     runtime.allocate_tensors()
     return runtime
 
@@ -197,9 +200,12 @@ def call(runtime, *values):
     return outputs
 
 
-def run(content, *inputs, xnnpack=True):
-    """For each output, its values over samples given on each input's first axis. State carries over."""
-    runtime = interpreter(content, xnnpack)
+def run(content, *inputs, xnnpack=True, resize=False):
+    """For each output, its values over samples given on each input's first axis. State carries over.
+
+    With `resize`, each sample has a batch axis, and the inputs are resized to its shape.
+    """
+    runtime = interpreter(content, xnnpack, [values.shape[1:] for values in inputs] if resize else ())
     rows = [call(runtime, *sample) for sample in zip(*inputs, strict=True)]
     return [np.stack(column) for column in zip(*rows, strict=True)]
 
@@ -209,8 +215,10 @@ def sqnr(expected, actual):
     return 10 * np.log10(np.sum(expected**2) / max(np.sum((expected - actual) ** 2), 1e-30))
 
 
-def worst_sqnr(float_model, quantized, *inputs, xnnpack=True):
-    pairs = zip(run(float_model, *inputs), run(quantized, *inputs, xnnpack=xnnpack), strict=True)
+def worst_sqnr(float_model, quantized, *inputs, xnnpack=True, resize=False):
+    wanted = run(float_model, *inputs, resize=resize)
+    pairs = list(zip(wanted, run(quantized, *inputs, xnnpack=xnnpack, resize=resize), strict=True))
+    assert not resize or all(expected.shape == actual.shape for expected, actual in pairs)
     return min(sqnr(expected, actual) for expected, actual in pairs)
 
 
@@ -225,6 +233,6 @@ def quantization(model, *inputs, **options):
     return quantkit.quantize(model, data or None, **{"effort": "fast", "jobs": 1, **options})
 
 
-def tracking(float_model, content, *inputs):
+def tracking(float_model, content, *inputs, resize=False):
     """The worst output's SQNR, with and without XNNPACK."""
-    return min(worst_sqnr(float_model, content, *inputs, xnnpack=xnnpack) for xnnpack in (True, False))
+    return min(worst_sqnr(float_model, content, *inputs, xnnpack=on, resize=resize) for on in (True, False))

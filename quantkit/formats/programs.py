@@ -6,6 +6,7 @@ from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.exporter import write_model
 from quantkit.formats.source import Source
+from quantkit.graph.in_place import safe_in_place
 from quantkit.graph.interface import Feedback, entries_of, holds_state, state_of
 from quantkit.graph.model import Model
 from quantkit.graph.stand_ins import with_stand_ins
@@ -33,6 +34,7 @@ def source_program(source: Source, model: Model, runner: Runner, feedback: Feedb
 
 
 def export_program(model: Model, runner: Runner, title: str, feedback: Feedback | None = None) -> Program:
+    model = safe_in_place(model)
     program = _program(model, _written(model, runner), title, feedback)
     stand_in = with_stand_ins(model)
     return replace(program, stand_in=_written(stand_in, runner)) if stand_in else program

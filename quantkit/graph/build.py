@@ -66,6 +66,17 @@ class Builder:
         """Add an op with one output. LiteRT infers its shape; other runtimes need it given."""
         return self.op(kind, inputs, [self.tensor(shape, dtype)], **options).output
 
+    def slice(self, source: Tensor, result: Tensor, axis: int | None = None, start: int = 0) -> Op:
+        """Add an op that takes the result's length along one axis, if any, and all of the others at whatever size.
+
+        It is a STRIDED_SLICE, since LiteRT's SLICE refuses any other output shape than the one that the file stores.
+        """
+        axes = range(len(source.shape))
+        begin = [start if place == axis else 0 for place in axes]
+        end = [first + length for first, length in zip(begin, result.shape, strict=True)]
+        whole = sum(1 << place for place in axes if place != axis)
+        return self.op("STRIDED_SLICE", [source, begin, end, [1] * len(axes)], [result], endMask=whole)
+
     def subgraph(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Subgraph:
         """The ops so far, as a subgraph."""
         return Subgraph(self._key(), self._prefix, list(inputs), list(outputs), self.ops)
