@@ -35,8 +35,8 @@ class Categories(Protocol):
     def names(self) -> dict[int, str]:
         """By category id. Empty if the labels only number them."""
 
-    def ids_of_classes(self, count: int | None) -> Array:
-        """The category id of each of a model's `count` classes, or -1. Pass None if the model does not show it."""
+    def numberings(self, count: int | None) -> list[Array]:
+        """Each way to give a model's classes their category ids, or -1. `count` is None if the model hides it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +51,8 @@ class Objects:
     """Whether the box holds a crowd, in which a detection is neither right nor wrong."""
     image_id: int | str
     categories: Categories
+    keypoints: Array | None = None
+    """For poses: [object, point, 3] with x and y in the photo's pixels, and a visibility that is 0 if unlabelled."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """The errors that users read."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+_CONCERNING = " This concerns "
 
 
 class QuantkitError(Exception):
@@ -21,11 +23,36 @@ class QuantkitWarning(UserWarning):
     """A result exists, but something about it needs attention."""
 
 
-def listed(names: Iterable[object], most: int = 8) -> str:
-    """The first few names with commas between them, and how many more there are."""
+def printable(text: object) -> str:
+    """The text with control codes, and marks that turn the direction of writing, spelled as Python escapes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def indented(items: Sequence[str], most: int = 8) -> list[str]:
+    """The first few items as lines of an error, and a line that counts the rest."""
+    rest = [f"and {len(items) - most} more"] if len(items) > most else []
+    return [f"  {item}" for item in (*items[:most], *rest)]
+
+
+def listed(names: Iterable[object], most: int = 8, count: int | None = None) -> str:
+    """The first few names with commas between them, and how many more there are. `count` includes any not given."""
     items = [str(name) for name in names]
-    shown = ", ".join(items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+    shown = items[:most]
+    rest = (count or len(items)) - len(shown)
+    return ", ".join(shown) + (f" and {rest} more" if rest else "")
+
+
+def concerning(names: Sequence[str], count: int | None = None) -> str:
+    """The last sentence of a warning about `count` samples, which names the first few.
+
+    A warning names samples, or quotes their files, only in this sentence, so that a report can leave it out.
+    """
+    return f"{_CONCERNING}{listed(names, count=count)}."
+
+
+def without_samples(warning: str) -> str:
+    """A warning without the sentence that `concerning` wrote."""
+    return warning.partition(_CONCERNING)[0]
 
 
 def shortened(name: str, most: int = 90) -> str:

@@ -54,13 +54,19 @@ def filled(samples: Iterable[Sample], entries: Sequence[Entry], warn: Callable[[
 
 
 def _stacked(rows: list[Sample]) -> Sample:
-    """One batch. It has labels only if every row has one."""
+    """One batch. A row without a label gets NaN, if any other row has one."""
     by_input = zip(*(row.calls[0].inputs for row in rows), strict=True)
     try:
         inputs = tuple(np.concatenate(arrays) for arrays in by_input)
     except ValueError as error:
         raise QuantkitError(f"The samples from {rows[0].name} on differ in shape. Pad them to fill a batch.") from error
-    labels = [row.label for row in rows if row.label is not None]
-    label = np.concatenate(labels) if len(labels) == len(rows) else None
-    photos = tuple(photo for row in rows for photo in row.photos)
-    return Sample((Call(rows[0].entry, inputs),), label, f"{rows[0].name} to {rows[-1].name}", photos=photos)
+    label = None
+    if sizes := [row.label.size for row in rows if row.label is not None]:
+        label = np.concatenate([np.full(sizes[0], np.nan) if row.label is None else row.label for row in rows])
+    return Sample(
+        (Call(rows[0].entry, inputs),),
+        label,
+        f"{rows[0].name} to {rows[-1].name}",
+        photos=tuple(photo for row in rows for photo in row.photos),
+        missing_labels=tuple(row.label is None for row in rows),
+    )

@@ -9,7 +9,8 @@ import numpy as np
 
 from quantkit.calibration.data import batches
 from quantkit.calibration.data.arrays import as_array
-from quantkit.calibration.data.classes import Classes, flat_label
+from quantkit.calibration.data.classes import Classes
+from quantkit.calibration.data.label_values import flat_label
 from quantkit.calibration.data.normalization import Normalization, looks_like_pixels, takes_reals
 from quantkit.calibration.data.reading import is_stateful
 from quantkit.calibration.data.records import Calls, Record
@@ -130,6 +131,7 @@ class Binder:
 
     def _labelled(self, calls: list[Call], label: Array | None, record: Record) -> Sample:
         """The sample, with the label of its last call in the flat form that metrics take."""
+        rows = 1
         if label is not None:
             outputs = self.program.entries[calls[-1].entry].outputs
             class_counts = {port.shape[-1] for port in outputs if port.shape}
@@ -140,8 +142,14 @@ class Binder:
             batch_sizes = {len(value) for value in calls[-1].inputs if value.ndim > 1}
             if label.ndim == 1 and len(label) in batch_sizes:
                 class_counts = set()
+            if label.ndim and len(label) in batch_sizes:
+                rows = len(label)
             label = flat_label(label, class_counts, self.classes, record.name)
-        return Sample(tuple(calls), label, record.name, photos=(record.photo,) if record.photo else ())
+        missing = (
+            (True,) * rows if label is None else tuple(bool(np.isnan(row).all()) for row in label.reshape(rows, -1))
+        )
+        photos = (record.photo,) if record.photo else ()
+        return Sample(tuple(calls), None if all(missing) else label, record.name, photos=photos, missing_labels=missing)
 
 
 def is_sequence(record: Record) -> bool:
@@ -152,6 +160,8 @@ def is_sequence(record: Record) -> bool:
 def _label_of(record: Record, own: Any) -> Array | None:
     """A label that was given apart from the inputs wins over one that came with them."""
     given = own if record.label is None else record.label
+    if np.ma.is_masked(given):  # Turning it into a plain array would uncover what the mask hides.
+        return np.ma.filled(given.astype(np.float64), np.nan)
     return None if given is None else as_array(given, f"The label of {record.name}")
 
 

@@ -25,27 +25,49 @@ class CategoryList:
     """By the model's class index. Empty if they are not known."""
     source: str
 
-    def ids_of_classes(self, count: int | None) -> Array:
-        """The category id of each of a model's `count` classes, or -1. Pass None if the model does not show it."""
+    def numberings(self, count: int | None) -> list[Array]:
+        """Each way to give a model's classes their category ids, or -1. `count` is None if the model hides it.
+
+        There is one if the count settles it. Otherwise the likeliest comes first, and the model's answers must decide.
+        """
         if not self.names:
-            return np.arange(count or _ANY_CLASS_COUNT)
-        by_name = self._by_name(count)
-        count = count or len(by_name) or len(self.names)
-        by_count = self._by_count(count)
-        matched = {category for category in by_name if category >= 0}
-        if matched:
-            # Names such as "motorbike" and "motorcycle" differ between lists. Where all the names that do match
-            # agree with the numbering, the numbering settles the rest.
-            agree = bool(by_count) and all(a in (-1, b) for a, b in zip(by_name, by_count, strict=True))
-            ids = by_count if agree else by_name
-        elif by_count:
-            ids = by_count
-        else:
+            return [np.arange(count or _ANY_CLASS_COUNT)]
+        if count and (settled := self._numbering(count)):
+            return [np.array(settled)]
+        ids = sorted(self.names)
+        # Ids with gaps are a part of a larger set, such as COCO, which the model may have in full.
+        has_gaps = ids[-1] - ids[0] >= len(ids)
+        found = [] if count else [self._numbering(one) for one in (None, *self._likely_counts())]
+        if has_gaps:
+            found += [self._known(coco_ids) for size, coco_ids in _COCO_COUNTS.items() if count in (None, size)]
+        if has_gaps and count and count > ids[-1]:
+            found += [self._known(list(range(first, first + count))) for first in (1, 0)]
+        if not any(found):
             raise QuantkitError(
                 f"The model has {count} classes and {self.source} has {len(self.names)} categories, so they cannot "
                 "be paired. Give --class-names with the categories' names in the order of the model's classes."
             )
-        return np.array([category if category in self.names else -1 for category in ids])
+        return [np.array(numbering) for numbering in dict.fromkeys(map(tuple, found)) if numbering]
+
+    def _likely_counts(self) -> list[int]:
+        """The numbers of classes that a model for these labels could have, with and without a background class."""
+        listed = max(self.class_names, default=-1) + 1
+        highest = max(self.names)
+        counts = (listed, listed - 1, len(self.names), len(self.names) + 1, highest, highest + 1, *_COCO_COUNTS)
+        return [count for count in counts if 0 < count <= _ANY_CLASS_COUNT]
+
+    def _numbering(self, count: int | None) -> list[int]:
+        """By the classes' names, or else by their number. Empty if neither fits."""
+        by_name = self._by_name(count)
+        count = count or len(by_name) or len(self.names)
+        by_count = self._by_count(count)
+        # Names such as "motorbike" and "motorcycle" differ between lists. Where all the names that do match agree
+        # with the numbering, the numbering settles the rest.
+        agree = len(by_name) == len(by_count) and all(a in (-1, b) for a, b in zip(by_name, by_count, strict=True))
+        return self._known(by_name if max(by_name, default=-1) >= 0 and not agree else by_count)
+
+    def _known(self, ids: list[int]) -> list[int]:
+        return [category if category in self.names else -1 for category in ids]
 
     def _by_name(self, count: int | None) -> list[int]:
         """Empty if the model's classes have no names, or not as many as it has classes."""

@@ -6,7 +6,7 @@ from quantkit.calibration.data.classes import Classes
 from quantkit.calibration.data.listing import File
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.runtime.program import Port
-from quantkit.errors import QuantkitError, listed, near_names
+from quantkit.errors import QuantkitError, concerning, near_names
 
 
 def labels_by_folder(files: Sequence[File], reading: Reading) -> Sequence[int | None]:
@@ -38,8 +38,8 @@ def labels_by_folder(files: Sequence[File], reading: Reading) -> Sequence[int | 
             f"{near_names(strays[0], classes.names.values())}. Rename it, or give other --class-names."
         )
     if len(strays) < len(folders):
-        names = listed(folder or "." for folder in strays)
-        reading.warn(f"The model has no class for the folder(s) {names}, so no labels were used.")
+        names = [folder or "." for folder in strays]
+        reading.warn(f"The model has no class for {len(names)} folder(s), so no labels were used.{concerning(names)}")
     elif one_per_class:
         reading.warn("The folders look like classes. To measure accuracy, give their order with --class-names.")
     return unlabelled

@@ -15,7 +15,7 @@ from quantkit.calibration.data.selection import Selection, Selector
 from quantkit.calibration.data.sources import open_sources
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.sample import Sample
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import QuantkitError, concerning, listed
 
 STATE_MODES = ("carry", "reset")
 
@@ -81,8 +81,8 @@ class Feed:
 
     def _report_what_is_missing(self) -> None:
         if self._unreadable:
-            names = listed(self._unreadable)
-            left_out = f"{len(self._unreadable)} file(s) could not be read and were left out: {names}."
+            names = list(self._unreadable)
+            left_out = f"{len(names)} file(s) could not be read and were left out.{concerning(names)}"
             if not self.used:
                 raise QuantkitError(f"There are no samples: {left_out} Replace them.")
             self._warn(left_out)

@@ -26,12 +26,8 @@ class FileLabels:
             for start in range(1, len(key)):
                 self._by_ending[key[start:]].append(label)
 
-    def find(self, file: File) -> Any:
-        """Its label, or None."""
-        return self._only(file, self._in_its_folder(file) or self._in_any_folder(file))
-
     def find_all(self, files: Sequence[File]) -> list[Any]:
-        """The label or None of each file, where it is normal for some to have none.
+        """The label or None of each file.
 
         If any file is listed with its own folder, one that is not stays unlabelled. Otherwise val/a.jpg would get the
         label of train/a.jpg.

@@ -31,14 +31,7 @@ def read_files(files: Sequence[File], reading: Reading) -> Records:
         except Unreadable as error:
             raise Unreadable(f"{files[row].name} ({error})") from error
 
-    def readable(row: int) -> bool:
-        try:
-            decoded(row)
-        except Unreadable:
-            return False
-        return True
-
-    label_of = labels_of_files(files, reading, readable)
+    label_of = labels_of_files(files, reading)
     annotate = annotator_for(files, reading)
 
     def read(row: int) -> Record:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from quantkit.calibration.data import arrays
 from quantkit.calibration.data.class_folders import labels_by_folder
 from quantkit.calibration.data.file_labels import FileLabels
@@ -36,8 +38,8 @@ def annotation_path(reading: Reading) -> Path | None:
     return path if path and (path.is_dir() or path.suffix.lower() == ".json") else None
 
 
-def _by_position(reading: Reading) -> tuple[Any, int]:
-    """Something to index by sample, and its length."""
+def _by_position(reading: Reading, samples: int | None) -> tuple[Any, int]:
+    """Something to index by sample, and its length. `samples` is how many there are, if that is known."""
     labels = reading.options.labels
     path = label_path(reading)
     if annotation_path(reading):
@@ -46,7 +48,7 @@ def _by_position(reading: Reading) -> tuple[Any, int]:
             "a CSV or .npy file of labels."
         )
     if path is None:
-        labels = labels if isinstance(labels, list | tuple) else arrays.as_array(labels, "labels")
+        labels = labels if isinstance(labels, list | tuple | np.ma.MaskedArray) else arrays.as_array(labels, "labels")
     elif path.suffix.lower() == ".npy":
         labels = arrays.open_npy(path, reading.files)
     elif path.suffix.lower() == ".npz":
@@ -55,7 +57,7 @@ def _by_position(reading: Reading) -> tuple[Any, int]:
             raise QuantkitError(f"{path} holds {listed(named)}. Name the array of labels '{LABELS}'.")
         labels = named.get(LABELS, next(iter(named.values())))
     else:
-        labels = labels_in_order(path, reading)
+        labels = labels_in_order(path, reading, samples)
     shape = getattr(labels, "shape", None)
     if shape == ():
         raise QuantkitError("The labels are a single value. Give one for each sample.")
@@ -70,7 +72,7 @@ def with_labels(records: Records | Stream, reading: Reading) -> Records | Stream
     """Labels by position, for records that are not files."""
     if reading.options.labels is None or (annotation_path(reading) and not reading.annotated):
         return records
-    labels, count = _by_position(reading)
+    labels, count = _by_position(reading, records.count)
     if records.count not in (None, count):
         raise _mismatch(count, records.count)
     if isinstance(records, Records):
@@ -88,25 +90,21 @@ def with_labels(records: Records | Stream, reading: Reading) -> Records | Stream
     return replace(records, records=labelled())
 
 
-def labels_of_files(files: Sequence[File], reading: Reading, readable: Callable[[int], bool]) -> Callable[[int], Any]:
-    """A function from a file's position to its label. Only a file that is not `readable` may have none in a table."""
+def labels_of_files(files: Sequence[File], reading: Reading) -> Callable[[int], Any]:
+    """A function from a file's position to its label, which is None if a table does not give it one."""
     if reading.options.labels is None:
         return labels_by_folder(files, reading).__getitem__
     if annotation_path(reading) and (kind_of(files[0].name) == "photos" or not reading.annotated):
         return lambda row: None
     table = _by_file_name(files, reading)
     if table is None:
-        in_order, count = _by_position(reading)
+        in_order, count = _by_position(reading, len(files))
         if count != len(files):
             raise _mismatch(count, len(files))
         return _one_at_a_time(in_order.__getitem__)
-    found = [table.find(file) for file in files]
-    missing = [row for row, label in enumerate(found) if label is None]
-    if (row := next(filter(readable, missing), None)) is not None:
-        raise QuantkitError(
-            f"{len(missing)} file(s) have no label in {table.source}, such as {files[row].name}. Add them there, or "
-            "leave them out of the samples."
-        )
+    found = table.find_all(files)
+    if all(label is None for label in found):
+        raise QuantkitError(f"No sample file has a label in {table.source}, not even {files[0].name}. Add them there.")
     return found.__getitem__
 
 

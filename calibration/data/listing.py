@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantkit.calibration.data.text import lines_of, unquoted
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import QuantkitError, concerning, listed
 
 KINDS = {
     **dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp"), "photos"),
@@ -52,7 +52,7 @@ def in_folder(root: Path, labels: Path | None, warn: Callable[[str], None]) -> l
     if labels is not None:
         names = _without_labels(names, root, labels)
     if other := [name for name in names if name.lower().endswith(_OTHER_MEDIA)]:
-        warn(f"{len(other)} file(s) are in a format that is not read: {listed(other, 3)}.")
+        warn(f"{len(other)} file(s) are in a format that is not read.{concerning(other)}")
     files = of_one_kind([File(root, name) for name in names if kind_of(name)], str(root), warn)
     if not files:
         raise QuantkitError(
@@ -85,7 +85,7 @@ def _walk(folder: Path, prefix: str, above: set[Path], warn: Callable[[str], Non
         with os.scandir(folder) as scan:
             entries = sorted(scan, key=lambda entry: unicodedata.normalize("NFC", entry.name))
     except OSError as error:
-        warn(f"The folder {folder} was left out: {error.strerror}.")
+        warn(f"A folder was left out: {error.strerror}.{concerning([str(folder)])}")
         return
     for entry in entries:
         if is_litter(entry.name):
@@ -108,7 +108,7 @@ def of_one_kind(files: Sequence[File], source: str, warn: Callable[[str], None])
             f"{source} mixes {kind} ({most} files) and {other_kind} ({next_most}). Keep each kind in its own folder."
         )
     others = [file.name for file in files if kind_of(file.name) != kind]
-    warn(f"{len(others)} file(s) in {source} are not {kind} and were left out: {listed(others, 3)}.")
+    warn(f"{len(others)} file(s) are not {kind} and were left out.{concerning(others)}")
     return [file for file in files if kind_of(file.name) == kind]
 
 
@@ -131,7 +131,7 @@ def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
     if not names:
         return []
     if others:
-        warn(f"{len(others)} line(s) of {path.name} name no sample file and were left out: {listed(others, 3)}.")
+        warn(f"{len(others)} line(s) of the list name no sample file and were left out.{concerning(others)}")
     for root in (path.parent, Path()):
         if any(os.path.exists(root / name) for name in names):
             return of_one_kind([File(root, name) for name in names], str(path), warn)

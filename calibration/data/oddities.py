@@ -1,16 +1,16 @@
 """Signs that samples were prepared wrongly."""
 
 import math
+from collections import Counter
 
 import numpy as np
 
 from quantkit.calibration.runtime.sample import Sample
-from quantkit.errors import listed
+from quantkit.errors import concerning
 from quantkit.kernels import Array
 
 # A smaller input may be a setting, such as a sample rate, which is rightly constant.
 _FEWEST_VALUES = 4
-_NAMES_SHOWN = 3
 # About where Pillow starts to warn. Such a photo takes seconds and a quarter of a gigabyte to decode.
 HUGE_PIXELS = 89_000_000
 
@@ -24,6 +24,10 @@ class Oddities:
         self._all_alike = True
         self._constant: list[str] = []
         self._huge: list[str] = []
+        self._labelled_entries: set[int] = set()
+        self._unlabelled: Counter[int] = Counter()
+        """By entry point, since only some of a model's may have labels."""
+        self._first_unlabelled: dict[int, str] = {}
 
     def see(self, sample: Sample) -> None:
         """Take note of one sample."""
@@ -36,6 +40,11 @@ class Oddities:
         large = [value for value in values if value.size >= _FEWEST_VALUES]
         if large and all(map(_is_constant, large)):
             self._constant.append(sample.name)
+        if sample.label is not None:
+            self._labelled_entries.add(sample.entry)
+        if any(sample.missing_labels):
+            self._unlabelled[sample.entry] += sum(sample.missing_labels)
+            self._first_unlabelled.setdefault(sample.entry, sample.name)
         for photo in sample.photos:
             if math.prod(photo.placement.photo_size) > HUGE_PIXELS:
                 self._huge.append(photo.path.name)
@@ -45,15 +54,21 @@ class Oddities:
         found = []
         if self._constant:
             found.append(
-                f"{len(self._constant)} of {self._seen} samples are constant, such as "
-                f"{listed(self._constant[:_NAMES_SHOWN])}. Check that they are real data."
+                f"{len(self._constant)} of {self._seen} samples are constant. Check that they are real data."
+                + concerning(self._constant)
             )
         elif self._seen > 1 and self._all_alike and self._first:
             found.append(f"All {self._seen} samples are the same. Give varied ones, like those the model will meet.")
+        if entries := sorted(self._labelled_entries & self._unlabelled.keys()):
+            count = sum(self._unlabelled[entry] for entry in entries)
+            found.append(
+                f"{count} sample(s) have no label, and are left out of the scores against labels."
+                + concerning([self._first_unlabelled[entries[0]]], count)
+            )
         if self._huge:
             found.append(
-                f"{len(self._huge)} photo(s) have more than {HUGE_PIXELS // 10**6} million pixels: "
-                f"{listed(self._huge, _NAMES_SHOWN)}. They were used, but smaller copies would be far quicker to read."
+                f"{len(self._huge)} photo(s) have more than {HUGE_PIXELS // 10**6} million pixels. They were used, but "
+                f"smaller copies would be far quicker to read.{concerning(self._huge)}"
             )
         return found
 

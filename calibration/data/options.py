@@ -1,7 +1,7 @@
 """A source of samples, with how to prepare and label them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ from quantkit.files import PathLike
 
 RESIZE_MODES = ("stretch", "crop", "letterbox")
 DECIMAL_MARKS = (".", ",")
+YOLO_MISSING = ("empty", "unlabelled")
+YOLO_POINTS = ("outlines", "keypoints")
 PRESETS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
     "0..1": ((0,), (255,)),
     "-1..1": ((127.5,), (127.5,)),
@@ -22,6 +24,13 @@ PRESETS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
 }
 """Mean and standard deviation on the 0-255 scale, for red, green and blue."""
 
+_CHOICES = {
+    "normalize": tuple(PRESETS),
+    "resize": RESIZE_MODES,
+    "decimal": DECIMAL_MARKS,
+    "yolo_missing": YOLO_MISSING,
+    "yolo_points": YOLO_POINTS,
+}
 _NORMALIZATION = ("mean", "std", "normalize")
 _COLUMN_CHOICE = ("columns", "drop_columns")
 
@@ -40,8 +49,8 @@ class Samples:
 
     For photos it may also be a COCO JSON file, a folder of YOLO text files or a folder of PNG masks.
     """
-    class_names: PathLike | Sequence[str] | None = None
-    """The classes in the order of the model's output, or a file that lists them."""
+    class_names: PathLike | Sequence[str] | Mapping[int, str] | None = None
+    """The classes in the order of the model's output, or a file that lists them, such as Ultralytics' data.yaml."""
     label_column: str | int | None = None
     """The column of a table that holds the labels: its name, or its number from 1 (-1 is the last)."""
     columns: Sequence[str | int] | None = None
@@ -68,9 +77,13 @@ class Samples:
     """Whether the model takes blue first."""
     sample_rate: int | None = None
     """The rate in Hz that the model's audio has."""
+    yolo_missing: Literal["empty", "unlabelled"] | None = None
+    """Whether a photo without a YOLO file has no objects, or is left out of the score. A few count as empty."""
+    yolo_points: Literal["outlines", "keypoints"] | None = None
+    """What the long lines of YOLO files hold, for when their numbers do not show it."""
 
     def __post_init__(self) -> None:
-        for name, choices in (("normalize", tuple(PRESETS)), ("resize", RESIZE_MODES), ("decimal", DECIMAL_MARKS)):
+        for name, choices in _CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise QuantkitError(f"{name} must be one of {listed(choices)}, not {getattr(self, name)!r}.")
         if self.normalize and (self.mean is not None or self.std is not None):

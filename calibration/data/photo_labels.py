@@ -8,17 +8,23 @@ from pathlib import Path
 
 from quantkit.calibration.annotations import Photo
 from quantkit.calibration.data.categories import CategoryList
-from quantkit.calibration.data.classes import read_classes
+from quantkit.calibration.data.class_lists import names_in_file, settings_beside
 from quantkit.calibration.data.coco import read_coco
 from quantkit.calibration.data.file_labels import FileLabels
 from quantkit.calibration.data.labels import annotation_path
 from quantkit.calibration.data.listing import File, kind_of, names_under
 from quantkit.calibration.data.reading import Reading
-from quantkit.calibration.data.yolo import read_objects
-from quantkit.errors import QuantkitError
+from quantkit.calibration.data.ultralytics import exported_settings
+from quantkit.calibration.data.yolo import yolo_reader
+from quantkit.errors import QuantkitError, concerning
 
 Annotator = Callable[[int, Photo], Photo]
 """Adds its labels to the photo at a position in the list of files."""
+
+# YOLO's convention is that a photo of nothing needs no file, and its guides advise up to this share of such photos.
+_BACKGROUND_SHARE = 0.1
+# In a small set, so many say nothing about their share.
+_FEW_PHOTOS = 2
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +40,7 @@ def annotator_for(files: Sequence[File], reading: Reading) -> Annotator:
     texts = _namesakes(files, path, names, ".txt")
     if any(texts):
         _log.info("%d of %d photos have a YOLO file in %s.", sum(map(bool, texts)), len(files), path)
-        return _from_yolo(path, texts, reading)
+        return _from_yolo(path, files, texts, reading)
     masks = _namesakes(files, path, names, ".png")
     if any(masks):
         _log.info("%d of %d photos have a mask in %s.", sum(map(bool, masks)), len(files), path)
@@ -56,16 +62,38 @@ def _namesakes(files: Sequence[File], folder: Path, names: list[str], suffix: st
     return found
 
 
-def _from_yolo(folder: Path, texts: list[Path | None], reading: Reading) -> Annotator:
+def _from_yolo(folder: Path, files: Sequence[File], texts: list[Path | None], reading: Reading) -> Annotator:
     own_names = folder / "classes.txt"  # Labelling tools save their list of classes under this name.
     has_names = own_names.is_file() and own_names not in texts
-    names = read_classes(own_names, None, reading.warn).names if has_names else {}
+    names = names_in_file(own_names) if has_names else {}
     categories = CategoryList(names, reading.classes().names, str(folder))
+    options = reading.options
+    settings = exported_settings(reading.program) | settings_beside(options.class_names)
+    reader = yolo_reader([text for text in texts if text], categories, options.yolo_points, settings)
+    if missing := [file.name for file, text in zip(files, texts, strict=True) if text is None]:
+        _account_for(missing, len(files), folder, reading)
 
     def annotate(row: int, photo: Photo) -> Photo:
-        return replace(photo, objects=read_objects(texts[row], photo.placement.photo_size, row, categories))
+        if texts[row] is None and options.yolo_missing == "unlabelled":
+            return photo
+        return replace(photo, objects=reader.objects(texts[row], photo.placement.photo_size, row))
 
     return annotate
+
+
+def _account_for(missing: list[str], count: int, folder: Path, reading: Reading) -> None:
+    """Say what becomes of the photos that have no YOLO file. If they are many, only the user can know that."""
+    meaning = reading.options.yolo_missing
+    lack = f"{len(missing)} of {count} photos have no YOLO file"
+    if meaning is None and len(missing) > max(_FEW_PHOTOS, _BACKGROUND_SHARE * count):
+        raise QuantkitError(
+            f"{lack} in {folder}, such as {missing[0]}. So many may be photos of nothing, or photos that nobody "
+            "labelled. Give --yolo-missing empty to score them as having no objects, or --yolo-missing unlabelled to "
+            "leave them out of the score."
+        )
+    outcome = "are left out of the score" if meaning == "unlabelled" else "count as having no objects"
+    advice = "" if meaning else " If nobody labelled them, give --yolo-missing unlabelled."
+    reading.warn(f"{lack}, and {outcome}.{advice}{concerning(missing)}")
 
 
 def _from_coco(path: Path, files: Sequence[File], reading: Reading) -> Annotator:

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantkit.calibration.data.classes import Classes, read_classes
-from quantkit.calibration.data.metadata import InputHints, input_hints, label_file
+from quantkit.calibration.data.class_lists import own_class_names, read_classes
+from quantkit.calibration.data.classes import Classes
+from quantkit.calibration.data.metadata import InputHints, input_hints
 from quantkit.calibration.data.options import Samples
 from quantkit.calibration.data.signatures import which_signature
 from quantkit.calibration.data.unpacking import supplied
@@ -70,7 +71,7 @@ class Reading:
 
     def classes(self) -> Classes:
         """The user's class names, or else the model's own."""
-        own = label_file(self.program, self.program.entries[self.number or 0])
+        own = own_class_names(self.program, self.program.entries[self.number or 0])
         return read_classes(self.options.class_names, own, self.warn)
 
 

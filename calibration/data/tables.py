@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from quantkit.calibration.data.classes import Classes
+from quantkit.calibration.data.label_values import NO_VALUE, is_missing
 from quantkit.calibration.data.listing import kind_of
-from quantkit.calibration.data.numerals import decimal_mark, is_number, number
+from quantkit.calibration.data.numerals import decimal_mark, is_dressed_number, is_number, number
 from quantkit.calibration.data.options import Samples
 from quantkit.calibration.data.text import Row, delimiter_of, plain, rows_of
 from quantkit.errors import QuantkitError, listed
@@ -23,7 +24,7 @@ TOP_ROWS = 100
 """How many rows the layout is judged by: enough to outnumber titles and notes, and few enough to hold in memory."""
 LABEL_HEADS = ("label", "labels", "class", "target", "category", "y")
 """The usual names of a column of labels. The last may also be a coordinate."""
-_MISSING = frozenset({"nan", "na", "n/a", "#n/a", "null", "none", "inf", "-inf", "?", "-"})
+_MISSING = NO_VALUE | {"inf", "-inf"}
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/?[AV]|#{3,}")
 
 
@@ -90,14 +91,34 @@ class Table:
         return np.array([self.number(line, column, cells[column]) for column in columns])
 
     def labels(self, column: int, cells: list[tuple[int, str]], classes: Classes) -> list[Any]:
-        """A column's cells, each given with its line, as labels of one type: names, whole numbers or real ones."""
-        if line := next((line for line, cell in cells if not cell), None):
-            raise QuantkitError(f"Line {line} of {self.path} has no label. Add it, or remove the line.")
-        words = [cell for _, cell in cells if not is_number(cell)]
-        if 2 * len(words) >= len(cells) or any(map(classes.knows, set(words))):
-            return [cell for _, cell in cells]
-        numbers = [self.number(line, column, cell) for line, cell in cells]
-        return list(map(int, numbers)) if all(value.is_integer() for value in numbers) else numbers
+        """A column's cells, each given with its line, as labels of one type: names, whole numbers or real ones.
+
+        A label that is missing is NaN.
+        """
+        given = [(line, cell) for line, cell in cells if not is_missing(cell, classes)]
+        if not given:
+            raise QuantkitError(f"The column {self.name(column)} of {self.path} has no labels. Fill it in.")
+        labels: list[Any] = [cell for _, cell in given]
+        words = [cell for cell in labels if not is_number(cell)]
+        if 2 * len(words) < len(given) and not any(map(classes.knows, set(words))):
+            numbers = [self.number(line, column, cell) for line, cell in given]
+            labels = list(map(int, numbers)) if all(value.is_integer() for value in numbers) else numbers
+            if classes.by_number:
+                labels = self._as_names(labels, classes)
+        by_line = dict(zip((line for line, _ in given), labels, strict=True))
+        return [by_line.get(line, np.nan) for line, _ in cells]
+
+    def _as_names(self, numbers: list[Any], classes: Classes) -> list[Any]:
+        """Where class names are numbers, a column of numbers holds those names, unless more of it fits the indices."""
+        as_names = sum(value in classes.by_number for value in numbers)
+        if as_names < sum(value in classes.names for value in numbers) or 2 * as_names <= len(numbers):
+            return [classes.names.get(value, value) for value in numbers]
+        if strays := [value for value in numbers if value not in classes.by_number]:
+            raise QuantkitError(
+                f"{self.path} has the class {strays[0]}, which is not among the class names. Correct it, or give "
+                "other --class-names."
+            )
+        return [classes.names[classes.by_number[value]] for value in numbers]
 
 
 def read_table(path: Path, options: Samples, is_value: Callable[[str], bool] = is_number, spaces: bool = True) -> Table:
@@ -115,8 +136,9 @@ def read_table(path: Path, options: Samples, is_value: Callable[[str], bool] = i
     def is_data(cells: list[str]) -> bool:
         """A row with a stray word among its values is data, so that the word is reported."""
         own = [cells[column] for column in valued if column < len(cells)]
-        words = sum(bool(cell) and not is_value(cell) and cell.lower() not in _MISSING for cell in own)
-        fits = not valued or (sum(map(is_value, own)) > words and 2 * len(own) > len(valued))
+        words = sum(_is_word(cell) and not is_value(cell) for cell in own)
+        length = len(own) + (options.label_column is not None)  # The label may be missing from its end.
+        fits = not valued or (sum(map(is_value, own)) > words and 2 * length > len(valued))
         return fits and not _is_comment(cells, valued) and asked.isdisjoint(map(plain, cells))
 
     if (start := next((n for n, (_, cells) in enumerate(top) if is_data(cells)), None)) is None:
@@ -132,6 +154,23 @@ def read_table(path: Path, options: Samples, is_value: Callable[[str], bool] = i
     table = Table(path, delimiter, header[:width], width, first_line, valued)
     values = (cells[column] for _, cells in table.rows(valued) for column in valued)
     return replace(table, decimal=options.decimal or decimal_mark(values, delimiter))
+
+
+def _is_word(cell: str) -> bool:
+    """Whether it could be part of a header. 400nm could, but (1.2) or 10% is a value that is written wrongly."""
+    is_amount = is_dressed_number(cell) and not any(map(str.isalpha, cell))
+    return bool(cell) and cell.lower() not in _MISSING and not is_amount
+
+
+def dressed_columns(table: Table, columns: Iterable[int]) -> dict[int, str]:
+    """Those of the columns that hold numbers with signs, units or brackets, each with such a cell."""
+    top = [cells for _, cells in itertools.islice(table.rows(table.valued), TOP_ROWS)]
+    found = {}
+    for column in columns:
+        dressed = [cells[column] for cells in top if is_dressed_number(cells[column])]
+        if dressed and 2 * (len(dressed) + sum(is_number(cells[column]) for cells in top)) >= len(top):
+            found[column] = dressed[0]
+    return found
 
 
 def no_rows(path: Path) -> QuantkitError:

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.calibration.data.numerals import is_dressed_number
 from quantkit.calibration.data.reading import Reading
 from quantkit.calibration.data.records import Record, Records
 from quantkit.calibration.data.stray_rows import TOTAL, closing_totals, looks_like_header
-from quantkit.calibration.data.tables import TOP_ROWS, Table, no_rows, read_table
+from quantkit.calibration.data.tables import TOP_ROWS, Table, dressed_columns, no_rows, read_table
 from quantkit.calibration.data.unpacking import supplied
 from quantkit.calibration.runtime.program import Port
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import QuantkitError, concerning, listed
 from quantkit.kernels import Array
 
 _log = logging.getLogger(__name__)
@@ -30,7 +31,9 @@ def read_rows(path: Path, reading: Reading) -> Records:
     options = reading.options if reading.options.labels is None else replace(reading.options, label_column=None)
     table = read_table(path, options)
     if not table.valued:
-        raise no_rows(path)
+        table = read_table(path, options, is_dressed_number)
+        dressed = dressed_columns(table, table.valued)
+        raise _not_plain(table, dressed) if dressed else no_rows(path)
     label_column = None if options.label_column is None else table.column(options.label_column)
     columns, window, shaper = _layout(table, label_column, reading)
     _log.info("%s: reading the columns %s from line %d.", path.name, listed(map(table.name, columns)), table.first_line)
@@ -39,11 +42,13 @@ def read_rows(path: Path, reading: Reading) -> Records:
     if not count:
         raise QuantkitError(f"{path} has {left} rows, but one sample takes {window}. Give a longer recording.")
     if left:
-        reading.warn(f"The last {left} row(s) of {path.name} do not fill a window of {window} and were left out.")
+        reading.warn(
+            f"The last {left} row(s) do not fill a window of {window} and were left out." + concerning([path.name])
+        )
     if not table.header and options.header is None and looks_like_header(values[:TOP_ROWS]):
         reading.warn(
-            f"The first row of {path.name} was used as a sample, but looks like a header. Give --header to leave it "
-            "out, or --no-header if it is a sample."
+            "The table's first row was used as a sample, but looks like a header. Give --header to leave it out, or "
+            f"--no-header if it is a sample.{concerning([path.name])}"
         )
 
     def read(sample: int) -> Record:
@@ -75,7 +80,9 @@ def _parsed(table: Table, columns: list[int], label_column: int | None, reading:
         raise no_rows(table.path)
     values = np.memmap(spill, np.float64, "r").reshape(-1, len(columns))
     if totals := closing_totals(values, named_totals):
-        reading.warn(f"The last {totals} row(s) of {table.path.name} are totals of the others, and were left out.")
+        reading.warn(
+            f"The last {totals} row(s) are totals of the others, and were left out." + concerning([table.path.name])
+        )
         values = values[:-totals]
     return values, [] if label_column is None else table.labels(label_column, labels[: len(values)], reading.classes())
 
@@ -86,6 +93,7 @@ def _layout(table: Table, label_column: int | None, reading: Reading) -> tuple[l
     names = [reading.entry.inputs[position].name for position in supplied(reading.entry)]
     if reading.input is None and len(names) > 1 and set(names) <= set(table.header):
         return list(map(table.header.index, names)), 1, lambda rows: dict(zip(names, rows[0], strict=True))
+    words: list[int] = []
     if options.columns is not None:
         columns = list(map(table.column, options.columns))
     else:
@@ -94,16 +102,33 @@ def _layout(table: Table, label_column: int | None, reading: Reading) -> tuple[l
             unwanted.add(0)  # The row numbers that pandas and R write.
         columns = [column for column in table.valued if column not in unwanted]
         words = [column for column in range(table.width) if column not in unwanted and column not in table.valued]
-        if named := [table.name(column) for column in words if not table.header or table.header[column]]:
-            reading.warn(f"The column(s) {listed(named)} of {table.path.name} hold no numbers and were left out.")
     port = reading.port
-    if (fit := _fit(len(columns), port)) is None:
+    fit = _fit(len(columns), port)
+    dressed = dressed_columns(table, words)
+    # Without those columns, the rest may still fill the input by chance, as a window of several rows.
+    if dressed and (fit is None or (fit[0] > 1 and _fit(len(columns) + len(dressed), port))):
+        raise _not_plain(table, dressed)
+    named = [table.name(column) for column in words if not table.header or table.header[column]]
+    if named:
+        where = concerning([f"{name} in {table.path.name}" for name in named])
+        reading.warn(f"{len(named)} column(s) hold no plain numbers and were left out.{where}")
+    if fit is None:
+        others = f" and {len(named)} of text ({listed(named)})" if named else ""
         raise QuantkitError(
-            f"{table.path} has {len(columns)} column(s) of numbers ({listed(map(table.name, columns))}), but the "
-            f"input {port.name} takes {list(port.shape_signature)}. Choose its columns with --columns or "
+            f"{table.path} has {len(columns)} column(s) of numbers ({listed(map(table.name, columns))}){others}, but "
+            f"the input {port.name} takes {list(port.shape_signature)}. Choose its columns with --columns or "
             "--drop-columns, and name a column of labels with --label-column."
         )
     return columns, *fit
+
+
+def _not_plain(table: Table, dressed: dict[int, str]) -> QuantkitError:
+    """10% may mean 10 or 0.1 to the model, so the user has to write it out."""
+    examples = listed(f"{table.name(column)} has {cell!r}" for column, cell in dressed.items())
+    return QuantkitError(
+        f"{table.path} has numbers with signs, units or brackets: the column {examples}. Write them as the plain "
+        "numbers that the model takes, such as 0.1 or -1.2, or leave such a column out with --drop-columns."
+    )
 
 
 def _fit(count: int, port: Port) -> tuple[int, _Shaper] | None:

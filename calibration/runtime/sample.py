@@ -26,7 +26,10 @@ class Sample:
 
     calls: tuple[Call, ...]
     label: Array | None = None
-    """Flat: the class of each row of the last call's batch, or the values that an output should have."""
+    """Flat: the class of each row of the last call's batch, or the values that an output should have.
+
+    NaN stands for a part that is missing. If all of it is, the label is None.
+    """
     name: str = ""
     """Where it came from, for messages and reports."""
     in_stream: bool = False
@@ -35,6 +38,8 @@ class Sample:
     """Whether it starts from the state that the previous sample left."""
     photos: tuple[Photo, ...] = ()
     """One for each row of the last call's batch, if the sample was read from photo files."""
+    missing_labels: tuple[bool, ...] = ()
+    """For each row of that batch, whether it lacks its part of `label`."""
 
     @property
     def entry(self) -> int:

@@ -8,7 +8,15 @@ from typing import Any
 
 import click
 
-from quantkit.calibration.data.options import DECIMAL_MARKS, PRESETS, RESIZE_MODES, Arguments, Samples
+from quantkit.calibration.data.options import (
+    DECIMAL_MARKS,
+    PRESETS,
+    RESIZE_MODES,
+    YOLO_MISSING,
+    YOLO_POINTS,
+    Arguments,
+    Samples,
+)
 
 SOURCE_FORM = "[SIGNATURE/][INPUT=]PATH"
 
@@ -45,7 +53,17 @@ _OPTIONS = (
         help="A CSV of file and label, a .npy with one label per sample, a COCO JSON file, or a folder of YOLO text "
         "files or PNG masks.",
     ),
-    click.option("--class-names", metavar="FILE", help="Class names, one per line, in the order of the output."),
+    click.option(
+        "--class-names", metavar="FILE", help="Class names in the order of the output: one per line, or a data.yaml."
+    ),
+    click.option(
+        "--yolo-missing",
+        type=click.Choice(YOLO_MISSING),
+        help="Whether a photo without a YOLO file has no objects, or is left out.  [default: empty, if they are few]",
+    ),
+    click.option(
+        "--yolo-points", type=click.Choice(YOLO_POINTS), help="What long lines of YOLO files hold, if it is unclear."
+    ),
     click.option("--label-column", metavar="COLUMN", help="A table's column of labels: a name, or a number from 1."),
     click.option(
         "--columns", multiple=True, metavar="A,B", callback=_names, help="A table's columns, in the model's order."

@@ -41,12 +41,16 @@ class Agreement:
     def __init__(self, detector: Detector) -> None:
         self.detector = detector
         self.latest: list[tuple[Seen, Seen]] = []
-        """For each photo of the latest sample: the float model's, then the quantized model's."""
+        """For each photo of the latest call: the float model's, then the quantized model's."""
         self._expected = 0
         self._lost = 0
         self._gained = 0
 
     def add(self, compared: Compared) -> None:
+        for call in compared.by_call():
+            self._add_call(call)
+
+    def _add_call(self, compared: Compared) -> None:
         self.latest = []
         if compared.sample.entry != self.detector.entry:
             return

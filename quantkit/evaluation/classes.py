@@ -1,5 +1,6 @@
 """Top-1 and top-5 scores of a pair of classifiers."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -90,6 +91,9 @@ class ClassCounts:
         self.agreed += int((first == second).sum())
         if labels is None:
             return
+        known = ~np.isnan(labels)
+        wanted, got, first, second = (values[known] for values in (wanted, got, first, second))
+        labels = labels[known].astype(np.int64)
         before = (first == labels) & (first != NO_CLASS)
         after = (second == labels) & (second != NO_CLASS)
         self.labelled += len(labels)
@@ -135,8 +139,9 @@ class ClassScores:
         self._width = wanted.shape[1]
         lone_score = self._width == 1 and wanted.dtype.kind == "f"
         if labels is not None:
-            whole = len(labels) == len(wanted) and bool((labels == np.rint(labels.astype(np.float64))).all())
-            self._refuted |= not whole or (lone_score and not np.isin(labels, (0, 1)).all())
+            known = labels[~np.isnan(labels)]
+            whole = len(labels) == len(wanted) and bool((known == np.rint(known.astype(np.float64))).all())
+            self._refuted |= not whole or (lone_score and not np.isin(known, (0, 1)).all())
         if self._refuted:
             return None
         self.is_flat = expected.ndim <= 2
@@ -145,7 +150,7 @@ class ClassScores:
         if lone_score and threshold_of(wanted) == LOGIT:
             self._threshold = LOGIT
         for threshold in self._counts if lone_score else [PROBABILITY]:
-            self._counts[threshold].add(wanted, got, None if labels is None else labels.astype(np.int64), threshold)
+            self._counts[threshold].add(wanted, got, labels, threshold)
         return _classes(wanted, self._threshold) != _classes(got, self._threshold)
 
     @property
@@ -218,7 +223,7 @@ class Classification:
         self._entries = entries
         self._scores: dict[Key, ClassScores] = defaultdict(ClassScores)
         self.flips: dict[int, Array | None] = {}
-        """By output: the rows of the latest sample that changed their class."""
+        """By output: the rows of the latest call that changed their class."""
 
     def add(self, compared: Compared) -> None:
         sample = compared.sample
@@ -227,9 +232,9 @@ class Classification:
         # Among several outputs, only labels can say which holds classes.
         if sample.label is None and len(answers) > 1:
             return
-        for place in answers:
+        for call, place in itertools.product(compared.by_call(), answers):
             scores = self._scores[sample.entry, place]
-            self.flips[place] = scores.add(compared.expected[-1][place], compared.actual[-1][place], sample.label)
+            self.flips[place] = scores.add(call.expected[-1][place], call.actual[-1][place], call.sample.label)
 
     def classifier(self) -> tuple[Key, ClassScores] | None:
         """The output that holds classes: of those that could, the one where the float model is right most often."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry
+from quantkit.calibration.runtime.program import Entry, Program
 from quantkit.calibration.runtime.runner import Outputs
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.evaluation.detection import splits
-from quantkit.evaluation.detection.grids import find_grid, photo_size
+from quantkit.evaluation.detection.grids import Declared, find_grid, photo_size
 from quantkit.evaluation.detection.lists import DetectionList, find_list, paired
 from quantkit.evaluation.matching import holds_reals
 from quantkit.evaluation.parts import WHOLE, Part, grid_parts, joined_parts, list_parts, measured_parts, parts_within
@@ -41,6 +41,7 @@ class Layout:
     ranks: Mapping[int, int] = field(default_factory=dict)
     """How many axes each output had when it ran."""
     detections: DetectionList | None = None
+    declared: Declared = field(default_factory=Declared)
 
 
 class Columns:
@@ -122,8 +123,9 @@ class Columns:
         return zip(firsts, seconds, strict=True)
 
 
-def find_columns(entries: Sequence[Entry], graph: Model, survey: Sequence[tuple[Sample, Outputs]]) -> Columns:
-    """`survey` is a few samples with the float model's outputs, and `graph` is that model."""
+def find_columns(program: Program, graph: Model, survey: Sequence[tuple[Sample, Outputs]]) -> Columns:
+    """`survey` is a few samples with the float model's outputs, and `program` and `graph` are that model."""
+    entries = program.entries
     if any(entry.logits is not None for entry in entries):
         return Columns(entries)
     calls: dict[int, list[list[Array]]] = defaultdict(list)
@@ -134,7 +136,7 @@ def find_columns(entries: Sequence[Entry], graph: Model, survey: Sequence[tuple[
             if call.entry not in sizes:
                 sizes[call.entry] = photo_size(entries[call.entry], call.inputs)
     layouts = [
-        _layout(entry, subgraph, calls[number], sizes.get(number))
+        _layout(entry, subgraph, calls[number], sizes.get(number), Declared.of(program, entry))
         for number, (entry, subgraph) in enumerate(zip(entries, graph.entry_subgraphs(), strict=True))
     ]
     columns = Columns(entries, layouts)
@@ -146,12 +148,14 @@ def find_columns(entries: Sequence[Entry], graph: Model, survey: Sequence[tuple[
     return columns
 
 
-def _layout(entry: Entry, graph: Subgraph, calls: list[list[Array]], size: tuple[int, int] | None) -> Layout:
+def _layout(
+    entry: Entry, graph: Subgraph, calls: list[list[Array]], size: tuple[int, int] | None, declared: Declared
+) -> Layout:
     """A signature that the first samples did not call has no values to go by, but it still has its graph."""
     calls = calls[:: len(calls) // _MOST_CALLS + 1]
     detections = find_list(graph, calls)
     tracer = Tracer(graph)
-    of_grids = _grid_parts(entry, calls, size) if calls else {}
+    of_grids = _grid_parts(entry, calls, size, declared) if calls else {}
     parts = {}
     shapes = [value.shape for value in calls[0]] if calls else [port.shape for port in entry.outputs]
     for place, port in enumerate(entry.outputs):
@@ -164,15 +168,17 @@ def _layout(entry: Entry, graph: Subgraph, calls: list[list[Array]], size: tuple
             parts[place] = joined
         elif values:
             parts[place] = measured_parts(values, port.shape_signature)
-    return Layout(parts, dict(enumerate(map(len, shapes))), detections)
+    return Layout(parts, dict(enumerate(map(len, shapes))), detections, declared)
 
 
-def _grid_parts(entry: Entry, calls: list[list[Array]], size: tuple[int, int] | None) -> dict[int, list[Part]]:
+def _grid_parts(
+    entry: Entry, calls: list[list[Array]], size: tuple[int, int] | None, declared: Declared
+) -> dict[int, list[Part]]:
     """The parts of each output that is a YOLO head's, or a piece that --split-outputs cut from one."""
     found = {}
     for group in splits.output_groups(entry):
         values = [splits.joined(outputs, group) for outputs in calls]
-        if (grid := find_grid(values, size)) is None:
+        if (grid := find_grid(values, size, declared)) is None:
             continue
         whole = grid_parts(grid, values[0].shape[grid.axis])
         start = 0

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
@@ -44,6 +44,16 @@ class Compared:
     """The numeric outputs of all calls, with lists of detections paired by object."""
     sums: ErrorSums
     """Each field has a value for each of the evaluator's columns."""
+
+    def by_call(self) -> list["Compared"]:
+        """Each call of the sample's last entry point as a sample of its own. Any label is for the last of them."""
+        earlier = zip(self.sample.calls[:-1], self.expected, self.actual, strict=False)
+        alone = [
+            replace(self, sample=Sample((call,), name=self.sample.name), expected=[expected], actual=[actual])
+            for call, expected, actual in earlier
+            if call.entry == self.sample.entry
+        ]
+        return [*alone, self]
 
 
 class Watcher(Protocol):
@@ -94,8 +104,8 @@ class Evaluator:
     @property
     def columns(self) -> Columns:
         if self._columns is None:
-            entries = self.reference.entries
-            self._columns = find_columns(entries, self._graph, self.survey) if self._graph else Columns(entries)
+            model = self.reference
+            self._columns = find_columns(model, self._graph, self.survey) if self._graph else Columns(model.entries)
         return self._columns
 
     @cached_property

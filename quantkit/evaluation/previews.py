@@ -54,7 +54,12 @@ def _class_names(detector: Detector, sample: Sample, row: int) -> dict[int, str]
     if row < len(sample.photos) and (objects := sample.photos[row].objects):
         # Labels that do not fit the model's classes are an error only where they are scored.
         with contextlib.suppress(QuantkitError):
-            ids = objects.categories.ids_of_classes(detector.classes)
+            numberings = [ids.tolist() for ids in objects.categories.numberings(detector.classes)]
             names = objects.categories.names
-            return {index: names[number] for index, number in enumerate(ids.tolist()) if number in names}
+            # Where the numbering is open, a class is named only if every reading that has it agrees.
+            return {
+                index: names[number]
+                for index, number in enumerate(numberings[0])
+                if number in names and all(ids[index : index + 1] in ([], [number]) for ids in numberings)
+            }
     return {}

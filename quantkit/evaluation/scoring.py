@@ -1,5 +1,6 @@
 """Scores two models at their task: top-1, and the metrics that were asked for. `compare` and `tune` share it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,14 +46,17 @@ class Scoring:
         columns = evaluator.columns
         if layout is None and any(spec.needs_detector for spec in specs):
             layout = BoxLayout()
-        lists = [entry.detections for entry in columns.layouts]
-        self.task = Task(columns, evaluator.survey, find_detector(columns.entries, lists, evaluator.survey, layout))
+        known = [(entry.detections, entry.declared) for entry in columns.layouts]
+        self.task = Task(columns, evaluator.survey, find_detector(columns.entries, known, evaluator.survey, layout))
         self.classification = Classification(columns.entries)
         self.masks = next((spec.masks(self.task) for spec in specs if spec.masks), {})
         self._specs = specs
         self._scorers = [spec.start(self.task) for spec in specs]
+        self._unlabelled: Counter[int] = Counter()
+        """How many samples of each entry point had no label."""
 
     def add(self, compared: Compared) -> None:
+        self._unlabelled[compared.sample.entry] += sum(compared.sample.missing_labels)
         self.classification.add(compared)
         for scorer in self._scorers:
             scorer.add(compared)
@@ -86,6 +90,7 @@ class Scoring:
             low=change.low,
             high=change.high,
             samples=scores.counts.labelled,
+            left_out=self._unlabelled[key[0]],
             float_at_chance=scores.float_at_chance,
         )
 

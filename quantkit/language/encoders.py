@@ -51,7 +51,7 @@ def encoded(data: Any, source: Source, program: Program) -> Any:
     arrays = {port.name: values[role].astype(port.dtype) for role, port in ports.items()}
     samples = replace(Samples(None).around(data), source=arrays)
     labels = [text.label for text in texts]
-    if samples.labels is None and None not in labels:
+    if samples.labels is None and any(label is not None for label in labels):
         return replace(samples, labels=labels)
     return samples
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from quantkit.calibration.data.classes import read_classes
-from quantkit.calibration.data.metadata import label_file
+from quantkit.calibration.data.class_lists import own_class_names, read_classes
 from quantkit.calibration.data.options import Samples
 from quantkit.calibration.data.store import Subset
 from quantkit.calibration.runtime.program import Program
@@ -87,7 +86,7 @@ class Reports:
             from quantkit.report.rendering import page
 
             given = Samples(None).around(self.data).class_names
-            classes = read_classes(given, label_file(reference, reference.entries[0]), warn=lambda _: None)
+            classes = read_classes(given, own_class_names(reference, reference.entries[0]), warn=lambda _: None)
             _save(self.report, page(replace(findings, float_name=_name(source), class_names=classes.names)))
         if self.explorer is not None and findings.diagnosis is not None:
             _save(self.explorer, json.dumps(overlay(findings.diagnosis, import_model(source)), indent=1))

@@ -96,7 +96,7 @@ class Metric:
     samples: int = 0
     """How many were scored. For boxes and masks, each photo of a batch counts."""
     left_out: int = 0
-    """How many photos had no label."""
+    """How many samples had no label."""
     float_at_chance: bool = False
     """Whether the float model does no better on the labels than guessing would."""
 

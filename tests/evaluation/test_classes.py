@@ -100,6 +100,20 @@ def test_a_sequence_is_classified_by_its_last_call():
     assert found.outputs[1].max_error == pytest.approx(np.abs(steps.cumsum(1) * (gain - 1)).max(), rel=1e-4)
 
 
+def test_every_call_of_a_sequence_counts_against_the_float_model():
+    """The two models agree only on the last of five calls."""
+    expected = np.tile(np.eye(4, dtype=np.float32)[:, None], (6, 5, 1))
+    actual = np.concatenate([np.roll(expected[:, :4], 1, axis=2), expected[:, 4:]], axis=1)
+    data = [
+        quantkit.Calls([("serving_default", {"first": a, "second": b}) for a, b in zip(first, second, strict=True)])
+        for first, second in zip(expected, actual, strict=True)
+    ]
+    models = chooser([1, 4], 0), chooser([1, 4], 1)
+    found = quantkit.compare(*models, data)
+    assert found.top1_agreement == pytest.approx(20) and warned(found, "only 20% of top-1")
+    assert quantkit.compare(*models, data, metric="mae").metrics[0].quantized_value == pytest.approx(0.8 * 0.5)
+
+
 def test_signatures_are_paired_by_name():
     def model(names, gain):
         nets = {name: Net(name) for name in names}
@@ -120,7 +134,8 @@ def test_budgets():
     drop = top(SCORES, 1) - top(NOISY, 1)
     assert drop > 0
     assert len(compare_outputs(SCORES, NOISY, LABELS, max_drop=drop - 0.1, min_sqnr=7).missed) == 2
-    just_met = compare_outputs(SCORES, NOISY, LABELS, max_drop=drop, min_sqnr=5)
+    close = SCORES + (NOISY - SCORES) / 4
+    just_met = compare_outputs(SCORES, close, LABELS, max_drop=top(SCORES, 1) - top(close, 1), min_sqnr=15)
     assert not just_met.missed
     assert warned(just_met, "too few to rule out")
     with pytest.raises(quantkit.QuantkitError, match="needs labels"):

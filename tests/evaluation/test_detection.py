@@ -1,9 +1,13 @@
 """Detectors: their layouts, their lists as sets, and mAP."""
 
+import io
 import json
+import shutil
+import zipfile
 
 import numpy as np
 import pytest
+from flatbuffers import flexbuffers
 from PIL import Image
 
 import quantkit
@@ -122,10 +126,124 @@ def test_a_flag_overrides_the_layout_and_a_wrong_one_is_noticed(needs_coco, fold
     assert wrong.float_at_chance
     assert warned(wrong, "--box-layout")
     right = quantkit.compare(model, model, photos(folder), metric="map", box_layout="yxyx")
-    assert (right.metrics[0].float_value, right.warnings) == (pytest.approx(100), ())
+    assert right.metrics[0].float_value == pytest.approx(100) and not warned(right, "--box-layout")
     for layout, message in (("yolov9", "at most one of"), ("xyxy,xywh", "at most one of")):
         with pytest.raises(quantkit.QuantkitError, match=message):
             quantkit.compare(model, model, photos(folder), box_layout=layout)
+
+
+def float_map(model, data):
+    return quantkit.compare(model, model, data, metric="map", jobs=1).metrics[0].float_value
+
+
+def with_postprocess(class_count, classes):
+    """A perfect detector that ends in the runtime's own op. Each object is an anchor, which needs no offset."""
+    net = Net()
+    level = net("MEAN", net.input([1, SIDE, SIDE, 3]), [0, 1, 2, 3], shape=())
+    nothing = net("SUB", level, level)
+    tables = np.zeros((1, 2, 4)), 0.9 * np.eye(1 + class_count)[None, 1 + np.array(classes)]
+    inputs = [net("ADD", nothing, table.astype(np.float32), shape=table.shape) for table in tables]
+    low, high = CORNERS[:, [1, 0]] / SIDE, CORNERS[:, [3, 2]] / SIDE
+    anchors = np.hstack([(low + high) / 2, high - low]).astype(np.float32)
+    op = net.op("CUSTOM", [*inputs, anchors], [net.tensor(shape) for shape in [(1, 2, 4), (1, 2), (1, 2), (1,)]])
+    options = {"max_detections": 2, "max_classes_per_detection": 1, "num_classes": class_count}
+    options |= {"nms_score_threshold": 0.1, "nms_iou_threshold": 0.5, **{f"{axis}_scale": 1.0 for axis in "xyhw"}}
+    op.custom_code, op.custom_options = "TFLite_Detection_PostProcess", bytes(flexbuffers.Dumps(options))
+    return net.build(*op.outputs)
+
+
+def labelled_as(folder, tmp_path, ids, categories):
+    """The photos, with these category ids for their two objects."""
+    coco = json.loads((folder / "coco.json").read_text())
+    coco["categories"] = [{"id": number, "name": f"kind {number}"} for number in categories]
+    for place, annotation in enumerate(coco["annotations"]):
+        annotation["category_id"] = ids[place % 2]
+    (tmp_path / "coco.json").write_text(json.dumps(coco))
+    return photos(folder, tmp_path / "coco.json")
+
+
+COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+
+
+@pytest.mark.parametrize(("count", "classes", "categories"), [(90, [0, 17], COCO_IDS), (80, [0, 16], [1, 3, 18])])
+def test_the_postprocess_op_says_how_many_classes_there_are(needs_coco, folder, tmp_path, count, classes, categories):
+    data = labelled_as(folder, tmp_path, [1, 18], categories)
+    assert float_map(with_postprocess(count, classes), data) == pytest.approx(100)
+
+
+def test_a_known_count_is_not_bent_to_flatter_the_model(needs_coco, folder, tmp_path):
+    data = labelled_as(folder, tmp_path, [1, 18], COCO_IDS)
+    assert float_map(with_postprocess(90, [0, 16]), data) == pytest.approx(50)
+
+
+@pytest.mark.parametrize("classes", [[0, 16], [0, 17], [1, 18]], ids=["80", "90", "91"])
+def test_a_list_that_hides_its_class_count_is_numbered_by_its_answers(needs_coco, folder, tmp_path, classes):
+    data = labelled_as(folder, tmp_path, [1, 18], COCO_IDS)
+    assert float_map(giving(padded(CORNERS, SCORES, classes)), data) == pytest.approx(100)
+
+
+def with_file(model, name, content):
+    file = io.BytesIO(model)
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr(name, content)
+    return file.getvalue()
+
+
+def widened(table, width=85):
+    return np.pad(table, ((0, 0), (0, width - table.shape[1])))
+
+
+@pytest.mark.parametrize(("rows", "objectness"), [(CELLS, 0), (CELLS, 1), (3 * CELLS, 1)])
+def test_a_head_85_wide_without_metadata(needs_coco, folder, rows, objectness):
+    assert float_map(giving(widened(grid(rows, objectness, 1)).T), photos(folder, "labels")) == pytest.approx(100)
+
+
+def test_an_objectness_that_is_always_one(needs_coco, folder):
+    table = grid(CELLS, 1, 1)
+    table[:, 4] = 1
+    assert float_map(giving(table), photos(folder, "labels")) == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.json", json.dumps({"task": "detect", "names": {n: f"kind {n}" for n in range(81)}})),
+        ("temp_meta.txt", repr({"task": "detect", "names": {n: f"kind {n}" for n in range(81)}})),
+        ("labels.txt", "".join(f"kind {n}\n" for n in range(81))),
+    ],
+    ids=["metadata.json", "temp_meta.txt", "labels.txt"],
+)
+def test_metadata_says_whether_a_head_has_an_objectness(needs_coco, folder, name, content):
+    table = widened(grid(CELLS, 0, 1))
+    table[:, 84] = table[:, 4]  # Two classes that are high together look like an objectness and a class.
+    assert float_map(with_file(giving(table.T), name, content), photos(folder, "labels")) == pytest.approx(100)
+
+
+def test_a_label_file_shows_an_objectness_in_a_head_of_any_width(needs_coco, folder):
+    model = with_file(giving(grid(CELLS, 1, 1)), "labels.txt", "a\nb\nc")
+    assert float_map(model, photos(folder, "labels")) == pytest.approx(100)
+
+
+def test_key_points_after_the_declared_classes_are_no_classes(folder):
+    table = np.hstack([grid(CELLS, 0, SIDE), np.full((CELLS, 6), 0.5)])
+    model = with_file(giving(table.T), "metadata.json", json.dumps({"task": "pose", "names": list("abc")}))
+    assert quantkit.compare(model, model, photos(folder, None), jobs=1).detections.float_detections == 8
+
+
+def test_many_photos_without_a_yolo_file_need_a_flag(needs_coco, folder, tmp_path, capsys):
+    (tmp_path / "labels").mkdir()
+    shutil.copy(folder / "labels/3.txt", tmp_path / "labels")
+    (tmp_path / "a.tflite").write_bytes(giving(grid(CELLS, 0, 1).T))
+    arguments = ["compare", *[f"{tmp_path}/a.tflite"] * 2, f"--data={folder}/images", f"--labels={tmp_path}/labels"]
+    arguments += ["--resize=letterbox", "--normalize=0..1", "--metric=map", "--json"]
+    assert command(arguments) == 2
+    assert "--yolo-missing" in capsys.readouterr().err
+    for meaning, expected in (("empty", (25, 4, 0)), ("unlabelled", (100, 1, 3))):
+        assert command([*arguments, f"--yolo-missing={meaning}"]) == 0
+        printed = capsys.readouterr()
+        metric = json.loads(printed.out)["metrics"][0]
+        assert (metric["float_value"], metric["samples"], metric["left_out"]) == pytest.approx(expected)
+        assert "3 of 4 photos have no YOLO file" in printed.err
 
 
 def test_a_split_head_is_read_as_one_and_scores_alone_are_no_head(folder):
@@ -152,7 +270,12 @@ def test_the_command_shows_the_figures_and_draws_the_boxes(needs_coco, folder, t
     for path, content in zip(paths, pair("yolov5,xywh,normalized"), strict=True):
         path.write_bytes(content)
     flags = [f"--data={folder}/images", f"--labels={folder}/coco.json", "--resize=letterbox", "--mean=0", "--std=255"]
-    assert command(["compare", *map(str, paths), *flags, "--metric=map", f"--report={tmp_path}/a.html"]) == 0
+    assert (
+        command(
+            ["compare", *map(str, paths), *flags, "--metric=map", "--report-samples", f"--report={tmp_path}/a.html"]
+        )
+        == 0
+    )
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("mAP50", "95% interval", "yolov5,xywh,normalized", "(class scores)"))
     page = (tmp_path / "a.html").read_text(encoding="utf-8")

@@ -44,6 +44,15 @@ def test_json_lines_carry_labels(tmp_path, tokenizer):
     assert comparison.float_top1 == pytest.approx(100 / 3)
 
 
+def test_a_line_without_a_label_is_left_out_and_counted(tmp_path, tokenizer):
+    model = encoder("ids", "mask")
+    records = [{"label": None}, {"label": 0}, {"label": 1}, {"label": 2}, {}]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": "ab"} | record) + "\n" for record in records))
+    comparison = quantkit.compare(model, model, tmp_path / "a.jsonl", tokenizer=tmp_path, jobs=1)
+    assert comparison.float_top1 == pytest.approx(100 / 3)
+    assert any(warning.startswith("2 sample(s) have no label") for warning in comparison.warnings)
+
+
 def test_a_model_that_takes_no_tokens_says_so(tokenizer):
     net = Net()
     with pytest.raises(QuantkitError, match="Text cannot be fed"):

@@ -12,7 +12,7 @@ from quantkit.calibration.runtime.runner import Outputs
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.detection import splits
-from quantkit.evaluation.detection.grids import Grid, as_grid, find_grid, guess_grid, photo_size
+from quantkit.evaluation.detection.grids import Declared, Grid, as_grid, find_grid, guess_grid, photo_size
 from quantkit.evaluation.detection.lists import CONFIDENT, DetectionList, find_list
 from quantkit.kernels import Array
 from quantkit.kernels.boxes import corners_of, suppress
@@ -97,8 +97,8 @@ class Detector:
 
     @property
     def classes(self) -> int | None:
-        """How many there are, if the outputs show that."""
-        return self.form.classes if isinstance(self.form, Grid) else None
+        """How many there are, if the outputs or the op that makes them show that."""
+        return self.form.classes if isinstance(self.form, Grid) else self.form.class_count
 
     def input_size(self, sample: Sample) -> tuple[int, int]:
         """The width and height. If no input is a photo, boxes stay in the model's own units."""
@@ -156,11 +156,11 @@ def _joined(outputs: Sequence[Array], groups: Sequence[Sequence[int]]) -> list[A
 
 def find_detector(
     entries: Sequence[Entry],
-    lists: Sequence[DetectionList | None],
+    known: Sequence[tuple[DetectionList | None, Declared]],
     survey: Sequence[tuple[Sample, Outputs]],
     asked: BoxLayout | None,
 ) -> Detector | None:
-    """`lists` has each entry point's list of detections, if it was found to have one.
+    """`known` has each entry point's list of detections, if it was found to have one, and what its metadata says.
 
     With `asked`, the user has said that this is a detector, so weaker evidence is enough and none is an error.
     """
@@ -170,7 +170,7 @@ def find_detector(
             continue
         calls = [outputs for _, outputs in own]
         size = photo_size(entry, own[0][0].calls[-1].inputs)
-        if found := _find_form(number, entry, lists[number], calls, size, asked):
+        if found := _find_form(number, entry, *known[number], calls, size, asked):
             found = _with_box_form(found, calls, asked or BoxLayout())
             _log.info("The detector's outputs are read as %s", found.layout)
             return found
@@ -188,6 +188,7 @@ def _find_form(
     number: int,
     entry: Entry,
     known: DetectionList | None,
+    declared: Declared,
     calls: Sequence[Sequence[Array]],
     size: tuple[int, int] | None,
     asked: BoxLayout | None,
@@ -205,11 +206,11 @@ def _find_form(
             return None
     for place, group in enumerate(groups):
         values = [outputs[place] for outputs in joined]
-        grid = find_grid(values, size)
-        if kind:
+        grid = find_grid(values, size, declared)
+        if kind and (grid is None or grid.has_objectness != (kind == "yolov5")):
             grid = as_grid(values, has_objectness=kind == "yolov5", axis=grid.axis if grid else None)
         elif asked and not grid:
-            grid = guess_grid(values)
+            grid = guess_grid(values, declared)
         if grid:
             return Detector(number, entry, (group,), grid)
     return None

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry
+from quantkit.calibration.data.class_lists import own_class_names
+from quantkit.calibration.data.ultralytics import exported_settings
+from quantkit.calibration.runtime.program import Entry, Program
 from quantkit.kernels import Array
 
 # The strides of the feature maps in the usual, large, tiny and fine variants.
@@ -33,6 +35,26 @@ class Grid:
         return 5 if self.has_objectness else 4
 
 
+@dataclass(frozen=True)
+class Declared:
+    """What a model's metadata says about its head."""
+
+    classes: int = 0
+    """How many class names it lists."""
+    names_task: bool = False
+    """Whether it has the `task` that Ultralytics writes from YOLOv8 on. Those heads have no objectness."""
+
+    @classmethod
+    def of(cls, program: Program, entry: Entry) -> "Declared":
+        return cls(len(own_class_names(program, entry)), "task" in exported_settings(program))
+
+    def has_objectness(self, width: int) -> bool | None:
+        """For a head with so many columns. None if the metadata does not tell."""
+        if self.names_task:
+            return False
+        return {4: False, 5: True}.get(width - self.classes) if self.classes else None
+
+
 def photo_size(entry: Entry, inputs: Sequence[Array] = ()) -> tuple[int, int] | None:
     """The width and height of the first input that is a photo. A call's inputs settle the sizes that may change."""
     for shape in [value.shape for value in inputs] or [port.shape for port in entry.inputs]:
@@ -43,7 +65,7 @@ def photo_size(entry: Entry, inputs: Sequence[Array] = ()) -> tuple[int, int] | 
     return None
 
 
-def find_grid(values: Sequence[Array], size: tuple[int, int] | None) -> Grid | None:
+def find_grid(values: Sequence[Array], size: tuple[int, int] | None, declared: Declared) -> Grid | None:
     """Recognize an output that has as many rows as a photo of this size has cells or anchors."""
     if size is None or values[0].ndim != 3:
         return None
@@ -51,24 +73,41 @@ def find_grid(values: Sequence[Array], size: tuple[int, int] | None) -> Grid | N
     for axis in (2, 1):
         rows = values[0].shape[3 - axis]
         if rows in cell_counts:
-            # YOLOv6 and YOLOX have a row for each cell, but an objectness before COCO's 80 classes.
-            return as_grid(values, values[0].shape[axis] == _COCO_WIDTH_WITH_OBJECTNESS, axis)
+            # A row for each cell means no objectness, except in YOLOv6 and YOLOX, which mostly have COCO's classes.
+            return guess_grid(values, declared, axis, values[0].shape[axis] == _COCO_WIDTH_WITH_OBJECTNESS)
         if rows / _ANCHORS_PER_CELL in cell_counts:
             return as_grid(values, True, axis)
     return None
 
 
-def guess_grid(values: Sequence[Array]) -> Grid | None:
-    """For an output with some other number of rows. An objectness is high together with a class; two classes seldom."""
-    grid = as_grid(values, has_objectness=False)
+def guess_grid(
+    values: Sequence[Array], declared: Declared, axis: int | None = None, objectness_is_likely: bool = True
+) -> Grid | None:
+    """For an output whose rows leave open whether it has an objectness. The metadata tells, or else the values."""
+    grid = as_grid(values, has_objectness=False, axis=axis)
     if grid is None or grid.classes == 1:
         return grid
-    rows = np.concatenate([np.moveaxis(value, grid.axis, 2).reshape(-1, value.shape[grid.axis]) for value in values])
-    rest = rows[:, 5 : 4 + grid.classes]
-    likely = rows[:, 4] >= _HIGH_SCORE
-    # Nothing trains YOLOv5's class scores towards zero where there is no object, so they are high there too.
+    width = values[0].shape[grid.axis]
+    has_objectness = declared.has_objectness(width)
+    if has_objectness is None:
+        rows = np.concatenate([np.moveaxis(value, grid.axis, 2).reshape(-1, width) for value in values])
+        scores = rows[:, 4 : 4 + grid.classes]
+        is_constant_one = bool((scores[:, 0] == 1).all())  # YOLOv6 writes that in the objectness's place.
+        has_objectness = is_constant_one or (objectness_is_likely and _starts_with_objectness(scores))
+    classes = grid.classes - has_objectness
+    # Key points and angles after the classes may lie from 0 to 1 as well.
+    if declared.names_task and declared.classes:
+        classes = min(classes, declared.classes)
+    return replace(grid, has_objectness=has_objectness, classes=classes)
+
+
+def _starts_with_objectness(scores: Array) -> bool:
+    """An objectness is high together with a class, and two classes seldom are."""
+    likely = scores[:, 0] >= _HIGH_SCORE
+    rest = scores[:, 1:]
+    # Nothing trains class scores towards zero where the objectness is low, so they are high there too.
     high = rest[likely].max(axis=1) >= _HIGH_SCORE if likely.any() else rest.sum(axis=1) >= _HIGH_SCORE
-    return as_grid(values, has_objectness=bool(high.mean() > 0.5), axis=grid.axis)
+    return bool(high.mean() > 0.5)
 
 
 def as_grid(values: Sequence[Array], has_objectness: bool, axis: int | None = None) -> Grid | None:

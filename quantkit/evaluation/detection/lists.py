@@ -3,11 +3,13 @@
 The least noise reorders such a list, or swaps its last rows for others. Row by row, a sound model would look ruined.
 """
 
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from flatbuffers import flexbuffers
 
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.kernels import Array
@@ -48,6 +50,8 @@ class DetectionList:
     """Whether a box is y0, x0, y1, x1, as in TensorFlow."""
     has_batch: bool = True
     """False if the rows are on the first axis, for one photo."""
+    class_count: int | None = None
+    """How many classes the model has, if the op that makes the list says so."""
 
     @property
     def outputs(self) -> list[int]:
@@ -102,7 +106,7 @@ def find_list(
 
 def _from_postprocess(graph: Subgraph) -> DetectionList | None:
     """That op gives boxes, classes, scores and a count, but converters list them in any order."""
-    if not any(op.custom_code == POSTPROCESS_OP for op in graph.ops):
+    if (op := next((op for op in graph.ops if op.custom_code == POSTPROCESS_OP), None)) is None:
         return None
     producer = Edges(graph).producer
     places = {}
@@ -112,7 +116,17 @@ def _from_postprocess(graph: Subgraph) -> DetectionList | None:
             places[producer[tensor].outputs.index(tensor)] = position
     if not places.keys() >= {0, 1, 2}:
         return None
-    return DetectionList(Field(places[0]), Field(places[2]), Field(places[1]), places.get(3), y_first=True)
+    boxes, classes, scores = (Field(places[place]) for place in range(3))
+    return DetectionList(boxes, scores, classes, places.get(3), y_first=True, class_count=_class_count(op))
+
+
+def _class_count(postprocess: Op) -> int | None:
+    """Its options count the classes without the background, as its output numbers them."""
+    try:
+        count = flexbuffers.GetRoot(postprocess.custom_options).AsMap["num_classes"].AsInt
+    except (KeyError, IndexError, TypeError, ValueError, struct.error):
+        return None
+    return count if count > 0 else None
 
 
 def _before_casts(tensor: Tensor, producer: dict[Tensor, Op]) -> Tensor:

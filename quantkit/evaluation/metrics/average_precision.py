@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantkit.calibration.annotations import Objects, Photo
+from quantkit.calibration.annotations import Photo
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.detection.detector import Detections
-from quantkit.evaluation.detection.lists import CONFIDENT
+from quantkit.evaluation.detection.lists import CONFIDENT, SAME_OBJECT
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Task
 from quantkit.kernels import Array
+from quantkit.kernels.boxes import overlaps
 
 # As in YOLO's validation. Even very unsure detections add a little recall at the end of each curve.
 _LEAST_SCORE = 0.001
@@ -32,7 +33,7 @@ class _Truth(NamedTuple):
 
 
 class _Scene(NamedTuple):
-    """One photo: the truth and both models' detections, in the same pixels and with the same class numbers."""
+    """One photo: the truth and both models' detections, in the same pixels."""
 
     truth: _Truth
     expected: Detections
@@ -49,9 +50,14 @@ class _AveragePrecision:
         self._detector = task.detector
         self._labelled: list[_Scene] = []
         self._unlabelled: list[_Scene] = []
-        self._category_ids: Array | None = None
+        self._numberings: list[Array] = []
+        """The ways to give the model's classes the labels' category ids."""
 
     def add(self, compared: Compared) -> None:
+        for call in [compared] if compared.sample.labelled else compared.by_call():
+            self._add_call(call)
+
+    def _add_call(self, compared: Compared) -> None:
         sample = compared.sample
         if sample.entry != self._detector.entry:
             return
@@ -61,23 +67,26 @@ class _AveragePrecision:
         for photo, wanted, got in zip(photos, expected, actual, strict=False):
             if photo and (objects := photo.objects):
                 truth = _Truth(objects.boxes, objects.category_ids, objects.crowd)
-                self._labelled.append(_Scene(truth, *(self._in_photo(one, photo, objects) for one in (wanted, got))))
+                self._numberings = self._numberings or objects.categories.numberings(self._detector.classes)
+                self._labelled.append(_Scene(truth, _in_photo(wanted, photo), _in_photo(got, photo)))
             else:
                 confident = wanted.where(wanted.scores >= CONFIDENT)
                 truth = _Truth(confident.boxes, confident.classes, np.zeros(len(confident.boxes), bool))
                 self._unlabelled.append(_Scene(truth, wanted, got))
 
-    def _in_photo(self, found: Detections, photo: Photo, objects: Objects) -> Detections:
-        """Undo the resize, and number the classes as the labels do."""
-        if self._category_ids is None:
-            self._category_ids = objects.categories.ids_of_classes(self._detector.classes)
-        found = found.where((found.classes >= 0) & (found.classes < len(self._category_ids)))
-        boxes = photo.placement.to_photo(found.boxes).clip(0, np.tile(photo.placement.photo_size, 2))
-        return Detections(boxes, found.scores, self._category_ids[found.classes])
+    def _numbered_as_the_labels(self) -> list[_Scene]:
+        """Of several numberings, that under which the float model finds most is taken. A wrong one finds little."""
+        scenes = self._labelled
+
+        def merit(ids: Array) -> float:
+            return sum(_found(scene.truth, _renumbered(scene.expected, ids)) for scene in scenes)
+
+        ids = max(self._numberings, key=merit) if len(self._numberings) > 1 else self._numberings[0]
+        return [_Scene(truth, _renumbered(wanted, ids), _renumbered(got, ids)) for truth, wanted, got in scenes]
 
     def scores(self) -> list[Score]:
         against_labels = bool(self._labelled)
-        scenes = self._labelled or self._unlabelled
+        scenes = self._numbered_as_the_labels() if against_labels else self._unlabelled
         truths = [scene.truth for scene in scenes]
         if all(truth.crowd.all() for truth in truths):
             source = "The labels hold no object" if against_labels else "The float model finds no object"
@@ -106,6 +115,22 @@ class _AveragePrecision:
             )
             for which, title in enumerate(("mAP", "mAP50"))
         ]
+
+
+def _in_photo(found: Detections, photo: Photo) -> Detections:
+    """Undo the resize."""
+    return found._replace(boxes=photo.placement.to_photo(found.boxes).clip(0, np.tile(photo.placement.photo_size, 2)))
+
+
+def _renumbered(found: Detections, category_ids: Array) -> Detections:
+    found = found.where((found.classes >= 0) & (found.classes < len(category_ids)))
+    return found._replace(classes=category_ids[found.classes])
+
+
+def _found(truth: _Truth, found: Detections) -> float:
+    """The sum of the scores with which the labelled objects were detected."""
+    hits = (overlaps(truth.boxes, found.boxes) >= SAME_OBJECT) & (truth.classes[:, None] == found.classes)
+    return float((hits * found.scores).max(axis=1, initial=0).sum())
 
 
 def _evaluated(

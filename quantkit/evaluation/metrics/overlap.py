@@ -121,10 +121,12 @@ class _Output:
 def _truths(sample: Sample, form: MaskForm, shape: tuple[int, ...]) -> list[Array | None]:
     """The labels' class of each pixel, for each item of the batch that has a mask."""
     if sample.label is not None and sample.label.size == np.prod(shape):
-        labels = sample.label.reshape(shape)
-        if form.class_axis is None and form.classes == 2:
-            return list((labels > 0.5).astype(np.int64))
-        return list(_without_void(np.rint(labels.astype(np.float64)).astype(np.int64), form))
+        labels = sample.label.reshape(shape).astype(np.float64)
+        is_yes_or_no = form.class_axis is None and form.classes == 2
+        classes = labels > 0.5 if is_yes_or_no else _without_void(np.rint(labels), form)
+        missing = np.isnan(labels)
+        truths = np.where(missing, _UNLABELLED, classes).astype(np.int64)
+        return [None if gaps.all() else truth for truth, gaps in zip(truths, missing, strict=True)]
     if len(shape) == 3 and sample.photos:
         return [_from_file(mask_on_grid(photo, *shape[1:]), form) if photo.mask else None for photo in sample.photos]
     return [None] * shape[0]
@@ -173,6 +175,10 @@ class _Overlap:
             )
 
     def add(self, compared: Compared) -> None:
+        for call in [compared] if compared.sample.labelled else compared.by_call():
+            self._add_call(call)
+
+    def _add_call(self, compared: Compared) -> None:
         for (entry, place), output in self._outputs.items():
             if (
                 entry == compared.sample.entry

@@ -2,6 +2,9 @@
 
 import math
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.evaluator import Compared
@@ -17,22 +20,42 @@ def own_metric(function: Metric) -> MetricSpec:
     return MetricSpec(name, partial(_OwnScorer, name, function), rules_out_classes=False)
 
 
+class _Kept(NamedTuple):
+    """What the function takes of one sample: its label, and both models' outputs of its last call."""
+
+    label: Array | None
+    expected: dict[str, Array]
+    actual: dict[str, Array]
+
+
 class _OwnScorer:
-    """Keeps what the function takes: each sample's label, and both models' outputs of its last call."""
+    """Keeps every sample until the end, since the function takes them all at once."""
 
     def __init__(self, name: str, function: Metric, task: Task) -> None:
         self._name = name
         self._function = function
         self._entries = task.columns.entries
-        self._labels: list[Array | None] = []
-        self._expected: list[dict[str, Array]] = []
-        self._actual: list[dict[str, Array]] = []
+        self._labelled: list[_Kept] = []
+        self._unlabelled: list[_Kept] = []
+        self._missing_labels = 0
 
     def add(self, compared: Compared) -> None:
-        names = [port.name for port in self._entries[compared.sample.entry].outputs]
-        self._labels.append(compared.sample.label)
-        self._expected.append(dict(zip(names, compared.expected[-1], strict=True)))
-        self._actual.append(dict(zip(names, compared.actual[-1], strict=True)))
+        sample = compared.sample
+        names = [port.name for port in self._entries[sample.entry].outputs]
+        self._missing_labels += sum(sample.missing_labels)
+        label = sample.label
+        sides = [compared.expected[-1], compared.actual[-1]]
+        if label is not None and any(sample.missing_labels):  # Only some rows of a batch have one.
+            known = ~np.array(sample.missing_labels)
+            label = label.reshape(len(known), -1)[known].reshape(-1)
+            sides = [[value[known] if value.shape[:1] == known.shape else value for value in side] for side in sides]
+        expected, actual = (dict(zip(names, side, strict=True)) for side in sides)
+        (self._unlabelled if label is None else self._labelled).append(_Kept(label, expected, actual))
+
+    @property
+    def _scored(self) -> list[_Kept]:
+        """A function may need no labels at all. If there are some, the samples without one are left out."""
+        return self._labelled or self._unlabelled
 
     def scores(self) -> list[Score]:
         score = Score(
@@ -40,20 +63,22 @@ class _OwnScorer:
             title=self._name,
             output="",
             against_labels=True,
-            samples=len(self._labels),
+            samples=len(self._scored),
+            left_out=self._missing_labels if self._labelled else 0,
             figures=self._figures,
         )
         return [score]
 
     def _figures(self, groups: Array) -> tuple[float, float]:
-        places = [place for place in range(len(self._labels)) if groups[place % GROUPS]]
-        before = self._called(self._expected, places)
+        chosen = [kept for place, kept in enumerate(self._scored) if groups[place % GROUPS]]
+        labels = [kept.label for kept in chosen]
+        before = self._called([kept.expected for kept in chosen], labels)
         if groups.all() and not math.isfinite(before):
             raise QuantkitError(f"The metric is {before} for the float model. Check the function and the labels.")
-        return before, self._called(self._actual, places)
+        return before, self._called([kept.actual for kept in chosen], labels)
 
-    def _called(self, outputs: list[dict[str, Array]], places: list[int]) -> float:
-        result = self._function([outputs[place] for place in places], [self._labels[place] for place in places])
+    def _called(self, outputs: list[dict[str, Array]], labels: list[Array | None]) -> float:
+        result = self._function(outputs, list(labels))
         try:
             return float(result)
         except (TypeError, ValueError):

@@ -1,5 +1,6 @@
 """The mean absolute error and the root mean squared error."""
 
+from collections import Counter, defaultdict
 from functools import partial
 
 import numpy as np
@@ -16,33 +17,32 @@ _FEWEST_TO_JUDGE = 20
 
 
 class _Distances:
-    """For one output: sums of the distances to some power, by group."""
+    """For one output: sums of both models' distances from some labels, to some power, by group."""
 
     def __init__(self, power: int) -> None:
         self._power = power
         self.samples = 0
         self.labels_fit = True
+        """Whether every label so far had the output's size."""
         self._counts = np.zeros(GROUPS)
         self._float_to_labels = np.zeros(GROUPS)
         self._quantized_to_labels = np.zeros(GROUPS)
-        self._quantized_to_float = np.zeros(GROUPS)
         self._float_squares = 0.0
         self._label_squares = 0.0
         self._label_totals: dict[int, tuple[int, Array]] = {}
         """By the labels' length: how many there were, and their sum."""
 
-    def add(self, expected: Array, actual: Array, labels: Array | None) -> None:
+    def add(self, expected: Array, actual: Array, labels: Array) -> None:
         group = self.samples % GROUPS
         self.samples += 1
-        self.labels_fit &= labels is not None and labels.size == expected.size
+        self.labels_fit &= labels.size == expected.size
         wanted = expected.reshape(-1).astype(np.float64)
         got = actual.reshape(-1).astype(np.float64)
-        truth = labels.astype(np.float64) if labels is not None and self.labels_fit else wanted
+        truth = labels.reshape(-1).astype(np.float64) if self.labels_fit else wanted
         known = np.isfinite(wanted) & np.isfinite(truth)
         self._counts[group] += known.sum()
         self._float_to_labels[group] += self._distance(wanted[known], truth[known])
         self._quantized_to_labels[group] += self._distance(got[known], truth[known])
-        self._quantized_to_float[group] += self._distance(got[known], wanted[known])
         if self.labels_fit and known.all():
             self._float_squares += sum_of_squares(wanted - truth)
             self._label_squares += sum_of_squares(truth)
@@ -55,11 +55,8 @@ class _Distances:
     def _mean(self, sums: Array, groups: Array) -> float:
         return float(sums[groups].sum() / max(self._counts[groups].sum(), 1)) ** (1 / self._power)
 
-    def against_labels(self, groups: Array) -> tuple[float, float]:
+    def figures(self, groups: Array) -> tuple[float, float]:
         return self._mean(self._float_to_labels, groups), self._mean(self._quantized_to_labels, groups)
-
-    def against_float(self, groups: Array) -> tuple[float, float]:
-        return 0.0, self._mean(self._quantized_to_float, groups)
 
     @property
     def has_values(self) -> bool:
@@ -67,7 +64,7 @@ class _Distances:
 
     @property
     def float_error(self) -> float:
-        return self.against_labels(np.ones(GROUPS, bool))[0]
+        return self.figures(np.ones(GROUPS, bool))[0]
 
     @property
     def float_at_chance(self) -> bool:
@@ -86,23 +83,31 @@ class _Regression:
                 f"--metric {name} makes no sense for a list of detections, whose order means nothing. Use --metric map."
             )
         self._name = name
-        self._power = power
         self._columns = task.columns
-        self._outputs: dict[Key, _Distances] = {}
+        self._to_labels: dict[Key, _Distances] = defaultdict(partial(_Distances, power))
+        self._to_float: dict[Key, _Distances] = defaultdict(partial(_Distances, power))
+        """With the float model's values as the labels."""
+        self._unlabelled: Counter[int] = Counter()
 
     def add(self, compared: Compared) -> None:
         sample = compared.sample
+        self._unlabelled[sample.entry] += sum(sample.missing_labels)
         for place in self._columns.entries[sample.entry].answers:
-            expected = compared.expected[-1][place]
-            actual = compared.actual[-1][place]
-            if expected.shape == actual.shape and is_numeric(expected) and expected.size:
-                distances = self._outputs.setdefault((sample.entry, place), _Distances(self._power))
-                distances.add(expected, actual, sample.label)
+            calls = [(call.expected[-1][place], call.actual[-1][place]) for call in compared.by_call()]
+            if not all(wanted.shape == got.shape and is_numeric(wanted) and wanted.size for wanted, got in calls):
+                continue
+            # The calls of one sample are not independent, so they go into one group of the interval.
+            expected, actual = (np.concatenate(side, axis=None) for side in zip(*calls, strict=True))
+            self._to_float[sample.entry, place].add(expected, actual, expected)
+            if sample.label is not None:
+                self._to_labels[sample.entry, place].add(*calls[-1], sample.label)
 
     def scores(self) -> list[Score]:
-        outputs = {key: distances for key, distances in sorted(self._outputs.items()) if distances.has_values}
-        fitting = [key for key, distances in outputs.items() if distances.labels_fit]
-        labelled = min(fitting, key=lambda key: outputs[key].float_error, default=None)
+        outputs = {key: distances for key, distances in sorted(self._to_float.items()) if distances.has_values}
+        fitting = {key: one for key, one in sorted(self._to_labels.items()) if one.labels_fit and one.has_values}
+        labelled = min(fitting, key=lambda key: fitting[key].float_error, default=None)
+        if labelled is not None:
+            outputs[labelled] = fitting[labelled]
         return [
             Score(
                 name=self._name,
@@ -111,7 +116,8 @@ class _Regression:
                 higher_is_better=False,
                 against_labels=key == labelled,
                 samples=distances.samples,
-                figures=distances.against_labels if key == labelled else distances.against_float,
+                left_out=self._unlabelled[key[0]] if key == labelled else 0,
+                figures=distances.figures,
                 float_at_chance=key == labelled and distances.float_at_chance,
             )
             for key, distances in outputs.items()

@@ -97,7 +97,7 @@ def test_yolo_files(folder, text):
     (folder / "labels/b.txt").touch()
     first, empty, missing = (photo.objects for photo in photos_of(folder, "labels"))
     np.testing.assert_allclose(first.boxes, [[24, 8, 48, 24]])
-    assert first.categories.ids_of_classes(3)[2] == first.category_ids[0] == 2
+    assert first.categories.numberings(3)[0][2] == first.category_ids[0] == 2
     assert len(empty.boxes) == len(missing.boxes) == 0
 
 
@@ -155,7 +155,7 @@ def test_photos_survive_batches_and_the_disk(folder, monkeypatch):
 @pytest.mark.parametrize(("count", "stop_sign"), [(80, 11), (None, 11), (81, 12), (90, 12), (91, 13)])
 def test_the_usual_numberings_of_coco(ids, count, stop_sign):
     categories = CategoryList({n: f"kind {n}" for n in ids}, {}, "labels")
-    found = categories.ids_of_classes(count)
+    found = categories.numberings(count)[0]
     assert found[stop_sign] == ids[11]
     assert found[found >= 0].tolist() == list(ids)
 
@@ -171,12 +171,12 @@ def test_the_usual_numberings_of_coco(ids, count, stop_sign):
 )
 def test_class_names_say_which_category_is_which(classes, count, expected):
     categories = CategoryList({1: "person", 3: "car", 4: "motorcycle"}, dict(enumerate(classes)), "labels")
-    assert categories.ids_of_classes(count).tolist() == expected
+    assert categories.numberings(count)[0].tolist() == expected
 
 
 def test_classes_that_fit_no_numbering_are_refused():
     with pytest.raises(QuantkitError, match="--class-names"):
-        CategoryList({1: "bolt", 2: "nut"}, {}, "labels").ids_of_classes(80)
+        CategoryList({1: "bolt", 2: "nut"}, {}, "labels").numberings(80)
 
 
 def test_a_photo_does_not_take_the_labels_of_its_namesake_in_another_split(folder):
@@ -194,3 +194,67 @@ def test_validation_samples_get_the_same_letterbox_and_their_own_boxes(folder):
     sample = next(iter(Feed(prepared_like(data, [str(folder / "images")], str(folder / "coco.json")), MODEL)))
     assert sample.calls[0].inputs[0][0, 0, 0, 0] == 114
     assert sample.photos[0].objects.image_id == 7
+
+
+def write_lines(folder, lines):
+    text = "".join(" ".join(f"{value:g}" for value in (0, *line)) + "\n" for line in lines)
+    for name in "abc":
+        (folder / f"labels/{name}.txt").write_text(text)
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 17])
+@pytest.mark.parametrize("visibilities", [None, (0, 1, 2), (0, 1)])
+def test_pose_lines_give_their_box_and_their_points(folder, count, visibilities):
+    random = np.random.default_rng(count)
+    centres, sizes = random.uniform(0.3, 0.7, (20, 2)), random.uniform(0.05, 0.5, (20, 2))
+    points = centres[:, None] + sizes[:, None] * random.uniform(-0.5, 0.5, (20, count, 2))
+    points = np.dstack([points, random.choice(visibilities or (2,), (20, count))])
+    write_lines(folder, np.hstack([centres, sizes, points[..., : 3 if visibilities else 2].reshape(20, -1)]))
+    found = photos_of(folder, "labels")[0].objects
+    np.testing.assert_allclose(
+        found.boxes, np.hstack([centres - sizes / 2, centres + sizes / 2]) * [80, 40, 80, 40], 1e-4
+    )
+    np.testing.assert_allclose(found.keypoints, points * [80, 40, 1], 1e-4)
+
+
+@pytest.mark.parametrize("counts", [[4] * 20, [5] * 20, [19] * 20, range(3, 23)])
+def test_outlines_are_not_taken_for_poses(folder, counts):
+    random = np.random.default_rng(0)
+    outlines = []
+    for count in counts:
+        angles = random.uniform(0, 7) + np.linspace(0, 2 * np.pi, count, endpoint=False)
+        outlines.append(
+            random.uniform(0.2, 0.8, 2) + random.uniform(0.02, 0.2, 2) * np.c_[np.cos(angles), np.sin(angles)]
+        )
+    write_lines(folder, [outline.ravel() for outline in outlines])
+    found = photos_of(folder, "labels")[0].objects
+    np.testing.assert_allclose(found.boxes / [80, 40, 80, 40], [[*one.min(0), *one.max(0)] for one in outlines], 1e-4)
+    assert found.keypoints is None
+
+
+def test_lines_that_fit_both_readings_are_decided_by_a_flag_or_by_metadata(folder):
+    write_lines(folder, [[0.4, 0.4, 0.5, 0.4, 0.5, 0.5, 0.4, 0.5]])
+    as_outline, as_pose = [32, 16, 40, 20], [12, 8, 52, 24]
+    with pytest.raises(QuantkitError, match=r"Line 1 of .*--yolo-points"):
+        photos_of(folder, "labels")
+    (folder / "data.yaml").write_text("names: [hand]\nkpt_shape: [2, 2]")
+
+    def exported(**settings):
+        content = json.dumps({"names": ["hand"], **settings}).encode()
+        return program((1, 20, 20, 3), "uint8", attachments=(("metadata.json", content),))
+
+    for options, box in (
+        ({"yolo_points": "outlines"}, as_outline),
+        ({"yolo_points": "keypoints"}, as_pose),
+        ({"class_names": folder / "data.yaml"}, as_pose),
+        ({"model": exported(task="pose", kpt_shape=[2, 2])}, as_pose),
+        ({"model": exported(task="segment")}, as_outline),
+    ):
+        np.testing.assert_allclose(photos_of(folder, "labels", **options)[0].objects.boxes, [box])
+
+
+def test_a_few_photos_without_a_yolo_file_are_counted(folder):
+    (folder / "labels/a.txt").touch()
+    (folder / "labels/b.txt").touch()
+    (warning,) = feed(folder / "images", MODEL, labels=folder / "labels").warnings
+    assert warning.startswith("1 of 3 photos have no YOLO file, and count as having no objects.")

@@ -234,4 +234,4 @@ def test_a_huge_photo_gets_our_warning_and_not_pillows(tmp_path, monkeypatch):
     monkeypatch.setattr(oddities, "HUGE_PIXELS", 40)
     samples = raw(save(tmp_path / "a.png"))
     np.testing.assert_array_equal(values(samples), PIXELS[:1])
-    assert "million pixels: a.png" in samples.warnings[0]
+    assert all(text in samples.warnings[0] for text in ("million pixels", "a.png"))

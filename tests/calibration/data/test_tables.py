@@ -1,3 +1,5 @@
+import re
+
 import click
 import numpy as np
 import pytest
@@ -97,8 +99,26 @@ def test_unclear_tables_are_refused(tmp_path, text, message):
         feed(table(tmp_path, text), MODEL)
 
 
+@pytest.mark.parametrize("cell", ["10%", "(1.2)", "$1,200.50", "-€5", "3,5 €", "USD 7", "12 kg", "9.8m/s2", "20 °C"])
+@pytest.mark.parametrize("others", ["1;{};3", "{0};{0};3", "{0};{0};{0}"], ids=["one", "two", "all"])
+def test_a_column_of_dressed_numbers_is_named_as_the_cause(tmp_path, cell, others):
+    with pytest.raises(QuantkitError, match=re.escape(f"share has {cell!r}")):
+        feed(table(tmp_path, "a;share;c\n" + (others.format(cell) + "\n") * 6), MODEL)
+
+
+def test_a_first_row_with_a_number_in_brackets_is_no_header(tmp_path):
+    with pytest.raises(QuantkitError, match=r"Line 2.*'\(1.2\)' in the column a"):
+        feed(table(tmp_path, "a,b,c\n(1.2),(2),3\n4,5,6\n7,8,9"), MODEL)
+
+
+def test_a_dressed_column_that_the_model_does_not_need_is_left_out(tmp_path):
+    samples = feed(table(tmp_path, "a,battery,b,c\n0,90%,1,2\n3,89%,4,5"), MODEL)
+    np.testing.assert_array_equal(values(samples), ramp(2, 3))
+    assert "battery" in samples.warnings[0]
+
+
 def test_an_empty_label_column_is_refused(tmp_path):
-    with pytest.raises(QuantkitError, match=r"Line 2.*no label"):
+    with pytest.raises(QuantkitError, match=r"column label .* has no labels"):
         feed(table(tmp_path, "a,b,c,label\n1,2,3,\n4,5,6,"), MODEL, label_column="label")
 
 
