@@ -11,7 +11,7 @@ from quantkit import bundles
 from quantkit.calibration.data.feed import Feed
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.statistics import Statistics
-from quantkit.errors import QuantkitWarning
+from quantkit.errors import QuantkitWarning, printable
 from quantkit.files import PathLike
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import ModelLike, Source
@@ -99,6 +99,7 @@ def quantize(
     stats: Statistics | PathLike | None = None,
     recipe: Recipe | PathLike | None = None,
     report: PathLike | None = None,
+    report_samples: bool = False,
     explorer: PathLike | None = None,
     **options: Unpack[Options],
 ) -> QuantizedModel:
@@ -107,10 +108,11 @@ def quantize(
     `model` is a path or bytes. `data` is a path, an array or a dict of arrays with samples on the first axis, any
     iterable of samples, or a function that returns one, such as TFLiteConverter's `representative_dataset`.
     `report` is an HTML file to write, and `explorer` a JSON file of each layer's error for Model Explorer.
+    The report shows pictures and names of samples only with `report_samples`.
     Bad input raises QuantkitError. Each of the result's warnings is also issued as a QuantkitWarning.
     """
     settings = recipe_from(recipe, options, Options)
-    reports = Reports(report, explorer, data)
+    reports = Reports(report, explorer, data, report_samples)
     _check_reports(reports, model=model, data=data, stats=stats, recipe=recipe, **options)
     if stats is not None and not isinstance(stats, Statistics):
         stats = Statistics.load(stats)
@@ -118,12 +120,13 @@ def quantize(
         options["jobs"] = 1  # There is nothing to share out.
 
     def quantize_one(source: Source, samples: Any) -> QuantizedModel:
-        with running(source, options) as runner:
+        with running(source, settings, options) as runner:
             job = start_job(source, samples, stats, settings, runner)
             made = quantize_job(job)
             return replace(made, warnings=(*made.warnings, *reports.write_made(job, made)))
 
     with _opened(model, options, reports) as models:
+        settings = bundles.with_fixed_ports(models, settings)
         result = bundles.quantize_each(models, data, quantize_one)
     warn(result.warnings)
     return result
@@ -143,6 +146,7 @@ def tune(
     time_limit: float | None = None,
     recipe: Recipe | PathLike | None = None,
     report: PathLike | None = None,
+    report_samples: bool = False,
     explorer: PathLike | None = None,
     **options: Unpack[Options],
 ) -> TunedModel:
@@ -152,7 +156,7 @@ def tune(
     `metric(outputs, labels)`, which gets a dict of outputs and a label for each sample and returns a score; higher is
     better. `box_layout` and `max_kl` are as for `compare`. `max_size` is in bytes and `time_limit` in seconds.
     The budgets are checked on `validation`, or else on some of `data` that is set aside.
-    `report` and `explorer` are files to write, as for `quantize`.
+    `report`, `report_samples` and `explorer` are as for `quantize`.
     """
     from quantkit.tuning.budgets import Budgets
     from quantkit.tuning.clock import Clock
@@ -163,15 +167,16 @@ def tune(
     budgets = Budgets(
         min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, max_size=max_size, metric=metric, box_layout=box_layout
     )
-    reports = Reports(report, explorer, data)
+    reports = Reports(report, explorer, data, report_samples)
     _check_reports(reports, model=model, data=data, validation=validation, recipe=recipe, **options)
 
     def tune_one(source: Source, room: int | None) -> TunedModel:
-        with running(source, options) as runner:
+        with running(source, settings, options) as runner:
             job, made = tune_source(source, data, validation, settings, replace(budgets, max_size=room), clock, runner)
             return replace(made, warnings=(*made.warnings, *reports.write_made(job, made)))
 
     with _opened(model, options) as models:
+        settings = bundles.with_fixed_ports(models, settings)
         result = bundles.tune_only(models, max_size, tune_one)
     warn(result.warnings)
     return result
@@ -180,7 +185,7 @@ def tune(
 def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> Statistics:
     """Take the range and a histogram of every float tensor, for `quantize(model, stats=...)`."""
     recipe = recipe_from(None, options, SampleOptions)
-    with _opened(model, options) as models, running(source := models.only("calibrate"), options) as runner:
+    with _opened(model, options) as models, running(source := models.only("calibrate"), recipe, options) as runner:
         original = load_model(source, runner)
         refuse_calibration(source, original, data)
         program = source_program(source, original, runner, recipe.feedback)
@@ -215,6 +220,7 @@ def compare(
     runtime: str = "litert",
     runtime_python: PathLike | None = None,
     report: PathLike | None = None,
+    report_samples: bool = False,
     explorer: PathLike | None = None,
     **options: Unpack[SampleOptions],
 ) -> Comparison:
@@ -226,7 +232,7 @@ def compare(
     `max_kl` is the budget of a language model: the KL divergence of its next token, in nats.
     A budget that is not met is named in the result's `missed`.
     `runtime` is litert, tflite-runtime, tensorflow or micro; `runtime_python` finds it in another environment.
-    `report` and `explorer` are files to write, as for `quantize`; they imply `layers`.
+    `report`, `report_samples` and `explorer` are as for `quantize`. Either file implies `layers`.
     """
     from quantkit.report.comparing import Comparing, compare_models
 
@@ -239,14 +245,14 @@ def compare(
         max_kl=max_kl,
         runtime=runtime,
         runtime_python=runtime_python,
-        reports=Reports(report, explorer, data),
+        reports=Reports(report, explorer, data, report_samples),
     )
     recipe = recipe_from(None, options, SampleOptions)
     _check_reports(asked.reports, float_model=float_model, quantized_model=quantized_model, data=data)
     made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
 
     def compare_one(source: Source, other: Source, samples: Any) -> Comparison:
-        with running(source, options) as runner:
+        with running(source, recipe, options) as runner:
             return compare_models(source, other, samples, asked, recipe, runner, made)
 
     content = made.to_bytes() if isinstance(made, QuantizedModel) else made
@@ -262,8 +268,9 @@ def inspect(
     """The model's inputs, outputs, ops and scales, and what would stay float under a scheme and why."""
 
     def inspect_one(source: Source) -> Inspection:
-        with explaining_failures(source):
-            return inspect_source(source, Recipe(scheme=scheme, target=target))
+        recipe = Recipe(scheme=scheme, target=target)
+        with explaining_failures(source, recipe):
+            return inspect_source(source, recipe)
 
     with bundles.open_models(model, member) as models:
         return bundles.inspect_each(models, inspect_one)
@@ -305,14 +312,14 @@ def _opened(model: ModelLike, options: Mapping[str, Any], reports: Reports | Non
 
 
 @contextmanager
-def running(source: Source, options: Mapping[str, Any]) -> Iterator[Runner]:
+def running(source: Source, recipe: Recipe, options: Mapping[str, Any]) -> Iterator[Runner]:
     """The workers for one model. A failure inside is turned into its cause."""
     settings = {name: options.get(name) for name in (*RunOptions.__annotations__, "runtime_python")}
-    with Runner(**settings) as runner, explaining_failures(source, runner.timeout):
+    with Runner(**settings) as runner, explaining_failures(source, recipe, runner.timeout):
         yield runner
 
 
 def warn(messages: Sequence[str]) -> None:
     """Issue each message as a QuantkitWarning that points at the verb's caller."""
     for message in messages:
-        warnings.warn(message, QuantkitWarning, stacklevel=3)
+        warnings.warn(printable(message), QuantkitWarning, stacklevel=3)

@@ -18,6 +18,8 @@ from quantkit.formats.opening import open_model
 from quantkit.formats.source import ModelLike, Source, TokenizerFile, open_source
 from quantkit.language.text import listed_text
 from quantkit.language.tokenizer import read_tokenizer
+from quantkit.plan.requests import io_type
+from quantkit.recipe import Recipe
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
 from quantkit.results.tuning import TunedModel
@@ -118,6 +120,20 @@ def _scratch_space() -> Iterator[None]:
         raise QuantkitError(
             f"Cannot write scratch files: {error.strerror}. Free some space, or set TMPDIR elsewhere."
         ) from error
+
+
+def with_fixed_ports(models: Models, recipe: Recipe) -> Recipe:
+    """A bundle's runtime feeds its models itself, and takes only the inputs and outputs that they came with."""
+    if models.bundle is None:
+        return recipe
+    changing = [f"--io {recipe.io}"] if recipe.io not in (None, "float") else []
+    changing += ["--split-outputs"] if recipe.split_outputs else []
+    if changing:
+        raise QuantkitError(
+            f"The runtime of {models.bundle.title} takes only the inputs and outputs that its models have now. Leave "
+            f"out {' and '.join(changing)}: those then stay float, and all between them is quantized as before."
+        )
+    return recipe if io_type(recipe) == "float" else replace(recipe, io="float")
 
 
 def quantize_each(models: Models, data: Any, quantize: Callable[[Source, Any], QuantizedModel]) -> QuantizedModel:
@@ -230,7 +246,7 @@ def _each(
                 raise
             notes.append(f"{name} {outcome}: {error}")
     if not results:
-        raise QuantkitError("\n".join(notes))
+        raise QuantkitError(*(line for note in notes for line in note.splitlines()))
     return results, notes
 
 

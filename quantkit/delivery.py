@@ -4,7 +4,6 @@ import mmap
 from pathlib import Path
 
 from quantkit.algorithms.algorithm import Candidate
-from quantkit.diagnosis.work import int8_work
 from quantkit.formats.programs import export_program
 from quantkit.inspection import describe_ops, describe_ports
 from quantkit.job import Job
@@ -13,6 +12,7 @@ from quantkit.language.window import export_judged, without_window
 from quantkit.passes.composites import restore_composites
 from quantkit.plan.columns import column_warnings
 from quantkit.plan.requests import io_type, quantizes_activations
+from quantkit.plan.work import int8_work
 from quantkit.preparation import runs_composites
 from quantkit.results.model import QuantizedModel
 from quantkit.targets.catalog import target_of
@@ -36,10 +36,10 @@ def deliver(job: Job, candidate: Candidate) -> QuantizedModel:
     program = export_program(model, job.runner, "the quantized model", job.recipe.feedback)
     verdict = verify(job, program, model, window)
     warnings = [*job.warnings, *plan.warnings, *verdict.warnings, *target_warnings]
-    warnings += column_warnings(program.entries, job.kept)
+    warnings += column_warnings(program.entries, job.kept, job.adviser)
     warnings += untied_warnings(without_window(job.model), plan) if job.recipe.rules else []
     if all(op.precision == "float" for op in ops):
-        warnings.append("Nothing was quantized: every op stays float.")
+        warnings.append("Nothing was quantized: the rules keep every op float.")
     if program.metadata and io_type(job.recipe) != "float":
         warnings.append("The model's metadata still describes float inputs and outputs. Apply the scales yourself.")
     content = _content(Path(program.path))

@@ -10,6 +10,10 @@ _CONCERNING = " This concerns "
 class QuantkitError(Exception):
     """Bad input. The message names the cause and the remedy."""
 
+    def __str__(self) -> str:
+        # Each argument is one line. A line break inside one came with a name from a user's file, so it stays text.
+        return "\n".join(map(printable, self.args))
+
 
 class RuntimeFailure(QuantkitError):
     """A runtime refused a model, crashed on it or hung."""

@@ -22,8 +22,11 @@ from quantkit.language.decoding import HELD_WINDOWS, Decoding, decoding_to_fit
 from quantkit.language.encoders import encoded
 from quantkit.observe.statistics import calibrate_model
 from quantkit.ops.table import CASTS
+from quantkit.passes.requantizing import weights_to_expand
+from quantkit.passes.sizes import Resizing, find_free_axes
 from quantkit.passes.splitting import SplitOutput, split_outputs
-from quantkit.plan.requests import check_combination, clips_ranges, quantizes_activations, requests_of
+from quantkit.plan.advice import Adviser, check_combination
+from quantkit.plan.requests import clips_ranges, is_as_asked, quantizes_activations, requests_of
 from quantkit.preparation import load_model, prepare
 from quantkit.recipe import Recipe
 from quantkit.targets.catalog import target_of
@@ -37,6 +40,10 @@ CALIBRATION_SAMPLES = 500
 _KEPT = {"fast": 8, "balanced": 256, "best": 512}
 # One in this many of those is held out from fitting, to judge each technique on.
 _HELD_SHARE = 4
+_ROUNDED_TWICE = (
+    "The weights came quantized, and were rounded again to the form that you asked for. The figures are against the "
+    "file that you gave, so they leave out the first rounding. A float export is the better start."
+)
 
 
 @dataclass
@@ -53,6 +60,8 @@ class Job:
     reference: Program
     """The original as a file, which every result is measured against."""
     splits: tuple[SplitOutput, ...] = ()
+    resizings: tuple[Resizing, ...] = ()
+    """Other input sizes at which the source runs, and so the result must."""
     observed: dict[str, Observed] = field(default_factory=dict)
     """The statistics, by tensor key."""
     kept: Subset = field(default_factory=Subset)
@@ -64,6 +73,8 @@ class Job:
     warnings: list[str] = field(default_factory=list)
     decoding: Decoding | None = None
     """For a decoder with text. The model's first entry point is then its window, which the samples call."""
+    command: str = "quantkit quantize"
+    """The one that the user ran, which no advice should name."""
     _evaluators: dict[Program, Evaluator] = field(default_factory=dict, repr=False)
 
     def evaluator(self, reference: Program | None = None) -> Evaluator:
@@ -75,6 +86,10 @@ class Job:
                 self.runner, reference, self.held, graph=self.model, columns=columns
             )
         return self._evaluators[reference]
+
+    @property
+    def adviser(self) -> Adviser:
+        return Adviser(self.recipe, frozenset([self.command, *["--data"] * bool(self.samples_read)]))
 
     @property
     def held(self) -> Subset:
@@ -115,14 +130,16 @@ def start_job(
     if not any(op.kind not in CASTS and (op.float_inputs() or op.float_outputs()) for op in original.ops()):
         raise QuantkitError(f"{source.title} is already fully quantized, or has no float op. Give the float model.")
     integers = quantizes_activations(recipe)
+    reference = source_program(source, original, runner, recipe.feedback)
+    resizings = find_free_axes(original, reference, runner) if target_of(recipe).resizes else ()
     splits = split_outputs(original, recipe.feedback) if recipe.split_outputs else ()
     if splits:
         reference = export_program(original, runner, source.title, recipe.feedback)
-    else:
-        reference = source_program(source, original, runner, recipe.feedback)
-    job = Job(source, original, prepare(original, recipe, runner), recipe, runner, reference, splits)
+    job = Job(source, original, prepare(original, recipe, runner), recipe, runner, reference, splits, resizings)
     if recipe.split_outputs and not splits:
         job.warnings.append("--split-outputs changed nothing, since no output is joined from parts in the graph.")
+    if any(weights_to_expand(original, partial(is_as_asked, recipe))):
+        job.warnings.append(_ROUNDED_TWICE)
     requests_of(job.model, recipe)  # A rule that matches nothing fails now, not after calibration.
     refuse_missing_ops(job.model, target_of(recipe), final=False)
     if stats is not None:

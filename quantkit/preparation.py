@@ -1,5 +1,7 @@
 """The float model as a recipe needs it, before any statistics or plan."""
 
+from functools import partial
+
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
@@ -10,7 +12,7 @@ from quantkit.passes import run_passes
 from quantkit.passes.composites import can_stay
 from quantkit.passes.settings import Settings
 from quantkit.passes.shapes import correct_shapes
-from quantkit.plan.requests import main_precision, quantizes_activations
+from quantkit.plan.requests import is_as_asked, main_precision, quantizes_activations
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
 from quantkit.targets.catalog import target_of
 
@@ -43,8 +45,11 @@ def prepare(original: Model, recipe: Recipe, runner: Runner | None = None, *, fu
         integers=integers,
         fuses_activations=fuse_activations,
         keep_composite=keep,
+        keeps_weights=partial(is_as_asked, recipe),
         allows_replacing=target.allows_replacing,
         runs_natively=lambda kind: precision not in INTEGER_SCHEMES or target.runs_natively(kind, precision),
+        has_op=lambda kind: target.highest_version(kind) > 0,
+        resizes=target.resizes,
         runner=runner,
     )
     model = run_passes(original, settings)

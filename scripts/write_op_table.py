@@ -7,8 +7,8 @@ from pathlib import Path
 from quantkit.ops import table
 from quantkit.ops.spec import RUNTIME_LETTERS, Form, OpSpec, Support
 from quantkit.plan.obstacles import why_not_in_table
-from quantkit.targets.ethos_u import NPU_OPS
-from quantkit.targets.micro import MICRO_OPS
+from quantkit.targets.ethos_u import npu_ops
+from quantkit.targets.micro_ops import MICRO_OPS, PLAIN_KERNELS
 
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 _INTRODUCTION = """\
@@ -21,8 +21,9 @@ letter on the real runtime. This page is written by `python -m scripts.write_op_
 |---|---|
 | L | `litert`: LiteRT 2.3 and later, with and without XNNPACK |
 | O | `tflite-runtime`: release 2.14 |
-| M | `micro` and `ethos-u`: TFLite Micro |
-| N | Vela places it on the NPU of an Ethos-U55, if its shapes allow |
+| M | `micro`, and the CPU of `ethos-u`: TFLite Micro |
+| N | Vela places it on the NPU of every Ethos-U, if its shapes allow |
+| N85 | The same, on an Ethos-U85 only |
 
 ## Activations
 
@@ -45,8 +46,14 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|---" * len(headers) + "|", *lines[1:], ""])
 
 
+def _npu_letter(kind: str, dtype: str) -> str:
+    if kind in npu_ops("ethos-u55-128")[dtype]:
+        return " N"
+    return " N85" if kind in npu_ops("ethos-u85-128")[dtype] else ""
+
+
 def _activation_row(kind: str, row: OpSpec) -> list[str]:
-    cells = [_letters(row.support(dtype)) + " N" * (kind in NPU_OPS[dtype]) for dtype in ("int8", "int16")]
+    cells = [_letters(row.support(dtype)) + _npu_letter(kind, dtype) for dtype in ("int8", "int16")]
     copies = row.tied or kind in (*table.CONTROL_FLOW, *table.VARIABLE_ACCESS)
     scale = "fixed" if row.fixed else "its own"
     if copies:
@@ -94,7 +101,9 @@ def page() -> str:
         _table(("Op", "Reason"), _reason_rows()),
         textwrap.fill(masks, 120) + "\n",
         textwrap.fill(faster, 120) + "\n",
-        textwrap.fill(f"{micro} A model with any other builtin op is refused for `micro` and `ethos-u`.", 120) + "\n",
+        textwrap.fill(f"{micro} A model with any other builtin op is refused, unless an Ethos-U takes it.", 120) + "\n",
+        "## Integers and booleans on Micro\n\nFor values that are not quantized, such as indices, it has only these:\n",
+        _table(("Type", "Ops"), [(dtype, ", ".join(sorted(kinds))) for dtype, kinds in PLAIN_KERNELS.items()]),
     ]
     return "\n".join(parts)
 

@@ -1,5 +1,7 @@
 """Every verb on bundles."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -86,3 +88,15 @@ def test_a_language_model_takes_text_with_the_tokenizer_in_its_bundle(tmp_path):
     first = comparison.continuations[0]
     assert first.float_text and first.float_text[:2] == first.quantized_text[:2]
     assert first.prompt in report.read_text() and "KL divergence" in report.read_text()
+
+
+@pytest.mark.parametrize("options", [{"io": "int8"}, {"io": "uint8"}, {"split_outputs": True}])
+@pytest.mark.parametrize("verb", [quantkit.quantize, partial(quantkit.tune, min_sqnr=20)])
+def test_ports_that_the_bundles_runtime_cannot_take_are_refused(verb, options):
+    with pytest.raises(QuantkitError, match=r"takes only the inputs and outputs.*Leave out --(io|split-outputs)"):
+        verb(task(MEMBERS), SAMPLES["marks.tflite"], member="marks.tflite", **options)
+
+
+def test_a_target_that_prefers_integer_ports_leaves_a_bundles_float():
+    result = quantkit.quantize(task(MEMBERS), SAMPLES, target="edge-tpu", **QUICK)
+    assert {port.dtype for model in result.members.values() for port in (*model.inputs, *model.outputs)} == {"float32"}

@@ -169,13 +169,13 @@ def _normalization(reading: Reading, blue_first: bool) -> Normalization | None:
         return Normalization.of(mean, std)
     raise QuantkitError(
         "The model does not say how its photos are normalized, and a wrong guess would spoil the result. "
-        "Choose what its training used:\n"
-        "  --normalize 0..1      pixels / 255\n"
-        "  --normalize -1..1     pixels / 127.5 - 1 (MobileNet, Inception)\n"
-        "  --normalize imagenet  ImageNet's mean and std (most PyTorch models)\n"
-        "  --normalize 0..255    pixels as they are (models that rescale inside)\n"
-        "  --normalize caffe     BGR minus ImageNet's mean (VGG, Keras's ResNet50)\n"
-        "  --normalize clip      CLIP's mean and std\n"
-        "  --mean M --std S      (pixels - M) / S on the 0-255 scale: one number, or three with commas\n"
-        'In Python: Samples(folder, normalize="0..1").'
+        "Choose what its training used:",
+        "  --normalize 0..1      pixels / 255",
+        "  --normalize -1..1     pixels / 127.5 - 1 (MobileNet, Inception)",
+        "  --normalize imagenet  ImageNet's mean and std (most PyTorch models)",
+        "  --normalize 0..255    pixels as they are (models that rescale inside)",
+        "  --normalize caffe     BGR minus ImageNet's mean (VGG, Keras's ResNet50)",
+        "  --normalize clip      CLIP's mean and std",
+        "  --mean M --std S      (pixels - M) / S on the 0-255 scale: one number, or three with commas",
+        'In Python: Samples(folder, normalize="0..1").',
     )

@@ -59,7 +59,7 @@ def result_of(reply: dict[str, Any], programs: Sequence[Program]) -> Any:
         raise OSError(reply["errno"], os.strerror(reply["errno"]))
     subject = " or ".join(dict.fromkeys(program.title for program in programs))
     runtimes = listed({program.runtime for program in programs})
-    raise RuntimeFailure(f"{runtimes} cannot run {subject}: {reply['error']}")
+    raise RuntimeFailure(f"{runtimes} cannot run {subject}: {reply['error'].strip()}")
 
 
 def no_scratch(error: OSError) -> QuantkitError:

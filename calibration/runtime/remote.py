@@ -71,8 +71,8 @@ class Remote:
             answer = self._awaited(self._executor.submit(run_task, task))
         except Exception as error:
             raise QuantkitError(
-                f"The executor failed: {type(error).__name__}: {error}\n"
-                "Check that its workers are alive, and have this version of quantkit installed."
+                f"The executor failed: {type(error).__name__}: {error}",
+                "Check that its workers are alive, and have this version of quantkit installed.",
             ) from error
         return wire.receive(io.BytesIO(answer))
 

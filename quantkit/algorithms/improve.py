@@ -10,10 +10,12 @@ from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Decline
 from quantkit.algorithms.efforts import DECODER_EFFORTS, EFFORTS, Rivals
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
+from quantkit.evaluation.scoring import require_values
 from quantkit.job import Job
 from quantkit.kernels.measures import decibels
 from quantkit.observe.collect import Collected
 from quantkit.plan.planner import Planner
+from quantkit.plan.reasons import Reason
 from quantkit.plan.refusals import refuse_if_unmet
 from quantkit.results.model import Skipped, Step
 from quantkit.rewrite.rewriter import rewrite
@@ -50,7 +52,10 @@ def improve(job: Job) -> Candidate:
     planner = Planner(job.model, job.observed)
     method = job.recipe.ranges or "minmax"
     plan = planner.plan(job.recipe, method)
-    refuse_if_unmet(planner, plan, job.recipe)
+    if len(job.held) and all(choice.reason is Reason.NEVER_RAN for choice in plan.choices.values()):
+        # No range is known, most likely since the float model gives only NaN. That is the cause to name.
+        require_values(job.evaluator().evaluate(job.reference).errors)
+    refuse_if_unmet(planner, plan, job.adviser)
     plain = Candidate(planner, plan, rewrite(job.model, plan), method)
     if not len(job.fit):
         return plain

@@ -10,6 +10,8 @@ from quantkit.targets.deployment import Deployment
 
 def show_deployment(deployment: Deployment) -> None:
     """Print each of the findings that the target gave."""
+    if deployment.kernel_sets:
+        _show_kernel_sets(deployment.kernel_sets, deployment.xnnpack_only or ())
     if deployment.accelerator:
         _show_placement(deployment)
     elif deployment.unaccelerated:
@@ -22,6 +24,13 @@ def show_deployment(deployment: Deployment) -> None:
         show("Register these ops for the compiled file:" if deployment.accelerator else "Register these ops:")
         for line in resolver_lines(deployment.ops_to_register):
             show(f"  {line}")
+
+
+def _show_kernel_sets(names: tuple[str, ...], too_slow: tuple[str, ...]) -> None:
+    sentence = "Verified with and without XNNPACK." if "builtin" in names else "Verified only with XNNPACK."
+    if too_slow:
+        sentence += f" The builtin kernels are too slow to try {listed(name or 'this model' for name in too_slow)}."
+    show(sentence)
 
 
 def _show_placement(deployment: Deployment) -> None:

@@ -10,8 +10,8 @@ import click
 from quantkit.cli import commands, tuning
 from quantkit.cli.exit_codes import BAD_INPUT, INTERRUPTED
 from quantkit.cli.outputs import check_files
-from quantkit.cli.terminal import printable, say, show_warning, showing_log
-from quantkit.errors import QuantkitError, QuantkitWarning
+from quantkit.cli.terminal import say, show_warning, showing_log
+from quantkit.errors import QuantkitError, QuantkitWarning, printable
 from quantkit.version import VERSION
 
 
@@ -68,12 +68,12 @@ def run(arguments: list[str]) -> int:
 
 def _show_usage(error: click.ClickException) -> None:
     if isinstance(error, click.UsageError) and error.ctx:
-        say(f"{error.ctx.get_usage()}\nTry '{error.ctx.command_path} --help' for help.\n")
+        say(*error.ctx.get_usage().splitlines(), f"Try '{error.ctx.command_path} --help' for help.", "")
 
 
 def _failed(message: str, status: int, arguments: list[str]) -> int:
     """Report an error, also as JSON if that was asked for, and return the status."""
-    say(f"Error: {message}")
+    say(*f"Error: {message}".splitlines())
     if "--json" in arguments:
         click.echo(json.dumps({"error": message}))
     return status

@@ -77,6 +77,7 @@ report_options = stacked(
     click.option(
         "--report", type=OUTPUT, metavar="FILE.html", help="Write the result as one page, with plots of the layers."
     ),
+    click.option("--report-samples", is_flag=True, help="Put pictures and names of samples in the report."),
     click.option("--explorer", type=OUTPUT, metavar="FILE.json", help="Write each layer's error for Model Explorer."),
 )
 

@@ -21,7 +21,7 @@ def show_quantized(result: QuantizedModel, path: str) -> None:
 def _show_one_model(result: QuantizedModel) -> None:
     counts = Counter(op.precision for op in result.ops)
     show(f"Ops: {listed(f'{count} {precision}' for precision, count in counts.most_common())}.")
-    if result.int8_work and len(counts) > 1:
+    if result.int8_work is not None and (len(counts) > 1 or result.int8_work < 100):
         show(f"Arithmetic: {result.int8_work:.0f}% of the multiplications are int8.")
     if result.samples:
         more = result.samples_available and result.samples_available > result.samples

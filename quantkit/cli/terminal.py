@@ -9,15 +9,11 @@ from typing import Any
 
 import click
 
+from quantkit.errors import printable
 from quantkit.progress import bars_cleared
 
 # A pipe has no width to fit, and wrapped cells would defeat grep.
 _PIPE_WIDTH = 10_000
-
-
-def printable(text: object, keep: str = "") -> str:
-    """The text with each control character, other than those in `keep`, written as a Python escape."""
-    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in str(text))
 
 
 def _encodable(text: str) -> str:
@@ -31,9 +27,9 @@ def show(text: str = "") -> None:
     click.echo(_encodable(printable(text)))
 
 
-def say(text: str) -> None:
-    """Print a message, which may have several lines, on stderr."""
-    click.echo(printable(text, keep="\n"), err=True)
+def say(*lines: str) -> None:
+    """Print the lines of a message on stderr."""
+    click.echo("\n".join(map(printable, lines)), err=True)
 
 
 def show_warning(text: str) -> None:
@@ -70,7 +66,7 @@ class _LogPrinter(logging.Handler):
         seconds = record.relativeCreated / 1000
         module = record.name.removeprefix("quantkit.")
         with bars_cleared():
-            say(f"[{seconds:6.1f} s] {module}: {printable(record.getMessage())}")
+            say(f"[{seconds:6.1f} s] {module}: {record.getMessage()}")
 
 
 @contextmanager

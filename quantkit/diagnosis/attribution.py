@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from quantkit.diagnosis.fake_quantization import FakeQuantization, fake_quantized
-from quantkit.diagnosis.work import constant_bytes, model_work
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
+from quantkit.plan.work import constant_bytes, model_work
 from quantkit.progress import progress_bar
 
 # Writing and loading one byte of a variant, and one op, in multiply-adds.

@@ -9,6 +9,7 @@ from quantkit.diagnosis.traces import Trace
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
+from quantkit.plan.advice import TUNE, Adviser, Remedy
 
 OUTLIERS = "outliers"
 UNEVEN = "uneven channels"
@@ -22,13 +23,25 @@ _NOTABLE = 4.0
 _OFTEN_CLIPPED = 0.005
 # The size that this percentage of values stay below is their "usual" size. Outliers do not move it.
 _USUAL_PERCENTILE = 90
+# It equalizes channels and compensates for rounding.
+_MORE_EFFORT = {"effort": "balanced"}
 
 
 @dataclass(frozen=True)
 class Finding:
     cause: str
     explanation: str
-    remedy: str
+    remedies: tuple[Remedy, ...]
+    """To try first, if they are open."""
+    otherwise: str = ""
+    """What always can be done."""
+
+    def fields(self, adviser: Adviser) -> dict[str, str]:
+        """By the names of a result's fields."""
+        advice = adviser.advice(*self.remedies).strip()
+        last = f"Otherwise {self.otherwise}" if advice else self.otherwise[:1].upper() + self.otherwise[1:]
+        remedy = f"{advice} {last}".strip() if self.otherwise else advice
+        return {"cause": self.cause, "explanation": self.explanation, "remedy": remedy}
 
 
 def rules(ops: Sequence[Op], setting: str) -> str:
@@ -51,8 +64,9 @@ def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: b
     wider = f"{rules(ops, _precision('float'))} (int16 where float is not an option)"
     rounded = {tensor: trace for tensor, trace in traces.items() if trace.grid}
     if not rounded:
-        remedy = f"To compute in float, {rules(ops, _precision('weight-only'))}"
-        return Finding(FEW_BITS, "Its input needs more than the 8 bits that a dynamic-range kernel gives it.", remedy)
+        in_float = f"to compute in float, {rules(ops, _precision('weight-only'))}"
+        fact = "Its input needs more than the 8 bits that a dynamic-range kernel gives it."
+        return Finding(FEW_BITS, fact, (), in_float)
     if finding := _clipping(rounded, wider) or _sharing(rounded, wider):
         return finding
     tensor, trace = max(rounded.items(), key=lambda item: _waste(item[1]))
@@ -67,20 +81,23 @@ def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: b
             return Finding(
                 UNEVEN,
                 f"The widest channel of {tensor.name} is {by_channels:.0f} times the typical one, under one scale.",
-                f"--effort balanced or best equalizes channels where the graph allows. Otherwise {wider}",
+                (_MORE_EFFORT,),
+                wider,
             )
         if by_outliers > _NOTABLE:
             return Finding(
                 OUTLIERS,
                 f"Rare values stretch the range of {tensor.name} to {peak:.3g}; most stay below {sizes.max():.3g}.",
-                f"Remove any faulty samples, or clip with --ranges percentile. If the rare values matter, {wider}",
+                ("removing any faulty samples", {"ranges": "percentile"}),
+                wider,
             )
     bits = np.iinfo(trace.grid.dtype).bits
     fact = f"{next(iter(rounded)).name} " + ("has the scale that its kernel demands" if fixed else "fills its range")
     return Finding(
         FEW_BITS,
         f"{fact}, but the outputs depend on it more finely than {bits} bits allow.",
-        f"Run `quantkit tune`, or {wider}",
+        (TUNE,),
+        wider,
     )
 
 
@@ -112,8 +129,8 @@ def _clipping(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
         f"and these samples reach from {trace.extremes.low:.3g} to {trace.extremes.high:.3g}."
     )
     if share < _OFTEN_CLIPPED:
-        return Finding(OUTLIERS, fact, f"Keep the rare large values with --ranges minmax, or {wider}")
-    return Finding(TOO_FEW, fact, "Calibrate on more samples, and on samples like these: --data, with --samples 0.")
+        return Finding(OUTLIERS, fact, ({"ranges": "minmax"},), wider)
+    return Finding(TOO_FEW, fact, ({"samples": 0},), "calibrate on more samples like these.")
 
 
 def _sharing(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
@@ -132,7 +149,8 @@ def _sharing(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
         SHARED,
         f"{narrow.name} spans {_text(traces[narrow].extremes)}, but must share a scale with {wide.name}, "
         f"which is {ratio:.0f} times as wide.",
-        f"Scale the parts alike in the float model, or {wider}",
+        ("scaling the parts alike in the float model",),
+        wider,
     )
 
 
@@ -144,13 +162,15 @@ def wrong_weights(sqnr_db: float) -> Finding:
     return Finding(
         WRONG,
         f"Its stored weights match the float ones to only {sqnr_db:.0f} dB, far worse than rounding explains.",
-        "Check that the quantized file was made from this float model, and quantize it again.",
+        (),
+        "check that the quantized file was made from this float model, and quantize it again.",
     )
 
 
 def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -> Finding:
     """`rows` are the float weights as the quantizer saw them, by output channel; `columns` counts input channels."""
     in_float = rules([op], _precision("float"))
+    wider = rules([op], "weight_bits = 8") if bits < 8 else in_float
     sizes = np.abs(rows[rows.any(axis=1)]) if rows.any() else np.ones((1, rows.shape[1]))
     peaks = sizes.max(axis=1)
     one_scale = stored.quantization is not None and len(stored.quantization.scales) == 1 < len(rows)
@@ -160,7 +180,8 @@ def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -
         return Finding(
             UNEVEN,
             f"The widest output channel of its weights is {by_rows:.0f} times the typical one, and all have one scale.",
-            f"Leave out --per-tensor, or {rules([op], 'per_tensor = false')}",
+            ({"per_tensor": False},),
+            rules([op], "per_tensor = false"),
         )
     relative = sizes / (peaks.max() if one_scale else peaks[:, None])
     by_column = np.median(relative.reshape(-1, columns), axis=0)
@@ -169,7 +190,8 @@ def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -
         return Finding(
             UNEVEN,
             "Its weights are far larger for some input channels than for the rest, which get few levels.",
-            f"--effort balanced or best compensates for rounding. Otherwise {in_float}",
+            (_MORE_EFFORT,),
+            in_float,
         )
     usual = np.array([np.percentile(row[row > 0], 75) for row in sizes])
     by_outliers = float(np.percentile((peaks.max() if one_scale else peaks) / usual, 90))
@@ -177,10 +199,12 @@ def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -
         return Finding(
             OUTLIERS,
             f"A few of its weights are {by_outliers:.0f} times the usual size, and they set the scale for the rest.",
-            f"Run `quantkit tune`, or {rules([op], 'weight_bits = 8') if bits < 8 else in_float}",
+            (TUNE,),
+            wider,
         )
     return Finding(
         FEW_BITS,
         f"Its weights fill their range, but the outputs depend on them more finely than {bits} bits allow.",
-        f"Run `quantkit tune`, or {rules([op], 'weight_bits = 8') if bits < 8 else in_float}",
+        (TUNE,),
+        wider,
     )

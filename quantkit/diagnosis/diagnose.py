@@ -10,9 +10,9 @@ from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.sensitivity import rank
 from quantkit.diagnosis.traces import Trace, trace
-from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Model, Op, Tensor
 from quantkit.ops.table import CASTS
+from quantkit.plan.advice import Adviser
 from quantkit.results.diagnosis import Diagnosis, Distribution, LayerError
 
 # Enough to rank layers. Each one more costs a run of every variant of the model.
@@ -22,12 +22,10 @@ _BINS = 48
 _MIDDLE = (0.1, 99.9)
 
 
-def diagnose(
-    runner: Runner, model: Model, quantized: Model, samples: Iterable[Sample], feedback: Feedback | None = None
-) -> Diagnosis:
+def diagnose(runner: Runner, model: Model, quantized: Model, samples: Iterable[Sample], adviser: Adviser) -> Diagnosis:
     """The models are as imported, and stay so. The samples come from a Store, and only the first few are used."""
     chosen = list(itertools.islice(samples, DIAGNOSIS_SAMPLES))
-    pair = Pair(model, quantized, feedback)
+    pair = Pair(model, quantized, adviser)
     traces = trace(runner, pair, chosen)
     layers = []
     unmatched = 0
@@ -40,7 +38,7 @@ def diagnose(
                 if tensor in traces:
                     layers.append(_layer(op.key, op.type, tensor, pair.precision(op), traces[tensor]))
                 unmatched += tensor not in pair.matches.tensors
-    sensitivities, unranked = rank(runner, pair, traces, chosen, feedback)
+    sensitivities, unranked = rank(runner, pair, traces, chosen, adviser.recipe.feedback)
     return Diagnosis(
         samples=len(chosen),
         layers=tuple(layers),

@@ -6,25 +6,27 @@ from quantkit.diagnosis.regions import connected
 from quantkit.diagnosis.weights import gains_of, narrow_constants
 from quantkit.evaluation.matching import align
 from quantkit.graph.constants import real_values
-from quantkit.graph.interface import Feedback, entries_of
+from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Edges, Model, Op, Tensor
 from quantkit.ops.layers import layer_of
 from quantkit.passes import simplify
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs
+from quantkit.plan.advice import Adviser
 from quantkit.plan.nodes import Network
 
 
 class Pair:
     """The float model is simplified as `quantize` would, so that its ops are those that were quantized."""
 
-    def __init__(self, model: Model, quantized: Model, feedback: Feedback | None) -> None:
+    def __init__(self, model: Model, quantized: Model, adviser: Adviser) -> None:
+        self.adviser = adviser
         self.quantized = quantized.copy()
         inline_composites(self.quantized)
         unshare_subgraphs(self.quantized)
         self.edges = Edges(*self.quantized.subgraphs)
         self.model = simplify(model, any(t.affine for op in quantized.ops() for t in op.outputs))
         self.network = Network(self.model)
-        self.entries = entries_of(self.model, feedback)
+        self.entries = entries_of(self.model, adviser.recipe.feedback)
         aligned = align(Program("", self.entries), Program("", entries_of(self.quantized)))
         self.quantized_entries = aligned.program.entries
         self.matches = match(self.model, self.quantized, aligned)

@@ -1,7 +1,7 @@
 """Ranks groups of ops by what their quantization alone does to the outputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -139,7 +139,7 @@ def _described(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, explai
         sqnr_db=group.sqnr_db,
         weights_sqnr_db=weights,
         activations_sqnr_db=activations,
-        **(asdict(_finding(pair, traces, group, by_weights)) if explained else {}),
+        **(_finding(pair, traces, group, by_weights).fields(pair.adviser) if explained else {}),
     )
 
 

@@ -1,17 +1,20 @@
 """The accuracy that a user asks for, and whether a model has it. `compare` and `tune` judge by the same rules."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.detection.detector import BoxLayout
+from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.evidence import Evidence
 from quantkit.evaluation.metrics import metric_specs
 from quantkit.evaluation.metrics.spec import MetricSpec
 from quantkit.evaluation.scoring import TaskScores
+from quantkit.kernels.measures import Z_95, decibels
 from quantkit.results.comparison import Metric
 from quantkit.results.tuning import Check
 
@@ -59,11 +62,44 @@ class Budget:
         if not is_decoder and self.max_kl is not None:
             raise QuantkitError("--max-kl is for a language model with text as --data. Use --min-sqnr.")
 
-    def missed_kl(self, kl: float) -> tuple[str, ...]:
-        """For the `missed` of a comparison of language models."""
-        if self.max_kl is None or kl <= self.max_kl:
-            return ()
-        return (f"The KL divergence is {kl:.4f}, more than --max-kl {self.max_kl:g}.",)
+    @property
+    def accepted_db(self) -> float:
+        """The lowest SQNR that the user has said will do. A decoder's noise ratio is its KL divergence."""
+        if self.max_kl is not None:
+            return decibels(self.max_kl)
+        return math.inf if self.min_sqnr is None else self.min_sqnr
+
+    def checks(self, evidence: Evidence) -> list[Check]:
+        """One for each budget on accuracy."""
+        checks = []
+        if self.min_sqnr is not None:
+            checks.append(_sqnr_check(self.min_sqnr, evidence.errors))
+        if self.max_kl is not None:
+            checks.append(_kl_check(self.max_kl, evidence.errors))
+        if self.max_drop is not None:
+            checks.append(_drop_check(self.max_drop, evidence.scores))
+        return [held_against(check, evidence) for check in checks]
+
+
+def held_against(check: Check, evidence: Evidence) -> Check:
+    """Whatever its figure, no budget is met by a damaged model, or on figures that prove nothing."""
+    # A size is a fact, whatever the samples.
+    no_grounds = [] if check.budget == "max_size" else list(evidence.no_grounds)
+    if check.metric and check.metric.float_at_chance:
+        no_grounds.append("the float model is no better than chance on the labels")
+    if evidence.damage:
+        objection = f"The model is damaged, since {listed(evidence.damage, 3)}."
+    elif no_grounds:
+        objection = f"The figures prove nothing, since {listed(no_grounds)}."
+    else:
+        return check
+    return replace(check, verdict="missed", objection=objection)
+
+
+def is_within(check: Check) -> bool:
+    """Whether the figure itself is on the right side of its limit."""
+    room = check.value - check.limit if check.budget == "min_sqnr" else check.limit - check.value
+    return room >= -_ROUNDING
 
 
 def flag(budget: str) -> str:
@@ -82,27 +118,29 @@ def _verdict(room: float, margin: float, samples: int) -> str:
     return "met" if room >= margin - _ROUNDING and samples >= FEWEST_TO_TELL else "unsure"
 
 
-def sqnr_check(limit: float, sqnr_db: float, worst: str, margin: float, samples: int) -> Check:
-    verdict = _verdict(sqnr_db - limit, margin, samples)
-    return Check(budget="min_sqnr", limit=float(limit), value=sqnr_db, margin=margin, verdict=verdict, worst=worst)
+def _sqnr_check(limit: float, errors: Errors) -> Check:
+    margin = errors.margin_db(Z_95)
+    verdict = _verdict(errors.sqnr_db - limit, margin, len(errors))
+    worst = errors.columns.title(errors.worst)
+    return Check(
+        budget="min_sqnr", limit=float(limit), value=errors.sqnr_db, margin=margin, verdict=verdict, worst=worst
+    )
 
 
-def kl_check(limit: float, in_decibels: Check) -> Check:
-    """A decoder's noise ratio is its KL divergence, so a check of its SQNR only needs other units."""
+def _kl_check(limit: float, errors: Errors) -> Check:
+    in_decibels = _sqnr_check(decibels(limit), errors)
     kl = 10 ** (-in_decibels.value / 10)
     margin = kl * (10 ** (in_decibels.margin / 10) - 1)
     return Check(budget="max_kl", limit=float(limit), value=kl, margin=margin, verdict=in_decibels.verdict)
 
 
-def drop_check(limit: float, scores: TaskScores) -> Check:
+def _drop_check(limit: float, scores: TaskScores | None) -> Check:
     """A drop is a change for the worse, in the metric's own units."""
-    metric = scores.main
+    metric = scores.main if scores else None
     if metric is None:
         raise QuantkitError(NEEDS_LABELS)
     drop, _, most = drop_of(metric)
     verdict = _verdict(limit - drop, most - drop, metric.samples)
-    if verdict == "met" and metric.float_at_chance:
-        verdict = "unsure"  # A model that only guesses has nothing to lose.
     return Check(budget="max_drop", limit=float(limit), value=drop, margin=most - drop, verdict=verdict, metric=metric)
 
 

@@ -5,70 +5,60 @@ import os
 from quantkit.calibration.runtime.program import Program
 from quantkit.errors import Notice, merged
 from quantkit.evaluation import alarms
-from quantkit.evaluation.agreement import Agreement
 from quantkit.evaluation.changes import Changes
-from quantkit.evaluation.evaluator import Evaluator, Watcher
+from quantkit.evaluation.evaluator import Evaluator
+from quantkit.evaluation.evidence import Observations, Witnesses
 from quantkit.evaluation.matching import align
-from quantkit.evaluation.outputs import OutputFigures
 from quantkit.evaluation.saturation import Saturation
-from quantkit.evaluation.scoring import Scoring, TaskScores, require_values
+from quantkit.evaluation.scoring import Scoring
+from quantkit.plan.advice import Adviser
 from quantkit.results.comparison import Comparison
 
 _PAIRED_IN_ORDER = "Neither names nor shapes tell {} apart, so they were paired in order."
 
 
-def measure(evaluator: Evaluator, quantized: Program, timing: float, held_out: bool = True) -> Comparison:
-    """`timing` is how many seconds to spend on latency. `held_out` is false if these samples alone set the ranges."""
-    scoring = Scoring(evaluator, (), None)
-    return measure_task(evaluator, quantized, timing, scoring, held_out=held_out)[0]
-
-
-def measure_task(
+def measure(
     evaluator: Evaluator,
     quantized: Program,
     timing: float,
     scoring: Scoring,
+    adviser: Adviser,
     saturation: Saturation | None = None,
     held_out: bool = True,
-) -> tuple[Comparison, TaskScores]:
-    """As `measure`, with the task's own metrics. `saturation` watches the samples, if they are new to the model."""
+) -> tuple[Comparison, Observations]:
+    """`timing` is how many seconds to spend on latency. `held_out` is false if these samples alone set the ranges.
+
+    `saturation` watches the samples, if they are new to the model.
+    """
     reference = evaluator.reference
-    figures = OutputFigures()
-    agreement = Agreement(scoring.task.detector) if scoring.task.detector else None
-    changes = Changes(scoring, agreement)
-    watchers: list[Watcher] = [figures, scoring, *([agreement] if agreement else []), changes]
-    errors = evaluator.evaluate(quantized, watchers, "Comparing").errors
-    require_values(errors)
-    outputs = figures.results(errors)
-    scores = scoring.results()
-    detections = agreement.result() if agreement else None
+    witnesses = Witnesses(scoring)
+    changes = Changes(scoring, witnesses.agreement)
+    errors = evaluator.evaluate(quantized, [witnesses, changes], "Comparing").errors
+    seen = witnesses.observations(errors)
+    scores = seen.scores
 
     aligned = align(reference, quantized)
     request = {"sample": evaluator.survey[0][0].message, "seconds": timing}
     latencies = evaluator.runner.ask("latency", [reference, aligned.program], request)
 
     saturates = bool(saturation and saturation.warnings())
-    damage = [
-        *alarms.far_parts(errors, aligned, saturates),
-        *alarms.lost_variation(errors),
-        *alarms.changed_answers(outputs, scores, detections),
-    ]
+    damage = list(alarms.damage(seen, aligned, saturates, adviser))
     doubts = [
-        *alarms.uncompared(errors, figures.reached),
-        *alarms.no_grounds(scores, detections, len(errors), held_out),
+        *alarms.uncompared(errors, witnesses.figures.reached),
+        *alarms.no_grounds(seen, held_out),
         *(Notice(_PAIRED_IN_ORDER, name) for name in aligned.guessed),
     ]
     comparison = Comparison(
         samples=len(errors),
         held_out=held_out,
-        outputs=outputs,
+        outputs=seen.outputs,
         sqnr_db=errors.sqnr_db,
         worst=errors.columns.title(errors.worst),
         far=bool(damage),
         **(scores.classifier[1].figures() if scores.classifier else {}),
         float_at_chance=any(metric.float_at_chance for metric in scores.against_labels),
         metrics=scores.metrics,
-        detections=detections,
+        detections=seen.detections,
         changed_most=changes.worst(errors, scores.classifier),
         float_bytes=os.path.getsize(reference.path),
         quantized_bytes=os.path.getsize(quantized.path),
@@ -77,4 +67,4 @@ def measure_task(
         runtime=quantized.runtime,
         warnings=(*merged([*damage, *doubts]), *scores.warnings),
     )
-    return comparison, scores
+    return comparison, seen

@@ -10,14 +10,19 @@ import numpy as np
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.errors import QuantkitError
+from quantkit.evaluation.budget import Budget
+from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared, Evaluator
+from quantkit.evaluation.evidence import Evidence
+from quantkit.evaluation.review import with_budgets
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
-from quantkit.kernels.measures import ErrorSums, error_sums, sum_of_squares
+from quantkit.kernels.measures import ErrorSums, decibels, error_sums, sum_of_squares
 from quantkit.language.decoder import find_decoder
 from quantkit.language.decoding import Decoding, source_writer, window_tokens
 from quantkit.language.divergence import FAR_KL, divergence_sums, log_probabilities
 from quantkit.language.writing import Writer
+from quantkit.plan.advice import TUNE, Adviser
 from quantkit.results.comparison import Comparison, OutputError
 from quantkit.results.language import Continuation
 
@@ -39,6 +44,7 @@ class NextTokens:
     """A metric over every position that a decoder's samples give logits for."""
 
     reference: Program
+    vocabulary: int = 0
     positions: int = 0
     agreeing: int = 0
     followed: int = 0
@@ -68,6 +74,7 @@ class NextTokens:
         self._add_rows(expected, actual, following)
 
     def _add_rows(self, expected: Array, actual: Array, following: Array) -> None:
+        self.vocabulary = expected.shape[1]
         self.positions += len(expected)
         self.agreeing += int((expected.argmax(axis=1) == actual.argmax(axis=1)).sum())
         self.followed += len(following)
@@ -77,6 +84,20 @@ class NextTokens:
         finite = np.isfinite(expected) & np.isfinite(actual)
         self.quantized_energy += sum_of_squares(actual[finite])
         self.largest_error = max(self.largest_error, float(np.abs(actual[finite] - expected[finite]).max(initial=0)))
+
+    @property
+    def float_near_chance(self) -> bool:
+        return self.float_surprise / self.followed > _NEAR_CHANCE * math.log(self.vocabulary)
+
+    def evidence(self, errors: Errors, accepted_db: float) -> Evidence:
+        """A divergence that the user has accepted is no damage, however high it is."""
+        room_db = errors.sqnr_db - min(decibels(FAR_KL), accepted_db)
+        return Evidence(
+            errors=errors,
+            damage=(f"the KL divergence is {errors.mean_ratio:.2f}",) if room_db < 0 else (),
+            no_grounds=("the float model is near chance on this text",) if self.float_near_chance else (),
+            room_db=room_db,
+        )
 
     def output(self, name: str) -> OutputError:
         """The logits as plain numbers, for those who want them."""
@@ -97,23 +118,31 @@ def _surprise(logits: Array, following: Array) -> float:
 
 
 def compare_decoders(
-    decoding: Decoding, runner: Runner, reference: Program, quantized: Program, graph: Model
+    decoding: Decoding,
+    runner: Runner,
+    reference: Program,
+    quantized: Program,
+    graph: Model,
+    budget: Budget,
+    adviser: Adviser,
 ) -> Comparison:
     """Drives both files as their runtime does. `graph` is that of the quantized one."""
     float_writer = Writer(decoding.decoder, decoding.driven(reference))
     writer = writer_of(decoding, quantized, graph)
     evaluator = Evaluator(runner, float_writer.program, decoding.samples(), len(decoding.windows))
-    return _comparison(decoding, evaluator, writer.program, float_writer, writer)
+    return _comparison(decoding, evaluator, writer.program, float_writer, writer, budget, adviser)
 
 
-def measure_fitted(decoding: Decoding, evaluator: Evaluator, window: Program, writer: Writer) -> Comparison:
+def measure_fitted(
+    decoding: Decoding, evaluator: Evaluator, window: Program, writer: Writer, adviser: Adviser
+) -> Comparison:
     """For a model that was just made. It is measured through its window, which the file must then agree with."""
     runner = evaluator.runner
     _check_window(decoding, runner, window, writer)
     if len(decoding.source.content) <= _LARGEST_FLOAT_WRITER:
         float_writer = source_writer(decoding.source, decoding.original, decoding.decoder, runner)
-        return _comparison(decoding, evaluator, window, float_writer, writer)
-    comparison = _comparison(decoding, evaluator, window, None, writer)
+        return _comparison(decoding, evaluator, window, float_writer, writer, Budget(), adviser)
+    comparison = _comparison(decoding, evaluator, window, None, writer, Budget(), adviser)
     note = "The float model is too large to load whole here, so it was not timed. `quantkit compare` does that."
     return replace(comparison, warnings=(*comparison.warnings, note))
 
@@ -143,7 +172,13 @@ def _check_window(decoding: Decoding, runner: Runner, window: Program, writer: W
 
 
 def _comparison(
-    decoding: Decoding, evaluator: Evaluator, candidate: Program, float_writer: Writer | None, writer: Writer
+    decoding: Decoding,
+    evaluator: Evaluator,
+    candidate: Program,
+    float_writer: Writer | None,
+    writer: Writer,
+    budget: Budget,
+    adviser: Adviser,
 ) -> Comparison:
     tokens = NextTokens(evaluator.reference)
     errors = evaluator.evaluate(candidate, [tokens], "Comparing").errors
@@ -157,11 +192,13 @@ def _comparison(
     if float_writer:
         float_texts[:], float_seconds = _continued(decoding, evaluator.runner, float_writer, prompts)
     continuations = tuple(map(Continuation, _PROMPTS, float_texts, texts))
-    return Comparison(
+    comparison = Comparison(
         samples=len(errors),
         outputs=(output,),
         sqnr_db=output.sqnr_db,
         kl=divergence,
+        far=divergence > FAR_KL,
+        float_at_chance=tokens.float_near_chance,
         tokens=tokens.positions,
         top1_agreement=100 * tokens.agreeing / tokens.positions,
         float_perplexity=math.exp(tokens.float_surprise / tokens.followed),
@@ -174,8 +211,9 @@ def _comparison(
         float_latency_ms=1000 * (float_seconds or 0.0),
         quantized_latency_ms=1000 * seconds,
         runtime=writer.program.runtime,
-        warnings=tuple(_warnings(divergence, tokens, decoder.vocabulary)),
+        warnings=tuple(_warnings(divergence, tokens, adviser)),
     )
+    return with_budgets(comparison, budget, tokens.evidence(errors, budget.accepted_db))
 
 
 def _can_prompt(decoding: Decoding) -> bool:
@@ -209,18 +247,16 @@ def _continued(decoding: Decoding, runner: Runner, writer: Writer, prompts: list
     return texts, min(seconds)
 
 
-def _warnings(divergence: float, tokens: NextTokens, vocabulary: int) -> Iterator[str]:
+def _warnings(divergence: float, tokens: NextTokens, adviser: Adviser) -> Iterator[str]:
     surprise = tokens.float_surprise / tokens.followed
-    if surprise > _NEAR_CHANCE * math.log(vocabulary):
+    if tokens.float_near_chance:
         yield (
             f"The FLOAT model is near chance on this text: its perplexity is {math.exp(surprise):,.0f}, with "
-            f"{vocabulary:,} tokens to choose from. These figures then say little. Check that the tokenizer is the "
-            "model's own, and that the float model was converted correctly."
+            f"{tokens.vocabulary:,} tokens to choose from. These figures then say little. Check that the tokenizer is "
+            "the model's own, and that the float model was converted correctly."
         )
     if tokens.logits.not_finite:
         yield "The logits were NaN or infinite in the quantized model only."
     elif divergence > FAR_KL:
-        yield (
-            f"The quantized model is FAR FROM the float model: the KL divergence is {divergence:.2f}. Quantize it with "
-            "text as --data, with --block-size 32, or with more bits."
-        )
+        advice = adviser.advice({"block_size": 32}, {"weight_bits": 8}, f"{TUNE} with a limit on the divergence")
+        yield f"The quantized model is FAR FROM the float model: the KL divergence is {divergence:.2f}.{advice}"

@@ -87,6 +87,8 @@ class _Importer:
         self._subgraphs = [Subgraph(f"graph {number}", "", [], [], []) for number in numbers]
         for number, graph in enumerate(graphs):
             self._fill(number, graph)
+        for op in (op for subgraph in self._subgraphs for op in subgraph.ops):
+            _check_call(op)
         return Model(
             self._subgraphs,
             [self._signature(root.SignatureDefs(number)) for number in take_tables(root.SignatureDefsLength())],
@@ -260,6 +262,19 @@ class _Importer:
                 return [(member.filename, archives.read_member(archive, member)) for member in members]
             except (*archives.DAMAGE, OSError) as error:
                 raise Damage(f"its appended files are unreadable: {error}") from error
+
+
+def _check_call(op: Op) -> None:
+    """A loop or a branch must pass as many values as its subgraphs take and give."""
+    if op.kind not in ("WHILE", "IF"):
+        return
+    passed = len(op.operands) - (op.kind == "IF")  # The first operand of an IF is its condition.
+    fits = len(op.subgraphs) == 2 and (op.kind == "IF" or len(op.outputs) == passed)
+    for role, called in op.subgraphs.items():
+        returned = 1 if role == "condSubgraphIndex" else len(op.outputs)
+        fits &= (len(called.inputs), len(called.outputs)) == (passed, returned)
+    if not fits:
+        raise Damage(f"the {op.kind} at {op.key} does not fit its subgraphs")
 
 
 def _typed(raw: Array, tensor: Tensor) -> Array:

@@ -41,7 +41,12 @@ def channelwise(
 def can_be_rows(tensor: Tensor) -> bool:
     """Whether it has a fixed number of channels, and a shape that a RESHAPE can restore."""
     sizes = tensor.dimensions
-    return len(sizes) > 1 and sizes[-1] > 1 and sizes.count(-1) <= 1 and tensor.size > 0
+    return len(sizes) > 1 and tensor.free_dimensions[-1] > 1 and sizes.count(-1) <= 1 and tensor.size > 0
+
+
+def is_image(tensor: Tensor) -> bool:
+    """Whether a depthwise layer could read it: a float activation of four axes, with a fixed number of channels."""
+    return tensor.is_float and tensor.data is None and len(tensor.shape) == 4 and tensor.free_dimensions[-1] >= 0
 
 
 def as_rows(like: Tensor, key: str, width: int | None = None) -> Tensor:
@@ -49,7 +54,8 @@ def as_rows(like: Tensor, key: str, width: int | None = None) -> Tensor:
     width = width or like.shape[-1]
     shape = (1, math.prod(like.shape[:-1]), 1, width)
     signature = None if like.is_static else (1, -1, 1, width)
-    return Tensor(key, f"{like.name}/{key.rpartition('/')[2]}", like.dtype, shape, signature)
+    name = f"{like.name}/{key.rpartition('/')[2]}"
+    return Tensor(key, name, like.dtype, shape, signature, free_axes=frozenset([1] if like.free_axes else []))
 
 
 def reshape(source: Tensor, result: Tensor) -> Op:

@@ -56,6 +56,8 @@ class Tensor:
     """Whether it is the state of a fused recurrent op, which that op updates in place."""
     other_fields: dict[str, Any] = field(default_factory=dict, repr=False)
     """Fields of the file that are only carried through, by the schema's names."""
+    free_axes: frozenset[int] = frozenset()
+    """The axes that were seen to change when the model's inputs were resized, whatever the file declares."""
 
     @property
     def size(self) -> int:
@@ -69,6 +71,11 @@ class Tensor:
     def dimensions(self) -> tuple[int, ...]:
         """The shape, with -1 for each axis that may change."""
         return self.shape_signature or self.shape
+
+    @property
+    def free_dimensions(self) -> tuple[int, ...]:
+        """The same, with -1 for the free axes too."""
+        return tuple(-1 if axis in self.free_axes else size for axis, size in enumerate(self.dimensions))
 
     @property
     def is_static(self) -> bool:
@@ -90,6 +97,7 @@ class Tensor:
         self.data = values
         self.shape = values.shape
         self.shape_signature = None
+        self.free_axes = frozenset()
 
     def derive(self, suffix: str, **changes: Any) -> "Tensor":
         """A copy whose key and name end in the suffix."""

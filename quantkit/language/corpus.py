@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 # A longer window shows attention over more context, but its cost grows with the square, and fewer texts are seen.
 WINDOW_TOKENS = 256
 # Short text is cut into shorter windows, down to this length, so that some can be held out.
-_SHORTEST_WINDOW = 16
+SHORTEST_WINDOW = 16
 _FEWEST_WINDOWS = 8
 # A large corpus is cut into pieces of about this many characters, and only some are tokenized.
 _PIECE_CHARACTERS = 1 << 16
@@ -38,11 +38,11 @@ def windows_of(
     tokens = np.concatenate([_tokens(pieces[number], tokenizer) for number in chosen] or [np.zeros(0, np.int64)])
     start = np.array(tokenizer.start if tokenizer else (), np.int64)
     _check_range(np.concatenate([start, tokens]), decoder)
-    if len(tokens) < _SHORTEST_WINDOW:
+    if len(tokens) < SHORTEST_WINDOW:
         raise QuantkitError(
             f"The text has only {len(tokens)} tokens. Give several pages; ten thousand words is plenty."
         )
-    length = length or min(WINDOW_TOKENS, decoder.context, max(len(tokens) // _FEWEST_WINDOWS, _SHORTEST_WINDOW))
+    length = length or min(WINDOW_TOKENS, decoder.context, max(len(tokens) // _FEWEST_WINDOWS, SHORTEST_WINDOW))
     own = length - len(start)
     available = tokens[: len(tokens) // own * own].reshape(-1, own)
     rows = available[_spread(len(available), count, random)]

@@ -46,6 +46,11 @@ class Decoder:
     def vocabulary(self) -> int:
         return self.entries[self.decode.entry].outputs[self.logits].shape[-1]
 
+    @property
+    def has_dynamic_context(self) -> bool:
+        """Whether the application chooses the caches' length. The file then stores a placeholder."""
+        return any(-1 in port.shape_signature[1:] for port in self.entries[self.decode.entry].caches)
+
     def prefill(self, tokens: Array) -> list[Call]:
         """The calls that put these tokens in the caches."""
         calls = []

@@ -16,15 +16,17 @@ from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
-from quantkit.language.corpus import WINDOW_TOKENS, windows_of
+from quantkit.language.corpus import SHORTEST_WINDOW, WINDOW_TOKENS, windows_of
 from quantkit.language.decoder import Decoder, find_decoder
 from quantkit.language.text import read_documents
 from quantkit.language.tokenizer import Tokenizer, load_tokenizer
 from quantkit.language.vectorize import NotVectorizable
 from quantkit.language.window import export_judged, judged_positions, only_window, with_window
 from quantkit.language.writing import Writer, own_text
+from quantkit.plan.advice import Adviser
 from quantkit.plan.requests import quantizes_activations
 from quantkit.recipe import Recipe
+from quantkit.targets.catalog import target_of
 
 _log = logging.getLogger(__name__)
 
@@ -39,12 +41,6 @@ COMPARED_WINDOWS = 8
 _COMPARED_STEPS = 64
 # A diagnosis runs the model once for each layer.
 _DIAGNOSED_WINDOWS = 2
-
-_STATIC_REFUSAL = (
-    "{} is a language model's decoder. A few of its channels are hundreds of times larger than the rest, so fixed "
-    "integer scales for activations would ruin it. Use --scheme dynamic, which scales each token's activations as it "
-    "runs, and needs no calibration; add --weight-bits 4 --block-size 32 for the smallest file."
-)
 
 
 @dataclass(frozen=True)
@@ -131,6 +127,7 @@ def decoding_for(source: Source, original: Model, data: Any, count: int | None, 
         return None
     if count is not None and count < 0:
         raise QuantkitError(f"samples must be a count, or 0 for all, not {count}.")
+    _check_context(source, decoder)
     _log.info("%s is a decoder with %d tokens of context.", source.title, decoder.context)
     needs_words = any(isinstance(document.content, str) for document in documents)
     tokenizer = _tokenizer(source, needs_words)
@@ -149,12 +146,13 @@ def decoding_to_fit(
         # Samples that spell out every input, caches included, and their statistics are used as for any model.
         if has_statistics if data is None else read_documents(data) is None:
             return None
-        raise QuantkitError(_STATIC_REFUSAL.format(source.title))
+        raise _static_refusal(source, recipe)
     if data is not None:
         count = _WINDOWS[recipe.effort] if recipe.samples is None else recipe.samples
         return decoding_for(source, original, data, count, recipe.seed)
     if recipe.effort != "best":
         return None
+    _check_context(source, decoder)
     tokenizer = _tokenizer(source, needed=False)
     shape = (recipe.samples or _OWN_WINDOWS, min(WINDOW_TOKENS, decoder.context))
     _log.info("There are no samples, so the float model writes %d windows of %d tokens.", *shape)
@@ -164,6 +162,19 @@ def decoding_to_fit(
     return Decoding(source, original, decoder, tokenizer, windows, (note,))
 
 
+def _check_context(source: Source, decoder: Decoder) -> None:
+    if decoder.has_dynamic_context:
+        fault = "its caches have a dynamic length"
+    elif decoder.context < SHORTEST_WINDOW:
+        fault = f"its caches hold only {decoder.context} token(s), and it takes {SHORTEST_WINDOW}"
+    else:
+        return
+    raise QuantkitError(
+        f"{source.title} cannot be run on text, since {fault}. Export it with a fixed length of some hundred tokens. "
+        "As it is, it can be quantized with no samples at the default effort."
+    )
+
+
 def is_text_for_decoder(model: Model, data: Any) -> bool:
     return find_decoder(model) is not None and read_documents(data) is not None
 
@@ -171,7 +182,19 @@ def is_text_for_decoder(model: Model, data: Any) -> bool:
 def refuse_calibration(source: Source, original: Model, data: Any) -> None:
     """Statistics serve only the static schemes."""
     if is_text_for_decoder(original, data):
-        raise QuantkitError(_STATIC_REFUSAL.format(source.title))
+        raise _static_refusal(source, Recipe())
+
+
+def _static_refusal(source: Source, recipe: Recipe) -> QuantkitError:
+    dynamic = {"scheme": "dynamic", "integer_only": False, "io": None, "input_range": None}
+    adviser = Adviser(recipe)
+    # Micro has no dynamic kernels, so there the target must change too.
+    advice = adviser.advice(dynamic) if target_of(recipe).runtime != "micro" else ""
+    return QuantkitError(
+        f"{source.title} is a language model's decoder, and quantkit cannot calibrate fixed scales for its activations "
+        "on text. Dynamic layers scale each token's activations as they run, and need no calibration."
+        + (advice or adviser.advice(dynamic | {"target": "litert"}))
+    )
 
 
 def _tokenizer(source: Source, needed: bool) -> Tokenizer | None:

@@ -124,7 +124,7 @@ FIRST_RELEASES: dict[str, str] = {
 }
 
 
-def _number(release: str) -> Release:
+def parse_release(release: str) -> Release:
     """Always three numbers, so that 2.14 and 2.14.0 are equal."""
     numbers = [int(part) for part in release.split(".") if part.isdecimal()]
     return (*numbers, 0, 0, 0)[:3]
@@ -132,20 +132,20 @@ def _number(release: str) -> Release:
 
 def highest_version(kind: str, release: Release) -> int:
     """The last version of the op that this release has; 0 if it lacks the op."""
-    return sum(_number(first) <= release for first in FIRST_RELEASES.get(kind, "").split())
+    return sum(parse_release(first) <= release for first in FIRST_RELEASES.get(kind, "").split())
 
 
 def stamp_min_runtime_version(model: Model) -> None:
     """Write that release into the model's metadata, in place of any that the source file named."""
     stamped = [
-        _number(value.rstrip(b"\0").decode("ascii", "replace"))
+        parse_release(value.rstrip(b"\0").decode("ascii", "replace"))
         for name, value in model.metadata
         if name == METADATA_NAME
     ]
     needed = []
     for kind, version in {(op.kind, op.version) for op in model.ops() if op.kind != "CUSTOM"}:
         releases = FIRST_RELEASES.get(kind, "").split()
-        needed += [_number(release) for release in releases[:version]]
+        needed += [parse_release(release) for release in releases[:version]]
         if version > len(releases):  # An op that this table does not know: the file's own claim is the best there is.
             needed += stamped
     value = ".".join(map(str, max(needed, default=(1, 5, 0)))).encode().ljust(_PADDED_LENGTH, b"\0")

@@ -119,7 +119,9 @@ TABLE: dict[str, OpSpec] = {
     "MUL": OpSpec(on("LOM", 2), on("LOM", 4), least_output_scale=_product_ratio, float_inputs=2),
     "DIV": OpSpec(on("LM"), xnnpack=False),
     # Only Micro has its int16 kernel, so that form is written as SUB and MUL.
-    "SQUARED_DIFFERENCE": OpSpec(on("LOM", 2), on("LOM", 4), least_output_scale=_squared_ratio, xnnpack=False),
+    "SQUARED_DIFFERENCE": OpSpec(
+        on("LOM", 2), on("LOM", 4), least_output_scale=_squared_ratio, int16_as="MUL", xnnpack=False
+    ),
     "MEAN": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127)),
     "SUM": OpSpec(on("LOM", 2), on("LM"), least_output_scale=_ratio_below(127)),
     "REDUCE_PROD": OpSpec(on("LO", 2), on("LO", 2), xnnpack=False),
@@ -218,8 +220,6 @@ FASTER_IN_FLOAT = (
 )
 CONTROL_FLOW = ("WHILE", "IF")
 VARIABLE_ACCESS = ("READ_VARIABLE", "ASSIGN_VARIABLE")
-# They look at a tensor's shape alone, so any type will do.
-SHAPE_READERS = ("SHAPE", "RANK")
 
 # The name under which statistics hold the largest score of each row that a SOFTMAX reads.
 SOFTMAX_PEAK = "peak"

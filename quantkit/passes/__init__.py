@@ -8,8 +8,10 @@ from quantkit.passes.fusion import fuse_activations, fuse_biases
 from quantkit.passes.gates import lower_gates
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs
 from quantkit.passes.masks import simplify_masks
+from quantkit.passes.requantizing import expand_weights
 from quantkit.passes.screening import screen_options, screen_weights
 from quantkit.passes.settings import Settings
+from quantkit.passes.stacks import fix_stack_sizes
 from quantkit.passes.substitution import substitute_ops
 from quantkit.passes.trained import pair_casts
 
@@ -31,12 +33,14 @@ PASSES: tuple[Pass, ...] = (
     lambda model, settings: unshare_subgraphs(model),
     # The later passes read options, and trust them.
     _on_each_subgraph(screen_options),
+    expand_weights,
     # The later passes look for constants.
     fold_constants,
     _on_each_subgraph(pair_casts),
     _on_each_subgraph(substitute_ops),
     _on_each_subgraph(lower_gates),
     _on_each_subgraph(simplify_masks),
+    _on_each_subgraph(fix_stack_sizes),
     # Substitution makes new layers, so their weights are checked and their biases fused after it.
     _on_each_subgraph(screen_weights),
     _on_each_subgraph(fuse_biases),

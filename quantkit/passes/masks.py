@@ -24,7 +24,7 @@ def simplify_masks(subgraph: Subgraph, settings: Settings) -> None:
 
 def _broadcast_fills(select: Op, producer: dict[Tensor, Op]) -> None:
     """A tensor that is filled with one value can be that value, if the condition has the whole shape."""
-    if not select.output.shape or select.input(0).dimensions != select.output.dimensions:
+    if not select.output.shape or select.input(0).free_dimensions != select.output.free_dimensions:
         return
     build = Builder(f"{select.key}/fill")
     for position in (1, 2):

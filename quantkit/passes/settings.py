@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from quantkit.calibration.runtime.runner import Runner
-from quantkit.graph.model import Op
+from quantkit.graph.model import Op, Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,9 +15,15 @@ class Settings:
     """Saved statistics leave activations unfused, so that they hold a range for both sides of each."""
     keep_composite: Callable[[Op], bool] = lambda composite: False
     """Chooses the composites that are not inlined."""
+    keeps_weights: Callable[[Tensor], bool] = lambda weights: True
+    """Chooses, among the weights that came quantized, those that keep their integers."""
     runner: Runner | None = None
     """Does the arithmetic on constants. Without one, that arithmetic stays in the model."""
     allows_replacing: Callable[[str, Collection[str]], bool] = lambda kind, replacements: True
     """Whether the target lets an op be written as these others for the sake of accuracy."""
     runs_natively: Callable[[str], bool] = lambda kind: True
     """Whether the target has this kind of op in the integer type that was asked for."""
+    has_op: Callable[[str], bool] = lambda kind: True
+    """Whether the target can load this kind of op at all."""
+    resizes: bool = True
+    """Whether the target can change a tensor's size once it has loaded the model."""

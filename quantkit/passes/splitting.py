@@ -40,20 +40,30 @@ def split_outputs(model: Model, fed_back: Collection[str] = ()) -> tuple[SplitOu
         if not joined:
             continue
         pieces = {position: _cut(subgraph, position, parts) for position, parts in joined.items()}
+        tensor_names = {tensor.name for tensor in subgraph.outputs}
+        for position, tensors in pieces.items():
+            for piece, name in zip(
+                tensors, _part_names(subgraph.outputs[position].name, len(tensors), tensor_names), strict=True
+            ):
+                piece.name = name
         _replace_outputs(model, subgraph, pieces)
+        (split,) = (other for other in entries_of(model) if other.subgraph == entry.subgraph)
         before = subgraph.ops
         subgraph.prune(lambda op: op.kind in _JOINING)
         model.note_removed(before)
         for position, parts in joined.items():
-            name = entry.outputs[position].name
-            names = tuple(_part_name(name, number, len(parts.sizes)) for number in range(len(parts.sizes)))
-            done.append(SplitOutput(name, entry.signature, names, parts.axis))
+            names = tuple(split.outputs[subgraph.outputs.index(piece)].name for piece in pieces[position])
+            done.append(SplitOutput(entry.outputs[position].name, entry.signature, names, parts.axis))
     return tuple(done)
 
 
-def _part_name(name: str, number: int, count: int) -> str:
-    """Runtimes list a signature's outputs by name, so the numbers are padded to sort in order."""
-    return f"{name}_part{number:0{len(str(count - 1))}}"
+def _part_names(name: str, count: int, taken: set[str]) -> list[str]:
+    """Names that are not taken, and from now on are. Runtimes list outputs by name, so these sort in order."""
+    names = [f"{name}_part{number:0{len(str(count - 1))}}" for number in range(count)]
+    if not taken.isdisjoint(names):
+        return _part_names(f"{name}_", count, taken)
+    taken.update(names)
+    return names
 
 
 def _cut(subgraph: Subgraph, position: int, parts: Parts) -> list[Tensor]:
@@ -64,9 +74,7 @@ def _cut(subgraph: Subgraph, position: int, parts: Parts) -> list[Tensor]:
     pieces = []
     for number, (start, stop) in enumerate(parts.bounds):
         cutter = _Cutter(tracer, Builder(f"{output.key}/output{position}/part{number}", subgraph.ops))
-        piece = cutter.output(output, parts.axis, Fraction(start, length), Fraction(stop, length))
-        piece.name = _part_name(output.name, number, len(parts.sizes))
-        pieces.append(piece)
+        pieces.append(cutter.output(output, parts.axis, Fraction(start, length), Fraction(stop, length)))
     return pieces
 
 
@@ -81,9 +89,9 @@ def _replace_outputs(model: Model, subgraph: Subgraph, pieces: dict[int, list[Te
         if signature.subgraph is not subgraph:
             continue
         named: dict[str, int] = {}
+        taken = set(signature.outputs)
         for name, position in signature.outputs.items():
-            count = len(pieces.get(position, ()))
-            names = [_part_name(name, number, count) for number in range(count)] or [name]
+            names = _part_names(name, len(pieces[position]), taken) if position in pieces else [name]
             named |= {new: starts[position] + number for number, new in enumerate(names)}
         signature.outputs = named
 
@@ -147,8 +155,7 @@ class _Cutter:
 
     def _sliced(self, tensor: Tensor, axis: int, start: Fraction, result: Tensor) -> Tensor:
         """A stretch of a tensor that one op computes whole."""
-        begin = [int(start * length) if place == axis else 0 for place, length in enumerate(tensor.shape)]
-        self._build.op("SLICE", [tensor, begin, list(result.dimensions)], [result])
+        self._build.slice(tensor, result, axis, int(start * tensor.shape[axis]))
         self._made.add(result)
         return result
 
@@ -161,6 +168,7 @@ class _Cutter:
         result = self._build.tensor(shorter(tensor.shape))
         result.name = f"{tensor.name}/part"
         result.shape_signature = tensor.shape_signature and shorter(tensor.shape_signature)
+        result.free_axes = tensor.free_axes
         return result
 
     def _reshaped(self, source: Tensor, result: Tensor) -> Tensor:

@@ -9,8 +9,10 @@ import numpy as np
 from quantkit.graph import codes
 from quantkit.graph.build import Builder, new_op
 from quantkit.graph.model import Op, Subgraph
+from quantkit.passes.pools import global_pool
 from quantkit.passes.settings import Settings
 
+MEDIAPIPE_TRANSPOSE_CONV = "Convolution2DTransposeBias"
 # A smaller table is not worth the reshapes.
 _LEAST_EMBEDDING = 4096
 # These run in integers as they are, so an accelerator that takes them but not their replacements keeps them.
@@ -80,16 +82,6 @@ def _embedding(op: Op, build: Builder) -> Op | None:
     return new_op(op.key, "RESHAPE", [rows, build.constant(shape)], op.outputs)
 
 
-def _global_pool(op: Op, build: Builder) -> Op | None:
-    """A pool must keep its input's scale, though an average spans far less. MEAN has a scale of its own."""
-    data = op.input(0)
-    window = (op.options["filterHeight"], op.options["filterWidth"])
-    whole = data.dimensions[1:3] == window and op.output.shape[1:3] == (1, 1)
-    if not whole or op.activation:
-        return None
-    return new_op(op.key, "MEAN", [data, build.constant([1, 2])], op.outputs, keepDims=True)
-
-
 def _division(op: Op, build: Builder) -> Op | None:
     """Every runtime has an integer MUL, and the integer DIV is slow and imprecise."""
     divisor = op.input(1).data
@@ -115,12 +107,12 @@ def _negation(op: Op, build: Builder) -> Op | None:
 
 _Rule = Callable[[Op, Builder], Op | None]
 _FOR_WEIGHTS: dict[str, _Rule] = {
-    "Convolution2DTransposeBias": _transposed_convolution,
+    MEDIAPIPE_TRANSPOSE_CONV: _transposed_convolution,
     "BATCH_MATMUL": _matrix_product,
     "GATHER": _embedding,
 }
 _FOR_ACTIVATIONS: dict[str, _Rule] = {
-    "AVERAGE_POOL_2D": _global_pool,
+    "AVERAGE_POOL_2D": global_pool,
     "DIV": _division,
     "SQUARE": _square,
     "POW": _square,

@@ -30,6 +30,9 @@ def choices_of(
             choice = _integer_choice(node, dtype, request, cause, delicate.get(node.op))
         else:
             choice = _float_choice(node, request, cause, delicate.get(node.op))
+        has_8_bits = node.op.kind in WEIGHT_AXES and not node.layer and choice.precision not in ("float", "float16")
+        if has_8_bits and request.weight_bits < 8 and node.op.kind != "BATCH_MATMUL":
+            choice = replace(choice, cause=choice.cause or because(Reason.ONLY_8_BITS))
         for op in node.ops:
             # A loop or branch counts as float if any of its slots is.
             if op.key not in choices or choices[op.key].precision != "float":

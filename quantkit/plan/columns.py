@@ -9,6 +9,7 @@ from quantkit.calibration.runtime.program import Entry, Port
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import listed
 from quantkit.kernels import Array
+from quantkit.plan.advice import Adviser
 
 # A column whose values all lie within this many steps keeps under 2 of its 8 bits.
 _LEAST_STEPS = 4
@@ -18,7 +19,7 @@ _MOST_ROWS_OF_A_SAMPLE = 256
 _LEAST_ROWS = 4
 
 
-def column_warnings(entries: Sequence[Entry], samples: Iterable[Sample]) -> list[str]:
+def column_warnings(entries: Sequence[Entry], samples: Iterable[Sample], adviser: Adviser) -> list[str]:
     """`entries` are the quantized model's, and the samples hold real values. A column is a place on the last axis."""
     if not any(port.scale for entry in entries for port in entry.inputs):
         return []
@@ -31,7 +32,8 @@ def column_warnings(entries: Sequence[Entry], samples: Iterable[Sample]) -> list
                     stride = -(-len(table) // _MOST_ROWS_OF_A_SAMPLE)
                     rows.setdefault(port, []).append(table[::stride])
     lost = {port: _lost_columns(np.concatenate(tables), port.scale) for port, tables in rows.items()}
-    return [_warning(port, columns) for port, columns in lost.items() if columns]
+    advice = adviser.advice({"io": "float", "input_range": None}, "normalizing each column before it enters the model")
+    return [_warning(port, columns) + advice for port, columns in lost.items() if columns]
 
 
 def _lost_columns(table: Array, scale: float) -> list[int]:
@@ -47,5 +49,5 @@ def _warning(port: Port, columns: list[int]) -> str:
     return (
         f"The columns of the input {port.name} differ too much in size for one {port.dtype} scale: column(s) "
         f"{listed(columns)} (counted from 0) vary by fewer than {_LEAST_STEPS} steps of {port.scale:.3g}, so the model "
-        "hardly sees them. Use --io float, or normalize each column before it enters the model."
+        "hardly sees them."
     )

@@ -6,6 +6,7 @@ from functools import cached_property
 from quantkit.calibration.statistics import Observed
 from quantkit.graph.model import Model, Op
 from quantkit.kernels.affine import Range
+from quantkit.plan.advice import Adviser
 from quantkit.plan.choices import choices_of
 from quantkit.plan.nodes import Network
 from quantkit.plan.plan import Choice, Plan
@@ -59,5 +60,5 @@ class Planner:
             scales.written,
             scales.read,
             target_of(recipe).runtime,
-            tuple(plan_warnings(self.network, precisions, scales)),
+            tuple(plan_warnings(self.network, precisions, scales, Adviser(recipe))),
         )

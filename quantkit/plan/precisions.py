@@ -75,7 +75,16 @@ def choose_precisions(
             break
     if situation.mixes:
         _replace_float_with_int16(situation, result)
+    # A later rule may have widened the nodes of a decision that gave way.
+    narrowed = (_still_int8(decision, result) for decision in result.overruled)
+    result.overruled = [decision for decision in narrowed if decision.nodes]
     return result
+
+
+def _still_int8(decision: Decision, result: Precisions) -> Decision:
+    if decision.cause.reason is Reason.UNEVEN_PARTS:  # That concerns the output's scale, whatever the ops are.
+        return decision
+    return decision._replace(nodes=[node for node in decision.nodes if result.dtypes.get(node) == "int8"])
 
 
 def _replace_float_with_int16(situation: Situation, result: Precisions) -> None:
@@ -112,8 +121,10 @@ def _apply(decision: Decision, situation: Situation, result: Precisions) -> None
         if io_type(situation.recipe) != "int16":
             result.overruled.append(decision._replace(nodes=situation.network.in_order(decision.nodes)))
         return
-    takes_int16 = situation.mixes and (reason.ground is Ground.ACCURACY or reason is Reason.BETWEEN_FLOATS)
-    if situation.insists and not takes_int16 and reason.ground in (Ground.ACCURACY, Ground.ECONOMY):
+    takes_int16 = situation.mixes and reason.ground is Ground.ACCURACY
+    # Between ops that have to be wide, integers would add casts and rounding, and spare the target no float op.
+    is_enclosed = reason is Reason.BETWEEN_FLOATS and (situation.mixes or not situation.recipe.integer_only)
+    if situation.insists and not (takes_int16 or is_enclosed) and reason.ground in (Ground.ACCURACY, Ground.ECONOMY):
         narrow = [node for node in nodes if result.dtypes[node] == "int8"]
         if narrow and reason.ground is Ground.ACCURACY:
             result.overruled.append(decision._replace(nodes=situation.network.in_order(narrow)))

@@ -66,7 +66,7 @@ def _fill_new_tensors(network: Network, ranges: dict[str, Range]) -> None:
 
 def _bounds(op: Op, sources: list[Range]) -> Range | None:
     """Interval arithmetic, for the ops that passes make."""
-    if moves_values(op.kind):
+    if moves_values(op.kind) or any(kind == "AVERAGE_POOL_2D" for kind, _, _ in op.identities):
         return _union(sources)
     if op.kind == "LOGISTIC":
         return Range(0.0, 1.0)

@@ -3,66 +3,101 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import QuantkitError, indented, listed
+from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.model import Op
 from quantkit.ops.forms import Granularity, WeightFormat
 from quantkit.ops.layers import Layer
+from quantkit.ops.table import WEIGHT_AXES
+from quantkit.plan.advice import NO_CALIBRATION, Adviser, Remedy
 from quantkit.plan.plan import Choice, Plan
 from quantkit.plan.planner import Planner
 from quantkit.plan.reasons import TARGET_LACKS, Cause, Reason
 from quantkit.plan.requests import forbids_float, main_precision
 from quantkit.plan.weights import form_refusal
-from quantkit.recipe import INTEGER_SCHEMES, Recipe
+from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.targets.catalog import alternatives, target_of
 from quantkit.targets.target import Target
 
-NO_CALIBRATION_SCHEMES = "--scheme dynamic, weight-only or float16"
 _WEIGHT_SCHEMES = (*INTEGER_SCHEMES, "dynamic", "weight-only")
 
 
-def refuse_if_unmet(planner: Planner, plan: Plan, recipe: Recipe) -> None:
+def refuse_if_unmet(planner: Planner, plan: Plan, adviser: Adviser) -> None:
     """Raise an error that names the ops at fault and a remedy, if the plan misses the point of the recipe."""
+    recipe = adviser.recipe
     choices = {op: plan.choices[op.key] for op in planner.model.ops() if op.key in plan.choices}
     layers = [node.layer for node in planner.network.nodes if node.layer]
     if not planner.observed:
-        _refuse_unknown_ranges(choices)
+        _refuse_unknown_ranges(choices, adviser)
     if forbids_float(recipe):
-        _refuse_float_ops(choices, "--integer-only" if recipe.integer_only else "--scheme mixed")
-    _refuse_impossible_weights([layer for layer in layers if layer.weights.is_float], recipe)
+        _refuse_float_ops(choices, adviser)
+    _refuse_impossible_weights([layer for layer in layers if layer.weights.is_float], adviser)
+    changed = [choice for choice in choices.values() if choice.reason is not Reason.CAME_QUANTIZED]
     main = main_precision(recipe)
-    if main not in INTEGER_SCHEMES and not any(c.precision == main for c in choices.values()):
-        _refuse_idle_scheme(choices, layers, recipe.scheme)
+    if main not in INTEGER_SCHEMES and not any(choice.precision == main for choice in changed):
+        _refuse_idle_scheme(choices, layers, adviser)
+    # Rules that keep ops wide are as much a request as the scheme is, and the searches write such rules.
+    if not any(choice.reason is Reason.RULE for choice in changed) and all(c.precision == "float" for c in changed):
+        _refuse_idle_run(choices, adviser)
+    if recipe.weight_bits < 8 and not any(rule.precision or rule.weight_bits for rule in recipe.rules):
+        _refuse_wide_weights(choices, adviser)
 
 
-def _described(choices: dict[Op, Choice], most: int) -> str:
-    lines = (f"\n  {op.type} {op.name}: {choice.message or choice.precision}" for op, choice in choices.items())
-    return listed(lines, most)
+def _described(choices: dict[Op, Choice], most: int) -> list[str]:
+    lines = [f"{op.type} {op.name}: {choice.message or choice.precision}" for op, choice in choices.items()]
+    return indented(lines, most)
 
 
-def _refuse_unknown_ranges(choices: dict[Op, Choice]) -> None:
+def _refuse_unknown_ranges(choices: dict[Op, Choice], adviser: Adviser) -> None:
     if unseen := [op for op, choice in choices.items() if choice.reason is Reason.NEVER_RAN]:
         raise QuantkitError(
-            f"The model carries no ranges for {len(unseen)} op(s), such as {unseen[0].type} {unseen[0].name}. "
-            f"Give samples with --data or statistics with --stats, or use {NO_CALIBRATION_SCHEMES}."
+            f"The model carries no ranges for {len(unseen)} op(s), such as {unseen[0].type} {unseen[0].name}."
+            + adviser.advice("giving samples with --data", "statistics with --stats", *NO_CALIBRATION)
         )
 
 
-def _refuse_float_ops(choices: dict[Op, Choice], flag: str) -> None:
+def _refuse_float_ops(choices: dict[Op, Choice], adviser: Adviser) -> None:
     if floats := {op: choice for op, choice in choices.items() if choice.precision not in INTEGER_SCHEMES}:
+        flag = "--integer-only" if adviser.recipe.integer_only else "--scheme mixed"
+        allowing = {"integer_only": False, "scheme": main_precision(adviser.recipe)}
         raise QuantkitError(
-            f"{flag} cannot be met, since these ops would stay float: {_described(floats, len(floats))}\n"
-            "Leave the flag out, or take those ops out of the model."
+            f"{flag} cannot be met, since these ops would stay float:",
+            *_described(floats, len(floats)),
+            adviser.advice(allowing, "taking those ops out of the model").strip(),
         )
 
 
-def _refuse_idle_scheme(choices: dict[Op, Choice], layers: list[Layer], scheme: str) -> None:
+def _refuse_idle_scheme(choices: dict[Op, Choice], layers: list[Layer], adviser: Adviser) -> None:
     """No op takes the scheme. That is an error if the target or the model's weights are the cause."""
     if denied := {op: choice for op, choice in choices.items() if choice.reason in TARGET_LACKS}:
         raise QuantkitError(
-            f"The target cannot run --scheme {scheme}: {_described(denied, 3)}\nUse --scheme int8, or --target litert."
+            f"The target cannot run --scheme {adviser.recipe.scheme}:",
+            *_described(denied, 3),
+            adviser.advice({"scheme": "int8"}, {"target": "litert"}).strip(),
         )
     if layers and not any(layer.weights.is_float for layer in layers):
-        raise QuantkitError("The model's weights are already quantized. Give the float model, or use --scheme int8.")
+        narrower = [{"weight_bits": 4}] * any(layer.weights.dtype not in PACKED_BITS for layer in layers)
+        raise QuantkitError(
+            "The model's weights are already quantized, so nothing would change."
+            + adviser.advice("the float model", *narrower)
+        )
+
+
+def _refuse_idle_run(choices: dict[Op, Choice], adviser: Adviser) -> None:
+    if main_precision(adviser.recipe) in INTEGER_SCHEMES:
+        raise QuantkitError("Nothing would be quantized, since every op stays float:", *_described(choices, 3))
+    raise QuantkitError(
+        f"Nothing would be quantized, since the model has no weights that --scheme {adviser.recipe.scheme} can narrow."
+    )
+
+
+def _refuse_wide_weights(choices: dict[Op, Choice], adviser: Adviser) -> None:
+    bits = adviser.recipe.weight_bits
+    weighted = {op: choice for op, choice in choices.items() if op.kind in WEIGHT_AXES or choice.weights}
+    if not any(choice.weights and choice.weights.bits <= bits for choice in weighted.values()):
+        raise QuantkitError(
+            f"No weights would get {bits} bits.{adviser.advice({'weight_bits': 8})}", *_described(weighted, 3)
+        )
 
 
 class _Wish(NamedTuple):
@@ -74,8 +109,9 @@ class _Wish(NamedTuple):
     target: Target
 
 
-def _refuse_impossible_weights(layers: list[Layer], recipe: Recipe) -> None:
+def _refuse_impossible_weights(layers: list[Layer], adviser: Adviser) -> None:
     """Single layers may fall back to a wider form, with a reason. A form that none can take is an error."""
+    recipe = adviser.recipe
     main = main_precision(recipe)
     precisions = {main, *(rule.precision for rule in recipe.rules)}
     schemes = [scheme for scheme in _WEIGHT_SCHEMES if scheme in precisions]
@@ -86,29 +122,30 @@ def _refuse_impossible_weights(layers: list[Layer], recipe: Recipe) -> None:
     if any(_is_possible(layers, wish._replace(scheme=scheme)) for scheme in schemes):
         return
     causes = [
-        f"\n  {layer.op.type} {layer.op.name}: {cause.message}"
+        f"{layer.op.type} {layer.op.name}: {cause.message}"
         for layer in sorted(layers, key=lambda layer: -layer.weights.size)
         if (cause := _refusal(layer, wish))
     ]
     wanted = f"{wish.bits}-bit weights" + (f" in blocks of {wish.block_size}" if wish.block_size else "")
     raise QuantkitError(
-        f"No layer can take {wanted} on {wish.target.name}: {listed(causes, 3)}\n"
-        f"Any one of these would work: {listed(_remedies(layers, wish))}."
+        f"No layer can take {wanted} on {wish.target.name}:",
+        *indented(causes, 3),
+        f"Any one of these would work: {listed(adviser.open(*_remedies(layers, wish)))}.",
     )
 
 
-def _remedies(layers: list[Layer], wish: _Wish) -> list[str]:
+def _remedies(layers: list[Layer], wish: _Wish) -> list[Remedy]:
     """The single flags that would make the wish possible."""
 
-    def working(flag: str, field: str, values: Iterable[Any]) -> list[str]:
-        return [f"{flag} {value}" for value in values if _is_possible(layers, wish._replace(**{field: value}))]
+    def working(setting: str, field: str, values: Iterable[Any]) -> list[Remedy]:
+        return [{setting: value} for value in values if _is_possible(layers, wish._replace(**{field: value}))]
 
     if wish.block_size:
-        remedies = [*working("--block-size", "block_size", (32, 16)), "no --block-size"]
+        remedies = [*working("block_size", "block_size", (32, 16)), {"block_size": None}]
     else:
-        remedies = working("--weight-bits", "bits", (4, 8)) + working("--scheme", "scheme", _WEIGHT_SCHEMES)
+        remedies = working("weight_bits", "bits", (4, 8)) + working("scheme", "scheme", _WEIGHT_SCHEMES)
     others = [target for target in alternatives() if _is_possible(layers, wish._replace(target=target))]
-    return remedies + [f"--target {target.name}" for target in others]
+    return [*remedies, *({"target": target.name} for target in others)]
 
 
 def _is_possible(layers: list[Layer], wish: _Wish) -> bool:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from quantkit.errors import QuantkitError, listed, near_names
-from quantkit.graph.model import Model, Op
+from quantkit.graph.codes import PACKED_BITS
+from quantkit.graph.model import Model, Op, Tensor
 from quantkit.recipe import INTEGER_SCHEMES, MIXED, Recipe, Rule
 from quantkit.targets.catalog import target_of
 from quantkit.targets.target import Target
@@ -86,6 +87,21 @@ def quantizes_activations(recipe: Recipe) -> bool:
     return any(precision in INTEGER_SCHEMES for precision in precisions)
 
 
+def is_as_asked(recipe: Recipe, weights: Tensor) -> bool:
+    """Whether weights that came quantized have as few bits as any setting asks for, and the scales that it names."""
+    table = weights.quantization
+    assert table is not None
+    settings: tuple[Recipe | Rule, ...] = (recipe, *recipe.rules)
+    asked_bits = min(item.weight_bits or 8 for item in settings)
+    block_size = getattr(table.details, "blockSize", None)
+    if asked_bits < PACKED_BITS.get(weights.dtype, 8) or any(
+        item.block_size not in (None, 0, block_size) for item in settings
+    ):
+        return False
+    has_one_scale = block_size is None and len(set(table.scales.tolist())) == 1
+    return has_one_scale or not any(item.per_tensor for item in settings)
+
+
 def clips_ranges(recipe: Recipe) -> bool:
     """Whether it names a way to choose ranges that needs histograms."""
     return bool({recipe.ranges, *(rule.ranges for rule in recipe.rules)} - {"minmax", None})
@@ -96,23 +112,3 @@ def io_type(recipe: Recipe) -> str:
     precision = main_precision(recipe)
     integer = target_of(recipe).prefers_integers and precision in INTEGER_SCHEMES
     return recipe.io or (precision if integer else "float")
-
-
-def check_combination(recipe: Recipe) -> None:
-    """Refuse settings that contradict each other, before any work is done."""
-    io = io_type(recipe)
-    main = main_precision(recipe)
-    if main not in INTEGER_SCHEMES and (io != "float" or recipe.integer_only):
-        wanted = "--integer-only" if recipe.integer_only else f"--io {io}"
-        raise QuantkitError(f"--scheme {recipe.scheme} computes in float. For {wanted}, use {listed(INTEGER_SCHEMES)}.")
-    if recipe.input_range and io == "float":
-        raise QuantkitError("--input-range fixes the scale of integer inputs. Add --io int8 or --io uint8.")
-    precisions = {main, *(rule.precision for rule in recipe.rules)}
-    target_of(recipe).check_precision(main if main in INTEGER_SCHEMES else "float")
-    if recipe.scheme == MIXED:
-        target_of(recipe).check_precision("int16")
-    widths = {recipe.weight_bits, *(rule.weight_bits for rule in recipe.rules)}
-    if recipe.block_size and ("dynamic" not in precisions or 4 not in widths):
-        raise QuantkitError("Runtimes run blocks correctly only with --scheme dynamic --weight-bits 4. Add those.")
-    if precisions <= {"float16", "float", None} and (recipe.weight_bits != 8 or recipe.per_tensor):
-        raise QuantkitError("--scheme float16 has no integer weights. Leave out --weight-bits and --per-tensor.")

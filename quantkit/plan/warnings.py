@@ -3,15 +3,17 @@
 from quantkit.errors import Notice, merged, shortened
 from quantkit.graph.model import Tensor
 from quantkit.graph.parts import output_parts
+from quantkit.plan.advice import FLOAT_PORTS, Adviser, Remedy
 from quantkit.plan.decisions import Decision
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.precisions import Precisions
 from quantkit.plan.reasons import Reason
 from quantkit.plan.scales import Scales
+from quantkit.targets.catalog import target_of
 
 
-def plan_warnings(network: Network, precisions: Precisions, scales: Scales) -> list[str]:
-    notices = [_overruled(decision, network) for decision in precisions.overruled]
+def plan_warnings(network: Network, precisions: Precisions, scales: Scales, adviser: Adviser) -> list[str]:
+    notices = [_overruled(decision, network, adviser) for decision in precisions.overruled]
     notices += [_never_ran(node) for node, cause in precisions.causes.items() if cause.reason is Reason.NEVER_RAN]
     notices += [_float_port(tensor, network) for tensor in scales.float_ports]
     return merged(notices)
@@ -21,30 +23,28 @@ def _subject(node: Node) -> str:
     return f"{node.op.type} {shortened(node.op.name)}"
 
 
-def _overruled(decision: Decision, network: Network) -> Notice:
+def _overruled(decision: Decision, network: Network, adviser: Adviser) -> Notice:
     nodes = list(decision.nodes)
     if decision.cause.reason is Reason.UNEVEN_PARTS:
-        return _uneven_parts(nodes, network)
-    return Notice(
-        f"{{}} runs in int8 although {decision.cause.message}. "
-        "If accuracy suffers, use --scheme mixed, or give that region int16 in a recipe.",
-        _subject(nodes[-1]),
-    )
+        return _uneven_parts(nodes, network, adviser)
+    has_int16 = "int16" in target_of(adviser.recipe).precisions
+    remedies: list[Remedy] = [
+        {"scheme": "mixed"},
+        f"giving that region {'int16' if has_int16 else 'float'} in a recipe",
+    ]
+    fault = f"{{}} runs in int8 although {decision.cause.message}, so accuracy may suffer."
+    return Notice(fault + adviser.advice(*remedies), _subject(nodes[-1]))
 
 
-def _uneven_parts(nodes: list[Node], network: Network) -> Notice:
+def _uneven_parts(nodes: list[Node], network: Network, adviser: Adviser) -> Notice:
     """The nodes lead from a join to an output."""
     written = {tensor for node in nodes for tensor in node.writes}
     splittable = {entry.outputs[position] for entry in network.entries for position in output_parts(entry)}
+    apart: Remedy = {"split_outputs": True}
     if written.isdisjoint(splittable):
-        remedy = "Use --io float without --integer-only, or export the parts as separate outputs, or scale them alike."
-    else:
-        remedy = (
-            "Add --split-outputs to get the parts as separate outputs, each with its own scale, "
-            "or use --io float without --integer-only."
-        )
+        apart = "exporting the parts as separate outputs, or scaled alike"
     fault = "{} joins parts of very different size under one scale, so the small ones lose precision."
-    return Notice(f"{fault} {remedy}", _subject(nodes[0]))
+    return Notice(fault + adviser.advice(apart, FLOAT_PORTS), _subject(nodes[0]))
 
 
 def _never_ran(node: Node) -> Notice:

@@ -115,21 +115,22 @@ def float_compute_choice(node: Node, request: Request, precision: str, delicate:
     """For an op that computes in float: as narrow a store for its constants as the request allows."""
     op = node.op
     layer = node.layer
-    runtime = request.target.runtime
+    target = request.target
     if layer and not layer.weights.is_float:
-        return Choice("dynamic" if layer.weights is op.input(layer.spec.position) else "weight-only")
+        stored = "dynamic" if layer.weights is op.input(layer.spec.position) else "weight-only"
+        return Choice(stored, cause=because(Reason.CAME_QUANTIZED))
     if layer and precision != "float16" and (choice := _float_layer_choice(layer, request, precision, delicate)):
         return choice
     if not large_constants(op, layer, precision):
         return Choice("float", cause=because(Reason.BEYOND_FLOAT16) if layer else None)
-    is_dynamic_lstm = op.kind == recurrent.LSTM and precision == "dynamic" and runtime in DYNAMIC_LSTM.runtimes
+    is_dynamic_lstm = op.kind == recurrent.LSTM and precision == "dynamic" and target.runs(op.kind, DYNAMIC_LSTM)
     if is_dynamic_lstm and recurrent.has_float_constants(op):
         return Choice("dynamic", WeightFormat(8, "tensor"))
     if precision == "float16":
-        if runtime in FLOAT16.runtimes:
+        if target.runs("DEQUANTIZE", FLOAT16):
             return Choice("float16")
-        return Choice("float", cause=because(Reason.NO_FLOAT16, runtime=runtime))
-    by_channel = runtime in DEQUANTIZED[8].channel.runtimes and not request.per_tensor
+        return Choice("float", cause=because(Reason.NO_FLOAT16, runtime=target.runtime))
+    by_channel = target.runs("DEQUANTIZE", DEQUANTIZED[8].channel) and not request.per_tensor
     return Choice("weight-only", WeightFormat(8, "channel" if by_channel else "tensor"))
 
 

@@ -19,10 +19,12 @@ from quantkit.graph.model import Model
 from quantkit.language.decoding import decoding_for
 from quantkit.language.encoders import encoded
 from quantkit.passes.splitting import split_outputs
+from quantkit.plan.advice import Adviser, recipe_like
 from quantkit.preparation import load_model
 from quantkit.recipe import Recipe
 from quantkit.report.files import Reports, try_diagnosis
 from quantkit.results.comparison import Comparison
+from quantkit.results.model import QuantizedModel
 from quantkit.targets.runtimes import moved_to
 from quantkit.verify.reference import reference_beside
 
@@ -55,12 +57,12 @@ def compare_models(
     reference = _split_like(source, float_graph, quantized, runner, recipe.feedback)
     decoding = decoding_for(source, float_graph, data, recipe.samples, recipe.seed)
     asked.check_applies(is_decoder=decoding is not None)
+    adviser = _adviser(made, graph, recipe, asked)
     if decoding:
-        comparison = compare_decoders(decoding, runner, reference, quantized, graph)
+        comparison = compare_decoders(decoding, runner, reference, quantized, graph, asked, adviser)
         # Measuring each layer of a language model takes minutes, so a report alone does not ask for it.
         if asked.layers or asked.reports.explorer:
-            comparison = replace(comparison, diagnosis=diagnose(runner, *decoding.to_diagnose(graph), None))
-        comparison = replace(comparison, missed=asked.missed_kl(comparison.kl or 0.0))
+            comparison = replace(comparison, diagnosis=diagnose(runner, *decoding.to_diagnose(graph), adviser))
         asked.reports.write_compared(comparison, source, reference, other, made)
         return comparison
     reference, notes = reference_beside(runner, reference, quantized)
@@ -68,18 +70,25 @@ def compare_models(
     feed = Feed(encoded(data, source, reference), reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
     store = Store(DIAGNOSIS_SAMPLES, recipe.seed, runner.scratch_file)
     samples = store.passing(feed) if asked.layers or asked.reports.wanted else feed
-    comparison = review(runner, reference, quantized, (float_graph, graph), samples, feed.expected, asked)
+    comparison = review(runner, reference, quantized, (float_graph, graph), samples, feed.expected, asked, adviser)
 
     diagnosis = None
     problems: list[str] = []
     if asked.layers:
-        diagnosis = diagnose(runner, float_graph, graph, store.subset(), recipe.feedback)
+        diagnosis = diagnose(runner, float_graph, graph, store.subset(), adviser)
     elif asked.reports.wanted:
-        diagnosis, problems = try_diagnosis(runner, float_graph, graph, store.subset(), recipe.feedback)
+        diagnosis, problems = try_diagnosis(runner, float_graph, graph, store.subset(), adviser)
     warnings = (*feed.warnings, *notes, *comparison.warnings, *problems)
     comparison = replace(comparison, float_bytes=len(source.content), diagnosis=diagnosis, warnings=warnings)
     asked.reports.write_compared(comparison, source, reference, other, made)
     return comparison
+
+
+def _adviser(made: object, graph: Model, reading: Recipe, asked: Comparing) -> Adviser:
+    """The settings that made the model are known if it came as a result, and else read from its graph."""
+    recipe = made.recipe if isinstance(made, QuantizedModel) else recipe_like(graph)
+    given = {"--layers": asked.layers, "--report-samples": asked.reports.shows_samples}
+    return Adviser(replace(recipe, feedback=reading.feedback), frozenset(flag for flag in given if given[flag]))
 
 
 def _split_like(source: Source, graph: Model, other: Program, runner: Runner, feedback: Feedback | None) -> Program:

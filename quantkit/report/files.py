@@ -12,14 +12,14 @@ from quantkit.calibration.data.store import Subset
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.errors import QuantkitError
-from quantkit.files import PathLike, check_writable, replacing
+from quantkit.files import PathLike, check_writable, replacing, together
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import Source, open_source
-from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Model
 from quantkit.inspection import inspect_source
 from quantkit.job import Job
 from quantkit.ops.table import CASTS
+from quantkit.plan.advice import Adviser
 from quantkit.recipe import Recipe
 from quantkit.report.explorer import overlay
 from quantkit.report.findings import Findings, findings_of
@@ -36,6 +36,7 @@ class Reports:
     report: PathLike | None
     explorer: PathLike | None
     data: Any
+    shows_samples: bool = False
 
     def __post_init__(self) -> None:
         # The suffix also keeps a slip of the hand from overwriting a model or samples.
@@ -48,6 +49,8 @@ class Reports:
             if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in suffixes:
                 raise QuantkitError(f"The {name} file must have a name that ends in {suffixes[0]}, not {path}.")
             check_writable(path)
+        if self.shows_samples and self.report is None:
+            raise QuantkitError("--report-samples adds samples to the report. Name that with --report FILE.html.")
         if self.explorer is not None and self.data is None:
             raise QuantkitError("--explorer shows errors measured on samples. Give some with --data.")
 
@@ -65,7 +68,7 @@ class Reports:
             problems.append("No overlay was written. For a language model, `quantkit compare --explorer` writes it.")
         elif len(job.held) and not job.decoding:
             graphs = job.original, import_model(open_source(result.to_bytes()))
-            diagnosis, problems = try_diagnosis(job.runner, *graphs, job.held, job.recipe.feedback)
+            diagnosis, problems = try_diagnosis(job.runner, *graphs, job.held, job.adviser)
             findings = replace(findings, diagnosis=diagnosis)
         try:
             self._write(replace(findings, warnings=(*findings.warnings, *problems)), job.source, job.reference)
@@ -82,24 +85,30 @@ class Reports:
             self._write(replace(findings_of(comparison), ops=ops, quantized_name=_name(other)), source, reference)
 
     def _write(self, findings: Findings, source: Source, reference: Program) -> None:
+        texts: dict[PathLike, str] = {}
         if self.report is not None:
             from quantkit.report.rendering import page
 
             given = Samples(None).around(self.data).class_names
             classes = read_classes(given, own_class_names(reference, reference.entries[0]), warn=lambda _: None)
-            _save(self.report, page(replace(findings, float_name=_name(source), class_names=classes.names)))
+            named = replace(findings, float_name=_name(source), class_names=classes.names)
+            texts[self.report] = page(replace(named, shows_samples=self.shows_samples))
         if self.explorer is not None and findings.diagnosis is not None:
-            _save(self.explorer, json.dumps(overlay(findings.diagnosis, import_model(source)), indent=1))
+            texts[self.explorer] = json.dumps(overlay(findings.diagnosis, import_model(source)), indent=1)
+        with together():
+            for path, text in texts.items():
+                with replacing(path) as file:
+                    file.write(text.encode(errors="backslashreplace"))
 
 
 def try_diagnosis(
-    runner: Runner, model: Model, quantized: Model, samples: Subset, feedback: Feedback | None
+    runner: Runner, model: Model, quantized: Model, samples: Subset, adviser: Adviser
 ) -> tuple[Diagnosis | None, list[str]]:
     """The diagnosis or a warning, since a report without its layers is still worth having."""
     from quantkit.diagnosis.diagnose import diagnose
 
     try:
-        return diagnose(runner, model, quantized, samples, feedback), []
+        return diagnose(runner, model, quantized, samples, adviser), []
     except QuantkitError as error:
         return None, [f"The layers could not be measured, so there is no plot or overlay of them: {error}"]
 
@@ -115,8 +124,3 @@ def _ops_in(source: Source) -> tuple[OpInfo, ...]:
     reasons = {op.at: op.reason for op in inspection.would_stay_float}
     ops = (op for op in inspection.ops if op.type not in CASTS)
     return tuple(replace(op, reason=reasons.get(op.at, "")) if op.precision == "float" else op for op in ops)
-
-
-def _save(path: PathLike, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode(errors="backslashreplace"))

@@ -1,8 +1,9 @@
 """All that a report can show."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from quantkit.errors import without_samples
 from quantkit.results.comparison import Comparison
 from quantkit.results.diagnosis import Diagnosis
 from quantkit.results.model import OpInfo, QuantizedModel
@@ -23,6 +24,15 @@ class Findings:
     """Set if this run made the model, so that the comparison was on calibration or validation samples."""
     tuned: TunedModel | None = None
     class_names: Mapping[int, str] = field(default_factory=dict)
+    shows_samples: bool = False
+    """Whether the user asked for the samples' pictures and names. Reports and notebooks get passed on."""
+
+    def to_show(self) -> "Findings":
+        """Without anything of single samples, unless that was asked for."""
+        if self.shows_samples:
+            return self
+        comparison = self.comparison and replace(self.comparison, changed_most=())
+        return replace(self, comparison=comparison, warnings=tuple(map(without_samples, self.warnings)))
 
 
 def findings_of(result: Comparison | QuantizedModel | TunedModel) -> Findings:

@@ -10,9 +10,8 @@ import leather
 import numpy as np
 from markupsafe import Markup
 
-from quantkit.errors import shortened
+from quantkit.errors import printable, shortened
 from quantkit.report.tables import listed_layers
-from quantkit.report.text import visible
 from quantkit.report.wording import size_text
 from quantkit.results.diagnosis import LayerError
 from quantkit.results.tuning import Trial, TunedModel
@@ -90,7 +89,7 @@ def _draw(
     for mark, group in zip(marks, series, strict=True):
         group.set("class", f"series {mark.style}")
         for dot, tip in zip(group, mark.tips, strict=False):
-            ElementTree.SubElement(dot, "title").text = visible(tip)
+            ElementTree.SubElement(dot, "title").text = printable(tip)
     for element in drawing.iter():
         element.attrib = {name: _rounded(value) for name, value in element.items() if value}
     view = f"{margin - 14:.0f} {margin - 6:.0f} {size[0] + 28} {size[1] + 18}"

@@ -6,10 +6,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from quantkit.errors import shortened
+from quantkit.errors import printable, shortened
 from quantkit.report import tables, wording
 from quantkit.report.findings import Findings, findings_of
-from quantkit.report.text import visible, with_code, with_short_names
+from quantkit.report.text import with_code, with_short_names
 from quantkit.report.verdict import cards_of, verdict_of
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
@@ -21,7 +21,7 @@ def _shown(value: Any) -> Any:
     """Every value passes through this on its way into a template."""
     if value is None:
         return ""
-    return visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _figure(value: float | None, form: str = ".1f", unit: str = "") -> str:
@@ -50,6 +50,7 @@ def _templates() -> jinja2.Environment:
 
 
 def _fill(template: str, findings: Findings, **more: Any) -> str:
+    findings = findings.to_show()
     return (
         _templates()
         .get_template(template)
@@ -65,7 +66,7 @@ def page(findings: Findings) -> str:
 
 
 def notebook_cell(result: Comparison | QuantizedModel | TunedModel | Inspection) -> str:
-    """The verdict and the tables, without plots or pictures."""
+    """The verdict and the tables, without plots or anything of single samples."""
     if isinstance(result, Inspection):
         return _templates().get_template("inspection.html").render(inspection=result)
     return _fill("cell.html", findings_of(result))

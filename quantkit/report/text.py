@@ -4,14 +4,9 @@ import re
 
 from markupsafe import Markup
 
-from quantkit.errors import shortened
+from quantkit.errors import printable, shortened
 
 _CODE = re.compile(r"`([^`]+)`")
-
-
-def visible(text: str) -> str:
-    """Control codes, and marks that turn the direction of writing, are spelled out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def with_short_names(sentence: str) -> str:
@@ -21,5 +16,5 @@ def with_short_names(sentence: str) -> str:
 
 def with_code(sentence: str) -> Markup:
     """What stands between backticks is set as code, and everything is escaped."""
-    parts = _CODE.split(visible(sentence))
+    parts = _CODE.split(printable(sentence))
     return Markup().join(Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts))

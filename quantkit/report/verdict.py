@@ -47,8 +47,6 @@ def verdict_of(findings: Findings) -> Verdict:
 def _searched(tuned: TunedModel) -> Verdict:
     if not tuned.met:
         return Verdict("bad", "The budget was missed", tuned.summary)
-    if any(check.metric and check.metric.float_at_chance for check in tuned.checks):
-        return Verdict("fair", _AT_CHANCE, tuned.summary)
     if any(check.verdict == "unsure" for check in tuned.checks):
         return Verdict("fair", "Within the budget, but on too few samples to be sure", tuned.summary)
     return Verdict("good", "The budget is met", tuned.summary)

@@ -29,6 +29,8 @@ class Check:
     """How far chance alone could move the value, by its 95% confidence interval."""
     verdict: str
     """met, missed, or unsure when it seems met but the samples are too few to tell."""
+    objection: str = ""
+    """Why it is missed whatever the value: the model is damaged, or the figures prove nothing."""
     worst: str = ""
     """For min_sqnr: the output or part that has this value."""
     metric: comparison.Metric | None = None

@@ -24,6 +24,10 @@ class Deployment:
 
     verified_on: str | None = None
     """The runtime that ran the result."""
+    kernel_sets: tuple[str, ...] | None = None
+    """The sets of CPU kernels that ran it: xnnpack, and builtin for those that serve without XNNPACK."""
+    xnnpack_only: tuple[str, ...] | None = None
+    """The signatures that were not run on the builtin kernels, since each call would take them many seconds."""
     unaccelerated: tuple[CpuOp, ...] | None = None
     """The ops that the accelerator leaves on the CPU; for litert, the ops outside XNNPACK."""
     ops_to_register: tuple[str, ...] | None = None
@@ -57,7 +61,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Findings:
-    """What a target makes of a trial. The verifier fills in `verified_on`."""
+    """What a target makes of a trial. The verifier fills in where the result ran."""
 
     deployment: Deployment = field(default_factory=Deployment)
     warnings: tuple[str, ...] = ()

@@ -5,29 +5,84 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from quantkit.graph.model import Op
+from quantkit.calibration.runtime.program import Program
+from quantkit.calibration.runtime.runner import Runner
+from quantkit.errors import QuantkitError, listed
+from quantkit.formats.importer import import_model
+from quantkit.formats.source import open_source
+from quantkit.graph.model import Edges, Model, Op
+from quantkit.ops.table import COMPARISONS, TABLE
 from quantkit.targets import micro, vela
 from quantkit.targets.deployment import Deployment, Findings, Trial
+from quantkit.targets.micro_ops import MICRO_OPS
 from quantkit.targets.runtimes import install_hint
 from quantkit.targets.target import Target
 
-# What Vela places on an Ethos-U55 when the shapes allow. The tests compile every op to check these lists.
-_NPU_INT16_OPS = """
-    ABS ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOGISTIC
-    MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL PACK PAD PADV2 RELU RELU6 RESHAPE RESIZE_NEAREST_NEIGHBOR RSQRT SLICE SOFTMAX
-    SPLIT SPLIT_V SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV
-    UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK
+# What Vela places on each NPU when the shapes allow. The tests compile every op to check these lists.
+_EVERYWHERE = """
+    ABS ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D EXP EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOG
+    LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL PACK PAD PADV2 REDUCE_MAX REDUCE_MIN RELU RELU6 RESHAPE
+    RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RSQRT SLICE SOFTMAX SPLIT SPLIT_V SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE
+    SUB SUM TANH TILE TRANSPOSE TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK
 """
-_NPU_INT8_OPS = f"""
-    {_NPU_INT16_OPS} ARG_MAX BATCH_MATMUL ELU HARD_SWISH MIRROR_PAD PRELU REDUCE_MAX REDUCE_MIN RESIZE_BILINEAR
-"""
-NPU_OPS = {"int8": frozenset(_NPU_INT8_OPS.split()), "int16": frozenset(_NPU_INT16_OPS.split())}
+_IN_INT8 = "ARG_MAX BATCH_MATMUL ELU GELU HARD_SWISH PRELU RELU_0_TO_1 RELU_N1_TO_1"
+_ON_THE_U85 = f"BATCH_MATMUL GATHER READ_VARIABLE REVERSE_V2 SELECT SELECT_V2 {' '.join(COMPARISONS)}"
+_IN_INT8_ON_THE_U85 = "DIV"
 
 
-def _op_limits(op: Op, dtype: str) -> str:
-    if (op.kind, dtype) == ("PRELU", "int16"):
-        return "the target's compiler fails on its int16 form"
+def _is_u85(accelerator: str) -> bool:
+    return accelerator.startswith("ethos-u85")
+
+
+def npu_ops(accelerator: str) -> dict[str, frozenset[str]]:
+    """By activation type."""
+    is_u85 = _is_u85(accelerator)
+    int16 = f"{_EVERYWHERE} {_ON_THE_U85 if is_u85 else ''}"
+    int8 = f"{int16} {_IN_INT8} {_IN_INT8_ON_THE_U85 if is_u85 else ''}"
+    return {"int8": frozenset(int8.split()), "int16": frozenset(int16.split())}
+
+
+def _micro_lacks(kind: str, dtype: str) -> bool:
+    return not micro.TARGET.runs(kind, TABLE[kind].support(dtype))
+
+
+def _op_limits(board: vela.Board, op: Op, dtype: str) -> str:
+    """An op that Micro lacks has no CPU to fall back to, so Vela is asked whether it takes this very one."""
+    # The integer CAST ends in a QUANTIZE from int32, which Vela crashes on for the U85.
+    if (op.kind, dtype) == ("PRELU", "int16") or (op.kind == "CAST" and _is_u85(board.accelerator)):
+        return f"the target's compiler fails on its {dtype} form"
+    if _micro_lacks(op.kind, dtype) and vela.is_installed() and not vela.takes(op, dtype, board):
+        return f"Vela does not take it with these shapes, and micro has no correct {dtype} kernel for it"
     return micro.TARGET.op_limits(op, dtype)
+
+
+def _loading_limits(board: vela.Board, op: Op, edges: Edges) -> str:
+    refusal = micro.TARGET.loading_limits(op, edges)
+    return "" if refusal and vela.is_installed() and vela.takes(op, "int8", board) else refusal
+
+
+def _needing_the_npu(model: Model) -> list[Op]:
+    """The ops that Micro cannot run on the CPU."""
+    edges = Edges(*model.subgraphs)
+
+    def needs(op: Op) -> bool:
+        dtype = op.output.dtype if op.outputs and op.output.affine else None
+        if op.kind in TABLE and dtype in ("int8", "int16") and _micro_lacks(op.kind, dtype):
+            return True
+        return op.kind != "CUSTOM" and (op.kind not in MICRO_OPS or bool(micro.TARGET.loading_limits(op, edges)))
+
+    return list(filter(needs, model.ops()))
+
+
+def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[str]]:
+    kinds = sorted({op.type for op in _needing_the_npu(import_model(open_source(program.path)))})
+    if not kinds:
+        return micro.TARGET.locate(target, runner, program)
+    warning = (
+        f"The result was run on litert, NOT ON micro, since only the NPU has its {listed(kinds)}. "
+        "It runs on the board once Vela has compiled it."
+    )
+    return program, [warning]
 
 
 def _examine(board: vela.Board, trial: Trial) -> Findings:
@@ -38,6 +93,11 @@ def _examine(board: vela.Board, trial: Trial) -> Findings:
         warning = f"Vela is not installed, so which ops the NPU takes was NOT CHECKED. {install_hint('ethos-u')}"
         return Findings(deployment, (warning, *on_micro.warnings))
     compiled, on_cpu = vela.compile_for_npu(Path(trial.program.path), trial.runner.scratch_file(), board)
+    if stranded := _needing_the_npu(compiled):
+        raise QuantkitError(
+            f"Vela leaves {listed(f'{op.type} {op.name}' for op in stranded)} to the CPU, where Micro cannot run that, "
+            "so nothing was written. Give it another precision in a recipe, or take it out of the model."
+        )
     deployment = replace(
         deployment,
         unaccelerated=on_cpu,
@@ -58,18 +118,33 @@ def _configure(target: Target, options: Mapping[str, str]) -> Target:
         system_config=options.get("vela_system_config"),
         memory_mode=options.get("vela_memory_mode"),
     )
-    return replace(target, examine=partial(_examine, board))
+    return _for_board(target, board)
 
 
-TARGET = replace(
+def _for_board(target: Target, board: vela.Board) -> Target:
+    accelerated = npu_ops(board.accelerator)
+    return replace(
+        target,
+        op_limits=partial(_op_limits, board),
+        accelerated=accelerated,
+        compiled_away={
+            dtype: frozenset(kind for kind in kinds if _micro_lacks(kind, dtype))
+            for dtype, kinds in accelerated.items()
+        },
+        loading_limits=partial(_loading_limits, board),
+        examine=partial(_examine, board),
+    )
+
+
+_ANY_BOARD = replace(
     micro.TARGET,
     name="ethos-u",
     precisions=("int8", "int16"),
     weight_bits=(8,),
-    op_limits=_op_limits,
-    accelerated=NPU_OPS,
+    legalize=micro.legalize_for_any_board,
     extra="ethos-u",
-    examine=partial(_examine, vela.Board()),
+    locate=_locate,
     options=("vela_accelerator", "vela_config", "vela_system_config", "vela_memory_mode"),
     configure=_configure,
 )
+TARGET = _for_board(_ANY_BOARD, vela.Board())

@@ -4,6 +4,7 @@ from quantkit.formats.metadata import dropped_metadata_notices
 from quantkit.graph.in_place import copy_before_overwriting
 from quantkit.graph.model import Model
 from quantkit.ops.releases import stamp_min_runtime_version
+from quantkit.passes.resizing import free_shapes
 from quantkit.targets.missing import refuse_missing_ops
 from quantkit.targets.target import Target
 
@@ -11,6 +12,8 @@ from quantkit.targets.target import Target
 def finish_for_target(model: Model, target: Target) -> list[str]:
     """Apply the target's rewrites in place, and refuse a model that it still cannot load. Returns warnings."""
     warnings = target.legalize(model)
+    if target.resizes:
+        free_shapes(model)
     copy_before_overwriting(model)
     stamp_min_runtime_version(model)
     refuse_missing_ops(model, target)

@@ -27,7 +27,7 @@ _Rule = Callable[[Op, Builder, Edges], None]
 
 def rewrite_float_ops(model: Model) -> None:
     """Replace the ops that are wrong at any precision, and whose replacements have weights to quantize."""
-    _apply(model, {"LEAKY_RELU": _leaky_relu_as_prelu})
+    _apply(model, {"LEAKY_RELU": _leaky_relu})
 
 
 def rewrite_quantized_ops(model: Model) -> None:
@@ -54,15 +54,19 @@ def _apply(model: Model, rules: dict[str, _Rule]) -> None:
         subgraph.prune(lambda op: op.kind == "DEQUANTIZE")
 
 
-def _leaky_relu_as_prelu(op: Op, build: Builder, _edges: Edges) -> None:
+def _leaky_relu(op: Op, build: Builder, _edges: Edges) -> None:
     """The accelerator's LEAKY_RELU is right only for a slope between 0 and 1."""
     slope = op.options.get("alpha", 0.0)
     data = op.input(0)
-    if 0 <= slope <= 1 or not data.is_float or not data.shape or data.dimensions[-1] == -1:
+    if 0 <= slope <= 1 or not data.is_float or not data.shape:
         return
-    slopes = build.constant(np.full(data.shape[-1], slope, np.float32))
-    prelu = new_op(op.key, "PRELU", [data, slopes], op.outputs)
-    build.ops.append(replace(prelu, formerly=op.identities))
+    if data.free_dimensions[-1] == -1:  # Its PRELU needs a slope for each channel, and their number may change.
+        sloped = build.op("MUL", [data, slope], [op.output.derive("sloped")]).output
+        build.ops.append(new_op(op.key, "MINIMUM" if slope > 1 else "MAXIMUM", [data, sloped], op.outputs))
+    else:
+        slopes = build.constant(np.full(data.shape[-1], slope, np.float32))
+        build.ops.append(new_op(op.key, "PRELU", [data, slopes], op.outputs))
+    build.ops[:] = [replace(part, formerly=op.identities) for part in build.ops]
 
 
 def _stride_before_pointwise(op: Op, build: Builder, _edges: Edges) -> None:
@@ -152,8 +156,8 @@ def _raised(build: Builder, tensors: Sequence[Tensor], rank: int) -> list[Tensor
 
 def _reshape(build: Builder, tensor: Tensor, result: Tensor) -> None:
     """Add or remove leading axes of size 1."""
-    if result.dimensions.count(-1) <= 1:
-        _add(build, "RESHAPE", [tensor, np.array(result.dimensions, np.int32)], result)
+    if result.free_dimensions.count(-1) <= 1:
+        _add(build, "RESHAPE", [tensor, np.array(result.free_dimensions, np.int32)], result)
     elif len(result.shape) < len(tensor.shape):
         # RESHAPE can infer only one size. These two ops need none, but the accelerator leaves them to the CPU.
         _add(build, "SQUEEZE", [tensor], result, squeezeDims=[0])
@@ -165,7 +169,9 @@ def _reshape(build: Builder, tensor: Tensor, result: Tensor) -> None:
 
 def _with_leading_axes(build: Builder, tensor: Tensor, count: int) -> Tensor:
     ones = (1,) * count
-    return _like(build, tensor, (*ones, *tensor.shape), (*ones, *tensor.dimensions))
+    raised = _like(build, tensor, (*ones, *tensor.shape), (*ones, *tensor.dimensions))
+    raised.free_axes = frozenset(axis + count for axis in tensor.free_axes)
+    return raised
 
 
 def _like(build: Builder, tensor: Tensor, shape: tuple[int, ...], dimensions: tuple[int, ...]) -> Tensor:

@@ -15,24 +15,9 @@ from quantkit.ops.layers import Layer
 from quantkit.ops.table import DEQUANTIZED
 from quantkit.targets import vendor_kernels
 from quantkit.targets.deployment import Deployment, Findings, Trial
+from quantkit.targets.micro_ops import CUSTOM_OPS, MICRO_OPS, RECENT_OPS, loading_limits
+from quantkit.targets.rewriting import apply_rules
 from quantkit.targets.target import Target, on_installed_runtime
-
-_MICRO_OPS = """
-    ABS ADD ADD_N ARG_MAX ARG_MIN ASSIGN_VARIABLE AVERAGE_POOL_2D BATCH_MATMUL BATCH_TO_SPACE_ND BROADCAST_ARGS
-    BROADCAST_TO CALL_ONCE CAST CEIL CONCATENATION CONV_2D COS CUMSUM DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE DIV
-    DYNAMIC_UPDATE_SLICE ELU EMBEDDING_LOOKUP EQUAL EXP EXPAND_DIMS FILL FLOOR FLOOR_DIV FLOOR_MOD FULLY_CONNECTED
-    GATHER GATHER_ND GREATER GREATER_EQUAL HARD_SWISH IF L2_NORMALIZATION L2_POOL_2D LEAKY_RELU LESS LESS_EQUAL LOG
-    LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC LOG_SOFTMAX MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NEG
-    NOT_EQUAL PACK PAD PADV2 PRELU QUANTIZE READ_VARIABLE REDUCE_ALL REDUCE_MAX REDUCE_MIN RELU RELU6 RESHAPE
-    RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 ROUND RSQRT SELECT_V2 SHAPE SIN SLICE SOFTMAX SPACE_TO_BATCH_ND
-    SPACE_TO_DEPTH SPLIT SPLIT_V SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE STRIDED_SLICE SUB SUM SVDF TANH TRANSPOSE
-    TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK VAR_HANDLE WHILE ZEROS_LIKE
-"""
-MICRO_OPS = frozenset(_MICRO_OPS.split())
-# The custom ops that come with Micro, by how their names start.
-_CUSTOM_OPS = ("TFLite_Detection_PostProcess", "CIRCULAR_BUFFER", "Signal")
-# Micro has no releases, and board packages carry whatever copy they took. One from early 2023 lacks these.
-_RECENT_OPS = ("BATCH_MATMUL", "DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "REDUCE_ALL", "REDUCE_MIN", "REVERSE_V2")
 
 
 def _op_limits(op: Op, dtype: str) -> str:
@@ -52,9 +37,14 @@ def _emulates(layer: Layer, precision: str, form: WeightFormat) -> bool:
 
 
 def _legalize(model: Model) -> list[str]:
+    apply_rules(model, vendor_kernels.ESP32_S3_RULES, "aligned")
+    return legalize_for_any_board(model)
+
+
+def legalize_for_any_board(model: Model) -> list[str]:
     for subgraph in model.subgraphs:
         subgraph.ops = [part for op in subgraph.ops for part in _dequantize_with_one_scale(op)]
-    vendor_kernels.rewrite_for_vendor_kernels(model)
+    apply_rules(model, vendor_kernels.VENDOR_RULES, "vendor")
     return []
 
 
@@ -92,7 +82,7 @@ def age_warnings(model: Model) -> tuple[str, ...]:
             "board packages often carry an older copy. For those, use --per-tensor, or a recipe's rule with "
             'op = "FULLY_CONNECTED" and per_tensor = true.'
         )
-    if recent := [kind for kind in op_types(model) if kind in _RECENT_OPS]:
+    if recent := [kind for kind in op_types(model) if kind in RECENT_OPS]:
         warnings.append(
             f"TFLite Micro gained {listed(recent)} in 2023 or later, and board packages often carry an older copy. "
             "If the resolver has no call for an op, your board needs a newer Micro."
@@ -108,7 +98,7 @@ def _is_dense_by_channel(op: Op) -> bool:
 def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[str]]:
     """Firmware may bring kernels for its own custom ops, but the Micro on this computer has none of them."""
     custom = {op.type for op in import_model(open_source(program.path)).ops() if op.kind == "CUSTOM"}
-    lacking = sorted(name for name in custom if not name.startswith(_CUSTOM_OPS))
+    lacking = sorted(name for name in custom if not name.startswith(CUSTOM_OPS))
     if not lacking:
         return on_installed_runtime(target, runner, program)
     warning = (
@@ -133,7 +123,9 @@ TARGET = Target(
     prefers_integers=True,
     expands_weights_once=False,
     ops=MICRO_OPS,
+    loading_limits=loading_limits,
     one_signature=True,
+    resizes=False,
     legalize=_legalize,
     locate=_locate,
     examine=_examine,

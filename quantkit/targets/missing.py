@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import QuantkitError, indented, listed
 from quantkit.graph.codes import PACKED_BITS
-from quantkit.graph.model import Model, Op, reachable
+from quantkit.graph.model import Edges, Model, Op, reachable
 from quantkit.ops.forms import stored_format, support_of
 from quantkit.ops.layers import layer_of
-from quantkit.ops.releases import highest_version
 from quantkit.ops.table import CASTS, DEQUANTIZED, FLOAT16
 from quantkit.targets.catalog import alternatives
 from quantkit.targets.target import Target
@@ -27,22 +26,35 @@ def refuse_missing_ops(model: Model, target: Target, final: bool = True) -> None
     ops = [op for subgraph in reachable(model.entry_subgraphs()) for op in subgraph.ops]
     if not final:
         ops = [op for op in ops if op.kind not in ("FAKE_QUANT", *CASTS) and not layer_of(op)]
-    missing = _missing(ops, target)
+    edges = Edges(*model.subgraphs)
+    missing = _missing(ops, target, edges)
     if missing:
-        causes = listed(f"\n  {op.type} {op.name}: {reason}" for op, reason in missing.items())
-        others = [other.name for other in alternatives() if not _missing(missing, other)]
+        causes = [f"{op.type} {op.name}: {reason}" for op, reason in missing.items()]
+        others = [other.name for other in alternatives() if not _missing(missing, other, edges)]
         raise QuantkitError(
-            f"{target.name} cannot run this model: {causes}\n"
-            f"Take those ops out of the model, or use --target {' or '.join(others)}."
+            f"{target.name} cannot run this model:",
+            *indented(causes),
+            f"Take those ops out of the model, or use --target {' or '.join(others)}.",
         )
 
 
-def _missing(ops: Iterable[Op], target: Target) -> dict[Op, str]:
+def can_load(model: Model, target: Target) -> bool:
+    """By the tables, which is safer than trying: Micro hangs on some of what it cannot run."""
+    ops = (op for subgraph in reachable(model.entry_subgraphs()) for op in subgraph.ops)
+    return not _missing(ops, target, Edges(*model.subgraphs))
+
+
+def _missing(ops: Iterable[Op], target: Target, edges: Edges) -> dict[Op, str]:
     """The ops that the target cannot load, each with the reason."""
-    has_every_op = target.ops is None and target.release is None
+    has_every_op = target.ops is None and target.release is None and not target.max_versions
     if has_every_op:
         return {}
-    reasons = {op: _kernel_refusal(op, target) or _stored_weights_refusal(op, target.runtime) for op in ops}
+    reasons = {
+        op: _kernel_refusal(op, target)
+        or target.loading_limits(op, edges)
+        or _stored_weights_refusal(op, target.runtime)
+        for op in ops
+    }
     return {op: reason for op, reason in reasons.items() if reason}
 
 
@@ -50,12 +62,12 @@ def _kernel_refusal(op: Op, target: Target) -> str:
     if op.kind == "CUSTOM":
         # An application may register kernels of its own, but TensorFlow's do not fit a microcontroller.
         return "it needs TensorFlow's kernels" if target.ops and op.type.startswith("Flex") else ""
-    highest = highest_version(op.kind, target.release) if target.release else op.version
-    is_listed = target.ops is None or op.kind in target.ops
+    highest = target.highest_version(op.kind)
+    is_listed = target.ops is None or any(op.kind in kinds for kinds in (target.ops, *target.compiled_away.values()))
     if not highest or not is_listed:
-        return "the runtime has no such op"
+        return "the target has no such op"
     if op.version > highest:
-        return f"it needs version {op.version} of the op, and the runtime has up to {highest}"
+        return f"it needs version {op.version} of the op, and the target has up to {highest}"
     return ""
 
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from itertools import dropwhile
 
 from quantkit.graph.codes import PACKED_BITS
+from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
 from quantkit.ops.table import TABLE
 from quantkit.targets.deployment import CpuOp
@@ -13,7 +14,7 @@ _PRECISIONS = {"float32": "float", "float16": "float", "uint8": "int8"}
 
 
 def place_ops(model: Model, profile: Profile) -> tuple[tuple[CpuOp, ...], int]:
-    """The ops that fall back to the CPU, and the number of partitions. The constants' values are not needed."""
+    """The ops that fall back to the CPU, and the number of partitions."""
     on_cpu: list[CpuOp] = []
     partitions = 0
     for subgraph in reachable(model.entry_subgraphs()):
@@ -74,6 +75,9 @@ def _breaches(op: Op, limits: Limits, computed: Collection[Tensor]) -> Iterator[
         yield from _shape_breaches(tensor, limits)
     if op.activation and not limits.fused_activations:
         yield "it has a fused activation"
+    constants = [t for t in op.operands if t.data is not None and (t.quantization or t.is_float)]
+    if constants and not limits.constant_inputs and (len(op.operands) > 2 or real_values(constants[0]).any()):
+        yield "it reads a constant, other than zeros beside one input"
     spec = TABLE[op.kind].weights if op.kind in TABLE else None
     if spec and op.input(spec.position) in computed:
         yield "its weights are not constants"

@@ -28,8 +28,8 @@ def make_pointwise_dense(model: Model) -> list[str]:
     if not slow:
         return []
     return [
-        f"The result runs slower than it would with 8-bit weights, since XNNPACK takes no 4-bit convolution larger "
-        f"than 1 by 1. It has {len(slow)}: {listed(slow, 3)}. For speed, give them weight_bits = 8 in a recipe."
+        f"XNNPACK takes no 4-bit convolution larger than 1 by 1, so the slower builtin kernels run {len(slow)}: "
+        f"{listed(slow, 3)}. For speed, give them weight_bits = 8 in a recipe."
     ]
 
 

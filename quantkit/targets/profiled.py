@@ -1,13 +1,18 @@
 """Makes a target of a profile: the CPU runtime's target, steered towards the forms that the accelerator takes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from quantkit.graph.build import Builder
+from quantkit.graph.model import Model, Op
 from quantkit.ops.forms import Granularity, WeightFormat
 from quantkit.ops.layers import Layer
 from quantkit.targets.deployment import Deployment, Findings, Trial
 from quantkit.targets.placement import place_ops
+from quantkit.targets.plain_layers import unfuse_activation, ungroup
 from quantkit.targets.profiles import Profile
+from quantkit.targets.rewriting import apply_rules
 from quantkit.targets.target import Target
 
 
@@ -17,18 +22,34 @@ def profiled_target(profile: Profile, cpu: Target) -> Target:
         precision: frozenset(kind for kind, limits in profile.ops.items() if precision in limits.precisions)
         for precision in ("float", "int8", "int16")
     }
-    return replace(
+    target = replace(
         cpu,
         name=profile.name,
         precisions=tuple(precision for precision, kinds in accelerated.items() if kinds),
         weight_limits=partial(_weight_limits, profile, cpu),
         prefers_integers=cpu.prefers_integers or not accelerated["float"],
         accelerated=accelerated,
+        release=min(filter(None, (cpu.release, profile.release)), default=None),
+        max_versions={kind: limits.max_version for kind, limits in profile.ops.items() if limits.max_version},
+        # A compiler fixes the sizes, unless the profile says otherwise.
+        resizes=cpu.resizes and any(limits.dynamic_shapes for limits in profile.ops.values()),
         # What is fast on the CPU says nothing of the accelerator.
         faster_in_float=(),
         prepare=lambda model, scheme: None,
         examine=partial(_examine, profile, cpu),
     )
+    return replace(target, legalize=partial(_legalize, target))
+
+
+def _legalize(target: Target, model: Model) -> list[str]:
+    """After the CPU's rewrites, write the layers whose options need too new a version as ones that do not."""
+
+    def if_too_new(rule: Callable[[Op, Builder], None]) -> Callable[[Op, Builder], None]:
+        return lambda op, build: rule(op, build) if op.version > target.highest_version(op.kind) else None
+
+    warnings = target.legalize(model)
+    apply_rules(model, {"CONV_2D": if_too_new(ungroup), "TRANSPOSE_CONV": if_too_new(unfuse_activation)}, "older")
+    return warnings
 
 
 def _weight_limits(profile: Profile, cpu: Target, layer: Layer, precision: str, form: WeightFormat) -> str:

@@ -1,5 +1,6 @@
 """Reads target profiles: TOML files that say which ops, precisions, weights and ranks an accelerator takes."""
 
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
@@ -9,6 +10,7 @@ from typing import Any
 from quantkit.errors import QuantkitError, listed, near_names
 from quantkit.files import PathLike
 from quantkit.graph.codes import OP_CODES
+from quantkit.ops.releases import Release, parse_release
 from quantkit.ops.spec import RUNTIME_LETTERS
 
 PROFILE_VERSION = 1
@@ -17,8 +19,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "weight_bits": (8, 4, 2),
     "granularity": ("channel", "tensor", "block"),
 }
-_SWITCHES = ("dynamic_shapes", "fused_activations")
-_OWN_KEYS = ("version", "name", "runtime", "ops", "custom_ops", "limits", "max_partitions", "note")
+_SWITCHES = ("dynamic_shapes", "fused_activations", "constant_inputs")
+_OWN_KEYS = ("version", "name", "runtime", "ops", "custom_ops", "limits", "max_partitions", "release", "note")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Limits:
     max_elements: int | None = None
     dynamic_shapes: bool = False
     fused_activations: bool = True
+    constant_inputs: bool = True
+    """If not, the only constant that an op may read is one of zeros, beside a single other input."""
+    max_version: int | None = None
+    """Unlike the other limits, this one does not send an op to the CPU: the compiler refuses the whole file."""
 
 
 _LIMIT_KEYS = tuple(item.name for item in fields(Limits))
@@ -49,6 +55,8 @@ class Profile:
     ops: Mapping[str, Limits]
     """By op type. Any other op falls back to the CPU."""
     max_partitions: int | None
+    release: Release | None
+    """That of the TFLite which its compiler reads files with."""
     note: str
     """Shown with every result."""
 
@@ -84,6 +92,7 @@ def _parse(table: Mapping[str, Any], default_name: str) -> Profile:
         runtime=runtime,
         ops=_op_limits(table),
         max_partitions=_count("max_partitions", table["max_partitions"]) if "max_partitions" in table else None,
+        release=_release(table["release"]) if "release" in table else None,
         note=_text("note", table.get("note", "")),
     )
 
@@ -143,6 +152,13 @@ def _count(key: str, value: Any) -> int:
     if type(value) is not int or value < 1:
         raise QuantkitError(f"{key} must be a whole number, 1 or more, not {value!r}.")
     return value
+
+
+def _release(value: Any) -> Release:
+    """It must be text, since TOML would read 2.10 as 2.1."""
+    if not isinstance(value, str) or not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", value):
+        raise QuantkitError(f'release must be a TFLite version in quotes, such as "2.6", not {value!r}.')
+    return parse_release(value)
 
 
 def _text(key: str, value: Any) -> str:

@@ -1,15 +1,16 @@
 """What a target tells the rest of quantkit: the forms that it runs, its rewrites, its limits and how to verify."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from quantkit.calibration.runtime.program import Program
 from quantkit.calibration.runtime.runner import Runner
-from quantkit.errors import QuantkitError
-from quantkit.graph.model import Model, Op
+from quantkit.graph.model import Edges, Model, Op
 from quantkit.ops.forms import WeightFormat, support_of
 from quantkit.ops.layers import Layer
-from quantkit.ops.releases import Release
+from quantkit.ops.releases import Release, highest_version
+from quantkit.ops.spec import Support
 from quantkit.ops.table import TABLE
 from quantkit.targets.deployment import Findings, Trial
 from quantkit.targets.runtimes import find_runtime, install_hint
@@ -58,14 +59,22 @@ class Target:
     """Whether narrow weights of a float op are expanded at load, and so cost no time in each call."""
     accelerated: Mapping[str, Collection[str]] | None = None
     """If it has an accelerator: by activation type, the ops that it takes when their shapes allow."""
+    compiled_away: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """By activation type, those of them that its runtime lacks. Its compiler takes them out of the file."""
 
     # The files that it can load.
 
     ops: Collection[str] | None = None
     """The builtin ops, if it has only some."""
+    loading_limits: Callable[[Op, Edges], str] = lambda op, edges: ""
+    """Refuses one of those for its types or its operands, at any precision."""
     release: Release | None = None
-    """If it is an old release, it lacks every op version that came later."""
+    """If its runtime or its compiler is an old release, it lacks every op version that came later."""
+    max_versions: Mapping[str, int] = field(default_factory=dict)
+    """Further caps on the versions of single ops."""
     one_signature: bool = False
+    resizes: bool = True
+    """Whether an application can give an input another shape than the one that the file stores."""
 
     # Its rewrites. Both change the model in place, and keep the function that it computes.
 
@@ -93,31 +102,41 @@ class Target:
     configure: Callable[["Target", Mapping[str, str]], "Target"] = lambda target, options: target
     """Checks the values that the user gave to those, and returns the target that they describe."""
 
-    def check_precision(self, precision: str) -> None:
-        """Refuse a scheme whose activations are float, int8 or int16, if the target does not compute in that."""
-        if precision in self.precisions:
-            return
-        schemes = [scheme for scheme in self.precisions if scheme != "float"]
-        if "float" in self.precisions:
-            schemes.append("float16")
-        limit = "only in integers" if precision == "float" else f"nothing in {precision}"
-        raise QuantkitError(f"The accelerator of {self.name} computes {limit}. Use --scheme {' or '.join(schemes)}.")
+    def highest_version(self, kind: str) -> float:
+        """Of a builtin op. It is 0 if the op is newer than the target, and infinite if there is no cap."""
+        by_release = highest_version(kind, self.release) if self.release else math.inf
+        return min(by_release, self.max_versions.get(kind, math.inf))
+
+    def runs(self, kind: str, support: Support) -> bool:
+        """Whether it can load this form of an op, and computes it correctly."""
+        return self.runtime in support.runtimes and support.version <= self.highest_version(kind)
+
+    def _has(self, kind: str, dtype: str) -> bool:
+        spec = TABLE[kind]
+        written = spec.int16_as if dtype == "int16" and spec.int16_as else kind
+        return kind in self.compiled_away.get(dtype, ()) or self.runs(written, spec.support(dtype))
 
     def op_refusal(self, op: Op, dtype: str) -> str:
         """Why an op that has a row in the op table cannot run as int8 or int16 here."""
-        if self.runtime not in TABLE[op.kind].support(dtype).runtimes:
-            return f"{self.runtime} has no correct {dtype} kernel for it"
+        if not self._has(op.kind, dtype):
+            return self._lack(TABLE[op.kind].support(dtype), f"{dtype} kernel for it")
         return self.op_limits(op, dtype)
 
     def weights_refusal(self, layer: Layer, precision: str, form: WeightFormat) -> str:
         """Why the layer cannot have its weights in this form here."""
         if form.bits not in self.weight_bits:
             return f"the compiler for {self.name} does not take {form.bits}-bit weights"
-        has_kernel = self.runtime in support_of(layer, precision, form).runtimes
-        if not has_kernel and not self.emulates(layer, precision, form):
+        support = support_of(layer, precision, form)
+        reader = "DEQUANTIZE" if precision == "weight-only" else layer.op.kind
+        if not self.runs(reader, support) and not self.emulates(layer, precision, form):
             weights = f"{form.bits}-bit weights with a scale per {form.granularity}"
-            return f"{self.runtime} has no correct {precision} kernel for {weights}"
+            return self._lack(support, f"{precision} kernel for {weights}")
         return self.weight_limits(layer, precision, form)
+
+    def _lack(self, support: Support, kernel: str) -> str:
+        if self.runtime in support.runtimes:
+            return f"{self.name} does not take the op version of the {kernel}"
+        return f"{self.runtime} has no correct {kernel}"
 
     def allows_replacing(self, kind: str, replacements: Collection[str]) -> bool:
         """Whether a pass may write an op as these others. It may not, if that takes work off the accelerator."""
@@ -128,6 +147,6 @@ class Target:
 
         If not, it is better to write the op as others that it does have.
         """
-        if kind not in TABLE or self.runtime not in TABLE[kind].support(dtype).runtimes:
+        if kind not in TABLE or not self._has(kind, dtype):
             return False
         return self.accelerated is None or kind in self.accelerated.get(dtype, ())

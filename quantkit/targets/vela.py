@@ -6,13 +6,19 @@ import logging
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
+
 from quantkit.errors import QuantkitError, listed
+from quantkit.formats.exporter import model_bytes
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
-from quantkit.graph.model import Model
+from quantkit.graph.model import Model, Op, Quantization, Subgraph, Tensor
+from quantkit.kernels.affine import Range, covering
 from quantkit.targets.deployment import CpuOp
 
 _log = logging.getLogger(__name__)
@@ -27,6 +33,8 @@ DEFAULT_ACCELERATOR = "ethos-u55-128"
 NPU_OP = "ethos-u"
 # This only ends a hang. Models that fit a microcontroller compile in seconds.
 _TIMEOUT_SECONDS = 1800
+# Every plan asks about the same ops again, and each answer takes Vela a third of a second.
+_REMEMBERED_OPS = 1024
 _REASON = re.compile(r"operator: (\w+), ofm: '(.*)'\nReason: (.*)")
 _REMEDY = "Use --target micro to run the model on the CPU alone."
 
@@ -117,6 +125,36 @@ def compile_for_npu(path: Path, folder: Path, board: Board | None = None) -> tup
     reasons = {(kind, name): reason for kind, name, reason in _REASON.findall(output)}
     on_cpu = [op for op in model.ops() if op.type != NPU_OP]
     return model, tuple(CpuOp(op.type, op.name, reasons.get((op.type, op.name), "")) for op in on_cpu)
+
+
+def takes(op: Op, dtype: str, board: Board) -> bool:
+    """Whether the NPU takes a float op, alone, once that is quantized to this type. The op must have no weights."""
+    affine = covering(Range(-1, 1), dtype)
+
+    def anonymous(number: int, tensor: Tensor) -> Tensor:
+        """Ops that differ only in their names and real values give the same file, which is compiled once."""
+        twin = replace(tensor, key=str(number), name=str(number))
+        if tensor.is_float:
+            data = None if tensor.data is None else np.zeros(tensor.shape, dtype)
+            return replace(twin, dtype=dtype, data=data, quantization=Quantization.of(affine))
+        return twin
+
+    twins = {tensor: anonymous(number, tensor) for number, tensor in enumerate((*op.operands, *op.outputs))}
+    results = [twins[tensor] for tensor in op.outputs]
+    alone = replace(op, inputs=[tensor and twins[tensor] for tensor in op.inputs], outputs=results)
+    inputs = [tensor for tensor in dict.fromkeys(alone.operands) if tensor.data is None]
+    return _takes_all(model_bytes(Model([Subgraph("op", "op", inputs, results, [alone])])), board)
+
+
+@lru_cache(maxsize=_REMEMBERED_OPS)
+def _takes_all(content: bytes, board: Board) -> bool:
+    with tempfile.TemporaryDirectory(prefix="quantkit-") as folder:
+        path = Path(folder, "op.tflite")
+        path.write_bytes(content)
+        try:
+            return not compile_for_npu(path, Path(folder), board)[1]
+        except QuantkitError:
+            return False
 
 
 def _arguments(board: Board, folder: Path) -> list[str]:

@@ -12,15 +12,12 @@ import numpy as np
 
 from quantkit.graph import codes
 from quantkit.graph.build import new_op
-from quantkit.graph.channelwise import depthwise
-from quantkit.graph.model import Model, Op, Tensor
+from quantkit.graph.channelwise import depthwise, is_image
+from quantkit.graph.model import Model, Op
 from quantkit.passes.gates import LINE
+from quantkit.passes.pools import MAX_WINDOW, pool_as_depthwise, window_of
 
 _log = logging.getLogger(__name__)
-
-# The most elements in a pool's window, 7 by 7. As a depthwise layer it stores that many weights for each channel,
-# so a larger one would cost more in file size than it saves in time.
-_LARGEST_POOL = 49
 
 
 def rewrite_for_xnnpack(model: Model) -> None:
@@ -28,17 +25,11 @@ def rewrite_for_xnnpack(model: Model) -> None:
     for subgraph in model.subgraphs:
         ops: list[Op] = []
         for op in subgraph.ops:
-            parts = _RULES[op.kind](op) if op.kind in _RULES and _is_image(op.input(0)) else []
+            parts = _RULES[op.kind](op) if op.kind in _RULES and is_image(op.input(0)) else []
             if parts:
                 _log.info("%s %s becomes %s for XNNPACK", op.type, op.name, ", ".join(part.type for part in parts))
             ops += [replace(part, formerly=op.identities) for part in parts] or [op]
         subgraph.ops = ops
-
-
-def _is_image(tensor: Tensor) -> bool:
-    """Whether a depthwise layer could read it: a float activation of four axes, with a fixed number of channels."""
-    shape = tensor.shape_signature or tensor.shape
-    return tensor.is_float and tensor.data is None and len(tensor.shape) == 4 and shape[-1] >= 0
 
 
 def _hard_swish(op: Op) -> list[Op]:
@@ -71,21 +62,8 @@ def _prelu(op: Op) -> list[Op]:
 
 
 def _average_pool(op: Op) -> list[Op]:
-    """A depthwise layer of equal weights, which also gains an output scale of its own.
-
-    A pool leaves padding out of its mean and a convolution does not, so no window may reach past the edge.
-    """
-    data = op.input(0)
-    window = op.options["filterHeight"], op.options["filterWidth"]
-    strides = op.options["strideH"], op.options["strideW"]
-    sizes = (data.shape_signature or data.shape)[1:3]
-    tiles = window == strides and all(size > 0 and size % step == 0 for size, step in zip(sizes, strides, strict=True))
-    stays_inside = op.options["padding"] == codes.VALID or tiles
-    if math.prod(window) > _LARGEST_POOL or not stays_inside:
-        return []
-    weights = np.full((1, *window, data.shape[-1]), 1 / math.prod(window))
-    options = {"strideH": strides[0], "strideW": strides[1], "fusedActivationFunction": op.activation}
-    return [depthwise(op.key, data, op.output, weights, 0, **options)]
+    """A larger window would cost more in file size than it saves in time."""
+    return pool_as_depthwise(op) if math.prod(window_of(op)) <= MAX_WINDOW else []
 
 
 # Each returns the ops that replace one, or none if it must stay.

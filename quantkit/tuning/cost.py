@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from quantkit.diagnosis.work import PER_OP, PER_VALUE, op_work
 from quantkit.graph.model import Op, Tensor
 from quantkit.plan.nodes import Network
+from quantkit.plan.work import PER_OP, PER_VALUE, op_work
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.tuning.upgrades import WIDE_INTERFACE, Ladder, Setting, State, raised_ops
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from quantkit.algorithms.algorithm import Candidate
-from quantkit.diagnosis.work import model_work
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import FLOAT, Edges, Model, Op, Tensor
 from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.kernels.measures import worst_db
 from quantkit.ops.layers import Layer, layer_of
+from quantkit.plan.work import model_work
 from quantkit.recipe import Recipe
 from quantkit.rewrite.rewriter import rewrite
 from quantkit.tuning.panel import Panel

@@ -3,6 +3,7 @@
 from quantkit.errors import shortened
 from quantkit.graph.disjoint import DisjointSets
 from quantkit.kernels.measures import decibels, worst_db
+from quantkit.plan.advice import FLOAT_PORTS
 from quantkit.results.model import Region
 from quantkit.tuning.noises import Origin
 from quantkit.tuning.search import Finished, Search
@@ -67,8 +68,13 @@ def name_limit(search: Search, chosen: Finished, goal_db: float) -> str:
     largest = max(noises, key=lambda noise: noise.ratios[column])
     alone_db = decibels(sum(noise.ratios[column] for noise in noises))
     subject = _SUBJECTS[largest.origin].format(name=shortened(largest.name))
-    remedy = _NOT_WORTH_IT if largest.needs else _REMEDIES[largest.origin]
-    return f"The limit is {subject}. That alone allows about {alone_db:.0f} dB. {remedy}"
+    limit = f"The limit is {subject}. That alone allows about {alone_db:.0f} dB."
+    if largest.needs:
+        return f"{limit} {_NOT_WORTH_IT}"
+    if largest.origin is not Origin.INTERFACE:
+        return f"{limit} {_FIXED_BY[largest.origin]}"
+    is_joined = len(errors.columns.of_output[errors.columns.keys[column]]) > 1
+    return limit + chosen.job.adviser.advice(FLOAT_PORTS, {"io": "int16"}, *[{"split_outputs": True}] * is_joined)
 
 
 _SUBJECTS = {
@@ -77,8 +83,7 @@ _SUBJECTS = {
     Origin.WEIGHTS: "the rounding of weights, above all those of {name}",
 }
 _NOT_WORTH_IT = "Raising more would cost much for little gain; `quantkit tune --min-sqnr` pays that price if you ask."
-_REMEDIES = {
+_FIXED_BY = {
     Origin.ACTIVATIONS: "A rule or the scheme fixes the precision there, or the target has no wider kernel.",
-    Origin.INTERFACE: "Use --io float or --io int16, or --split-outputs if an output joins unlike things.",
-    Origin.WEIGHTS: "They are as wide as --weight-bits, the rules and the target allow.",
+    Origin.WEIGHTS: "They are as wide as the settings and the target allow.",
 }

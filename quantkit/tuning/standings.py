@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.evaluation.budget import FEWEST_TO_TELL, drop_of, sqnr_check
+from quantkit.evaluation.budget import FEWEST_TO_TELL, drop_of, is_within
 from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.evidence import Evidence
 from quantkit.kernels.measures import Z_95
 from quantkit.results.tuning import Check
 
 # Beyond this, more samples are a better answer to doubt than more ops in float.
 _MOST_PAID_FOR_DOUBT_DB = 0.5
-# With a standard error of 1 dB, checking a somewhat better model says little more than tossing a coin.
-_VAGUE_CHECK_DB = Z_95
 # A drop is taken to grow with the error's size to this power: between the 1 of changed answers, and the 2 of a smooth
 # score near its peak. One step of the search trusts that rule only so far.
 _DROP_POWER = 1.5
@@ -34,19 +33,19 @@ class Standing:
 
     def calls_for_better(self, searched: "Standing | None") -> bool:
         """Whether this final check is worth another search. Two sets of samples seldom both miss by chance."""
-        if self.check.verdict == "missed":
-            return not self.by_chance or (searched is not None and searched.check.verdict == "missed")
+        if not is_within(self.check):
+            return not self.by_chance or (searched is not None and not is_within(searched.check))
         return self.check.verdict == "unsure" and self.tells
 
 
-def sqnr_standing(errors: Errors, limit: float, unfitted: int, check_share: float) -> Standing:
-    """`check_share` is how many samples the final check has for each of these."""
+def sqnr_standing(check: Check, errors: Errors, limit: float, unfitted: int, check_share: float) -> Standing:
+    """`limit` is in decibels. `check_share` is how many samples the final check has for each of these."""
     margin = errors.margin_db(Z_95)
     final_margin = errors.margin_db(Z_95 / math.sqrt(check_share))
     # One standard error is enough, since the check can still send the search back. Fitted samples may flatter.
     feared = min(errors.sqnr_db - margin / Z_95, errors[:unfitted].sqnr_db)
     return Standing(
-        sqnr_check(limit, errors.sqnr_db, errors.columns.title(errors.worst), margin, len(errors)),
+        check,
         slack_db=feared - limit - min(final_margin, _MOST_PAID_FOR_DOUBT_DB),
         shortfall_db=limit - errors.sqnr_db + min(margin, _MOST_PAID_FOR_DOUBT_DB),
         tells=len(errors) >= FEWEST_TO_TELL and margin <= _MOST_PAID_FOR_DOUBT_DB,
@@ -76,26 +75,13 @@ def drop_standing(check: Check, check_share: float) -> Standing:
     )
 
 
+def damage_slack_db(evidence: Evidence) -> float:
+    """Changed answers and collapsed outputs do not say how much less error would mend them, so it is a long step."""
+    slack = evidence.room_db - _MOST_PAID_FOR_DOUBT_DB
+    return -_LONGEST_STEP_DB if evidence.damage and evidence.room_db >= 0 else slack
+
+
 def _slack_db(drop: float, limit: float) -> float:
     if min(drop, limit) <= 0:
         return _LONGEST_STEP_DB if drop <= limit else -_LONGEST_STEP_DB
     return float(np.clip(20 / _DROP_POWER * math.log10(limit / drop), -_LONGEST_STEP_DB, _LONGEST_STEP_DB))
-
-
-def excused_sqnr(missed: Check, pooled: Errors) -> bool:
-    """Whether chance explains the miss, and the search's samples and the check's together pass."""
-    if missed.margin < max(missed.limit - missed.value, _VAGUE_CHECK_DB):
-        return False
-    together = sqnr_standing(pooled, missed.limit, len(pooled), 1).check
-    # They must pass by a standard error, since the search's own samples flatter its choice.
-    return together.value - together.margin / Z_95 >= missed.limit
-
-
-def excused_drop(missed: Check, searched: Check) -> bool:
-    """Whether the check shows no loss beyond chance, and its drop and the search's together are within the limit."""
-    assert missed.metric
-    # Each is weighed by the inverse of its variance, since a score such as mAP is very unsteady on a few samples.
-    together = np.average(
-        [missed.value, searched.value], weights=[searched.margin**2 + 1e-300, missed.margin**2 + 1e-300]
-    )
-    return bool(drop_of(missed.metric)[1] <= 0 and together <= missed.limit)

@@ -7,7 +7,7 @@ from typing import Any, cast
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.delivery import deliver
 from quantkit.errors import QuantkitError
-from quantkit.evaluation.budget import NEEDS_LABELS
+from quantkit.evaluation.budget import NEEDS_LABELS, Budget, held_against
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.exporter import model_bytes
 from quantkit.formats.programs import export_program
@@ -20,10 +20,11 @@ from quantkit.recipe import Recipe
 from quantkit.results.tuning import TunedModel
 from quantkit.targets.catalog import target_of
 from quantkit.targets.finishing import finish_for_target
-from quantkit.tuning.budgets import Budgets, Judgement, excused_by, judge, size_check
+from quantkit.tuning.budgets import Budgets, Judgement, judge, size_check
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.samples import Split, has_labels, split
 from quantkit.tuning.search import Finished, Search, Terms
+from quantkit.tuning.standings import damage_slack_db
 from quantkit.tuning.upgrades import Freedom, raised_ops
 from quantkit.tuning.verdicts import sentence
 
@@ -50,6 +51,7 @@ def tune_source(
     # This search takes the rescue's place, also when the recipe is used again.
     recipe = replace(recipe, rescue=False)
     samples = split(source, data, validation, recipe, runner, labelled=budgets.max_drop is not None)
+    samples.job.command = "quantkit tune"
     budgets.check_applies(is_decoder=samples.job.decoding is not None)
     if budgets.max_drop is not None and not budgets.specs and not samples.only_validation_is_labelled:
         for name, part in (("--data", samples.search), ("--validation", samples.check)):
@@ -60,15 +62,18 @@ def tune_source(
         freedom = Freedom(precisions=budgets.on_accuracy)
         terms = Terms(freedom=freedom, on_accuracy=budgets.on_accuracy, max_size=budgets.max_size)
         search = Search(samples.job, samples.search, judges.in_search, terms, clock, advance)
-        chosen, judgement = _checked(search, judges, samples.checked_on == "held-out")
+        chosen, judgement = _checked(search, judges)
 
     checks = [standing.check for standing in judgement.standings]
     if samples.checked_on == "calibration":
         checks = [replace(check, verdict="unsure") if check.verdict == "met" else check for check in checks]
+        if not samples.job.holds_out:
+            in_sample = replace(judgement.evidence, no_grounds=("these few samples also set the ranges",))
+            checks = [held_against(check, in_sample) for check in checks]
     tradeoff = search.tradeoff(chosen)
     model = deliver(chosen.job, chosen.candidate)
     if budgets.max_size is not None:
-        checks.append(size_check(budgets.max_size, model.size_bytes))
+        checks.append(held_against(size_check(budgets.max_size, model.size_bytes), judgement.evidence))
     sentences = [sentence(check, len(samples.check), samples.checked_on) for check in checks]
     warnings = [*model.warnings, *samples.warnings]
     warnings += [text for text, check in zip(sentences, checks, strict=True) if check.verdict == "unsure"]
@@ -106,8 +111,9 @@ class _Judges:
         samples = self._samples
         # A drop against the float model's answers is many times that against labels, so it would raise ops for
         # nothing. The labelled check then says alone how much less error is needed.
-        with_drop = not samples.only_validation_is_labelled
-        judgement = judge(self._searching, model, self._budgets, samples.unfitted, len(samples.check), with_drop)
+        without_drop = Budget(min_sqnr=self._budgets.min_sqnr, box_layout=self._budgets.box_layout)
+        budget = without_drop if samples.only_validation_is_labelled else self._budgets
+        judgement = judge(self._searching, model, budget, samples.unfitted, len(samples.check))
         if samples.job.decoding:
             # What was run is the window, which is not what will be written.
             return replace(judgement, size_bytes=len(model_bytes(without_window(model))))
@@ -129,23 +135,20 @@ class _Judges:
         return judgement
 
 
-def _checked(search: Search, judges: _Judges, one_source: bool) -> tuple[Finished, Judgement]:
+def _checked(search: Search, judges: _Judges) -> tuple[Finished, Judgement]:
     """The final samples choose no op. They can only send the search back for a more accurate model."""
-
-    def check(model: Finished) -> Judgement:
-        final = judges.in_check(model.candidate.quantized)
-        return excused_by(cast(Judgement, model.judgement), final) if one_source else final
-
     chosen = search.best()
-    judgement = check(chosen)
+    judgement = judges.in_check(chosen.candidate.quantized)
     for _ in range(_CHECKS - 1):
         pairs = zip_longest(judgement.standings, cast(Judgement, chosen.judgement).standings)
-        short = [standing for standing, searched in pairs if standing.calls_for_better(searched)]
-        if not short:
+        shortfalls = [standing.shortfall_db for standing, searched in pairs if standing.calls_for_better(searched)]
+        if judgement.evidence.damage and judgement.standings:
+            shortfalls.append(-damage_slack_db(judgement.evidence))
+        if not shortfalls:
             break
-        better = search.best(chosen, max(_LEAST_RETRY_DB, *(standing.shortfall_db for standing in short)))
+        better = search.best(chosen, max(_LEAST_RETRY_DB, *shortfalls))
         if better.sqnr_db <= chosen.sqnr_db:
             break
         chosen = better
-        judgement = check(chosen)
+        judgement = judges.in_check(chosen.candidate.quantized)
     return chosen, judgement

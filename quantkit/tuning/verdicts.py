@@ -2,7 +2,7 @@
 
 import math
 
-from quantkit.evaluation.budget import FEWEST_TO_TELL, flag
+from quantkit.evaluation.budget import FEWEST_TO_TELL, flag, is_within
 from quantkit.evaluation.scoring import TOP1
 from quantkit.kernels.measures import Z_95
 from quantkit.results.comparison import Metric
@@ -15,8 +15,11 @@ def sentence(check: Check, count: int, checked_on: str) -> str:
     """The verdict on one budget, which was checked on so many samples."""
     budget = f"{flag(check.budget)} {check.limit:.10g}"
     if check.budget == "max_size":
-        missed = f"Missed {budget}: the smallest model with these settings has {check.value:.0f} bytes."
-        return missed if check.verdict == "missed" else f"Met {budget} with {check.value:.0f} bytes."
+        if not is_within(check):
+            return f"Missed {budget}: the smallest model with these settings has {check.value:.0f} bytes."
+        if check.objection:
+            return f"Missed {budget}, although the file has {check.value:.0f} bytes. {check.objection}"
+        return f"Met {budget} with {check.value:.0f} bytes."
     if check.metric:
         found = _change(check.metric)
     elif check.budget == "max_kl":
@@ -27,18 +30,12 @@ def sentence(check: Check, count: int, checked_on: str) -> str:
     if check.verdict == "met":
         return f"Met {budget}: {found}"
     advice = _advice(check, count, checked_on)
-    if check.verdict == "missed":
+    if not is_within(check):
         close = abs(check.value - check.limit) < check.margin
         doubt = f" They are too few to tell that from chance. {advice}" if close else ""
         return f"Missed {budget}. This is the closest that the search came: {found}{doubt}"
-    if check.metric and check.metric.float_at_chance:
-        return (
-            f"Within {budget}, but that shows nothing, since the float model is no better than chance: {found} "
-            "Check the samples' preprocessing and their labels."
-        )
-    is_beyond = check.value < check.limit if check.budget == "min_sqnr" else check.value > check.limit
-    if is_beyond:
-        return f"All samples together meet {budget}, but they are too few to tell whether that holds: {found} {advice}"
+    if check.objection:
+        return f"Missed {budget}, although {found} {check.objection}" + f" {advice}" * (checked_on == "calibration")
     return f"Within {budget}, but the samples are too few to tell whether that holds: {found} {advice}"
 
 
@@ -55,12 +52,10 @@ def _change(metric: Metric) -> str:
 def _advice(check: Check, count: int, checked_on: str) -> str:
     if checked_on == "calibration":
         return "None could be set aside: give others with --validation."
+    how = "" if checked_on == "validation" else " with --validation"
     if check.metric and check.metric.name == TOP1 and check.limit > 0:
         # Even if no answer changes, the interval of top-1 is this wide.
         needed = math.ceil(100 * Z_95 * math.sqrt(2) / check.limit)
         if count < needed:
-            return (
-                f"It takes at least {needed} labelled ones, and several times that if answers change: "
-                "give --validation."
-            )
-    return f"Give {'more' if count >= FEWEST_TO_TELL else f'at least {FEWEST_TO_TELL}'} with --validation."
+            return f"Give at least {needed} labelled ones{how}, and several times that if answers change."
+    return f"Give {'more' if count >= FEWEST_TO_TELL else f'at least {FEWEST_TO_TELL}'} samples{how}."

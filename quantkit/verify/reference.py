@@ -8,6 +8,10 @@ from quantkit.calibration.runtime.runner import Runner
 from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import RuntimeFailure
 from quantkit.evaluation.evaluator import Evaluator
+from quantkit.formats.importer import import_model
+from quantkit.formats.source import open_source
+from quantkit.targets.catalog import find_target
+from quantkit.targets.missing import can_load
 from quantkit.targets.runtimes import INEXACT_RUNTIMES
 from quantkit.verify.causes import made_up_samples
 
@@ -26,7 +30,10 @@ def reference_beside(
     if quantized.runtime in INEXACT_RUNTIMES:
         return reference, [f"The float model ran on the CPU, and the quantized one on {quantized.runtime}."]
     moved = replace(reference, runtime=quantized.runtime, python=quantized.python)
-    if moved == reference or _agree(runner, reference, moved, list(samples) or made_up_samples(reference)):
+    if moved == reference:
+        return moved, []
+    may_run = moved.runtime != "micro" or can_load(import_model(open_source(reference.path)), find_target("micro"))
+    if may_run and _agree(runner, reference, moved, list(samples) or made_up_samples(reference)):
         return moved, []
     note = f"{moved.runtime} cannot run the float model correctly, so that ran on litert. The latencies do not compare."
     return reference, [note]

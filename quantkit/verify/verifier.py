@@ -9,6 +9,7 @@ from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError, RuntimeFailure, listed
 from quantkit.evaluation.matching import with_real_values
 from quantkit.evaluation.measure import measure
+from quantkit.evaluation.scoring import Scoring
 from quantkit.evaluation.tokens import measure_fitted, writer_of
 from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model, reachable
@@ -19,7 +20,9 @@ from quantkit.targets.catalog import target_of
 from quantkit.targets.deployment import Deployment, Trial
 from quantkit.verify.causes import missing_op, run_on_made_up_samples
 from quantkit.verify.invariants import breaches
+from quantkit.verify.kernel_sets import verify_without_xnnpack
 from quantkit.verify.reference import reference_beside
+from quantkit.verify.resizing import resizing_warnings
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +30,8 @@ _log = logging.getLogger(__name__)
 _TIMING_SECONDS = 0.02
 # On how many samples the float model must agree between two runtimes. A wrong kernel shows on nearly any.
 _AGREEMENT_SAMPLES = 2
+# How many tokens a decoder reads without XNNPACK. The second is the first to read the caches.
+_DECODED_STEPS = 2
 
 
 @dataclass
@@ -53,25 +58,45 @@ def verify(job: Job, quantized: Program, graph: Model, window: Program | None = 
     For a decoder with text, `window` is the result's window signature.
     """
     target = target_of(job.recipe)
-    quantized, warnings = target.locate(target, job.runner, quantized)
-    _log.info("Verifying the result for %s on %s", target.name, quantized.runtime)
+    located, warnings = target.locate(target, job.runner, quantized)
+    _log.info("Verifying the result for %s on %s", target.name, located.runtime)
     verdict = Verdict(warnings=warnings)
+    made_up: list[Sample] = []
     if job.decoding and window:
-        writer = writer_of(job.decoding, quantized, graph)
-        verdict.comparison = measure_fitted(job.decoding, job.evaluator(), window, writer)
+        writer = writer_of(job.decoding, located, graph)
+        verdict.comparison = measure_fitted(job.decoding, job.evaluator(), window, writer, job.adviser)
         verdict.warnings += verdict.comparison.warnings
-        quantized = _first_signature(graph, quantized, job.runner)
+        located = writer.program
+        made_up = [Sample(tuple(writer.decoder.steps(job.decoding.windows[0, :_DECODED_STEPS], 0)))]
+        examined = _first_signature(graph, located, job.runner)
         sample: Sample | None = Sample(())  # It has run already, and loading it is enough to examine it.
     elif len(job.held):
-        sample = _measure(job, quantized, verdict)
+        examined = located
+        sample = _measure(job, located, verdict)
     else:
         # One call is all that is made, and nothing is timed, so that call may have every core.
-        quantized = replace(quantized, threads=available_cores())
-        sample = _try_out(job, quantized, verdict)
-    findings = target.examine(Trial(job.runner, quantized, graph, sample))
-    verdict.deployment = replace(findings.deployment, verified_on=quantized.runtime if sample else None)
+        examined = located = replace(located, threads=available_cores())
+        made_up = _try_out(job, located, verdict)
+        sample = made_up[0] if made_up else None
+    findings = target.examine(Trial(job.runner, examined, graph, sample))
+    verdict.deployment = findings.deployment
     verdict.warnings += findings.warnings
+    if sample:
+        verdict.deployment = replace(verdict.deployment, verified_on=located.runtime)
+        _verify_other_kernels(job, located, graph, made_up, verdict)
+        verdict.warnings += resizing_warnings(job, quantized)
     return verdict
+
+
+def _verify_other_kernels(job: Job, program: Program, graph: Model, made_up: list[Sample], verdict: Verdict) -> None:
+    """Run the result on the other kernels that it may meet. Micro has only one set that runs on this computer."""
+    if target_of(job.recipe).runtime == "micro":
+        return
+    # What a GPU does not take falls to the CPU.
+    on_cpu = replace(program, runtime="litert", python="") if program.runtime == "gpu" else program
+    found = verify_without_xnnpack(job, on_cpu, graph, made_up)
+    verdict.deployment = replace(verdict.deployment, kernel_sets=found.names, xnnpack_only=found.xnnpack_only)
+    verdict.warnings += found.warnings
 
 
 def _first_signature(graph: Model, whole: Program, runner: Runner) -> Program:
@@ -86,18 +111,24 @@ def _measure(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
     """Compare with the float model on the held-out samples. Returns a sample that the result ran on."""
     reference, notes = reference_beside(job.runner, job.reference, quantized, job.held[:_AGREEMENT_SAMPLES])
     try:
-        verdict.comparison = measure(job.evaluator(reference), quantized, _TIMING_SECONDS, held_out=job.holds_out)
+        evaluator = job.evaluator(reference)
+        scoring = Scoring(evaluator, (), None)
+        verdict.comparison, _ = measure(
+            evaluator, quantized, _TIMING_SECONDS, scoring, job.adviser, held_out=job.holds_out
+        )
     except RuntimeFailure as failure:
         if quantized.runtime == job.reference.runtime:
             raise
-        raise QuantkitError(f"{failure}\nNothing was written. Change that op, or use --target litert.") from failure
+        raise QuantkitError(
+            failure, "Nothing was written." + job.adviser.advice("changing that op", {"target": "litert"})
+        ) from failure
     verdict.warnings += [*notes, *verdict.comparison.warnings]
     first = next(iter(job.held))
     return with_real_values(first, reference.entries)
 
 
-def _try_out(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
-    """Without samples, at least run the result on made-up inputs. Returns one of them, unless it could not run."""
+def _try_out(job: Job, quantized: Program, verdict: Verdict) -> list[Sample]:
+    """Without samples, at least run the result on made-up inputs. Returns those, or none if it could not run."""
     try:
         samples = run_on_made_up_samples(job.runner, quantized, job.reference)
     except RuntimeFailure as failure:
@@ -105,11 +136,11 @@ def _try_out(job: Job, quantized: Program, verdict: Verdict) -> Sample | None:
             verdict.warnings.append(
                 f"The result was NOT RUN, because the runtime lacks the custom op {name}. Test it yourself."
             )
-            return None
+            return []
         raise QuantkitError(
-            f"{failure}\nIt was given made-up inputs. If the model needs real ones, add --data."
+            failure, "It was given made-up inputs. If the model needs real ones, add --data."
         ) from failure
     verdict.warnings.append(
         "Accuracy was NOT CHECKED, because there were no samples. Run `quantkit compare` with some."
     )
-    return samples[0]
+    return samples

@@ -70,7 +70,7 @@ def model_with(name):
 
 
 def equalized(model, samples):
-    with running(source := open_source(model), {}) as runner:
+    with running(source := open_source(model), quantkit.Recipe(), {}) as runner:
         job = start_job(source, samples, None, quantkit.Recipe(), runner)
         plain = Candidate.planned(Planner(job.model, job.observed), job.recipe, "minmax")
         statistics = collect(job.model, EQUALIZATION.statistics(plain), job.fit, runner, job.reference.entries)

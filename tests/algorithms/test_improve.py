@@ -93,7 +93,7 @@ def off_by(offset, ceiling=100.0):
     ids=["a little on one sample", "not trusted", "a little on every sample", "much on one sample"],
 )
 def test_a_trusted_step_is_dropped_only_for_a_loss_beyond_chance(proposed, trusted, outcome):
-    with running(source := open_source(off_by(0.0)), {}) as runner:
+    with running(source := open_source(off_by(0.0)), quantkit.Recipe(), {}) as runner:
         job = start_job(source, np.ones((64, 4), np.float32), None, quantkit.Recipe(), runner)
         job.held.items[0].sample.calls[0].inputs[0][0, 0] = 2
         plain = Candidate.planned(Planner(job.model, job.observed), job.recipe, "minmax")

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -97,6 +98,29 @@ def test_control_characters_in_a_rejected_argument_are_escaped(arguments, capsys
     err = capsys.readouterr().err
     assert r"a\x1b]0;title\x07\rb" in err
     assert err.replace("\n", "").isprintable()
+
+
+def test_a_line_break_in_a_name_stays_text(tmp_path, capsys):
+    name = "y\nError: forged\x1b[2J"
+    escaped = r"y\nError: forged\x1b[2J"
+    for path, gain in (("a.tflite", 1.0), ("b.tflite", 2.0)):
+        net = Net()
+        (tmp_path / path).write_bytes(net.build(net("COS", net("MUL", net.input([1, 4], name), gain), name=name + "2")))
+    np.save(tmp_path / "fits.npy", normal(8, 4))
+    np.save(tmp_path / "wide.npy", normal(8, 5))
+    quantize = ["quantize", f"{tmp_path}/a.tflite", f"--output={tmp_path}/out.tflite", "--effort=fast"]
+    compare = ["compare", f"{tmp_path}/a.tflite", f"{tmp_path}/b.tflite", "--min-sqnr=50"]
+    for arguments, status, line_count in (
+        ([*quantize, f"--data={tmp_path}/wide.npy"], 2, 1),
+        ([*quantize, f"--data={tmp_path}/fits.npy", "--integer-only", "--keep-float=COS"], 2, 3),
+        ([*compare, f"--data={tmp_path}/fits.npy"], 1, 2),
+    ):
+        assert run(arguments) == status
+        lines = capsys.readouterr().err.splitlines()
+        assert len(lines) == line_count
+        assert any(escaped in line for line in lines)
+    with pytest.warns(quantkit.QuantkitWarning, match=re.escape(escaped)):
+        quantkit.compare(tmp_path / "a.tflite", tmp_path / "b.tflite", normal(8, 4))
 
 
 @pytest.mark.parametrize("name", ["Zoë 模型", pytest.param(os.fsdecode(b"caf\xc3\xa9") + "\udce9", marks=on_linux)])

@@ -27,7 +27,7 @@ def test_a_regression_that_is_lost_in_its_offset():
     centred = sqnr(expected - expected.mean(), actual - expected.mean())
     assert found.sqnr_db > 50
     assert found.outputs[0].variation_sqnr_db == pytest.approx(centred, abs=0.01)
-    (warning,) = found.warnings
+    (warning,) = warned(found, "HIDES")
     assert f"{centred:.1f} dB against its variation, with {len(np.unique(actual))} distinct" in warning
     assert warned(made, "against its variation")
     assert "far from" in headline(found)
@@ -105,7 +105,7 @@ def test_a_far_result_names_its_cause():
     noise = normal(100, 12, seed=2)
     (spread,) = warned(compare_outputs(X, X + noise), "FAR FROM")
     (few,) = warned(compare_outputs(X, X + 9 * noise * (np.arange(100) < 3)[:, None]), "FAR FROM")
-    assert "inside the model" in spread and "A tenth of the samples" in few
+    assert "before the output" in spread and "A tenth of the samples" in few
     assert "preprocessing" not in spread + few
 
     net = Net()

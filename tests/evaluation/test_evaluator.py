@@ -28,7 +28,7 @@ def nan_below(threshold):
 @pytest.fixture
 def job():
     source = open_source(scaled(1))
-    with running(source, {"jobs": 1}) as runner:
+    with running(source, quantkit.Recipe(), {"jobs": 1}) as runner:
         yield start_job(source, normal(40, 4), None, quantkit.Recipe(), runner)
 
 

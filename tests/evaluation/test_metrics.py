@@ -141,7 +141,7 @@ def test_masks_from_files_leave_out_photos_without_one(tmp_path, channels):
         image.resize((16, 16), Image.NEAREST).save(tmp_path / "masks" / f"{number}.png")
     data = quantkit.Samples(tmp_path / "images", labels=tmp_path / "masks", mean=0, std=255)
     models = [segmenter(channels, gain) for gain in gains]
-    found = quantkit.compare(*models, data, metric="iou", report=tmp_path / "a.html")
+    found = quantkit.compare(*models, data, metric="iou", report=tmp_path / "a.html", report_samples=True)
     classes = range(3) if channels == 3 else [1]
     expected = [np.mean([iou(mask[:4] == n, truth == n) for n in classes]) for mask in masks]
     assert values(found) == pytest.approx(expected, abs=0.3)

@@ -30,6 +30,10 @@ def test_top1_and_an_own_function(batch):
     assert found.metrics[0].left_out == 1
 
 
+def test_a_budget_on_top1_when_the_first_sample_has_no_label():
+    assert compared(CLASSES, max_drop=50).top1_change.points == 0
+
+
 @pytest.mark.parametrize("batch", [1, 4])
 def test_regression(batch):
     labels = SCORES - 1

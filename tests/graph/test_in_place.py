@@ -100,6 +100,22 @@ def two_readers():
     return net.build(flat, net.dense(net("MEAN", normed, [1], shape=[1, 12]), 4))
 
 
+def test_an_equalized_model_is_the_same_on_both_sets_of_kernels():
+    model = two_readers()
+    result = quantkit.quantize(model, normal(128, 5, 6), jobs=1)
+    test = normal(64, 5, 6, seed=2)
+    delegated, builtin = (worst_sqnr(model, result.to_bytes(), test, xnnpack=on) for on in (True, False))
+    assert delegated > 25 and abs(delegated - builtin) < 1
+    assert "STRIDED_SLICE" in kinds(result.to_bytes())
+    assert result.deployment.kernel_sets == ("xnnpack", "builtin")
+
+
+def test_a_result_that_the_builtin_kernels_ruin_is_not_handed_back(monkeypatch):
+    monkeypatch.setattr("quantkit.graph.in_place.OVERWRITERS", {})
+    with pytest.raises(quantkit.QuantkitError, match=r"kernels disagree.* dB without XNNPACK"):
+        quantkit.quantize(two_readers(), normal(128, 5, 6), jobs=1)
+
+
 def test_int16_ops_are_safe_although_no_delegate_takes_them():
     """Here the other reader needs the overwriting op's result, so no order of the ops would help."""
     net = Net()

@@ -153,6 +153,11 @@ def _built(tiny):
     return serialize({f"prefill_{tiny.prefill}": tiny.signature(tiny.prefill), "decode": tiny.signature(1)})
 
 
+def _mask_for(port, positions):
+    allowed = (np.arange(port["shape"][-1]) <= positions[:, None])[None, None]
+    return allowed if port["dtype"] is np.bool_ else np.float32(np.where(allowed, 0, -np.inf))
+
+
 def logits(content, tokens, prefill=True):
     """The logits after each token that the prefill signature did not take."""
     runtime = Interpreter(model_content=content, num_threads=1)
@@ -165,10 +170,7 @@ def logits(content, tokens, prefill=True):
         inputs = {"tokens": np.int32([tokens[start : start + count]])}
         inputs["input_pos"] = np.arange(start, start + count, dtype=np.int32)
         if "mask" in ports:
-            allowed = (np.arange(ports["mask"]["shape"][-1]) <= inputs["input_pos"][:, None])[None, None]
-            inputs["mask"] = (
-                allowed if ports["mask"]["dtype"] is np.bool_ else np.float32(np.where(allowed, 0, -np.inf))
-            )
+            inputs["mask"] = _mask_for(ports["mask"], inputs["input_pos"])
         results = runner(**inputs, **caches)
         caches.update({name: results[name] for name in caches})
         return results
@@ -192,6 +194,25 @@ def kl(float_model, other, windows):
 
 def token_ids(*shape, seed=1):
     return np.random.default_rng(seed).integers(0, Tiny.vocabulary, shape, np.int32)
+
+
+def own_text(content, count, length, seed=1):
+    """Token ids that the model itself finds likely: three in four are its best guess, and the rest are random."""
+    runtime = Interpreter(model_content=content, num_threads=1)
+    decode = runtime.get_signature_runner("decode")
+    ports = decode.get_input_details()
+    windows = token_ids(count, length, seed=seed)
+    for tokens in windows:
+        caches = {name: np.zeros(port["shape"], np.float32) for name, port in ports.items() if name.startswith("kv_")}
+        for place in range(length - 1):
+            inputs = {"tokens": np.int32([[tokens[place]]]), "input_pos": np.int32([place])}
+            if "mask" in ports:
+                inputs["mask"] = _mask_for(ports["mask"], inputs["input_pos"])
+            results = decode(**inputs, **caches)
+            caches = {name: results[name] for name in caches}
+            if place % 4:
+                tokens[place + 1] = results["logits"].argmax()
+    return windows
 
 
 def text(characters, seed=1):

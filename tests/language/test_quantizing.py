@@ -5,6 +5,7 @@ import pytest
 
 import quantkit
 from quantkit import QuantkitError, Recipe, Rule
+from quantkit.formats.exporter import model_bytes
 from tests.builder import kinds, load
 from tests.language.decoders import Tiny, kl, log_softmax, logits, token_ids
 
@@ -109,3 +110,38 @@ def test_a_rule_that_unties_the_table_says_what_that_costs():
     assert not any("share" in warning for warning in tied.warnings)
     assert any(f"add {Tiny.vocabulary * Tiny.width // 2:,} bytes" in warning for warning in untied.warnings)
     assert untied.size_bytes - tied.size_bytes == pytest.approx(Tiny.vocabulary * Tiny.width // 2, abs=200)
+
+
+def with_dynamic_caches():
+    """As exporters store them: with a length of 1."""
+    model = load(Tiny(blocks=1, context=1, mask="float32", composites=False).build())
+    for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.inputs):
+        if tensor.is_float:
+            axis = 3 if tensor.name == "mask" else 1
+            tensor.shape_signature = (*tensor.shape[:axis], -1, *tensor.shape[axis + 1 :])
+    return model_bytes(model)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: quantkit.quantize(model, token_ids(8, 48), scheme="dynamic"),
+        lambda model: quantkit.quantize(model, scheme="dynamic", effort="best"),
+        lambda model: quantkit.tune(model, token_ids(8, 48), scheme="dynamic", max_kl=0.1),
+        lambda model: quantkit.compare(model, model, token_ids(8, 48)),
+    ],
+)
+def test_text_for_caches_of_dynamic_length_gets_a_message(call):
+    with pytest.raises(quantkit.QuantkitError, match=r"caches have a dynamic length.*with no samples"):
+        call(with_dynamic_caches())
+
+
+def test_caches_of_dynamic_length_are_quantized_with_no_samples():
+    result = quantkit.quantize(with_dynamic_caches(), scheme="dynamic")
+    assert result.deployment.kernel_sets == ("xnnpack", "builtin")
+    assert {op.weight_bits for op in result.ops if op.type == "FULLY_CONNECTED"} == {8}
+
+
+def test_caches_too_short_for_a_window_get_a_message():
+    with pytest.raises(quantkit.QuantkitError, match="hold only 8 token"):
+        quantkit.quantize(Tiny(blocks=1, context=8, prefill=4).build(), token_ids(8, 48), scheme="dynamic")

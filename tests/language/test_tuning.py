@@ -4,11 +4,11 @@ import pytest
 
 import quantkit
 from tests.builder import load
-from tests.language.decoders import Tiny, kl, token_ids
+from tests.language.decoders import Tiny, kl, own_text, token_ids
 
 FOUR_BITS = {"scheme": "dynamic", "weight_bits": 4, "block_size": 32, "samples": 16, "jobs": 1}
 TINY = Tiny(blocks=1)
-TEXT = token_ids(60, 48)
+TEXT = own_text(TINY.build(), 60, 48)
 
 
 @pytest.fixture(scope="module")
@@ -32,5 +32,12 @@ def test_a_budget_on_the_divergence_is_met_on_unseen_text(start):
     limit = start.comparison.kl / 3
     tuned = quantkit.tune(TINY.build(), TEXT, max_kl=limit, **FOUR_BITS)
     assert tuned.met and tuned.checked_on == "held-out"
-    assert not quantkit.compare(TINY.build(), tuned, token_ids(8, 48, seed=2), max_kl=1.2 * limit, jobs=1).missed
+    assert not quantkit.compare(
+        TINY.build(), tuned, own_text(TINY.build(), 8, 48, seed=2), max_kl=1.2 * limit, jobs=1
+    ).missed
     assert quantkit.compare(TINY.build(), start, TEXT, max_kl=limit, jobs=1).missed
+
+
+def test_no_budget_is_met_on_text_that_the_float_model_cannot_predict(start):
+    (missed,) = quantkit.compare(TINY.build(), start, token_ids(4, 48), max_kl=1, jobs=1).missed
+    assert "near chance" in missed

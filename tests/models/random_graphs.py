@@ -1,4 +1,7 @@
-"""Random graphs from the op table. Every piece takes and gives tensors of one shape, so any can follow any."""
+"""Random graphs from the op table. Every piece takes and gives tensors of one shape, so any can follow any.
+
+Most pieces leave the batch free, although the file stores it as fixed, so many of the graphs can be resized.
+"""
 
 import numpy as np
 
@@ -8,6 +11,7 @@ from quantkit.ops.table import COMPARISONS
 from tests.builder import Net, assemble
 
 SHAPE = (1, 4, 4, 4)
+_ANY_BATCH = (-1, *SHAPE[1:])
 _WINDOW = {"padding": codes.SAME, "strideH": 1, "strideW": 1, "filterHeight": 2, "filterWidth": 2}
 _MASK = np.arange(64).reshape(SHAPE) % 3 == 0
 _MARGINS = [[0, 0], [1, 0], [0, 1], [0, 0]]
@@ -31,7 +35,7 @@ def _of_positive(kind):
 
 
 def _restored(net, x):
-    return net("RESHAPE", x, SHAPE, shape=SHAPE)
+    return net("RESHAPE", x, _ANY_BATCH, shape=SHAPE)
 
 
 def _reduced(kind, prepare=lambda net, x: x):
@@ -41,13 +45,15 @@ def _reduced(kind, prepare=lambda net, x: x):
 def _padded(kind, *value, **options):
     def make(net, x, y):
         padded = net(kind, x, _MARGINS, *value, shape=[1, 5, 5, 4], **options)
-        return net("SLICE", padded, [0, 0, 0, 0], SHAPE, shape=SHAPE)
+        cropped = net("SLICE", padded, [0, 0, 0, 0], _ANY_BATCH, shape=SHAPE)
+        cropped.shape_signature = _ANY_BATCH  # Otherwise a SLICE insists on its stored shape.
+        return cropped
 
     return make
 
 
 def _every_other_row(net, tall):
-    return net("STRIDED_SLICE", tall, [0, 0, 0, 0], [1, 8, 4, 4], [1, 2, 1, 1], shape=SHAPE)
+    return net("STRIDED_SLICE", tall, [0, 0, 0, 0], [1, 8, 4, 4], [1, 2, 1, 1], shape=SHAPE, endMask=1)
 
 
 def _resized(kind):
@@ -76,7 +82,7 @@ def _index(kind):
     def make(net, x, y):
         """One far larger element keeps the index from flipping."""
         marked = net("ADD", net("TANH", x), np.array([0, 4, -4, 0], np.float32))
-        place = net(kind, net("RESHAPE", marked, [16, 4], shape=[16, 4]), 1, shape=[16], dtype="int32", outputType=2)
+        place = net(kind, net("RESHAPE", marked, [-1, 4], shape=[16, 4]), 1, shape=[16], dtype="int32", outputType=2)
         return net("ADD", y, _restored(net, net("GATHER", net.normal(4, 4), place, shape=[16, 4])))
 
     return make
@@ -129,7 +135,32 @@ def _shared_weights(net, x, y):
     return net("ADD", net("ADD", net.dense(x, weights=weights), net.dense(y, weights=weights)), weights)
 
 
+def _gated_dense(*shape):
+    """SiLU between dense layers. Equalization puts a depthwise layer into its gate, and so reshapes it."""
+
+    def make(net, x, y):
+        hidden = net.dense(net("RESHAPE", x, [-1, *shape], shape=[1, *shape]), shape[-1])
+        return _restored(net, net.dense(net("MUL", hidden, net("LOGISTIC", hidden)), shape[-1]))
+
+    return make
+
+
+def _squeezed_and_excited(net, x, y):
+    window = {"padding": codes.VALID, "strideH": 4, "strideW": 4, "filterHeight": 4, "filterWidth": 4}
+    return net("MUL", y, net("LOGISTIC", net.conv(net("AVERAGE_POOL_2D", x, shape=[1, 1, 1, 4], **window), 4, 1)))
+
+
+def _viewed_and_read_again(net, x, y):
+    """The NEG becomes a MUL, which the builtin kernels would let write over `shared`."""
+    shared = net("ADD", net("TANH", x), y)
+    return net("ADD", net("NEG", _restored(net, shared)), net("RELU", shared))
+
+
 PIECES = {
+    "gated rows": _gated_dense(64),
+    "gated sequence": _gated_dense(16, 4),
+    "squeeze and excitation": _squeezed_and_excited,
+    "view": _viewed_and_read_again,
     **{kind: _unary(kind) for kind in ("ABS", "RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "HARD_SWISH", "ELU")},
     **{kind: _unary(kind) for kind in ("GELU", "LOGISTIC", "TANH", "LOG_SOFTMAX", "NEG", "SQUARE")},
     **{kind: _binary(kind) for kind in ("ADD", "MUL", "MAXIMUM", "MINIMUM", "BATCH_MATMUL")},

@@ -5,7 +5,19 @@ import pytest
 
 import quantkit
 from quantkit.formats.exporter import model_bytes
-from tests.builder import Net, assemble, float_ops, interpreter, load, normal, quantization, quantized, sqnr, tracking
+from tests.builder import (
+    Net,
+    assemble,
+    float_ops,
+    interpreter,
+    load,
+    normal,
+    quantization,
+    quantized,
+    sqnr,
+    tracking,
+    worst_sqnr,
+)
 
 
 def uniform(*shape):
@@ -98,7 +110,9 @@ def test_a_tensor_that_is_empty_for_some_samples(effort):
     chosen = net("GATHER_ND", x, large, shape=[1])
     large.shape_signature, chosen.shape_signature = (-1, 2), (-1,)
     model, samples = net.build(net.dense(x, 4), net("SUM", chosen, [0], shape=())), normal(32, 8)
-    assert quantization(model, samples, effort=effort).comparison.outputs[0].sqnr_db > 30
+    result = quantization(model, samples, effort=effort)
+    assert result.comparison.outputs[0].sqnr_db > 30
+    assert worst_sqnr(model, result.to_bytes(), samples, xnnpack=False) > 25
 
 
 @pytest.mark.parametrize("io", ["float", "int8", "uint8"])

@@ -76,10 +76,12 @@ def test_scores_beside_boxes_keep_their_own_bits(xnnpack):
     assert min(sqnr(expected[..., part], actual[..., part]) for part in (slice(4), slice(4, 8))) > 35
 
 
-@pytest.mark.parametrize("options", [{"io": "int8"}, {"integer_only": True}])
-def test_scores_joined_to_boxes_in_integers_get_a_warning(options):
+@pytest.mark.parametrize(
+    ("options", "remedy"), [({"io": "int8"}, "--io float"), ({"integer_only": True}, "leaving out --integer-only")]
+)
+def test_scores_joined_to_boxes_in_integers_get_a_warning(options, remedy):
     (warning,) = [text for text in quantization(detector(), normal(32, 16), **options).warnings if "head joins" in text]
-    assert "CONCATENATION" in warning and "--io float" in warning and "separate outputs" in warning
+    assert "CONCATENATION" in warning and remedy in warning and "--split-outputs" in warning
 
 
 @kernels

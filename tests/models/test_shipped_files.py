@@ -132,7 +132,7 @@ def test_integer_only_names_a_custom_op():
 def test_a_custom_op_that_the_runtime_lacks(code):
     net = Net()
     model = net.build(*custom(net, code, [net.dense(net.input([1, 8]), 8)], [(1, 8)], b"\x01\x02"))
-    with pytest.raises(quantkit.QuantkitError, match=f"{code}.*dynamic, weight-only or float16"):
+    with pytest.raises(quantkit.QuantkitError, match=f"{code}.*dynamic.*weight-only.*float16"):
         quantized(model, normal(4, 8))
     result = quantization(model, scheme="dynamic")
     assert any("NOT RUN" in warning and code in warning for warning in result.warnings)

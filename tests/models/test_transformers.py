@@ -48,8 +48,7 @@ def test_vela_takes_every_dense_layer():
     python_for("vela")
     model, samples = encoder()
     result = quantkit.quantize(model, samples, scheme="mixed", target="ethos-u", rescue=False)
-    assert "GELU" not in kinds(result.to_bytes())
-    assert "FULLY_CONNECTED" not in {op.type for op in result.deployment.unaccelerated}
+    assert {"FULLY_CONNECTED", "GELU"}.isdisjoint(op.type for op in result.deployment.unaccelerated)
     assert worst_sqnr(model, result.to_bytes(), FRESH) > 22
 
 

@@ -14,7 +14,7 @@ from quantkit.graph.codes import OP_CODES, RELU
 from quantkit.ops.releases import FIRST_RELEASES, highest_version
 from quantkit.ops.table import TABLE
 from quantkit.targets.catalog import find_target
-from quantkit.targets.micro import MICRO_OPS
+from quantkit.targets.micro_ops import MICRO_OPS
 from tests.builder import Net, load, normal
 from tests.runtimes import python_for
 

@@ -14,8 +14,8 @@ from quantkit.ops import table
 from quantkit.plan.planner import Planner
 from quantkit.recipe import Recipe, Rule
 from quantkit.rewrite.rewriter import rewrite
-from quantkit.targets.ethos_u import NPU_OPS
-from quantkit.targets.vela import compile_for_npu
+from quantkit.targets.ethos_u import npu_ops
+from quantkit.targets.vela import Board, compile_for_npu
 from quantkit.verify.verifier import check_invariants
 from tests.builder import Net, sqnr
 from tests.ops.cases import LAYERS, OTHERS, add_case, kind_of
@@ -139,21 +139,27 @@ def test_litert_runs_whatever_another_runtime_does():
     assert on_litert - claims == {("UNIDIRECTIONAL_SEQUENCE_LSTM", "int16", "litert")}, "only that has a stand-in"
 
 
+@pytest.mark.parametrize("accelerator", ["ethos-u55-128", "ethos-u65-256", "ethos-u85-256"])
 @pytest.mark.parametrize("precision", ["int8", "int16"])
-def test_vela_places_the_ops_that_the_table_says(runner, precision):
+def test_vela_places_the_ops_that_the_table_says(runner, precision, accelerator):
     python_for("vela")
-    net, outputs, samples = Net(), [], {}
-    kinds = {kind for kind, row in table.TABLE.items() if "micro" in row.support(precision).runtimes}
-    # Vela fails on this loop's counter, and the others have no op of their own left to place.
-    kinds -= {"WHILE", "FAKE_QUANT", "ASSIGN_VARIABLE", "CAST"}
-    for kind in sorted(kinds):
-        results, more = add_case(net, kind)
-        outputs, samples = outputs + results, samples | more
-    recipe = Recipe(scheme=precision, target="ethos-u", effort="fast")
-    job = start_job(open_source(net.build(*outputs)), samples, None, recipe, runner)
-    plan = Planner(job.model, job.observed).plan(recipe)
-    planned = [op for op in job.model.ops() if op.kind in kinds and op.key in plan.choices]
-    as_asked = {op.kind for op in planned if plan.choices[op.key].precision == precision}
-    path = export_program(rewrite(job.model, plan), runner, "all ops").path
-    _, on_cpu = compile_for_npu(Path(path), runner.scratch_file())
-    assert as_asked - {op.type for op in on_cpu} == NPU_OPS[precision]
+    # Vela fails on this loop's counter and on int16 PRELU, and the others have no op of their own left to place.
+    left_out = {"WHILE", "FAKE_QUANT", "ASSIGN_VARIABLE", "CAST", *["PRELU"] * (precision == "int16")}
+    placed = set()
+    # Each op is written in integers by a runtime that has it, whatever the target would have chosen.
+    for target in ("micro", "litert"):
+        kinds = {kind for kind, row in table.TABLE.items() if target in row.support(precision).runtimes} - left_out
+        left_out |= kinds
+        net, outputs, samples = Net(), [], {}
+        for kind in sorted(kinds):
+            results, more = add_case(net, kind)
+            outputs, samples = outputs + results, samples | more
+        as_they_are = Recipe(scheme=precision, target="micro") if target == "micro" else Recipe(scheme="int16")
+        job = start_job(open_source(net.build(*outputs)), samples, None, as_they_are, runner)
+        recipe = Recipe(scheme=precision, target=target, rules=[Rule(precision=precision)])
+        model = rewrite(job.model, Planner(job.model, job.observed).plan(recipe))
+        path = export_program(model, runner, "all ops").path
+        _, on_cpu = compile_for_npu(Path(path), runner.scratch_file(), Board(accelerator))
+        placed |= kinds - {op.type for op in on_cpu}
+    # The U85 takes only some forms of GATHER, and tests/targets/test_boards.py has one.
+    assert placed == npu_ops(accelerator)[precision] - {"GATHER"}

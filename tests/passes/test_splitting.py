@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from quantkit.formats.exporter import model_bytes
+from quantkit.graph.interface import entries_of
 from quantkit.graph.parts import Parts, output_parts
 from quantkit.passes.splitting import split_outputs
 from tests.builder import Net, interpreter, load, normal, run
@@ -127,3 +128,21 @@ def test_parts_that_alternate_along_one_axis_stay_joined():
 
 def test_an_output_that_is_fed_back_stays_whole():
     assert split_outputs(load(detector(side_by_side)), ["found"]) == ()
+
+
+@pytest.mark.parametrize("signature", ["serving_default", None])
+def test_a_part_does_not_take_the_name_of_another_output(signature):
+    net = Net()
+    x = net.input([1, 8])
+    joined = [join(net, 1, net.dense(x, 2), net.dense(x, 3), name=name) for name in ("z", "z_")]
+    content = net.build(*joined, net.dense(x, 4, name="z_part0"), signature=signature)
+    model = load(content)
+    splits = split_outputs(model)
+    (entry,) = entries_of(load(model_bytes(model)))
+    samples = normal(3, 8)
+    by_name = dict(zip((port.name for port in entry.outputs), run(model_bytes(model), samples), strict=True))
+    *wholes, other = run(content, samples)
+    assert len(by_name) == 5
+    np.testing.assert_array_equal(by_name["z_part0"], other)
+    for split, whole in zip(splits, wholes, strict=True):
+        np.testing.assert_array_equal(np.concatenate([by_name[name] for name in split.parts], 2), whole)

@@ -38,7 +38,7 @@ def made():
 def compared(made, tmp_path_factory):
     path = tmp_path_factory.mktemp("report") / "report.html"
     data = quantkit.Samples(X, labels=np.arange(24) % 3, class_names=["<b>cat", "<b>dog", "<b>eel"])
-    return quantkit.compare(hostile_model(), made, data, report=path), path
+    return quantkit.compare(hostile_model(), made, data, report=path, report_samples=True), path
 
 
 def shown(browser, folder, findings):

@@ -8,7 +8,7 @@ import quantkit
 from quantkit import QuantkitError, Recipe
 from quantkit.cli.main import run
 from quantkit.formats.c_arena import estimate_arena
-from tests.builder import Net, load, normal
+from tests.builder import Net, float_ops, kinds, load, normal, tracking
 from tests.networks import cnn, embedding, quantize
 from tests.runtimes import python_for
 
@@ -32,7 +32,7 @@ def unread():
 
 
 def dead_channel():
-    """A channel with tiny weights and an ordinary bias, which at its natural scale needs far more than 40 bits."""
+    """A channel with tiny weights and an ordinary bias, which at its natural scale needs far more than 32 bits."""
     net = Net()
     weights = net.normal(4, 1, 1, 4)
     weights[0] *= 1e-9
@@ -47,11 +47,23 @@ def gathering():
     return net.build(net.dense(rows, 4)), normal(8, 16, 8)
 
 
-def test_int16_biases_fit_in_40_bits():
-    result = quantize(dead_channel, target="micro", scheme="int16")
-    (convolution,) = load(result.to_bytes()).ops()
-    assert 2**36 < np.abs(convolution.input(2).values).max() < 2**39
+@pytest.mark.parametrize("effort", ["fast", "balanced"])
+@pytest.mark.parametrize("target", ["litert", "tflite-runtime", "micro"])
+def test_int16_biases_fit_int32(target, effort):
+    result = quantize(dead_channel, target=target, scheme="int16", effort=effort)
+    (convolution,) = (op for op in load(result.to_bytes()).ops() if op.kind == "CONV_2D")
+    assert 2**28 < np.abs(convolution.input(2).values).max() < 2**31
     assert result.comparison.sqnr_db > 40
+
+
+def test_weights_that_came_quantized_change_only_where_a_bias_needs_room():
+    model, samples = dead_channel()
+    dynamic = quantkit.quantize(model, scheme="dynamic").to_bytes()
+    result = quantize((dynamic, samples), scheme="int16").to_bytes()
+    before, after = (next(op for op in load(file).ops() if op.kind == "CONV_2D") for file in (dynamic, result))
+    assert after.output.dtype == "int16" and np.abs(after.input(2).values).max() < 2**31
+    assert np.array_equal(before.input(1).values[1:], after.input(1).values[1:])
+    assert tracking(model, result, samples) > 40
 
 
 def test_vela_takes_the_layer_with_the_large_bias():
@@ -161,3 +173,57 @@ def test_custom_op_that_micro_lacks_is_named_and_litert_stands_in():
     assert result.deployment.verified_on == "litert" and "AudioSpectrogram" in result.deployment.ops_to_register
     assert "NOT ON micro" in result.warnings[0] and "AudioSpectrogram" in result.warnings[0]
     assert result.comparison.sqnr_db > 30
+
+
+def between_layers(middle, width=8):
+    net = Net()
+    return net.build(net.dense(middle(net, net.dense(net.input((1, 8)), width)), 4)), normal(96, 8)
+
+
+ONLY_ON_THE_NPU = {
+    "EXP": lambda net, x: net("EXP", net("TANH", x)),
+    "LOG": lambda net, x: net("LOG", net("ADD", net("LOGISTIC", x), 1.0)),
+    "GELU": lambda net, x: net("GELU", x),
+    "TILE": lambda net, x: net("TILE", x, [1, 2], shape=(1, 16)),
+}
+
+
+@pytest.mark.parametrize("kind", ONLY_ON_THE_NPU)
+def test_an_op_that_micro_lacks_goes_to_the_npu_whole(kind):
+    python_for("vela")
+    model, samples = between_layers(ONLY_ON_THE_NPU[kind])
+    result = quantkit.quantize(model, samples, target="ethos-u", jobs=1)
+    # A MAXIMUM keeps the input of a LOG off zero.
+    assert [found for found in kinds(result.to_bytes()) if found != "MAXIMUM"] == kinds(model)
+    assert not float_ops(result.to_bytes())
+    assert (result.deployment.unaccelerated, result.deployment.ops_to_register) == ((), ("ethos-u",))
+    assert result.deployment.verified_on == "litert" and f"only the NPU has its {kind}" in result.warnings[0]
+    assert tracking(model, result.to_bytes(), samples) > 28
+
+
+def test_what_an_npu_takes_depends_on_which_it_is():
+    python_for("vela")
+    network = between_layers(lambda net, x: net("SELECT", np.arange(8)[None] % 2 == 0, x, net("TANH", x)))
+    assert quantize(network, target="ethos-u", vela_accelerator="ethos-u85-256").deployment.unaccelerated == ()
+    with pytest.raises(QuantkitError, match=r"SELECT .*no such op"):
+        quantize(network, target="ethos-u")
+
+
+def test_an_op_that_vela_declines_stays_in_a_form_that_micro_runs():
+    python_for("vela")
+    net = Net()
+    x = net.input((1, -1, 4))  # Vela takes no dynamic axis but the first.
+    model = net.build(net("EXP", x), net("TANH", x))
+    result = quantize((model, normal(8, 1, 4)), target="ethos-u")
+    (exponential,) = (op for op in result.ops if op.type == "EXP")
+    assert exponential.precision == "float" and "Vela does not take it" in exponential.reason
+    assert result.deployment.verified_on == "micro"
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bool"])
+def test_a_cast_to_float_compiles_for_the_u85(dtype):
+    python_for("vela")
+    net = Net()
+    model = net.build(net.dense(net("CAST", net.input((1, 8), dtype=dtype), shape=(1, 8)), 4))
+    result = quantize((model, (normal(8, 8) > 0).astype(dtype)), target="ethos-u", vela_accelerator="ethos-u85-256")
+    assert result.deployment.partitions and result.comparison.sqnr_db > 30

@@ -10,10 +10,12 @@ import pytest
 import quantkit
 from quantkit import QuantkitError, Recipe, targets
 from quantkit.cli.main import run
+from quantkit.graph import codes
+from quantkit.ops.releases import highest_version
 from quantkit.targets import catalog
 from quantkit.targets.placement import place_ops
 from quantkit.targets.profiles import parse_profile
-from tests.builder import Net, load, normal, quantized
+from tests.builder import Net, kinds, load, normal, quantized, tracking
 from tests.networks import by_name, cnn, layers, quantize
 
 PROFILE = """\
@@ -81,7 +83,7 @@ def test_saved_recipe_reproduces_the_result_without_the_profile(profile):
 
 def test_scheme_that_the_accelerator_lacks_is_refused(profile):
     for scheme, limit in (("int16", "nothing in int16"), ("dynamic", "only in integers")):
-        with pytest.raises(QuantkitError, match=f"my-npu computes {limit}. Use --scheme int8."):
+        with pytest.raises(QuantkitError, match=f"my-npu computes {limit}. Try --scheme int8."):
             quantize(cnn, target=profile, scheme=scheme)
 
 
@@ -192,3 +194,66 @@ def test_op_is_not_replaced_by_one_that_the_accelerator_lacks(profile, ops, writ
     model = net.build(net("AVERAGE_POOL_2D", net.input((1, 4, 4, 2)), shape=(1, 1, 1, 2), **window))
     result = quantize((model, normal(8, 4, 4, 2)), target=profile)
     assert ([op.type for op in result.ops], result.deployment.unaccelerated) == ([written], ())
+
+
+def newer_than_the_edge_tpu(middle):
+    net = Net()
+    return net.build(middle(net, net.conv(net.input((1, 4, 4, 3)), 8))), normal(16, 4, 4, 3)
+
+
+def upsampled(activation):
+    def build(net, x):
+        operands = [1, 8, 8, 4], net.normal(4, 2, 2, 8), x, net.normal(4)
+        options = {"strideH": 2, "strideW": 2, "fusedActivationFunction": activation}
+        return net("TRANSPOSE_CONV", *operands, shape=(1, 8, 8, 4), **options)
+
+    return build
+
+
+def grouped(net, x):
+    return net.conv(x, weights=net.normal(4, 3, 3, 4, scale=0.2))
+
+
+@pytest.mark.parametrize(
+    "middle", [grouped, upsampled(codes.RELU), upsampled(codes.RELU6), lambda net, x: net("GELU", x)]
+)
+def test_the_edge_tpu_gets_only_versions_that_its_compiler_parses(middle):
+    model, samples = newer_than_the_edge_tpu(middle)
+    result = quantize((model, samples), target="edge-tpu")
+    assert all(op.version <= highest_version(op.kind, (2, 6, 0)) for op in load(result.to_bytes()).ops())
+    assert result.deployment.unaccelerated == ()
+    assert tracking(model, result.to_bytes(), samples) > 28
+
+
+def test_an_op_whose_integer_form_is_too_new_stays_float():
+    result = quantize(newer_than_the_edge_tpu(lambda net, x: net("EXP", x, name="it")), target="edge-tpu")
+    assert by_name(result, "precision")["it"] == "float" and "op version" in by_name(result, "reason")["it"]
+    assert [op.version for op in load(result.to_bytes()).ops() if op.kind == "EXP"] == [1]
+
+
+def test_an_op_that_is_too_new_in_any_form_is_refused():
+    with pytest.raises(QuantkitError, match="ATAN2 it: the target has no such op"):
+        quantize(newer_than_the_edge_tpu(lambda net, x: net("ATAN2", x, x, name="it")), target="edge-tpu")
+
+
+def test_a_profile_caps_the_version_of_one_op(profile):
+    profile.write_text(f"{PROFILE}[limits.CONV_2D]\nmax_version = 5\n")
+    content = quantize(newer_than_the_edge_tpu(grouped), target=profile).to_bytes()
+    assert kinds(content) == ["CONV_2D", "SPLIT", "CONV_2D", "CONV_2D", "CONCATENATION"]
+
+
+@pytest.mark.parametrize("release", ["2.10", '"two"', '"2"'])
+def test_a_release_must_be_a_version_in_quotes(profile, release):
+    profile.write_text(f"release = {release}\n{PROFILE}")
+    with pytest.raises(QuantkitError, match="release must be a TFLite version in quotes"):
+        Recipe(target=profile)
+
+
+@pytest.mark.parametrize(("constants", "on_cpu"), [([0], []), ([1], ["CONCATENATION"]), ([0, 0], ["CONCATENATION"])])
+def test_the_edge_tpu_joins_no_constant_but_one_of_zeros(constants, on_cpu):
+    def joined(net, x):
+        others = [np.full((1, 4, 4, 1), value, np.float32) for value in constants]
+        return net("CONCATENATION", x, *others, axis=3, shape=(1, 4, 4, 8 + len(others)))
+
+    deployment = quantize(newer_than_the_edge_tpu(joined), target="edge-tpu").deployment
+    assert [op.type for op in deployment.unaccelerated] == on_cpu

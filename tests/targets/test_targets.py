@@ -104,7 +104,7 @@ def test_compare_gives_the_install_command(no_extras):
 @pytest.mark.parametrize(
     ("target", "network", "message"),
     [
-        ("micro", ending_in("SIGN"), "SIGN last: the runtime has no such op.*litert or tflite-runtime"),
+        ("micro", ending_in("SIGN"), "SIGN last: the target has no such op.*litert or tflite-runtime"),
         ("ethos-u", ending_in("SIGN"), "SIGN last"),
         ("tflite-runtime", ending_in("CAST", 6), "CAST last: it needs version 6.*up to 5"),
     ],
@@ -142,13 +142,10 @@ def test_tflite_runtime_gets_the_forms_that_it_runs():
 
 def test_micro_keeps_in_integers_what_litert_would_leave_float():
     net = Net()
-    network = (
-        net.build(net("SIN", net("TANH", net("SIN", net.dense(net.input((1, 8)), 8)), name="between"))),
-        normal(8, 8),
-    )
-    assert by_name(quantize(network), "precision")["between"] == "float"
+    network = net.build(net("TANH", net("SIN", net.dense(net.input((1, 8)), 8)), name="last")), normal(8, 8)
+    assert by_name(quantize(network), "precision")["last"] == "float"
     result = quantize(network, target="micro")
-    assert by_name(result, "precision")["between"] == "int8"
+    assert by_name(result, "precision")["last"] == "int8"
     assert {port.dtype for port in (*result.inputs, *result.outputs)} == {"int8"}
 
 

@@ -30,6 +30,8 @@ def unsafe_forms(content):
             "TRANSPOSE_CONV": data.dtype == "int16" and op.activation,
             "TRANSPOSE": data.dtype == "int8" and len(data.shape) > 4,
         }
+        if op.kind == "FULLY_CONNECTED" and data.dtype == "int8":  # On the ESP32-S3, each row must be aligned.
+            unsafe[op.kind] |= data.size > weights.shape[1] > 8 and weights.shape[1] % 8 > 0
         if unsafe.get(op.kind):
             found.append(op.kind)
     return found
@@ -80,6 +82,8 @@ FORMS = {
     "int16 dense, uneven": (dense(1, 3, 16, gains=UNEVEN), INT16),
     "int16 dense, rank 3": (dense(1, 3, 16), INT16),
     "per-tensor dense, rank 3": (dense(1, 3, 16), {"per_tensor": True}),
+    "unaligned rows": (dense(1, 3, 13), {}),
+    "unaligned rows, per tensor": (dense(4, 20), {"per_tensor": True}),
     "grouped": (grouped(2, 3, 2), {}),
     "grouped, int16": (grouped(2, 3, 2), INT16),
     "grouped, 4 bits": (grouped(3, 3, 1), FOUR_BITS),
@@ -155,3 +159,8 @@ def test_steps_equal_every_transpose(shape):
             assert len(step_shape) <= 4
             moved = moved.reshape(step_shape).transpose(step_order)
         assert np.array_equal(moved.ravel(), values.transpose(order).ravel())
+
+
+@pytest.mark.parametrize(("shape", "target"), [((1, 13), "micro"), ((1, 3, 16), "micro"), ((1, 3, 13), "ethos-u")])
+def test_rows_are_padded_only_where_an_esp32_s3_could_find_them_unaligned(shape, target):
+    assert "PAD" not in kinds(quantized(*network(dense(*shape)), target=target))

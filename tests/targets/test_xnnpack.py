@@ -16,7 +16,7 @@ def pool(size, stride, padding):
 REWRITTEN = {
     "hard swish": lambda net, x: net("HARD_SWISH", net("MUL", x, 3.0)),
     "prelu": lambda net, x: net("PRELU", x, net.normal(1, 1, 16, scale=0.3)),
-    "tiling pool": pool(2, 2, codes.SAME),
+    "tiling pool": pool(2, 2, codes.VALID),
     "sliding pool": pool(3, 1, codes.VALID),
     "lone relu": lambda net, x: net("RELU", net("CONCATENATION", x, x, axis=1)),
 }

@@ -7,14 +7,9 @@ import pytest
 import quantkit
 from quantkit.calibration.runtime.runner import Runner
 from quantkit.cli.main import run as command
-from quantkit.evaluation.columns import Columns
-from quantkit.evaluation.recording import Recorder
 from quantkit.formats.source import open_source
-from quantkit.tuning.budgets import Judgement, excused_by
 from quantkit.tuning.samples import split
-from quantkit.tuning.standings import sqnr_standing
 from tests.builder import Net, normal, run, worst_sqnr
-from tests.calibration.data.feeding import program
 from tests.diagnosis import planted
 from tests.runtimes import python_for
 
@@ -148,9 +143,14 @@ def test_the_budget_is_checked_on_the_targets_runtime():
     assert on_micro.sqnr_db != pytest.approx(on_litert.sqnr_db, abs=1e-3)
 
 
-@pytest.mark.parametrize("count", [1, 3, 12])
-def test_a_handful_of_samples_is_never_enough_to_be_sure(count):
+@pytest.mark.parametrize("count", [1, 3])
+def test_samples_that_alone_set_the_ranges_prove_nothing(count):
     result = quantkit.tune(planted.chain(depth=2), DATA[:count], min_sqnr=5, effort="fast")
+    assert not result.met and "also set the ranges" in result.summary
+
+
+def test_a_handful_of_samples_is_never_enough_to_be_sure():
+    result = quantkit.tune(planted.chain(depth=2), DATA[:12], min_sqnr=5, effort="fast")
     assert result.checks[0].verdict == "unsure" and "too few to tell" in result.summary
 
 
@@ -205,19 +205,3 @@ def test_the_command_exits_1_and_says_how_close_it_came(files, capsys):
 def test_the_command_refuses_bad_flags(files, flags, tmp_path):
     assert command(["tune", *files, "-o", "out.tflite", "--min-sqnr", "20", *flags]) == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.tflite", "x.npy"]
-
-
-@pytest.mark.parametrize(
-    ("hard", "searched", "verdict"), [(40, 0.1, "unsure"), (40, 1.0, "missed"), (0, 0.1, "missed")]
-)
-def test_a_miss_is_in_doubt_only_if_chance_explains_it_and_all_samples_together_pass(hard, searched, verdict):
-    def judged(noise):
-        recorder = Recorder(Columns(program((1, 4)).entries))
-        for amount in noise:
-            recorder.add([((0, 0), np.array([10.0]), np.array([10 + amount**0.5]))])
-        errors = recorder.errors()
-        return Judgement(errors, 0, (sqnr_standing(errors, 20, len(noise), 1),))
-
-    final = judged(np.array([hard] + [0.5] * 49) if hard else np.full(50, 1.3))
-    assert final.standings[0].check.verdict == "missed"
-    assert excused_by(judged(np.full(150, searched)), final).standings[0].check.verdict == verdict

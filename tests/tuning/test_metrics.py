@@ -39,7 +39,8 @@ def test_a_drop_is_judged_against_labels_when_only_the_validation_has_them():
 
     def tuned(label_noise):
         validation = quantkit.Samples(fresh, labels=exact + label_noise * error * noise)
-        return quantkit.tune(FAULTY, DATA, validation=validation, metric="mae", max_drop=error / 3, effort="fast")
+        budgets = {"metric": "mae", "max_drop": error / 3, "min_sqnr": -20}  # So low an SQNR accepts the damage.
+        return quantkit.tune(FAULTY, DATA, validation=validation, effort="fast", **budgets)
 
     hidden = tuned(10)
     assert hidden.met and not hidden.raised

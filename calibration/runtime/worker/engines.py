@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import Any, Protocol
 
@@ -121,9 +122,19 @@ class InterpreterEngine:
             self._interpreter.allocate_tensors()
         return {"outside_delegate": outside_delegate(self._interpreter)}
 
+    def output_shapes(self, entry: dict[str, Any], inputs: list[Any]) -> list[tuple[int, ...]]:
+        """The shapes that these inputs give. The model is run only if allocating it does not settle them."""
+        self._load()  # Earlier calls leave shapes behind, and state that may choose another branch.
+        if not _by_signature(entry):
+            self._allocate_for([value.shape for value in inputs])
+            # An output has no memory yet if its shape depends on values.
+            with contextlib.suppress(ValueError):
+                return [self._interpreter.get_tensor(index).shape for index in self._outputs]
+        return [value.shape for value in self.run(entry, inputs)]
+
     def tensor_shapes(self, subgraphs: list[int]) -> list[list[tuple[int, list[int]]]]:
         """For each subgraph, the index and shape of each tensor: after the last call, or else as allocation gives."""
-        if self._shapes is None:
+        if self._shapes is None and not self._runners:
             self._interpreter.allocate_tensors()
         tables = (self._interpreter.get_tensor_details(subgraph) for subgraph in subgraphs)
         return [[(row["index"], row["shape"].tolist()) for row in table] for table in tables]

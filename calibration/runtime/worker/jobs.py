@@ -143,10 +143,20 @@ def shapes(models: list[Loaded], request: dict[str, Any]) -> list[Any]:
     return model.engine.tensor_shapes(request["subgraphs"])
 
 
+def resized(models: list[Loaded], request: dict[str, Any]) -> dict[str, Any]:
+    """The shapes of an entry point's outputs, and of some subgraphs' tensors, when its inputs have other shapes."""
+    (model,) = models
+    assert isinstance(model.engine, InterpreterEngine)
+    entry = model.program["entries"][request["entry"]]
+    inputs = [np.zeros(request["inputs"][position], port["dtype"]) for position, port in enumerate(entry["inputs"])]
+    outputs = model.engine.output_shapes(entry, inputs)
+    return {"outputs": outputs, "tensors": model.engine.tensor_shapes(request["subgraphs"])}
+
+
 def forget(models: list[Loaded], payload: None) -> None:
     """Asked with no models, so that the worker lets go of the last ones."""
 
 
 JOBS: dict[str, Callable[[list[Loaded], Any], Any]] = {
-    job.__name__: job for job in (predict, observe, advance, latency, generate, describe, shapes, forget)
+    job.__name__: job for job in (predict, observe, advance, latency, generate, describe, shapes, resized, forget)
 }

@@ -32,9 +32,11 @@ from quantkit.algorithms.range_search import missing_histograms, with_histograms
 from quantkit.calibration.statistics import Channels, Observed
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Edges, Model, Op
+from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.kernels.balancing import balance
 from quantkit.kernels.measures import decibels
+from quantkit.language.window import export_judged
 from quantkit.observe.collect import Collected
 from quantkit.observe.observers import ChannelMoments
 from quantkit.observe.request import Request
@@ -102,15 +104,22 @@ def equalized_candidates(
     equalized = equalize(planner, plan, statistics, samples, by_activity) if plan.written else None
     if equalized is None:
         return
-    few = iter(job.fit[:_SAME_FUNCTION_SAMPLES])
-    check = Evaluator(job.runner, job.reference, few, columns=job.evaluator().columns)
-    if decibels(check.evaluate(equalized.model).errors.mean_ratio) < _SAME_FUNCTION_DB:
+    if _closeness_db(job, planner.model, equalized.model) < _SAME_FUNCTION_DB:
         raise Declined("it would have changed the float model's outputs")
 
     if clips_ranges(job.recipe):
         requests = missing_histograms(equalized, equalized.observed)
         equalized = with_histograms(equalized, context.collect(equalized.model, requests))
     yield Candidate.planned(equalized, job.recipe, job.recipe.ranges or "minmax")
+
+
+def _closeness_db(job: Job, before: Model, after: Model) -> float:
+    """The source will not do as the reference: if it came with dynamic layers, it rounds its activations."""
+    reference = export_judged(before, job.runner, job.source.title)
+    few = iter(job.fit[:_SAME_FUNCTION_SAMPLES])
+    errors = Evaluator(job.runner, reference, few, columns=job.evaluator().columns).evaluate(after).errors
+    job.runner.discard(reference)
+    return decibels(errors.mean_ratio)
 
 
 def equalize(

@@ -43,11 +43,13 @@ def opened(job: Job, current: Candidate) -> Model | None:
     model = current.planner.model.copy()
     before = list(model.ops())
     int8 = {key for key, choice in current.plan.choices.items() if choice.precision == "int8"}
-    has_depthwise = target_of(job.recipe).runs_natively("DEPTHWISE_CONV_2D", "int8")
+    target = target_of(job.recipe)
+    has_depthwise = target.runs_natively("DEPTHWISE_CONV_2D", "int8")
     for subgraph in model.entry_subgraphs():
         _rewrite_norms(subgraph, job, current, int8 if has_depthwise else set())
         if has_depthwise:
-            open_gates(subgraph, int8)
+            # An NPU looks GELU up in a table as the layer before it writes, where its parts would be seven passes.
+            open_gates(subgraph, int8, whole=target.compiled_away.get("int8", ()))
     return None if list(model.ops()) == before else model
 
 

@@ -16,13 +16,14 @@ from quantkit.passes.gates import LINE, as_product
 _ELEMENTWISE = ("ADD", "SUB", "MUL", "LOGISTIC", "TANH", "RELU6", "RELU_0_TO_1", "MINIMUM", "MAXIMUM")
 
 
-def open_gates(subgraph: Subgraph, int8: Collection[str]) -> None:
-    """`int8` are the keys of the ops that are planned in int8."""
+def open_gates(subgraph: Subgraph, int8: Collection[str], whole: Collection[str] = ()) -> None:
+    """`int8` are the keys of the ops that are planned in int8. The kinds of op in `whole` are not taken apart."""
     edges = Edges(subgraph)
     ops = []
     narrow: set[Op] = set()
     for op in subgraph.ops:
-        parts = as_product(op) if op.key in int8 and op.inputs and _follows_a_layer(op.input(0), edges) else []
+        opens = op.key in int8 and op.kind not in whole and op.inputs and _follows_a_layer(op.input(0), edges)
+        parts = as_product(op) if opens else []
         ops += parts or [op]
         narrow.update(parts or [op] if op.key in int8 else [])
     subgraph.ops = ops

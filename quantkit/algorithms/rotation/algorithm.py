@@ -40,8 +40,8 @@ def _propose_rotated(context: Context, current: Candidate, statistics: Collected
         rotated = rotate(current.planner.model, job.recipe.seed, job.runner.scratch_file())
     except NotRotatable as reason:
         raise Declined(str(reason)) from reason
-    divergence = _divergence_from_source(job, rotated.model)
-    logger.info("The rotated float model differs from the source by a KL of %.1g.", divergence)
+    divergence = _divergence_by_rotating(job, rotated.model)
+    logger.info("The rotated float model differs from the plain one by a KL of %.1g.", divergence)
     if divergence > _SAME_FUNCTION_KL:
         raise Declined(f"it would change the float model's results, by a KL of {divergence:.2g}")
     # The layer before a tied head is tiny, and all of the head's input passes through it. So it stays float.
@@ -49,11 +49,11 @@ def _propose_rotated(context: Context, current: Candidate, statistics: Collected
     yield from fit_model(context, Candidate.planned(planner, job.recipe, current.range_method), Fit.ROUNDING_IN_ORDER)
 
 
-def _divergence_from_source(job: Job, rotated: Model) -> float:
+def _divergence_by_rotating(job: Job, rotated: Model) -> float:
     """Of the decode signatures, on a short window. Verifying the final file shows that prefill agrees with decode."""
     assert job.decoding is not None
     short = replace(job.decoding, windows=job.decoding.windows[:1, :_CHECKED_TOKENS])
-    reference = short.window_program(short.with_window(job.original), job.runner)
+    reference = short.window_program(short.with_window(without_window(job.model)), job.runner)
     candidate = short.window_program(short.with_window(without_window(rotated)), job.runner)
     errors = Evaluator(job.runner, reference, iter(short.kept(0))).evaluate(candidate).errors
     job.runner.discard(reference)

@@ -1,0 +1,168 @@
+"""What a verdict rests on: the figures, any damage that they show, and any reason why they prove nothing."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.evaluation.agreement import Agreement
+from quantkit.evaluation.classes import ClassScores
+from quantkit.evaluation.columns import Key
+from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.evaluator import Compared
+from quantkit.evaluation.outputs import OutputFigures
+from quantkit.evaluation.scoring import Scoring, TaskScores, require_values
+from quantkit.kernels import Array
+from quantkit.kernels.measures import Z_95, decibels, worst_db
+from quantkit.results.comparison import DetectionAgreement, OutputError
+
+# Here the error is a sixth of the signal. Classifiers above it seldom lose more than a point or two.
+FAR_BELOW_DB = 15.0
+# In percent. Sound models agree on 90 or more, and the samples must also be enough to rule that out.
+_LEAST_AGREEMENT = 80.0
+_SOUND_AGREEMENT = 90.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What the budgets judge. Each finding is a clause, such as "y is at 3.1 dB"."""
+
+    errors: Errors
+    damage: tuple[str, ...]
+    no_grounds: tuple[str, ...]
+    """Why good figures would prove nothing."""
+    room_db: float
+    """How far the worst part is above the mark at which it counts as damaged."""
+    scores: TaskScores | None = None
+
+
+@dataclass(frozen=True)
+class Observations:
+    """All that one evaluation showed of a model other than a decoder."""
+
+    errors: Errors
+    outputs: tuple[OutputError, ...]
+    scores: TaskScores
+    detections: DetectionAgreement | None
+    constant: str
+    """Which model gave the same outputs on every call, as a clause. Empty if both varied."""
+
+    def far_parts(self, mark_db: float = FAR_BELOW_DB) -> Iterator[tuple[int, str]]:
+        """Each column of real values with too low an SQNR."""
+        columns = self.errors.columns
+        for column, ratio in enumerate(self.errors.ratios):
+            if decibels(ratio) < mark_db and columns.is_real(column):
+                yield column, f"{columns.title(column)} is at {decibels(ratio):.1f} dB"
+
+    def flattened_parts(self, mark_db: float = FAR_BELOW_DB) -> Iterator[tuple[int, str]]:
+        """Each column whose SQNR looks sound, though little is left of how it varies."""
+        errors = self.errors
+        varying = errors.against_variation().ratios
+        for column, ratio in enumerate(errors.ratios):
+            variation_db = decibels(varying[column])
+            if decibels(ratio) < mark_db or not (variation_db < mark_db or errors.collapsed[column]):
+                continue
+            subject = (
+                f"{errors.columns.title(column)}, which runs from {errors.lowest[column]:.6g} to "
+                f"{errors.highest[column]:.6g} and is at {variation_db:.1f} dB"
+            )
+            if errors.mostly_offset[column]:
+                subject += " against its variation"
+            if errors.collapsed[column]:
+                subject += f", with {errors.levels[column, 1]} distinct value(s)"
+            yield column, subject
+
+    def changed_answers(self) -> Iterator[str]:
+        """Classes, indices and detections that differ too often, whatever the SQNR."""
+        for output in self.outputs:
+            if output.identical is not None and output.identical < _LEAST_AGREEMENT and not output.holds:
+                yield f"only {output.identical:.0f}% of {output.name} is the same"
+        if (classifier := self.scores.classifier) and classifier[1].are_surely_classes:
+            yield from other_classes(classifier[1], _LEAST_AGREEMENT)
+        if (detections := self.detections) and detections.matched is not None:
+            count = detections.float_detections
+            if _is_low(detections.matched, count, _LEAST_AGREEMENT):
+                yield f"only {detections.matched:.0f}% of the float model's {count} detections are found"
+            if _is_low(100 * count / (count + detections.gained), count + detections.gained, _LEAST_AGREEMENT):
+                yield f"{detections.gained} detections are new, beside the float model's {count}"
+
+    @property
+    def nothing_detected(self) -> str:
+        """As a clause. Empty if the float model found something, or is no detector."""
+        is_blind = self.detections and not self.detections.float_detections
+        return f"the float model detects nothing in these {len(self.errors)} sample(s)" if is_blind else ""
+
+    def evidence(self, accepted_db: float) -> Evidence:
+        """An SQNR that the user has accepted is no damage, however low it is."""
+        mark_db = min(FAR_BELOW_DB, accepted_db)
+        errors = self.errors
+        damage = [
+            *(finding for _, finding in self.far_parts(mark_db)),
+            *(f"little variation is left of {subject}" for _, subject in self.flattened_parts(mark_db)),
+            *(f"it disagrees with the float model: {finding}" for finding in self.changed_answers()),
+        ]
+        is_real = [errors.columns.is_real(column) for column in range(len(errors.ratios))]
+        return Evidence(
+            errors=errors,
+            damage=tuple(damage),
+            no_grounds=tuple(filter(None, [self.constant, self.nothing_detected])),
+            room_db=worst_db(errors.against_variation().ratios * is_real) - mark_db,
+            scores=self.scores,
+        )
+
+
+def other_classes(classes: ClassScores, least: float) -> Iterator[str]:
+    agreement = 100 * classes.counts.agreed / classes.counts.rows
+    if _is_low(agreement, classes.counts.rows, least):
+        yield f"they agree on only {agreement:.0f}% of top-1 classes"
+
+
+def _is_low(percent: float, count: int, least: float) -> bool:
+    """Whether it is under `least`, and the top of Wilson's 95% interval is under a sound model's agreement."""
+    share = percent / 100
+    spread = Z_95 * math.sqrt(share * (1 - share) / count + Z_95**2 / (4 * count**2))
+    top = (share + Z_95**2 / (2 * count) + spread) / (1 + Z_95**2 / count)
+    return percent < least and 100 * top < _SOUND_AGREEMENT + least - _LEAST_AGREEMENT
+
+
+class _Variety:
+    """Whether each model's outputs ever change from one call to another."""
+
+    def __init__(self) -> None:
+        self._first: dict[Key, Sequence[Array]] = {}
+        self._calls: Counter[Key] = Counter()
+        self._constant = {"float": True, "quantized": True}
+
+    def add(self, compared: Compared) -> None:
+        for key, *values in compared.pairs:
+            self._calls[key] += 1
+            for model, first, value in zip(self._constant, self._first.setdefault(key, values), values, strict=True):
+                self._constant[model] = self._constant[model] and np.array_equal(first, value)
+
+    def finding(self) -> str:
+        calls = max(self._calls.values(), default=0)
+        model = next((model for model, is_constant in self._constant.items() if is_constant), None)
+        return f"the {model} model gives the same outputs on all {calls} calls" if model and calls > 1 else ""
+
+
+class Witnesses:
+    """Give it to one evaluation, and ask it afterwards."""
+
+    def __init__(self, scoring: Scoring) -> None:
+        self.scoring = scoring
+        self.figures = OutputFigures()
+        self.agreement = Agreement(scoring.task.detector) if scoring.task.detector else None
+        self._variety = _Variety()
+
+    def add(self, compared: Compared) -> None:
+        for watcher in (self.figures, self.scoring, self.agreement, self._variety):
+            if watcher:
+                watcher.add(compared)
+
+    def observations(self, errors: Errors) -> Observations:
+        require_values(errors)
+        detections = self.agreement.result() if self.agreement else None
+        outputs = self.figures.results(errors)
+        return Observations(errors, outputs, self.scoring.results(), detections, self._variety.finding())

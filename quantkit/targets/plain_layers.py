@@ -1,0 +1,109 @@
+"""Writes grouped convolutions and fused activations as plainer ops, for kernels and compilers that lack them.
+
+No weight and no scale changes, so this costs no accuracy.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit.graph import codes
+from quantkit.graph.build import Builder, new_op
+from quantkit.graph.constants import stored_values
+from quantkit.graph.model import Op, Quantization, Tensor
+from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.versions import is_grouped
+from quantkit.targets.rewriting import add_layer, add_op, stored_like, tensor_like
+
+# Micro's CONCATENATION refuses more.
+_MOST_JOINED = 10
+
+
+def ungroup(op: Op, build: Builder) -> None:
+    layer = layer_of(op)
+    if layer is None or layer.bias is None or not is_grouped(layer):
+        return
+    if layer.weights.shape[-1] == 1:
+        _grouped_as_depthwise(layer, build)
+    else:
+        _split_groups(layer, build)
+
+
+def _grouped_as_depthwise(layer: Layer, build: Builder) -> None:
+    """With one input channel in each group it is a depthwise layer, which is far cheaper than a split."""
+    op = layer.op
+    table = layer.weights.quantization
+    assert table is not None
+    multiplier = layer.channels // layer.data.shape[-1]
+    weights = stored_like(
+        build, layer.weights, stored_values(layer.weights).transpose(3, 1, 2, 0), widen=multiplier > 1
+    )
+    scales = np.broadcast_to(table.scales, layer.channels).copy()
+    weights.quantization = Quantization(scales, np.broadcast_to(table.zero_points, layer.channels).copy(), axis=3)
+    options = op.options | {"depthMultiplier": multiplier}
+    options.pop("quantizedBiasType", None)
+    add_layer(build, new_op(op.key, "DEPTHWISE_CONV_2D", [layer.data, weights, layer.bias], op.outputs, **options))
+
+
+def _split_groups(layer: Layer, build: Builder) -> None:
+    """SPLIT the channels, run one convolution for each group, and join the results."""
+    op = layer.op
+    data = layer.data
+    assert layer.bias is not None
+    group_inputs = layer.weights.shape[-1]
+    groups = data.shape[-1] // group_inputs
+    group_outputs = layer.channels // groups
+    parts = [tensor_like(build, data, (*data.shape[:-1], group_inputs)) for _ in range(groups)]
+    add_op(build, "SPLIT", [len(data.shape) - 1, data], parts, numSplits=groups)
+    results = []
+    for group, part in enumerate(parts):
+        channels = slice(group * group_outputs, (group + 1) * group_outputs)
+        inputs = [part, _channels_of(build, layer.weights, channels), _channels_of(build, layer.bias, channels)]
+        results.append(tensor_like(build, op.output, (*op.output.shape[:-1], group_outputs)))
+        key = f"{op.key}/group{group}" if group else op.key
+        add_layer(build, new_op(key, "CONV_2D", inputs, results[-1:], **op.options))
+    _join_channels(build, results, op.output)
+
+
+def _channels_of(build: Builder, constant: Tensor, channels: slice) -> Tensor:
+    """The part of a convolution's weights or bias that belongs to some output channels."""
+    part = stored_like(build, constant, stored_values(constant)[channels])
+    table = constant.quantization
+    if table and len(table.scales) > 1:
+        part.quantization = Quantization(table.scales[channels], table.zero_points[channels])
+    return part
+
+
+def _join_channels(build: Builder, parts: list[Tensor], result: Tensor) -> None:
+    axis = len(result.shape) - 1
+    while len(parts) > _MOST_JOINED:
+        batch = parts[:_MOST_JOINED]
+        joined = tensor_like(build, result, (*result.shape[:-1], sum(part.shape[-1] for part in batch)))
+        add_op(build, "CONCATENATION", batch, [joined], axis=axis)
+        parts = [joined, *parts[_MOST_JOINED:]]
+    add_op(build, "CONCATENATION", parts, [result], axis=axis)
+
+
+def unfuse_activation(op: Op, build: Builder) -> None:
+    """Clamp in ops of their own. A bound outside the output's range needs none, since saturation does its work."""
+    affine = op.output.affine
+    if affine is None or op.activation not in (codes.RELU, codes.RELU6, codes.RELU_N1_TO_1):
+        return
+
+    def bound(value: float) -> Tensor:
+        return stored_like(build, op.output, affine.quantize(np.array([value], np.float32)))
+
+    clamps: list[tuple[str, list[Tensor]]] = []
+    if op.activation != codes.RELU_N1_TO_1 and affine.range.low < 0:
+        clamps.append(("RELU", []))
+    if op.activation == codes.RELU_N1_TO_1 and affine.range.low < -1:
+        clamps.append(("MAXIMUM", [bound(-1)]))
+    ceiling = {codes.RELU6: 6, codes.RELU_N1_TO_1: 1}.get(op.activation, np.inf)
+    if affine.range.high > ceiling:
+        clamps.append(("MINIMUM", [bound(ceiling)]))
+
+    stages = [*(tensor_like(build, op.output, op.output.shape) for _ in clamps), op.output]
+    options = op.options | {"fusedActivationFunction": codes.NO_ACTIVATION}
+    add_layer(build, replace(op, outputs=stages[:1], options=options))
+    for position, (kind, bounds) in enumerate(clamps):
+        add_op(build, kind, [stages[position], *bounds], [stages[position + 1]])

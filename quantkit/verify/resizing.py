@@ -1,0 +1,34 @@
+"""Checks that a result takes the other input sizes that its source takes."""
+
+from collections.abc import Iterator
+
+from quantkit.calibration.runtime.program import Program
+from quantkit.errors import RuntimeFailure, listed
+from quantkit.job import Job
+from quantkit.passes.sizes import Shape, shapes_at
+
+
+def resizing_warnings(job: Job, program: Program) -> Iterator[str]:
+    """At most one. The result is still sound at its stored size, which is all that most applications use."""
+    for resizing in job.resizings:
+        try:
+            shapes, _ = shapes_at(program, job.runner, resizing.entry, resizing.inputs)
+        except RuntimeFailure:
+            fault = "does not run"
+        else:
+            if _joined(job, program.entries[resizing.entry].signature, shapes) == resizing.outputs:
+                continue
+            fault = "gives outputs of other shapes"
+        sizes = listed(map(list, resizing.inputs))
+        yield f"DO NOT RESIZE the result: at {sizes} it {fault}, unlike the float model. Please report this."
+        return
+
+
+def _joined(job: Job, signature: str | None, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """With the parts of each split output as that one output."""
+    for split in job.splits:
+        if split.signature == signature:
+            parts = [shapes.pop(name) for name in split.parts]
+            length = sum(part[split.axis] for part in parts)
+            shapes[split.name] = (*parts[0][: split.axis], length, *parts[0][split.axis + 1 :])
+    return shapes
