@@ -24,4 +24,5 @@ def map_ahead(function: Callable[[int], T], rows: Iterable[int]) -> Iterator[T]:
         while waiting:
             yield waiting.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        # The garbage collector closes an abandoned reader on any thread, which may hold a lock that these ones need.
+        pool.shutdown(wait=False, cancel_futures=True)

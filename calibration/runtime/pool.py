@@ -36,7 +36,8 @@ class WorkerPool:
         self._workers: list[process.Worker] = []
         # The last one returned is lent first, since it is the likeliest to have the model loaded.
         self._free: dict[WorkerKind, list[process.Worker]] = defaultdict(list)
-        self._lock = threading.Lock()
+        # The garbage collector may give back an abandoned stream's worker on a thread that holds the lock already.
+        self._lock = threading.RLock()
         self._closed = False
 
     def start_early(self, count: int) -> None:
