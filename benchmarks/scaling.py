@@ -14,16 +14,16 @@ import numpy as np
 import quantkit
 from benchmarks.models import convolutions, dense_chain, normal, tanh_chain
 from benchmarks.processes import Cost, cost_of
-from quantkit.calibration.data.feed import Feed
-from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.collect import instrumented_program
+from quantkit.calibration.instrument import instrument
+from quantkit.calibration.observers import MinMax
+from quantkit.calibration.request import Request
+from quantkit.data.feed import Feed
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import open_source
-from quantkit.observe.collect import instrumented_program
-from quantkit.observe.instrument import instrument
-from quantkit.observe.observers import MinMax
-from quantkit.observe.request import Request
 from quantkit.preparation import prepare
+from quantkit.runtime.runner import Runner
 
 _GIGABYTES = 2.5
 

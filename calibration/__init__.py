@@ -1,1 +1,1 @@
-"""Samples, the runtimes and statistics. Knows model files and their ports, never the graph."""
+"""What calibrates: observers of a model's tensors, the pass that collects them, ranges and the statistics file."""

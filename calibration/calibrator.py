@@ -1,73 +1,61 @@
-"""Runs an instrumented model over samples, and merges what the workers saw."""
+"""Calibration: the range of every float activation and, if asked, its channels' moments and its histogram."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
-import numpy as np
-
-from quantkit.calibration.runtime.program import Program, Reduction, Report
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
-from quantkit.kernels import Array
+from quantkit.calibration.collect import Collected, collect
+from quantkit.calibration.inner import expose_inner_values
+from quantkit.calibration.observers import ChannelMoments, MinMax, SampledHistogram
+from quantkit.calibration.request import Request
+from quantkit.calibration.statistics import Observed
+from quantkit.graph.model import Model, Tensor
+from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram
-from quantkit.progress import progress_bar
+from quantkit.runtime.program import Entry
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Sample
 
-OnValues = Callable[[int, int, Array], None]
-"""Takes a probe's number, a sample's number, and that probe's values on that sample as [run, value]."""
-
-# How two shards' results for one report become one. Shards merge in order, so sums do not depend on the workers.
-_MERGE: dict[Reduction, Callable[[Any, Any], Any]] = {
-    "max": np.fmax,
-    "min": np.fmin,
-    "mean": lambda first, second: (first[0] + second[0], first[1] + second[1]),
-    "histogram": lambda first, second: list(map(Histogram.merge, first, second)),
-}
+# A longer last axis holds a signal or a vocabulary, whose moments would be dear and of no use.
+_MAX_CHANNELS = 8192
 
 
-def run_probes(
-    runner: Runner, program: Program, samples: Iterable[Sample], count: int | None, title: str, on_values: OnValues
-) -> dict[int, Any]:
-    """Each probe's reduction over all samples, by its number. A probe whose entry point never ran has none.
+def calibrate_model(
+    model: Model,
+    samples: Iterable[Sample],
+    runner: Runner,
+    entries: Sequence[Entry],
+    *,
+    histograms: bool,
+    channels: bool = False,
+    known: Collection[str] = (),
+    count: int | None = None,
+) -> dict[str, Observed]:
+    """Statistics by tensor key, but for the keys that are `known`. A tensor that was never computed has none."""
+    model = model.copy()
+    floats = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float]
+    activations = [tensor for tensor in floats if tensor.data is None]
+    by_channel = {tensor.key for tensor in _with_channels(model)} if channels else set()
+    # Equalization weighs the outputs by their energy, which their histograms give.
+    outputs = {tensor.key for subgraph in model.entry_subgraphs() for tensor in subgraph.outputs if channels}
+    keys = [key for key in (*(t.key for t in activations), *sorted(expose_inner_values(model))) if key not in known]
+    requests = [Request(key, ChannelMoments() if key in by_channel else MinMax()) for key in keys]
+    requests += [Request(key, SampledHistogram()) for key in keys if histograms or key in outputs]
+    collected = collect(model, requests, samples, runner, entries, count=count, title="Calibrating")
 
-    Probes that keep their values have no reduction. Theirs go to `on_values` as they arrive, so that the caller can
-    thin them out before they fill the memory.
-    """
-    reports = {report.probes[0]: report for entry in program.entries for report in entry.reports}
-    totals: dict[Report, Any] = {}
-    done = 0
-    with progress_bar(title, count, runner.progress) as advance:
-        for shard, results in runner.run("observe", [program], samples):
-            for first_probe, result in results:
-                report = reports[first_probe]
-                if report.reduction == "values":
-                    _hand_over(report, result, done, on_values)
-                    continue
-                if report.reduction == "histogram":
-                    result = [Histogram(*pair) for pair in result]
-                totals[report] = _MERGE[report.reduction](totals[report], result) if report in totals else result
-            done += len(shard)
-            advance(len(shard))
-    return {
-        probe: value
-        for report, total in totals.items()
-        for probe, value in zip(report.probes, _by_probe(report, total), strict=True)
-    }
+    # An empty tensor shows no value, but any range serves it.
+    observed = {tensor.key: Observed(Range(0.0, 0.0)) for tensor in activations if tensor.is_static and not tensor.size}
+    return observed | {key: seen for key in keys if (seen := _observed(key, collected))}
 
 
-def _hand_over(report: Report, tables: list[tuple[int, Array]], first_sample: int, on_values: OnValues) -> None:
-    for place, table in tables:
-        for probe, columns in zip(report.probes, _split(report, table), strict=True):
-            on_values(probe, first_sample + place, columns)
+def _with_channels(model: Model) -> list[Tensor]:
+    """The tensors whose last axis is sure to have its declared length. Only the batch may vary from call to call."""
+    fixed = [graph for graph in model.entry_subgraphs() if all(-1 not in t.dimensions[1:] for t in graph.inputs)]
+    tensors = (tensor for subgraph in fixed for tensor in subgraph.tensors())
+    return [t for t in tensors if len(t.shape) > 1 and t.size and 1 < t.dimensions[-1] <= _MAX_CHANNELS]
 
 
-def _by_probe(report: Report, total: Any) -> list[Any]:
-    if report.reduction == "histogram":
-        return total
-    if report.reduction == "mean":
-        sums, runs = total
-        return _split(report, sums / runs)
-    return _split(report, total)
-
-
-def _split(report: Report, joined: Array) -> list[Array]:
-    return np.split(joined, np.cumsum(report.widths)[:-1], axis=-1)
+def _observed(key: str, collected: Collected) -> Observed | None:
+    channels = collected.get(Request(key, ChannelMoments()))
+    extremes = channels.range if channels else collected.get(Request(key, MinMax()))
+    if extremes is None or not extremes.low <= extremes.high:
+        return None
+    return Observed(extremes, collected.get(Request(key, SampledHistogram())) or Histogram(), channels)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from quantkit.calibration import archives
+from quantkit import archives
 from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, replacing
 from quantkit.kernels import Array
@@ -17,9 +17,9 @@ from quantkit.kernels.histogram import Histogram
 FORMAT = "quantkit-statistics"
 FORMAT_VERSION = 1
 _MEMBER = "statistics.json"
-MOST_UNPACKED_BYTES = 512 << 20
+MAX_UNPACKED_BYTES = 512 << 20
 # Sums over all 65,536 bins must fit 64 bits.
-_MOST_COUNTS = 2**46
+_MAX_COUNTS = 2**46
 _DAMAGE = (*archives.DAMAGE, KeyError, TypeError)
 
 
@@ -121,8 +121,8 @@ class Statistics:
         try:
             with zipfile.ZipFile(path) as archive:
                 member = archive.getinfo(_MEMBER)
-                if member.file_size > MOST_UNPACKED_BYTES:
-                    limit = f"{MOST_UNPACKED_BYTES >> 20} MiB"
+                if member.file_size > MAX_UNPACKED_BYTES:
+                    limit = f"{MAX_UNPACKED_BYTES >> 20} MiB"
                     raise QuantkitError(f"{path} unpacks to over {limit}, which is the limit. Use --data instead.")
                 content = json.loads(archives.read_member(archive, member))
             if content["format"] != FORMAT:
@@ -146,7 +146,7 @@ def _parse(item: Mapping[str, str]) -> Observed:
     bins = np.array(item["bins"], np.uint16)
     counts = np.array(item["counts"], np.int64)
     ordered = extremes.low <= extremes.high and bins.ndim == 1 and (bins[1:] > bins[:-1]).all()
-    if not ordered or bins.shape != counts.shape or ((counts < 1) | (counts > _MOST_COUNTS)).any():
+    if not ordered or bins.shape != counts.shape or ((counts < 1) | (counts > _MAX_COUNTS)).any():
         raise ValueError("inconsistent statistics")
     return Observed(extremes, Histogram(bins, counts))
 

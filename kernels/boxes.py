@@ -5,7 +5,7 @@ import numpy as np
 from quantkit.kernels import Array
 
 # Every box is grown by this much, so that two equal boxes with no area still overlap fully.
-_LEAST_SIDE = 1e-9
+_MIN_SIDE = 1e-9
 
 
 def corners_of(centred: Array) -> Array:
@@ -18,7 +18,7 @@ def corners_of(centred: Array) -> Array:
 def _extents(boxes: Array) -> tuple[Array, Array]:
     """The lower and the upper corner, whichever way round they were given."""
     boxes = np.nan_to_num(boxes).astype(np.float64)
-    return np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:]) + _LEAST_SIDE
+    return np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:]) + _MIN_SIDE
 
 
 def overlaps(first: Array, second: Array) -> Array:
@@ -28,7 +28,7 @@ def overlaps(first: Array, second: Array) -> Array:
     sides = np.minimum(first_high[:, None], second_high) - np.maximum(first_low[:, None], second_low)
     shared = sides.clip(0).prod(axis=-1)
     areas = (first_high - first_low).prod(axis=-1)[:, None] + (second_high - second_low).prod(axis=-1)
-    return shared / np.maximum(areas - shared, _LEAST_SIDE**2)
+    return shared / np.maximum(areas - shared, _MIN_SIDE**2)
 
 
 def suppress(boxes: Array, classes: Array, least_overlap: float, most: int) -> Array:

@@ -16,9 +16,9 @@ from quantkit.kernels import Array
 # about one step of error to an int16 output beside that bias.
 BIAS_LIMIT = 2.0**30
 # Kernels flush a smaller requantization multiplier to zero, and the channel's bias with it.
-LEAST_MULTIPLIER = 2.0**-30
+MIN_MULTIPLIER = 2.0**-30
 # Products of two scales must stay normal float32 numbers.
-_LEAST_SCALE = 1e-18
+_MIN_SCALE = 1e-18
 # A megabyte of float32, which stays in the processor's cache from one pass to the next.
 _CHUNK_ELEMENTS = 1 << 18
 # The shares of the unclipped scale that a search tries. Each costs one pass over the weights. The largest of 32
@@ -80,7 +80,7 @@ def choose_scales(
 
 
 def _reaching(scales: Array) -> Array:
-    return np.maximum(scales, _LEAST_SCALE).astype(np.float32)
+    return np.maximum(scales, _MIN_SCALE).astype(np.float32)
 
 
 def _narrow_scales(values: Array, bits: int, importance: Array | None, cautious: bool) -> Array:
@@ -120,7 +120,7 @@ def _searched(values: Array, start: Array, bits: int, shrinks: Array, power: int
 def least_scales(bias: Array, input_scale: float, output_scale: float) -> Array:
     """For each channel, the weight scale below which its bias overflows or its multiplier vanishes."""
     fits_bias = np.abs(bias.astype(np.float64)) / (input_scale * BIAS_LIMIT)
-    return (np.maximum(fits_bias, LEAST_MULTIPLIER * output_scale / input_scale) * 1.001).astype(np.float32)[:, None]
+    return (np.maximum(fits_bias, MIN_MULTIPLIER * output_scale / input_scale) * 1.001).astype(np.float32)[:, None]
 
 
 def round_nearest(rows: Array, scales: Array, bits: int) -> Array:

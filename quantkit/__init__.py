@@ -30,9 +30,9 @@ __all__ = [
 
 if TYPE_CHECKING:
     from quantkit.api import calibrate, compare, inspect, quantize, tune
-    from quantkit.calibration.data.options import Samples
-    from quantkit.calibration.data.records import Calls
     from quantkit.calibration.statistics import Statistics
+    from quantkit.data.options import Samples
+    from quantkit.data.records import Calls
     from quantkit.errors import QuantkitError, QuantkitWarning
     from quantkit.recipe import Recipe, Rule
     from quantkit.results.comparison import Comparison
@@ -40,11 +40,11 @@ if TYPE_CHECKING:
     from quantkit.results.tuning import TunedModel
 else:
     _HOMES = {
-        "Calls": "calibration.data.records",
+        "Calls": "data.records",
         "QuantkitError": "errors",
         "QuantkitWarning": "errors",
         "Rule": "recipe",
-        "Samples": "calibration.data.options",
+        "Samples": "data.options",
     }
 
     # On first use, so that the command can start a worker before it imports anything heavy.

@@ -8,9 +8,10 @@ from dataclasses import fields, replace
 from typing import Any, TypedDict, Unpack
 
 from quantkit import bundles
-from quantkit.calibration.data.feed import Feed
-from quantkit.calibration.runtime.runner import Runner
+from quantkit.calibration.calibrator import calibrate_model
 from quantkit.calibration.statistics import Statistics
+from quantkit.data.encoders import encoded
+from quantkit.data.feed import Feed
 from quantkit.errors import QuantkitWarning, printable
 from quantkit.files import PathLike
 from quantkit.formats.programs import source_program
@@ -18,8 +19,6 @@ from quantkit.formats.source import ModelLike, Source
 from quantkit.inspection import inspect_source
 from quantkit.job import CALIBRATION_SAMPLES, start_job
 from quantkit.language.decoding import refuse_calibration
-from quantkit.language.encoders import encoded
-from quantkit.observe.statistics import calibrate_model
 from quantkit.paths import check_overwrites
 from quantkit.pipeline import quantize_job
 from quantkit.preparation import load_model, prepare
@@ -29,6 +28,7 @@ from quantkit.results.base import Result
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
 from quantkit.results.tuning import Metric, TunedModel
+from quantkit.runtime.runner import Runner
 from quantkit.targets.catalog import option_owners, target_of
 from quantkit.targets.runtimes import find_runtime
 from quantkit.verify.causes import explaining_failures

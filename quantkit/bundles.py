@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from quantkit.calibration.data.options import Arguments, Samples
+from quantkit.data.documents import listed_text
+from quantkit.data.options import Arguments, Samples
+from quantkit.data.tokenizer import read_tokenizer
 from quantkit.errors import InternalError, QuantkitError, listed
 from quantkit.files import PathLike
 from quantkit.formats.bundle import Bundle, open_bundle
 from quantkit.formats.opening import open_model
 from quantkit.formats.source import ModelLike, Source, TokenizerFile, open_source
-from quantkit.language.text import listed_text
-from quantkit.language.tokenizer import read_tokenizer
 from quantkit.plan.requests import io_type
 from quantkit.recipe import Recipe
 from quantkit.results.comparison import Comparison
@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 # How both formats' names for a language model end.
 _DECODER = "prefill_decode"
 # A model of another size moves what follows it to another aligned place, which may add this much.
-_MOST_PADDING = 16 << 10
+_MAX_PADDING = 16 << 10
 
 
 @dataclass
@@ -175,7 +175,7 @@ def tune_only(models: Models, max_size: int | None, tune: Callable[[Source, int 
     source = models.only("tune")
     if models.bundle is None:
         return tune(source, max_size)
-    others = models.size_bytes - len(source.content) + _MOST_PADDING
+    others = models.size_bytes - len(source.content) + _MAX_PADDING
     if max_size is not None and max_size <= others:
         raise QuantkitError(f"The rest of {models.bundle.title} alone takes {others} bytes. Allow a larger size.")
     result = tune(source, max_size and max_size - others)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from quantkit.calibration.runtime.program import Entry, Port
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import Source
 from quantkit.graph.codes import PACKED_BITS
@@ -18,6 +16,8 @@ from quantkit.plan.planner import Planner
 from quantkit.preparation import load_model, prepare
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
 from quantkit.results.model import Inspection, OpInfo, PortInfo
+from quantkit.runtime.program import Entry, Port
+from quantkit.runtime.runner import Runner
 
 
 def inspect_source(source: Source, recipe: Recipe) -> Inspection:

@@ -7,20 +7,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from quantkit.calibration.data.feed import Feed
-from quantkit.calibration.data.store import Kept, Store, Subset
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.calibration.calibrator import calibrate_model
 from quantkit.calibration.statistics import Observed, Statistics, merge_into, observations_for
+from quantkit.data.encoders import encoded
+from quantkit.data.feed import Feed
+from quantkit.data.store import Kept, Store, Subset
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.programs import export_program, source_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.language.decoding import HELD_WINDOWS, Decoding, decoding_to_fit
-from quantkit.language.encoders import encoded
-from quantkit.observe.statistics import calibrate_model
 from quantkit.ops.table import CASTS
 from quantkit.passes.requantizing import weights_to_expand
 from quantkit.passes.sizes import Resizing, find_free_axes
@@ -29,6 +26,9 @@ from quantkit.plan.advice import Adviser, check_combination
 from quantkit.plan.requests import clips_ranges, is_as_asked, quantizes_activations, requests_of
 from quantkit.preparation import load_model, prepare
 from quantkit.recipe import Recipe
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Sample
 from quantkit.targets.catalog import target_of
 from quantkit.targets.missing import refuse_missing_ops
 

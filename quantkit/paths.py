@@ -13,7 +13,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from quantkit.calibration.data import listing
+from quantkit.data import listing
 from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, check_writable
 from quantkit.recipe import Recipe

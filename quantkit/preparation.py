@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
@@ -14,6 +13,7 @@ from quantkit.passes.settings import Settings
 from quantkit.passes.shapes import correct_shapes
 from quantkit.plan.requests import is_as_asked, main_precision, quantizes_activations
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
+from quantkit.runtime.runner import Runner
 from quantkit.targets.catalog import target_of
 
 

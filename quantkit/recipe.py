@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from quantkit.calibration.data.feed import STATE_MODES
 from quantkit.calibration.ranges import METHODS
+from quantkit.data.feed import STATE_MODES
 from quantkit.errors import QuantkitError, listed, near_names
 from quantkit.files import PathLike, replacing
 from quantkit.graph.codes import OP_CODES

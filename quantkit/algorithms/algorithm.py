@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantkit.calibration.data.store import Subset
+from quantkit.calibration.collect import Collected, collect
+from quantkit.calibration.request import Request
+from quantkit.data.store import Subset
 from quantkit.evaluation.errors import Errors
 from quantkit.graph.model import Model
 from quantkit.job import Job
-from quantkit.observe.collect import Collected, collect
-from quantkit.observe.request import Request
 from quantkit.ops.layers import Layer
 from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
@@ -18,8 +18,8 @@ from quantkit.results.model import Skipped, Step
 from quantkit.rewrite.rewriter import rewrite
 
 # However large the model or the layer, fewer than these would fit noise.
-_FEWEST_SAMPLES = 48
-_FEWEST_ROWS = 256
+_MIN_SAMPLES = 48
+_MIN_ROWS = 256
 # With fewer samples to fit to, ranges are taken over the held-out ones as well.
 _ENOUGH_FOR_RANGES = 96
 
@@ -66,12 +66,12 @@ class Workload:
 
     def sample_count(self, model: Model) -> int:
         per_sample = sum(tensor.size for op in model.ops() for tensor in op.outputs)
-        return max(int(self.activations / max(per_sample, 1)), _FEWEST_SAMPLES)
+        return max(int(self.activations / max(per_sample, 1)), _MIN_SAMPLES)
 
     def row_count(self, layer: Layer, groups: int) -> int:
         by_memory = self.row_values / max(groups * layer.width, layer.channels)
         by_time = self.products / layer.width**2
-        return int(max(min(self.rows, by_memory, by_time), _FEWEST_ROWS))
+        return int(max(min(self.rows, by_memory, by_time), _MIN_ROWS))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
 from quantkit.algorithms.fitting.driver import Fit, fit_model
-from quantkit.observe.collect import Collected
+from quantkit.calibration.collect import Collected
 
 
 def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:

@@ -8,12 +8,12 @@ import numpy as np
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Declined
 from quantkit.algorithms.efforts import DECODER_EFFORTS, EFFORTS, Rivals
+from quantkit.calibration.collect import Collected
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.scoring import require_values
 from quantkit.job import Job
 from quantkit.kernels.measures import decibels
-from quantkit.observe.collect import Collected
 from quantkit.plan.planner import Planner
 from quantkit.plan.reasons import Reason
 from quantkit.plan.refusals import refuse_if_unmet
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 # every technique.
 _STANDARD_ERRORS = 1.5
 # A loss that comes from one sample alone is always within that, so its size has a limit too.
-_MOST_DOUBTFUL_LOSS_DB = 3.0
+_MAX_DOUBTFUL_LOSS_DB = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +145,7 @@ def _loses_by_chance(candidate: Judged, current: Judged) -> bool:
     """A paired test, on what each held-out sample adds to the error."""
     losses = (candidate.errors.shares() - current.errors.shares()).sum(axis=1)
     standard_error = losses.std() * np.sqrt(len(losses))
-    is_small = current.mean_db - candidate.mean_db < _MOST_DOUBTFUL_LOSS_DB
+    is_small = current.mean_db - candidate.mean_db < _MAX_DOUBTFUL_LOSS_DB
     return is_small and bool(losses.sum() < _STANDARD_ERRORS * standard_error)
 
 

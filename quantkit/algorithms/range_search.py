@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
-from quantkit.observe.collect import Collected
-from quantkit.observe.observers import SampledHistogram
-from quantkit.observe.request import Request
+from quantkit.calibration.collect import Collected
+from quantkit.calibration.observers import SampledHistogram
+from quantkit.calibration.request import Request
 from quantkit.plan.planner import Planner
 from quantkit.recipe import INTEGER_SCHEMES
 

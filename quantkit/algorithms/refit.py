@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
 from quantkit.algorithms.fitting.driver import Fit, fit_model
+from quantkit.calibration.collect import Collected
 from quantkit.job import Job
-from quantkit.observe.collect import Collected
 
 
 def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:

@@ -105,8 +105,8 @@ def _workers_wanted(arguments: list[str]) -> int:
 
 def _start_workers(count: int) -> None:
     """They import their runtime while this process imports the rest of quantkit."""
-    from quantkit.calibration.runtime import process
     from quantkit.errors import QuantkitError
+    from quantkit.runtime import process
 
     try:
         for _ in range(count):
@@ -119,7 +119,7 @@ def _keep_heap() -> None:
     """Make glibc keep freed memory, as the workers' environment does for them."""
     import ctypes
 
-    from quantkit.calibration.runtime import process
+    from quantkit.runtime import process
 
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_TRIM_THRESHOLD, process.HEAP_BYTES_KEPT)

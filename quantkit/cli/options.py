@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from quantkit.calibration.runtime.cluster import dask_executor
-from quantkit.calibration.runtime.runner import DEFAULT_TIMEOUT
 from quantkit.cli.language import member_option, tokenizer_option
 from quantkit.cli.outputs import OUTPUT
 from quantkit.cli.sample_options import sample_options
 from quantkit.job import CALIBRATION_SAMPLES
 from quantkit.recipe import CHOICES
+from quantkit.runtime.cluster import dask_executor
+from quantkit.runtime.runner import DEFAULT_TIMEOUT
 from quantkit.targets.catalog import builtin_targets
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from quantkit.calibration.data.options import (
+from quantkit.data.options import (
     DECIMAL_MARKS,
     PRESETS,
     RESIZE_MODES,

@@ -17,8 +17,8 @@ from quantkit.progress import progress_bar
 _PER_BYTE = 50
 _PER_OP = 2_000_000
 # However large the model, it gets this many samples and runs, or the ranking would say nothing.
-_FEWEST_SAMPLES = 4
-_FEWEST_RUNS = 24
+_MIN_SAMPLES = 4
+_MIN_RUNS = 24
 
 Source = Callable[[], Sequence[FakeQuantization]]
 """One source of error. It is a function that is called when its turn comes, to keep few copies of weights."""
@@ -39,8 +39,8 @@ def affordable(model: Model, sources: int, calls: int, most_samples: int, work: 
     per_sample = model_work(model) * calls
     per_run = _PER_BYTE * constant_bytes(model) + _PER_OP * sum(len(subgraph.ops) for subgraph in model.subgraphs)
     samples = int((work / max(sources, 1) - per_run) / per_sample)
-    samples = min(max(samples, _FEWEST_SAMPLES), most_samples)
-    return samples, max(int(work / (per_run + samples * per_sample)), _FEWEST_RUNS)
+    samples = min(max(samples, _MIN_SAMPLES), most_samples)
+    return samples, max(int(work / (per_run + samples * per_sample)), _MIN_RUNS)
 
 
 Weigh = Callable[[Errors], Array]

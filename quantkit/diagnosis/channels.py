@@ -10,11 +10,11 @@ from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine
 
 # A map must divide the error by this much to be believed. Less could be ordinary error, which it would hide.
-_LEAST_GAIN = 2.0
+_MIN_GAIN = 2.0
 # A channel's factor must be this many standard errors above zero to be taken as known.
-_LEAST_CERTAINTY = 3.0
+_MIN_CERTAINTY = 3.0
 # Two numbers are fitted for each channel, so fewer rows than this could show any map.
-FEWEST_ROWS = 4
+MIN_ROWS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ def recover(original: Array, equalized: Array, grid: Affine | None) -> ChannelMa
     if grid:  # Clipped values would flatten the slope. The end that is zero belongs to a RELU.
         for end, sign in ((grid.range.low, -1), (grid.range.high, 1)):
             usable &= (sign * (end - equalized) > grid.scale / 2) | (end == 0)
-    if len(original) < FEWEST_ROWS or not usable.any():
+    if len(original) < MIN_ROWS or not usable.any():
         return None
     x, y = (np.where(usable, values, 0).astype(np.float64) for values in (original, equalized))
     best = None
@@ -54,7 +54,7 @@ def recover(original: Array, equalized: Array, grid: Affine | None) -> ChannelMa
         found = _fit(x, y, usable, shifted)
         freedom = len(x) / (len(x) - 1 - shifted)
         error = freedom * float(np.square(np.where(usable, y - found.forward(x), 0)).sum())
-        if _LEAST_GAIN * error < least:
+        if _MIN_GAIN * error < least:
             best = found
             least = error
     return best
@@ -69,7 +69,7 @@ def _fit(x: Array, y: Array, usable: Array, shifted: bool) -> ChannelMap:
     spread = np.maximum(np.square(x).sum(axis=0), 1e-60)
     slopes = (x * y).sum(axis=0) / spread
     doubt = np.sqrt(np.square(y - slopes * x).sum(axis=0) / counts / spread)
-    known = slopes > _LEAST_CERTAINTY * doubt
+    known = slopes > _MIN_CERTAINTY * doubt
     # A channel that was dead, or drowned in noise, says nothing of its factor.
     slopes = np.clip(np.where(known, slopes, np.median(slopes[known]) if known.any() else 1.0), 1e-6, 1e6)
     return ChannelMap(slopes.astype(np.float32), (y_mean - slopes * x_mean).astype(np.float32))

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.sensitivity import rank
 from quantkit.diagnosis.traces import Trace, trace
@@ -14,6 +12,8 @@ from quantkit.graph.model import Model, Op, Tensor
 from quantkit.ops.table import CASTS
 from quantkit.plan.advice import Adviser
 from quantkit.results.diagnosis import Diagnosis, Distribution, LayerError
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Sample
 
 # Enough to rank layers. Each one more costs a run of every variant of the model.
 DIAGNOSIS_SAMPLES = 32

@@ -1,6 +1,5 @@
 """A float model and a quantized one, with their parts matched."""
 
-from quantkit.calibration.runtime.program import Program
 from quantkit.diagnosis.matching import match
 from quantkit.diagnosis.regions import connected
 from quantkit.diagnosis.weights import gains_of, narrow_constants
@@ -13,6 +12,7 @@ from quantkit.passes import simplify
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs
 from quantkit.plan.advice import Adviser
 from quantkit.plan.nodes import Network
+from quantkit.runtime.program import Program
 
 
 class Pair:

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.calibration.collect import collect
+from quantkit.calibration.observers import PRIME_STRIDE, MinMax
+from quantkit.calibration.request import Probe, Request
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
-from quantkit.observe.collect import collect
-from quantkit.observe.observers import PRIME_STRIDE, MinMax
-from quantkit.observe.request import Probe, Request
+from quantkit.runtime.program import Entry
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Sample
 
 # A longer last axis holds positions or classes rather than channels, and one row of it would be too much to keep.
-_MOST_CHANNELS = 16_384
+_MAX_CHANNELS = 16_384
 _VALUES_PER_RUN_OF_A_LOOP = 256
 # A dynamic axis is declared as 1, which says nothing of how many rows there are.
 _ROWS_IF_UNKNOWN = 16
@@ -43,7 +43,7 @@ class _SomeRows:
     @property
     def channels(self) -> int:
         last = (self.like.shape_signature or self.like.shape or (1,))[-1]
-        return last if 0 < last <= _MOST_CHANNELS else 1
+        return last if 0 < last <= _MAX_CHANNELS else 1
 
     def probes(self, build: Builder, tensor: Tensor, nested: bool) -> list[Probe]:
         channels = self.channels

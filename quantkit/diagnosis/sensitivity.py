@@ -6,11 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.causes import Finding, activation_cause, weight_cause, wrong_weights
-from quantkit.diagnosis.channels import FEWEST_ROWS
+from quantkit.diagnosis.channels import MIN_ROWS
 from quantkit.diagnosis.fake_quantization import DynamicRounding, FakeQuantization, RoundedConstants, Rounding
 from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.regions import scale_groups
@@ -27,6 +25,8 @@ from quantkit.kernels.weights import as_rows
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS, TABLE
 from quantkit.results.diagnosis import Sensitivity
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Sample
 
 # In multiply-adds: about half a minute of one core.
 _WORK = 8e11
@@ -105,7 +105,7 @@ def _weights(pair: Pair, traces: Mapping[Tensor, Trace], ops: Sequence[Op]) -> l
 def _is_equalized(traces: Mapping[Tensor, Trace], op: Op) -> bool:
     """Or may be, since a few rows cannot show it. Taking equalization for a fault would be worse."""
     near = [traces[tensor] for tensor in (*op.operands, *op.outputs) if tensor in traces]
-    return any(trace.channels or len(trace.values) < FEWEST_ROWS for trace in near)
+    return any(trace.channels or len(trace.values) < MIN_ROWS for trace in near)
 
 
 def _constants(pair: Pair, traces: Mapping[Tensor, Trace], op: Op) -> dict[int, Array]:

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from quantkit.calibration.instrument import real_valued
 from quantkit.diagnosis.channels import ChannelMap
 from quantkit.diagnosis.matching import Matches
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
-from quantkit.observe.instrument import real_valued
 from quantkit.ops.table import VARIABLE_ACCESS
 
 # An input with no twin is computed in float from the nearest ones that have, through at most this many ops.
-_MOST_UNMATCHED = 16
+_MAX_UNMATCHED = 16
 
 
 def add_shadows(matches: Matches, maps: Mapping[Tensor, ChannelMap]) -> dict[Tensor, Tensor]:
@@ -72,7 +72,7 @@ class _Shadows:
         if twin and twin.dtype == tensor.dtype:
             return twin
         writer = self._edges.producer.get(tensor)
-        copy = self._copy(writer, depth) if writer and depth < _MOST_UNMATCHED else None
+        copy = self._copy(writer, depth) if writer and depth < _MAX_UNMATCHED else None
         return copy.outputs[writer.outputs.index(tensor)] if copy and writer else None
 
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.diagnosis.channels import ChannelMap, recover
 from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.readings import Reading, paired, read
@@ -18,6 +16,8 @@ from quantkit.kernels.affine import Affine, Range
 from quantkit.kernels.measures import error_sums
 from quantkit.ops.table import TABLE, moves_values
 from quantkit.plan.nodes import Network
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Sample
 
 # The values kept of each model, which bounds the memory, and the least and most for one tensor and sample.
 _VALUES_IN_ALL = 12_000_000

@@ -12,7 +12,7 @@ from quantkit.kernels.boxes import overlaps, partners
 from quantkit.results.comparison import DetectionAgreement
 
 # A partner may be this much less confident, so that a score that slips just under the mark is not a lost object.
-_LEAST_PARTNER = CONFIDENT / 2
+_MIN_PARTNER = CONFIDENT / 2
 
 
 class Seen(NamedTuple):
@@ -54,8 +54,8 @@ class Agreement:
         self.latest = []
         if compared.sample.entry != self.detector.entry:
             return
-        expected = self.detector.decode(compared.sample, compared.expected, _LEAST_PARTNER)
-        actual = self.detector.decode(compared.sample, compared.actual, _LEAST_PARTNER)
+        expected = self.detector.decode(compared.sample, compared.expected, _MIN_PARTNER)
+        actual = self.detector.decode(compared.sample, compared.actual, _MIN_PARTNER)
         for wanted, got in zip(expected, actual, strict=False):
             forward = _partners(wanted, got)
             backward = _partners(got, wanted)

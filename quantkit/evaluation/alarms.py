@@ -13,7 +13,7 @@ from quantkit.evaluation.matching import Aligned
 from quantkit.plan.advice import FLOAT_PORTS, TUNE, Adviser, Remedy
 
 # In percent, for an output that may be an embedding, whose largest value changes place easily.
-_LEAST_AGREEMENT_IF_UNSURE = 60.0
+_MIN_AGREEMENT_IF_UNSURE = 60.0
 # A part that is this many times smaller than its output gets few steps from a scale that they share.
 _MUCH_SMALLER = 16.0
 # The error is blamed on a few samples if this share of them makes most of it.
@@ -134,7 +134,7 @@ def no_grounds(seen: Observations, held_out: bool) -> Iterator[Notice]:
             subject = f"its {metric.title} is {metric.value_text(metric.float_value)}"
             yield Notice(_BOXES_AT_CHANCE if seen.detections else _AT_CHANCE, subject)
     if (classifier := seen.scores.classifier) and classifier[1].is_flat and not classifier[1].are_surely_classes:
-        for finding in other_classes(classifier[1], _LEAST_AGREEMENT_IF_UNSURE):
+        for finding in other_classes(classifier[1], _MIN_AGREEMENT_IF_UNSURE):
             yield Notice(_MAY_DISAGREE, finding)
     if seen.nothing_detected:
         yield Notice(_NOTHING_DETECTED, seen.nothing_detected)

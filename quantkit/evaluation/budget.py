@@ -20,7 +20,7 @@ from quantkit.results.tuning import Check
 
 NEEDS_LABELS = "--max-drop needs labels and an output of class scores, or a --metric. Add one, or use --min-sqnr."
 # With fewer samples, their spread says too little about the spread of others.
-FEWEST_TO_TELL = 20
+MIN_SAMPLES_TO_TELL = 20
 # A figure that equals its limit meets it, whatever the rounding of the sums behind it.
 _ROUNDING = 1e-9
 
@@ -115,7 +115,7 @@ def _verdict(room: float, margin: float, samples: int) -> str:
     """`room` is how far the figure is on the right side of its limit, and `margin` how far chance could move it."""
     if room < -_ROUNDING:
         return "missed"
-    return "met" if room >= margin - _ROUNDING and samples >= FEWEST_TO_TELL else "unsure"
+    return "met" if room >= margin - _ROUNDING and samples >= MIN_SAMPLES_TO_TELL else "unsure"
 
 
 def _sqnr_check(limit: float, errors: Errors) -> Check:

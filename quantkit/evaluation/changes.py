@@ -20,9 +20,9 @@ from quantkit.kernels import Array
 from quantkit.kernels.measures import decibels
 from quantkit.results.comparison import ChangedSample
 
-MOST_CHANGED = 8
+MAX_CHANGED = 8
 # A wider output is not kept for naming its class.
-_MOST_CLASSES = 1 << 18
+_MAX_CLASSES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Changes:
         noise = np.where(compared.sums.not_finite > 0, np.inf, compared.sums.noise)
 
         def offer(heap: list[_Ranked], amount: float, row: Callable[[], int]) -> None:
-            is_full = len(heap) == MOST_CHANGED
+            is_full = len(heap) == MAX_CHANGED
             if amount > (heap[0].amount if is_full else 0):
                 push = heapq.heapreplace if is_full else heapq.heappush
                 push(heap, _Ranked(amount, -self._seen.total(), self._kept(compared, noise, row())))
@@ -133,7 +133,7 @@ class Changes:
         }
         first = [one.earliness for one in sorted(other_answers, reverse=True)]
         rest = sorted(described, key=lambda earliness: described[earliness].sqnr_db)
-        return tuple(described[earliness] for earliness in dict.fromkeys(first + rest))[:MOST_CHANGED]
+        return tuple(described[earliness] for earliness in dict.fromkeys(first + rest))[:MAX_CHANGED]
 
     def _described(self, kept: _Kept, errors: Errors, classifier: tuple[Key, ClassScores] | None) -> ChangedSample:
         ratios = np.where(self._columns.judged, kept.noise * self._seen[kept.entry] / errors.total.scale, -1)
@@ -153,7 +153,7 @@ def _score_pair(compared: Compared, place: int) -> tuple[Array, Array] | None:
     """Both models' rows of one output, if it could hold classes."""
     wanted = score_rows(compared.expected[-1][place], compared.sample.label)
     got = score_rows(compared.actual[-1][place], compared.sample.label)
-    if wanted is None or got is None or wanted.shape != got.shape or wanted.shape[1] > _MOST_CLASSES:
+    if wanted is None or got is None or wanted.shape != got.shape or wanted.shape[1] > _MAX_CLASSES:
         return None
     return wanted, got
 

@@ -9,26 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry
 from quantkit.evaluation.columns import Key, is_numeric
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import LOGIT, PROBABILITY, threshold_of
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95
 from quantkit.results.comparison import AccuracyChange
+from quantkit.runtime.program import Entry
 
 NO_CLASS = -1
 # A softmax that was stored in float16 or in 8 bits does not add up exactly.
 _SUM_TOLERANCE = 0.05
 # Fewer matches than this could follow a shifted label by chance.
-_FEWEST_TO_JUDGE_LABELS = 10
+_MIN_TO_JUDGE_LABELS = 10
 # These say when the float model is at chance, by Cohen's kappa: the share of the way from guessing to being always
 # right. It is if kappa is under the first, or if it is under the second and three standard errors could explain it.
 _CHANCE_KAPPA = 0.05
 _WEAK_KAPPA = 0.3
-_FEWEST_TO_JUDGE_CHANCE = 16
+_MIN_TO_JUDGE_CHANCE = 16
 # When guessing is right this often, nearly all labels are of one class, and they cannot show any skill.
-_MOST_CHANCE = 0.9
+_MAX_CHANCE = 0.9
 
 
 def paired_change(lost: int, gained: int, count: int) -> AccuracyChange:
@@ -173,7 +173,7 @@ class ClassScores:
     @property
     def float_at_chance(self) -> bool:
         counts = self.counts
-        if counts.labelled < _FEWEST_TO_JUDGE_CHANCE or (chance := counts.chance) > _MOST_CHANCE:
+        if counts.labelled < _MIN_TO_JUDGE_CHANCE or (chance := counts.chance) > _MAX_CHANCE:
             return False
         skill = counts.float_top1 / counts.labelled - chance
         by_luck = skill <= 3 * math.sqrt(chance * (1 - chance) / counts.labelled)
@@ -202,7 +202,7 @@ class ClassScores:
         counts = self.counts
         for way, step in (("higher", 1), ("lower", -1)):
             matches = sum(count for (label, answer), count in counts.confusion.items() if answer == label + step)
-            if matches >= _FEWEST_TO_JUDGE_LABELS and 2 * matches > counts.labelled and self._width > 2:
+            if matches >= _MIN_TO_JUDGE_LABELS and 2 * matches > counts.labelled and self._width > 2:
                 yield (
                     f"The labels look off by one: for {matches} of {counts.labelled} the float model's class is one "
                     f"{way}. Count classes from 0, with the model's background class if it has one."

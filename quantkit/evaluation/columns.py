@@ -7,9 +7,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry, Program
-from quantkit.calibration.runtime.runner import Outputs
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.evaluation.detection import splits
 from quantkit.evaluation.detection.grids import Declared, find_grid, photo_size
 from quantkit.evaluation.detection.lists import DetectionList, find_list, paired
@@ -18,11 +15,14 @@ from quantkit.evaluation.parts import WHOLE, Part, grid_parts, joined_parts, lis
 from quantkit.graph.model import Model, Subgraph
 from quantkit.graph.parts import Tracer
 from quantkit.kernels import Array
+from quantkit.runtime.program import Entry, Program
+from quantkit.runtime.runner import Outputs
+from quantkit.runtime.sample import Sample
 
 _log = logging.getLogger(__name__)
 
 # Of the calls of long sequences, so many are looked at, evenly spaced.
-_MOST_CALLS = 128
+_MAX_CALLS = 128
 
 Key = tuple[int, int]
 """An entry point, and a position among its outputs."""
@@ -152,7 +152,7 @@ def _layout(
     entry: Entry, graph: Subgraph, calls: list[list[Array]], size: tuple[int, int] | None, declared: Declared
 ) -> Layout:
     """A signature that the first samples did not call has no values to go by, but it still has its graph."""
-    calls = calls[:: len(calls) // _MOST_CALLS + 1]
+    calls = calls[:: len(calls) // _MAX_CALLS + 1]
     detections = find_list(graph, calls)
     tracer = Tracer(graph)
     of_grids = _grid_parts(entry, calls, size, declared) if calls else {}

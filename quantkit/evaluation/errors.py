@@ -16,12 +16,12 @@ _MOSTLY_OFFSET = 1e-2
 # Under this share, a hundredth of a percent of its size, it is a constant with rounding errors.
 _CONSTANT = 1e-8
 # Fewer samples say too little about how a part varies.
-_FEWEST_TO_VARY = 4
+_MIN_TO_VARY = 4
 # Probabilities that never reach this stand for nothing that an application would act on.
 _FAINT_SCORE = 0.05
 # A part is nearly always zero if it has fewer values that are not, by count and by share.
-_FEWEST_NONZERO = 10
-_LEAST_NONZERO_SHARE = 0.05
+_MIN_NONZERO = 10
+_MIN_NONZERO_SHARE = 0.05
 # A part has collapsed if it has no more distinct values than this, where the float model has twice as many.
 _FEW_LEVELS = 6
 LEVELS_KEPT = 2 * _FEW_LEVELS
@@ -167,7 +167,7 @@ class Errors:
         probabilities = np.array([part.probabilities for part in self.columns.parts], bool)
         is_part = np.array([part.axis is not None for part in self.columns.parts], bool)
         nonzero = self.table["nonzero"].sum(axis=0)
-        rare = nonzero < np.minimum(_FEWEST_NONZERO, _LEAST_NONZERO_SHARE * self.measured_total.values)
+        rare = nonzero < np.minimum(_MIN_NONZERO, _MIN_NONZERO_SHARE * self.measured_total.values)
         return is_part & np.where(probabilities, self.highest < _FAINT_SCORE, rare)
 
     @cached_property
@@ -193,7 +193,7 @@ class Errors:
         small = self._variation.sum(axis=0) < _MOSTLY_OFFSET * self.measured_total.signal
         # A score that stays near 1 is just certain, and how it wavers there means nothing.
         beyond_scores = (self.lowest < -1) | (self.highest > 1)
-        enough = (self._measured.values > 0).sum(axis=0) >= _FEWEST_TO_VARY
+        enough = (self._measured.values > 0).sum(axis=0) >= _MIN_TO_VARY
         return small & self._varies & beyond_scores & enough & self.columns.judged
 
     @cached_property

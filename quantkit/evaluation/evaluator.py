@@ -9,10 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Outputs, Runner, shards_of
-from quantkit.calibration.runtime.sample import Sample
-from quantkit.calibration.runtime.worker import wire
 from quantkit.evaluation.columns import Columns, Key, find_columns
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import align, with_real_values
@@ -22,6 +18,10 @@ from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums
 from quantkit.language.window import export_judged
 from quantkit.progress import progress_bar
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Outputs, Runner, shards_of
+from quantkit.runtime.sample import Sample
+from quantkit.runtime.worker import wire
 
 # Reference outputs that would take more disk than this are computed again for each candidate.
 _CACHE_BYTES = 2 << 30

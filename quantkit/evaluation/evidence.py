@@ -21,7 +21,7 @@ from quantkit.results.comparison import DetectionAgreement, OutputError
 # Here the error is a sixth of the signal. Classifiers above it seldom lose more than a point or two.
 FAR_BELOW_DB = 15.0
 # In percent. Sound models agree on 90 or more, and the samples must also be enough to rule that out.
-_LEAST_AGREEMENT = 80.0
+_MIN_AGREEMENT = 80.0
 _SOUND_AGREEMENT = 90.0
 
 
@@ -77,15 +77,15 @@ class Observations:
     def changed_answers(self) -> Iterator[str]:
         """Classes, indices and detections that differ too often, whatever the SQNR."""
         for output in self.outputs:
-            if output.identical is not None and output.identical < _LEAST_AGREEMENT and not output.holds:
+            if output.identical is not None and output.identical < _MIN_AGREEMENT and not output.holds:
                 yield f"only {output.identical:.0f}% of {output.name} is the same"
         if (classifier := self.scores.classifier) and classifier[1].are_surely_classes:
-            yield from other_classes(classifier[1], _LEAST_AGREEMENT)
+            yield from other_classes(classifier[1], _MIN_AGREEMENT)
         if (detections := self.detections) and detections.matched is not None:
             count = detections.float_detections
-            if _is_low(detections.matched, count, _LEAST_AGREEMENT):
+            if _is_low(detections.matched, count, _MIN_AGREEMENT):
                 yield f"only {detections.matched:.0f}% of the float model's {count} detections are found"
-            if _is_low(100 * count / (count + detections.gained), count + detections.gained, _LEAST_AGREEMENT):
+            if _is_low(100 * count / (count + detections.gained), count + detections.gained, _MIN_AGREEMENT):
                 yield f"{detections.gained} detections are new, beside the float model's {count}"
 
     @property
@@ -124,7 +124,7 @@ def _is_low(percent: float, count: int, least: float) -> bool:
     share = percent / 100
     spread = Z_95 * math.sqrt(share * (1 - share) / count + Z_95**2 / (4 * count**2))
     top = (share + Z_95**2 / (2 * count) + spread) / (1 + Z_95**2 / count)
-    return percent < least and 100 * top < _SOUND_AGREEMENT + least - _LEAST_AGREEMENT
+    return percent < least and 100 * top < _SOUND_AGREEMENT + least - _MIN_AGREEMENT
 
 
 class _Variety:

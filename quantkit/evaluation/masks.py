@@ -8,7 +8,7 @@ from quantkit.evaluation.columns import is_numeric
 from quantkit.kernels import Array
 
 # A mask may be smaller than the photo, but its proportions are within this factor of the photo's.
-_MOST_DISTORTION = 2.0
+_MAX_DISTORTION = 2.0
 # A lone score is a probability if all that were seen lie from 0 to 1, and a logit otherwise.
 PROBABILITY = 0.5
 LOGIT = 0.0
@@ -44,7 +44,7 @@ def mask_form(value: Array, photo: tuple[int, int] | None) -> MaskForm | None:
     is_real = value.dtype.kind == "f"
     class_axis = _class_axis(value.shape, axes) if is_real and len(axes) > 2 else None
     height, width = [value.shape[axis] for axis in axes if axis != class_axis][-2:]
-    if photo and not 1 / _MOST_DISTORTION <= (width / height) / (photo[0] / photo[1]) <= _MOST_DISTORTION:
+    if photo and not 1 / _MAX_DISTORTION <= (width / height) / (photo[0] / photo[1]) <= _MAX_DISTORTION:
         return None
     if class_axis is not None:
         return MaskForm(class_axis, value.shape[class_axis], is_score=False)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry, Port, Program
-from quantkit.calibration.runtime.runner import Outputs
-from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
+from quantkit.runtime.program import Entry, Port, Program
+from quantkit.runtime.runner import Outputs
+from quantkit.runtime.sample import Call, Sample
 
 _Test = Callable[[Port, Port], bool]
 

@@ -2,7 +2,6 @@
 
 import os
 
-from quantkit.calibration.runtime.program import Program
 from quantkit.errors import Notice, merged
 from quantkit.evaluation import alarms
 from quantkit.evaluation.changes import Changes
@@ -13,6 +12,7 @@ from quantkit.evaluation.saturation import Saturation
 from quantkit.evaluation.scoring import Scoring
 from quantkit.plan.advice import Adviser
 from quantkit.results.comparison import Comparison
+from quantkit.runtime.program import Program
 
 _PAIRED_IN_ORDER = "Neither names nor shapes tell {} apart, so they were paired in order."
 

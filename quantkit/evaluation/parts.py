@@ -18,7 +18,7 @@ from quantkit.graph.parts import Tracer
 from quantkit.kernels import Array
 
 # An output that is joined from more pieces than this is a series of like things, such as a head for each label.
-_MOST_PARTS = 16
+_MAX_PARTS = 16
 # With up to this many columns, each may be a quantity of its own, as in a regression of several targets.
 _FEW_COLUMNS = 16
 # Columns that are this many times smaller than the rest get 4 of 8 bits from a shared scale.
@@ -26,13 +26,13 @@ _FEW_COLUMNS = 16
 _SIZE_GAP = 16.0
 # A column whose standard deviation is under this share of its mean is mostly an offset, which may be its own.
 _MOSTLY_OFFSET = 0.01
-_FEWEST_ROWS = 4
+_MIN_ROWS = 4
 # A column that is zero more often than this, as after a RELU, says nothing about its size.
 _MOSTLY_ZERO = 0.75
 # Nor does a column of a wide output that stays under this share of the largest. Training left that unit dead.
 _DEAD_SHARE = 1e-6
 # A lone small column in a wide output is a score if it reaches this, and otherwise a feature that is barely used.
-_LEAST_LONE_SCORE = 0.1
+_MIN_LONE_SCORE = 0.1
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def list_parts(found: DetectionList, position: int, shape: tuple[int, ...]) -> l
 def joined_parts(tracer: Tracer, tensor: Tensor, values: Sequence[Array]) -> list[Part]:
     """The parts that the graph shows. Each is divided further if its own columns are unlike."""
     found = tracer.parts(tensor) if tensor.is_float else None
-    if found is None or found.alike or len(found.sizes) > _MOST_PARTS:
+    if found is None or found.alike or len(found.sizes) > _MAX_PARTS:
         return []
     length = sum(found.sizes)
     if any(value.ndim != len(tensor.shape) or value.shape[found.axis] != length for value in values):
@@ -182,7 +182,7 @@ def _rows(values: Sequence[Array], axis: int) -> Array:
 def _divided(all_rows: Array, part: Part) -> list[Part]:
     """Cut a part wherever its columns are unlike."""
     rows = replace(part, axis=1).of(all_rows)
-    if len(rows) < _FEWEST_ROWS or rows.shape[1] == 1 or _is_one_kind(rows):
+    if len(rows) < _MIN_ROWS or rows.shape[1] == 1 or _is_one_kind(rows):
         return [part]
     apart = _small_columns(rows)
     if apart is None:
@@ -191,7 +191,7 @@ def _divided(all_rows: Array, part: Part) -> list[Part]:
         return [part]
     parts = []
     for chosen in (apart, ~apart):
-        are_scores = chosen is apart and _is_within_one(rows[:, chosen]) and rows[:, chosen].max() >= _LEAST_LONE_SCORE
+        are_scores = chosen is apart and _is_within_one(rows[:, chosen]) and rows[:, chosen].max() >= _MIN_LONE_SCORE
         columns = tuple(np.array(part.columns)[chosen].tolist())
         parts += _divided(all_rows, Part(part.axis, columns, "scores" if are_scores else ""))
     return parts
@@ -229,7 +229,7 @@ def _is_laid_out(rows: Array, small: Array) -> bool:
     columns = np.flatnonzero(small).tolist()
     where = _as_slice(columns)
     if len(columns) == 1:
-        return _is_within_one(rows[:, small]) and bool(rows[:, small].max() >= _LEAST_LONE_SCORE)
+        return _is_within_one(rows[:, small]) and bool(rows[:, small].max() >= _MIN_LONE_SCORE)
     return where is not None and (where.step == 1 or len(columns) > 2)
 
 

@@ -3,9 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import NEEDS_LABELS, Budget, flag, is_within
 from quantkit.evaluation.evaluator import Evaluator
@@ -17,6 +14,9 @@ from quantkit.graph.model import Model
 from quantkit.plan.advice import Adviser
 from quantkit.results.comparison import Comparison
 from quantkit.results.tuning import Check
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Sample
 
 _TIMING_SECONDS = 0.3
 # Some samples may lack a label, but a run that has none should not go through a large test set before it says so.

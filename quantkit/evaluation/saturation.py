@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import Notice, merged
 from quantkit.evaluation.matching import align
 from quantkit.graph.model import Edges, Model, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 from quantkit.kernels.measures import sum_of_squares
+from quantkit.runtime.program import Program
+from quantkit.runtime.sample import Sample
 
 _ONLY_MOVE_VALUES = ("RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "PAD")
 # Calibration clips a few values on purpose. Both shares must be passed: of the values, and of their energy.
-_MOST_CLIPPED = 0.01
-_MOST_ENERGY_CLIPPED = 0.01
+_MAX_CLIPPED = 0.01
+_MAX_ENERGY_CLIPPED = 0.01
 # Samples that span less than this share of the range get only 4 of its 8 bits.
 _SLIVER = 1 / 16
 # A value this many spans below the range is an attention mask, which is meant to saturate.
@@ -62,7 +62,7 @@ class _Input:
             f"the samples run from {seen.low:.3g} to {seen.high:.3g}, and it was calibrated for {low:.3g} to {high:.3g}"
         )
         times = seen.span / self.calibrated.span
-        if self.outside > _MOST_CLIPPED * self.count and self.excess > _MOST_ENERGY_CLIPPED * self.energy:
+        if self.outside > _MAX_CLIPPED * self.count and self.excess > _MAX_ENERGY_CLIPPED * self.energy:
             wider = f" (they are {times:.3g} times as wide)" if times >= 1.5 else ""
             share = f"{100 * self.outside / self.count:.3g}% of its values are clipped"
             return Notice(_MISFIT, f"{self.name} SATURATES: {share}, since {ranges}{wider}")

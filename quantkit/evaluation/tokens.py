@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.errors import Errors
@@ -25,6 +23,8 @@ from quantkit.language.writing import Writer
 from quantkit.plan.advice import TUNE, Adviser
 from quantkit.results.comparison import Comparison, OutputError
 from quantkit.results.language import Continuation
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 
 _PROMPTS = ("The capital of France is", "Once upon a time, there was", "To make a cup of tea, first")
 _CONTINUATION_TOKENS = 16
@@ -34,7 +34,7 @@ _LARGEST_FLOAT_WRITER = 1 << 30
 _CHECKED_STEPS = 8
 _SAME_MODEL_KL = 0.1
 # exp() of more would overflow, and a perplexity of e ** 50 says the same.
-_MOST_SURPRISE = 50.0
+_MAX_SURPRISE = 50.0
 # A blind guess is surprised by log(vocabulary) at each token. A working model stays well under this share of that.
 _NEAR_CHANCE = 0.75
 
@@ -114,7 +114,7 @@ def _rows(logits: list[Array]) -> Array:
 def _surprise(logits: Array, following: Array) -> float:
     """The sum of -log p over the tokens that really came next."""
     surprises = -log_probabilities(logits)[np.arange(len(following)), following]
-    return float(np.fmin(surprises, _MOST_SURPRISE).sum(dtype=np.float64))
+    return float(np.fmin(surprises, _MAX_SURPRISE).sum(dtype=np.float64))
 
 
 def compare_decoders(

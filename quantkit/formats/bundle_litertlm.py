@@ -20,14 +20,14 @@ MAGIC = b"LITERTLM"
 # The magic, the major, minor and patch versions, padding, and where the header ends.
 _PREAMBLE = struct.Struct("<8s3I4xQ")
 # A header takes a few hundred bytes. The limit bounds the work on a damaged one.
-_MOST_HEADER_BYTES = 1 << 24
+_MAX_HEADER_BYTES = 1 << 24
 # Where a section's table in the header says that the section starts and ends.
 _OFFSET_FIELDS = (6, 8)
 _OFFSET = struct.Struct("<Q")
 _COPY_BYTES = 1 << 24
 # A compressed tokenizer starts with its unpacked size. The largest in use unpack to about 35 MB.
 _TOKENIZER_SIZE = struct.Struct("<Q")
-_MOST_TOKENIZER_BYTES = 1 << 28
+_MAX_TOKENIZER_BYTES = 1 << 28
 # The flatbuffer package verifies nothing, so damage surfaces as whatever its reads happen to raise.
 _DAMAGE = (struct.error, ValueError, TypeError, IndexError, AttributeError, OverflowError)
 
@@ -70,7 +70,7 @@ class LitertLm:
         _, *version, header_end = _PREAMBLE.unpack(self._read(0, _PREAMBLE.size))
         if version[0] != self._core.LITERTLM_MAJOR_VERSION:
             raise QuantkitError(f"{self.title} has format version {version[0]}. Upgrade litert-lm-builder.")
-        if not _PREAMBLE.size < header_end <= min(size, _MOST_HEADER_BYTES):
+        if not _PREAMBLE.size < header_end <= min(size, _MAX_HEADER_BYTES):
             raise ValueError("the header lies outside the file")
         self._header = self._read(0, header_end)
         root = self._schema.LiteRTLMMetaData.GetRootAs(self._header, _PREAMBLE.size)
@@ -117,7 +117,7 @@ class LitertLm:
         content = self._first(types.SP_Tokenizer)
         if content is None and (packed := self._first(types.HF_Tokenizer_Zlib)):
             try:
-                content = zlib.decompressobj().decompress(packed[_TOKENIZER_SIZE.size :], _MOST_TOKENIZER_BYTES)
+                content = zlib.decompressobj().decompress(packed[_TOKENIZER_SIZE.size :], _MAX_TOKENIZER_BYTES)
             except zlib.error as error:
                 raise QuantkitError(f"Cannot unpack {title}. Download the bundle again.") from error
         return None if content is None else TokenizerFile(title, content, self._start_token())

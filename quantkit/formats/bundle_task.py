@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, BinaryIO
 
-from quantkit.calibration import archives
+from quantkit import archives
 from quantkit.errors import QuantkitError
 from quantkit.formats.source import TokenizerFile, is_tflite
 
@@ -24,7 +24,7 @@ _ALIGNMENT = 16
 _PADDING_FIELD = struct.Struct("<HHH")
 _PADDING_ID = 0xD935
 # Real bundles nest once. The limit stops an archive that holds itself.
-_MOST_NESTING = 3
+_MAX_NESTING = 3
 _COPY_BYTES = 1 << 24
 
 
@@ -51,7 +51,7 @@ class Task:
             head = file.read(64)
         if is_tflite(head):
             self.models.append(name)
-        elif name.endswith(".task") and starts_like_one(head) and depth < _MOST_NESTING:
+        elif name.endswith(".task") and starts_like_one(head) and depth < _MAX_NESTING:
             content = io.BytesIO(archives.read_member(self._archive, member))
             self._nested[name] = Task(f"{name} in {self.title}", content, depth + 1)
             self.models += [f"{name}/{inner}" for inner in self._nested[name].models]

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry, Port
 from quantkit.formats.c_arena import estimate_arena
 from quantkit.formats.c_resolver import c_string, resolver_call
 from quantkit.formats.exporter import ALIGNMENT
 from quantkit.graph.codes import NUMPY_TYPES
 from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Model
+from quantkit.runtime.program import Entry, Port
 
 # For each tensor type: its TfLiteType, which is numbered unlike the schema's, and the C type of one element.
 _TYPES = {

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from quantkit.calibration import archives
+from quantkit import archives
 from quantkit.errors import QuantkitError
 from quantkit.formats.source import Source
 from quantkit.graph import codes, limits
@@ -77,12 +77,12 @@ class _Importer:
         if root.ExternalBuffersLength():
             raise QuantkitError(f"{self._source.title} keeps its weights in other files. Export it as one file.")
         numbers = take_tables(root.SubgraphsLength())
-        limits.check_count(len(numbers), limits.MOST_SUBGRAPHS, "subgraphs")
+        limits.check_count(len(numbers), limits.MAX_SUBGRAPHS, "subgraphs")
         graphs = [root.Subgraphs(number) for number in numbers]
         ops = take_tables(sum(graph.OperatorsLength() for graph in graphs))
-        limits.check_count(len(ops), limits.MOST_OPS, "ops")
+        limits.check_count(len(ops), limits.MAX_OPS, "ops")
         tensors = take_tables(sum(graph.TensorsLength() for graph in graphs))
-        limits.check_count(len(tensors), limits.MOST_TENSORS, "tensors")
+        limits.check_count(len(tensors), limits.MAX_TENSORS, "tensors")
         # Ops may call subgraphs that come later, so all exist before any is filled.
         self._subgraphs = [Subgraph(f"graph {number}", "", [], [], []) for number in numbers]
         for number, graph in enumerate(graphs):
@@ -158,8 +158,8 @@ class _Importer:
         )
         if min(tensor.shape, default=0) < 0:
             raise Damage(f"tensor {key} has a negative size")
-        limits.check_count(len(tensor.shape), limits.MOST_AXES, "axes in one tensor")
-        limits.check_count(math.prod(filter(None, tensor.shape)), limits.MOST_ELEMENTS, "values in one tensor")
+        limits.check_count(len(tensor.shape), limits.MAX_AXES, "axes in one tensor")
+        limits.check_count(math.prod(filter(None, tensor.shape)), limits.MAX_ELEMENTS, "values in one tensor")
         tensor.shape_signature = _ints(flat.shapeSignature) or None
         kept = {"hasRank": flat.hasRank, "sparsity": flat.sparsity, "variantTensors": flat.variantTensors}
         tensor.other_fields = {name: value for name, value in kept.items() if value}
@@ -257,7 +257,7 @@ class _Importer:
         with archive:
             members = archive.infolist()
             unpacked = sum(member.file_size for member in members)
-            limits.check_count(unpacked, limits.MOST_ATTACHED_BYTES, "bytes of appended files")
+            limits.check_count(unpacked, limits.MAX_ATTACHED_BYTES, "bytes of appended files")
             try:
                 return [(member.filename, archives.read_member(archive, member)) for member in members]
             except (*archives.DAMAGE, OSError) as error:

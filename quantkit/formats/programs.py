@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.exporter import write_model
 from quantkit.formats.source import Source
 from quantkit.graph.in_place import safe_in_place
 from quantkit.graph.interface import Feedback, entries_of, holds_state, state_of
 from quantkit.graph.model import Model
 from quantkit.graph.stand_ins import with_stand_ins
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 
 
 def _program(model: Model, path: str, title: str, feedback: Feedback | None) -> Program:

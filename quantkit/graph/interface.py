@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
-from quantkit.calibration.runtime.program import Entry, Port
 from quantkit.errors import QuantkitError, listed
 from quantkit.graph.model import Model, Subgraph, Tensor
+from quantkit.runtime.program import Entry, Port
 
 Feedback = Mapping[str, str]
 """From an output's name to the input that takes it on the next call."""

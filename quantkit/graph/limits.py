@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-MOST_OPS = 1_000_000
-MOST_TENSORS = 4_000_000
-MOST_SUBGRAPHS = 100_000
-MOST_NESTING = 32
-MOST_AXES = 32
-MOST_ELEMENTS = 2**31 - 1
-MOST_INPUT_ELEMENTS = 2**28
-MOST_ATTACHED_BYTES = 256 << 20
+MAX_OPS = 1_000_000
+MAX_TENSORS = 4_000_000
+MAX_SUBGRAPHS = 100_000
+MAX_NESTING = 32
+MAX_AXES = 32
+MAX_ELEMENTS = 2**31 - 1
+MAX_INPUT_ELEMENTS = 2**28
+MAX_ATTACHED_BYTES = 256 << 20
 # Constants may share bytes or be sparse. Together they may hold this many values for each byte of the file, and
 # the allowance on top.
 _CONSTANT_GROWTH = 64
@@ -20,7 +20,7 @@ _CONSTANT_ALLOWANCE = 2**28
 _TABLE_GROWTH = 4
 _TABLE_ALLOWANCE = 2**24
 # A table takes at least a pointer to it, an offset to its layout and one field.
-_LEAST_TABLE_BYTES = 12
+_MIN_TABLE_BYTES = 12
 _SCALARS = frozenset({type(None), bool, int, float})
 
 
@@ -41,7 +41,7 @@ class Allowance:
     """What a file of some size may expand to. A flatbuffer can point at one table or vector any number of times."""
 
     def __init__(self, file_bytes: int) -> None:
-        self._tables = file_bytes // _LEAST_TABLE_BYTES
+        self._tables = file_bytes // _MIN_TABLE_BYTES
         self._bytes = _TABLE_GROWTH * file_bytes + _TABLE_ALLOWANCE
         self._most_constants = _CONSTANT_GROWTH * file_bytes + _CONSTANT_ALLOWANCE
         self._constants = 0

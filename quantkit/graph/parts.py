@@ -18,13 +18,13 @@ from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 JOINS = ("CONCATENATION", "PACK")
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 # Real heads nest a few ops deep. The limit keeps a made-up graph from exhausting the stack.
-_MOST_DEPTH = 64
+_MAX_DEPTH = 64
 # How many ops are compared to say whether two parts were computed alike.
 _LINEAGE_LENGTH = 4
 # Neighbouring factors this far apart belong to unlike things, since one scale would cost the smaller 4 bits. With more
 # such steps than the limit, they are a gain for each channel, and no layout.
-_LEAST_STEP_IN_FACTORS = 16
-_MOST_STEPS_IN_FACTORS = 7
+_MIN_STEP_IN_FACTORS = 16
+_MAX_STEPS_IN_FACTORS = 7
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "CONV_3D", "BATCH_MATMUL")
 
 
@@ -95,7 +95,7 @@ class Tracer:
 
     def seams(self, tensor: Tensor, axis: int | None, depth: int = 0) -> dict[Fraction, bool]:
         """Where all rows change from one source to the next, and for each whether unlike things meet there."""
-        if axis is None or depth > _MOST_DEPTH:
+        if axis is None or depth > _MAX_DEPTH:
             return {}
         if (tensor, axis) not in self._seams:
             op = self.producer.get(tensor)
@@ -147,8 +147,8 @@ def steps_in_factors(op: Op, axis: int) -> list[Fraction]:
     sizes = np.abs(factors.values.reshape(-1))
     smaller = np.minimum(sizes[:-1], sizes[1:])
     larger = np.maximum(sizes[:-1], sizes[1:])
-    steps = np.flatnonzero((smaller > 0) & (larger / _LEAST_STEP_IN_FACTORS >= smaller)) + 1
-    return [Fraction(int(step), length) for step in steps] if len(steps) <= _MOST_STEPS_IN_FACTORS else []
+    steps = np.flatnonzero((smaller > 0) & (larger / _MIN_STEP_IN_FACTORS >= smaller)) + 1
+    return [Fraction(int(step), length) for step in steps] if len(steps) <= _MAX_STEPS_IN_FACTORS else []
 
 
 def _joined_sources(op: Op, axis: int) -> list[Source]:

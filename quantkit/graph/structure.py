@@ -24,10 +24,10 @@ def check_structure(model: Model) -> None:
         _extent(subgraph, [], extents)
     called = {inner for op in model.ops() for inner in op.subgraphs.values()}
     expanded = sum(extents[subgraph].ops for subgraph in model.subgraphs if subgraph not in called)
-    limits.check_count(expanded, limits.MOST_OPS, "ops once its calls are expanded")
+    limits.check_count(expanded, limits.MAX_OPS, "ops once its calls are expanded")
     for entry in model.entry_subgraphs():
         input_values = sum(tensor.size for tensor in entry.inputs)
-        limits.check_count(input_values, limits.MOST_INPUT_ELEMENTS, "input values for one call")
+        limits.check_count(input_values, limits.MAX_INPUT_ELEMENTS, "input values for one call")
 
 
 def _check_order(subgraph: Subgraph) -> None:
@@ -44,10 +44,10 @@ def _check_order(subgraph: Subgraph) -> None:
 def _extent(subgraph: Subgraph, callers: list[Subgraph], known: dict[Subgraph, _Extent]) -> _Extent:
     if subgraph in callers:
         raise Damage("a subgraph calls itself")
-    if subgraph not in known and len(callers) <= limits.MOST_NESTING:
+    if subgraph not in known and len(callers) <= limits.MAX_NESTING:
         called = [_extent(inner, [*callers, subgraph], known) for op in subgraph.ops for inner in op.subgraphs.values()]
         depth = max((1 + extent.depth for extent in called), default=0)
         known[subgraph] = _Extent(depth, len(subgraph.ops) + sum(extent.ops for extent in called))
-    if subgraph not in known or len(callers) + known[subgraph].depth > limits.MOST_NESTING:
-        raise limits.OverLimit(f"has subgraphs that nest over {limits.MOST_NESTING} deep, which is the limit")
+    if subgraph not in known or len(callers) + known[subgraph].depth > limits.MAX_NESTING:
+        raise limits.OverLimit(f"has subgraphs that nest over {limits.MAX_NESTING} deep, which is the limit")
     return known[subgraph]

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quantkit.data.documents import Document
+from quantkit.data.tokenizer import Tokenizer
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 from quantkit.language.decoder import Decoder
-from quantkit.language.text import Document
-from quantkit.language.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -17,10 +17,10 @@ _log = logging.getLogger(__name__)
 WINDOW_TOKENS = 256
 # Short text is cut into shorter windows, down to this length, so that some can be held out.
 SHORTEST_WINDOW = 16
-_FEWEST_WINDOWS = 8
+_MIN_WINDOWS = 8
 # A large corpus is cut into pieces of about this many characters, and only some are tokenized.
 _PIECE_CHARACTERS = 1 << 16
-_FEWEST_PIECES = 64
+_MIN_PIECES = 64
 
 
 def windows_of(
@@ -34,7 +34,7 @@ def windows_of(
     """[window, token], spread evenly over the text. A count of 0 takes all. Each starts as the model's texts do."""
     random = np.random.default_rng(seed)
     pieces = list(_pieces(documents))
-    chosen = _spread(len(pieces), count and max(count, _FEWEST_PIECES), random)
+    chosen = _spread(len(pieces), count and max(count, _MIN_PIECES), random)
     tokens = np.concatenate([_tokens(pieces[number], tokenizer) for number in chosen] or [np.zeros(0, np.int64)])
     start = np.array(tokenizer.start if tokenizer else (), np.int64)
     _check_range(np.concatenate([start, tokens]), decoder)
@@ -42,7 +42,7 @@ def windows_of(
         raise QuantkitError(
             f"The text has only {len(tokens)} tokens. Give several pages; ten thousand words is plenty."
         )
-    length = length or min(WINDOW_TOKENS, decoder.context, max(len(tokens) // _FEWEST_WINDOWS, SHORTEST_WINDOW))
+    length = length or min(WINDOW_TOKENS, decoder.context, max(len(tokens) // _MIN_WINDOWS, SHORTEST_WINDOW))
     own = length - len(start)
     available = tokens[: len(tokens) // own * own].reshape(-1, own)
     rows = available[_spread(len(available), count, random)]

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry, Port
-from quantkit.calibration.runtime.sample import Call
 from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
+from quantkit.runtime.program import Entry, Port
+from quantkit.runtime.sample import Call
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.calibration.data.store import Kept, Subset
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Call, Sample
+from quantkit.data.documents import read_documents
+from quantkit.data.store import Kept, Subset
+from quantkit.data.tokenizer import Tokenizer, load_tokenizer
 from quantkit.errors import QuantkitError
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
@@ -18,14 +17,15 @@ from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.language.corpus import SHORTEST_WINDOW, WINDOW_TOKENS, windows_of
 from quantkit.language.decoder import Decoder, find_decoder
-from quantkit.language.text import read_documents
-from quantkit.language.tokenizer import Tokenizer, load_tokenizer
 from quantkit.language.vectorize import NotVectorizable
 from quantkit.language.window import export_judged, judged_positions, only_window, with_window
 from quantkit.language.writing import Writer, own_text
 from quantkit.plan.advice import Adviser
 from quantkit.plan.requests import quantizes_activations
 from quantkit.recipe import Recipe
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Call, Sample
 from quantkit.targets.catalog import target_of
 
 _log = logging.getLogger(__name__)

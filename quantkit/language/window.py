@@ -10,24 +10,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model, Op, Signature, Subgraph, Tensor, reachable
 from quantkit.language.decoder import Decoder, causal_mask
 from quantkit.language.shortening import shortened
 from quantkit.language.vectorize import NotVectorizable, Vectorizer
 from quantkit.passes.inlining import inline_composites
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 
 WINDOW = "quantkit_window"
 # The most logits that one window gives back. A row has up to 262,144, so not every position can be judged.
-_MOST_LOGITS = 1 << 23
+_MAX_LOGITS = 1 << 23
 
 
 def judged_positions(decoder: Decoder, length: int) -> range:
     """They lie in the second half, where tokens have some context, as they do in use."""
     start = length // 2
-    return range(start, min(length, start + max(1, _MOST_LOGITS // decoder.vocabulary)))
+    return range(start, min(length, start + max(1, _MAX_LOGITS // decoder.vocabulary)))
 
 
 def with_window(model: Model, decoder: Decoder, length: int) -> Model:

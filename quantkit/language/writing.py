@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.kernels import Array
 from quantkit.language.decoder import Decoder
 from quantkit.progress import progress_bar
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Sample
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _NONE = Support()
 _PROBABILITY = {"int8": Affine("int8", 1 / 256, -128), "int16": Affine("int16", 1 / 32768, 0)}
 _UNIT = {"int8": Affine("int8", 1 / 128, 0), "int16": Affine("int16", 1 / 32768, 0)}
 # XNNPACK refuses a requantization multiplier of 256 or more.
-MOST_MULTIPLIER = 255.0
+MAX_MULTIPLIER = 255.0
 
 
 def _ratio_below(limit: float) -> Callable[[Sequence[float], str], float]:
@@ -24,7 +24,7 @@ def _ratio_below(limit: float) -> Callable[[Sequence[float], str], float]:
 
 def _product_ratio(scales: Sequence[float], dtype: str) -> float:
     """The same for a product of two inputs."""
-    return scales[0] * scales[1] / MOST_MULTIPLIER
+    return scales[0] * scales[1] / MAX_MULTIPLIER
 
 
 def _squared_ratio(scales: Sequence[float], dtype: str) -> float:
@@ -95,7 +95,7 @@ DEEP_INT16_DENSE = on("LM", 11)
 # Where a dynamic layer is right even if a row of packed weights ends inside a byte.
 SPLIT_BYTES = on("L")
 # The least outputs and inputs of a FULLY_CONNECTED whose weights have blocks.
-LEAST_BLOCKWISE_SHAPE = (4, 32)
+MIN_BLOCKWISE_SHAPE = (4, 32)
 # Where SPACE_TO_BATCH_ND pads with whatever was in memory, so a PAD must do it instead.
 PADS_WRONGLY = on("M")
 
@@ -114,8 +114,8 @@ TABLE: dict[str, OpSpec] = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(on("LOM"), on("M", 5), xnnpack=False),
     "SVDF": OpSpec(on("LOM", 3), xnnpack=False),
     # Free output scale.
-    "ADD": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
-    "SUB": OpSpec(on("LOM", 2), on("LOM", 5), least_output_scale=_ratio_below(MOST_MULTIPLIER)),
+    "ADD": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(MAX_MULTIPLIER)),
+    "SUB": OpSpec(on("LOM", 2), on("LOM", 5), least_output_scale=_ratio_below(MAX_MULTIPLIER)),
     "MUL": OpSpec(on("LOM", 2), on("LOM", 4), least_output_scale=_product_ratio, float_inputs=2),
     "DIV": OpSpec(on("LM"), xnnpack=False),
     # Only Micro has its int16 kernel, so that form is written as SUB and MUL.

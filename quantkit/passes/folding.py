@@ -3,8 +3,6 @@
 import logging
 from dataclasses import replace
 
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.errors import RuntimeFailure
 from quantkit.formats.programs import export_program
 from quantkit.graph import codes
@@ -14,12 +12,14 @@ from quantkit.ops.table import CASTS
 from quantkit.passes.settings import Settings
 from quantkit.passes.sinking import sink_constants
 from quantkit.passes.unpacking import unpack_constants
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Call, Sample
 
 _log = logging.getLogger(__name__)
 
 # An op may give this many more values than it reads and still be folded. That covers the mask of 256 tokens, and
 # keeps a broadcast to the size of an image out of the file.
-_MOST_GROWTH = 2**16
+_MAX_GROWTH = 2**16
 # Their results differ from call to call, or may.
 _NOT_PURE = ("CUSTOM", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM")
 
@@ -59,7 +59,7 @@ def _is_foldable(op: Op) -> bool:
     if any(tensor.dtype not in codes.NUMPY_TYPES or tensor.quantization for tensor in op.outputs):
         return False
     growth = sum(tensor.size for tensor in op.outputs) - sum(tensor.size for tensor in op.operands)
-    return growth <= _MOST_GROWTH
+    return growth <= _MAX_GROWTH
 
 
 def _fold(subgraph: Subgraph, runner: Runner) -> bool:

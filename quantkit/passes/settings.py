@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.graph.model import Op, Tensor
+from quantkit.runtime.runner import Runner
 
 
 @dataclass(frozen=True, kw_only=True)

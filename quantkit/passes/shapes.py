@@ -8,13 +8,13 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.errors import RuntimeFailure
 from quantkit.graph import codes
 from quantkit.graph.model import Model, Subgraph, Tensor, reachable
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import calls_inline
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 
 _log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from quantkit.calibration.runtime.program import Entry, Program
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.errors import RuntimeFailure
 from quantkit.graph.model import Model, Subgraph, Tensor, reachable
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import calls_inline
+from quantkit.runtime.program import Entry, Program
+from quantkit.runtime.runner import Runner
 
 _log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from quantkit.passes.settings import Settings
 
 MEDIAPIPE_TRANSPOSE_CONV = "Convolution2DTransposeBias"
 # A smaller table is not worth the reshapes.
-_LEAST_EMBEDDING = 4096
+_MIN_EMBEDDING = 4096
 # These run in integers as they are, so an accelerator that takes them but not their replacements keeps them.
 _OPTIONAL = ("AVERAGE_POOL_2D", "BATCH_MATMUL", "GATHER")
 
@@ -70,7 +70,7 @@ def _embedding(op: Op, build: Builder) -> Op | None:
     """EMBEDDING_LOOKUP can have a scale per row; GATHER has one for the whole table."""
     table, ids = op.operands
     shape = op.output.dimensions
-    is_embedding = table.data is not None and len(table.shape) == 2 and table.size >= _LEAST_EMBEDDING
+    is_embedding = table.data is not None and len(table.shape) == 2 and table.size >= _MIN_EMBEDDING
     if not is_embedding or ids.dtype != "int32" or any(op.options.values()) or not shape or shape.count(-1) > 1:
         return None
     flat = build("RESHAPE", ids, [-1], shape=[ids.size], dtype="int32")

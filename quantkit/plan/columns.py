@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry, Port
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import listed
 from quantkit.kernels import Array
 from quantkit.plan.advice import Adviser
+from quantkit.runtime.program import Entry, Port
+from quantkit.runtime.sample import Sample
 
 # A column whose values all lie within this many steps keeps under 2 of its 8 bits.
-_LEAST_STEPS = 4
+_MIN_STEPS = 4
 # Enough to see how each column varies, and few enough to cost nothing.
-_MOST_SAMPLES = 32
-_MOST_ROWS_OF_A_SAMPLE = 256
-_LEAST_ROWS = 4
+_MAX_SAMPLES = 32
+_MAX_ROWS_OF_A_SAMPLE = 256
+_MIN_ROWS = 4
 
 
 def column_warnings(entries: Sequence[Entry], samples: Iterable[Sample], adviser: Adviser) -> list[str]:
@@ -24,12 +24,12 @@ def column_warnings(entries: Sequence[Entry], samples: Iterable[Sample], adviser
     if not any(port.scale for entry in entries for port in entry.inputs):
         return []
     rows: dict[Port, list[Array]] = {}
-    for sample in itertools.islice(samples, _MOST_SAMPLES):
+    for sample in itertools.islice(samples, _MAX_SAMPLES):
         for call in sample.calls:
             for port, values in zip(entries[call.entry].inputs, call.inputs, strict=True):
                 if port.scale and values.size and values.dtype.kind == "f" and port.shape_signature[-1:] > (1,):
                     table = values.reshape(-1, values.shape[-1])
-                    stride = -(-len(table) // _MOST_ROWS_OF_A_SAMPLE)
+                    stride = -(-len(table) // _MAX_ROWS_OF_A_SAMPLE)
                     rows.setdefault(port, []).append(table[::stride])
     lost = {port: _lost_columns(np.concatenate(tables), port.scale) for port, tables in rows.items()}
     advice = adviser.advice({"io": "float", "input_range": None}, "normalizing each column before it enters the model")
@@ -37,17 +37,17 @@ def column_warnings(entries: Sequence[Entry], samples: Iterable[Sample], adviser
 
 
 def _lost_columns(table: Array, scale: float) -> list[int]:
-    if len(table) < _LEAST_ROWS:
+    if len(table) < _MIN_ROWS:
         return []
     low, lower_quartile, upper_quartile, high = np.quantile(table, [0, 0.25, 0.75, 1], axis=0)
     # A column that is nearly always the same, as the border of a flattened image is, has nothing to lose.
     varies = upper_quartile > lower_quartile
-    return np.flatnonzero(varies & (high - low < _LEAST_STEPS * scale)).tolist()
+    return np.flatnonzero(varies & (high - low < _MIN_STEPS * scale)).tolist()
 
 
 def _warning(port: Port, columns: list[int]) -> str:
     return (
         f"The columns of the input {port.name} differ too much in size for one {port.dtype} scale: column(s) "
-        f"{listed(columns)} (counted from 0) vary by fewer than {_LEAST_STEPS} steps of {port.scale:.3g}, so the model "
+        f"{listed(columns)} (counted from 0) vary by fewer than {_MIN_STEPS} steps of {port.scale:.3g}, so the model "
         "hardly sees them."
     )

@@ -10,8 +10,8 @@ from quantkit.plan.weights import has_narrow_table
 
 # A slow op on a tensor below either of these, in values and as a share of all activations, costs too little time to
 # be worth two casts and a model that is no longer all integer.
-_LEAST_SIZE_FOR_SPEED = 4096
-_LEAST_SHARE_FOR_SPEED = 0.001
+_MIN_SIZE_FOR_SPEED = 4096
+_MIN_SHARE_FOR_SPEED = 0.001
 
 
 def narrow_tables(situation: Situation) -> Iterator[Decision]:
@@ -26,7 +26,7 @@ def faster_in_float(situation: Situation) -> Iterator[Decision]:
     if not any(node.layer for node in situation.dtypes):
         return
     all_activations = sum(tensor.size for tensor in network.writer)
-    least_size = max(_LEAST_SIZE_FOR_SPEED, _LEAST_SHARE_FOR_SPEED * all_activations)
+    least_size = max(_MIN_SIZE_FOR_SPEED, _MIN_SHARE_FOR_SPEED * all_activations)
     slow = [
         node
         for node, dtype in situation.dtypes.items()

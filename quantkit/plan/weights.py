@@ -6,7 +6,7 @@ from quantkit.graph.model import Op, Tensor
 from quantkit.ops import recurrent
 from quantkit.ops.forms import Granularity, WeightFormat, stored_format
 from quantkit.ops.layers import Layer
-from quantkit.ops.table import DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, LEAST_BLOCKWISE_SHAPE, SPLIT_BYTES
+from quantkit.ops.table import DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, MIN_BLOCKWISE_SHAPE, SPLIT_BYTES
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.plan import Choice
 from quantkit.plan.reasons import Cause, Reason, because
@@ -17,7 +17,7 @@ BIAS_TYPES = {"int8": "int32", "int16": "int64"}
 # Below this share of all weights, narrowing a first or depthwise layer saves too little for the harm it does.
 _SMALL_SHARE = 0.1
 # A DEQUANTIZE, its tensor and its scales take a few hundred bytes, which a smaller constant would not repay.
-_LEAST_CONSTANT_WORTH_A_CAST = 1024
+_MIN_CONSTANT_WORTH_A_CAST = 1024
 _FLOAT16_LIMIT = 65504
 # A constant with larger values is a mask, and one scale would round all its other values to zero.
 _INTEGER_LIMIT = 1e4
@@ -77,7 +77,7 @@ def form_refusal(layer: Layer, precision: str, wanted: WeightFormat, target: Tar
     if wanted.granularity == "block":
         if layer.width % wanted.block_size or wanted.block_size % 2:
             return because(Reason.UNEVEN_BLOCKS, width=layer.width, block_size=wanted.block_size)
-        outputs, inputs = LEAST_BLOCKWISE_SHAPE
+        outputs, inputs = MIN_BLOCKWISE_SHAPE
         if not layer.is_lookup and (layer.channels < outputs or layer.width < inputs):
             return because(Reason.TOO_SMALL_FOR_BLOCKS, outputs=outputs, inputs=inputs)
     needs_whole_bytes = layer.is_lookup or target.runtime not in SPLIT_BYTES.runtimes
@@ -101,7 +101,7 @@ def large_constants(op: Op, layer: Layer | None, precision: str) -> list[int]:
     def is_worth_narrowing(position: int, tensor: Tensor) -> bool:
         if layer and position == layer.spec.position:
             return True
-        return len(tensor.shape) > 1 and (tensor.size >= _LEAST_CONSTANT_WORTH_A_CAST or op.kind in recurrent.FUSED)
+        return len(tensor.shape) > 1 and (tensor.size >= _MIN_CONSTANT_WORTH_A_CAST or op.kind in recurrent.FUSED)
 
     return [
         position

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantkit.calibration.data.feed import Feed
-from quantkit.calibration.data.store import Store
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
+from quantkit.data.encoders import encoded
+from quantkit.data.feed import Feed
+from quantkit.data.store import Store
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.review import review
 from quantkit.evaluation.tokens import compare_decoders
@@ -17,7 +16,6 @@ from quantkit.formats.source import Source
 from quantkit.graph.interface import Feedback, entries_of
 from quantkit.graph.model import Model
 from quantkit.language.decoding import decoding_for
-from quantkit.language.encoders import encoded
 from quantkit.passes.splitting import split_outputs
 from quantkit.plan.advice import Adviser, recipe_like
 from quantkit.preparation import load_model
@@ -25,6 +23,8 @@ from quantkit.recipe import Recipe
 from quantkit.report.files import Reports, try_diagnosis
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import QuantizedModel
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 from quantkit.targets.runtimes import moved_to
 from quantkit.verify.reference import reference_beside
 

@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from quantkit.calibration.data.class_lists import own_class_names, read_classes
-from quantkit.calibration.data.options import Samples
-from quantkit.calibration.data.store import Subset
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
+from quantkit.data.class_lists import own_class_names, read_classes
+from quantkit.data.options import Samples
+from quantkit.data.store import Subset
 from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, check_writable, replacing, together
 from quantkit.formats.importer import import_model
@@ -27,6 +25,8 @@ from quantkit.results.comparison import Comparison
 from quantkit.results.diagnosis import Diagnosis
 from quantkit.results.model import OpInfo, QuantizedModel
 from quantkit.results.tuning import TunedModel
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 
 
 @dataclass(frozen=True)

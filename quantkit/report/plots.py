@@ -21,7 +21,7 @@ _CEILING_DB = 70.0
 _FLOOR_DB = -20.0
 _WIDE = (1000, 330)
 _SMALL = (440, 140)
-_MOST_TICKS = 8
+_MAX_TICKS = 8
 _LONG_NUMBER = re.compile(r"\d+\.\d+(?:[eE][-+]?\d+)?")
 
 
@@ -47,7 +47,7 @@ class _Scale(leather.Scale):  # type: ignore[misc]
         self._low = low - room
         self._high = high + room
         # Ticks stand at round steps.
-        rough = max((self._high - self._low) / _MOST_TICKS, least_step)
+        rough = max((self._high - self._low) / _MAX_TICKS, least_step)
         power = 10.0 ** math.floor(math.log10(rough))
         self._step = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
 

@@ -10,8 +10,8 @@ from quantkit.results.diagnosis import Diagnosis, LayerError, Sensitivity
 from quantkit.results.model import OpInfo, Rescue
 from quantkit.targets.deployment import CpuOp
 
-MOST_ROWS = 1000
-_MOST_SENSITIVE = 6
+MAX_ROWS = 1000
+_MAX_SENSITIVE = 6
 RESCUE_HEADERS = ("From", "Ops", "Raised to", "Gain (dB)", "Bytes", "Time")
 
 
@@ -76,17 +76,17 @@ def own_error(layer: LayerError) -> tuple[bool, float]:
 def listed_layers(layers: Sequence[LayerError]) -> dict[int, LayerError]:
     """By their number from 1. Of very many, only the worst."""
     worst_first = sorted(enumerate(layers, 1), key=lambda item: own_error(item[1]))
-    return dict(sorted(worst_first[:MOST_ROWS]))
+    return dict(sorted(worst_first[:MAX_ROWS]))
 
 
 def suspects(diagnosis: Diagnosis) -> list[Suspect]:
     """The most sensitive groups; without sensitivities, the layers that add the most error."""
     numbered = list(enumerate(diagnosis.layers, 1))
     if not diagnosis.sensitivities:
-        worst = sorted(numbered, key=lambda item: own_error(item[1]))[:_MOST_SENSITIVE]
+        worst = sorted(numbered, key=lambda item: own_error(item[1]))[:_MAX_SENSITIVE]
         return [Suspect(None, layer, number) for number, layer in worst]
     found = []
-    for group in diagnosis.sensitivities[:_MOST_SENSITIVE]:
+    for group in diagnosis.sensitivities[:_MAX_SENSITIVE]:
         named = [(n, layer) for n, layer in numbered if (layer.type, layer.name) == (group.type, group.name)]
         number, layer = max(named, key=lambda item: item[1].at in group.at, default=(None, None))
         found.append(Suspect(group, layer, number))

@@ -22,7 +22,7 @@ _NORMALIZED_SCALE = 1 / 1024
 # SVDF sums int16 products in 32 bits, so its time weights may use only 10.
 _TIME_WEIGHT_LIMIT = 512
 # Weights that are all zero still need a scale.
-_LEAST_SCALE = 1e-12
+_MIN_SCALE = 1e-12
 
 
 def quantize_lstm(op: Op, written: Mapping[str, Affine]) -> None:
@@ -107,7 +107,7 @@ def _quantize_weights(
     if slot is None or (source := op.optional(slot)) is None:
         return 0.0
     peak = float(np.abs(source.values).max())
-    scale = float(np.float32(max(peak / (limit or np.iinfo(dtype).max), least_scale, _LEAST_SCALE)))
+    scale = float(np.float32(max(peak / (limit or np.iinfo(dtype).max), least_scale, _MIN_SCALE)))
     _store(op, slot, dtype, Affine(dtype, scale, 0).quantize(source.values), scale)
     return scale
 

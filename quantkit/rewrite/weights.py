@@ -19,7 +19,7 @@ from quantkit.ops.versions import options_version
 from quantkit.plan.plan import Choice
 from quantkit.plan.weights import BIAS_TYPES, large_constants
 
-_LEAST_FLOAT16 = 2.0**-24
+_MIN_FLOAT16 = 2.0**-24
 # Rounded and refitted weights can sum to more than the float ones, so a masking bias is kept this much further out.
 _ROOM_FOR_ROUNDING = 2.0
 
@@ -40,7 +40,7 @@ def scales_for(
         # The file holds float16 and XNNPACK computes with bfloat16, so the scales must be exact in both.
         # This rounds up to the 16 high bits, which is bfloat16.
         coarse = ((scales.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
-        return np.maximum(coarse, _LEAST_FLOAT16).astype(np.float16).astype(np.float32)
+        return np.maximum(coarse, _MIN_FLOAT16).astype(np.float16).astype(np.float32)
     if data.affine and op.output.affine:
         least = arithmetic.least_scales(bias, data.affine.scale, op.output.affine.scale)
         scales = np.maximum(scales, least.max() if per_tensor else least)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.graph.model import Model
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Sample
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.errors import QuantkitError, listed
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.ops.table import COMPARISONS, TABLE
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 from quantkit.targets import micro, vela
 from quantkit.targets.deployment import Deployment, Findings, Trial
 from quantkit.targets.micro_ops import MICRO_OPS

@@ -8,9 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.errors import RuntimeFailure, listed
 from quantkit.formats.programs import export_program
 from quantkit.graph.build import Builder
@@ -19,6 +16,9 @@ from quantkit.kernels.measures import error_sums
 from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import TABLE
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Call, Sample
 from quantkit.targets import gpu_rewrites
 from quantkit.targets.deployment import Deployment, Findings, Trial
 from quantkit.targets.runtimes import moved_to
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 # The two round differently, so they differ by about as much as a usable result differs from float: 15 dB at worst.
 # An overflow or a wrong kernel gives about 0 dB.
-_LEAST_AGREEMENT_DB = 6
+_MIN_AGREEMENT_DB = 6
 
 _LEFT_TO_THE_CPU = """
     ARG_MIN ASSIGN_VARIABLE BATCH_TO_SPACE_ND BROADCAST_TO EXPAND_DIMS GATHER_ND IF L2_NORMALIZATION LOG_SOFTMAX
@@ -106,7 +106,7 @@ def _disagreement_with_cpu(trial: Trial) -> tuple[str, ...]:
     ((_, (cpu_calls, gpu_calls)),) = trial.runner.predict([on_cpu, trial.program], [trial.sample])
     pairs = zip(cpu_calls[-1], gpu_calls[-1], strict=True)
     figures = [error_sums(cpu, gpu).sqnr_db for cpu, gpu in pairs if cpu.dtype.kind == "f"]
-    if not figures or min(figures) >= _LEAST_AGREEMENT_DB:
+    if not figures or min(figures) >= _MIN_AGREEMENT_DB:
         return ()
     return (
         f"The GPU and the CPU DISAGREE on this file: on one sample an output is at {min(figures):.1f} dB. The "

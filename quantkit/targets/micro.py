@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.errors import listed
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
@@ -13,6 +11,8 @@ from quantkit.ops import recurrent
 from quantkit.ops.forms import WeightFormat, stored_format
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import DEQUANTIZED
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 from quantkit.targets import vendor_kernels
 from quantkit.targets.deployment import Deployment, Findings, Trial
 from quantkit.targets.micro_ops import CUSTOM_OPS, MICRO_OPS, RECENT_OPS, loading_limits

@@ -16,7 +16,7 @@ from quantkit.ops.versions import is_grouped
 from quantkit.targets.rewriting import add_layer, add_op, stored_like, tensor_like
 
 # Micro's CONCATENATION refuses more.
-_MOST_JOINED = 10
+_MAX_JOINED = 10
 
 
 def ungroup(op: Op, build: Builder) -> None:
@@ -76,11 +76,11 @@ def _channels_of(build: Builder, constant: Tensor, channels: slice) -> Tensor:
 
 def _join_channels(build: Builder, parts: list[Tensor], result: Tensor) -> None:
     axis = len(result.shape) - 1
-    while len(parts) > _MOST_JOINED:
-        batch = parts[:_MOST_JOINED]
+    while len(parts) > _MAX_JOINED:
+        batch = parts[:_MAX_JOINED]
         joined = tensor_like(build, result, (*result.shape[:-1], sum(part.shape[-1] for part in batch)))
         add_op(build, "CONCATENATION", batch, [joined], axis=axis)
-        parts = [joined, *parts[_MOST_JOINED:]]
+        parts = [joined, *parts[_MAX_JOINED:]]
     add_op(build, "CONCATENATION", parts, [result], axis=axis)
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.worker.engines import RUNTIME_MODULES
 from quantkit.errors import QuantkitError, listed
 from quantkit.files import PathLike
+from quantkit.runtime.program import Program
+from quantkit.runtime.worker.engines import RUNTIME_MODULES
 
 RUNTIMES = tuple(RUNTIME_MODULES)
 INEXACT_RUNTIMES = ("gpu",)

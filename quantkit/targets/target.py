@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.ops.forms import WeightFormat, support_of
 from quantkit.ops.layers import Layer
 from quantkit.ops.releases import Release, highest_version
 from quantkit.ops.spec import Support
 from quantkit.ops.table import TABLE
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 from quantkit.targets.deployment import Findings, Trial
 from quantkit.targets.runtimes import find_runtime, install_hint
 

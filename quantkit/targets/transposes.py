@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-MOST_AXES = 4
+MAX_AXES = 4
 Step = tuple[tuple[int, ...], tuple[int, ...]]
 """A shape to reshape to, and the order in which to transpose that."""
 
@@ -13,7 +13,7 @@ def transpose_steps(shape: Sequence[int], order: Sequence[int]) -> list[Step]:
     sizes, wanted = _merge_axes(shape, [axis % len(shape) for axis in order])
     if len(sizes) <= 1:
         return []
-    if len(sizes) <= MOST_AXES:
+    if len(sizes) <= MAX_AXES:
         return [(tuple(sizes), tuple(wanted))]
 
     # Move the first axis that is out of place to where it belongs. Seen as (in place, skipped, it, rest), that is a

@@ -29,7 +29,7 @@ from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.targets.plain_layers import unfuse_activation, ungroup
 from quantkit.targets.rewriting import Rules, add_layer, add_op, finish_as, reshaped, stored_like, tensor_like
-from quantkit.targets.transposes import MOST_AXES, transpose_steps
+from quantkit.targets.transposes import MAX_AXES, transpose_steps
 
 # One scale for a whole int16 dense layer is the cheapest safe form. Where it would make the weights' rounding error
 # more than this many times larger (3.5 dB), the layer keeps its scales as a 1x1 convolution between two reshapes.
@@ -119,7 +119,7 @@ def _transposed_convolution(op: Op, build: Builder) -> None:
 
 def _transpose(op: Op, build: Builder) -> None:
     data, order = op.input(0), op.input(1).data
-    if data.dtype != "int8" or len(data.shape) <= MOST_AXES:
+    if data.dtype != "int8" or len(data.shape) <= MAX_AXES:
         return
     if order is None:
         raise QuantkitError(

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from quantkit.calibration.runtime.program import Program
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import Budget, check_limit
 from quantkit.evaluation.errors import Errors
@@ -12,6 +11,7 @@ from quantkit.evaluation.scoring import Scoring
 from quantkit.evaluation.tokens import NextTokens
 from quantkit.graph.model import Model
 from quantkit.results.tuning import Check
+from quantkit.runtime.program import Program
 from quantkit.tuning.standings import Standing, damage_slack_db, drop_standing, sqnr_standing
 
 

@@ -16,8 +16,8 @@ from quantkit.tuning.panel import Panel
 
 # In multiply-adds for one trial: about a second of one core.
 _WORK = 3e10
-_FEWEST_SAMPLES = 16
-_MOST_SAMPLES = 48
+_MIN_SAMPLES = 16
+_MAX_SAMPLES = 48
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Drafts:
     def __init__(self, job: Job, start: Candidate, panel: Panel, widest: Recipe) -> None:
         """`widest` raises all the activations that the search may raise."""
         affordable = int(_WORK / (model_work(job.model) * panel.calls))
-        count = min(max(affordable, _FEWEST_SAMPLES), _MOST_SAMPLES)
+        count = min(max(affordable, _MIN_SAMPLES), _MAX_SAMPLES)
         self._evaluator, self._weigh = panel.draw(job.runner, job.reference, count)
         # A refit bends each layer to cancel the error before it. Where that error is large, the bent weights are
         # worse than unfitted ones once it is gone, and would hide what an upgrade gains.

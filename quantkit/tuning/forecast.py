@@ -16,9 +16,9 @@ from quantkit.tuning.upgrades import WIDE_INTERFACE, Kind, State, Upgrade, raise
 # The worst output matters most, but not alone, or the search would serve the outputs in turn and pay twice.
 _NORM = 3
 # An upgrade that saves a cast can cost nothing or less, and must still rank by its gain.
-_LEAST_COST = 1e-6
+_MIN_COST = 1e-6
 # A path keeps a state once it has grown by this share. No draft could tell finer steps apart, and each takes memory.
-_LEAST_GROWTH = 0.01
+_MIN_GROWTH = 0.01
 
 
 def _overall(ratios: Array) -> Array:
@@ -63,7 +63,7 @@ class Forecast:
                 price = self._costs.change(state, after)
                 waiting[place] = after != state
                 gains[place] = self.removed(state, after)
-                costs[place] = max(price.cost, _LEAST_COST)
+                costs[place] = max(price.cost, _MIN_COST)
                 sizes[place] = price.size_bytes
             possible = waiting & (sizes <= room)
             if not possible.any():
@@ -76,7 +76,7 @@ class Forecast:
             best = int(np.where(possible, bargains, -np.inf).argmax())
             added = self._needs[best] - state
             state |= added
-            if len(state) >= len(states[-1]) * (1 + _LEAST_GROWTH):
+            if len(state) >= len(states[-1]) * (1 + _MIN_GROWTH):
                 states.append(state)
             room -= sizes[best]
             stale = self._noises_at({WIDE_INTERFACE.at, *self._costs.neighbours(raised_ops(added))})

@@ -24,7 +24,7 @@ from quantkit.tuning.panel import Panel
 from quantkit.tuning.upgrades import WIDE_INTERFACE, Ladder, State, has_weights
 
 # The panel draws the hardest samples, so more than these would change the order of the noises little.
-_MOST_SAMPLES = 24
+_MAX_SAMPLES = 24
 
 
 class Origin(Enum):
@@ -68,7 +68,7 @@ def measure_noises(
     if not measurements:
         return []
     model = start.planner.model
-    count, runs = affordable(model, len(measurements), panel.calls, _MOST_SAMPLES, work)
+    count, runs = affordable(model, len(measurements), panel.calls, _MAX_SAMPLES, work)
     # A rotation keeps a decoder's logits, so its reference still serves.
     reference = (
         job.reference if job.decoding else export_program(model, job.runner, "the float model", job.recipe.feedback)

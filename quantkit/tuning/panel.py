@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.calibration.data.store import Subset
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
+from quantkit.data.store import Subset
 from quantkit.diagnosis.attribution import Weigh
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.kernels import Array
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 
 # This share of the chances is spread evenly, since another model may find other samples hard.
 _EVEN_SHARE = 0.3

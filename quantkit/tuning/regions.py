@@ -10,9 +10,9 @@ from quantkit.tuning.search import Finished, Search
 from quantkit.tuning.upgrades import State, raised_ops
 
 # With more regions than this, their gains are forecast instead of measured with a draft each.
-_MOST_MEASURED = 8
+_MAX_MEASURED = 8
 # Noises that together make less than this share of the error do not explain it.
-_LEAST_EXPLAINED = 0.25
+_MIN_EXPLAINED = 0.25
 
 
 def describe_regions(search: Search, chosen: Finished) -> tuple[Region, ...]:
@@ -23,7 +23,7 @@ def describe_regions(search: Search, chosen: Finished) -> tuple[Region, ...]:
         for neighbour in search.costs.neighbours([key]) & raised:
             sets.union(key, neighbour)
     groups = sets.groups(key for key in search.ladder.ops if key in raised)
-    return tuple(_region(search, chosen, keys, measured=len(groups) <= _MOST_MEASURED) for keys in groups)
+    return tuple(_region(search, chosen, keys, measured=len(groups) <= _MAX_MEASURED) for keys in groups)
 
 
 def _region(search: Search, chosen: Finished, keys: list[str], measured: bool) -> Region:
@@ -51,7 +51,7 @@ def name_limit(search: Search, chosen: Finished, goal_db: float) -> str:
     errors = chosen.judgement.errors
     column = errors.worst
     left = [noise for noise in search.noises if not (noise.needs and noise.needs <= chosen.state)]
-    if sum(noise.ratios[column] for noise in left) < _LEAST_EXPLAINED * errors.ratios[column]:
+    if sum(noise.ratios[column] for noise in left) < _MIN_EXPLAINED * errors.ratios[column]:
         return (
             "Rounding tensors and weights one at a time does not explain the rest. It may arise inside a kernel, or in "
             "a part of the model that came quantized. `quantkit compare --layers` shows where it grows."

@@ -34,7 +34,7 @@ _STANDARD_ERRORS = 2.0
 _ROOM_DB = (0.5, 3.0)
 _SEARCH_SAMPLES = 200
 # Fewer than 8 bits are asked for to save space. Wider weights for the layers that need them may add this share.
-_MOST_GROWTH = 0.125
+_MAX_GROWTH = 0.125
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def _terms(job: Job, first: Finished, goal: float) -> Terms:
     keeps_layers = job.recipe.scheme == MIXED and not _is_below_mark(first.judgement.errors, SOUND_DB)
     return Terms(
         freedom=Freedom(layers=not keeps_layers, weights=not keeps_layers, interface=True),
-        max_size=int(first.size_bytes * (1 + _MOST_GROWTH)) if job.recipe.weight_bits < 8 else None,
+        max_size=int(first.size_bytes * (1 + _MAX_GROWTH)) if job.recipe.weight_bits < 8 else None,
         worth=worth,
         finishes_to_save=1,
         finishes_to_meet=3,

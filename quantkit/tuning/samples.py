@@ -15,35 +15,35 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.calibration.data.batches import fixed_batch
-from quantkit.calibration.data.feed import Feed
-from quantkit.calibration.data.options import Samples
-from quantkit.calibration.data.reading import is_stateful
-from quantkit.calibration.data.store import Store, Subset
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Sample
-from quantkit.evaluation.budget import FEWEST_TO_TELL
+from quantkit.data.batches import fixed_batch
+from quantkit.data.encoders import encoded
+from quantkit.data.feed import Feed
+from quantkit.data.options import Samples
+from quantkit.data.reading import is_stateful
+from quantkit.data.store import Store, Subset
+from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
 from quantkit.job import CALIBRATION_SAMPLES, Job, start_job
 from quantkit.language.decoding import is_text_for_decoder
-from quantkit.language.encoders import encoded
 from quantkit.preparation import load_model
 from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Sample
 
 # SQNR settles on hundreds of samples. A fraction of a point of accuracy takes thousands.
-_MOST_FOR_SQNR = 1000
-_MOST_FOR_LABELS = 20_000
+_MAX_FOR_SQNR = 1000
+_MAX_FOR_LABELS = 20_000
 # Every finished model runs on the search's samples, so more of them cost time and steady the SQNR only a little.
 _ENOUGH_TO_SEARCH = 200
 # The samples that are kept on disk take no more than this.
-_MOST_BYTES = 2 << 30
+_MAX_BYTES = 2 << 30
 # One sample in this many is kept out of calibration.
 _ASIDE_SHARE = 4
 # The final check gets this many of the spare samples before the search gets any.
-_FEWEST_CHECKED_BEFORE_SHARING = 128
+_MIN_CHECKED_BEFORE_SHARING = 128
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Ru
         return _split_text(start_job(source, data, None, recipe, runner), data, validation)
     data = encoded(data, source, reader.program)
     validation = encoded(validation, source, reader.program)
-    most = reader.most(_MOST_FOR_LABELS if labelled or is_stateful(reader.program) else _MOST_FOR_SQNR)
-    given = None if validation is None else reader.read(validation, reader.most(_MOST_FOR_LABELS))
+    most = reader.most(_MAX_FOR_LABELS if labelled or is_stateful(reader.program) else _MAX_FOR_SQNR)
+    given = None if validation is None else reader.read(validation, reader.most(_MAX_FOR_LABELS))
     most = max(most, 2 * (recipe.samples or 0))
     everything = reader.read(data, most)
     separable = not reader.fills_batches(data, everything)
@@ -96,7 +96,7 @@ def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Ru
     spare = _without(everything.samples, calibrated | kept) if separable else Subset()
     search = Subset([*job.held.items, *_without(calibration, kept).items])
     if given is None:
-        count = max(len(spare) // 2, _FEWEST_CHECKED_BEFORE_SHARING)
+        count = max(len(spare) // 2, _MIN_CHECKED_BEFORE_SHARING)
         checked_on = "held-out"
         check = spare[:count]
         spare = spare[count:]
@@ -118,7 +118,7 @@ def split(source: Source, data: Any, validation: Any, recipe: Recipe, runner: Ru
 def _split_text(job: Job, data: Any, validation: Any) -> Split:
     """A decoder is searched on its held-out windows, and checked on windows that it has not seen at all."""
     assert job.decoding is not None
-    check = job.decoding.unseen(data if validation is None else validation, FEWEST_TO_TELL, job.recipe.seed)
+    check = job.decoding.unseen(data if validation is None else validation, MIN_SAMPLES_TO_TELL, job.recipe.seed)
     if not len(check):
         return Split(job, job.held, len(job.held), job.held, "calibration", ())
     return Split(job, job.held, len(job.held), check, "held-out" if validation is None else "validation", ())
@@ -145,7 +145,7 @@ class _Reader:
     def most(self, wanted: int) -> int:
         """As many of those as the disk allows."""
         values = max(sum(math.prod(port.shape) for port in entry.inputs) for entry in self.program.entries)
-        return max(min(wanted, _MOST_BYTES // max(4 * values, 1)), 2 * _FEWEST_CHECKED_BEFORE_SHARING)
+        return max(min(wanted, _MAX_BYTES // max(4 * values, 1)), 2 * _MIN_CHECKED_BEFORE_SHARING)
 
     def _feed(self, data: Any, limit: int | None) -> Feed:
         recipe = self._recipe

@@ -14,7 +14,7 @@ from typing import Protocol
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.algorithms.improve import improve
-from quantkit.calibration.data.store import Subset
+from quantkit.data.store import Subset
 from quantkit.evaluation.errors import Errors
 from quantkit.graph.model import Model
 from quantkit.job import Job

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.evaluation.budget import FEWEST_TO_TELL, drop_of, is_within
+from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL, drop_of, is_within
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evidence import Evidence
 from quantkit.kernels.measures import Z_95
 from quantkit.results.tuning import Check
 
 # Beyond this, more samples are a better answer to doubt than more ops in float.
-_MOST_PAID_FOR_DOUBT_DB = 0.5
+_MAX_PAID_FOR_DOUBT_DB = 0.5
 # A drop is taken to grow with the error's size to this power: between the 1 of changed answers, and the 2 of a smooth
 # score near its peak. One step of the search trusts that rule only so far.
 _DROP_POWER = 1.5
@@ -46,9 +46,9 @@ def sqnr_standing(check: Check, errors: Errors, limit: float, unfitted: int, che
     feared = min(errors.sqnr_db - margin / Z_95, errors[:unfitted].sqnr_db)
     return Standing(
         check,
-        slack_db=feared - limit - min(final_margin, _MOST_PAID_FOR_DOUBT_DB),
-        shortfall_db=limit - errors.sqnr_db + min(margin, _MOST_PAID_FOR_DOUBT_DB),
-        tells=len(errors) >= FEWEST_TO_TELL and margin <= _MOST_PAID_FOR_DOUBT_DB,
+        slack_db=feared - limit - min(final_margin, _MAX_PAID_FOR_DOUBT_DB),
+        shortfall_db=limit - errors.sqnr_db + min(margin, _MAX_PAID_FOR_DOUBT_DB),
+        tells=len(errors) >= MIN_SAMPLES_TO_TELL and margin <= _MAX_PAID_FOR_DOUBT_DB,
     )
 
 
@@ -57,7 +57,7 @@ def drop_standing(check: Check, check_share: float) -> Standing:
     assert check.metric
     drop, least, _ = drop_of(check.metric)
     is_real = least > 0
-    tells = is_real and check.margin < check.limit and check.metric.samples >= FEWEST_TO_TELL
+    tells = is_real and check.margin < check.limit and check.metric.samples >= MIN_SAMPLES_TO_TELL
     # The search's samples and the final check's err independently.
     both_margins = check.margin * math.sqrt(1 + 1 / check_share)
     if not is_real:
@@ -77,7 +77,7 @@ def drop_standing(check: Check, check_share: float) -> Standing:
 
 def damage_slack_db(evidence: Evidence) -> float:
     """Changed answers and collapsed outputs do not say how much less error would mend them, so it is a long step."""
-    slack = evidence.room_db - _MOST_PAID_FOR_DOUBT_DB
+    slack = evidence.room_db - _MAX_PAID_FOR_DOUBT_DB
     return -_LONGEST_STEP_DB if evidence.damage and evidence.room_db >= 0 else slack
 
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, cast
 
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.delivery import deliver
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import NEEDS_LABELS, Budget, held_against
@@ -18,6 +17,7 @@ from quantkit.language.window import without_window
 from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
 from quantkit.results.tuning import TunedModel
+from quantkit.runtime.runner import Runner
 from quantkit.targets.catalog import target_of
 from quantkit.targets.finishing import finish_for_target
 from quantkit.tuning.budgets import Budgets, Judgement, judge, size_check
@@ -31,7 +31,7 @@ from quantkit.tuning.verdicts import sentence
 # Each look at the final samples is one more chance to pass by luck, so there are few.
 _CHECKS = 3
 # A model that is less than this much better would differ from the last only by noise.
-_LEAST_RETRY_DB = 0.5
+_MIN_RETRY_DB = 0.5
 
 
 def tune_source(
@@ -146,7 +146,7 @@ def _checked(search: Search, judges: _Judges) -> tuple[Finished, Judgement]:
             shortfalls.append(-damage_slack_db(judgement.evidence))
         if not shortfalls:
             break
-        better = search.best(chosen, max(_LEAST_RETRY_DB, *shortfalls))
+        better = search.best(chosen, max(_MIN_RETRY_DB, *shortfalls))
         if better.sqnr_db <= chosen.sqnr_db:
             break
         chosen = better

@@ -2,7 +2,7 @@
 
 import math
 
-from quantkit.evaluation.budget import FEWEST_TO_TELL, flag, is_within
+from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL, flag, is_within
 from quantkit.evaluation.scoring import TOP1
 from quantkit.kernels.measures import Z_95
 from quantkit.results.comparison import Metric
@@ -58,4 +58,4 @@ def _advice(check: Check, count: int, checked_on: str) -> str:
         needed = math.ceil(100 * Z_95 * math.sqrt(2) / check.limit)
         if count < needed:
             return f"Give at least {needed} labelled ones{how}, and several times that if answers change."
-    return f"Give {'more' if count >= FEWEST_TO_TELL else f'at least {FEWEST_TO_TELL}'} samples{how}."
+    return f"Give {'more' if count >= MIN_SAMPLES_TO_TELL else f'at least {MIN_SAMPLES_TO_TELL}'} samples{how}."

@@ -10,10 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.calibration import data
-from quantkit.calibration.runtime.program import Port, Program
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Call, Sample
+from quantkit import data
 from quantkit.errors import InternalError, QuantkitError, RuntimeFailure, listed
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
@@ -23,6 +20,9 @@ from quantkit.passes.sizes import DYNAMIC_SIZE
 from quantkit.plan.advice import NO_CALIBRATION, Adviser
 from quantkit.plan.requests import quantizes_activations
 from quantkit.recipe import Recipe
+from quantkit.runtime.program import Port, Program
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Call, Sample
 
 # An error spells a line break in the runtime's words as an escape.
 _MISSING_OP = re.compile(r"unresolved custom op: ([^\s]+?)\.(?:\s|\\n|$|See)|\((Flex\w+)\) failed")

@@ -9,7 +9,7 @@ from quantkit.graph.model import Model, Op, Tensor, reachable
 from quantkit.graph.structure import check_structure
 from quantkit.kernels.weights import BIAS_LIMIT
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import CONTROL_FLOW, MOST_MULTIPLIER, TABLE, VARIABLE_ACCESS, calls_inline
+from quantkit.ops.table import CONTROL_FLOW, MAX_MULTIPLIER, TABLE, VARIABLE_ACCESS, calls_inline
 from quantkit.plan.nodes import slots_of, variable_names
 
 
@@ -76,5 +76,5 @@ def _layer_faults(layer: Layer, output_scale: float) -> Iterator[str]:
         yield "has a bias whose scale is not the product of the input's and the weights'"
     if np.abs(bias.values).max() >= BIAS_LIMIT:
         yield "has a bias that would overflow the accumulator"
-    if products.max() / output_scale >= MOST_MULTIPLIER + 1:
+    if products.max() / output_scale >= MAX_MULTIPLIER + 1:
         yield "has a multiplier that XNNPACK refuses"

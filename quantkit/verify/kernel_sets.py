@@ -5,10 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.calibration.data.store import Subset
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Outputs, Runner
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.data.store import Subset
 from quantkit.errors import QuantkitError, RuntimeFailure
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
@@ -19,6 +16,9 @@ from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95, decibels, error_sums
 from quantkit.ops.layers import layer_of
 from quantkit.plan.work import multiplications
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Outputs, Runner
+from quantkit.runtime.sample import Sample
 
 # The builtin kernels are slow, and a fault of theirs shows on nearly any sample. All are run only if these differ.
 _FIRST_SAMPLES = 4

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from quantkit.calibration.runtime.program import Program
 from quantkit.errors import RuntimeFailure, listed
 from quantkit.job import Job
 from quantkit.passes.sizes import Shape, shapes_at
+from quantkit.runtime.program import Program
 
 
 def resizing_warnings(job: Job, program: Program) -> Iterator[str]:

@@ -3,9 +3,6 @@
 import logging
 from dataclasses import dataclass, field, replace
 
-from quantkit.calibration.runtime.program import Program
-from quantkit.calibration.runtime.runner import Runner, available_cores
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError, RuntimeFailure, listed
 from quantkit.evaluation.matching import with_real_values
 from quantkit.evaluation.measure import measure
@@ -16,6 +13,9 @@ from quantkit.graph.model import Model, reachable
 from quantkit.job import Job
 from quantkit.plan.plan import Plan
 from quantkit.results.comparison import Comparison
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner, available_cores
+from quantkit.runtime.sample import Sample
 from quantkit.targets.catalog import target_of
 from quantkit.targets.deployment import Deployment, Trial
 from quantkit.verify.causes import missing_op, run_on_made_up_samples

@@ -5,11 +5,11 @@ import quantkit
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.algorithms.equalization.algorithm import EQUALIZATION, equalize
 from quantkit.api import running
+from quantkit.calibration.collect import collect
 from quantkit.formats.exporter import model_bytes
 from quantkit.formats.source import open_source
 from quantkit.graph import codes
 from quantkit.job import start_job
-from quantkit.observe.collect import collect
 from quantkit.plan.planner import Planner
 from tests.builder import Net, float_ops, normal, worst_sqnr
 

@@ -11,7 +11,7 @@ from tests.builder import Net, normal, tracking
 SCHEMES = ("int8", "int16", "dynamic", "weight-only", "float16")
 GRANULARITIES = {"channel": {}, "tensor": {"per_tensor": True}, "block": {"block_size": 32}}
 # Well under what the width gives, and well over what a wrong scale or layout does.
-LEAST_DB = {8: 25, 4: 10, 2: 0.5}
+MIN_DB = {8: 25, 4: 10, 2: 0.5}
 
 
 def tiny_model():
@@ -31,7 +31,7 @@ def is_offered(scheme, bits, granularity, has_samples):
 
 CASES = [
     (scheme, bits, granularity, effort, has_samples)
-    for scheme, bits, granularity in itertools.product(SCHEMES, LEAST_DB, GRANULARITIES)
+    for scheme, bits, granularity in itertools.product(SCHEMES, MIN_DB, GRANULARITIES)
     for effort, has_samples in itertools.product(("fast", "balanced", "best"), (True, False))
 ]
 
@@ -47,6 +47,6 @@ def test_each_combination_gives_a_sound_model_or_a_refusal(scheme, bits, granula
         assert type(refusal.value) is quantkit.QuantkitError  # Not a crash that was caught.
         return
     result = quantkit.quantize(model, samples, **options)
-    assert tracking(model, result.to_bytes(), inputs) > LEAST_DB[bits]
+    assert tracking(model, result.to_bytes(), inputs) > MIN_DB[bits]
     assert (16 if scheme == "float16" else bits) in {op.weight_bits for op in result.ops}
     assert bool(result.steps) == (has_samples and effort != "fast")

@@ -102,7 +102,7 @@ def test_a_bad_file_is_refused(changes, match, tmp_path):
 
 
 def test_a_file_that_unpacks_to_too_much_is_refused(monkeypatch):
-    monkeypatch.setattr("quantkit.calibration.statistics.MOST_UNPACKED_BYTES", 100)
+    monkeypatch.setattr("quantkit.calibration.statistics.MAX_UNPACKED_BYTES", 100)
     with pytest.raises(QuantkitError, match="the limit"):
         Statistics.load(HERE / "version1.stats")
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.cli.main import cli, run
 from quantkit.cli.outputs import OutputFile
+from quantkit.runtime.runner import Runner
 from tests.builder import Net, normal
 
 QUANTIZE = ["quantize", "model.tflite", "--effort", "fast", "--jobs", "1"]

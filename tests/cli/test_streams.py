@@ -13,8 +13,8 @@ import pytest
 
 import quantkit
 from quantkit import api
-from quantkit.calibration.runtime.worker import native
 from quantkit.cli.main import cli, run
+from quantkit.runtime.worker import native
 from tests.builder import Net, float_ops, normal, quantized
 from tests.processes import start
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.evaluation.changes import MOST_CHANGED
+from quantkit.evaluation.changes import MAX_CHANGED
 from tests.builder import Net, normal, run, sqnr
 from tests.evaluation.pairs import compare_outputs, warned
 from tests.formats.flat import flat, repacked
@@ -113,7 +113,7 @@ def test_the_samples_that_changed_most(step):
     sizes = np.random.default_rng(0).permutation(40) * step
     actual = X + sizes[:, None] * np.eye(12)[3]
     found = compare_outputs(X, actual, np.arange(40) % 12)
-    rows = np.lexsort([-sizes, X.argmax(1) == actual.argmax(1)])[:MOST_CHANGED]
+    rows = np.lexsort([-sizes, X.argmax(1) == actual.argmax(1)])[:MAX_CHANGED]
     assert [(one.label, one.float_class, one.quantized_class) for one in found.changed_most] == [
         (row % 12, X[row].argmax(), actual[row].argmax()) for row in rows
     ]

@@ -12,10 +12,10 @@ from quantkit.errors import InternalError
 from tests.builder import load, quantized
 from tests.formats import mutations
 from tests.formats.test_round_trip import shipped
-from tests.models import test_numeric_traps as traps
-from tests.models import test_shipped_files as files
-from tests.models import test_state as state
-from tests.models.random_graphs import random_model
+from tests.pipeline import test_numeric_traps as traps
+from tests.pipeline import test_shipped_files as files
+from tests.pipeline import test_state as state
+from tests.pipeline.random_graphs import random_model
 
 COUNT = int(os.environ.get("QUANTKIT_MUTATIONS", "250"))
 QUICK = {"jobs": 1, "timeout": 2}

@@ -12,7 +12,7 @@ from quantkit.formats import exporter
 from quantkit.formats.exporter import model_bytes
 from tests.builder import Net, assemble, interpreter, load, normal, quantized, run, tracking
 from tests.formats.flat import flat, repacked
-from tests.models.random_graphs import SHAPE, random_model
+from tests.pipeline.random_graphs import SHAPE, random_model
 
 LABELS = b"cat\ndog\n"
 

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.formats.exporter import model_bytes
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import open_source
 from quantkit.graph.in_place import OVERWRITERS, VIEWS, safe_in_place
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Call, Sample
 from tests.builder import Net, kinds, load, normal, quantization, tracking, worst_sqnr
-from tests.models.random_graphs import PIECES, SHAPE
+from tests.pipeline.random_graphs import PIECES, SHAPE
 from tests.runtimes import on
 
 X, Y = normal(*SHAPE), normal(*SHAPE, seed=2)

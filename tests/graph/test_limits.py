@@ -24,7 +24,7 @@ def refused(content, match):
         quantkit.inspect(content)
 
 
-@pytest.mark.parametrize(("limit", "what"), [("MOST_OPS", "2 ops"), ("MOST_TENSORS", "7 tensors")])
+@pytest.mark.parametrize(("limit", "what"), [("MAX_OPS", "2 ops"), ("MAX_TENSORS", "7 tensors")])
 def test_counts(limit, what, monkeypatch):
     content = tiny()
     monkeypatch.setattr(limits, limit, 1)
@@ -108,7 +108,7 @@ def appended(content, compression=zipfile.ZIP_DEFLATED):
 
 
 def test_appended_files_that_unpack_to_too_much(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_ATTACHED_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_ATTACHED_BYTES", 1000)
     assert load(appended(bytes(1000))).attachments == [("labels.txt", bytes(1000))]
     refused(appended(bytes(1001)), "1,001 bytes of appended files")
 

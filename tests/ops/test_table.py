@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.formats.programs import export_program
 from quantkit.formats.source import open_source
 from quantkit.job import start_job
@@ -14,6 +13,7 @@ from quantkit.ops import table
 from quantkit.plan.planner import Planner
 from quantkit.recipe import Recipe, Rule
 from quantkit.rewrite.rewriter import rewrite
+from quantkit.runtime.runner import Runner
 from quantkit.targets.ethos_u import npu_ops
 from quantkit.targets.vela import Board, compile_for_npu
 from quantkit.verify.verifier import check_invariants
@@ -22,7 +22,7 @@ from tests.ops.cases import LAYERS, OTHERS, add_case, kind_of
 from tests.runtimes import on, python_for
 
 GRANULARITIES = ("channel", "tensor", "block")
-LEAST_DB = {"int8": 33, "int16": 60, "dynamic": 33, "weight-only": 100, "float16": 100}
+MIN_DB = {"int8": 33, "int16": 60, "dynamic": 33, "weight-only": 100, "float16": 100}
 # 8 bits set the limit: those of the slopes and of the LSTM's weights, and those that the float op rounds to.
 COARSE_DB = {("PRELU", "int16"): 45, ("FAKE_QUANT", "int16"): 45, ("UNIDIRECTIONAL_SEQUENCE_LSTM", "int16"): 40}
 
@@ -78,7 +78,7 @@ def check_numbers(runner, case, precision, runtime, *form):
     for xnnpack in (True, False) if runtime != "micro" else (False,):
         actual = outputs_of(runner, on(runtime, program, xnnpack), job)
         worst = min(sqnr(*pair) for pair in zip(expected, actual, strict=True))
-        assert worst >= COARSE_DB.get((kind, precision), LEAST_DB[precision]), f"{worst:.1f} dB, xnnpack={xnnpack}"
+        assert worst >= COARSE_DB.get((kind, precision), MIN_DB[precision]), f"{worst:.1f} dB, xnnpack={xnnpack}"
 
 
 def claims_without_weights():

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.cli.main import run as command
 from quantkit.formats.source import open_source
+from quantkit.runtime.runner import Runner
 from quantkit.tuning.samples import split
 from tests.builder import Net, normal, run, worst_sqnr
 from tests.diagnosis import planted

@@ -29,6 +29,9 @@ from quantkit.algorithms.equalization.noise import noise_terms
 from quantkit.algorithms.equalization.sensitivity import activities, sensitivities
 from quantkit.algorithms.fitting.weights import readers_of_weights
 from quantkit.algorithms.range_search import missing_histograms, with_histograms
+from quantkit.calibration.collect import Collected
+from quantkit.calibration.observers import ChannelMoments
+from quantkit.calibration.request import Request
 from quantkit.calibration.statistics import Channels, Observed
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Edges, Model, Op
@@ -37,9 +40,6 @@ from quantkit.kernels import Array
 from quantkit.kernels.balancing import balance
 from quantkit.kernels.measures import decibels
 from quantkit.language.window import export_judged
-from quantkit.observe.collect import Collected
-from quantkit.observe.observers import ChannelMoments
-from quantkit.observe.request import Request
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.passes.gates import gate_floors
 from quantkit.plan.plan import Plan

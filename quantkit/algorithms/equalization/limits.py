@@ -10,7 +10,7 @@ from quantkit.graph import codes
 from quantkit.kernels import Array
 
 # A larger factor gains little more, and magnifies any value that the samples did not show.
-_MOST_FACTOR = 32.0
+_MAX_FACTOR = 32.0
 _RELU6_CEILING = 6.0
 # A stretched channel must stay this far below that ceiling, however well the samples show it.
 _RELU6_HEADROOM = 1.1
@@ -24,8 +24,8 @@ def factor_limits(flow: ChannelFlow, channels: Mapping[str, Channels], samples: 
 
     `samples` is how many the statistics were taken on. With None, each channel is believed to have shown its peak.
     """
-    lowest = np.full(flow.count, 1 / _MOST_FACTOR)
-    highest = np.full(flow.count, _MOST_FACTOR)
+    lowest = np.full(flow.count, 1 / _MAX_FACTOR)
+    highest = np.full(flow.count, _MAX_FACTOR)
     unobserved = [numbers for tensor, numbers in flow.numbers.items() if tensor.key not in channels]
     pinned = [np.array([FIXED]), *unobserved]
     for op in flow.roles:

@@ -16,11 +16,11 @@ from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Plan
 
 # A channel that was nearly silent on the samples may not stay so. It counts as this share of the widest.
-_LEAST_SHARE = 0.02
+_MIN_SHARE = 0.02
 # GPTQ later removes about half of the weights' noise.
 _WEIGHT_NOISE_LEFT = 0.5
 # Of a layer with more output channels, an even subset stands for all.
-_MOST_WEIGHT_ROWS = 256
+_MAX_WEIGHT_ROWS = 256
 # These ops share their input's scale, so they round nothing anew.
 _KEEP_THE_GRID = ("RESHAPE", "PAD", "PADV2", "MAX_POOL_2D", "CONCATENATION", "SQUEEZE", "EXPAND_DIMS")
 
@@ -59,7 +59,7 @@ def _rounded_tensors(subgraph: Subgraph, plan: Plan) -> dict[Tensor, Affine | No
 
 
 def _reach(ends: Array) -> Array:
-    return np.maximum(ends, _LEAST_SHARE * max(ends.max(), 0))
+    return np.maximum(ends, _MIN_SHARE * max(ends.max(), 0))
 
 
 def _weight_noise(
@@ -69,7 +69,7 @@ def _weight_noise(
     seen = channels.get(layer.data.key)
     if seen is None or layer.op.kind == "DEPTHWISE_CONV_2D" or not reads_channels(layer):
         return
-    stride = -(-layer.channels // _MOST_WEIGHT_ROWS)
+    stride = -(-layer.channels // _MAX_WEIGHT_ROWS)
     taps = layer.width // width(layer.data)
     sizes = np.abs(as_rows(layer.weights.values, 0)[::stride])
     peaks = sizes.reshape(-1, taps, width(layer.data)).max(axis=1)

@@ -19,7 +19,7 @@ from quantkit.ops.layers import Layer, layer_of
 # The share of the values that a RELU lets through, where it was not measured.
 USUAL_ACTIVITY = 0.5
 # A channel that never fired on the samples may yet do so.
-_LEAST_ACTIVITY = 0.02
+_MIN_ACTIVITY = 0.02
 
 
 def activities(flow: ChannelFlow, channels: Mapping[str, Channels]) -> dict[Tensor, Array]:
@@ -28,7 +28,7 @@ def activities(flow: ChannelFlow, channels: Mapping[str, Channels]) -> dict[Tens
     for op in flow.subgraph.ops:
         if op.activation and (seen := channels.get(op.output.key)):
             share = np.pi / 2 * seen.mean**2 / np.maximum(seen.mean**2 + seen.variance, 1e-30)
-            found[op.output] = np.clip(share, _LEAST_ACTIVITY, 1)
+            found[op.output] = np.clip(share, _MIN_ACTIVITY, 1)
     return found
 
 

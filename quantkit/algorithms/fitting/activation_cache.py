@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.calibration.data.store import Subset
-from quantkit.calibration.runtime.runner import Runner
+from quantkit.data.store import Subset
 from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model, Op, Subgraph, Tensor, reachable
 from quantkit.kernels import Array
+from quantkit.runtime.runner import Runner
 
 # The samples that a worker takes at a time.
 _SHARD_SAMPLES = 12

@@ -11,7 +11,6 @@ from quantkit.algorithms.fitting.activation_cache import ActivationCache
 from quantkit.algorithms.fitting.rows import from_grouped, to_grouped
 from quantkit.algorithms.fitting.solve import DAMPING_OF_TABLES
 from quantkit.algorithms.fitting.weights import Skip, Weight
-from quantkit.calibration.runtime.runner import Runner
 from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
 from quantkit.kernels.gptq import (
@@ -25,6 +24,7 @@ from quantkit.kernels.gptq import (
 from quantkit.kernels.weights import levels, step_sizes
 from quantkit.ops.layers import Layer
 from quantkit.rewrite.weights import scales_for, set_weights
+from quantkit.runtime.runner import Runner
 
 # As a share of the mean diagonal, the GPTQ paper's. More damping fits the text less closely, and cancels less error.
 _DAMPING = 0.01

@@ -23,12 +23,12 @@ from quantkit.algorithms.fitting.rows import (
     row_reader,
 )
 from quantkit.algorithms.fitting.weights import User, Weight
-from quantkit.calibration.data.store import Subset
+from quantkit.calibration.collect import collect
+from quantkit.calibration.observers import Values
+from quantkit.calibration.request import Request
+from quantkit.data.store import Subset
 from quantkit.graph.model import Model, Subgraph, Tensor
 from quantkit.kernels import Array
-from quantkit.observe.collect import collect
-from quantkit.observe.observers import Values
-from quantkit.observe.request import Request
 from quantkit.ops.layers import Layer
 
 

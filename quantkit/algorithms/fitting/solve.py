@@ -16,7 +16,7 @@ from quantkit.kernels.gptq import HessianBlock, damped_cholesky, gptq_round, hes
 from quantkit.kernels.ridge import best_step, cholesky_solve
 from quantkit.kernels.weights import BIAS_LIMIT, as_rows, from_rows, levels, step_sizes
 from quantkit.ops.layers import Layer
-from quantkit.ops.table import MOST_MULTIPLIER
+from quantkit.ops.table import MAX_MULTIPLIER
 from quantkit.rewrite.weights import bias_of, scales_for, set_bias, set_weights, visible_bias
 
 # But for scale and offset, these ops are tanh(x / width).
@@ -243,7 +243,7 @@ def _runnable(layer: Layer, scales: Array, bias: Array) -> bool:
     if not (data and output):
         return bool(np.isfinite(bias).all())
     largest_bias = BIAS_LIMIT * data.scale * scales.reshape(-1).astype(np.float64)
-    return bool((np.abs(bias) < largest_bias).all() and scales.max() * data.scale / output.scale < MOST_MULTIPLIER)
+    return bool((np.abs(bias) < largest_bias).all() and scales.max() * data.scale / output.scale < MAX_MULTIPLIER)
 
 
 def _pooled(parts: Sequence[Array]) -> Array:

@@ -12,10 +12,10 @@ from quantkit.algorithms.opening.gates import open_gates
 from quantkit.algorithms.opening.integer_norms import integer_norm
 from quantkit.algorithms.opening.norms import find_norms
 from quantkit.algorithms.opening.stream import free_stream, fuse_channel_arithmetic
+from quantkit.calibration.calibrator import calibrate_model
+from quantkit.calibration.collect import Collected
 from quantkit.graph.model import Model, Op, Subgraph
 from quantkit.job import Job
-from quantkit.observe.collect import Collected
-from quantkit.observe.statistics import calibrate_model
 from quantkit.plan.planner import Planner
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.targets.catalog import target_of

@@ -31,7 +31,7 @@ _OVER_THE_FLOOR = {"int8": 254.0, "int16": 128.0}
 # With variances this far apart, the rounding of the smallest changes its row by about 1%.
 _WIDEST_RATIO = 16.0
 # Two levellings bring a ratio of a million within that. Beyond it lie only rows of zeros, which need none.
-_MOST_LEVELLINGS = 2
+_MAX_LEVELLINGS = 2
 # An epsilon below this share of the smallest variance changes no result.
 _NEGLIGIBLE = 1e-4
 # A gain or an offset that the probe found this near to 1 or 0 is that, but for rounding.
@@ -60,7 +60,7 @@ class _Writer:
         self.build.ops.append(reshape(norm.data, rows))
         epsilon: Tensor | float = norm.epsilon if norm.epsilon > _NEGLIGIBLE * variances.low else 0.0
         levellings = 0
-        while levellings < _MOST_LEVELLINGS and variances.high > _WIDEST_RATIO * variances.low:
+        while levellings < _MAX_LEVELLINGS and variances.high > _WIDEST_RATIO * variances.low:
             floor = variances.high / _OVER_THE_FLOOR[self._dtype]
             factor = self._op("RSQRT", self._op("ADD", self._mean_square(self._true_values(rows)), floor))
             rows = self._op("MUL", rows, factor)

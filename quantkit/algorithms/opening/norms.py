@@ -12,18 +12,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.calibration.runtime.runner import Runner
-from quantkit.calibration.runtime.sample import Call, Sample
 from quantkit.formats.programs import export_program
 from quantkit.graph.channelwise import can_be_rows
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.measures import error_sums
+from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Call, Sample
 
 _ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE", "MEAN", "SUM", "SQRT", "RSQRT")
 _MOVES = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE", "BROADCAST_TO")
 # No norm has more ops than this, nor as many between its input and its root.
-_MOST_OPS = 32
+_MAX_OPS = 32
 # A fit of two numbers for each channel that explains so many rows is no accident.
 _PROBED_ROWS = 16
 # Rounding in float32 leaves about 120 dB, and another function far less than this.
@@ -75,7 +75,7 @@ def _data_of(root: Op, edges: Edges) -> Tensor | None:
     """Goes back from the root to the first tensor with whole rows, and on through its squaring and its centring."""
     tensor = root.input(0)
     rows = tensor.size
-    for _ in range(_MOST_OPS):
+    for _ in range(_MAX_OPS):
         op = edges.producer.get(tensor)
         whole = [source for source in _activations(op) if source.size > rows] if op and _is_plain(op) else []
         if tensor.size > rows and not (op and whole and _squares_or_centres(op, rows)):
@@ -97,7 +97,7 @@ def _computed_from(data: Tensor, edges: Edges, places: dict[Op, int]) -> list[Op
     found: list[Op] = []
     for tensor in known:
         for op in edges.consumers[tensor]:
-            if op not in found and len(found) < _MOST_OPS and _is_plain(op) and set(_activations(op)) <= set(known):
+            if op not in found and len(found) < _MAX_OPS and _is_plain(op) and set(_activations(op)) <= set(known):
                 found.append(op)
                 known.append(op.output)
     return sorted(found, key=places.__getitem__)

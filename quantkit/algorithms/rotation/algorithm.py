@@ -17,11 +17,11 @@ from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Decline
 from quantkit.algorithms.fitting.driver import Fit, fit_model
 from quantkit.algorithms.rotation.folding import rotate
 from quantkit.algorithms.rotation.stream import NotRotatable
+from quantkit.calibration.collect import Collected
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Model
 from quantkit.job import Job
 from quantkit.language.window import without_window
-from quantkit.observe.collect import Collected
 from quantkit.plan.planner import Planner
 
 logger = logging.getLogger(__name__)

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry
-from quantkit.calibration.runtime.runner import Outputs
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.detection import splits
 from quantkit.evaluation.detection.grids import Declared, Grid, as_grid, find_grid, guess_grid, photo_size
 from quantkit.evaluation.detection.lists import CONFIDENT, DetectionList, find_list
 from quantkit.kernels import Array
 from quantkit.kernels.boxes import corners_of, suppress
+from quantkit.runtime.program import Entry
+from quantkit.runtime.runner import Outputs
+from quantkit.runtime.sample import Sample
 
 _log = logging.getLogger(__name__)
 
@@ -24,9 +24,9 @@ ORDERS = ("xyxy", "yxyx", "xywh")
 UNITS = ("pixels", "normalized")
 # As in YOLOv5's own validation. COCO counts 100 detections for each photo.
 _SUPPRESSING_OVERLAP = 0.6
-_MOST_DETECTIONS = 100
+_MAX_DETECTIONS = 100
 # Only the best candidates go to suppression, which bounds its time. The rest score too low to move mAP much.
-_MOST_CANDIDATES = 3000
+_MAX_CANDIDATES = 3000
 # Normalized boxes can stick out of the photo, but most of their coordinates are under this.
 _LARGEST_NORMALIZED = 2.0
 
@@ -115,7 +115,7 @@ class Detector:
                 boxes = boxes * np.tile(self.input_size(sample), 2)
             found = found._replace(boxes=boxes)
             if isinstance(self.form, Grid):
-                found = found.where(suppress(boxes, found.classes, _SUPPRESSING_OVERLAP, _MOST_DETECTIONS))
+                found = found.where(suppress(boxes, found.classes, _SUPPRESSING_OVERLAP, _MAX_DETECTIONS))
             decoded.append(found)
         return decoded
 
@@ -147,7 +147,7 @@ def _best(found: Detections, least_score: float) -> Detections:
     usable = found.where(
         (found.scores > least_score) & np.isfinite(found.scores) & np.isfinite(found.boxes).all(axis=1)
     )
-    return usable.where(np.argsort(-usable.scores, kind="stable")[:_MOST_CANDIDATES])
+    return usable.where(np.argsort(-usable.scores, kind="stable")[:_MAX_CANDIDATES])
 
 
 def _joined(outputs: Sequence[Array], groups: Sequence[Sequence[int]]) -> list[Array]:

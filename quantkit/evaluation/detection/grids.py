@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.calibration.data.class_lists import own_class_names
-from quantkit.calibration.data.ultralytics import exported_settings
-from quantkit.calibration.runtime.program import Entry, Program
+from quantkit.data.class_lists import own_class_names
+from quantkit.data.ultralytics import exported_settings
 from quantkit.kernels import Array
+from quantkit.runtime.program import Entry, Program
 
 # The strides of the feature maps in the usual, large, tiny and fine variants.
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (16, 32), (4, 8, 16, 32))
@@ -17,7 +17,7 @@ _ANCHORS_PER_CELL = 3
 _COCO_WIDTH_WITH_OBJECTNESS = 85
 _HIGH_SCORE = 0.25
 # The median centre is halfway across the photo. This share of the way leaves room for a few stray boxes.
-_LEAST_MIDDLE = 0.15
+_MIN_MIDDLE = 0.15
 
 
 @dataclass(frozen=True)
@@ -132,4 +132,4 @@ def _are_boxes(values: Array) -> bool:
     """Centres are spread over the photo, where four more scores would be near zero in most rows."""
     boxes = values.reshape(-1, 4)
     centres = boxes[(boxes[:, 2:] > 0).all(axis=1), :2]
-    return bool(len(centres) and (np.median(centres, axis=0) > _LEAST_MIDDLE * centres.max(axis=0)).all())
+    return bool(len(centres) and (np.median(centres, axis=0) > _MIN_MIDDLE * centres.max(axis=0)).all())

@@ -22,7 +22,7 @@ SAME_OBJECT = 0.5
 # Applications commonly show the detections from this score on, and exported models commonly cut their lists there.
 CONFIDENT = 0.25
 # Pairing takes time with the square of the length. Exporters allow 100 or 300 detections, and seldom 1,000.
-_MOST_ROWS = 2000
+_MAX_ROWS = 2000
 # Where exporters put the box, the score and the class in one row. Some begin it with the photo's index.
 _ROW_FORMS = ((0, 4, 5), (0, 5, 4), (1, 6, 5), (1, 5, 6))
 NO_PARTNER = -1
@@ -140,7 +140,7 @@ def _candidate_lists(outputs: Sequence[Array]) -> Iterator[DetectionList]:
     tables = {
         place: _as_table(value).shape
         for place, value in enumerate(outputs)
-        if value.ndim in (2, 3) and value.dtype.kind in "iuf" and value.shape[1] <= _MOST_ROWS
+        if value.ndim in (2, 3) and value.dtype.kind in "iuf" and value.shape[1] <= _MAX_ROWS
     }
     for place, (batch, rows, width) in tables.items():
         if outputs[place].dtype.kind != "f":

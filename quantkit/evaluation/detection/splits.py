@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantkit.calibration.runtime.program import Entry
 from quantkit.kernels import Array
+from quantkit.runtime.program import Entry
 
 _PART_NAME = re.compile(r"(.+)_part\d+")
 

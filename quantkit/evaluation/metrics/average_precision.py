@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantkit.calibration.annotations import Photo
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.detection.detector import Detections
 from quantkit.evaluation.detection.lists import CONFIDENT, SAME_OBJECT
@@ -18,10 +17,11 @@ from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Task
 from quantkit.kernels import Array
 from quantkit.kernels.boxes import overlaps
+from quantkit.runtime.annotations import Photo
 
 # As in YOLO's validation. Even very unsure detections add a little recall at the end of each curve.
-_LEAST_SCORE = 0.001
-_MOST_DETECTIONS = 100
+_MIN_SCORE = 0.001
+_MAX_DETECTIONS = 100
 # Wrongly decoded boxes or shifted classes still hit an object now and then, but stay under this mAP50.
 _CHANCE_MAP50 = 2.0
 
@@ -61,8 +61,8 @@ class _AveragePrecision:
         sample = compared.sample
         if sample.entry != self._detector.entry:
             return
-        expected = self._detector.decode(sample, compared.expected, _LEAST_SCORE)
-        actual = self._detector.decode(sample, compared.actual, _LEAST_SCORE)
+        expected = self._detector.decode(sample, compared.expected, _MIN_SCORE)
+        actual = self._detector.decode(sample, compared.actual, _MIN_SCORE)
         photos: Sequence[Photo | None] = sample.photos or [None] * len(expected)
         for photo, wanted, got in zip(photos, expected, actual, strict=False):
             if photo and (objects := photo.objects):
@@ -146,7 +146,7 @@ def _evaluated(
         evaluation = COCOeval(_dataset(true_rows, categories), _dataset(found_rows, categories), "bbox")
         # Only the main figure is needed, and not those for each size of object or for fewer detections.
         evaluation.params.areaRng = [[-np.inf, np.inf]]
-        evaluation.params.maxDets = [_MOST_DETECTIONS]
+        evaluation.params.maxDets = [_MAX_DETECTIONS]
         evaluation.evaluate()
 
     @functools.cache

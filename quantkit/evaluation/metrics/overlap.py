@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantkit.calibration.data.masks import mask_on_grid
-from quantkit.calibration.runtime.sample import Sample
+from quantkit.data.masks import mask_on_grid
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.columns import Key
 from quantkit.evaluation.detection.grids import photo_size
@@ -18,12 +17,13 @@ from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import LOGIT, PROBABILITY, MaskForm, mask_form, threshold_of
 from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Task
 from quantkit.kernels import Array
+from quantkit.runtime.sample import Sample
 
 # Datasets mark the pixels that nobody labelled with this. Here they become negative.
 _VOID = 255
 _UNLABELLED = -1
 # Class indices beyond this are counted as one class.
-_MOST_CLASSES = 4096
+_MAX_CLASSES = 4096
 # The float model is at chance if its pixels agree with the labels' by less than this Cohen's kappa.
 _CHANCE_KAPPA = 0.05
 
@@ -82,7 +82,7 @@ class _Output:
     """Only at the end is it known whether lone scores are probabilities, so both kinds are counted."""
 
     def __post_init__(self) -> None:
-        classes = max(self.form.classes or _MOST_CLASSES, _VOID + 1)
+        classes = max(self.form.classes or _MAX_CLASSES, _VOID + 1)
         for threshold in (PROBABILITY, LOGIT) if self.form.is_score else (PROBABILITY,):
             self.by_threshold[threshold] = _Confusions(*(_Confusion(classes) for _ in range(3)))
 

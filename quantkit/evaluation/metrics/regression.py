@@ -13,7 +13,7 @@ from quantkit.kernels import Array
 from quantkit.kernels.measures import sum_of_squares
 
 # With fewer samples, a sound model can lose to the labels' own mean by chance.
-_FEWEST_TO_JUDGE = 20
+_MIN_TO_JUDGE = 20
 
 
 class _Distances:
@@ -71,7 +71,7 @@ class _Distances:
         """Whether always answering with the labels' mean would be as good."""
         of_means = sum(sum_of_squares(total) / count for count, total in self._label_totals.values())
         variation = self._label_squares - of_means
-        return self.samples >= _FEWEST_TO_JUDGE and 1e-12 * self._label_squares < variation <= self._float_squares
+        return self.samples >= _MIN_TO_JUDGE and 1e-12 * self._label_squares < variation <= self._float_squares
 
 
 class _Regression:

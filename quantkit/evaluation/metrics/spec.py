@@ -7,8 +7,6 @@ from typing import Protocol
 
 import numpy as np
 
-from quantkit.calibration.runtime.runner import Outputs
-from quantkit.calibration.runtime.sample import Sample
 from quantkit.evaluation.columns import Columns, Key
 from quantkit.evaluation.detection.detector import Detector
 from quantkit.evaluation.evaluator import Compared
@@ -16,6 +14,8 @@ from quantkit.evaluation.masks import MaskForm
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95
 from quantkit.results.comparison import Metric
+from quantkit.runtime.runner import Outputs
+from quantkit.runtime.sample import Sample
 
 # The samples are dealt into this many groups. More give a steadier interval, and each costs one more scoring.
 GROUPS = 20

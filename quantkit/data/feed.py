@@ -1,0 +1,107 @@
+"""The samples of one command: read lazily, once, and checked against the model."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from quantkit.data import batches
+from quantkit.data.binding import Binder
+from quantkit.data.oddities import Oddities
+from quantkit.data.options import Samples
+from quantkit.data.reading import Reading, is_stateful
+from quantkit.data.selection import Selection, Selector
+from quantkit.data.sources import open_sources
+from quantkit.errors import QuantkitError, concerning, listed
+from quantkit.runtime.program import Program
+from quantkit.runtime.sample import Sample
+
+STATE_MODES = ("carry", "reset")
+
+_log = logging.getLogger(__name__)
+
+
+class Feed:
+    """Iterate it once. Afterwards it knows how many samples it gave (`used`), and what was odd about them.
+
+    `limit` is the number of samples that the user asked for, or 0 for all, and `default_limit` stands in for it.
+    `available` and `expected` count the samples in the data and those that will be given, where that is known ahead.
+    Without `annotated`, labels that are boxes or masks are never opened.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        program: Program,
+        *,
+        state: str | None = None,
+        limit: int | None = None,
+        default_limit: int | None = None,
+        seed: int = 0,
+        annotated: bool = True,
+    ) -> None:
+        if state not in (None, *STATE_MODES):
+            raise QuantkitError(f"state must be one of {listed(STATE_MODES)}, not {state!r}.")
+        if limit is not None and limit < 0:
+            raise QuantkitError(f"samples must be a count, or 0 for all, not {limit}.")
+        for entry in program.entries:
+            for port in entry.inputs:
+                port.check_feedable()
+        self.warnings: list[str] = []
+        self.used = 0
+        self._program = program
+        self._unreadable: dict[str, None] = {}  # A set that keeps its order.
+        self._selector = Selector(limit, default_limit, seed, _in_stream(program, state), self._unreadable.setdefault)
+        self._selections: list[Selection] = []
+        with ExitStack() as files:
+            only_entry = 0 if len(program.entries) == 1 else None
+            reading = Reading(Samples(None).around(data), program, files, self._warn, only_entry, annotated=annotated)
+            for source in open_sources(reading):
+                binder = Binder(program, source.number, source.classes, source.normalizations, self._warn)
+                self._selections.append(self._selector.select(source.records, binder))
+            self._files = files.pop_all()  # Nothing failed, so the files stay open until the samples are read.
+        self.available = _total([selection.available for selection in self._selections])
+        self.expected = _total([selection.expected for selection in self._selections])
+
+    def __iter__(self) -> Iterator[Sample]:
+        oddities = Oddities()
+        with self._files:
+            for selection in self._selections:
+                for sample in batches.filled(selection.samples, self._program.entries, self._warn):
+                    oddities.see(sample)
+                    self.used += 1
+                    if self._selector.in_stream:
+                        sample = replace(sample, in_stream=True, continues=self.used > 1)
+                    yield sample
+        self._report_what_is_missing()
+        self.warnings += oddities.warnings()
+        how = "as one stream" if self._selector.in_stream else "each on its own"
+        _log.info("Read %d of %s samples, %s.", self.used, self.available or "the", how)
+
+    def _report_what_is_missing(self) -> None:
+        if self._unreadable:
+            names = list(self._unreadable)
+            left_out = f"{len(names)} file(s) could not be read and were left out.{concerning(names)}"
+            if not self.used:
+                raise QuantkitError(f"There are no samples: {left_out} Replace them.")
+            self._warn(left_out)
+        if not self.used:
+            raise QuantkitError("There are no samples in the data. Give at least one; a hundred or more is better.")
+
+    def _warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+
+def _in_stream(program: Program, state: str | None) -> bool | None:
+    """Whether the state carries from sample to sample, or None if that depends on what the samples are."""
+    is_streaming_model = program.state == "variables" or any(entry.feedback for entry in program.entries)
+    if state is None and is_streaming_model:
+        return None
+    return is_stateful(program) and state == "carry"
+
+
+def _total(counts: list[int | None]) -> int | None:
+    """The sum, if every count is known."""
+    return None if None in counts else sum(count or 0 for count in counts)

@@ -1,0 +1,148 @@
+"""Samples from the rows of a table."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.data.numerals import is_dressed_number
+from quantkit.data.reading import Reading
+from quantkit.data.records import Record, Records
+from quantkit.data.stray_rows import TOTAL, closing_totals, looks_like_header
+from quantkit.data.tables import TOP_ROWS, Table, dressed_columns, no_rows, read_table
+from quantkit.data.unpacking import supplied
+from quantkit.errors import QuantkitError, concerning, listed
+from quantkit.kernels import Array
+from quantkit.runtime.program import Port
+
+_log = logging.getLogger(__name__)
+_Shaper = Callable[[Array], Any]
+"""Makes a record's value from the rows of one sample."""
+
+
+def read_rows(path: Path, reading: Reading) -> Records:
+    """A record for each row, or for each window of rows if the input has a time axis."""
+    # With a file of labels, the label column is that file's.
+    options = reading.options if reading.options.labels is None else replace(reading.options, label_column=None)
+    table = read_table(path, options)
+    if not table.valued:
+        table = read_table(path, options, is_dressed_number)
+        dressed = dressed_columns(table, table.valued)
+        raise _not_plain(table, dressed) if dressed else no_rows(path)
+    label_column = None if options.label_column is None else table.column(options.label_column)
+    columns, window, shaper = _layout(table, label_column, reading)
+    _log.info("%s: reading the columns %s from line %d.", path.name, listed(map(table.name, columns)), table.first_line)
+    values, labels = _parsed(table, columns, label_column, reading)
+    count, left = divmod(len(values), window)
+    if not count:
+        raise QuantkitError(f"{path} has {left} rows, but one sample takes {window}. Give a longer recording.")
+    if left:
+        reading.warn(
+            f"The last {left} row(s) do not fill a window of {window} and were left out." + concerning([path.name])
+        )
+    if not table.header and options.header is None and looks_like_header(values[:TOP_ROWS]):
+        reading.warn(
+            "The table's first row was used as a sample, but looks like a header. Give --header to leave it out, or "
+            f"--no-header if it is a sample.{concerning([path.name])}"
+        )
+
+    def read(sample: int) -> Record:
+        start = sample * window
+        end = start + window
+        name = f"{path.name} row {start + 1}" + (f" to {end}" if window > 1 else "")
+        return Record(shaper(np.array(values[start:end])), labels[end - 1] if labels else None, name)
+
+    return Records(count, read)
+
+
+def _parsed(table: Table, columns: list[int], label_column: int | None, reading: Reading) -> tuple[Array, list[Any]]:
+    """The values and the labels. Every row is checked now, and waits on disk so that memory sets no limit."""
+    spill = reading.files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    unused_columns = set(range(table.width)) - {*columns, label_column}
+    labels: list[tuple[int, str]] = []
+    named_totals: list[int] = []
+    try:
+        for row, (line, cells) in enumerate(table.rows(columns)):
+            spill.write(table.numbers(line, cells, columns).tobytes())
+            if any(TOTAL.fullmatch(cells[column]) for column in unused_columns):
+                named_totals.append(row)
+            if label_column is not None:
+                labels.append((line, cells[label_column]))
+        spill.flush()
+    except OSError as error:
+        raise QuantkitError(f"Cannot write to the temporary folder: {error.strerror}. Free some space.") from error
+    if not spill.tell():
+        raise no_rows(table.path)
+    values = np.memmap(spill, np.float64, "r").reshape(-1, len(columns))
+    if totals := closing_totals(values, named_totals):
+        reading.warn(
+            f"The last {totals} row(s) are totals of the others, and were left out." + concerning([table.path.name])
+        )
+        values = values[:-totals]
+    return values, [] if label_column is None else table.labels(label_column, labels[: len(values)], reading.classes())
+
+
+def _layout(table: Table, label_column: int | None, reading: Reading) -> tuple[list[int], int, _Shaper]:
+    """The columns to read, how many rows make a sample, and how."""
+    options = reading.options
+    names = [reading.entry.inputs[position].name for position in supplied(reading.entry)]
+    if reading.input is None and len(names) > 1 and set(names) <= set(table.header):
+        return list(map(table.header.index, names)), 1, lambda rows: dict(zip(names, rows[0], strict=True))
+    words: list[int] = []
+    if options.columns is not None:
+        columns = list(map(table.column, options.columns))
+    else:
+        unwanted = {label_column, *map(table.column, options.drop_columns or ())}
+        if table.header and not table.header[0]:
+            unwanted.add(0)  # The row numbers that pandas and R write.
+        columns = [column for column in table.valued if column not in unwanted]
+        words = [column for column in range(table.width) if column not in unwanted and column not in table.valued]
+    port = reading.port
+    fit = _fit(len(columns), port)
+    dressed = dressed_columns(table, words)
+    # Without those columns, the rest may still fill the input by chance, as a window of several rows.
+    if dressed and (fit is None or (fit[0] > 1 and _fit(len(columns) + len(dressed), port))):
+        raise _not_plain(table, dressed)
+    named = [table.name(column) for column in words if not table.header or table.header[column]]
+    if named:
+        where = concerning([f"{name} in {table.path.name}" for name in named])
+        reading.warn(f"{len(named)} column(s) hold no plain numbers and were left out.{where}")
+    if fit is None:
+        others = f" and {len(named)} of text ({listed(named)})" if named else ""
+        raise QuantkitError(
+            f"{table.path} has {len(columns)} column(s) of numbers ({listed(map(table.name, columns))}){others}, but "
+            f"the input {port.name} takes {list(port.shape_signature)}. Choose its columns with --columns or "
+            "--drop-columns, and name a column of labels with --label-column."
+        )
+    return columns, *fit
+
+
+def _not_plain(table: Table, dressed: dict[int, str]) -> QuantkitError:
+    """10% may mean 10 or 0.1 to the model, so the user has to write it out."""
+    examples = listed(f"{table.name(column)} has {cell!r}" for column, cell in dressed.items())
+    return QuantkitError(
+        f"{table.path} has numbers with signs, units or brackets: the column {examples}. Write them as the plain "
+        "numbers that the model takes, such as 0.1 or -1.2, or leave such a column out with --drop-columns."
+    )
+
+
+def _fit(count: int, port: Port) -> tuple[int, _Shaper] | None:
+    """How many rows of `count` values fill the input, and how. None if they cannot."""
+    sizes = [size for size in port.shape if size != 1]
+    if count == math.prod(sizes):  # A row is a whole sample.
+        return 1, lambda rows: rows.reshape(port.shape)
+    if sizes[1:] == [count] or (count == 1 and len(sizes) == 1):  # A row is a time step.
+        return sizes[0], lambda rows: rows.reshape(port.shape)
+    if len(sizes) == 2 and count == sizes[0]:  # The same, with time as the last axis.
+        return sizes[1], lambda rows: rows.T.reshape(port.shape)
+    if len(port.shape) > 2 and count == math.prod(port.shape[1:]):  # A row is one of a fixed batch.
+        return port.shape[0], lambda rows: rows.reshape(port.shape)
+    free = port.shape_signature[1:] or port.shape_signature
+    if count and free.count(-1) == 1 and count % math.prod(size for size in free if size != -1) == 0:
+        return 1, lambda rows: rows.reshape(free)
+    return None

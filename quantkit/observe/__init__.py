@@ -1,1 +1,0 @@
-"""Looking inside a model: it gets extra ops that report on its own tensors, so the runtime does the arithmetic."""

@@ -1,0 +1,54 @@
+"""A runtime that aborts or hangs takes only its worker with it."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import quantkit
+from quantkit.formats.exporter import model_bytes
+from quantkit.graph.model import Quantization
+from quantkit.kernels.affine import Affine
+from quantkit.runtime import process
+from tests.builder import Net, load, normal, quantized
+from tests.processes import endless_model
+
+ABORTED = "exited with status" if sys.platform == "win32" else "SIGABRT"
+
+
+def adder():
+    net = Net()
+    return net.build(net("ADD", net.input([1, 4]), net.normal(4)))
+
+
+def test_an_abort_becomes_a_message_and_the_next_run_works():
+    model, x = adder(), normal(4, 4)
+    aborting = load(quantized(model, x))
+    next(op for op in aborting.ops() if op.kind == "ADD").output.quantization = Quantization.of(Affine("int8", 1e-9, 0))
+    with pytest.raises(quantkit.QuantkitError, match=f"cannot run.*{ABORTED}"):
+        quantkit.compare(model, model_bytes(aborting), x)
+    assert quantkit.compare(model, quantized(model, x), x).sqnr_db > 30
+
+
+@pytest.mark.parametrize("options", [{"data": normal(100, 4), "jobs": 2}, {"scheme": "dynamic"}], ids=len)
+def test_an_endless_loop_becomes_a_message(options):
+    quantized(adder(), normal(4, 4))  # The worker that hangs has then been used before.
+    with pytest.raises(quantkit.QuantkitError, match=r"took over 0\.3 s.*--timeout"):
+        quantkit.quantize(endless_model(), timeout=0.3, **options)
+
+
+def test_an_idle_worker_that_died_is_replaced():
+    x = normal(4, 4)
+    expected = quantized(adder(), x)
+    for worker in process._idle:
+        worker.kill()
+    assert quantized(adder(), x) == expected
+
+
+def test_an_error_in_the_users_loader_is_theirs_to_see():
+    def loader():
+        yield from np.ones((40, 1, 4), np.float32)
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        quantkit.quantize(adder(), loader)
