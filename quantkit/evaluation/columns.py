@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from quantkit.analysis.parts import Tracer
 from quantkit.evaluation.detection import splits
 from quantkit.evaluation.detection.grids import Declared, find_grid, photo_size
 from quantkit.evaluation.detection.lists import DetectionList, find_list, paired
 from quantkit.evaluation.matching import holds_reals
 from quantkit.evaluation.parts import WHOLE, Part, grid_parts, joined_parts, list_parts, measured_parts, parts_within
 from quantkit.graph.model import Model, Subgraph
-from quantkit.graph.parts import Tracer
 from quantkit.kernels import Array
 from quantkit.runtime.program import Entry, Program
 from quantkit.runtime.runner import Outputs

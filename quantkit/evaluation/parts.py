@@ -11,10 +11,10 @@ from functools import cached_property
 
 import numpy as np
 
+from quantkit.analysis.parts import Tracer
 from quantkit.evaluation.detection.grids import Grid
 from quantkit.evaluation.detection.lists import DetectionList
 from quantkit.graph.model import Tensor
-from quantkit.graph.parts import Tracer
 from quantkit.kernels import Array
 
 # An output that is joined from more pieces than this is a series of like things, such as a head for each label.

@@ -99,7 +99,26 @@ MIN_BLOCKWISE_SHAPE = (4, 32)
 # Where SPACE_TO_BATCH_ND pads with whatever was in memory, so a PAD must do it instead.
 PADS_WRONGLY = on("M")
 
+# The families of ops. They say what an op computes, so a member need not have a row below.
+RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+SLICES = ("SLICE", "STRIDED_SLICE")
+SPLITS = ("SPLIT", "SPLIT_V", "UNPACK")
+JOINS = ("CONCATENATION", "PACK")
+PADS = ("PAD", "PADV2", "MIRROR_PAD")
+SELECTS = ("SELECT", "SELECT_V2")
+ROW_LOOKUPS = ("EMBEDDING_LOOKUP", "GATHER")
+CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
+POOLS = ("MAX_POOL_2D", "AVERAGE_POOL_2D")
+RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+SUMS = ("MEAN", "SUM")
+REDUCTIONS = (*SUMS, "REDUCE_MAX", "REDUCE_MIN")
+ARITHMETIC = ("ADD", "SUB", "MUL", "DIV")
+EXTREMES = ("MAXIMUM", "MINIMUM")
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+CLAMPS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
+CASTS = ("QUANTIZE", "DEQUANTIZE")
+CONTROL_FLOW = ("WHILE", "IF")
+VARIABLE_ACCESS = ("READ_VARIABLE", "ASSIGN_VARIABLE")
 
 TABLE: dict[str, OpSpec] = {
     "CONV_2D": _weighted(WeightSpec(0, 1, 2, 0, _CONV, needs_bias=True)),
@@ -209,8 +228,6 @@ TABLE: dict[str, OpSpec] = {
     "FAKE_QUANT": OpSpec(on("LOM"), on("LOM"), tied=True),
 }
 
-CASTS = ("QUANTIZE", "DEQUANTIZE")
-CLAMPS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
 # XNNPACK takes these only in float. A model of two int8 convolutions with one of these between them takes over twice
 # as long with the builtin int8 kernel as with the float one and two casts. benchmarks/ops.py measures it.
 FASTER_IN_FLOAT = (
@@ -218,8 +235,6 @@ FASTER_IN_FLOAT = (
     *("ABS", "AVERAGE_POOL_2D", "BATCH_MATMUL", "DIV", "HARD_SWISH", "L2_NORMALIZATION", "PRELU", "RSQRT"),
     "SQUARED_DIFFERENCE",
 )
-CONTROL_FLOW = ("WHILE", "IF")
-VARIABLE_ACCESS = ("READ_VARIABLE", "ASSIGN_VARIABLE")
 
 # The name under which statistics hold the largest score of each row that a SOFTMAX reads.
 SOFTMAX_PEAK = "peak"

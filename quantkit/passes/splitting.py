@@ -4,13 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from quantkit.analysis.parts import Parts, Source, Tracer, is_reshape, output_parts
 from quantkit.graph.build import Builder
 from quantkit.graph.interface import entries_of, position_of
 from quantkit.graph.model import Model, Op, Subgraph, Tensor
-from quantkit.graph.parts import JOINS, Parts, Source, Tracer, is_reshape, output_parts
+from quantkit.ops.table import JOINS, RESHAPES, SLICES
 
 # The ops that can lie between the parts and their joined output, and so are left with no reader.
-_JOINING = (*JOINS, "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "TRANSPOSE", "GATHER", "MUL")
+_JOINING = (*JOINS, *RESHAPES, *SLICES, "TRANSPOSE", "GATHER", "MUL")
 
 
 @dataclass(frozen=True)

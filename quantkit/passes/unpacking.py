@@ -9,7 +9,7 @@ from quantkit.graph import codes
 from quantkit.graph.constants import real_values, stored_values
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.kernels import Array
-from quantkit.ops.table import TABLE
+from quantkit.ops.table import RESHAPES, TABLE
 from quantkit.passes.settings import Settings
 from quantkit.passes.trained import trained_grid
 
@@ -48,7 +48,7 @@ def _result(op: Op, edges: Edges, integers: bool) -> Array | None:
         return source.values
     if not source.is_float:
         return None
-    if op.kind in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS") and op.output.size == source.size:
+    if op.kind in RESHAPES and op.output.size == source.size:
         return source.values.reshape(op.output.shape)
     if op.kind == "TRANSPOSE":
         return np.ascontiguousarray(source.values.transpose(op.input(1).values.tolist()))

@@ -6,9 +6,9 @@ They are a first guess from the graph and the ranges. With samples, the measured
 from collections.abc import Iterable, Iterator
 from functools import cache
 
+from quantkit.analysis.parts import steps_in_factors
 from quantkit.graph.model import Tensor
-from quantkit.graph.parts import JOINS, steps_in_factors
-from quantkit.ops.table import moves_values
+from quantkit.ops.table import JOINS, moves_values
 from quantkit.plan.decisions import Decision, Situation
 from quantkit.plan.nodes import Network, Node, spread
 from quantkit.plan.reasons import Reason, because

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from quantkit.analysis.parts import Parts, output_parts
 from quantkit.formats.exporter import model_bytes
 from quantkit.graph.interface import entries_of
-from quantkit.graph.parts import Parts, output_parts
 from quantkit.passes.splitting import split_outputs
 from tests.builder import Net, interpreter, load, normal, run
 

@@ -14,9 +14,8 @@ from fractions import Fraction
 import numpy as np
 
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
+from quantkit.ops.table import CONVOLUTIONS, JOINS, RESHAPES, SLICES
 
-JOINS = ("CONCATENATION", "PACK")
-_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 # Real heads nest a few ops deep. The limit keeps a made-up graph from exhausting the stack.
 _MAX_DEPTH = 64
 # How many ops are compared to say whether two parts were computed alike.
@@ -25,7 +24,7 @@ _LINEAGE_LENGTH = 4
 # such steps than the limit, they are a gain for each channel, and no layout.
 _MIN_STEP_IN_FACTORS = 16
 _MAX_STEPS_IN_FACTORS = 7
-_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "CONV_3D", "BATCH_MATMUL")
+_LAYERS = (*CONVOLUTIONS, "FULLY_CONNECTED", "TRANSPOSE_CONV", "CONV_3D", "BATCH_MATMUL")
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class Tracer:
         """The last few ops that computed the tensor, back to a layer. Ops that rearrange values do not count."""
         found: list[tuple[str, int]] = []
         while (op := self.producer.get(tensor)) and len(found) < _LINEAGE_LENGTH:
-            if op.kind not in (*JOINS, *_RESHAPES, "TRANSPOSE"):
+            if op.kind not in (*JOINS, *RESHAPES, "TRANSPOSE"):
                 found.append((op.type, op.activation))
             computed = [operand for operand in op.operands if operand.data is None]
             if op.kind in _LAYERS or not computed:
@@ -190,11 +189,11 @@ def is_reshape(op: Op) -> bool:
     source = op.input(0)
     if source.size != op.output.size:
         return False
-    if op.kind in ("SLICE", "STRIDED_SLICE"):
+    if op.kind in SLICES:
         strides = op.optional(3)
         goes_forward = strides is None or (strides.data is not None and bool((strides.data > 0).all()))
         return goes_forward and source.dimensions.count(-1) == op.output.dimensions.count(-1)
-    return op.kind in _RESHAPES
+    return op.kind in RESHAPES
 
 
 def _axis_before_reshape(source: Tensor, result: Tensor, axis: int) -> int | None:
