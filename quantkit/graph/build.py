@@ -1,7 +1,8 @@
 """Making new tensors and ops."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,17 +34,26 @@ def new_op(key: str, kind: str, inputs: Sequence[Tensor | None], outputs: Sequen
 class Builder:
     """Appends ops to a list, making up keys under a prefix. Numbers and arrays become constants."""
 
-    def __init__(self, prefix: str, ops: list[Op] | None = None) -> None:
+    def __init__(self, prefix: str, ops: list[Op] | None = None, taken: Container[str] = ()) -> None:
         self._prefix = prefix
-        self._serial = itertools.count()
+        self._numbers = (number for number in itertools.count() if f"{prefix}/{number}" not in taken)
         self.ops = [] if ops is None else ops
 
     def _key(self) -> str:
-        return f"{self._prefix}/{next(self._serial)}"
+        return f"{self._prefix}/{next(self._numbers)}"
 
     def tensor(self, shape: Sequence[int] = (), dtype: str = FLOAT) -> Tensor:
         key = self._key()
         return Tensor(key, key, dtype, tuple(shape))
+
+    def like(self, tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+        """A new tensor that is named after another, and has its type and scale. A shape that is given is fixed."""
+        number = next(self._numbers)
+        fresh = Tensor(f"{self._prefix}/{number}", f"{tensor.name}/{number}", tensor.dtype, tensor.shape)
+        fresh.quantization = tensor.quantization
+        if shape is not None:
+            return replace(fresh, shape=tuple(shape))
+        return replace(fresh, shape_signature=tensor.shape_signature, free_axes=tensor.free_axes)
 
     def constant(self, value: Any) -> Tensor:
         """Python's numbers become float32, int32 or bool. numpy's keep their type."""

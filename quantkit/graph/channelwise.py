@@ -33,8 +33,8 @@ def channelwise(
     weights = np.broadcast_to(factors, (1, 1, 1, data.shape[-1]))
     if len(data.shape) == 4:
         return [depthwise(key, data, result, weights, offsets, **options)]
-    rows = as_rows(data, f"{key}/rows")
-    scaled = as_rows(result, f"{key}/scaled")
+    rows = as_rows(data.derive("rows", key=f"{key}/rows"))
+    scaled = as_rows(result.derive("scaled", key=f"{key}/scaled"))
     return [reshape(data, rows), depthwise(key, rows, scaled, weights, offsets, **options), reshape(scaled, result)]
 
 
@@ -49,13 +49,13 @@ def is_image(tensor: Tensor) -> bool:
     return tensor.is_float and tensor.data is None and len(tensor.shape) == 4 and tensor.free_dimensions[-1] >= 0
 
 
-def as_rows(like: Tensor, key: str, width: int | None = None) -> Tensor:
-    """A new tensor of [1, rows, 1, channels], with as many rows as the other has."""
-    width = width or like.shape[-1]
-    shape = (1, math.prod(like.shape[:-1]), 1, width)
-    signature = None if like.is_static else (1, -1, 1, width)
-    name = f"{like.name}/{key.rpartition('/')[2]}"
-    return Tensor(key, name, like.dtype, shape, signature, free_axes=frozenset([1] if like.free_axes else []))
+def as_rows(fresh: Tensor, width: int | None = None) -> Tensor:
+    """A tensor that no op uses yet, with the shape [1, rows, 1, channels]."""
+    width = width or fresh.shape[-1]
+    shape = (1, math.prod(fresh.shape[:-1]), 1, width)
+    signature = None if fresh.is_static else (1, -1, 1, width)
+    free_axes = frozenset([1] if fresh.free_axes else [])
+    return Tensor(fresh.key, fresh.name, fresh.dtype, shape, signature, free_axes=free_axes)
 
 
 def reshape(source: Tensor, result: Tensor) -> Op:

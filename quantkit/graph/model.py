@@ -283,7 +283,7 @@ def reachable(roots: list[Subgraph], through: Callable[[Op], bool] = lambda _: T
 
 
 class Edges:
-    """Who writes and who reads each tensor, as the subgraphs stood when it was made."""
+    """Who writes and who reads each tensor. It follows a change of the subgraphs only if it is told."""
 
     def __init__(self, *subgraphs: Subgraph) -> None:
         self.producer: dict[Tensor, Op] = {}
@@ -291,9 +291,18 @@ class Edges:
         self.outputs = {tensor for subgraph in subgraphs for tensor in subgraph.outputs}
         for subgraph in subgraphs:
             for op in subgraph.ops:
-                self.producer.update(dict.fromkeys(op.outputs, op))
-                for tensor in dict.fromkeys(op.operands):
-                    self.consumers[tensor].append(op)
+                self.add(op)
+
+    def add(self, op: Op) -> None:
+        self.producer.update(dict.fromkeys(op.outputs, op))
+        for tensor in dict.fromkeys(op.operands):
+            self.consumers[tensor].append(op)
+
+    def remove(self, op: Op) -> None:
+        for tensor in op.outputs:
+            self.producer.pop(tensor, None)
+        for tensor in dict.fromkeys(op.operands):
+            self.consumers[tensor].remove(op)
 
     def only_consumer(self, tensor: Tensor) -> Op | None:
         """The one op that reads the tensor, if nothing else does and it is no output."""

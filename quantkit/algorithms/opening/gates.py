@@ -74,7 +74,7 @@ def _opened(data: Tensor, chain: list[Op], product: Op) -> list[Op]:
     before: list[Op] = []
     after: list[Op] = []
     if len(data.shape) != 4:
-        twins = {t: as_rows(t, f"{t.key}/rows") for t in (data, result, *(op.output for op in chain))}
+        twins = {t: as_rows(t.derive("rows")) for t in (data, result, *(op.output for op in chain))}
         for op in (*chain, product):
             op.inputs = [twins.get(tensor, tensor) for tensor in op.operands]
             op.outputs = [twins[op.output]]

@@ -109,7 +109,7 @@ class _Writer:
         return self._op("MUL", self._op("BATCH_MATMUL", rows, rows, width=1, adjY=True), 1 / self._width)
 
     def _tensor(self, width: int) -> Tensor:
-        return as_rows(self._norm.result, self.build.tensor().key, width)
+        return as_rows(self.build.like(self._norm.result), width)
 
     def _op(self, kind: str, first: Tensor, *others: Any, width: int = 0, **options: Any) -> Tensor:
         """By default the result has the first operand's shape."""
