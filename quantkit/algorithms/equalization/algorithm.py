@@ -27,8 +27,8 @@ from quantkit.algorithms.equalization.gains import insert_gains
 from quantkit.algorithms.equalization.limits import factor_limits
 from quantkit.algorithms.equalization.noise import noise_terms
 from quantkit.algorithms.equalization.sensitivity import activities, sensitivities
-from quantkit.algorithms.fitting.weights import readers_of_weights
 from quantkit.algorithms.range_search import missing_histograms, with_histograms
+from quantkit.analysis.sharing import weight_readers
 from quantkit.calibration.collect import Collected
 from quantkit.calibration.observers import ChannelMoments
 from quantkit.calibration.request import Request
@@ -64,7 +64,7 @@ class Scalable:
     @classmethod
     def of(cls, source: Model, plan: Plan) -> "Scalable":
         model = source.copy()
-        shared = {op for op, readers in readers_of_weights(model).items() if len(readers) > 1}
+        shared = {op for op, readers in weight_readers(model).items() if len(readers) > 1}
         gains: dict[Op, str] = {}
         flows = []
         for subgraph in model.entry_subgraphs():

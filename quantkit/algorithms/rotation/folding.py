@@ -19,8 +19,8 @@ from typing import BinaryIO
 import numpy as np
 
 from quantkit.algorithms.rotation.stream import NotRotatable, Stream, find_stream
+from quantkit.analysis.sharing import originals
 from quantkit.graph.build import new_op
-from quantkit.graph.constants import storage_key
 from quantkit.graph.model import FLOAT, Model, Tensor
 from quantkit.graph.pages import release_pages
 from quantkit.kernels import Array
@@ -60,11 +60,12 @@ def rotate(source: Model, seed: int, scratch: Path) -> Rotated:
         rotation = keeping_means(rotation)
     rotation = rotation.astype(np.float32)
 
+    original = originals(model)
     changes: dict[Tensor, _Change] = {}
     heads: list[tuple[Layer, Array]] = []
     for stream in streams:
-        heads += _note_changes(stream, changes)
-    _apply(changes, rotation, scratch)
+        heads += _note_changes(stream, original, changes)
+    _apply(changes, original, rotation, scratch)
     for stream in streams:
         for gain in stream.gains:
             gain.data = np.ones(gain.shape, np.float32)
@@ -81,7 +82,9 @@ def _table_width(model: Model) -> int:
     return max(tables, key=lambda table: table.size).shape[-1]
 
 
-def _note_changes(stream: Stream, changes: dict[Tensor, _Change]) -> list[tuple[Layer, Array]]:
+def _note_changes(
+    stream: Stream, original: dict[Tensor, Tensor], changes: dict[Tensor, _Change]
+) -> list[tuple[Layer, Array]]:
     """Returns the readers that share a table, with the gains that could not be folded into them."""
 
     def note(tensor: Tensor, change: _Change) -> None:
@@ -92,7 +95,7 @@ def _note_changes(stream: Stream, changes: dict[Tensor, _Change]) -> list[tuple[
         note(table, _Change(np.ones(table.shape[-1], np.float32)))
     for shift, gain in stream.shifts:
         note(shift, _Change(1 / gain))
-    tables = {storage_key(table) for table in stream.tables}
+    tables = {original.get(table, table) for table in stream.tables}
     writers = {layer.op.key: layer for layer in stream.writers}
     readers = {layer.op.key for layer, _ in stream.readers}
     for key, layer in writers.items():
@@ -102,17 +105,17 @@ def _note_changes(stream: Stream, changes: dict[Tensor, _Change]) -> list[tuple[
             note(layer.weights, _Change(writes=True))
     heads = []
     for layer, gain in stream.readers:
-        if storage_key(layer.weights) in tables:
+        if original[layer.weights] in tables:
             heads.append((layer, gain))
             gain = np.ones_like(gain)
         note(layer.weights, _Change(gain, layer.op.key in writers))
     return heads
 
 
-def _apply(changes: dict[Tensor, _Change], rotation: Array, scratch: Path) -> None:
-    """Constants that shared their memory, as those of different signatures do, still share it afterwards."""
+def _apply(changes: dict[Tensor, _Change], original: dict[Tensor, Tensor], rotation: Array, scratch: Path) -> None:
+    """Equal constants that change alike, as those of different signatures do, share their memory afterwards."""
     offsets: dict[Hashable, int] = {}
-    keys = {tensor: (storage_key(tensor), change.key) for tensor, change in changes.items()}
+    keys = {tensor: (original.get(tensor, tensor), tensor.shape, change.key) for tensor, change in changes.items()}
     with scratch.open("w+b") as file:
         for tensor, key in keys.items():
             if key not in offsets:
