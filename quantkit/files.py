@@ -1,5 +1,7 @@
-"""Writing files so that they appear whole and together, or not at all."""
+"""Reads text files, and writes files so that they appear whole and together, or not at all."""
 
+import io
+import json
 import os
 import secrets
 import shutil
@@ -9,11 +11,52 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, TextIO, TypeAlias
 
 from quantkit.errors import QuantkitError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+# How much of a line is quoted on each side of a byte that cannot be decoded.
+_QUOTED_BYTES = 20
+
+
+@contextmanager
+def open_text(source: PathLike | bytes, title: str = "", errors: str = "strict") -> Iterator[TextIO]:
+    """A file, or its content, in UTF-8, UTF-16 or UTF-32, decoded as `json.loads` would. `title` is for messages.
+
+    A legacy code page is not guessed, since short files fit several. A reader that needs only the ASCII in a file, such
+    as its numbers, passes errors="replace" and so reads those files too.
+    """
+    title = title or str(source)
+    try:
+        with io.BufferedReader(io.BytesIO(source)) if isinstance(source, bytes) else open(source, "rb") as file:
+            yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors)
+    except OSError as error:
+        raise QuantkitError(f"Cannot read {title}: {error.strerror or error}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        nearby = error.object[max(error.start - _QUOTED_BYTES, 0) : error.end + _QUOTED_BYTES]
+        raise _not_unicode(title, nearby.decode(error.encoding, "replace")) from error
+
+
+def lines_of(source: PathLike | bytes, errors: str = "strict") -> Iterator[str]:
+    """The lines of `open_text`, without the byte order marks that are left where files were concatenated."""
+    with open_text(source, errors=errors) as text:
+        for line in text:
+            yield line.lstrip("\N{BYTE ORDER MARK}")
+
+
+def check_decoded(text: str, path: PathLike) -> None:
+    """Refuse a name that was read with errors="replace" and lost a letter, since it would match nothing."""
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        raise _not_unicode(str(path), text)
+
+
+def _not_unicode(title: str, excerpt: str) -> QuantkitError:
+    return QuantkitError(
+        f"Cannot read {title}: the text {excerpt!r} is not in UTF-8, UTF-16 or UTF-32. Save the file as UTF-8, which "
+        'Excel calls "CSV UTF-8".'
+    )
 
 
 def check_writable(path: PathLike) -> Path:

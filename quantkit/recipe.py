@@ -7,13 +7,12 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 from quantkit.calibration.ranges import METHODS
 from quantkit.data.feed import STATE_MODES
 from quantkit.errors import QuantkitError, listed, near_names
-from quantkit.files import PathLike, replacing
+from quantkit.files import PathLike, open_text, replacing
 from quantkit.graph.codes import OP_CODES
 from quantkit.targets.catalog import find_target, profile_copy
 
@@ -184,13 +183,12 @@ class Recipe:
     @classmethod
     def load(cls, path: PathLike) -> "Recipe":
         """Read a TOML file of this version of the format or an earlier one."""
+        with open_text(path, f"the recipe {path}") as file:
+            text = file.read()
         try:
-            raw = Path(path).read_bytes()
-            content = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-        except OSError as error:
-            raise QuantkitError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from error
+            content = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
-            hint = " It looks like JSON; docs/migrating.md shows the form." if re.match(rb"[\s\[]*\{", raw) else ""
+            hint = " It looks like JSON; docs/migrating.md shows the form." if re.match(r"[\s\[]*\{", text) else ""
             raise QuantkitError(f"The recipe {path} is not valid TOML: {error}.{hint}") from error
         try:
             return cls._parse(content)

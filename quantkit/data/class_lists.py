@@ -3,16 +3,16 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from quantkit.data.classes import Classes
 from quantkit.data.metadata import label_file
-from quantkit.data.text import lines_of, unquoted
+from quantkit.data.names import unquoted
 from quantkit.data.ultralytics import exported_settings
 from quantkit.errors import QuantkitError
-from quantkit.files import PathLike
+from quantkit.files import PathLike, lines_of
 from quantkit.runtime.program import Entry, Program
 
 ClassNames = PathLike | Sequence[str] | Mapping[int, str]
@@ -42,13 +42,14 @@ def own_class_names(program: Program, entry: Entry) -> dict[int, str]:
     # The settings come first, since older exports also declare that file as their label file.
     if settings := exported_settings(program):
         return _by_index(settings["names"])
-    return _listed_names(label_file(program, entry) or b"")
+    # The user cannot save this file again, so a bad byte in it must not stop the run.
+    return _listed_names(lines_of(label_file(program, entry) or b"", errors="replace"))
 
 
 def names_in_file(path: Path) -> dict[int, str]:
     """From a text file with a name on each line, or from a YAML or JSON file such as Ultralytics' data.yaml."""
     if path.suffix.lower() not in _STRUCTURED:
-        return _listed_names(path)
+        return _listed_names(lines_of(path))
     content = _structured(path)
     if names := _by_index(content.get("names", content) if isinstance(content, dict) else content):
         return names
@@ -88,9 +89,9 @@ def _is_index(text: str) -> bool:
     return text.isdecimal() and float(text) < _MAX_CLASSES
 
 
-def _listed_names(source: Path | bytes) -> dict[int, str]:
+def _listed_names(text: Iterable[str]) -> dict[int, str]:
     """A name on each line, perhaps after its index."""
-    lines = [name for line in lines_of(source) if (name := unquoted(line))]
+    lines = [name for line in text if (name := unquoted(line))]
     numbered = {int(match[1]): unquoted(match[2]) for line in lines if (match := _NUMBERED.fullmatch(line))}
     # Numbers count as indices only from 0: "1 euro" and "2 euros" are names.
     return numbered if len(numbered) == len(lines) and 0 in numbered else dict(enumerate(lines))

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
+from quantkit.data.names import folded
 from quantkit.data.numerals import number
-from quantkit.data.text import plain
 from quantkit.errors import QuantkitError, near_names
 
 _SYNSET = re.compile(r"(n\d{8})\s+(.+)")
@@ -84,4 +84,4 @@ def _aliases(line: str) -> list[str]:
 
 def loose_name(name: str) -> str:
     """A class name as it is compared: in any case, with spaces for underscores."""
-    return " ".join(plain(name).replace("_", " ").split())
+    return " ".join(folded(name).replace("_", " ").split())

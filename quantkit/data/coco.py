@@ -11,6 +11,7 @@ import numpy as np
 
 from quantkit.data.categories import CategoryList
 from quantkit.errors import QuantkitError
+from quantkit.files import open_text
 from quantkit.runtime.annotations import Objects
 
 # How far a photo's aspect ratio may be from the labelled one. Scaling a photo rounds its sides to whole pixels.
@@ -46,8 +47,9 @@ class CocoImage:
 def read_coco(path: Path, class_names: dict[int, str]) -> list[CocoImage]:
     """Every image in the file. `class_names` are the model's, if they are known."""
     try:
-        content = json.loads(path.read_bytes(), object_hook=_without_outlines)
-    except (OSError, ValueError, RecursionError) as error:
+        with open_text(path) as file:
+            content = json.load(file, object_hook=_without_outlines)
+    except (ValueError, RecursionError) as error:
         raise QuantkitError(f"Cannot read {path} as JSON: {error}.") from error
     try:
         names = {int(category["id"]): str(category["name"]) for category in content["categories"]}

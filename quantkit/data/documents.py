@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from quantkit.data.options import Arguments, Samples
-from quantkit.data.text import lines_of
 from quantkit.errors import QuantkitError, listed
+from quantkit.files import lines_of
 from quantkit.kernels import Array
 
 _PLAIN = (".txt", ".text", ".md", ".raw")

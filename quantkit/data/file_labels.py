@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from quantkit.data.listing import File, kind_of
-from quantkit.data.text import plain
+from quantkit.data.names import folded
 from quantkit.errors import QuantkitError, listed
 
 _Key = tuple[str, ...]
@@ -67,7 +67,7 @@ def stem_of(name: str) -> str:
 
 
 def _key(name: str) -> _Key:
-    parts = plain(name).replace("\\", "/").split("/")
+    parts = folded(name).replace("\\", "/").split("/")
     return tuple(part for part in parts if part not in ("", ".", "..")) or ("",)
 
 

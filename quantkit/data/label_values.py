@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from quantkit.data.classes import Classes
+from quantkit.data.numerals import NO_VALUE
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
-
-NO_VALUE = frozenset({"nan", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-"})
-"""What spreadsheets, databases, R and pandas write for a value that is missing."""
 
 _NUMBERS_AS_NAMES = "Some class names are numbers, and labels that are numbers were taken as class indices."
 _GIVE_TEXT = "If they are names, give them as text or in a CSV file."

@@ -12,10 +12,10 @@ import numpy as np
 from quantkit.data import arrays
 from quantkit.data.class_folders import labels_by_folder
 from quantkit.data.file_labels import FileLabels
-from quantkit.data.label_tables import labels_in_order, read_file_labels
 from quantkit.data.listing import File, kind_of
 from quantkit.data.reading import Reading
 from quantkit.data.records import LABELS, Record, Records, Stream
+from quantkit.data.table_labels import labels_in_order, read_file_labels
 from quantkit.errors import QuantkitError, listed
 
 _ARRAY_SUFFIXES = (".npy", ".npz")

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantkit.data.text import lines_of, unquoted
+from quantkit.data.names import unquoted
 from quantkit.errors import QuantkitError, concerning, listed
+from quantkit.files import check_decoded, lines_of
 
 KINDS = {
     **dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp"), "photos"),
@@ -116,7 +117,7 @@ def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
     """The files that a text file names, one per line. Empty if it is no such list."""
     names: list[str] = []
     others: list[str] = []
-    for line in lines_of(path):
+    for line in lines_of(path, errors="replace"):  # It may be a table of numbers, in any code page.
         name = _path_on(line, path.parent)
         if not name:
             continue
@@ -125,6 +126,7 @@ def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
             if len(others) > _LINES_TO_GIVE_UP_AFTER and not names:
                 return []
             continue
+        check_decoded(name, path)
         name = name.replace("\\", "/")
         if "\0" not in name and not is_litter(name.rpartition("/")[2]):
             names.append(os.path.expanduser(name))

@@ -8,12 +8,8 @@ _NUMBER = {
     mark: re.compile(rf"[-+\u2212]?(([1-9]\d?\d?({group}\d\d\d)+|\d+)(\{mark}\d*)?|\{mark}\d+)([eE][-+\u2212]?\d+)?")
     for mark, group in _THOUSANDS.items()
 }
-# Such as 10%, $5, 3 kg, 20 °C, or an accountant's (1.2) and 1.2- for a negative amount.
-_DRESSED = re.compile(
-    r"[-+\u2212(<>~]{0,2}([A-Z]{0,2}[^\w\s#.,+-]|[A-Z]{3} )?\s?"  # Signs, and a currency.
-    r"(?P<digits>[-\u2212]?[\d.,][\d.,'\s]{0,30}(?<=\d))"
-    r"(\D{0,6}|\s?[^\d\s]{1,5}[23])"  # A unit, perhaps squared.
-)
+NO_VALUE = frozenset({"nan", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-"})
+"""What spreadsheets, databases, R and pandas write for a value that is missing."""
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -27,12 +23,6 @@ def number(cell: str, mark: str) -> float | None:
 def is_number(cell: str) -> bool:
     """Whether the cell is a number with either decimal mark."""
     return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell)) or cell.lower() in _TRUTH
-
-
-def is_dressed_number(cell: str) -> bool:
-    """Whether the cell would be a number but for a sign, a unit or brackets."""
-    match = _DRESSED.fullmatch(cell)
-    return bool(match and not is_number(cell) and is_number(match["digits"]))
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:

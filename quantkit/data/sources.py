@@ -22,7 +22,7 @@ from quantkit.data.reading import Reading
 from quantkit.data.records import LABEL_KEYS, Records, Stream
 from quantkit.data.scripts import SCRIPT, call_function
 from quantkit.data.signatures import entry_with_inputs
-from quantkit.data.tabular import read_rows
+from quantkit.data.table_samples import read_rows
 from quantkit.errors import QuantkitError, listed
 from quantkit.runtime.program import Entry, Port
 

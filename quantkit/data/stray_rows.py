@@ -11,6 +11,8 @@ TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean)\W*", re.IG
 _MIN_ROWS = 4
 # A longer run of rows with such a word is a category, as in a table that is sorted by rating.
 _MAX_TOTALS = 3
+# Spreadsheets round a total as they do its terms, so the two agree only to about this share.
+_SUM_TOLERANCE = 1e-4
 
 
 def closing_totals(values: Array, named_totals: list[int]) -> int:
@@ -18,7 +20,7 @@ def closing_totals(values: Array, named_totals: list[int]) -> int:
     if 0 < len(named_totals) <= _MAX_TOTALS and named_totals[0] == len(values) - len(named_totals) > 0:
         return len(named_totals)
     last = values[-1]
-    adds_up = np.count_nonzero(last) > 1 and np.allclose(last, values[:-1].sum(axis=0), rtol=1e-4, atol=0)
+    adds_up = np.count_nonzero(last) > 1 and np.allclose(last, values[:-1].sum(axis=0), rtol=_SUM_TOLERANCE, atol=0)
     return int(len(values) > _MIN_ROWS and adds_up)
 
 

@@ -1,31 +1,58 @@
-"""The layout of a CSV or TSV file, of samples or of labels: its header, its rows and which columns hold values."""
+"""CSV and TSV files, of samples or of labels: their rows, their header, and which columns hold values."""
 
+import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from quantkit.data.classes import Classes
-from quantkit.data.label_values import NO_VALUE, is_missing
 from quantkit.data.listing import kind_of
-from quantkit.data.numerals import decimal_mark, is_dressed_number, is_number, number
+from quantkit.data.names import folded
+from quantkit.data.numerals import NO_VALUE, decimal_mark, is_number, number
 from quantkit.data.options import Samples
-from quantkit.data.text import Row, delimiter_of, plain, rows_of
 from quantkit.errors import QuantkitError, listed
+from quantkit.files import check_decoded, lines_of
 from quantkit.kernels import Array
 
+Row = tuple[int, list[str]]
+"""A line number and its cells."""
 TOP_ROWS = 100
 """How many rows the layout is judged by: enough to outnumber titles and notes, and few enough to hold in memory."""
-LABEL_HEADS = ("label", "labels", "class", "target", "category", "y")
-"""The usual names of a column of labels. The last may also be a coordinate."""
-_MISSING = NO_VALUE | {"inf", "-inf"}
+LABEL_HEADINGS = ("label", "labels", "class", "target", "category")
+# Each may occur inside the cells of a table that an earlier one separates, as a decimal comma does.
+_DELIMITERS = "\t|;, "
+_QUOTED = re.compile(r'"[^"]*"')
+# An empty line or a comment. A line such as #17,0.5 may be a row with an id.
+_NO_CELLS = re.compile(r"\s*|#(?!\S*[\t|;,]).*\s*")
+_NOT_FINITE = NO_VALUE | {"inf", "-inf"}
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/?[AV]|#{3,}")
+
+
+def delimiter_of(path: Path) -> str:
+    """The first delimiter that most rows hold. Titles may hold others, so only the lower half of the top counts."""
+    lines = (line for line in lines_of(path, errors="replace") if not _NO_CELLS.fullmatch(line))
+    top = [_QUOTED.sub("", line) for line in itertools.islice(lines, TOP_ROWS)]
+    rows = top[len(top) // 2 :]
+    return next((mark for mark in _DELIMITERS if 2 * sum(mark in row for row in rows) > len(rows)), " ")
+
+
+def rows_of(path: Path, delimiter: str) -> Iterator[Row]:
+    """The rows that hold anything, without their empty last cells."""
+    reader = csv.reader(lines_of(path, errors="replace"), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise QuantkitError(f"Cannot read {path} as a table: {error}. Save it as CSV, and check its quotes.") from error
 
 
 @dataclass(frozen=True)
@@ -37,7 +64,7 @@ class Table:
     header: list[str]
     width: int
     first_line: int
-    valued: list[int]
+    value_columns: list[int]
     """The columns that hold values rather than free text."""
     decimal: str | None = None
     """The decimal mark, or None if the file leaves it unclear."""
@@ -60,19 +87,23 @@ class Table:
 
     def column(self, wanted: str | int) -> int:
         """A column, from 0, given by its name or by its number from 1 (or from the end)."""
-        names = list(map(plain, self.header))
-        if isinstance(wanted, str) and names.count(plain(wanted)) == 1:
-            return names.index(plain(wanted))
+        names = list(map(folded, self.header))
+        matches = names.count(folded(str(wanted)))
+        if isinstance(wanted, str) and matches == 1:
+            return names.index(folded(wanted))
         if str(wanted).removeprefix("-").isdecimal() and 1 <= abs(int(wanted)) <= self.width:
             return int(wanted) - 1 if int(wanted) > 0 else self.width + int(wanted)
+        if not str(wanted).isascii():
+            check_decoded(listed(self.header, self.width), self.path)
         raise QuantkitError(
-            f"{self.path} has {'more than one' if plain(str(wanted)) in names else 'no'} column {wanted}. Its columns "
+            f"{self.path} has {'more than one' if matches else 'no'} column {wanted}. Its columns "
             f"are {listed(map(self.name, range(self.width)))}. Give a name, a number from 1, or -1 for the last."
         )
 
     def number(self, line: int, column: int, cell: str) -> float:
         """The value of a cell that has to hold a number."""
         if (value := number(cell, self.decimal or ".")) is None:
+            check_decoded(cell, self.path)
             problem = f"Write a number there, like 1{self.decimal or '.'}5, or remove the line"
         elif self.decimal is None and "," in cell:
             problem = "Its comma may mark decimals or thousands: give --decimal ',' or --decimal '.'"
@@ -90,87 +121,39 @@ class Table:
                     return values
         return np.array([self.number(line, column, cells[column]) for column in columns])
 
-    def labels(self, column: int, cells: list[tuple[int, str]], classes: Classes) -> list[Any]:
-        """A column's cells, each given with its line, as labels of one type: names, whole numbers or real ones.
 
-        A label that is missing is NaN.
-        """
-        given = [(line, cell) for line, cell in cells if not is_missing(cell, classes)]
-        if not given:
-            raise QuantkitError(f"The column {self.name(column)} of {self.path} has no labels. Fill it in.")
-        labels: list[Any] = [cell for _, cell in given]
-        words = [cell for cell in labels if not is_number(cell)]
-        if 2 * len(words) < len(given) and not any(map(classes.knows, set(words))):
-            numbers = [self.number(line, column, cell) for line, cell in given]
-            labels = list(map(int, numbers)) if all(value.is_integer() for value in numbers) else numbers
-            if classes.by_number:
-                labels = self._as_names(labels, classes)
-        by_line = dict(zip((line for line, _ in given), labels, strict=True))
-        return [by_line.get(line, np.nan) for line, _ in cells]
-
-    def _as_names(self, numbers: list[Any], classes: Classes) -> list[Any]:
-        """Where class names are numbers, a column of numbers holds those names, unless more of it fits the indices."""
-        as_names = sum(value in classes.by_number for value in numbers)
-        if as_names < sum(value in classes.names for value in numbers) or 2 * as_names <= len(numbers):
-            return [classes.names.get(value, value) for value in numbers]
-        if strays := [value for value in numbers if value not in classes.by_number]:
-            raise QuantkitError(
-                f"{self.path} has the class {strays[0]}, which is not among the class names. Correct it, or give "
-                "other --class-names."
-            )
-        return [classes.names[classes.by_number[value]] for value in numbers]
-
-
-def read_table(path: Path, options: Samples, is_value: Callable[[str], bool] = is_number, spaces: bool = True) -> Table:
+def read_table(path: Path, delimiter: str, options: Samples, is_value: Callable[[str], bool] = is_number) -> Table:
     """Most rows have their values in the same columns. The data starts at the first such row, below the header."""
-    delimiter = delimiter_of(path, spaces)
     top = list(itertools.islice(rows_of(path, delimiter), TOP_ROWS))
-    body = [cells for _, cells in top if not _is_comment(cells, valued=())]
-    patterns = Counter(tuple(is_value(cell) or cell.lower() in _MISSING for cell in cells) for cells in body)
-    pattern = max(patterns, key=lambda one: (any(one), patterns[one], sum(one), len(one)), default=())
-    valued = [column for column, has_value in enumerate(pattern) if has_value]
-    asked = {plain(name) for name in options.named_columns if isinstance(name, str) and not is_number(name)}
-    if not valued:  # Among rows of words, only its name can mark the header.
-        asked.update(LABEL_HEADS[:-1])
+    pattern = _usual_pattern(top, is_value)
+    value_columns = [column for column, has_value in enumerate(pattern) if has_value]
+    headings = {folded(name) for name in options.named_columns if isinstance(name, str) and not is_number(name)}
+    if not value_columns:  # Where all cells are words, only a known heading tells the header from the data.
+        headings.update(LABEL_HEADINGS)
 
     def is_data(cells: list[str]) -> bool:
-        """A row with a stray word among its values is data, so that the word is reported."""
-        own = [cells[column] for column in valued if column < len(cells)]
-        words = sum(_is_word(cell) and not is_value(cell) for cell in own)
+        """A row with a stray word among its values is data too, so that the word is reported."""
+        if _is_comment(cells, value_columns) or _has_heading(cells, headings):
+            return False
+        own = [cells[column] for column in value_columns if column < len(cells)]
+        words = [cell for cell in own if _is_word(cell) and not is_value(cell)]
         length = len(own) + (options.label_column is not None)  # The label may be missing from its end.
-        fits = not valued or (sum(map(is_value, own)) > words and 2 * length > len(valued))
-        return fits and not _is_comment(cells, valued) and asked.isdisjoint(map(plain, cells))
+        mostly_values = sum(map(is_value, own)) > len(words) and 2 * length > len(value_columns)
+        return mostly_values or not value_columns or any(map(kind_of, own))
 
     if (start := next((n for n, (_, cells) in enumerate(top) if is_data(cells)), None)) is None:
         raise no_rows(path)
-    header = _header_among(top[:start], len(pattern), asked)
+    header = _header_among(top[:start], len(pattern), headings)
     first_line, first = top[start]
     if not header and (_is_pandas_header(first, top[start + 1 :]) if options.header is None else options.header):
         header = first
         first_line += 1
-    # The last columns may be mostly empty.
-    as_wide = not asked.isdisjoint(map(plain, header)) or any(len(cells) == len(header) for _, cells in top[start:])
-    width = len(header) if header and as_wide else len(pattern)
-    table = Table(path, delimiter, header[:width], width, first_line, valued)
-    values = (cells[column] for _, cells in table.rows(valued) for column in valued)
+    # The header is wider than the usual row where the last columns are mostly empty.
+    is_header_wide = _has_heading(header, headings) or any(len(cells) == len(header) for _, cells in top[start:])
+    width = len(header) if is_header_wide else len(pattern)
+    table = Table(path, delimiter, header[:width], width, first_line, value_columns)
+    values = (cells[column] for _, cells in table.rows(value_columns) for column in value_columns)
     return replace(table, decimal=options.decimal or decimal_mark(values, delimiter))
-
-
-def _is_word(cell: str) -> bool:
-    """Whether it could be part of a header. 400nm could, but (1.2) or 10% is a value that is written wrongly."""
-    is_amount = is_dressed_number(cell) and not any(map(str.isalpha, cell))
-    return bool(cell) and cell.lower() not in _MISSING and not is_amount
-
-
-def dressed_columns(table: Table, columns: Iterable[int]) -> dict[int, str]:
-    """Those of the columns that hold numbers with signs, units or brackets, each with such a cell."""
-    top = [cells for _, cells in itertools.islice(table.rows(table.valued), TOP_ROWS)]
-    found = {}
-    for column in columns:
-        dressed = [cells[column] for cells in top if is_dressed_number(cells[column])]
-        if dressed and 2 * (len(dressed) + sum(is_number(cells[column]) for cells in top)) >= len(top):
-            found[column] = dressed[0]
-    return found
 
 
 def no_rows(path: Path) -> QuantkitError:
@@ -178,28 +161,45 @@ def no_rows(path: Path) -> QuantkitError:
     return QuantkitError(f"{path} has no rows of numbers. Give a CSV or TSV file with one sample on each row.")
 
 
-def _header_among(above: list[Row], width: int, asked: set[str]) -> list[str]:
-    """The row that has a name which the user asked for, or else the fullest one that is wide enough."""
+def _usual_pattern(top: list[Row], is_value: Callable[[str], bool]) -> tuple[bool, ...]:
+    """For each cell of the most common kind of row, whether it holds a value. Rows without values come last."""
+    rows = [cells for _, cells in top if not _is_comment(cells, value_columns=())]
+    counts = Counter(tuple(is_value(cell) or cell.lower() in _NOT_FINITE for cell in cells) for cells in rows)
+    return max(counts, key=lambda pattern: (any(pattern), counts[pattern], sum(pattern), len(pattern)), default=())
 
-    def merit(cells: list[str]) -> tuple[bool, bool, int]:
-        return not asked.isdisjoint(map(plain, cells)), len(cells) == width, sum(map(bool, cells))
+
+def _is_word(cell: str) -> bool:
+    """Whether it could be a heading. 400nm could, but (1.2) or 10% is a value that is written wrongly."""
+    return any(map(str.isalpha, cell)) and cell.lower() not in _NOT_FINITE
+
+
+def _has_heading(cells: list[str], headings: set[str]) -> bool:
+    return not headings.isdisjoint(map(folded, cells))
+
+
+def _header_among(above: list[Row], width: int, headings: set[str]) -> list[str]:
+    """The row that has one of the headings, or else the fullest one that is wide enough."""
+
+    def rank(cells: list[str]) -> tuple[bool, bool, int]:
+        return _has_heading(cells, headings), len(cells) == width, sum(map(bool, cells))
 
     # numpy.savetxt writes its header as a comment.
     rows = [cells[1:] if cells[0] == "#" and len(cells) > width else cells for _, cells in above]
-    return max(([cells[0].lstrip("# "), *cells[1:]] for cells in rows if len(cells) >= width), key=merit, default=[])
+    return max(([cells[0].lstrip("# "), *cells[1:]] for cells in rows if len(cells) >= width), key=rank, default=[])
 
 
-def _is_comment(cells: list[str], valued: Sequence[int]) -> bool:
-    """Whether a row starts with a # that is neither a spreadsheet's error nor part of an id, as in #17."""
+def _is_comment(cells: list[str], value_columns: Sequence[int]) -> bool:
+    """Whether a row starts with a # that is not part of a spreadsheet's error, an id such as #17, or a file's name."""
     if not cells[0].startswith("#") or _SPREADSHEET_ERROR.fullmatch(cells[0]):
         return False
-    is_id = 0 not in valued and cells[0][1:2].isalnum() and any(map(is_number, cells[1:]))
+    is_id = 0 not in value_columns and cells[0][1:2].isalnum() and any(map(is_number, cells[1:]))
     return not is_id and not (kind_of(cells[0]) and " " not in cells[0])
 
 
 def _is_pandas_header(first: list[str], below: list[Row]) -> bool:
     """Whether a row is 0, 1, 2 and so on, as pandas heads unnamed columns, above rows that cannot be like it."""
     counted = list(filter(is_number, first))
+    # A row of data is often 0 or 0,1 by chance, but seldom starts with the empty cell of pandas' index.
     if len(counted) < (3 if first[0] else 1) or counted != [str(column) for column in range(len(counted))]:
         return False
     values = [cell.removeprefix("-") for _, cells in below for cell in cells if is_number(cell)]

@@ -1,7 +1,6 @@
 """One interface over Hugging Face's tokenizers and SentencePiece."""
 
 import importlib
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
-from quantkit.files import PathLike
+from quantkit.files import PathLike, open_text
 from quantkit.formats.source import TokenizerFile
 
 _NAMES_IN_A_FOLDER = ("tokenizer.json", "tokenizer.model", "spiece.model")
@@ -43,10 +42,12 @@ def read_tokenizer(path: PathLike) -> TokenizerFile:
 
 
 def load_tokenizer(file: TokenizerFile) -> Tokenizer:
-    is_json = _JSON_START.match(file.content.decode(json.detect_encoding(file.content), "replace"))
+    with open_text(file.content, file.title, errors="replace") as stream:
+        text = stream.read()
+    is_json = _JSON_START.match(text)
     library = _library("tokenizers" if is_json else "sentencepiece", file)
     try:
-        tokenizer = _from_json(library, file.content) if is_json else _from_sentencepiece(library, file.content)
+        tokenizer = _from_json(library, text) if is_json else _from_sentencepiece(library, file.content)
     except Exception as error:  # Before version 1, tokenizers raises nothing more specific.
         raise QuantkitError(
             f"Cannot use {file.title}: it is neither a Hugging Face tokenizer.json nor a SentencePiece model ({error})."
@@ -67,8 +68,8 @@ def _library(name: str, file: TokenizerFile) -> Any:
         ) from error
 
 
-def _from_json(library: Any, content: bytes) -> Tokenizer:
-    loaded = library.Tokenizer.from_str(content.decode(json.detect_encoding(content)))
+def _from_json(library: Any, text: str) -> Tokenizer:
+    loaded = library.Tokenizer.from_str(text)
     # Windows and padding are ours to make. Version 1 moved encoding to a compiled form of the tokenizer.
     if hasattr(loaded, "compile"):
         loaded.padding = None

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantkit.data.text import lines_of
 from quantkit.data.yolo_points import KEYPOINTS, OUTLINES, keypoints_in, kind_of_points
 from quantkit.errors import QuantkitError
+from quantkit.files import lines_of
 from quantkit.kernels import Array
 from quantkit.runtime.annotations import Categories, Objects
 
@@ -96,7 +96,7 @@ def yolo_reader(
 
 
 def _lines(path: Path) -> Iterator[_Line]:
-    for number, text in enumerate(lines_of(path), 1):
+    for number, text in enumerate(lines_of(path, errors="replace"), 1):
         if words := text.partition("#")[0].split():
             try:
                 line = _Line(path, number, _class_index(words[0]), np.array(words[1:], float))

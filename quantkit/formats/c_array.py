@@ -7,7 +7,7 @@ from mmap import mmap
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
-from quantkit.files import PathLike, check_writable, replacing, together
+from quantkit.files import PathLike, check_writable, open_text, replacing, together
 from quantkit.formats.c_header import array_declarations, header_text
 from quantkit.formats.exporter import ALIGNMENT
 from quantkit.formats.importer import import_model
@@ -56,11 +56,8 @@ def check_c_array(path: PathLike) -> tuple[Path, Path]:
 
 
 def _is_ours(file: Path) -> bool:
-    try:
-        with file.open(encoding="utf-8-sig", errors="replace") as text:
-            return text.read(len(_NOTICE)) == _NOTICE
-    except OSError:
-        return False
+    with open_text(file, errors="replace") as text:
+        return text.read(len(_NOTICE)) == _NOTICE
 
 
 def write_c_array(

@@ -89,6 +89,7 @@ def test_numbers_as_file_names_are_not_taken_for_labels(tmp_path):
         ("1.npy,0\n1.npy,1\n2.npy,2", "has the labels 0, 1"),
         ("file,a,b\n1.npy,0,1\n2.npy,2,1", "--label-column"),
         ("cat/1.npy,0\nold/1.npy,l\n2.npy,2", "Line 2.*'l'"),
+        ("cat/1.npy,l\nold/1.npy,0\n2.npy,2", "Line 1.*'l'"),
         ("x.npy,0\ny.npy,2", "names none"),
     ],
 )

@@ -18,7 +18,7 @@ def table(tmp_path, text, encoding="utf-8", name="t.csv"):
     return tmp_path / name
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -30,6 +30,8 @@ def table(tmp_path, text, encoding="utf-8", name="t.csv"):
         "a\tb\tc\r1,5\t-2\t1234,25\r0,125\t5\t6\r",
         '"a","b","c"\n"1.5","-2","1,234.25"\n"0.125","5","6"',
         "# a b c\n  1.5  -2  1234.25\n  0.125  5  6\n",
+        "1.5|-2|1234.25\n0.125|5|6\n# done, twice\n#end\n",
+        'note,a,b,c\n"x;y|z",1.5,-2,1234.25\n"x;y",0.125,5,6',
         "0,1,2\n1.5,-2,1234.25\n0.125,5,6",
         ",0,1,2\n0,1.5,-2,1234.25\n1,0.125,5,6",
         "time,a,b,c\n10:00:01,1.5,-2,1234.25\n10:00:02,0.125,5,6",
@@ -101,7 +103,7 @@ def test_unclear_tables_are_refused(tmp_path, text, message):
 
 @pytest.mark.parametrize("cell", ["10%", "(1.2)", "$1,200.50", "-€5", "3,5 €", "USD 7", "12 kg", "9.8m/s2", "20 °C"])
 @pytest.mark.parametrize("others", ["1;{};3", "{0};{0};3", "{0};{0};{0}"], ids=["one", "two", "all"])
-def test_a_column_of_dressed_numbers_is_named_as_the_cause(tmp_path, cell, others):
+def test_a_column_of_numbers_with_units_is_named_as_the_cause(tmp_path, cell, others):
     with pytest.raises(QuantkitError, match=re.escape(f"share has {cell!r}")):
         feed(table(tmp_path, "a;share;c\n" + (others.format(cell) + "\n") * 6), MODEL)
 
@@ -111,7 +113,7 @@ def test_a_first_row_with_a_number_in_brackets_is_no_header(tmp_path):
         feed(table(tmp_path, "a,b,c\n(1.2),(2),3\n4,5,6\n7,8,9"), MODEL)
 
 
-def test_a_dressed_column_that_the_model_does_not_need_is_left_out(tmp_path):
+def test_a_column_with_units_that_the_model_does_not_need_is_left_out(tmp_path):
     samples = feed(table(tmp_path, "a,battery,b,c\n0,90%,1,2\n3,89%,4,5"), MODEL)
     np.testing.assert_array_equal(values(samples), ramp(2, 3))
     assert "battery" in samples.warnings[0]

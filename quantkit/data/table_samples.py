@@ -1,5 +1,6 @@
 """Samples from the rows of a table."""
 
+import itertools
 import logging
 import math
 import tempfile
@@ -10,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data.numerals import is_dressed_number
+from quantkit.data.numerals import is_number
 from quantkit.data.reading import Reading
 from quantkit.data.records import Record, Records
 from quantkit.data.stray_rows import TOTAL, closing_totals, looks_like_header
-from quantkit.data.tables import TOP_ROWS, Table, dressed_columns, no_rows, read_table
+from quantkit.data.table_labels import column_labels
+from quantkit.data.tables import TOP_ROWS, Table, delimiter_of, no_rows, read_table
 from quantkit.data.unpacking import supplied
 from quantkit.errors import QuantkitError, concerning, listed
 from quantkit.kernels import Array
@@ -29,15 +31,14 @@ def read_rows(path: Path, reading: Reading) -> Records:
     """A record for each row, or for each window of rows if the input has a time axis."""
     # With a file of labels, the label column is that file's.
     options = reading.options if reading.options.labels is None else replace(reading.options, label_column=None)
-    table = read_table(path, options)
-    if not table.valued:
-        table = read_table(path, options, is_dressed_number)
-        dressed = dressed_columns(table, table.valued)
-        raise _not_plain(table, dressed) if dressed else no_rows(path)
+    table = read_table(path, delimiter_of(path), options)
+    if not table.value_columns:  # The error names any columns whose cells are nearly numbers.
+        table = read_table(path, table.delimiter, options, lambda cell: any(map(str.isdigit, cell)))
+        raise _misfit(table, [], table.value_columns, reading.port) if table.value_columns else no_rows(path)
     label_column = None if options.label_column is None else table.column(options.label_column)
     columns, window, shaper = _layout(table, label_column, reading)
     _log.info("%s: reading the columns %s from line %d.", path.name, listed(map(table.name, columns)), table.first_line)
-    values, labels = _parsed(table, columns, label_column, reading)
+    values, labels = _values_of(table, columns, label_column, reading)
     count, left = divmod(len(values), window)
     if not count:
         raise QuantkitError(f"{path} has {left} rows, but one sample takes {window}. Give a longer recording.")
@@ -60,7 +61,7 @@ def read_rows(path: Path, reading: Reading) -> Records:
     return Records(count, read)
 
 
-def _parsed(table: Table, columns: list[int], label_column: int | None, reading: Reading) -> tuple[Array, list[Any]]:
+def _values_of(table: Table, columns: list[int], label_column: int | None, reading: Reading) -> tuple[Array, list[Any]]:
     """The values and the labels. Every row is checked now, and waits on disk so that memory sets no limit."""
     spill = reading.files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     unused_columns = set(range(table.width)) - {*columns, label_column}
@@ -84,7 +85,9 @@ def _parsed(table: Table, columns: list[int], label_column: int | None, reading:
             f"The last {totals} row(s) are totals of the others, and were left out." + concerning([table.path.name])
         )
         values = values[:-totals]
-    return values, [] if label_column is None else table.labels(label_column, labels[: len(values)], reading.classes())
+    if label_column is None:
+        return values, []
+    return values, column_labels(table, label_column, labels[: len(values)], reading.classes())
 
 
 def _layout(table: Table, label_column: int | None, reading: Reading) -> tuple[list[int], int, _Shaper]:
@@ -93,42 +96,43 @@ def _layout(table: Table, label_column: int | None, reading: Reading) -> tuple[l
     names = [reading.entry.inputs[position].name for position in supplied(reading.entry)]
     if reading.input is None and len(names) > 1 and set(names) <= set(table.header):
         return list(map(table.header.index, names)), 1, lambda rows: dict(zip(names, rows[0], strict=True))
-    words: list[int] = []
+    text_columns: list[int] = []
     if options.columns is not None:
         columns = list(map(table.column, options.columns))
     else:
         unwanted = {label_column, *map(table.column, options.drop_columns or ())}
         if table.header and not table.header[0]:
             unwanted.add(0)  # The row numbers that pandas and R write.
-        columns = [column for column in table.valued if column not in unwanted]
-        words = [column for column in range(table.width) if column not in unwanted and column not in table.valued]
+        columns = [column for column in table.value_columns if column not in unwanted]
+        others = [column for column in range(table.width) if column not in unwanted and column not in columns]
+        text_columns = [column for column in others if not table.header or table.header[column]]
     port = reading.port
     fit = _fit(len(columns), port)
-    dressed = dressed_columns(table, words)
-    # Without those columns, the rest may still fill the input by chance, as a window of several rows.
-    if dressed and (fit is None or (fit[0] > 1 and _fit(len(columns) + len(dressed), port))):
-        raise _not_plain(table, dressed)
-    named = [table.name(column) for column in words if not table.header or table.header[column]]
-    if named:
-        where = concerning([f"{name} in {table.path.name}" for name in named])
-        reading.warn(f"{len(named)} column(s) hold no plain numbers and were left out.{where}")
-    if fit is None:
-        others = f" and {len(named)} of text ({listed(named)})" if named else ""
-        raise QuantkitError(
-            f"{table.path} has {len(columns)} column(s) of numbers ({listed(map(table.name, columns))}){others}, but "
-            f"the input {port.name} takes {list(port.shape_signature)}. Choose its columns with --columns or "
-            "--drop-columns, and name a column of labels with --label-column."
-        )
+    # Where whole rows would fill the input, their numbers alone may make a window of several rows by chance.
+    if fit is None or (fit[0] > 1 and len(columns) + len(text_columns) == math.prod(port.shape)):
+        raise _misfit(table, columns, text_columns, port)
+    if text_columns:
+        where = concerning([f"{table.name(column)} in {table.path.name}" for column in text_columns])
+        reading.warn(f"{len(text_columns)} column(s) hold no plain numbers and were left out.{where}")
     return columns, *fit
 
 
-def _not_plain(table: Table, dressed: dict[int, str]) -> QuantkitError:
-    """10% may mean 10 or 0.1 to the model, so the user has to write it out."""
-    examples = listed(f"{table.name(column)} has {cell!r}" for column, cell in dressed.items())
+def _misfit(table: Table, columns: list[int], text_columns: list[int], port: Port) -> QuantkitError:
+    """The error quotes a cell of each column of text. That may be a number with a unit: 10% could mean 10 or 0.1."""
+    found = f"{len(columns)} column(s) of numbers ({listed(map(table.name, columns)) or 'none'})"
+    remedy = "Choose its columns with --columns or --drop-columns, and name a column of labels with --label-column."
+    if text_columns:
+        found += f" and {len(text_columns)} of text ({listed(_example(table, column) for column in text_columns)})"
+        remedy += " Write numbers without units or brackets, such as 0.1 or -1.2."
     return QuantkitError(
-        f"{table.path} has numbers with signs, units or brackets: the column {examples}. Write them as the plain "
-        "numbers that the model takes, such as 0.1 or -1.2, or leave such a column out with --drop-columns."
+        f"{table.path} has {found}, but the input {port.name} takes {list(port.shape_signature)}. {remedy}"
     )
+
+
+def _example(table: Table, column: int) -> str:
+    """A column's name with its first cell that is no number."""
+    cells = (row[column] for _, row in table.rows(table.value_columns))
+    return f"{table.name(column)} has {next(itertools.filterfalse(is_number, cells), '')!r}"
 
 
 def _fit(count: int, port: Port) -> tuple[int, _Shaper] | None:
