@@ -14,7 +14,7 @@ from quantkit.runtime.program import Entry
 from quantkit.runtime.runner import Runner
 from quantkit.runtime.sample import Sample
 
-# A longer last axis holds a signal or a vocabulary, whose moments would be dear and of no use.
+# A longer last axis holds a signal or a vocabulary, whose moments would be costly and of no use.
 _MAX_CHANNELS = 8192
 
 

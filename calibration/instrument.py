@@ -16,10 +16,10 @@ from quantkit.calibration.request import Probe, Request
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Subgraph, Tensor, reachable
 from quantkit.ops.table import calls_inline
-from quantkit.runtime.program import Reduction, Report
+from quantkit.runtime.program import ProbeOutput, Reduction
 
-# A loop logs only its latest runs, since each run copies the log.
-_LOGGED_RUNS = 256
+# A loop logs only its latest runs, since each run copies the log, so a longer one would slow every run.
+_MAX_LOGGED_RUNS = 256
 # For the reductions that a loop can keep up to date itself: the op, and the value to start from.
 _RUNNING = {"max": ("MAXIMUM", -np.inf), "min": ("MINIMUM", np.inf)}
 
@@ -30,7 +30,7 @@ class Instrumented:
     probes: list[Probe] = field(default_factory=list)
     numbers: dict[Request, range] = field(default_factory=dict)
     """Where each request's probes are in that list."""
-    reports: dict[int, tuple[Report, ...]] = field(default_factory=dict)
+    reports: dict[int, tuple[ProbeOutput, ...]] = field(default_factory=dict)
     """By the position of each entry point's subgraph."""
     uses_variables: bool = False
 
@@ -79,7 +79,7 @@ def instrument(model: Model, requests: Iterable[Request]) -> Instrumented:
         outputs += [(group, _read_back(entry, subgraph, group)) for subgraph in inner for group in joined[subgraph]]
         for _, tensor in outputs:
             _add_output(result.model, entry, tensor)
-        reports = tuple(Report(group.reduction, group.numbers, group.widths) for group, _ in outputs)
+        reports = tuple(ProbeOutput(group.reduction, group.numbers, group.widths) for group, _ in outputs)
         result.reports[result.model.subgraphs.index(entry)] = reports
     return result
 
@@ -146,7 +146,7 @@ def _accumulate(subgraph: Subgraph, group: _Joined) -> None:
         updated = build(_RUNNING[group.reduction][0], so_far, group.vector)
     else:
         log = build("CONCATENATION", group.vector, build("READ_VARIABLE", handle))
-        updated = build("STRIDED_SLICE", log, [0], [_LOGGED_RUNS * group.vector.size], [1])
+        updated = build("STRIDED_SLICE", log, [0], [_MAX_LOGGED_RUNS * group.vector.size], [1])
     build.op("ASSIGN_VARIABLE", [handle, updated], [])
 
 

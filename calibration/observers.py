@@ -18,6 +18,7 @@ from quantkit.kernels.histogram import Histogram
 PRIME_STRIDE = 104_729
 # Values that a histogram takes from each run. More would sharpen its tails, at the price of calibration time.
 _HISTOGRAM_VALUES = 8192
+# A loop logs the values of many runs in each call, so it takes fewer from each.
 _HISTOGRAM_VALUES_IN_A_LOOP = 256
 # A tensor that is declared this small may be empty at run time, as a list of detections can be.
 _MAY_BE_EMPTY_BELOW = 4096

@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.kernels import Array
 from quantkit.kernels.histogram import Histogram
 from quantkit.progress import progress_bar
-from quantkit.runtime.program import Program, Reduction, Report
+from quantkit.runtime.program import ProbeOutput, Program, Reduction
 from quantkit.runtime.runner import Runner
 from quantkit.runtime.sample import Sample
 
@@ -16,7 +16,7 @@ OnValues = Callable[[int, int, Array], None]
 """Takes a probe's number, a sample's number, and that probe's values on that sample as [run, value]."""
 
 # How two shards' results for one report become one. Shards merge in order, so sums do not depend on the workers.
-_MERGE: dict[Reduction, Callable[[Any, Any], Any]] = {
+MERGE: dict[Reduction, Callable[[Any, Any], Any]] = {
     "max": np.fmax,
     "min": np.fmin,
     "mean": lambda first, second: (first[0] + second[0], first[1] + second[1]),
@@ -33,18 +33,18 @@ def run_probes(
     thin them out before they fill the memory.
     """
     reports = {report.probes[0]: report for entry in program.entries for report in entry.reports}
-    totals: dict[Report, Any] = {}
+    totals: dict[ProbeOutput, Any] = {}
     done = 0
     with progress_bar(title, count, runner.progress) as advance:
         for shard, results in runner.run("observe", [program], samples):
             for first_probe, result in results:
                 report = reports[first_probe]
                 if report.reduction == "values":
-                    _hand_over(report, result, done, on_values)
+                    _pass_values(report, result, done, on_values)
                     continue
                 if report.reduction == "histogram":
                     result = [Histogram(*pair) for pair in result]
-                totals[report] = _MERGE[report.reduction](totals[report], result) if report in totals else result
+                totals[report] = MERGE[report.reduction](totals[report], result) if report in totals else result
             done += len(shard)
             advance(len(shard))
     return {
@@ -54,13 +54,13 @@ def run_probes(
     }
 
 
-def _hand_over(report: Report, tables: list[tuple[int, Array]], first_sample: int, on_values: OnValues) -> None:
+def _pass_values(report: ProbeOutput, tables: list[tuple[int, Array]], first_sample: int, on_values: OnValues) -> None:
     for place, table in tables:
         for probe, columns in zip(report.probes, _split(report, table), strict=True):
             on_values(probe, first_sample + place, columns)
 
 
-def _by_probe(report: Report, total: Any) -> list[Any]:
+def _by_probe(report: ProbeOutput, total: Any) -> list[Any]:
     if report.reduction == "histogram":
         return total
     if report.reduction == "mean":
@@ -69,5 +69,5 @@ def _by_probe(report: Report, total: Any) -> list[Any]:
     return _split(report, total)
 
 
-def _split(report: Report, joined: Array) -> list[Array]:
+def _split(report: ProbeOutput, joined: Array) -> list[Array]:
     return np.split(joined, np.cumsum(report.widths)[:-1], axis=-1)

@@ -9,7 +9,7 @@ from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 
 METHODS = ("minmax", "percentile", "mse", "entropy")
-# The share of the values that the percentile method clips at each end.
+# The share of the values that the percentile method clips at each end. It gives the customary 99.99th percentile.
 _PERCENTILE_TAIL = 1e-4
 # The candidates for each end, as shares of the extreme. They lie about 4% apart, which is a sixteenth of a bit.
 _SHRINKS = np.geomspace(1, 1e-4, 213)
@@ -17,6 +17,10 @@ _SHRINKS = np.geomspace(1, 1e-4, 213)
 _ENTROPY_SHRINKS = np.geomspace(1, 0.05, 24)
 # Eight cells for each step of 8 bits.
 _ENTROPY_CELLS = 2048
+# A cell that holds only clipped values gets this count, so that the divergence stays finite.
+_MIN_CELL_COUNT = 1e-3
+# The histogram holds only some of the values. Each extreme is known to have occurred, but is rarer than those it holds.
+_EXTREME_COUNT = 0.5
 
 
 def choose_range(observed: Observed, method: str, steps: int = 255, clip_cost: float = 1.0) -> Range:
@@ -35,10 +39,9 @@ def choose_range(observed: Observed, method: str, steps: int = 255, clip_cost: f
         )
         return chosen if chosen.span else full
     if method == "entropy":
-        return _least(full, lambda candidate: _divergence(values, counts, candidate, steps))
-    # The histogram holds only some of the values, but the extremes are known to have occurred.
+        return _least_cost(full, lambda candidate: _divergence(values, counts, candidate, steps))
     values = np.concatenate([[full.low], values, [full.high]])
-    counts = np.concatenate([[0.5], counts, [0.5]])
+    counts = np.concatenate([[_EXTREME_COUNT], counts, [_EXTREME_COUNT]])
     return _least_squared_error(values, counts, full, steps, clip_cost)
 
 
@@ -66,7 +69,7 @@ def _least_squared_error(values: Array, counts: Array, full: Range, steps: int, 
     return Range(float(lows[low]), float(highs[high]))
 
 
-def _least(full: Range, cost: Callable[[Range], float]) -> Range:
+def _least_cost(full: Range, cost: Callable[[Range], float]) -> Range:
     """Searches the high end first, and then the low one."""
     high = 0.0
     if full.high > 0:
@@ -88,5 +91,5 @@ def _divergence(values: Array, counts: Array, candidate: Range, steps: int) -> f
     if not inside.sum():
         return np.inf
     level = (np.arange(_ENTROPY_CELLS) * min(steps + 1, _ENTROPY_CELLS) // _ENTROPY_CELLS)[used]
-    spread = np.maximum(np.bincount(level, inside[used])[level] / np.bincount(level)[level], 1e-3)
+    spread = np.maximum(np.bincount(level, inside[used])[level] / np.bincount(level)[level], _MIN_CELL_COUNT)
     return float(np.sum(clipped[used] * np.log(clipped[used] / spread)) / clipped.sum())

@@ -17,6 +17,7 @@ from quantkit.kernels.histogram import Histogram
 FORMAT = "quantkit-statistics"
 FORMAT_VERSION = 1
 _MEMBER = "statistics.json"
+# The document is parsed in memory, and a small archive can claim to hold any amount.
 MAX_UNPACKED_BYTES = 512 << 20
 # Sums over all 65,536 bins must fit 64 bits.
 _MAX_COUNTS = 2**46

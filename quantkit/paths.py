@@ -25,7 +25,6 @@ _OUTPUT_ENDINGS = (
 )
 # A model has its mark at byte 4, and a statistics file has its member's name after a zip header of 30 bytes.
 _OUTPUT_MARKS = {4: b"TFL3", 30: b"statistics.json"}
-_LIST_SUFFIXES = (".txt", ".lst", ".list", ".dat", ".data", "")
 
 _Identity = tuple[int, int] | str
 
@@ -118,7 +117,7 @@ def _paths_in(text: str) -> list[Path]:
 
 def _files_named_by(path: Path) -> Iterator[Path]:
     """The files that a list of samples or a recipe names."""
-    if path.suffix.lower() in _LIST_SUFFIXES:
+    if path.suffix.lower() in listing.LIST_SUFFIXES:
         yield from (file.path for file in listing.in_list(path, warn=lambda _: None))
     elif path.suffix.lower() == ".toml":
         settings = vars(Recipe.load(path)).values()

@@ -36,6 +36,8 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "rescue": (False, True),
 }
 _COUNTS = ("block_size", "samples", "seed")
+# Well within float32, in which scales are stored.
+_MAX_INPUT_SPAN = 1e30
 
 
 def _check_fields(settings: "Rule | Recipe") -> None:
@@ -235,6 +237,6 @@ def _checked_range(ends: Any) -> tuple[float, float]:
         low, high = map(float, () if isinstance(ends, str) else ends)
     except (TypeError, ValueError, OverflowError):
         low = high = math.nan
-    if not (low <= 0 <= high and 0 < high - low < 1e30):
+    if not (low <= 0 <= high and 0 < high - low < _MAX_INPUT_SPAN):
         raise QuantkitError(f"input_range must be a minimum and a maximum that include 0, such as 0,255; not {ends!r}.")
     return low, high

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from quantkit.data.constants import is_constant, parse_constant
+from quantkit.data.constant_inputs import is_constant, parse_constant
+from quantkit.data.input_order import supplied
 from quantkit.data.scripts import SCRIPT
-from quantkit.data.unpacking import supplied
 from quantkit.errors import QuantkitError, listed
 from quantkit.runtime.program import Entry
 

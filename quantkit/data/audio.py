@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from quantkit.data.options import MAX_SAMPLE_RATE
 from quantkit.data.reading import Reading, is_stateful
 from quantkit.data.records import Calls, Unreadable
 from quantkit.errors import QuantkitError
@@ -21,9 +22,10 @@ except ImportError as missing:
     raise QuantkitError('Reading audio needs an extra. From a clone of quantkit: pip install ".[audio]"') from missing
 
 USUAL_RATE = 16_000
+"""That of most speech models."""
 MAX_SECONDS = 60
-"""Where a file is cut when the model sets no length."""
-_RATES = range(1, 768_001)
+"""Where a file is cut when the model sets no length, which bounds the memory of one sample."""
+_RATES = range(1, MAX_SAMPLE_RATE + 1)
 # A recorder that writes to a pipe cannot know the length, and puts 2 or 4 GiB, or a little less, in the header.
 _UNKNOWN_LENGTH = 0x7FFF0000
 _COMMON_RATES = (8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
@@ -132,12 +134,9 @@ def audio_for(reading: Reading, some_files: list[Path]) -> Audio:
 
 def _geometry(port: Port) -> tuple[int | None, int, bool]:
     """The length, the number of channels, and whether the channels come first."""
-    axes = list(zip(port.shape, port.shape_signature, strict=True))
-    has_batch_axis = len(axes) > 1 and port.shape[0] == 1 and any(declared != 1 for _, declared in axes[1:])
-    if has_batch_axis:
-        axes = axes[1:]
-    # A converter writes 1 for a free axis; any other number there is a size that the model was made for.
-    match [None if declared == -1 and size <= 1 else size for size, declared in axes if declared != 1]:
+    sizes = port.intended_shape
+    has_batch_axis = len(sizes) > 1 and port.shape[0] == 1 and any(size != 1 for size in sizes[1:])
+    match [size for size in (sizes[1:] if has_batch_axis else sizes) if size != 1]:
         case [length]:
             return length, 1, False
         case [length, 2]:

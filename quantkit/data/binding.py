@@ -9,14 +9,14 @@ import numpy as np
 
 from quantkit.data import batches
 from quantkit.data.arrays import as_array
-from quantkit.data.classes import Classes
+from quantkit.data.class_lookup import Classes
+from quantkit.data.conforming import Misfit, as_calls, as_one_call, converted, misfit
+from quantkit.data.input_order import supplied, unpack
 from quantkit.data.label_values import flat_label
 from quantkit.data.normalization import Normalization, looks_like_pixels, takes_reals
 from quantkit.data.reading import is_stateful
 from quantkit.data.records import Calls, Record
-from quantkit.data.shapes import Misfit, as_calls, as_one_call, converted, misfit
 from quantkit.data.signatures import addressed, is_addressed
-from quantkit.data.unpacking import supplied, unpack
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
 from quantkit.runtime.program import Entry, Program

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.data.classes import loose_name
+from quantkit.data.class_lookup import loose_name
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantkit.data.classes import Classes
+from quantkit.data.class_lookup import Classes
 from quantkit.data.listing import File
 from quantkit.data.reading import Reading
 from quantkit.errors import QuantkitError, concerning, near_names

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quantkit.data.classes import Classes
-from quantkit.data.metadata import label_file
+from quantkit.data.class_lookup import Classes
+from quantkit.data.model_hints import label_file
 from quantkit.data.names import unquoted
 from quantkit.data.ultralytics import exported_settings
 from quantkit.errors import QuantkitError

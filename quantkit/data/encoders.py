@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 # Words in an input's name, and what they say that it takes. The order of the roles is BERT's order of inputs.
 _ROLES = {"ids": (), "mask": ("mask",), "types": ("type", "segment"), "positions": ("pos",)}
 # For a model that takes texts of any length. Every encoder in common use has at least this many positions.
-_LONGEST_TEXT = 512
+_MAX_TOKENS = 512
 
 
 def encoded(data: Any, source: Source, program: Program) -> Any:
@@ -33,7 +33,7 @@ def encoded(data: Any, source: Source, program: Program) -> Any:
     tokenizer = load_tokenizer(source.tokenizer)
     texts = _texts(documents)
     size = ports["ids"].shape_signature[-1]
-    room = (size if size > 0 else _LONGEST_TEXT) - len(tokenizer.start) - len(tokenizer.end)
+    room = (size if size > 0 else _MAX_TOKENS) - len(tokenizer.start) - len(tokenizer.end)
     rows = []
     for text in texts:
         is_text = isinstance(text.content, str)

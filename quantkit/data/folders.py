@@ -16,7 +16,7 @@ from quantkit.data.reading import Reading
 from quantkit.data.records import Record, Records, Unreadable
 
 # How many recordings are opened to learn the folder's sample rates. More would only slow the start.
-_FILES_TO_JUDGE_BY = 200
+_MAX_FILES_INSPECTED = 200
 
 
 def read_files(files: Sequence[File], reading: Reading) -> Records:
@@ -55,7 +55,7 @@ def _decoder(files: Sequence[File], reading: Reading) -> tuple[Callable[[Path], 
     if kind == "audio":
         from quantkit.data.audio import audio_for
 
-        some_files = files[:: len(files) // _FILES_TO_JUDGE_BY + 1]
+        some_files = files[:: len(files) // _MAX_FILES_INSPECTED + 1]
         audio = audio_for(reading, [file.path for file in some_files])
         return lambda path: Record(audio.read(path)), audio.suspect
     return lambda path: Record(_array_file(path, reading)), None

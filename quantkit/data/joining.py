@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from quantkit.data.records import LABEL_KEYS, LABELS, Calls, Record, Records, Stream, Unreadable
+from quantkit.data.records import LABEL_KEYS, LABELS, Calls, Record, Records, RecordStream, Unreadable
 from quantkit.errors import QuantkitError, listed
 
 
-def side_by_side(parts: Mapping[str, Records | Stream]) -> Records | Stream:
+def side_by_side(parts: Mapping[str, Records | RecordStream]) -> Records | RecordStream:
     """Records by input name, from a source for each input. The first source gives them their names."""
     counts = {part.count for part in parts.values()}
     if len(counts - {None}) > 1:
@@ -21,8 +21,8 @@ def side_by_side(parts: Mapping[str, Records | Stream]) -> Records | Stream:
     if len(indexed) == len(parts):
         return _indexed(indexed)
     count = counts.pop() if len(counts) == 1 else None
-    endless = all(isinstance(part, Stream) and part.endless for part in parts.values())
-    return Stream(_streamed(parts), count, endless)
+    endless = all(isinstance(part, RecordStream) and part.endless for part in parts.values())
+    return RecordStream(_streamed(parts), count, endless)
 
 
 def _indexed(parts: Mapping[str, Records]) -> Records:
@@ -43,7 +43,7 @@ def _indexed(parts: Mapping[str, Records]) -> Records:
     return Records(next(iter(parts.values())).count, read, suspect if checks else None)
 
 
-def _streamed(parts: Mapping[str, Records | Stream]) -> Iterator[Record]:
+def _streamed(parts: Mapping[str, Records | RecordStream]) -> Iterator[Record]:
     for row in itertools.zip_longest(*map(_in_order, parts.values())):
         if any(record is None for record in row):
             raise QuantkitError(f"The sources of {listed(parts)} hold different numbers of samples. Make them equal.")
@@ -65,10 +65,10 @@ def _joined(records: Mapping[str, Record]) -> Record:
     return replace(first, value=values, label=label, photo=photo)
 
 
-def _in_order(records: Records | Stream) -> Iterator[Record]:
+def _in_order(records: Records | RecordStream) -> Iterator[Record]:
     """Every record. A broken file cannot be left out here, since the other sources would then be out of step."""
     try:
-        yield from records.records if isinstance(records, Stream) else map(records.read, range(records.count))
+        yield from records.records if isinstance(records, RecordStream) else map(records.read, range(records.count))
     except Unreadable as error:
         raise QuantkitError(f"Cannot read {error}. Replace it: the other inputs' samples go by position.") from error
 

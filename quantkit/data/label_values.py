@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data.classes import Classes
+from quantkit.data.class_lookup import Classes
 from quantkit.data.numerals import NO_VALUE
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array

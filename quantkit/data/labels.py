@@ -14,7 +14,7 @@ from quantkit.data.class_folders import labels_by_folder
 from quantkit.data.file_labels import FileLabels
 from quantkit.data.listing import File, kind_of
 from quantkit.data.reading import Reading
-from quantkit.data.records import LABELS, Record, Records, Stream
+from quantkit.data.records import LABELS, Record, Records, RecordStream
 from quantkit.data.table_labels import labels_in_order, read_file_labels
 from quantkit.errors import QuantkitError, listed
 
@@ -68,7 +68,7 @@ def _mismatch(labels: int, samples: object) -> QuantkitError:
     return QuantkitError(f"There are {labels} labels for {samples} samples. Give one for each, in the same order.")
 
 
-def with_labels(records: Records | Stream, reading: Reading) -> Records | Stream:
+def with_labels(records: Records | RecordStream, reading: Reading) -> Records | RecordStream:
     """Labels by position, for records that are not files."""
     if reading.options.labels is None or (annotation_path(reading) and not reading.annotated):
         return records

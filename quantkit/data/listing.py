@@ -17,10 +17,12 @@ KINDS = {
     **dict.fromkeys((".wav", ".flac"), "audio"),
     **dict.fromkeys((".npy", ".npz", ".bin", ".raw"), "arrays"),
 }
+LIST_SUFFIXES = (".txt", ".lst", ".list", ".dat", ".data", "")
+"""A file with one of these holds a list of paths or a table."""
 _OTHER_MEDIA = (".avif", ".gif", ".heic", ".heif", ".tif", ".tiff", ".aac", ".m4a", ".mp3", ".ogg", ".opus")
-_LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 # A text file that names no sample file this far down is a table, which may be huge.
-_LINES_TO_GIVE_UP_AFTER = 100
+_MAX_LINES_BEFORE_A_PATH = 100
 _COMMENT = re.compile(r"\s+#.*")
 
 
@@ -42,9 +44,9 @@ def kind_of(name: str) -> str | None:
     return KINDS.get(os.path.splitext(name)[1].lower())
 
 
-def is_litter(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     """Whether a file or folder is one that a desktop or a network drive leaves behind."""
-    return name.startswith(".") or name in _LITTER
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
 def in_folder(root: Path, labels: Path | None, warn: Callable[[str], None]) -> list[File]:
@@ -89,7 +91,7 @@ def _walk(folder: Path, prefix: str, above: set[Path], warn: Callable[[str], Non
         warn(f"A folder was left out: {error.strerror}.{concerning([str(folder)])}")
         return
     for entry in entries:
-        if is_litter(entry.name):
+        if is_system_file(entry.name):
             continue
         if not os.path.isdir(entry):
             yield prefix + entry.name
@@ -123,12 +125,12 @@ def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
             continue
         if not kind_of(name):
             others.append(name)
-            if len(others) > _LINES_TO_GIVE_UP_AFTER and not names:
+            if len(others) > _MAX_LINES_BEFORE_A_PATH and not names:
                 return []
             continue
         check_decoded(name, path)
         name = name.replace("\\", "/")
-        if "\0" not in name and not is_litter(name.rpartition("/")[2]):
+        if "\0" not in name and not is_system_file(name.rpartition("/")[2]):
             names.append(os.path.expanduser(name))
     if not names:
         return []

@@ -10,6 +10,9 @@ from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 from quantkit.runtime.program import Port
 
+# A dark photo still has a pixel this bright, while values that were scaled or standardized stay far below it.
+_MIN_PIXEL_PEAK = 32
+
 
 @dataclass(frozen=True)
 class Normalization:
@@ -74,4 +77,4 @@ def takes_reals(port: Port) -> bool:
 
 def looks_like_pixels(values: Array) -> bool:
     """Whether values lie from 0 to 255, and reach too high to have been meant to lie from 0 to 1."""
-    return bool(values.min() >= 0 and 32 <= values.max() <= 255)
+    return bool(values.min() >= 0 and _MIN_PIXEL_PEAK <= values.max() <= 255)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantkit.data import arrays
-from quantkit.data.records import Calls, Record, Records, Stream
+from quantkit.data.records import Calls, Record, Records, RecordStream
 from quantkit.errors import QuantkitError
 
 _ENDLESS_CARDINALITY = -1  # tf.data.INFINITE_CARDINALITY
@@ -37,7 +37,7 @@ class _ListRows:
         return self.items[row]
 
 
-def read_object(data: Any) -> Records | Stream:
+def read_object(data: Any) -> Records | RecordStream:
     """Records that can be read in any order if the object allows it, and otherwise a stream."""
     if isinstance(data, Mapping):
         return arrays.named_rows_of({name: _rows(part) for name, part in data.items()}, "data")
@@ -60,7 +60,7 @@ def read_object(data: Any) -> Records | Stream:
     from_loader = is_dataset or getattr(data, "batch_sampler", None) is not None
     records = (Record(value, name=f"data[{row}]", from_loader=from_loader) for row, value in enumerate(data))
     endless = is_dataset and int(data.cardinality()) == _ENDLESS_CARDINALITY
-    return Stream(records, count, endless)
+    return RecordStream(records, count, endless)
 
 
 def _length(data: Any) -> int | None:

@@ -14,6 +14,8 @@ RESIZE_MODES = ("stretch", "crop", "letterbox")
 DECIMAL_MARKS = (".", ",")
 YOLO_MISSING = ("empty", "unlabelled")
 YOLO_POINTS = ("outlines", "keypoints")
+MAX_SAMPLE_RATE = 768_000
+"""In Hz. It is the highest that audio equipment uses, so a larger number is a mistake."""
 PRESETS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
     "0..1": ((0,), (255,)),
     "-1..1": ((127.5,), (127.5,)),
@@ -98,7 +100,7 @@ class Samples:
         _check_numbers("std", self.std, "numbers above zero", above=0)
         if self.pad_value is not None and self.pad_value not in range(256):
             raise QuantkitError(f"pad_value must be a whole number from 0 to 255, not {self.pad_value!r}.")
-        if self.sample_rate is not None and not 1 <= self.sample_rate <= 768_000:
+        if self.sample_rate is not None and not 1 <= self.sample_rate <= MAX_SAMPLE_RATE:
             raise QuantkitError(f"The sample rate must be in Hz, such as 16000, not {self.sample_rate}.")
 
     @property

@@ -22,9 +22,9 @@ Annotator = Callable[[int, Photo], Photo]
 """Adds its labels to the photo at a position in the list of files."""
 
 # YOLO's convention is that a photo of nothing needs no file, and its guides advise up to this share of such photos.
-_BACKGROUND_SHARE = 0.1
-# In a small set, so many say nothing about their share.
-_FEW_PHOTOS = 2
+_MAX_BACKGROUND_SHARE = 0.1
+# This many are always allowed, since in a small set one or two photos already pass that share.
+_MIN_BACKGROUND_ALLOWED = 2
 
 _log = logging.getLogger(__name__)
 
@@ -37,11 +37,11 @@ def annotator_for(files: Sequence[File], reading: Reading) -> Annotator:
     if not path.is_dir():
         return _from_coco(path, files, reading)
     names = names_under(path, reading.warn)
-    texts = _namesakes(files, path, names, ".txt")
+    texts = _files_named_alike(files, path, names, ".txt")
     if any(texts):
         _log.info("%d of %d photos have a YOLO file in %s.", sum(map(bool, texts)), len(files), path)
         return _from_yolo(path, files, texts, reading)
-    masks = _namesakes(files, path, names, ".png")
+    masks = _files_named_alike(files, path, names, ".png")
     if any(masks):
         _log.info("%d of %d photos have a mask in %s.", sum(map(bool, masks)), len(files), path)
         return lambda row, photo: replace(photo, mask=masks[row])
@@ -51,7 +51,7 @@ def annotator_for(files: Sequence[File], reading: Reading) -> Annotator:
     )
 
 
-def _namesakes(files: Sequence[File], folder: Path, names: list[str], suffix: str) -> list[Path | None]:
+def _files_named_alike(files: Sequence[File], folder: Path, names: list[str], suffix: str) -> list[Path | None]:
     """For each photo, the file in the folder that has its name and this suffix."""
     candidates = [(name[: -len(suffix)], folder / name) for name in names if name.lower().endswith(suffix)]
     by_name = FileLabels(candidates, str(folder))
@@ -85,7 +85,7 @@ def _account_for(missing: list[str], count: int, folder: Path, reading: Reading)
     """Say what becomes of the photos that have no YOLO file. If they are many, only the user can know that."""
     meaning = reading.options.yolo_missing
     lack = f"{len(missing)} of {count} photos have no YOLO file"
-    if meaning is None and len(missing) > max(_FEW_PHOTOS, _BACKGROUND_SHARE * count):
+    if meaning is None and len(missing) > max(_MIN_BACKGROUND_ALLOWED, _MAX_BACKGROUND_SHARE * count):
         raise QuantkitError(
             f"{lack} in {folder}, such as {missing[0]}. So many may be photos of nothing, or photos that nobody "
             "labelled. Give --yolo-missing empty to score them as having no objects, or --yolo-missing unlabelled to "

@@ -14,9 +14,9 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from quantkit.data.normalization import Normalization, chosen_normalization, takes_reals
+from quantkit.data.photo_resizer import PhotoResizer
 from quantkit.data.reading import Reading
 from quantkit.data.records import Record, Unreadable
-from quantkit.data.resizing import Resizing
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 from quantkit.runtime.annotations import Photo
@@ -27,6 +27,8 @@ MAX_PIXELS = 120_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, ZeroDivisionError, struct.error)
+# A photo's end marker is looked for in so many of its last bytes, since some programs append data after it.
+_TAIL_BYTES = 4096
 _TOO_LARGE = f"it has more than {MAX_PIXELS // 10**6} million pixels"
 _WARNING_FILTERS = threading.Lock()  # They are global, and photos are decoded on several threads.
 
@@ -62,7 +64,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
 class Photos:
     """How to prepare photos for one input."""
 
-    resizing: Resizing
+    resizer: PhotoResizer
     channels: int
     channels_first: bool
     blue_first: bool
@@ -71,8 +73,8 @@ class Photos:
     def read(self, path: Path) -> Record:
         """The photo as the input takes it, with where it lies in that input."""
         with opened(path) as image:
-            placement = self.resizing.placement(image.size)
-            pixels = self.resizing.apply(_in_mode(image, _MODES[self.channels]), placement)
+            placement = self.resizer.placement(image.size)
+            pixels = self.resizer.apply(_in_mode(image, _MODES[self.channels]), placement)
         return Record(self._as_input(pixels), photo=Photo(path, placement))
 
     def _as_input(self, pixels: Array) -> Array:
@@ -91,7 +93,7 @@ class Photos:
             with path.open("rb") as file:
                 head = file.read(12)
                 size = file.seek(0, os.SEEK_END)
-                file.seek(max(0, size - min(4096, size // 4)))
+                file.seek(max(0, size - min(_TAIL_BYTES, size // 4)))
                 tail = file.read()
         except OSError:
             return True
@@ -120,23 +122,20 @@ def photos_for(reading: Reading) -> Photos:
     normalization = _normalization(reading, blue_first)
     if options.pad_value is not None and options.resize != "letterbox":
         reading.warn("--pad-value had no effect, since only --resize letterbox pads photos.")
-    resizing = Resizing(
+    resizer = PhotoResizer(
         width,
         height,
         mode=options.resize or "stretch",
         pad_value=int(options.pad_value or 0),
         antialias=options.antialias is None or options.antialias,
     )
-    _log.info("Photos are prepared with %s and %s.", resizing, normalization or "no normalization")
-    return Photos(resizing, channels, channels_first, blue_first, normalization)
+    _log.info("Photos are prepared with %s and %s.", resizer, normalization or "no normalization")
+    return Photos(resizer, channels, channels_first, blue_first, normalization)
 
 
 def _geometry(port: Port) -> tuple[int | None, int | None, int, bool]:
     """Height, width, channels, and whether the channels come first."""
-    # A converter writes 1 for a free axis; any other number there is a size that the model was made for.
-    sizes = [
-        None if free == -1 and size <= 1 else size for size, free in zip(port.shape, port.shape_signature, strict=True)
-    ]
+    sizes = port.intended_shape
     match sizes[1:] if len(sizes) == 4 else sizes:
         case [height, width, (1 | 3 | 4) as channels]:
             return height, width, channels, False

@@ -12,10 +12,11 @@ from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 from quantkit.runtime.program import Port
 
-_BYTES_TO_JUDGE_BY = 1 << 20
-# Real data seldom goes past this or its inverse, and never past both in every second value alone. The low halves of
-# float64 values are random bits, so read as float32 they do.
-_PLAUSIBLE = 1e15
+# The start of a file shows its type as well as the whole, which may be larger than memory.
+_MAX_BYTES_INSPECTED = 1 << 20
+# Real data seldom lies above this or below its inverse. The low halves of float64 values are random bits, so when they
+# are read as float32 they reach both extremes.
+_MAX_PLAUSIBLE = 1e15
 # With fewer nonzero values than this, a pattern among them may be chance.
 _MIN_VALUES = 3
 
@@ -35,7 +36,7 @@ def open_raw(path: Path, port: Port, files: ExitStack, warn: Callable[[str], Non
             )
         file = files.enter_context(path.open("rb"))
         if port.dtype in ("float32", "int32") and size % (2 * sample_bytes) == 0:
-            _check_not_64_bit(file.read(_BYTES_TO_JUDGE_BY), path, port, warn)
+            _check_not_64_bit(file.read(_MAX_BYTES_INSPECTED), path, port, warn)
             file.seek(0)
         return StoredArray(file, (size // sample_bytes, *port.shape), dtype, str(path))
 
@@ -64,4 +65,4 @@ def _extremes(values: Array) -> tuple[Array, Array]:
     """Which values are implausibly near zero, and which are implausibly large or NaN."""
     with np.errstate(invalid="ignore"):
         sizes = np.abs(values)
-        return (sizes > 0) & (sizes < 1 / _PLAUSIBLE), ~(sizes < _PLAUSIBLE)
+        return (sizes > 0) & (sizes < 1 / _MAX_PLAUSIBLE), ~(sizes < _MAX_PLAUSIBLE)

@@ -1,4 +1,4 @@
-"""What a reader knows about the model and the user's wishes."""
+"""The context of a reader: the model, and the options of one source."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantkit.data.class_lists import own_class_names, read_classes
-from quantkit.data.classes import Classes
-from quantkit.data.metadata import InputHints, input_hints
+from quantkit.data.class_lookup import Classes
+from quantkit.data.input_order import supplied
+from quantkit.data.model_hints import InputHints, input_hints
 from quantkit.data.options import Samples
 from quantkit.data.signatures import which_signature
-from quantkit.data.unpacking import supplied
 from quantkit.errors import QuantkitError, listed
 from quantkit.runtime.program import Entry, Port, Program
 

@@ -55,7 +55,7 @@ class Records:
 
 
 @dataclass(frozen=True)
-class Stream:
+class RecordStream:
     """Records that can only be read in order, once."""
 
     records: Iterator[Record]

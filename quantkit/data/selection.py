@@ -9,7 +9,7 @@ import numpy as np
 from quantkit.data.ahead import map_ahead
 from quantkit.data.batches import rows_wanted
 from quantkit.data.binding import Binder, is_sequence
-from quantkit.data.records import Record, Records, Stream, Unreadable
+from quantkit.data.records import Record, Records, RecordStream, Unreadable
 from quantkit.errors import QuantkitError
 from quantkit.runtime.sample import Sample
 
@@ -35,7 +35,7 @@ class Selector:
     """Whether the state carries from sample to sample. None leaves that to the first sample: a sequence says no."""
     on_unreadable: Callable[[str], None]
 
-    def select(self, records: Records | Stream, binder: Binder) -> Selection:
+    def select(self, records: Records | RecordStream, binder: Binder) -> Selection:
         """Reads the first record at once if it can, so that samples which do not fit are refused before any work."""
         if isinstance(records, Records):
             return self._from_rows(records, binder)

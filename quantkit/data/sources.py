@@ -9,8 +9,8 @@ from typing import Any
 
 from quantkit.data import arrays, listing
 from quantkit.data.arguments import by_entry
-from quantkit.data.classes import Classes
-from quantkit.data.constants import filled, is_constant, with_constants
+from quantkit.data.class_lookup import Classes
+from quantkit.data.constant_inputs import filled, is_constant, with_constants
 from quantkit.data.folders import read_files
 from quantkit.data.joining import side_by_side
 from quantkit.data.labels import label_path, with_labels
@@ -19,7 +19,7 @@ from quantkit.data.objects import is_array, read_object
 from quantkit.data.options import Arguments, Samples
 from quantkit.data.raw import open_raw
 from quantkit.data.reading import Reading
-from quantkit.data.records import LABEL_KEYS, Records, Stream
+from quantkit.data.records import LABEL_KEYS, Records, RecordStream
 from quantkit.data.scripts import SCRIPT, call_function
 from quantkit.data.signatures import entry_with_inputs
 from quantkit.data.table_samples import read_rows
@@ -27,25 +27,24 @@ from quantkit.errors import QuantkitError, listed
 from quantkit.runtime.program import Entry, Port
 
 _TABLES = (".csv", ".tsv", ".tab")
-_LISTS_OR_TABLES = (".txt", ".lst", ".list", ".dat", ".data", "")
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
+class SampleSource:
     """Opened records, with what binding them will need."""
 
     number: int | None
     """The entry point, or None if each record says so itself."""
-    records: Records | Stream
+    records: Records | RecordStream
     classes: Classes
     normalizations: Mapping[str | None, Normalization] = field(default_factory=dict)
     """Those that are still to be applied, by input."""
     photos: bool = False
 
 
-def open_sources(reading: Reading) -> list[Source]:
+def open_sources(reading: Reading) -> list[SampleSource]:
     """A source for each entry point that the data names, or a single one."""
     reading = _called(reading)
     data = reading.options.source
@@ -84,23 +83,23 @@ def _called(reading: Reading) -> Reading:
     return reading
 
 
-def _open(reading: Reading) -> Source:
+def _open(reading: Reading) -> SampleSource:
     """The source of one entry point, or of one of its inputs."""
     reading = _called(reading)
     options = reading.options
     data = options.source
     if isinstance(data, Mapping) and not all(is_array(part) or _is_values(part) for part in data.values()):
         return _by_input(data, reading)
-    records: Records | Stream
+    records: Records | RecordStream
     files = _files(data, reading)
-    is_table = not files and _is_path(data) and Path(data).suffix.lower() in _TABLES + _LISTS_OR_TABLES
+    is_table = not files and _is_path(data) and Path(data).suffix.lower() in _TABLES + listing.LIST_SUFFIXES
     if (options.columns or options.drop_columns) and not is_table and reading.input is None:
         reading.warn("Only a table has columns to choose or drop; these samples were used whole.")
     if files:
         _log.info("Found %d file(s) of %s.", len(files), listing.kind_of(files[0].name))
         records = read_files(files, reading)
         if listing.kind_of(files[0].name) == "photos":  # These are normalized as they are decoded.
-            return Source(reading.number, records, reading.classes(), photos=True)
+            return SampleSource(reading.number, records, reading.classes(), photos=True)
     elif _is_path(data):
         records = with_labels(_read_file(Path(os.path.expanduser(data)), reading), reading)
     else:
@@ -110,7 +109,7 @@ def _open(reading: Reading) -> Source:
     normalizations = {}
     if normalization := chosen_normalization(options):
         normalizations[None if reading.input is None else reading.port.name] = normalization
-    return Source(reading.number, records, reading.classes(), normalizations)
+    return SampleSource(reading.number, records, reading.classes(), normalizations)
 
 
 def _is_values(data: Any) -> bool:
@@ -136,7 +135,7 @@ def _files(data: Any, reading: Reading) -> list[listing.File]:
         raise QuantkitError(f"{path} is not an ordinary file or a folder. Save the samples to a file first.")
     if listing.kind_of(path.name) in ("photos", "audio"):
         return [listing.File(path.parent, path.name)]
-    return listing.in_list(path, reading.warn) if path.suffix.lower() in _LISTS_OR_TABLES else []
+    return listing.in_list(path, reading.warn) if path.suffix.lower() in listing.LIST_SUFFIXES else []
 
 
 def _read_file(path: Path, reading: Reading) -> Records:
@@ -148,7 +147,7 @@ def _read_file(path: Path, reading: Reading) -> Records:
         return arrays.named_rows_of(arrays.open_npz(path, reading.files), path.name)
     if listing.kind_of(path.name) == "arrays":
         return arrays.rows_of(open_raw(path, reading.port, reading.files, reading.warn), path.name)
-    if suffix in _TABLES + _LISTS_OR_TABLES:
+    if suffix in _TABLES + listing.LIST_SUFFIXES:
         return read_rows(path, reading)
     raise QuantkitError(
         f"Cannot read samples from {path}. Give a folder, a .txt list of paths, a .csv, .tsv, .npy, .npz or .bin "
@@ -156,7 +155,7 @@ def _read_file(path: Path, reading: Reading) -> Records:
     )
 
 
-def _by_input(given: Mapping[str, Any], reading: Reading) -> Source:
+def _by_input(given: Mapping[str, Any], reading: Reading) -> SampleSource:
     """One source or constant for each input, joined row by row."""
     if reading.number is None:
         reading = replace(reading, number=entry_with_inputs(given, reading.program))
@@ -176,7 +175,7 @@ def _by_input(given: Mapping[str, Any], reading: Reading) -> Source:
 
     labelled = _labelled_input(data, reading)
     without_labels = replace(reading, options=replace(reading.options, labels=None, label_column=None))
-    parts: dict[str, Source] = {}
+    parts: dict[str, SampleSource] = {}
     for name, part in data.items():
         context = reading if name == labelled else without_labels
         parts[name] = _open(context.of(part, input=name))
@@ -185,7 +184,7 @@ def _by_input(given: Mapping[str, Any], reading: Reading) -> Source:
         arrays_by_input = {name: filled(value, ports[name]) for name, value in constants.items()}
         records = with_constants(records, labelled, arrays_by_input)
     classes = next((part.classes for part in parts.values() if part.classes.given), parts[labelled].classes)
-    return Source(reading.number, records, classes, _normalizations(data, parts, ports))
+    return SampleSource(reading.number, records, classes, _normalizations(data, parts, ports))
 
 
 def _labelled_input(data: Mapping[str, Any], reading: Reading) -> str:
@@ -202,7 +201,7 @@ def _labelled_input(data: Mapping[str, Any], reading: Reading) -> str:
 
 
 def _normalizations(
-    data: Mapping[str, Any], parts: Mapping[str, Source], ports: Mapping[str, Port]
+    data: Mapping[str, Any], parts: Mapping[str, SampleSource], ports: Mapping[str, Port]
 ) -> dict[str | None, Normalization]:
     """Each part's own. One for the whole is for its photos if it has any, and otherwise for its one input of reals."""
     normalizations: dict[str | None, Normalization] = {}

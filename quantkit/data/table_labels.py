@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data.classes import Classes
+from quantkit.data.class_lookup import Classes
 from quantkit.data.file_labels import FileLabels, stem_of
 from quantkit.data.label_values import is_missing
 from quantkit.data.listing import File, kind_of

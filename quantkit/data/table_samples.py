@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.data.input_order import supplied
 from quantkit.data.numerals import is_number
 from quantkit.data.reading import Reading
 from quantkit.data.records import Record, Records
 from quantkit.data.stray_rows import TOTAL, closing_totals, looks_like_header
 from quantkit.data.table_labels import column_labels
 from quantkit.data.tables import TOP_ROWS, Table, delimiter_of, no_rows, read_table
-from quantkit.data.unpacking import supplied
 from quantkit.errors import QuantkitError, concerning, listed
 from quantkit.kernels import Array
 from quantkit.runtime.program import Port

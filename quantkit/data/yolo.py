@@ -15,10 +15,11 @@ from quantkit.kernels import Array
 from quantkit.runtime.annotations import Categories, Objects
 
 # Tools let boxes overhang the photo a little. A number past this is in pixels.
-_LARGEST_FRACTION = 1.5
+_MAX_FRACTION = 1.5
 # A shorter line is a box, perhaps with a score after it.
 _MIN_WITH_POINTS = 6
-_LINES_TO_JUDGE_BY = 100
+# Outlines are told from poses by this many long lines. More would only slow the start.
+_MAX_LINES_INSPECTED = 100
 
 
 class _Line(NamedTuple):
@@ -57,7 +58,7 @@ class YoloReader:
         """A box (x0, y0, x1, y1) from an outline's points, or from a centre and size with perhaps more after them."""
         is_outline = self.points == OUTLINES and len(line.values) >= _MIN_WITH_POINTS
         pairs = line.values[: len(line.values) // 2 * 2 if is_outline else 4].reshape(-1, 2)
-        if not (np.abs(pairs) <= _LARGEST_FRACTION).all():
+        if not (np.abs(pairs) <= _MAX_FRACTION).all():
             raise _not_a_label(line.path, line.number, "its numbers are not fractions of the photo's size")
         if is_outline:
             return np.concatenate([pairs.min(axis=0), pairs.max(axis=0)])
@@ -83,7 +84,7 @@ def yolo_reader(
     if asked:
         return YoloReader(categories, asked, shape)
     long_lines = (line for path in paths for line in _lines(path) if len(line.values) >= _MIN_WITH_POINTS)
-    some = list(itertools.islice(long_lines, _LINES_TO_JUDGE_BY))
+    some = list(itertools.islice(long_lines, _MAX_LINES_INSPECTED))
     if not some:
         return YoloReader(categories, None, shape)
     if (points := kind_of_points([line.values for line in some], shape, settings.get("task"))) is None:

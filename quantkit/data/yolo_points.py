@@ -15,8 +15,8 @@ KEYPOINTS = "keypoints"
 _VISIBILITIES = (0, 1, 2)
 # People place a key point a little outside its box. This is how far, as a share of the box's size.
 _MARGIN = 0.15
-# One reading must fit this much more of the lines than the other.
-_CLEAR_LEAD = 0.15
+# One reading must fit this much larger a share of the lines than the other. A closer call is left to the user.
+_MIN_LEAD = 0.15
 
 
 def kind_of_points(lines: Sequence[Array], keypoint_shape: Any, task: Any) -> str | None:
@@ -35,7 +35,7 @@ def kind_of_points(lines: Sequence[Array], keypoint_shape: Any, task: Any) -> st
     if lengths.pop() % 2:
         return KEYPOINTS
     lead = np.mean([_fits_a_pose(line, 2) for line in lines]) - np.mean([_fits_an_outline(line) for line in lines])
-    if abs(lead) >= _CLEAR_LEAD:
+    if abs(lead) >= _MIN_LEAD:
         return KEYPOINTS if lead > 0 else OUTLINES
     return {"pose": KEYPOINTS, "segment": OUTLINES, "obb": OUTLINES}.get(str(task))
 

@@ -45,7 +45,7 @@ def open_bundle(model: object) -> Iterator[tuple[Bundle, int] | None]:
         size = file.seek(0, os.SEEK_END)
         bundle: Bundle | None = None
         if head.startswith(bundle_litertlm.MAGIC):
-            bundle = bundle_litertlm.LitertLm(title, file, size)
-        elif bundle_task.starts_like_one(head):
-            bundle = bundle_task.Task(title, file)
+            bundle = bundle_litertlm.LitertLmBundle(title, file, size)
+        elif bundle_task.is_task_bundle(head):
+            bundle = bundle_task.TaskBundle(title, file)
         yield (bundle, size) if bundle and bundle.models else None

@@ -24,6 +24,7 @@ _MAX_HEADER_BYTES = 1 << 24
 # Where a section's table in the header says that the section starts and ends.
 _OFFSET_FIELDS = (6, 8)
 _OFFSET = struct.Struct("<Q")
+# Sections are copied in pieces of this size, so that memory does not grow with them.
 _COPY_BYTES = 1 << 24
 # A compressed tokenizer starts with its unpacked size. The largest in use unpack to about 35 MB.
 _TOKENIZER_SIZE = struct.Struct("<Q")
@@ -44,7 +45,7 @@ class _Section:
     end_at: int
 
 
-class LitertLm:
+class LitertLmBundle:
     def __init__(self, title: str, file: BinaryIO, size: int) -> None:
         if not importlib.util.find_spec("litert_lm_builder"):
             raise QuantkitError(

@@ -25,35 +25,36 @@ _PADDING_FIELD = struct.Struct("<HHH")
 _PADDING_ID = 0xD935
 # Real bundles nest once. The limit stops an archive that holds itself.
 _MAX_NESTING = 3
+# Members are copied in pieces of this size, so that memory does not grow with them.
 _COPY_BYTES = 1 << 24
 
 
-def starts_like_one(head: bytes) -> bool:
+def is_task_bundle(head: bytes) -> bool:
     """MediaPipe's bundler puts a few zeros before the archive."""
     return head.lstrip(b"\0").startswith(_ZIP_MAGIC) and not is_tflite(head)
 
 
-class Task:
+class TaskBundle:
     def __init__(self, title: str, file: IO[bytes], depth: int = 0) -> None:
         self.title = title
         self.models: list[str] = []
-        self._nested: dict[str, Task] = {}
+        self._nested: dict[str, TaskBundle] = {}
         with self._reading():
             file.seek(0)
             self._zeros_before = max(file.read(64).find(_ZIP_MAGIC), 0)
             self._archive = zipfile.ZipFile(file)
             for member in self._archive.infolist():
-                self._take_in(member, depth)
+                self._add_member(member, depth)
 
-    def _take_in(self, member: zipfile.ZipInfo, depth: int) -> None:
+    def _add_member(self, member: zipfile.ZipInfo, depth: int) -> None:
         name = member.filename
         with self._archive.open(member) as file:
             head = file.read(64)
         if is_tflite(head):
             self.models.append(name)
-        elif name.endswith(".task") and starts_like_one(head) and depth < _MAX_NESTING:
+        elif name.endswith(".task") and is_task_bundle(head) and depth < _MAX_NESTING:
             content = io.BytesIO(archives.read_member(self._archive, member))
-            self._nested[name] = Task(f"{name} in {self.title}", content, depth + 1)
+            self._nested[name] = TaskBundle(f"{name} in {self.title}", content, depth + 1)
             self.models += [f"{name}/{inner}" for inner in self._nested[name].models]
 
     @contextmanager

@@ -8,7 +8,7 @@ from quantkit.formats.exporter import ALIGNMENT
 from quantkit.graph.codes import NUMPY_TYPES
 from quantkit.graph.model import Model, Subgraph, Tensor
 
-# These err on the large side, since too small an arena does not start at all.
+# The sizes of the interpreter's records. They err on the large side, since a model does not load in too small an arena.
 _FIXED_BYTES = 2048
 _BYTES_PER_OP = 320
 _BYTES_PER_TENSOR = 64

@@ -18,8 +18,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers.table import Table
 
-from quantkit.formats.metadata import portable_metadata
-from quantkit.formats.packing import BYTE, INT, OFFSET, Packed, Packer, pack_object
+from quantkit.formats.flatbuffer_writer import BYTE, INT, OFFSET, Packed, Packer, pack_object
+from quantkit.formats.index_metadata import portable_metadata
 from quantkit.graph import codes
 from quantkit.graph.model import Model, Op, Quantization, Signature, Subgraph, Tensor
 from quantkit.graph.pages import release_pages

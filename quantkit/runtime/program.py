@@ -28,6 +28,12 @@ class Port:
     zero_point: int = 0
     tensor_name: str = ""
 
+    @property
+    def intended_shape(self) -> list[int | None]:
+        """The sizes that the model was made for, or None where any will do. A converter stores 1 for such an axis."""
+        axes = zip(self.shape, self.shape_signature, strict=True)
+        return [None if declared == -1 and size <= 1 else size for size, declared in axes]
+
     def check_feedable(self) -> None:
         if self.dtype not in _FEEDABLE:
             raise QuantkitError(f"The input {self.name} is {self.dtype}, which cannot be fed. Export it as float32.")
@@ -38,7 +44,7 @@ Reduction = Literal["max", "min", "mean", "histogram", "values"]
 
 
 @dataclass(frozen=True)
-class Report:
+class ProbeOutput:
     """An extra output of an instrumented model. It joins some probes, and has a row for each time that they ran."""
 
     reduction: Reduction
@@ -58,7 +64,7 @@ class Entry:
     outputs: tuple[Port, ...]
     feedback: tuple[tuple[int, int], ...] = ()
     """Output and input positions: each call's output becomes the next call's input."""
-    reports: tuple[Report, ...] = ()
+    reports: tuple[ProbeOutput, ...] = ()
     """What the last outputs hold, in an instrumented model."""
     input_sources: tuple[int, ...] = ()
     """Which of a call's arrays each input takes, if not the one at its own position."""
@@ -106,7 +112,6 @@ class Program:
     """The file's TFLITE_METADATA flatbuffer, which may say how to prepare samples."""
     attachments: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
     """The names and contents of the files appended to it, such as class names."""
-
     stand_in: str = ""
     """If only TFLite Micro runs the file: a close copy for the other runtimes."""
 

@@ -23,19 +23,21 @@ from quantkit.runtime.remote import Remote
 from quantkit.runtime.sample import Sample
 
 DEFAULT_TIMEOUT = 120.0
+"""Seconds for one call. Less would cut off large models on slow machines, and more would hide a hang for longer."""
 # Shards are cut by the samples alone, so results never depend on the number of workers. Larger ones cost fewer
 # messages. Smaller ones share the work more evenly, and hold less in memory.
-_SHARD_SAMPLES = 16
-_SHARD_BYTES = 2 << 20
+_MAX_SHARD_SAMPLES = 16
+_MAX_SHARD_BYTES = 2 << 20
 # A shard is no more than this share of the samples before it, so that a few samples still reach every worker.
-_SHARD_SHARE = 1 / 8
-# A decoder takes a few bytes and gives back megabytes. Counted so, a shard has about 130 MB of logits.
-_LOGITS_AS_A_BYTE = 16
+_MAX_SHARD_SHARE = 1 / 8
+# A decoder takes a few bytes and returns megabytes, so its logits count towards a shard's size too. With this many to
+# the byte, a full shard returns about 130 MB.
+_LOGITS_PER_BYTE = 16
 # The jobs that an executor may run. The others read local files, or measure this machine.
 _PORTABLE_JOBS = ("observe", "predict")
 # An executor does not say how many workers it has. This many shards keep a small cluster busy.
 _MIN_SHARDS_IN_FLIGHT = 32
-# A run on a small model never needs more, and further ones start on demand.
+# Workers that start before they are needed. A small model never needs more, and further ones start on demand.
 _EARLY_WORKERS = 2
 
 _log = logging.getLogger(__name__)
@@ -64,8 +66,8 @@ def shards_of(samples: Iterable[Sample], entries: Sequence[Entry] = ()) -> Itera
         shard.append(sample)
         size += sample.nbytes
         if entries:
-            size += sum(_logit_count(entries[call.entry]) for call in sample.calls) // _LOGITS_AS_A_BYTE
-        if len(shard) >= min(before * _SHARD_SHARE, _SHARD_SAMPLES) or size >= _SHARD_BYTES:
+            size += sum(_logit_count(entries[call.entry]) for call in sample.calls) // _LOGITS_PER_BYTE
+        if len(shard) >= min(before * _MAX_SHARD_SHARE, _MAX_SHARD_SAMPLES) or size >= _MAX_SHARD_BYTES:
             yield shard
             shard = []
             size = 0
@@ -73,7 +75,7 @@ def shards_of(samples: Iterable[Sample], entries: Sequence[Entry] = ()) -> Itera
         yield shard
 
 
-def _in_order(
+def map_in_order(
     threads: Executor, ahead: int, function: Callable[[_Item], _Result], items: Iterable[_Item]
 ) -> Iterator[_Result]:
     """Like `threads.map`, but it reads only `ahead` items beyond the result that the caller has reached."""
@@ -183,7 +185,7 @@ class Runner:
 
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """Apply the function on `jobs` threads, reading only a little ahead. It may call `ask`, but not `map`."""
-        return _in_order(self._threads, 2 * self.jobs, function, items)
+        return map_in_order(self._threads, 2 * self.jobs, function, items)
 
     def run(
         self, job: str, programs: Sequence[Program], samples: Iterable[Sample]
@@ -200,7 +202,7 @@ class Runner:
                 return shard, self.ask(job, programs, [sample.message for sample in shard])
 
             if self._remote_for(job, programs):
-                yield from _in_order(self._remote_threads, self._in_flight, answered, shards)
+                yield from map_in_order(self._remote_threads, self._in_flight, answered, shards)
             else:
                 yield from self.map(answered, shards)
             return

@@ -1,6 +1,6 @@
 """The last changes to a quantized model before it is written for its target."""
 
-from quantkit.formats.metadata import dropped_metadata_notices
+from quantkit.formats.index_metadata import dropped_metadata_notices
 from quantkit.graph.in_place import copy_before_overwriting
 from quantkit.graph.model import Model
 from quantkit.ops.releases import stamp_min_runtime_version

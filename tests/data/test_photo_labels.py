@@ -8,7 +8,7 @@ from quantkit.cli.sample_options import prepared_like
 from quantkit.data import store
 from quantkit.data.categories import CategoryList
 from quantkit.data.feed import Feed
-from quantkit.data.masks import mask_on_grid
+from quantkit.data.mask_files import mask_on_grid
 from quantkit.data.options import Samples
 from quantkit.errors import QuantkitError
 from tests.data.feeding import feed, program, ramp

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantkit.data.masks import mask_on_grid
+from quantkit.data.mask_files import mask_on_grid
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.columns import Key
 from quantkit.evaluation.detection.grids import photo_size

@@ -17,8 +17,9 @@ from .native import is_error, opens_by_path, read_buffer, with_log
 
 # The types that CompiledModel's buffers take.
 _BUFFER_TYPES = {"float32", "float16", "int64", "int32", "int8", "uint8", "bool"}
-# XNNPACK aborts if the disk fills. Weights may grow when they are packed, and other workers may be writing theirs.
-_ROOM_IN_MODELS = 8
+# XNNPACK aborts if the disk fills, so this many times the model's size must be free. Weights may grow when they are
+# packed, and other workers may be writing theirs.
+_MIN_FREE_SPACE_RATIO = 8
 
 
 def suits(program: dict[str, Any]) -> bool:
@@ -36,7 +37,7 @@ def suits(program: dict[str, Any]) -> bool:
 
 def _packed_path(folder: str, model: str) -> str:
     """Where XNNPACK is to write the packed weights. With an empty path it keeps them in memory."""
-    has_room = shutil.disk_usage(folder).free > _ROOM_IN_MODELS * os.path.getsize(model)
+    has_room = shutil.disk_usage(folder).free > _MIN_FREE_SPACE_RATIO * os.path.getsize(model)
     return os.path.join(folder, "packed") if has_room and opens_by_path(folder) else ""
 
 

@@ -18,6 +18,7 @@ from .engines import RUNTIME_MODULES
 from .jobs import JOBS
 from .loaded import Loaded
 
+# How soon a worker notices that its parent is gone.
 _WATCH_SECONDS = 0.2
 
 

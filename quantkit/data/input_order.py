@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quantkit.data.arrays import as_array
+from quantkit.data.conforming import as_calls
 from quantkit.data.records import LABEL_KEYS, LABELS
-from quantkit.data.shapes import as_calls
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
 from quantkit.runtime.program import Entry

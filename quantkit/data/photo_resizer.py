@@ -12,7 +12,7 @@ _Box = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True)
-class Resizing:
+class PhotoResizer:
     """One of the usual ways to fit a photo to an input. A width or height of None keeps the photo's own."""
 
     width: int | None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data.records import Calls, Record, Records, Stream
+from quantkit.data.records import Calls, Record, Records, RecordStream
 from quantkit.kernels import Array
 from quantkit.runtime.program import Port
 
@@ -32,7 +32,9 @@ def filled(value: Any, port: Port) -> Array:
     return np.full(port.shape, np.asarray(value))
 
 
-def with_constants(records: Records | Stream, name: str, constants: Mapping[str, Array]) -> Records | Stream:
+def with_constants(
+    records: Records | RecordStream, name: str, constants: Mapping[str, Array]
+) -> Records | RecordStream:
     """Adds the constants to every call of the records, whose own values are by input or else for the input `name`."""
 
     def completed(value: Any) -> dict[str, Any]:
@@ -43,6 +45,6 @@ def with_constants(records: Records | Stream, name: str, constants: Mapping[str,
             return replace(record, value=Calls(map(completed, record.value.calls), record.value.label))
         return replace(record, value=completed(record.value))
 
-    if isinstance(records, Stream):
+    if isinstance(records, RecordStream):
         return replace(records, records=map(record_with_constants, records.records))
     return replace(records, read=lambda row: record_with_constants(records.read(row)))
