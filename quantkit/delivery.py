@@ -10,7 +10,7 @@ from quantkit.job import Job
 from quantkit.language.tying import untied_warnings
 from quantkit.language.window import export_judged, without_window
 from quantkit.passes.composites import restore_composites
-from quantkit.plan.columns import column_warnings
+from quantkit.plan.input_columns import column_warnings
 from quantkit.plan.requests import io_type, quantizes_activations
 from quantkit.plan.work import int8_work
 from quantkit.preparation import runs_composites

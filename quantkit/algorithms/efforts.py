@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from quantkit.algorithms.algorithm import Algorithm, Workload
 from quantkit.algorithms.bias_correction import BIAS_CORRECTION
 from quantkit.algorithms.equalization.algorithm import EQUALIZATION, EQUALIZATION_BY_ACTIVITY
+from quantkit.algorithms.equalization.gates_and_norms import THROUGH_GATES_AND_NORMS
 from quantkit.algorithms.gptq import GPTQ
-from quantkit.algorithms.opening.algorithm import OPENING
 from quantkit.algorithms.range_search import RANGE_SEARCH
 from quantkit.algorithms.refit import REFIT
 from quantkit.algorithms.rotation.algorithm import GPTQ_IN_ORDER, ROTATION
@@ -33,12 +33,12 @@ _FITTING = (GPTQ, REFIT, BIAS_CORRECTION)
 
 EFFORTS = {
     "balanced": Effort(
-        (OPENING, replace(EQUALIZATION, part_of=OPENING), RANGE_SEARCH, *_FITTING),
+        (THROUGH_GATES_AND_NORMS, replace(EQUALIZATION, part_of=THROUGH_GATES_AND_NORMS), RANGE_SEARCH, *_FITTING),
         Workload(activations=3.4e8, rows=8192, row_values=2e6, products=2e10, replays=2),
     ),
     "best": Effort(
         # The error right after equalization does not predict the error after fitting.
-        (OPENING, Rivals((EQUALIZATION, EQUALIZATION_BY_ACTIVITY)), RANGE_SEARCH, *_FITTING),
+        (THROUGH_GATES_AND_NORMS, Rivals((EQUALIZATION, EQUALIZATION_BY_ACTIVITY)), RANGE_SEARCH, *_FITTING),
         Workload(activations=1.5e9, rows=32768, row_values=1e7, products=1e11, replays=8, ridges=(0.01, 1, 10)),
         never_behind="balanced",
     ),

@@ -1,8 +1,8 @@
 """A float model and a quantized one, with their parts matched."""
 
-from quantkit.diagnosis.matching import match
-from quantkit.diagnosis.regions import connected
-from quantkit.diagnosis.weights import gains_of, narrow_constants
+from quantkit.diagnosis.stored_constants import gains_of, narrow_constants
+from quantkit.diagnosis.tensor_groups import connected
+from quantkit.diagnosis.twins import match
 from quantkit.evaluation.matching import align
 from quantkit.graph.constants import real_values
 from quantkit.graph.interface import entries_of

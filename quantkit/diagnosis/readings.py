@@ -25,7 +25,7 @@ _ROWS_IF_UNKNOWN = 16
 
 
 @dataclass(frozen=True)
-class Reading:
+class SampledRows:
     by_sample: dict[int, Array]
     """By the number of each sample that reached the tensor: rows with one column per channel."""
     extremes: Range
@@ -83,16 +83,18 @@ def read(
     tensors: Mapping[Tensor, Tensor],
     samples: Sequence[Sample],
     values: int,
-) -> dict[Tensor, Reading]:
+) -> dict[Tensor, SampledRows]:
     """`tensors` maps the float model's tensors to the ones to read in `model`, and the result has the same keys."""
     rows = {like: Request(tensor.key, _SomeRows(like, values)) for like, tensor in tensors.items()}
     extremes = {like: Request(tensor.key, MinMax()) for like, tensor in tensors.items()}
     collected = collect(model, [*rows.values(), *extremes.values()], samples, runner, entries, title="Reading layers")
     nothing = Range(np.inf, -np.inf)
-    return {like: Reading(collected.get(rows[like], {}), collected.get(extremes[like], nothing)) for like in tensors}
+    return {
+        like: SampledRows(collected.get(rows[like], {}), collected.get(extremes[like], nothing)) for like in tensors
+    }
 
 
-def paired(first: Reading, second: Reading) -> tuple[Array, Array]:
+def paired(first: SampledRows, second: SampledRows) -> tuple[Array, Array]:
     """The rows of the samples on which a loop or branch ran equally often in both models."""
     alike = [
         number

@@ -11,9 +11,9 @@ from quantkit.diagnosis.causes import Finding, activation_cause, weight_cause, w
 from quantkit.diagnosis.channels import MIN_ROWS
 from quantkit.diagnosis.fake_quantization import DynamicRounding, FakeQuantization, RoundedConstants, Rounding
 from quantkit.diagnosis.pair import Pair
-from quantkit.diagnosis.regions import scale_groups
+from quantkit.diagnosis.stored_constants import bits_of, mismatch_db
+from quantkit.diagnosis.tensor_groups import scale_groups
 from quantkit.diagnosis.traces import Trace
-from quantkit.diagnosis.weights import bits_of, mismatch_db
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.programs import export_program
 from quantkit.graph.constants import real_values
@@ -21,7 +21,7 @@ from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.measures import worst_db
-from quantkit.kernels.weights import as_rows
+from quantkit.kernels.symmetric import as_rows
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS, TABLE
 from quantkit.results.diagnosis import Sensitivity
@@ -37,7 +37,7 @@ _NEGLIGIBLE_DB = 20.0
 
 
 @dataclass(eq=False)
-class _Group:
+class _RankedGroup:
     """Tensors that share a scale, with the noise over signal that their quantization alone gives each output."""
 
     tensors: list[Tensor]
@@ -57,10 +57,10 @@ def rank(
     """The groups, the most sensitive first, and how many more the work did not stretch to measuring alone."""
     writer = pair.network.writer
     groups = [
-        _Group(tensors, list(dict.fromkeys(op for t in tensors if t in writer for op in writer[t].ops)))
+        _RankedGroup(tensors, list(dict.fromkeys(op for t in tensors if t in writer for op in writer[t].ops)))
         for tensors in scale_groups(pair.network)
     ]
-    sources: list[tuple[_Group, str, Source]] = []
+    sources: list[tuple[_RankedGroup, str, Source]] = []
     for group in groups:
         if any(pair.constants.get(op) for op in group.ops):
             sources.append((group, "weights", partial(_weights, pair, traces, group.ops)))
@@ -84,7 +84,7 @@ def rank(
     return sensitivities, len({group for group, _, _ in sources}) - len(ranked)
 
 
-def _roundings(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group) -> list[FakeQuantization]:
+def _roundings(pair: Pair, traces: Mapping[Tensor, Trace], group: _RankedGroup) -> list[FakeQuantization]:
     """The fake quantizations of a group's activations."""
     found: list[FakeQuantization] = [
         Rounding(tensor.key, trace.grid, trace.channels)
@@ -128,7 +128,7 @@ def _constants(pair: Pair, traces: Mapping[Tensor, Trace], op: Op) -> dict[int, 
     return {layer.spec.position: weights, layer.spec.bias: (layer.bias.values if layer.bias else 0) - drift}
 
 
-def _described(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, explained: bool) -> Sensitivity:
+def _described(pair: Pair, traces: Mapping[Tensor, Trace], group: _RankedGroup, explained: bool) -> Sensitivity:
     weights, activations = (None if part is None else worst_db(part) for part in (group.weights, group.activations))
     first = group.ops[0] if group.ops else None
     by_weights = activations is None or (weights is not None and weights < activations)
@@ -143,7 +143,7 @@ def _described(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, explai
     )
 
 
-def _finding(pair: Pair, traces: Mapping[Tensor, Trace], group: _Group, by_weights: bool) -> Finding:
+def _finding(pair: Pair, traces: Mapping[Tensor, Trace], group: _RankedGroup, by_weights: bool) -> Finding:
     """The cause, for the weights or the activations, whichever do more harm."""
     if not by_weights:
         readers = [op for t in group.tensors for node in pair.network.readers[t] for op in node.ops]

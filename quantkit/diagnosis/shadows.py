@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from quantkit.calibration.instrument import real_valued
 from quantkit.diagnosis.channels import ChannelMap
-from quantkit.diagnosis.matching import Matches
+from quantkit.diagnosis.twins import Matches
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.ops.table import VARIABLE_ACCESS

@@ -8,7 +8,7 @@ import numpy as np
 
 from quantkit.diagnosis.channels import ChannelMap, recover
 from quantkit.diagnosis.pair import Pair
-from quantkit.diagnosis.readings import Reading, paired, read
+from quantkit.diagnosis.readings import SampledRows, paired, read
 from quantkit.diagnosis.shadows import add_shadows
 from quantkit.graph.model import Tensor
 from quantkit.kernels import Array
@@ -80,9 +80,9 @@ def _trace_of(
     tensor: Tensor,
     grid: Affine | None,
     channels: ChannelMap | None,
-    ours: Reading,
-    theirs: Reading,
-    shadow: Reading | None,
+    ours: SampledRows,
+    theirs: SampledRows,
+    shadow: SampledRows | None,
 ) -> Trace | None:
     """None if the float model never gave the tensor a finite value."""
     expected, actual = paired(ours, theirs)

@@ -10,13 +10,13 @@ from quantkit.plan.nodes import Network, Node
 from quantkit.plan.plan import Choice
 from quantkit.plan.precisions import Precisions
 from quantkit.plan.reasons import Cause, Ground, Reason, because
-from quantkit.plan.requests import Request
-from quantkit.plan.weights import delicate_layers, float_compute_choice, layer_choice
+from quantkit.plan.requests import OpRequest
+from quantkit.plan.weight_formats import delicate_layers, float_compute_choice, layer_choice
 from quantkit.recipe import INTEGER_SCHEMES
 
 
 def choices_of(
-    model: Model, network: Network, requests: Mapping[Op, Request], precisions: Precisions
+    model: Model, network: Network, requests: Mapping[Op, OpRequest], precisions: Precisions
 ) -> dict[str, Choice]:
     """By the op's key."""
     delicate = delicate_layers(network)
@@ -46,13 +46,13 @@ def choices_of(
     return choices
 
 
-def _integer_choice(node: Node, dtype: str, request: Request, cause: Cause | None, delicate: Cause | None) -> Choice:
+def _integer_choice(node: Node, dtype: str, request: OpRequest, cause: Cause | None, delicate: Cause | None) -> Choice:
     if node.layer and node.multiplies and (choice := layer_choice(node.layer, dtype, request, delicate)):
         return replace(choice, cause=cause or choice.cause)
     return Choice(dtype, cause=cause)
 
 
-def _float_choice(node: Node, request: Request, cause: Cause | None, delicate: Cause | None) -> Choice:
+def _float_choice(node: Node, request: OpRequest, cause: Cause | None, delicate: Cause | None) -> Choice:
     if request.precision == "float" or (cause and cause.reason.ground is Ground.GIVEN):
         return Choice("float", cause=cause or because(Reason.RULE))
     if request.precision not in INTEGER_SCHEMES:
@@ -66,7 +66,7 @@ def _float_choice(node: Node, request: Request, cause: Cause | None, delicate: C
     return Choice("float", cause=cause)
 
 
-def _stores_weights_narrow(node: Node, request: Request, cause: Cause) -> bool:
+def _stores_weights_narrow(node: Node, request: OpRequest, cause: Cause) -> bool:
     """Whether the file can still be small, although the node's activations stay float."""
     if cause.reason.ground in (Ground.UNSEEN, Ground.EXACTNESS):
         return False  # No sample would show the harm in the first case, and any harm is too much in the second.

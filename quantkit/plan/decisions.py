@@ -9,7 +9,7 @@ from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Cause
-from quantkit.plan.requests import Request, insists_on_integers, io_type
+from quantkit.plan.requests import OpRequest, insists_on_integers, io_type
 from quantkit.recipe import MIXED, Recipe
 from quantkit.targets.catalog import target_of
 from quantkit.targets.target import Target
@@ -28,7 +28,7 @@ class Decision(NamedTuple):
 class Situation:
     network: Network
     recipe: Recipe
-    requests: Mapping[Op, Request]
+    requests: Mapping[Op, OpRequest]
     ranges: Mapping[str, Range] | None
     """By tensor. It is None before any sample is seen, when only the graph can be judged."""
     gains: Mapping[str, str]

@@ -6,7 +6,7 @@ from quantkit.ops.table import CASTS, COMPARISONS, CONTROL_FLOW, TABLE, VARIABLE
 from quantkit.plan.decisions import Decision, Situation
 from quantkit.plan.nodes import Node, spread
 from quantkit.plan.reasons import Reason, because
-from quantkit.plan.weights import has_narrow_table
+from quantkit.plan.weight_formats import has_narrow_table
 
 # A slow op on a tensor below either of these, in values and as a share of all activations, costs too little time to
 # be worth two casts and a model that is no longer all integer.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantkit.kernels.weights import levels
+from quantkit.kernels.symmetric import levels
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import MAX_MULTIPLIER, TABLE
 from quantkit.plan.nodes import Node

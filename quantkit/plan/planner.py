@@ -12,7 +12,7 @@ from quantkit.plan.nodes import Network
 from quantkit.plan.plan import Choice, Plan
 from quantkit.plan.precisions import Precisions, choose_precisions
 from quantkit.plan.ranges import chosen_ranges, exact_ranges
-from quantkit.plan.requests import Request, quantizes_activations, requests_of
+from quantkit.plan.requests import OpRequest, quantizes_activations, requests_of
 from quantkit.plan.scales import Scales, choose_scales
 from quantkit.plan.warnings import plan_warnings
 from quantkit.recipe import Recipe
@@ -37,7 +37,7 @@ class Planner:
     def precisions(self, recipe: Recipe) -> Precisions:
         return self._precisions(recipe, requests_of(self.model, recipe))
 
-    def _precisions(self, recipe: Recipe, requests: Mapping[Op, Request]) -> Precisions:
+    def _precisions(self, recipe: Recipe, requests: Mapping[Op, OpRequest]) -> Precisions:
         ranges = self.exact if quantizes_activations(recipe) else {}
         return choose_precisions(self.network, recipe, requests, ranges, self.gains)
 

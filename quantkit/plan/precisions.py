@@ -16,7 +16,7 @@ from quantkit.plan import economy, exactness, fragile, obstacles
 from quantkit.plan.decisions import Decision, Situation, WideningRule
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Cause, Ground, Reason, because
-from quantkit.plan.requests import Request, io_type
+from quantkit.plan.requests import OpRequest, io_type
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
 
 _log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Precisions:
 def choose_precisions(
     network: Network,
     recipe: Recipe,
-    requests: Mapping[Op, Request],
+    requests: Mapping[Op, OpRequest],
     ranges: Mapping[str, Range] | None,
     gains: Mapping[str, str],
 ) -> Precisions:
@@ -100,7 +100,7 @@ def _replace_float_with_int16(situation: Situation, result: Precisions) -> None:
             del result.causes[node]
 
 
-def _asked_type(node: Node, requests: Mapping[Op, Request]) -> str | None:
+def _asked_type(node: Node, requests: Mapping[Op, OpRequest]) -> str | None:
     """The widest precision that any of the node's ops asks for, if that is an integer type."""
     asked = {requests[op].precision for op in node.ops}
     if not asked <= set(INTEGER_SCHEMES):

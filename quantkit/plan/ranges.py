@@ -17,7 +17,7 @@ from quantkit.passes.gates import gate_floors
 from quantkit.passes.trained import cast_affine, trained_range
 from quantkit.plan.fragile import variance_chain
 from quantkit.plan.nodes import Network, Node, spread
-from quantkit.plan.requests import Request
+from quantkit.plan.requests import OpRequest
 from quantkit.plan.sentinels import saturate_bounds, saturate_sentinels, softmax_margin
 
 _EVERYTHING = Range(-math.inf, math.inf)
@@ -109,7 +109,7 @@ def chosen_ranges(
     observed: Mapping[str, Observed],
     exact: Mapping[str, Range],
     dtypes: Mapping[Node, str],
-    requests: Mapping[Op, Request],
+    requests: Mapping[Op, OpRequest],
     method: str,
 ) -> dict[str, Range]:
     """The exact ranges, cut to what their readers can tell apart and then clipped by the method."""

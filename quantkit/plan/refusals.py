@@ -14,7 +14,7 @@ from quantkit.plan.plan import Choice, Plan
 from quantkit.plan.planner import Planner
 from quantkit.plan.reasons import TARGET_LACKS, Cause, Reason
 from quantkit.plan.requests import forbids_float, main_precision
-from quantkit.plan.weights import form_refusal
+from quantkit.plan.weight_formats import form_refusal
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.targets.catalog import alternatives, target_of
 from quantkit.targets.target import Target

@@ -12,7 +12,7 @@ from quantkit.targets.target import Target
 
 
 @dataclass(frozen=True)
-class Request:
+class OpRequest:
     """The recipe's settings for one op, after its rules."""
 
     precision: str
@@ -25,10 +25,10 @@ class Request:
     """The settings that a rule gave. The planner's own judgement does not override those."""
 
 
-def requests_of(model: Model, recipe: Recipe) -> dict[Op, Request]:
+def requests_of(model: Model, recipe: Recipe) -> dict[Op, OpRequest]:
     """Apply the rules in order. A rule that matches no op, not even one that a pass removed, is an error."""
     precision = main_precision(recipe)
-    default = Request(precision, recipe.weight_bits, recipe.block_size, recipe.per_tensor, target_of(recipe))
+    default = OpRequest(precision, recipe.weight_bits, recipe.block_size, recipe.per_tensor, target_of(recipe))
     requests = dict.fromkeys(model.ops(), default)
     by_address = _ops_by_address(model) if recipe.rules else {}
     for rule in recipe.rules:

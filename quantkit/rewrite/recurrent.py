@@ -9,10 +9,10 @@ import numpy as np
 from quantkit.graph.model import Op, Quantization, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine
-from quantkit.kernels.weights import BIAS_LIMIT, quantize_bias
+from quantkit.kernels.symmetric import BIAS_LIMIT, quantize_bias
 from quantkit.ops import recurrent as slots
 from quantkit.ops.table import DYNAMIC_LSTM
-from quantkit.plan.weights import BIAS_TYPES
+from quantkit.plan.weight_formats import BIAS_TYPES
 from quantkit.rewrite.casts import retype
 
 # Without a layer norm, the kernel holds every gate's sum at this scale.

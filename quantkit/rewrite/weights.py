@@ -11,13 +11,13 @@ from quantkit.graph.constants import storage_key
 from quantkit.graph.model import FLOAT, Op, Quantization, Tensor
 from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
-from quantkit.kernels import weights as arithmetic
+from quantkit.kernels import symmetric as arithmetic
 from quantkit.ops.forms import WeightFormat, support_of
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import DEQUANTIZED, FLOAT16, WEIGHT_AXES
 from quantkit.ops.versions import options_version
 from quantkit.plan.plan import Choice
-from quantkit.plan.weights import BIAS_TYPES, large_constants
+from quantkit.plan.weight_formats import BIAS_TYPES, large_constants
 
 _MIN_FLOAT16 = 2.0**-24
 # Rounded and refitted weights can sum to more than the float ones, so a masking bias is kept this much further out.

@@ -24,7 +24,7 @@ from quantkit.graph import codes
 from quantkit.graph.build import Builder, new_op
 from quantkit.graph.constants import stored_values
 from quantkit.graph.model import Op, Quantization, Tensor
-from quantkit.kernels.weights import as_rows
+from quantkit.kernels.symmetric import as_rows
 from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.targets.plain_layers import unfuse_activation, ungroup

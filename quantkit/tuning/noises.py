@@ -11,8 +11,8 @@ from functools import partial
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.fake_quantization import DynamicRounding, FakeQuantization, RoundedConstants, Rounding
-from quantkit.diagnosis.regions import scale_groups
-from quantkit.diagnosis.weights import narrow_constants
+from quantkit.diagnosis.stored_constants import narrow_constants
+from quantkit.diagnosis.tensor_groups import scale_groups
 from quantkit.formats.programs import export_program
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Op, Tensor

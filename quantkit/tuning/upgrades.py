@@ -14,7 +14,7 @@ from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS
 from quantkit.plan.requests import insists_on_integers, io_type, requests_of
-from quantkit.plan.weights import large_constants
+from quantkit.plan.weight_formats import large_constants
 from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
 
 

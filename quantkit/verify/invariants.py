@@ -7,7 +7,7 @@ import numpy as np
 
 from quantkit.graph.model import Model, Op, Tensor, reachable
 from quantkit.graph.structure import check_structure
-from quantkit.kernels.weights import BIAS_LIMIT
+from quantkit.kernels.symmetric import BIAS_LIMIT
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.ops.table import CONTROL_FLOW, MAX_MULTIPLIER, TABLE, VARIABLE_ACCESS, calls_inline
 from quantkit.plan.nodes import slots_of, variable_names

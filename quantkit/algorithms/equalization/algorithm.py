@@ -23,8 +23,8 @@ from quantkit.algorithms.equalization.channel_flow import (
     input_channel_of,
     reads_channels,
 )
+from quantkit.algorithms.equalization.factor_limits import factor_limits
 from quantkit.algorithms.equalization.gains import insert_gains
-from quantkit.algorithms.equalization.limits import factor_limits
 from quantkit.algorithms.equalization.noise import noise_terms
 from quantkit.algorithms.equalization.sensitivity import activities, sensitivities
 from quantkit.algorithms.range_search import missing_histograms, with_histograms

@@ -11,7 +11,7 @@ from quantkit.graph.model import Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise
-from quantkit.kernels.weights import as_rows, levels
+from quantkit.kernels.symmetric import as_rows, levels
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Plan
 

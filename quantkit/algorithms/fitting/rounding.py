@@ -21,7 +21,7 @@ from quantkit.kernels.gptq import (
     importance_of,
     ordered_blocks,
 )
-from quantkit.kernels.weights import levels, step_sizes
+from quantkit.kernels.symmetric import levels, step_sizes
 from quantkit.ops.layers import Layer
 from quantkit.rewrite.weights import scales_for, set_weights
 from quantkit.runtime.runner import Runner

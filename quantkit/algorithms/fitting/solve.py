@@ -14,7 +14,7 @@ from quantkit.graph.constants import real_values
 from quantkit.kernels import Array
 from quantkit.kernels.gptq import HessianBlock, damped_cholesky, gptq_round, hessian_blocks, transposed
 from quantkit.kernels.ridge import best_step, cholesky_solve
-from quantkit.kernels.weights import BIAS_LIMIT, as_rows, from_rows, levels, step_sizes
+from quantkit.kernels.symmetric import BIAS_LIMIT, as_rows, from_rows, levels, step_sizes
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import MAX_MULTIPLIER
 from quantkit.rewrite.weights import bias_of, scales_for, set_bias, set_weights, visible_bias

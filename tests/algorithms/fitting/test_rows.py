@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from quantkit.algorithms.fitting.rows import group_count, output_rows, row_reader, to_grouped
-from quantkit.kernels.weights import as_rows
+from quantkit.kernels.symmetric import as_rows
 from quantkit.ops.layers import layer_of
 from tests.builder import Net, call, interpreter, normal
 

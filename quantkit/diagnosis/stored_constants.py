@@ -9,7 +9,7 @@ from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.measures import error_sums
-from quantkit.kernels.weights import as_rows, from_rows
+from quantkit.kernels.symmetric import as_rows, from_rows
 from quantkit.ops.layers import Layer
 
 # Rounding and refitting change a channel's gain by less than this, even at 4 bits.

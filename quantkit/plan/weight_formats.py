@@ -10,7 +10,7 @@ from quantkit.ops.table import DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, MIN_BLOCKWISE
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.plan import Choice
 from quantkit.plan.reasons import Cause, Reason, because
-from quantkit.plan.requests import Request
+from quantkit.plan.requests import OpRequest
 from quantkit.targets.target import Target
 
 BIAS_TYPES = {"int8": "int32", "int16": "int64"}
@@ -42,7 +42,7 @@ def delicate_layers(network: Network) -> dict[Op, Cause]:
     return causes
 
 
-def layer_choice(layer: Layer, precision: str, request: Request, delicate: Cause | None = None) -> Choice | None:
+def layer_choice(layer: Layer, precision: str, request: OpRequest, delicate: Cause | None = None) -> Choice | None:
     """The form nearest to the request that the target runs correctly at this precision, if there is any."""
     if not layer.weights.is_float:
         return Choice(precision, stored_format(layer.weights))
@@ -59,7 +59,7 @@ def layer_choice(layer: Layer, precision: str, request: Request, delicate: Cause
     return None
 
 
-def _forms_in_order(widths: list[int], request: Request) -> list[WeightFormat]:
+def _forms_in_order(widths: list[int], request: OpRequest) -> list[WeightFormat]:
     """Every granularity is tried before a wider type, since bits decide the file's size."""
     granularities: list[Granularity] = ["tensor", "channel"] if request.per_tensor else ["channel", "tensor"]
     forms = []
@@ -86,7 +86,7 @@ def form_refusal(layer: Layer, precision: str, wanted: WeightFormat, target: Tar
     return None
 
 
-def has_narrow_table(node: Node, request: Request) -> bool:
+def has_narrow_table(node: Node, request: OpRequest) -> bool:
     """Whether it is a lookup that was asked for fewer bits, and could have them if its output were float."""
     if node.layer is None or not node.layer.is_lookup:
         return False
@@ -111,7 +111,7 @@ def large_constants(op: Op, layer: Layer | None, precision: str) -> list[int]:
     ]
 
 
-def float_compute_choice(node: Node, request: Request, precision: str, delicate: Cause | None) -> Choice:
+def float_compute_choice(node: Node, request: OpRequest, precision: str, delicate: Cause | None) -> Choice:
     """For an op that computes in float: as narrow a store for its constants as the request allows."""
     op = node.op
     layer = node.layer
@@ -134,7 +134,7 @@ def float_compute_choice(node: Node, request: Request, precision: str, delicate:
     return Choice("weight-only", WeightFormat(8, "channel" if by_channel else "tensor"))
 
 
-def _float_layer_choice(layer: Layer, request: Request, precision: str, delicate: Cause | None) -> Choice | None:
+def _float_layer_choice(layer: Layer, request: OpRequest, precision: str, delicate: Cause | None) -> Choice | None:
     # A dynamic lookup expands only the rows that it needs and rounds nothing more, so weight-only uses it too.
     if precision != "dynamic" and not layer.is_lookup:
         return layer_choice(layer, "weight-only", request, delicate)

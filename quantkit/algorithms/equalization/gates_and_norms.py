@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
 from quantkit.algorithms.equalization.algorithm import equalized_candidates, requests_for
-from quantkit.algorithms.opening.gates import open_gates
-from quantkit.algorithms.opening.integer_norms import integer_norm
-from quantkit.algorithms.opening.norms import find_norms
-from quantkit.algorithms.opening.stream import free_stream, fuse_channel_arithmetic
+from quantkit.algorithms.equalization.gate_layers import open_gates
+from quantkit.algorithms.equalization.integer_norms import integer_norm
+from quantkit.algorithms.equalization.stream_layers import free_stream, fuse_channel_arithmetic
+from quantkit.analysis.norm_probe import find_norms
 from quantkit.calibration.calibrator import calibrate_model
 from quantkit.calibration.collect import Collected
 from quantkit.graph.model import Model, Op, Subgraph
@@ -80,4 +80,4 @@ def _rewrite_norms(subgraph: Subgraph, job: Job, current: Candidate, int8: set[s
         free_stream(subgraph, int8_inputs, ranges)
 
 
-OPENING = Algorithm("channel equalization through gates and norms", _propose, trusted=lambda job: True)
+THROUGH_GATES_AND_NORMS = Algorithm("channel equalization through gates and norms", _propose, trusted=lambda job: True)

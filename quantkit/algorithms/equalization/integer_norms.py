@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.algorithms.opening.norms import Norm
+from quantkit.analysis.norm_probe import Norm
 from quantkit.graph.build import Builder
 from quantkit.graph.channelwise import as_rows, channelwise, reshape
 from quantkit.graph.model import Op, Tensor
