@@ -178,10 +178,11 @@ def _has_heading(cells: list[str], headings: set[str]) -> bool:
 
 
 def _header_among(above: list[Row], width: int, headings: set[str]) -> list[str]:
-    """The row that has one of the headings, or else the fullest one that is wide enough."""
+    """The row that has one of the headings. Else one that is wide enough: that which names labels, or the fullest."""
 
-    def rank(cells: list[str]) -> tuple[bool, bool, int]:
-        return _has_heading(cells, headings), len(cells) == width, sum(map(bool, cells))
+    def rank(cells: list[str]) -> tuple[bool, bool, bool, int]:
+        names_labels = _has_heading(cells, set(LABEL_HEADINGS))
+        return _has_heading(cells, headings), len(cells) == width, names_labels, sum(map(bool, cells))
 
     # numpy.savetxt writes its header as a comment.
     rows = [cells[1:] if cells[0] == "#" and len(cells) > width else cells for _, cells in above]

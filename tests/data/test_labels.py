@@ -103,7 +103,9 @@ def test_a_chosen_column_of_real_numbers(tmp_path, pets):
     assert labels(feed(pets, MODEL, labels=table, label_column="KG")) == [2.5, 30, 90.25]
 
 
-@pytest.mark.parametrize("text", ["2\n0\n", ",y\n0,2\n1,0\n", "id,label\n7,2\n8,0", "0,0,1\n1,0,0", "z z\nx"])
+@pytest.mark.parametrize(
+    "text", ["2\n0\n", ",y\n0,2\n1,0\n", "id,label\n7,2\n8,0", "Set,A\nid,label\n7,2\n8,0", "0,0,1\n1,0,0", "z z\nx"]
+)
 def test_labels_for_arrays_go_by_position(tmp_path, text):
     assert labels(feed(ramp(2, 4), MODEL, labels=written(tmp_path, text), class_names=["x", "y", "z z"])) == [2, 0]
 
