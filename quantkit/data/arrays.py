@@ -2,6 +2,7 @@
 
 import lzma
 import math
+import threading
 import tokenize
 import zipfile
 import zlib
@@ -63,6 +64,7 @@ class StoredArray:
         self._dtype = dtype
         self._name = name
         self._start = file.tell()
+        self._lock = threading.Lock()  # The threads that decode photos also read their labels.
 
     def _values(self, row: int, shape: tuple[int, ...]) -> Array:
         """The values of the nth block of this shape."""
@@ -72,7 +74,7 @@ class StoredArray:
                 f"{self._name} needs {size >> 20} MiB at once; the limit is {MAX_BYTES_AT_ONCE >> 20}. "
                 "Save it as one .npy file in C order, with the samples on the first axis."
             )
-        with reading_errors(self._name):
+        with reading_errors(self._name), self._lock:
             self._file.seek(self._start + row * size)
             return np.frombuffer(self._file.read(size), self._dtype).reshape(shape)
 

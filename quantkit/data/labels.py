@@ -1,7 +1,6 @@
 """Finds each sample's label: by position, by file name, or by the folder that it is in."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -101,22 +100,11 @@ def labels_of_files(files: Sequence[File], reading: Reading) -> Callable[[int], 
         in_order, count = _by_position(reading, len(files))
         if count != len(files):
             raise _mismatch(count, len(files))
-        return _one_at_a_time(in_order.__getitem__)
+        return in_order.__getitem__
     found = table.find_all(files)
     if all(label is None for label in found):
         raise QuantkitError(f"No sample file has a label in {table.source}, not even {files[0].name}. Add them there.")
     return found.__getitem__
-
-
-def _one_at_a_time(read: Callable[[int], Any]) -> Callable[[int], Any]:
-    """The same function behind a lock. Photos are decoded on several threads, and a .npy of labels has one cursor."""
-    lock = threading.Lock()
-
-    def locked(row: int) -> Any:
-        with lock:
-            return read(row)
-
-    return locked
 
 
 def _by_file_name(files: Sequence[File], reading: Reading) -> FileLabels | None:
