@@ -9,7 +9,7 @@ from quantkit.graph.model import Model, Op
 from quantkit.ops.table import COMPOSITES
 from quantkit.passes import run_passes
 from quantkit.passes.composites import can_stay
-from quantkit.passes.settings import Settings
+from quantkit.passes.settings import PassSettings
 from quantkit.passes.shapes import correct_shapes
 from quantkit.plan.requests import is_as_asked, main_precision, quantizes_activations
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
@@ -41,20 +41,17 @@ def prepare(original: Model, recipe: Recipe, runner: Runner | None = None, *, fu
 
     target = target_of(recipe)
     precision = main_precision(recipe)
-    settings = Settings(
+    settings = PassSettings(
         integers=integers,
         fuses_activations=fuse_activations,
         keep_composite=keep,
         keeps_weights=partial(is_as_asked, recipe),
         allows_replacing=target.allows_replacing,
         runs_natively=lambda kind: precision not in INTEGER_SCHEMES or target.runs_natively(kind, precision),
-        has_op=lambda kind: target.highest_version(kind) > 0,
-        resizes=target.resizes,
+        target_rules=target.rules_before_planning(precision),
         runner=runner,
     )
-    model = run_passes(original, settings)
-    target.prepare(model, precision)
-    return model
+    return run_passes(original, settings)
 
 
 def runs_composites(recipe: Recipe) -> bool:

@@ -217,7 +217,8 @@ class _Tables:
 
     def _op(self, op: Op, index: dict[Tensor, int]) -> int:
         packer = self._packer
-        code = self._codes.setdefault((op.kind, op.custom_code, op.version), len(self._codes))
+        version = max(op.version, 1)  # The models that only the workers run are not stamped.
+        code = self._codes.setdefault((op.kind, op.custom_code, version), len(self._codes))
         options = self._options(op) if op.options_table else None
         # The schema ran out of numbers for kinds of options, so the later ones have a second pair of fields.
         is_later = op.options_table not in _TABLE_CODES

@@ -128,7 +128,8 @@ class _Importer:
         flats = [self._flat_tensor(graph.Tensors(index)) for index in range(graph.TensorsLength())]
         tensors = [self._tensor(f"{number}:{index}", flat) for index, flat in enumerate(flats)]
         self._tensors.append(tensors)
-        for tensor, flat in zip(tensors, flats, strict=True):
+        for index, (tensor, flat) in enumerate(zip(tensors, flats, strict=True)):
+            tensor.index = index
             tensor.quantization = _quantization(flat.quantization, tensors)
         subgraph = self._subgraphs[number]
         subgraph.name = _text(self._counted(graph.Name()))

@@ -76,6 +76,9 @@ class Builder:
         """Add an op with one output. LiteRT infers its shape; other runtimes need it given."""
         return self.op(kind, inputs, [self.tensor(shape, dtype)], **options).output
 
+    def shape_of(self, tensor: Tensor) -> Tensor:
+        return self("SHAPE", tensor, shape=[len(tensor.shape)], dtype="int32", outType=codes.TYPE_CODES["int32"])
+
     def slice(self, source: Tensor, result: Tensor, axis: int | None = None, start: int = 0) -> Op:
         """Add an op that takes the result's length along one axis, if any, and all of the others at whatever size.
 

@@ -1,7 +1,7 @@
 """The object graph. Ops hold tensors; only the importer and exporter know indices.
 
 Names are for people: they repeat and may be empty. Keys are unique, survive copies and passes, and start with
-an address in the source file, so statistics, plans and recipes refer to them.
+an address in the source file, so statistics, plans and recipes refer to them. No code reads a meaning from a key.
 """
 
 import math
@@ -16,6 +16,8 @@ from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine
 
 FLOAT = "float32"
+UNSTAMPED = 0
+"""The version of a new op, until ops/versions.py gives it the one that its final types and options need."""
 Identity = tuple[str, str, str]
 """The type, name and key by which users know an op."""
 
@@ -58,6 +60,8 @@ class Tensor:
     """Fields of the file that are only carried through, by the schema's names."""
     free_axes: frozenset[int] = frozenset()
     """The axes that were seen to change when the model's inputs were resized, whatever the file declares."""
+    index: int | None = None
+    """Its number in its subgraph of the source file, by which the runtime reports on it. A new tensor has none."""
 
     @property
     def size(self) -> int:
@@ -101,7 +105,8 @@ class Tensor:
 
     def derive(self, suffix: str, **changes: Any) -> "Tensor":
         """A copy whose key and name end in the suffix."""
-        return replace(self, **{"key": f"{self.key}/{suffix}", "name": f"{self.name}/{suffix}", **changes})
+        identity: dict[str, Any] = {"key": f"{self.key}/{suffix}", "name": f"{self.name}/{suffix}", "index": None}
+        return replace(self, **identity | changes)
 
 
 @dataclass(eq=False)
@@ -113,7 +118,7 @@ class Op:
     outputs: list[Tensor]
     options: dict[str, Any] = field(default_factory=dict)
     options_table: str = ""
-    version: int = 1
+    version: int = UNSTAMPED
     subgraphs: dict[str, "Subgraph"] = field(default_factory=dict, repr=False)
     """The subgraphs that it calls, by the option that names each."""
     intermediates: list[Tensor] = field(default_factory=list)

@@ -53,12 +53,15 @@ class Rewrite(Builder):
         self.replaced += ops
 
 
+RuleFunction = Callable[[Op, Rewrite], None]
+
+
 @dataclass(frozen=True)
-class Rule:
+class RewriteRule:
     name: str
     types: Collection[str]
     """The ops that it is offered: builtins, or custom ops by their names."""
-    function: Callable[[Op, Rewrite], None]
+    function: RuleFunction
     scope: str
     """New keys are the op's key, this and a number. Stored statistics and recipes hold them, so it must not change."""
     when: Callable[[Op], bool] = lambda op: True
@@ -67,17 +70,17 @@ class Rule:
     prunes: Container[str] | None = None
     """The kinds of op that are pruned if it leaves them unread. None means every op that has no side effect."""
 
-    def where(self, condition: Callable[[Op], bool]) -> "Rule":
+    def where(self, condition: Callable[[Op], bool]) -> "RewriteRule":
         """The same rule, for only those of its ops that meet the condition."""
         return replace(self, when=lambda op: condition(op) and self.when(op))
 
 
-def rule(*types: str, scope: str | None = None, **fields: Any) -> Callable[[Callable[[Op, Rewrite], None]], Rule]:
-    """Makes a Rule of a function, whose name is the default scope. `fields` are the Rule's others."""
+def rule(*types: str, scope: str | None = None, **fields: Any) -> Callable[[RuleFunction], RewriteRule]:
+    """Makes a rule of a function, whose name is the default scope. `fields` are the rule's other fields."""
 
-    def decorate(function: Callable[[Op, Rewrite], None]) -> Rule:
+    def decorate(function: RuleFunction) -> RewriteRule:
         name = function.__name__.lstrip("_")
-        return Rule(name, types, function, name if scope is None else scope, **fields)
+        return RewriteRule(name, types, function, name if scope is None else scope, **fields)
 
     return decorate
 
@@ -90,7 +93,7 @@ def on_integers(op: Op) -> bool:
     return op.output.affine is not None
 
 
-def apply_rules(graph: Model | Subgraph, rules: Iterable[Rule], *, repeat: bool = False) -> Counter[str]:
+def apply_rules(graph: Model | Subgraph, rules: Iterable[RewriteRule], *, repeat: bool = False) -> Counter[str]:
     """Offer each op, in order, to the rules, in order, until one rewrites it. Returns how often each rule did.
 
     With `repeat`, new ops are offered too, and the graph is gone through again until nothing changes.
@@ -114,7 +117,7 @@ def apply_rules(graph: Model | Subgraph, rules: Iterable[Rule], *, repeat: bool 
 class _Driver:
     """Rewrites one subgraph in place, and keeps its edges and the set of its keys current."""
 
-    def __init__(self, subgraph: Subgraph, rules: dict[str, list[Rule]]) -> None:
+    def __init__(self, subgraph: Subgraph, rules: dict[str, list[RewriteRule]]) -> None:
         self.counts: Counter[str] = Counter()
         self._subgraph = subgraph
         self._rules = rules
@@ -153,7 +156,7 @@ class _Driver:
                 return self._splice(each, op, build)
         return None
 
-    def _splice(self, applied: Rule, op: Op, build: Rewrite) -> list[Op]:
+    def _splice(self, applied: RewriteRule, op: Op, build: Rewrite) -> list[Op]:
         self.counts[applied.name] += 1
         if self.counts.total() > self._max_rewrites:
             raise RuntimeError(f"The rule {applied.name} keeps rewriting {op.type} {op.name}.")

@@ -3,11 +3,11 @@
 Candidates are fitted and measured on LiteRT, whatever is installed, so that the result is the same everywhere.
 """
 
-from dataclasses import replace
-
-from quantkit.graph.build import Builder
 from quantkit.graph.constants import real_values
-from quantkit.graph.model import FLOAT, Model, Op, Tensor
+from quantkit.graph.model import FLOAT, UNSTAMPED, Model, Op, Tensor
+from quantkit.graph.rewriting import Rewrite, apply_rules, rule
+
+_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
 
 def with_stand_ins(model: Model) -> Model | None:
@@ -15,25 +15,23 @@ def with_stand_ins(model: Model) -> Model | None:
     if not any(map(_is_int16_lstm, model.ops())):
         return None
     twin = model.copy()
-    for subgraph in twin.subgraphs:
-        subgraph.ops = [part for op in subgraph.ops for part in (_float_lstm(op) if _is_int16_lstm(op) else [op])]
+    apply_rules(twin, [float_lstm])
     return twin
 
 
 def _is_int16_lstm(op: Op) -> bool:
-    return op.kind == "UNIDIRECTIONAL_SEQUENCE_LSTM" and bool(op.outputs) and op.output.dtype == "int16"
+    return op.kind == _LSTM and bool(op.outputs) and op.output.dtype == "int16"
 
 
-def _float_lstm(op: Op) -> list[Op]:
+@rule(_LSTM, when=_is_int16_lstm)
+def float_lstm(op: Op, build: Rewrite) -> None:
     """The float kernel on the rounded weights. Their 8 bits cause far more error than the 16 of the activations."""
-    build = Builder(f"{op.key}/stand-in")
     data = _as_float(op.input(0), f"{op.key}/input")
     result = _as_float(op.output, "result")
-    build.op("DEQUANTIZE", [op.input(0)], [data]).version = 3
+    build.op("DEQUANTIZE", [op.input(0)], [data])
     others = [tensor and _as_float(tensor, FLOAT) for tensor in op.inputs[1:]]
-    build.ops.append(replace(op, inputs=[data, *others], outputs=[result], intermediates=[], version=1))
-    build.op("QUANTIZE", [result], op.outputs).version = 2
-    return build.ops
+    build.changed(inputs=[data, *others], outputs=[result], intermediates=[], version=UNSTAMPED)
+    build.op("QUANTIZE", [result], op.outputs)
 
 
 def _as_float(tensor: Tensor, suffix: str) -> Tensor:

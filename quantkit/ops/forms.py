@@ -5,10 +5,9 @@ from typing import Literal
 
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.model import FLOAT, Tensor
-from quantkit.ops.layers import Layer
+from quantkit.ops.layers import Layer, is_grouped
 from quantkit.ops.spec import Form, Support
 from quantkit.ops.table import DEEP_INT16_DENSE, DEQUANTIZED
-from quantkit.ops.versions import is_deep_int16_dense, is_grouped
 
 Granularity = Literal["channel", "tensor", "block"]
 
@@ -25,9 +24,10 @@ def support_of(layer: Layer, precision: str, form: WeightFormat) -> Support:
     if precision == "weight-only":
         return getattr(DEQUANTIZED[form.bits], form.granularity)
     forms = layer.spec.forms.get((FLOAT if precision == "dynamic" else precision, form.bits), Form())
-    if form.bits == 8 and is_deep_int16_dense(layer, precision, form.granularity):
+    is_int16_dense = (layer.op.kind, precision, form) == ("FULLY_CONNECTED", "int16", WeightFormat(8, "channel"))
+    if is_int16_dense and len(layer.op.output.shape) != 2:
         return DEEP_INT16_DENSE
-    if (precision, form.granularity) == ("dynamic", "tensor") and is_grouped(layer):
+    if (precision, form.granularity) == ("dynamic", "tensor") and is_grouped(layer.op):
         return Support()
     return getattr(forms, form.granularity)
 

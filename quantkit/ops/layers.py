@@ -7,7 +7,7 @@ import numpy as np
 
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.ops.spec import WeightSpec
-from quantkit.ops.table import TABLE
+from quantkit.ops.table import weight_spec
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,14 @@ class Layer:
         return self.spec.bias is None
 
 
+def is_grouped(op: Op) -> bool:
+    """Whether it is a convolution whose filters each see only some input channels."""
+    return op.kind == "CONV_2D" and op.input(0).shape[-1:] != op.input(1).shape[-1:]
+
+
 def layer_of(op: Op, edges: Edges | None = None) -> Layer | None:
     """The op as a layer, if its weights and bias are constants. With `edges`, it also looks behind a DEQUANTIZE."""
-    spec = TABLE[op.kind].weights if op.kind in TABLE else None
+    spec = weight_spec(op)
     if spec is None or (weights := op.optional(spec.position)) is None:
         return None
     if edges and (producer := edges.producer.get(weights)) and producer.kind == "DEQUANTIZE":

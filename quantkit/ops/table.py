@@ -253,6 +253,11 @@ WEIGHT_AXES = {
 WRONG_IN_INTEGERS = ("SIGN", "CUMSUM", "ZEROS_LIKE")
 
 
+def weight_spec(op: Op) -> WeightSpec | None:
+    """Where it keeps its weights, if it is a kind of layer."""
+    return TABLE[op.kind].weights if op.kind in TABLE else None
+
+
 def moves_values(kind: str) -> bool:
     """Whether each of the op's output values is a copy of an input value."""
     return kind in TABLE and TABLE[kind].moves

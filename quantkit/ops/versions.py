@@ -1,31 +1,78 @@
-"""The op version that a layer's options and shapes need."""
+"""The version that each op needs, from the op table and the op's types and options."""
 
-from quantkit.ops.layers import Layer
+from collections.abc import Container
+
+from quantkit.graph.codes import PACKED_BITS
+from quantkit.graph.model import UNSTAMPED, Model, Op, Tensor
+from quantkit.ops.forms import WeightFormat, stored_format, support_of
+from quantkit.ops.layers import is_grouped, layer_of
+from quantkit.ops.recurrent import LSTM
+from quantkit.ops.releases import stamp_min_runtime_version
+from quantkit.ops.table import DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, TABLE
+
+_DEQUANTIZE_BY_TYPE = {"uint8": 1, "int16": 3, "float16": FLOAT16.version}
 
 
-def is_grouped(layer: Layer) -> bool:
-    """Whether it is a convolution whose filters each see only some input channels."""
-    return layer.op.kind == "CONV_2D" and layer.data.shape[-1:] != layer.weights.shape[-1:]
+def stamp_versions(model: Model, retyped: Container[str] = ()) -> None:
+    """Give new ops their versions, and the model the oldest release that runs it.
+
+    An op of the source keeps its version, which may stand for an option that is not listed here. It is only raised,
+    if its key is among the `retyped`.
+    """
+    for op in model.ops():
+        if op.version == UNSTAMPED or op.key in retyped:
+            op.version = max(op.version, _for_types(op), _for_weights(op), _for_options(op))
+    stamp_min_runtime_version(model)
 
 
-def is_deep_int16_dense(layer: Layer, precision: str, granularity: str) -> bool:
-    """Whether it is an int16 dense layer with a scale per channel, whose output is not a matrix."""
-    form = (layer.op.kind, precision, granularity)
-    return form == ("FULLY_CONNECTED", "int16", "channel") and len(layer.op.output.shape) != 2
+def _for_types(op: Op) -> int:
+    if op.kind == "DEQUANTIZE":
+        return _for_dequantizing(op.input(0))
+    if op.kind not in TABLE or not op.outputs:
+        return 1
+    dtype = op.input(0).dtype if op.kind in ("ARG_MAX", "ARG_MIN") else op.output.dtype
+    return TABLE[op.kind].support(dtype).version if dtype in ("int8", "int16") else 1
 
 
-def options_version(layer: Layer) -> int:
-    """The lowest version that has the layer's options, whatever its types are."""
-    op = layer.op
-    dilated = any(op.options.get(f"dilation{side}Factor", 1) != 1 for side in "HW")
-    needs: dict[str, dict[int, object]] = {
-        "CONV_2D": {6: is_grouped(layer)},
-        "DEPTHWISE_CONV_2D": {2: dilated},
-        "FULLY_CONNECTED": {
-            2: op.options.get("weightsFormat"),
-            5: op.options.get("keepNumDims"),
-            6: len(op.inputs) == 2,
-        },
-        "TRANSPOSE_CONV": {3: len(op.inputs) == 4, 4: op.activation},
-    }
-    return max((version for version, needed in needs.get(op.kind, {}).items() if needed), default=1)
+def _for_dequantizing(source: Tensor) -> int:
+    forms = DEQUANTIZED[PACKED_BITS.get(source.dtype, 8)]
+    return _DEQUANTIZE_BY_TYPE.get(source.dtype) or (forms.tensor if source.affine else forms.channel).version
+
+
+def _for_weights(op: Op) -> int:
+    if op.kind == LSTM and op.output.is_float and any(tensor.dtype == "int8" for tensor in op.operands):
+        return DYNAMIC_LSTM.version
+    layer = layer_of(op)
+    if layer is None or layer.weights.quantization is None:
+        return 1
+    form = stored_format(layer.weights)
+    if layer.weights.quantization.details:
+        form = WeightFormat(PACKED_BITS.get(layer.weights.dtype, 8), "block")
+    return support_of(layer, "dynamic" if op.output.is_float else op.output.dtype, form).version if form else 1
+
+
+def _for_options(op: Op) -> int:
+    """The features that came after an op's first version, each under the version that brought it."""
+    needs: dict[int, object] = {}
+    match op.kind:
+        case "CONV_2D":
+            needs = {6: is_grouped(op)}
+        case "DEPTHWISE_CONV_2D":
+            needs = {2: any(op.options.get(f"dilation{side}Factor", 1) != 1 for side in "HW")}
+        case "FULLY_CONNECTED":
+            needs = {2: op.options.get("weightsFormat"), 5: op.options.get("keepNumDims"), 6: len(op.inputs) == 2}
+        case "TRANSPOSE_CONV":
+            needs = {3: len(op.inputs) == 4, 4: op.activation}
+        case "MUL":
+            needs = {3: _scales_up(op)}
+        case "CAST":
+            needs = {3: op.input(0).dtype == "int8"}
+        case "QUANTIZE":
+            needs = {2: op.output.dtype == "int16" or op.input(0).dtype == "int32"}
+    return max((version for version, needed in needs.items() if needed), default=1)
+
+
+def _scales_up(product: Op) -> bool:
+    """Older MUL kernels can only scale an integer product down."""
+    first, second, result = (tensor.affine for tensor in (*product.operands, product.output))
+    return bool(first and second and result and first.scale * second.scale >= result.scale)

@@ -1,55 +1,80 @@
-"""Passes that keep the float function and make the graph easier to quantize."""
+"""Passes and rules that keep the float function and make the graph easier to quantize.
 
-from collections.abc import Callable
+A change to one op and its neighbours is a rule, in one of the lists here. Only a change that crosses subgraphs or
+needs the runtime is a pass.
+"""
 
-from quantkit.graph.model import Model, Subgraph
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from quantkit.graph.model import Model, Op
+from quantkit.graph.rewriting import apply_rules
+from quantkit.passes import fusion, gates, masks, pools, substitution, trained
 from quantkit.passes.folding import fold_constants
-from quantkit.passes.fusion import fuse_activations, fuse_biases
-from quantkit.passes.gates import lower_gates
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs
-from quantkit.passes.masks import simplify_masks
 from quantkit.passes.requantizing import expand_weights
 from quantkit.passes.screening import screen_options, screen_weights
-from quantkit.passes.settings import Settings
-from quantkit.passes.stacks import fix_stack_sizes
-from quantkit.passes.substitution import substitute_ops
-from quantkit.passes.trained import pair_casts
+from quantkit.passes.settings import PassSettings
 
-Pass = Callable[[Model, Settings], None]
+WEIGHT_RULES = (
+    substitution.builtin_transposed_convolution,
+    substitution.matmul_as_dense,
+    substitution.gather_as_lookup,
+)
+"""They make layers, whose weights can be quantized."""
+ACTIVATION_RULES = (
+    trained.casts_as_fake_quant,
+    pools.global_pool,
+    substitution.division,
+    substitution.square,
+    substitution.negation,
+    gates.gate_as_product,
+    masks.broadcast_fills,
+    masks.cast_as_comparison,
+)
+"""They serve only a model that will have integer activations."""
+
+# These run in integers as they are, so an accelerator that takes them but not their replacements keeps them.
+_OPTIONAL = ("AVERAGE_POOL_2D", "BATCH_MATMUL", "GATHER")
 
 
-def _on_each_subgraph(function: Callable[[Subgraph, Settings], None]) -> Pass:
-    def run(model: Model, settings: Settings) -> None:
-        for subgraph in model.subgraphs:
-            function(subgraph, settings)
+def _suits_target(settings: PassSettings, op: Op, parts: Sequence[Op]) -> bool:
+    kinds = [part.kind for part in parts]
+    if op.kind in gates.gate_as_product.types:
+        return not settings.runs_natively(op.kind) and all(map(settings.runs_natively, kinds))
+    return op.kind not in _OPTIONAL or settings.allows_replacing(op.kind, kinds)
 
-    return run
+
+def _substitute(model: Model, settings: PassSettings) -> None:
+    rules = WEIGHT_RULES + ACTIVATION_RULES if settings.integers else WEIGHT_RULES
+    apply_rules(model, [replace(rule, accepts=partial(_suits_target, settings)) for rule in rules])
 
 
-PASSES: tuple[Pass, ...] = (
+def _fuse(model: Model, settings: PassSettings) -> None:
+    rules = [fusion.fuse_bias, fusion.fuse_activation] if settings.fuses_activations else [fusion.fuse_bias]
+    apply_rules(model, rules, repeat=True)
+
+
+PASSES: tuple[Callable[[Model, PassSettings], object], ...] = (
     # Composites go first, so that every other pass sees the ops inside them.
     lambda model, settings: inline_composites(model, settings.keep_composite),
     # Each call site of a loop body or a branch then has ranges of its own.
     lambda model, settings: unshare_subgraphs(model),
     # The later passes read options, and trust them.
-    _on_each_subgraph(screen_options),
+    lambda model, settings: screen_options(model),
     expand_weights,
-    # The later passes look for constants.
+    # The rules look for constants.
     fold_constants,
-    _on_each_subgraph(pair_casts),
-    _on_each_subgraph(substitute_ops),
-    _on_each_subgraph(lower_gates),
-    _on_each_subgraph(simplify_masks),
-    _on_each_subgraph(fix_stack_sizes),
+    _substitute,
     # Substitution makes new layers, so their weights are checked and their biases fused after it.
-    _on_each_subgraph(screen_weights),
-    _on_each_subgraph(fuse_biases),
-    # An op with a fused activation can take no bias, so this is last.
-    _on_each_subgraph(fuse_activations),
+    lambda model, settings: screen_weights(model),
+    _fuse,
+    lambda model, settings: apply_rules(model, settings.target_rules),
 )
 
 
-def run_passes(source: Model, settings: Settings) -> Model:
+def run_passes(source: Model, settings: PassSettings) -> Model:
     """A copy in the form that the op table describes."""
     model = source.copy()
     for run in PASSES:
@@ -58,11 +83,6 @@ def run_passes(source: Model, settings: Settings) -> Model:
     return model
 
 
-def lower(source: Model, integers: bool = True) -> Model:
-    """All passes but the fusion of activations, which changes no value, even by a bit."""
-    return run_passes(source, Settings(integers=integers, fuses_activations=False))
-
-
 def simplify(source: Model, integers: bool = True) -> Model:
     """All passes, for a model that no recipe comes with."""
-    return run_passes(source, Settings(integers=integers))
+    return run_passes(source, PassSettings(integers=integers))

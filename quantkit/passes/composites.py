@@ -4,14 +4,14 @@ A composite names a function, such as odml.rms_norm, and carries a decomposition
 kernels for the functions that they know, and a language model decodes tens of times slower without them.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
-from quantkit.ops.table import TABLE
+from quantkit.graph.model import Edges, Identity, Model, Op, Subgraph, Tensor, reachable
+from quantkit.ops.table import weight_spec
 from quantkit.passes.inlining import COMPOSITE, DECOMPOSITION
 
 
@@ -24,7 +24,7 @@ def can_stay(composite: Op) -> bool:
     pairs = zip(body.inputs, composite.operands, strict=True)
     constants = {inner for inner, outer in pairs if outer.data is not None}
     for op in body.ops:
-        spec = TABLE[op.kind].weights if op.kind in TABLE else None
+        spec = weight_spec(op)
         if spec and not constants.isdisjoint([op.optional(spec.position), op.optional(spec.bias)]):
             return False
         if op.subgraphs and any(tensor in constants and len(tensor.shape) > 1 for tensor in op.operands):
@@ -47,24 +47,27 @@ def restore_composites(original: Model, prepared: Model, quantized: Model) -> No
     With integer activations that is known only at the end, and the planner must see the ops inside to find out.
     `prepared` is the float model that the quantized one was made from.
     """
-    before = {op.key: op for op in prepared.ops()}
-    counts = Counter(key.partition("/")[0] for key in before)
+    float_graphs = {subgraph.key: subgraph for subgraph in prepared.subgraphs}
     subgraphs = {subgraph.key: subgraph for subgraph in quantized.subgraphs}
     # The quantized model gets decompositions of its own, since writing it takes it apart.
     for source in original.copy().subgraphs:
-        subgraph = subgraphs.get(source.key)
         composites = [op for op in source.ops if op.kind == COMPOSITE]
-        if subgraph is None or not composites:
-            continue
-        inlined = defaultdict(list)
-        for op in subgraph.ops:
-            inlined[op.key.partition("/")[0]].append(op)
-        edges = Edges(subgraph)
-        for composite in composites:
-            ops = [op for op in inlined[composite.key] if op.key in before and op.key != composite.key]
-            if ops and len(ops) == counts[composite.key] and (restored := _restored(composite, ops, before, edges)):
-                _put_in_place(restored, ops, subgraph)
+        if composites and source.key in subgraphs:
+            _restore_in(subgraphs[source.key], float_graphs[source.key], composites)
     quantized.subgraphs = reachable(quantized.subgraphs)
+
+
+def _restore_in(subgraph: Subgraph, float_graph: Subgraph, composites: list[Op]) -> None:
+    inlined: dict[Identity, dict[str, Op]] = defaultdict(dict)
+    for op in float_graph.ops:
+        for identity in op.formerly:
+            inlined[identity][op.key] = op
+    edges = Edges(subgraph)
+    for composite in composites:
+        before = inlined[composite.identities[0]]
+        ops = [op for op in subgraph.ops if op.key in before]
+        if ops and len(ops) == len(before) and (restored := _restored(composite, ops, before, edges)):
+            _put_in_place(restored, ops, subgraph)
 
 
 def _restored(composite: Op, ops: list[Op], before: Mapping[str, Op], edges: Edges) -> Op | None:

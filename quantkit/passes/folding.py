@@ -9,7 +9,7 @@ from quantkit.graph import codes
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
 from quantkit.kernels import Array
 from quantkit.ops.table import CASTS
-from quantkit.passes.settings import Settings
+from quantkit.passes.settings import PassSettings
 from quantkit.passes.sinking import sink_constants
 from quantkit.passes.unpacking import unpack_constants
 from quantkit.runtime.runner import Runner
@@ -24,7 +24,7 @@ _MAX_GROWTH = 2**16
 _NOT_PURE = ("CUSTOM", "MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM")
 
 
-def fold_constants(model: Model, settings: Settings) -> None:
+def fold_constants(model: Model, settings: PassSettings) -> None:
     """Callers go first, so that a branch or a loop body sees the constants that it is passed."""
     for subgraph in dict.fromkeys([*reachable(model.entry_subgraphs()), *model.subgraphs]):
         unpack_constants(subgraph, settings)

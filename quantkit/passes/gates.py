@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from quantkit.graph import codes
 from quantkit.graph.build import Builder, new_op
-from quantkit.graph.model import Edges, Op, Subgraph, Tensor
+from quantkit.graph.model import Edges, Op, Tensor
+from quantkit.graph.rewriting import Rewrite, rule
 from quantkit.kernels import Array
 from quantkit.ops.table import TABLE
-from quantkit.passes.settings import Settings
 
 LINE = "line"
 """Ends the key of the depthwise layer that gives a gate its input. The rest of the key is the product's."""
@@ -25,13 +25,9 @@ _GELU_APPROXIMATE = (1.5957691, 0.0713548)
 _GELU_REACH = 4.0
 
 
-def lower_gates(subgraph: Subgraph, settings: Settings) -> None:
-    """Write as products the gated activations that the target lacks in integers."""
-    ops: list[Op] = []
-    for op in subgraph.ops:
-        parts = as_product(op) if op.kind in _PRODUCTS and not settings.runs_natively(op.kind) else []
-        ops += parts if parts and all(settings.runs_natively(part.kind) for part in parts) else [op]
-    subgraph.ops = ops
+@rule("GELU", "HARD_SWISH")
+def gate_as_product(op: Op, build: Rewrite) -> None:
+    build.add(*as_product(op))
 
 
 def as_product(op: Op) -> list[Op]:

@@ -67,8 +67,7 @@ def _inlined(composite: Op) -> list[Op]:
             renamed[inner] = outer
         else:
             # An operand that is passed through, or a result that is given twice, needs an op that copies it.
-            shape = build("SHAPE", inner, shape=[len(inner.shape)], dtype="int32", outType=2)
-            build.op("RESHAPE", [inner, shape], [outer])
+            build.op("RESHAPE", [inner, build.shape_of(inner)], [outer])
     for op in build.ops:
         op.formerly = composite.identities
     body.ops += build.ops

@@ -7,8 +7,8 @@ from quantkit.graph.constants import real_values, storage_key
 from quantkit.graph.model import FLOAT, Edges, Model, Op, Tensor
 from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
-from quantkit.ops.table import TABLE
-from quantkit.passes.settings import Settings
+from quantkit.ops.table import weight_spec
+from quantkit.passes.settings import PassSettings
 
 # Besides the layers, these may read the integers themselves. Substitution makes layers of them once they are float.
 _WEIGHT_POSITIONS = {"BATCH_MATMUL": 1, "GATHER": 0, "DEQUANTIZE": 0}
@@ -18,7 +18,7 @@ def weights_to_expand(model: Model, keeps: Callable[[Tensor], bool]) -> Iterator
     """Each op and input position of integer weights that serve a float result, and are not to be kept."""
     edges = Edges(*model.subgraphs)
     for op in model.ops():
-        spec = TABLE[op.kind].weights if op.kind in TABLE else None
+        spec = weight_spec(op)
         position = spec.position if spec else _WEIGHT_POSITIONS.get(op.kind)
         weights = op.optional(position)
         if position is None or weights is None or weights.data is None or not weights.quantization:
@@ -35,7 +35,7 @@ def _float_result(op: Op, edges: Edges) -> Tensor | None:
     return result if result.is_float and (op.kind != "DEQUANTIZE" or result not in edges.outputs) else None
 
 
-def expand_weights(model: Model, settings: Settings) -> None:
+def expand_weights(model: Model, settings: PassSettings) -> None:
     """Signatures share their weights, so each is expanded once. A large model's go to mapped files."""
     edges = Edges(*model.subgraphs)
     expanded: dict[Hashable, Array] = {}

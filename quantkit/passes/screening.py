@@ -6,14 +6,14 @@ import numpy as np
 
 from quantkit.errors import QuantkitError
 from quantkit.graph.build import options_table
-from quantkit.graph.model import Op, Subgraph, Tensor
+from quantkit.graph.model import Model, Op, Tensor
 from quantkit.graph.pages import release_pages
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CONTROL_FLOW, TABLE
-from quantkit.passes.settings import Settings
 
-_LARGEST_TRAINED_END = 1e30
+# Far beyond any trained range, and small enough that its span and its scale are finite in float32.
+_MAX_TRAINED_END = 1e30
 _MAY_GIVE_NOTHING = (*CONTROL_FLOW, "ASSIGN_VARIABLE", "CALL_ONCE", "HASHTABLE_IMPORT", "CUSTOM", "STABLEHLO_COMPOSITE")
 
 
@@ -21,9 +21,9 @@ def _broken(op: Op, fault: str) -> QuantkitError:
     return QuantkitError(f"{op.type} {op.name} has {fault}. Check the training run, and export the model again.")
 
 
-def screen_options(subgraph: Subgraph, settings: Settings) -> None:
+def screen_options(model: Model) -> None:
     """Refuse options and scales that make no sense, and drop the options that the runtime would ignore."""
-    for op in subgraph.ops:
+    for op in model.ops():
         if op.kind in TABLE and (expected := options_table(op.kind)) and op.options_table != expected:
             # They are the options of another kind of op.
             op.options_table = ""
@@ -41,13 +41,13 @@ def screen_options(subgraph: Subgraph, settings: Settings) -> None:
 
 def _screen_trained_range(op: Op) -> None:
     low, high, bits = (op.options.get(name, math.nan) for name in ("min", "max", "numBits"))
-    if not (-_LARGEST_TRAINED_END < low <= high < _LARGEST_TRAINED_END and 2 <= bits <= 16):
+    if not (-_MAX_TRAINED_END < low <= high < _MAX_TRAINED_END and 2 <= bits <= 16):
         raise _broken(op, f"the range {low} to {high} in {bits} bits")
 
 
-def screen_weights(subgraph: Subgraph, settings: Settings) -> None:
+def screen_weights(model: Model) -> None:
     """Refuse weights that no scale can hold. A bias may be infinite, since that is a way to mask a class."""
-    for op in subgraph.ops:
+    for op in model.ops():
         if layer := layer_of(op):
             bias = layer.bias
             if bias and bias.size != layer.channels:

@@ -1,14 +1,15 @@
 """What the passes may be told."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from quantkit.graph.model import Op, Tensor
+from quantkit.graph.rewriting import RewriteRule
 from quantkit.runtime.runner import Runner
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class PassSettings:
     integers: bool = True
     """Whether some activations will be quantized. If only weights are, the ops that have none stay as they are."""
     fuses_activations: bool = True
@@ -23,7 +24,5 @@ class Settings:
     """Whether the target lets an op be written as these others for the sake of accuracy."""
     runs_natively: Callable[[str], bool] = lambda kind: True
     """Whether the target has this kind of op in the integer type that was asked for."""
-    has_op: Callable[[str], bool] = lambda kind: True
-    """Whether the target can load this kind of op at all."""
-    resizes: bool = True
-    """Whether the target can change a tensor's size once it has loaded the model."""
+    target_rules: Sequence[RewriteRule] = ()
+    """The target's own rewrites, which come last."""

@@ -50,8 +50,7 @@ def _take_shapes(model: Model, program: Program, runner: Runner, *, run: bool, m
     for subgraph, rows in zip(subgraphs, answer, strict=True):
         shapes = dict(rows)
         for tensor in _computed(subgraph, is_entry=subgraph is model.subgraphs[0]):
-            # An imported tensor's key ends in its index.
-            shape = tuple(shapes.get(int(tensor.key.rpartition(":")[2]), tensor.shape))
+            shape = tuple(shapes.get(tensor.index, tensor.shape))
             if shape != tensor.shape:
                 tensor.shape_signature = _signature(tensor, shape, may_change)
                 tensor.shape = shape

@@ -105,8 +105,8 @@ def _scaled(entry: Entry, axes: _Axes, factor: float) -> tuple[Shape, ...]:
 def _by_tensor(subgraphs: list[Subgraph], tables: list[dict[int, Shape]]) -> Iterator[tuple[Tensor, Shape]]:
     for subgraph, table in zip(subgraphs, tables, strict=True):
         for tensor in subgraph.tensors():
-            # An imported tensor's key ends in its index.
-            yield tensor, table.get(int(tensor.key.rpartition(":")[2]), tensor.shape)
+            assert tensor.index is not None
+            yield tensor, table.get(tensor.index, tensor.shape)
 
 
 def _keeps_channels(subgraphs: list[Subgraph], shapes: Mapping[Tensor, Shape]) -> bool:

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from quantkit.graph.build import new_op
-from quantkit.graph.model import Edges, Op, Subgraph
+from quantkit.graph.model import Op
+from quantkit.graph.rewriting import Rewrite, rule
 from quantkit.kernels.affine import Affine, Range, covering
-from quantkit.passes.settings import Settings
 
 
 def trained_range(fake_quant: Op) -> Range:
@@ -28,23 +27,13 @@ def trained_grid(fake_quant: Op) -> Affine:
     return Affine("uint8" if steps < 256 else "uint16", scale, zero_point)
 
 
-def pair_casts(subgraph: Subgraph, settings: Settings) -> None:
+@rule("DEQUANTIZE")
+def casts_as_fake_quant(op: Op, build: Rewrite) -> None:
     """A QUANTIZE that only DEQUANTIZE ops read says what a FAKE_QUANT says, so it becomes one."""
-    if not settings.integers:
-        return
-    edges = Edges(subgraph)
-    subgraph.ops = [_as_fake_quant(op, edges) or op for op in subgraph.ops]
-    subgraph.prune(lambda op: op.kind == "QUANTIZE")
-
-
-def _as_fake_quant(op: Op, edges: Edges) -> Op | None:
-    """What replaces the op, if it is the DEQUANTIZE of such a pair."""
-    first = edges.producer.get(op.input(0)) if op.kind == "DEQUANTIZE" else None
+    first = build.edges.producer.get(op.input(0))
     if first is None or first.kind != "QUANTIZE" or not first.input(0).is_float:
-        return None
+        return
     affine = first.output.affine
-    if affine is None or any(reader.kind != "DEQUANTIZE" for reader in edges.consumers[first.output]):
-        return None
-    low, high = affine.range
-    bits = np.iinfo(affine.dtype).bits
-    return new_op(op.key, "FAKE_QUANT", first.inputs, op.outputs, min=low, max=high, numBits=bits)
+    if affine and all(reader.kind == "DEQUANTIZE" for reader in build.edges.consumers[first.output]):
+        low, high = affine.range
+        build.op("FAKE_QUANT", first.inputs, op.outputs, min=low, max=high, numBits=np.iinfo(affine.dtype).bits)

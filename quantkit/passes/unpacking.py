@@ -9,12 +9,12 @@ from quantkit.graph import codes
 from quantkit.graph.constants import real_values, stored_values
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.kernels import Array
-from quantkit.ops.table import RESHAPES, TABLE
-from quantkit.passes.settings import Settings
+from quantkit.ops.table import RESHAPES, weight_spec
+from quantkit.passes.settings import PassSettings
 from quantkit.passes.trained import trained_grid
 
 
-def unpack_constants(subgraph: Subgraph, settings: Settings) -> None:
+def unpack_constants(subgraph: Subgraph, settings: PassSettings) -> None:
     edges = Edges(subgraph)
     kept = []
     for op in subgraph.ops:
@@ -76,7 +76,7 @@ def _usable_as_stored(stored: Tensor, expanded: Tensor, edges: Edges) -> bool:
     if table is None or table.details is not None:
         return False
     for op in edges.consumers[expanded]:
-        spec = TABLE[op.kind].weights if op.kind in TABLE else None
+        spec = weight_spec(op)
         if spec is None or spec.bias is None or op.optional(spec.position) is not expanded:
             return False
         if table.zero_points.any() or (len(table.scales) > 1 and table.axis != spec.axis):

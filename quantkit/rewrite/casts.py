@@ -5,8 +5,6 @@ from quantkit.graph.model import FLOAT, Op, Quantization, Tensor
 from quantkit.kernels.affine import Affine
 from quantkit.ops.table import DIRECT_CASTS
 
-_DEQUANTIZE_VERSIONS = {"uint8": 1, "int8": 2, "int16": 3}
-
 
 def retype(tensor: Tensor, affine: Affine | None) -> Tensor:
     """Give the tensor these parameters in place. None means float."""
@@ -15,7 +13,7 @@ def retype(tensor: Tensor, affine: Affine | None) -> Tensor:
     return tensor
 
 
-class Forms:
+class Casts:
     """Collects the ops of one subgraph in order, and adds each cast just before its first reader."""
 
     def __init__(self, runtime: str) -> None:
@@ -45,10 +43,11 @@ class Forms:
             result.data = wanted.quantize(tensor.data)
             result.name = tensor.name
         else:
-            self._cast(self.get(tensor, self._stepping_stone(have, wanted)), result)
+            source = self.get(tensor, self._cast_from(have, wanted))
+            self.ops.append(new_op(f"{result.key}/cast", "QUANTIZE" if wanted else "DEQUANTIZE", [source], [result]))
         return result
 
-    def _stepping_stone(self, have: Affine | None, wanted: Affine | None) -> Affine | None:
+    def _cast_from(self, have: Affine | None, wanted: Affine | None) -> Affine | None:
         """The form to cast from: the one at hand, unless no kernel goes straight from it."""
         if have is None or wanted is None:
             return have
@@ -59,11 +58,3 @@ class Forms:
             signed = (have if have.dtype == "uint8" else wanted).as_type("int8")
             return have if signed == wanted else signed
         return have
-
-    def _cast(self, source: Tensor, result: Tensor) -> None:
-        op = new_op(f"{result.key}/cast", "DEQUANTIZE" if result.is_float else "QUANTIZE", [source], [result])
-        if result.is_float:
-            op.version = _DEQUANTIZE_VERSIONS[source.dtype]
-        elif result.dtype == "int16":
-            op.version = 2
-        self.ops.append(op)

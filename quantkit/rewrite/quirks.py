@@ -1,70 +1,88 @@
-"""What single integer kernels need beyond their types."""
+"""Rules for what single integer kernels need beyond their types."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from quantkit.graph import codes
-from quantkit.graph.build import Builder, new_op, options_table
-from quantkit.graph.model import Op, Quantization
+from quantkit.graph.build import options_table
+from quantkit.graph.model import Op, Quantization, Tensor
+from quantkit.graph.rewriting import Rewrite, RewriteRule, rule
 from quantkit.kernels.affine import Affine
-from quantkit.ops.table import COMPARISONS, PADS_WRONGLY, TABLE
-from quantkit.rewrite.masks import cast_to_quantized, compare_stored_integers
+from quantkit.ops.table import PADS_WRONGLY
+from quantkit.rewrite.comparisons import cast_to_quantized, compare_stored_integers
 
 _ACTIVATION_OPS = {codes.RELU: "RELU", codes.RELU_N1_TO_1: "RELU_N1_TO_1", codes.RELU6: "RELU6", codes.TANH: "TANH"}
+# The largest divisor is 256 steps, so 64 products of the divisor's and the result's scales give a quarter of the
+# result's step. The rest is a margin for rounding.
+_MIN_DIVIDEND_IN_PRODUCTS = 64.1
 
 
-def adapt(op: Op, dtype: str, runtime: str, ops: list[Op]) -> None:
-    """Set the op's version and options, and append to `ops` anything that must run just before it."""
-    op.version = max(op.version, TABLE[op.kind].support(dtype).version)
-    if op.kind in ("ADD", "SUB") and dtype == "int16":
-        # The default selects a legacy kernel whenever all scales happen to be powers of two.
-        op.options_table = options_table(op.kind)
-        op.options["potScaleInt16"] = False
-    elif op.kind == "MUL":  # Older kernels can only scale a product down.
-        first, second, result = (tensor.affine.scale for tensor in (*op.operands, op.output) if tensor.affine)
-        op.version = max(op.version, 3 if first * second >= result else 1)
-    elif op.kind in ("DIV", "LOG"):
-        _keep_off_zero(op, len(op.inputs) - 1, ops)
-        if op.kind == "DIV":
-            _coarsen_dividend(op, ops)
-    elif op.kind == "SQUARED_DIFFERENCE" and dtype == "int16":
-        _subtract_then_square(op, runtime, ops)
-    elif op.kind == "SPACE_TO_BATCH_ND" and runtime in PADS_WRONGLY.runtimes:
-        _pad_beforehand(op, ops)
-    elif op.kind in COMPARISONS:
-        compare_stored_integers(op, ops)
-    elif op.kind == "CAST":
-        cast_to_quantized(op, ops)
+def _is_int16(op: Op) -> bool:
+    return op.output.dtype == "int16"
 
 
-def ops_after(op: Op) -> list[Op]:
-    """What must follow a converted op. LiteRT 2.3 ignores the fused activation of a layer with blockwise weights."""
-    if op.activation not in _ACTIVATION_OPS or not any(t.quantization and t.quantization.details for t in op.operands):
-        return []
-    result = op.output
-    kind = _ACTIVATION_OPS[op.activation]
-    op.outputs = [result.derive("linear")]
-    op.options["fusedActivationFunction"] = codes.NO_ACTIVATION
-    return [new_op(f"{op.key}/activation", kind, op.outputs, [result])]
+@rule("ADD", "SUB", when=_is_int16)
+def general_int16_sum(op: Op, build: Rewrite) -> None:
+    """The default selects a legacy kernel whenever all scales happen to be powers of two."""
+    build.changed(options=op.options | {"potScaleInt16": False}, options_table=options_table(op.kind))
 
 
-def _subtract_then_square(op: Op, runtime: str, ops: list[Op]) -> None:
+@rule("SQUARED_DIFFERENCE", when=_is_int16)
+def subtract_then_square(op: Op, build: Rewrite) -> None:
     """Only Micro has an int16 SQUARED_DIFFERENCE. The difference gets the root of the result's range."""
     assert op.output.affine
     affine = Affine("int16", math.sqrt(op.output.affine.scale / np.iinfo(np.int16).max), 0)
     difference = op.output.derive("difference", quantization=Quantization.of(affine))
-    subtraction = new_op(f"{op.key}/subtract", "SUB", op.inputs, [difference])
-    adapt(subtraction, "int16", runtime, ops)
-    ops.append(subtraction)
-    op.kind = "MUL"
-    op.inputs = [difference, difference]
-    op.options_table = options_table("MUL")
-    op.options = {}
+    build.op("SUB", op.inputs, [difference], potScaleInt16=False)
+    build.changed(kind="MUL", inputs=[difference] * 2, options={}, options_table=options_table("MUL"))
 
 
-def _pad_beforehand(op: Op, ops: list[Op]) -> None:
-    """Move the padding of a SPACE_TO_BATCH_ND into a PAD."""
+@rule("LOG")
+def guarded_logarithm(op: Op, build: Rewrite) -> None:
+    """The logarithm of zero is no number."""
+    build.changed(inputs=[_off_zero(op, op.input(0), build, positive=True)])
+
+
+@rule("DIV")
+def guarded_division(op: Op, build: Rewrite) -> None:
+    """A divisor that rounds to zero is an error at run time."""
+    divisor = op.input(1)
+    assert divisor.affine
+    guarded = _off_zero(op, divisor, build, positive=divisor.affine.range.high >= -divisor.affine.range.low)
+    build.changed(inputs=[_coarse_dividend(op, build), guarded])
+
+
+def _off_zero(op: Op, operand: Tensor, build: Rewrite, positive: bool) -> Tensor:
+    """The operand, clamped to at least one step from zero."""
+    affine = operand.affine
+    assert affine
+    one_step = np.array(affine.zero_point + (1 if positive else -1), affine.dtype)
+    bound = operand.derive(f"{op.key}/bound", data=one_step, shape=(), shape_signature=None)
+    guarded = operand.derive(f"{op.key}/nonzero", data=None)
+    return build.op("MAXIMUM" if positive else "MINIMUM", [operand, bound], [guarded]).output
+
+
+def _coarse_dividend(op: Op, build: Rewrite) -> Tensor:
+    """The kernel's shift overflows on a quotient under a quarter of a step, which then comes out at full scale."""
+    dividend = op.input(0)
+    affine, divisor, result = (tensor.affine for tensor in (*op.operands, op.output))
+    assert affine and divisor and result
+    least = _MIN_DIVIDEND_IN_PRODUCTS * divisor.scale * result.scale
+    fewest_steps = 1.0
+    if dividend.data is not None:
+        steps = np.abs(dividend.data.astype(np.int64) - affine.zero_point)
+        fewest_steps = max(steps[steps > 0].min(initial=255) / 2, 1)
+    if affine.scale * fewest_steps >= least:
+        return dividend
+    table = Quantization.of(Affine(affine.dtype, least, affine.zero_point))
+    return build.op("QUANTIZE", [dividend], [dividend.derive(f"{op.key}/coarse", data=None, quantization=table)]).output
+
+
+@rule("SPACE_TO_BATCH_ND", scope="pad")
+def pad_beforehand(op: Op, build: Rewrite) -> None:
+    """Moves its padding into a PAD, for the runtimes that pad with whatever was in memory."""
     data = op.input(0)
     spatial = op.input(2).data
     if spatial is None or not spatial.any():
@@ -73,40 +91,30 @@ def _pad_beforehand(op: Op, ops: list[Op]) -> None:
     amounts[1 : 1 + len(spatial)] = spatial
     shape = tuple(np.add(data.shape, amounts.sum(axis=1)).tolist())
     padded = data.derive(f"{op.key}/padded", data=None, shape=shape, shape_signature=None)
-    build = Builder(f"{op.key}/pad", ops)
-    pad = build.op("PAD", [data, amounts], [padded])
-    pad.version = TABLE["PAD"].support(data.dtype).version
-    op.inputs[0] = padded
-    op.inputs[2] = build.constant(np.zeros_like(spatial))
+    build.op("PAD", [data, amounts], [padded])
+    build.changed(inputs=[padded, op.input(1), build.constant(np.zeros_like(spatial))])
 
 
-def _coarsen_dividend(op: Op, ops: list[Op]) -> None:
-    """The kernel's shift overflows on a quotient under a quarter of a step, which then comes out at full scale."""
-    dividend = op.input(0)
-    affine, divisor, result = (tensor.affine for tensor in (*op.operands, op.output))
-    assert affine and divisor and result
-    # The largest divisor is 256 steps, so a dividend of 64 of these products gives a quarter of the result's step.
-    least = 64.1 * divisor.scale * result.scale
-    fewest_steps = 1.0
-    if dividend.data is not None:
-        steps = np.abs(dividend.data.astype(np.int64) - affine.zero_point)
-        fewest_steps = max(steps[steps > 0].min(initial=255) / 2, 1)
-    if affine.scale * fewest_steps < least:
-        coarse = Quantization.of(Affine(affine.dtype, least, affine.zero_point))
-        op.inputs[0] = dividend.derive(f"{op.key}/coarse", data=None, quantization=coarse)
-        ops.append(new_op(f"{op.key}/coarsen", "QUANTIZE", [dividend], [op.input(0)]))
+@rule("FULLY_CONNECTED", when=lambda op: op.activation in _ACTIVATION_OPS)
+def activation_after_blocks(op: Op, build: Rewrite) -> None:
+    """LiteRT 2.3 ignores the fused activation of a layer with blockwise weights."""
+    if any(tensor.quantization and tensor.quantization.details for tensor in op.operands):
+        linear = op.output.derive("linear")
+        build.changed(outputs=[linear], options=op.options | {"fusedActivationFunction": codes.NO_ACTIVATION})
+        build.op(_ACTIVATION_OPS[op.activation], [linear], op.outputs)
 
 
-def _keep_off_zero(op: Op, position: int, ops: list[Op]) -> None:
-    """A divisor that rounds to zero is an error at run time, and the logarithm of zero is no number."""
-    operand = op.input(position)
-    affine = operand.affine
-    assert affine
-    positive = affine.range.high >= -affine.range.low or op.kind == "LOG"
-    one_step = np.array(affine.zero_point + (1 if positive else -1), affine.dtype)
-    bound = operand.derive(f"{op.key}/bound", data=one_step, shape=(), shape_signature=None)
-    guarded = operand.derive(f"{op.key}/nonzero", data=None)
-    guard = new_op(f"{op.key}/guard", "MAXIMUM" if positive else "MINIMUM", [operand, bound], [guarded])
-    guard.version = TABLE[guard.kind].support(affine.dtype).version
-    ops.append(guard)
-    op.inputs[position] = guarded
+INTEGER_RULES = (
+    general_int16_sum,
+    subtract_then_square,
+    guarded_logarithm,
+    guarded_division,
+    compare_stored_integers,
+    cast_to_quantized,
+)
+"""For the ops that a plan makes integer. Ops that came quantized stay as their author wrote them."""
+
+
+def kernel_rules(runtime: str, is_planned_integer: Callable[[Op], bool]) -> list[RewriteRule]:
+    rules = (*INTEGER_RULES, pad_beforehand) if runtime in PADS_WRONGLY.runtimes else INTEGER_RULES
+    return [activation_after_blocks, *(each.where(is_planned_integer) for each in rules)]

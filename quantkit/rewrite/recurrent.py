@@ -11,7 +11,6 @@ from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine
 from quantkit.kernels.symmetric import BIAS_LIMIT, quantize_bias
 from quantkit.ops import recurrent as slots
-from quantkit.ops.table import DYNAMIC_LSTM
 from quantkit.plan.weight_formats import BIAS_TYPES
 from quantkit.rewrite.casts import retype
 
@@ -68,7 +67,6 @@ def quantize_lstm_weights(op: Op) -> None:
     for slot in (*slots.INPUT_WEIGHTS, *slots.RECURRENT_WEIGHTS, *slots.PEEPHOLES, slots.PROJECTION):
         _quantize_weights(op, slot)
     op.options["asymmetricQuantizeInputs"] = True
-    op.version = max(op.version, DYNAMIC_LSTM.version)
 
 
 def quantize_svdf(op: Op, written: Mapping[str, Affine]) -> None:

@@ -3,21 +3,24 @@
 from contextlib import closing
 
 from quantkit.graph.codes import SHAPE_READERS
-from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
+from quantkit.graph.model import UNSTAMPED, Edges, Model, Op, Subgraph, Tensor
 from quantkit.graph.pages import Spill
+from quantkit.graph.rewriting import apply_rules
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
-from quantkit.ops.releases import stamp_min_runtime_version
 from quantkit.ops.table import CASTS, CLAMPS, TABLE
+from quantkit.ops.versions import stamp_versions
 from quantkit.plan.plan import Choice, Plan
 from quantkit.recipe import INTEGER_SCHEMES
-from quantkit.rewrite.casts import Forms, retype
-from quantkit.rewrite.quirks import adapt, ops_after
+from quantkit.rewrite.casts import Casts, retype
+from quantkit.rewrite.quirks import kernel_rules
 from quantkit.rewrite.recurrent import quantize_lstm, quantize_lstm_weights, quantize_svdf
 from quantkit.rewrite.weights import Rounded, WeightStore
 
 # It lets delegates compute in float16, which describes the float16 weights of the source file.
 _FLOAT16_HINT = "reduced_precision_support"
+# A clamp rounds its bounds to the nearest step, so it cuts nothing from a range that passes them by half a step.
+_CLAMP_SLACK_STEPS = 0.51
 
 
 def rewrite(float_model: Model, plan: Plan) -> Model:
@@ -29,8 +32,12 @@ def rewrite(float_model: Model, plan: Plan) -> Model:
             _Rewriter(subgraph, plan, rounded, spill).run()
     if any(choice.precision not in ("float", "float16") for choice in plan.choices.values()):
         model.metadata = [entry for entry in model.metadata if entry[0] != _FLOAT16_HINT]
-    stamp_min_runtime_version(model)
+    stamp_versions(model, {key for key, choice in plan.choices.items() if _is_integer(choice) or choice.weights})
     return model
+
+
+def _is_integer(choice: Choice | None) -> bool:
+    return choice is not None and choice.precision in INTEGER_SCHEMES
 
 
 class _Rewriter:
@@ -41,36 +48,37 @@ class _Rewriter:
         self._plan = plan
         self._edges = Edges(subgraph)
         self._floats = {tensor for tensor in subgraph.tensors() if tensor.is_float}
-        self._forms = Forms(plan.runtime)
-        self._weights = WeightStore(self._forms.ops, rounded, spill)
+        self._casts = Casts(plan.runtime)
+        self._weights = WeightStore(self._casts.ops, rounded, spill)
 
     def run(self) -> None:
         subgraph = self._subgraph
         self._write(subgraph.inputs)
         for op in subgraph.ops:
             self._rewrite_op(op)
-        self._rewrite_outputs()
-        subgraph.ops = self._forms.ops
+        originals = subgraph.outputs
+        subgraph.outputs = [self._read(subgraph.key, position, tensor) for position, tensor in enumerate(originals)]
+        subgraph.ops = self._casts.ops
+        apply_rules(subgraph, kernel_rules(self._plan.runtime, lambda op: _is_integer(self._plan.choices.get(op.key))))
+        self._rename_outputs(originals)
         subgraph.prune(lambda op: op.kind in CASTS)
 
     def _rewrite_op(self, op: Op) -> None:
         if op.kind in SHAPE_READERS:
-            op.inputs = [self._forms.as_written(op.input(0))]
+            op.inputs = [self._casts.as_written(op.input(0))]
         else:
             op.inputs = [tensor and self._read(op.key, position, tensor) for position, tensor in enumerate(op.inputs)]
         if self._vanishes(op) or self._clamps_nothing(op):
-            self._forms.alias(op.output, op.input(0))
+            self._casts.alias(op.output, op.input(0))
             return
         self._write(op.outputs)
         if choice := self._plan.choices.get(op.key):
             self._convert(op, choice)
-        self._forms.ops += [op, *ops_after(op)]
+        self._casts.ops.append(op)
 
-    def _rewrite_outputs(self) -> None:
+    def _rename_outputs(self, originals: list[Tensor]) -> None:
         """Applications find outputs by name, so a cast that becomes an output takes the name of the one that was."""
         subgraph = self._subgraph
-        originals = subgraph.outputs
-        subgraph.outputs = [self._read(subgraph.key, position, tensor) for position, tensor in enumerate(originals)]
         named_already = {*subgraph.inputs, *originals}
         for original, final in dict(zip(originals, subgraph.outputs, strict=True)).items():
             if final not in named_already and original not in subgraph.inputs:
@@ -80,8 +88,8 @@ class _Rewriter:
     def _read(self, owner: str, position: int, tensor: Tensor) -> Tensor:
         """The tensor in the form that the plan gives this port."""
         if tensor not in self._floats:
-            return self._forms.as_written(tensor)
-        return self._forms.get(tensor, self._plan.read.get((owner, position)))
+            return self._casts.as_written(tensor)
+        return self._casts.get(tensor, self._plan.read.get((owner, position)))
 
     def _write(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -99,18 +107,18 @@ class _Rewriter:
         if affine is None or affine != self._plan.written.get(op.output.key) or op.output in self._edges.outputs:
             return False
         allowed = TABLE[op.kind].visible[affine.dtype]
-        slack = 0.51 * affine.scale  # The op itself would round its bounds to the nearest step.
+        slack = _CLAMP_SLACK_STEPS * affine.scale
         return allowed.low - slack <= affine.range.low and affine.range.high <= allowed.high + slack
 
     def _convert(self, op: Op, choice: Choice) -> None:
         layer = layer_of(op, self._edges)
-        if choice.precision in INTEGER_SCHEMES:
-            adapt(op, choice.precision, self._plan.runtime, self._forms.ops)
-            if op.kind == recurrent.LSTM:
-                quantize_lstm(op, self._plan.written)
-            elif op.kind == recurrent.SVDF:
-                quantize_svdf(op, self._plan.written)
-        if layer and choice.weights:
+        if layer and (choice.weights or choice.precision in ("weight-only", "float16")):
+            op.version = UNSTAMPED  # Every version of a layer is known, so the lowest that is right can be chosen.
+        if op.kind == recurrent.LSTM and _is_integer(choice):
+            quantize_lstm(op, self._plan.written)
+        elif op.kind == recurrent.SVDF and _is_integer(choice):
+            quantize_svdf(op, self._plan.written)
+        elif layer and choice.weights:
             self._weights.quantize_layer(layer, choice)
         elif op.kind == recurrent.LSTM and choice.precision == "dynamic":
             quantize_lstm_weights(op)

@@ -8,14 +8,13 @@ import numpy as np
 from quantkit.graph import constants
 from quantkit.graph.build import new_op
 from quantkit.graph.constants import storage_key
-from quantkit.graph.model import FLOAT, Op, Quantization, Tensor
+from quantkit.graph.model import FLOAT, UNSTAMPED, Op, Quantization, Tensor
 from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
 from quantkit.kernels import symmetric as arithmetic
 from quantkit.ops.forms import WeightFormat, support_of
 from quantkit.ops.layers import Layer
-from quantkit.ops.table import DEQUANTIZED, FLOAT16, WEIGHT_AXES
-from quantkit.ops.versions import options_version
+from quantkit.ops.table import WEIGHT_AXES
 from quantkit.plan.plan import Choice
 from quantkit.plan.weight_formats import BIAS_TYPES, large_constants
 
@@ -91,10 +90,6 @@ def visible_bias(layer: Layer, rows: Array, bias: Array) -> Array:
     return np.clip(bias, output.range.low - reach, output.range.high + reach).astype(np.float32)
 
 
-def _dequantize_version(form: WeightFormat) -> int:
-    return getattr(DEQUANTIZED[form.bits], form.granularity).version
-
-
 def _channel_axis(op: Op, constant: Tensor) -> int:
     """The axis along which scales differ: that of the output channels, or else the first that is longer than 1."""
     if 0 < WEIGHT_AXES.get(op.kind, 0) < len(constant.shape):
@@ -130,8 +125,7 @@ class WeightStore:
         elif layer.data.affine:
             stored = self._with_room_for(bias, layer, form)
         if choice.precision == "weight-only":
-            op.inputs[layer.spec.position] = self._expand(stored, _dequantize_version(form))
-            op.version = options_version(layer)
+            op.inputs[layer.spec.position] = self._expand(stored, support_of(layer, "weight-only", form).version)
             return
         op.inputs[layer.spec.position] = stored
         if choice.precision == "dynamic" and op.kind == "FULLY_CONNECTED":
@@ -140,23 +134,22 @@ class WeightStore:
             op.options["asymmetricQuantizeInputs"] = True
         if choice.precision != "dynamic" or (layer.spec.needs_bias and not layer.bias):
             set_bias(Layer(op, layer.spec, stored), bias)
-        op.version = max(options_version(layer), support_of(layer, choice.precision, form).version)
+        # With one channel, only the plan knows that the one scale is a scale per channel.
+        op.version = support_of(layer, choice.precision, form).version
 
     def narrow_constants(self, op: Op, layer: Layer | None, choice: Choice) -> None:
         """Store the large constants of an op that computes in float as integers or float16, behind a DEQUANTIZE."""
         form = choice.weights
-        if layer:
-            op.version = options_version(layer)
         for position in large_constants(op, layer, choice.precision):
             source = op.input(position)
             if form is None:
-                op.inputs[position] = self._expand(self._halves(source), FLOAT16.version)
+                op.inputs[position] = self._expand(self._halves(source))
                 continue
             axis = _channel_axis(op, source)
             rows = arithmetic.as_rows(source.values, axis)
             scales = arithmetic.choose_scales(rows, form.bits, per_tensor=form.granularity == "tensor")
             stored = self._integers(source, rows, scales, form, axis, False)
-            op.inputs[position] = self._expand(stored, _dequantize_version(form))
+            op.inputs[position] = self._expand(stored)
 
     def _with_room_for(self, bias: Array, layer: Layer, form: WeightFormat) -> Tensor:
         """Weights that came quantized keep their integers, but in the channels whose bias needs a coarser scale."""
@@ -210,7 +203,7 @@ class WeightStore:
             release_pages(source.values)
         return self._stored[source, "float16"]
 
-    def _expand(self, stored: Tensor, version: int) -> Tensor:
+    def _expand(self, stored: Tensor, version: int = UNSTAMPED) -> Tensor:
         """The output of a DEQUANTIZE of the constant, which all its readers share."""
         if stored not in self._expanded:
             self._expanded[stored] = stored.derive(FLOAT, dtype=FLOAT, data=None, quantization=None)

@@ -3,18 +3,19 @@
 from quantkit.formats.index_metadata import dropped_metadata_notices
 from quantkit.graph.in_place import copy_before_overwriting
 from quantkit.graph.model import Model
-from quantkit.ops.releases import stamp_min_runtime_version
-from quantkit.passes.resizing import free_shapes
+from quantkit.graph.rewriting import apply_rules
+from quantkit.ops.versions import stamp_versions
+from quantkit.passes.dynamic_shapes import DYNAMIC_SHAPE_RULES
 from quantkit.targets.missing import refuse_missing_ops
 from quantkit.targets.target import Target
 
 
 def finish_for_target(model: Model, target: Target) -> list[str]:
     """Apply the target's rewrites in place, and refuse a model that it still cannot load. Returns warnings."""
-    warnings = target.legalize(model)
+    apply_rules(model, target.quantized_rules)
     if target.resizes:
-        free_shapes(model)
-    copy_before_overwriting(model)
-    stamp_min_runtime_version(model)
+        apply_rules(model, DYNAMIC_SHAPE_RULES)
+    apply_rules(model, [copy_before_overwriting])
+    stamp_versions(model)
     refuse_missing_ops(model, target)
-    return [*dropped_metadata_notices(model), *warnings]
+    return [*dropped_metadata_notices(model), *target.warnings(model)]

@@ -15,7 +15,7 @@ from quantkit.graph.model import Model, Op
 from quantkit.kernels.measures import error_sums
 from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import Layer
-from quantkit.ops.table import TABLE
+from quantkit.ops.table import CONVOLUTIONS, TABLE
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.runtime.sample import Call, Sample
@@ -44,20 +44,11 @@ def _weight_limits(layer: Layer, precision: str, form: WeightFormat) -> str:
     kind = layer.op.kind
     if kind == "EMBEDDING_LOOKUP" and form.granularity != "channel":
         return "the GPU accelerator's lookup is right only with a scale for each row"
-    if kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"):
+    if kind in (*CONVOLUTIONS, "TRANSPOSE_CONV"):
         least_bits = 4 if precision == "weight-only" else 8
         if form.bits < least_bits:
             return f"the GPU accelerator takes no {precision} convolution with {form.bits}-bit weights"
     return ""
-
-
-def _prepare(model: Model, scheme: str) -> None:
-    gpu_rewrites.rewrite_float_ops(model)
-
-
-def _legalize(model: Model) -> list[str]:
-    gpu_rewrites.rewrite_quantized_ops(model)
-    return []
 
 
 def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[str]]:
@@ -122,8 +113,8 @@ TARGET = Target(
     op_limits=_op_limits,
     weight_limits=_weight_limits,
     accelerated={"int8": frozenset(TABLE) - frozenset(_LEFT_TO_THE_CPU.split())},
-    prepare=_prepare,
-    legalize=_legalize,
+    float_rules=gpu_rewrites.FLOAT_RULES,
+    quantized_rules=gpu_rewrites.QUANTIZED_RULES,
     locate=_locate,
     examine=_examine,
 )

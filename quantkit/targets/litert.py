@@ -1,17 +1,10 @@
 """LiteRT on a CPU, where the XNNPACK delegate runs the ops that it takes and slower builtin kernels run the rest."""
 
-from quantkit.graph.model import Model
 from quantkit.ops.table import FASTER_IN_FLOAT
 from quantkit.targets.deployment import CpuOp, Deployment, Findings, Trial
-from quantkit.targets.pointwise import make_pointwise_dense
+from quantkit.targets.pointwise import pointwise_as_dense, slow_convolution_warnings
 from quantkit.targets.target import Target
-from quantkit.targets.xnnpack import rewrite_for_xnnpack
-
-
-def _prepare(model: Model, scheme: str) -> None:
-    # XNNPACK takes these ops in float and takes no int16 op, so only int8 gains from the rewrites.
-    if scheme == "int8":
-        rewrite_for_xnnpack(model)
+from quantkit.targets.xnnpack import XNNPACK_RULES
 
 
 def _examine(trial: Trial) -> Findings:
@@ -29,7 +22,9 @@ TARGET = Target(
     name="litert",
     runtime="litert",
     faster_in_float=FASTER_IN_FLOAT,
-    prepare=_prepare,
-    legalize=make_pointwise_dense,
+    # XNNPACK takes these ops in float and takes no int16 op, so only int8 gains from the rewrites.
+    int8_rules=XNNPACK_RULES,
+    quantized_rules=(pointwise_as_dense,),
+    warnings=slow_convolution_warnings,
     examine=_examine,
 )

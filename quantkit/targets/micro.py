@@ -5,18 +5,16 @@ import numpy as np
 from quantkit.errors import listed
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
-from quantkit.graph.build import Builder
-from quantkit.graph.model import Model, Op, Quantization
+from quantkit.graph.model import UNSTAMPED, Model, Op, Quantization
+from quantkit.graph.rewriting import Rewrite, rule
 from quantkit.ops import recurrent
 from quantkit.ops.forms import WeightFormat, stored_format
 from quantkit.ops.layers import Layer
-from quantkit.ops.table import DEQUANTIZED
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.targets import vendor_kernels
 from quantkit.targets.deployment import Deployment, Findings, Trial
 from quantkit.targets.micro_ops import CUSTOM_OPS, MICRO_OPS, RECENT_OPS, loading_limits
-from quantkit.targets.rewriting import apply_rules
 from quantkit.targets.target import Target, on_installed_runtime
 
 
@@ -36,36 +34,24 @@ def _emulates(layer: Layer, precision: str, form: WeightFormat) -> bool:
     return (layer.op.kind, precision, form) == ("DEPTHWISE_CONV_2D", "weight-only", WeightFormat(8, "channel"))
 
 
-def _legalize(model: Model) -> list[str]:
-    apply_rules(model, vendor_kernels.ESP32_S3_RULES, "aligned")
-    return legalize_for_any_board(model)
-
-
-def legalize_for_any_board(model: Model) -> list[str]:
-    for subgraph in model.subgraphs:
-        subgraph.ops = [part for op in subgraph.ops for part in _dequantize_with_one_scale(op)]
-    apply_rules(model, vendor_kernels.VENDOR_RULES, "vendor")
-    return []
-
-
-def _dequantize_with_one_scale(op: Op) -> list[Op]:
+@rule("DEQUANTIZE", scope="scaling")
+def dequantize_with_one_scale(op: Op, build: Rewrite) -> None:
     """Micro's DEQUANTIZE gives all channels the first scale, so expand at scale 1 and let a MUL apply the scales."""
-    if op.kind != "DEQUANTIZE" or op.input(0).data is None or stored_format(op.input(0)) != WeightFormat(8, "channel"):
-        return [op]
     stored = op.input(0)
-    expanded = op.output
+    if stored.data is None or stored_format(stored) != WeightFormat(8, "channel"):
+        return
     assert stored.quantization is not None
     scales = stored.quantization.scales
     all_equal = bool((scales == scales[0]).all())
-    op.inputs = [stored.derive("steps", quantization=Quantization.symmetric(scales[:1] if all_equal else np.ones(1)))]
-    op.version = DEQUANTIZED[8].tensor.version
-    if all_equal:
-        return [op]
-    op.outputs = [expanded.derive("steps")]
-    build = Builder(f"{op.key}/scaling", [op])
-    along_channels = [-1 if axis == stored.quantization.axis else 1 for axis in range(len(stored.shape))]
-    build.op("MUL", [op.output, scales.astype(np.float32).reshape(along_channels)], [expanded])
-    return build.ops
+    steps = stored.derive("steps", quantization=Quantization.symmetric(scales[:1] if all_equal else np.ones(1)))
+    expanded = op.output if all_equal else op.output.derive("steps")
+    build.changed(inputs=[steps], outputs=[expanded], version=UNSTAMPED)
+    if not all_equal:
+        along_channels = [-1 if axis == stored.quantization.axis else 1 for axis in range(len(stored.shape))]
+        build.op("MUL", [expanded, scales.astype(np.float32).reshape(along_channels)], op.outputs)
+
+
+ANY_BOARD_RULES = (dequantize_with_one_scale, *vendor_kernels.VENDOR_RULES)
 
 
 def op_types(model: Model) -> tuple[str, ...]:
@@ -126,7 +112,7 @@ TARGET = Target(
     loading_limits=loading_limits,
     one_signature=True,
     resizes=False,
-    legalize=_legalize,
+    quantized_rules=vendor_kernels.ESP32_S3_RULES + ANY_BOARD_RULES,
     locate=_locate,
     examine=_examine,
 )

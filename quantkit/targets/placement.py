@@ -6,7 +6,7 @@ from itertools import dropwhile
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
-from quantkit.ops.table import TABLE
+from quantkit.ops.table import weight_spec
 from quantkit.targets.deployment import CpuOp
 from quantkit.targets.profiles import Limits, Profile
 
@@ -78,7 +78,7 @@ def _breaches(op: Op, limits: Limits, computed: Collection[Tensor]) -> Iterator[
     constants = [t for t in op.operands if t.data is not None and (t.quantization or t.is_float)]
     if constants and not limits.constant_inputs and (len(op.operands) > 2 or real_values(constants[0]).any()):
         yield "it reads a constant, other than zeros beside one input"
-    spec = TABLE[op.kind].weights if op.kind in TABLE else None
+    spec = weight_spec(op)
     if spec and op.input(spec.position) in computed:
         yield "its weights are not constants"
     elif spec:

@@ -3,25 +3,24 @@
 No weight and no scale changes, so this costs no accuracy.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from quantkit.graph import codes
-from quantkit.graph.build import Builder, new_op
+from quantkit.graph.build import new_op
 from quantkit.graph.constants import stored_values
-from quantkit.graph.model import Op, Quantization, Tensor
-from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.versions import is_grouped
-from quantkit.targets.rewriting import add_layer, add_op, stored_like, tensor_like
+from quantkit.graph.model import UNSTAMPED, Op, Quantization, Tensor
+from quantkit.graph.rewriting import Rewrite, on_integers, rule
+from quantkit.ops.layers import Layer, is_grouped, layer_of
+from quantkit.targets.integer_ops import stored_like
 
 # Micro's CONCATENATION refuses more.
 _MAX_JOINED = 10
 
 
-def ungroup(op: Op, build: Builder) -> None:
+@rule("CONV_2D", scope="vendor", when=on_integers)
+def ungroup(op: Op, build: Rewrite) -> None:
     layer = layer_of(op)
-    if layer is None or layer.bias is None or not is_grouped(layer):
+    if layer is None or layer.bias is None or not is_grouped(op):
         return
     if layer.weights.shape[-1] == 1:
         _grouped_as_depthwise(layer, build)
@@ -29,7 +28,7 @@ def ungroup(op: Op, build: Builder) -> None:
         _split_groups(layer, build)
 
 
-def _grouped_as_depthwise(layer: Layer, build: Builder) -> None:
+def _grouped_as_depthwise(layer: Layer, build: Rewrite) -> None:
     """With one input channel in each group it is a depthwise layer, which is far cheaper than a split."""
     op = layer.op
     table = layer.weights.quantization
@@ -42,10 +41,10 @@ def _grouped_as_depthwise(layer: Layer, build: Builder) -> None:
     weights.quantization = Quantization(scales, np.broadcast_to(table.zero_points, layer.channels).copy(), axis=3)
     options = op.options | {"depthMultiplier": multiplier}
     options.pop("quantizedBiasType", None)
-    add_layer(build, new_op(op.key, "DEPTHWISE_CONV_2D", [layer.data, weights, layer.bias], op.outputs, **options))
+    build.add(new_op(op.key, "DEPTHWISE_CONV_2D", [layer.data, weights, layer.bias], op.outputs, **options))
 
 
-def _split_groups(layer: Layer, build: Builder) -> None:
+def _split_groups(layer: Layer, build: Rewrite) -> None:
     """SPLIT the channels, run one convolution for each group, and join the results."""
     op = layer.op
     data = layer.data
@@ -53,19 +52,19 @@ def _split_groups(layer: Layer, build: Builder) -> None:
     group_inputs = layer.weights.shape[-1]
     groups = data.shape[-1] // group_inputs
     group_outputs = layer.channels // groups
-    parts = [tensor_like(build, data, (*data.shape[:-1], group_inputs)) for _ in range(groups)]
-    add_op(build, "SPLIT", [len(data.shape) - 1, data], parts, numSplits=groups)
+    parts = [build.like(data, (*data.shape[:-1], group_inputs)) for _ in range(groups)]
+    build.op("SPLIT", [len(data.shape) - 1, data], parts, numSplits=groups)
     results = []
     for group, part in enumerate(parts):
         channels = slice(group * group_outputs, (group + 1) * group_outputs)
         inputs = [part, _channels_of(build, layer.weights, channels), _channels_of(build, layer.bias, channels)]
-        results.append(tensor_like(build, op.output, (*op.output.shape[:-1], group_outputs)))
+        results.append(build.like(op.output, (*op.output.shape[:-1], group_outputs)))
         key = f"{op.key}/group{group}" if group else op.key
-        add_layer(build, new_op(key, "CONV_2D", inputs, results[-1:], **op.options))
+        build.add(new_op(key, "CONV_2D", inputs, results[-1:], **op.options))
     _join_channels(build, results, op.output)
 
 
-def _channels_of(build: Builder, constant: Tensor, channels: slice) -> Tensor:
+def _channels_of(build: Rewrite, constant: Tensor, channels: slice) -> Tensor:
     """The part of a convolution's weights or bias that belongs to some output channels."""
     part = stored_like(build, constant, stored_values(constant)[channels])
     table = constant.quantization
@@ -74,17 +73,18 @@ def _channels_of(build: Builder, constant: Tensor, channels: slice) -> Tensor:
     return part
 
 
-def _join_channels(build: Builder, parts: list[Tensor], result: Tensor) -> None:
+def _join_channels(build: Rewrite, parts: list[Tensor], result: Tensor) -> None:
     axis = len(result.shape) - 1
     while len(parts) > _MAX_JOINED:
         batch = parts[:_MAX_JOINED]
-        joined = tensor_like(build, result, (*result.shape[:-1], sum(part.shape[-1] for part in batch)))
-        add_op(build, "CONCATENATION", batch, [joined], axis=axis)
+        joined = build.like(result, (*result.shape[:-1], sum(part.shape[-1] for part in batch)))
+        build.op("CONCATENATION", batch, [joined], axis=axis)
         parts = [joined, *parts[_MAX_JOINED:]]
-    add_op(build, "CONCATENATION", parts, [result], axis=axis)
+    build.op("CONCATENATION", parts, [result], axis=axis)
 
 
-def unfuse_activation(op: Op, build: Builder) -> None:
+@rule("TRANSPOSE_CONV", scope="vendor")
+def unfuse_activation(op: Op, build: Rewrite) -> None:
     """Clamp in ops of their own. A bound outside the output's range needs none, since saturation does its work."""
     affine = op.output.affine
     if affine is None or op.activation not in (codes.RELU, codes.RELU6, codes.RELU_N1_TO_1):
@@ -102,8 +102,8 @@ def unfuse_activation(op: Op, build: Builder) -> None:
     if affine.range.high > ceiling:
         clamps.append(("MINIMUM", [bound(ceiling)]))
 
-    stages = [*(tensor_like(build, op.output, op.output.shape) for _ in clamps), op.output]
+    stages = [*(build.like(op.output, op.output.shape) for _ in clamps), op.output]
     options = op.options | {"fusedActivationFunction": codes.NO_ACTIVATION}
-    add_layer(build, replace(op, outputs=stages[:1], options=options))
+    build.changed(outputs=stages[:1], options=options, version=UNSTAMPED)
     for position, (kind, bounds) in enumerate(clamps):
-        add_op(build, kind, [stages[position], *bounds], [stages[position + 1]])
+        build.op(kind, [stages[position], *bounds], [stages[position + 1]])

@@ -5,47 +5,44 @@ from dataclasses import replace
 from quantkit.errors import listed
 from quantkit.graph.build import options_table
 from quantkit.graph.codes import PACKED_BITS
-from quantkit.graph.model import Model, Tensor
-from quantkit.ops.forms import WeightFormat, stored_format, support_of
-from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.versions import is_grouped, options_version
+from quantkit.graph.model import UNSTAMPED, Model, Op
+from quantkit.graph.rewriting import Rewrite, rule
+from quantkit.ops.forms import stored_format
+from quantkit.ops.layers import is_grouped, layer_of
+from quantkit.ops.table import CONVOLUTIONS
 
 
-def make_pointwise_dense(model: Model) -> list[str]:
-    """Changes the quantized model in place. Returns a warning about the convolutions that stay slow."""
-    matrices: dict[Tensor, Tensor] = {}
-    slow = []
-    for op in model.ops():
-        layer = layer_of(op) if op.kind in ("CONV_2D", "DEPTHWISE_CONV_2D") else None
-        # XNNPACK takes no int16 op, whatever its weights are.
-        if layer is None or layer.weights.dtype not in PACKED_BITS or layer.data.dtype == "int16":
-            continue
-        if _is_pointwise(layer) and (form := stored_format(layer.weights)):
-            shape = (layer.channels, layer.width)
-            _make_dense(layer, matrices.setdefault(layer.weights, replace(layer.weights, shape=shape)), form)
-        else:
-            slow.append(op.name)
+def _is_left_out(op: Op) -> bool:
+    """Whether XNNPACK refuses it for its narrow weights alone. It takes no int16 op, whatever its weights are."""
+    layer = layer_of(op) if op.kind in CONVOLUTIONS else None
+    return layer is not None and layer.weights.dtype in PACKED_BITS and layer.data.dtype != "int16"
+
+
+@rule("CONV_2D", when=_is_left_out)
+def pointwise_as_dense(op: Op, build: Rewrite) -> None:
+    data, weights = op.input(0), op.input(1)
+    window = (*weights.shape[1:3], op.options["strideH"], op.options["strideW"])
+    if window != (1, 1, 1, 1) or is_grouped(op) or not stored_format(weights):
+        return
+    matrix = build.shared.setdefault(weights, replace(weights, shape=(weights.shape[0], weights.shape[3])))
+    build.changed(
+        kind="FULLY_CONNECTED",
+        inputs=[data, matrix, *op.inputs[2:]],
+        options={
+            "fusedActivationFunction": op.activation,
+            "keepNumDims": True,
+            "asymmetricQuantizeInputs": data.is_float,
+        },
+        options_table=options_table("FULLY_CONNECTED"),
+        version=UNSTAMPED,
+    )
+
+
+def slow_convolution_warnings(model: Model) -> list[str]:
+    slow = [op.name for op in model.ops() if _is_left_out(op)]
     if not slow:
         return []
     return [
         f"XNNPACK takes no 4-bit convolution larger than 1 by 1, so the slower builtin kernels run {len(slow)}: "
         f"{listed(slow, 3)}. For speed, give them weight_bits = 8 in a recipe."
     ]
-
-
-def _is_pointwise(layer: Layer) -> bool:
-    options = layer.op.options
-    window = (*layer.weights.shape[1:3], options["strideH"], options["strideW"])
-    return layer.op.kind == "CONV_2D" and window == (1, 1, 1, 1) and not is_grouped(layer)
-
-
-def _make_dense(layer: Layer, matrix: Tensor, form: WeightFormat) -> None:
-    op = layer.op
-    is_dynamic = layer.data.is_float
-    op.options = {"fusedActivationFunction": op.activation, "keepNumDims": True, "asymmetricQuantizeInputs": is_dynamic}
-    op.kind = "FULLY_CONNECTED"
-    op.options_table = options_table(op.kind)
-    op.inputs[layer.spec.position] = matrix
-    dense = layer_of(op)
-    assert dense is not None
-    op.version = max(options_version(dense), support_of(dense, "dynamic" if is_dynamic else "int8", form).version)

@@ -1,18 +1,15 @@
 """Makes a target of a profile: the CPU runtime's target, steered towards the forms that the accelerator takes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from quantkit.graph.build import Builder
-from quantkit.graph.model import Model, Op
+from quantkit.graph.model import Op
 from quantkit.ops.forms import Granularity, WeightFormat
 from quantkit.ops.layers import Layer
 from quantkit.targets.deployment import Deployment, Findings, Trial
 from quantkit.targets.placement import place_ops
 from quantkit.targets.plain_layers import unfuse_activation, ungroup
 from quantkit.targets.profiles import Profile
-from quantkit.targets.rewriting import apply_rules
 from quantkit.targets.target import Target
 
 
@@ -35,21 +32,17 @@ def profiled_target(profile: Profile, cpu: Target) -> Target:
         resizes=cpu.resizes and any(limits.dynamic_shapes for limits in profile.ops.values()),
         # What is fast on the CPU says nothing of the accelerator.
         faster_in_float=(),
-        prepare=lambda model, scheme: None,
+        float_rules=(),
+        int8_rules=(),
         examine=partial(_examine, profile, cpu),
     )
-    return replace(target, legalize=partial(_legalize, target))
 
+    def is_too_new(op: Op) -> bool:
+        return op.version > target.highest_version(op.kind)
 
-def _legalize(target: Target, model: Model) -> list[str]:
-    """After the CPU's rewrites, write the layers whose options need too new a version as ones that do not."""
-
-    def if_too_new(rule: Callable[[Op, Builder], None]) -> Callable[[Op, Builder], None]:
-        return lambda op, build: rule(op, build) if op.version > target.highest_version(op.kind) else None
-
-    warnings = target.legalize(model)
-    apply_rules(model, {"CONV_2D": if_too_new(ungroup), "TRANSPOSE_CONV": if_too_new(unfuse_activation)}, "older")
-    return warnings
+    # Layers whose options need too new a version are written as ones that do not.
+    older = tuple(replace(rule, scope="older").where(is_too_new) for rule in (ungroup, unfuse_activation))
+    return replace(target, quantized_rules=cpu.quantized_rules + older)
 
 
 def _weight_limits(profile: Profile, cpu: Target, layer: Layer, precision: str, form: WeightFormat) -> str:

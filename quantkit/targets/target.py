@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from quantkit.graph.model import Edges, Model, Op
+from quantkit.graph.rewriting import RewriteRule
 from quantkit.ops.forms import WeightFormat, support_of
 from quantkit.ops.layers import Layer
 from quantkit.ops.releases import Release, highest_version
@@ -14,6 +15,7 @@ from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.targets.deployment import Findings, Trial
 from quantkit.targets.runtimes import find_runtime, install_hint
+from quantkit.targets.stacks import stack_update
 
 
 def on_installed_runtime(target: "Target", runner: Runner, program: Program) -> tuple[Program, list[str]]:
@@ -47,7 +49,7 @@ class Target:
     weight_limits: Callable[[Layer, str, WeightFormat], str] = lambda layer, precision, form: ""
     """Refuses a form of weights at a precision (a scheme's name), although the op table allows it."""
     emulates: Callable[[Layer, str, WeightFormat], bool] = lambda layer, precision, form: False
-    """Allows a form of weights that the op table does not, because `legalize` builds it from other ops."""
+    """Allows a form of weights that the op table does not, because a rule builds it from other ops."""
 
     # What runs well.
 
@@ -76,15 +78,16 @@ class Target:
     resizes: bool = True
     """Whether an application can give an input another shape than the one that the file stores."""
 
-    # Its rewrites. Both change the model in place, and keep the function that it computes.
+    # Its rewrites, which keep the function that the model computes.
 
-    prepare: Callable[[Model, str], None] = lambda model, scheme: None
-    """Rewrites the simplified float model, before calibration and planning."""
-    legalize: Callable[[Model], list[str]] = lambda model: []
-    """Rewrites the quantized model, after its weights are fitted. Returns warnings.
-
-    Of the ops that replace one, the main one keeps its key, so that the result still lists it.
-    """
+    float_rules: tuple[RewriteRule, ...] = ()
+    """For the simplified float model, before calibration and planning."""
+    int8_rules: tuple[RewriteRule, ...] = ()
+    """The same, only if the main precision is int8."""
+    quantized_rules: tuple[RewriteRule, ...] = ()
+    """For the quantized model, after its weights are fitted."""
+    warnings: Callable[[Model], list[str]] = lambda model: []
+    """About the forms that its rules could not remove."""
 
     # How to verify on it.
 
@@ -101,6 +104,12 @@ class Target:
     """The fields of a recipe that only this target reads."""
     configure: Callable[["Target", Mapping[str, str]], "Target"] = lambda target, options: target
     """Checks the values that the user gave to those, and returns the target that they describe."""
+
+    def rules_before_planning(self, precision: str) -> list[RewriteRule]:
+        rules = [*self.float_rules, *(self.int8_rules if precision == "int8" else ())]
+        if not self.resizes and self.highest_version("DYNAMIC_UPDATE_SLICE"):
+            rules.append(stack_update)
+        return rules
 
     def highest_version(self, kind: str) -> float:
         """Of a builtin op. It is 0 if the op is newer than the target, and infinite if there is no cap."""

@@ -15,20 +15,19 @@ The rewrites work on the quantized graph and change no weight and no scale, so t
 rely on the stored shapes being true, as Micro itself does.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from quantkit.errors import QuantkitError
 from quantkit.graph import codes
-from quantkit.graph.build import Builder, new_op
+from quantkit.graph.build import new_op
 from quantkit.graph.constants import stored_values
-from quantkit.graph.model import Op, Quantization, Tensor
+from quantkit.graph.model import UNSTAMPED, Op, Quantization, Tensor
+from quantkit.graph.rewriting import Rewrite, on_integers, rule
 from quantkit.kernels.symmetric import as_rows
 from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import Layer, layer_of
+from quantkit.targets.integer_ops import finish_as, reshaped, stored_like
 from quantkit.targets.plain_layers import unfuse_activation, ungroup
-from quantkit.targets.rewriting import Rules, add_layer, add_op, finish_as, reshaped, stored_like, tensor_like
 from quantkit.targets.transposes import MAX_AXES, transpose_steps
 
 # One scale for a whole int16 dense layer is the cheapest safe form. Where it would make the weights' rounding error
@@ -60,83 +59,19 @@ def _multiplies_depth(layer: Layer) -> bool:
     return layer.op.kind == "DEPTHWISE_CONV_2D" and (layer.channels,) != layer.data.shape[-1:]
 
 
-def _dense(op: Op, build: Builder) -> None:
-    data = op.input(0)
-    table = op.input(1).quantization
-    if table is None:
-        return
-    if len(table.scales) == 1:
-        if max(len(data.shape), len(op.output.shape)) > 2:
-            _flatten_around(op, build)
-    elif data.dtype == "int16" and (layer := layer_of(op)):
-        _dense_as_convolution(layer, build)
+def _is_int16(op: Op) -> bool:
+    return on_integers(op) and op.output.dtype == "int16"
 
 
-def _flatten_around(op: Op, build: Builder) -> None:
-    """Give a dense layer a plain matrix of rows, and restore the shape afterwards."""
-    channels, width = op.input(1).shape
-    rows = op.input(0).size // width
-    flat = reshaped(build, op.input(0), (rows, width))
-    product = tensor_like(build, op.output, (rows, channels))
-    options = op.options | {"keepNumDims": False}
-    build.ops.append(replace(op, inputs=[flat, *op.inputs[1:]], outputs=[product], options=options))
-    finish_as(build, product, op.output)
+@rule("FULLY_CONNECTED", scope="vendor", when=on_integers)
+def flatten_dense(op: Op, build: Rewrite) -> None:
+    weights = op.input(1)
+    if weights.affine and max(len(op.input(0).shape), len(op.output.shape)) > 2:
+        _multiply_rows(op, _rows_of(op, build), weights, build)
 
 
-def _dense_as_convolution(layer: Layer, build: Builder) -> None:
-    """A 1x1 convolution over a line of the rows. Unlike a dense layer, it may have a scale per channel in int16."""
-    op = layer.op
-    rows = layer.data.size // layer.width
-    image = reshaped(build, layer.data, (1, 1, rows, layer.width))
-    weights = stored_like(build, layer.weights, stored_values(layer.weights).reshape(layer.channels, 1, 1, layer.width))
-    product = tensor_like(build, op.output, (1, 1, rows, layer.channels))
-    bias = layer.bias or _zero_bias(layer, build)
-    options = {"padding": codes.VALID, "strideH": 1, "strideW": 1, "fusedActivationFunction": op.activation}
-    add_layer(build, new_op(op.key, "CONV_2D", [image, weights, bias], [product], **options))
-    finish_as(build, product, op.output)
-
-
-def _zero_bias(layer: Layer, build: Builder) -> Tensor:
-    """A convolution needs a bias, and a dense layer that came quantized may lack one."""
-    assert layer.weights.quantization and layer.data.affine
-    bias = build.constant(np.zeros(layer.channels, np.int64))
-    bias.quantization = Quantization.symmetric(layer.weights.quantization.scales * layer.data.affine.scale)
-    return bias
-
-
-def _depthwise(op: Op, build: Builder) -> None:
-    """Weights that came in 4 bits keep their values, and are stored in 8."""
-    layer = layer_of(op)
-    if layer and layer.weights.dtype in codes.PACKED_BITS and _multiplies_depth(layer):
-        weights = stored_like(build, layer.weights, stored_values(layer.weights), widen=True)
-        add_layer(build, replace(op, inputs=[layer.data, weights, layer.bias]))
-
-
-def _transposed_convolution(op: Op, build: Builder) -> None:
-    if op.output.dtype == "int16":
-        unfuse_activation(op, build)
-
-
-def _transpose(op: Op, build: Builder) -> None:
-    data, order = op.input(0), op.input(1).data
-    if data.dtype != "int8" or len(data.shape) <= MAX_AXES:
-        return
-    if order is None:
-        raise QuantkitError(
-            f"TRANSPOSE {op.name} has {len(data.shape)} axes and a computed order, which CMSIS-NN gets wrong in int8. "
-            "Export it with a constant order, or use --keep-float TRANSPOSE."
-        )
-    for shape, step_order in transpose_steps(data.shape, order.tolist()):
-        moved = tensor_like(build, op.output, [shape[axis] for axis in step_order])
-        add_op(build, "TRANSPOSE", [reshaped(build, data, shape), list(step_order)], [moved])
-        data = moved
-    finish_as(build, data, op.output)
-    # The result lists the op under its key, so one of the parts must keep that.
-    main = next((part for part in build.ops if part.kind == "TRANSPOSE"), build.ops[-1])
-    main.key = op.key
-
-
-def _align_rows(op: Op, build: Builder) -> None:
+@rule("FULLY_CONNECTED", scope="aligned", when=on_integers)
+def align_rows(op: Op, build: Rewrite) -> None:
     """Micro aligns each tensor, and so its first row. Padding, with weights of zero, aligns the other rows."""
     layer = layer_of(op)
     if layer is None or (layer.data.dtype, layer.weights.dtype) != ("int8", "int8"):
@@ -146,21 +81,82 @@ def _align_rows(op: Op, build: Builder) -> None:
     if rows == 1 or not extra or layer.width < _ROW_ALIGNMENT:  # Shorter rows are read a byte at a time.
         return
     margins = [[0, 0], [0, extra]]
-    padded = tensor_like(build, layer.data, (rows, layer.width + extra))
-    add_op(build, "PAD", [reshaped(build, layer.data, (rows, layer.width)), margins], [padded])
-    weights = stored_like(build, layer.weights, np.pad(stored_values(layer.weights), margins))
-    product = tensor_like(build, op.output, (rows, layer.channels))
-    options = op.options | {"keepNumDims": False}
-    build.ops.append(replace(op, inputs=[padded, weights, *op.inputs[2:]], outputs=[product], options=options))
+    padded = build.like(layer.data, (rows, layer.width + extra))
+    build.op("PAD", [_rows_of(op, build), margins], [padded])
+    _multiply_rows(op, padded, stored_like(build, layer.weights, np.pad(stored_values(layer.weights), margins)), build)
+
+
+def _rows_of(dense: Op, build: Rewrite) -> Tensor:
+    """A dense layer's input as a matrix."""
+    width = dense.input(1).shape[1]
+    return reshaped(build, dense.input(0), (dense.input(0).size // width, width))
+
+
+def _multiply_rows(dense: Op, rows: Tensor, weights: Tensor, build: Rewrite) -> None:
+    """The dense layer on a matrix, with its output's shape restored afterwards."""
+    product = build.like(dense.output, (rows.shape[0], weights.shape[0]))
+    options = dense.options | {"keepNumDims": False}
+    build.changed(inputs=[rows, weights, *dense.inputs[2:]], outputs=[product], options=options)
+    finish_as(build, product, dense.output)
+
+
+@rule("FULLY_CONNECTED", scope="vendor", when=_is_int16)
+def dense_as_convolution(op: Op, build: Rewrite) -> None:
+    """A 1x1 convolution over a line of the rows. Unlike a dense layer, it may have a scale per channel in int16."""
+    layer = layer_of(op)
+    if layer is None or layer.weights.quantization is None or layer.weights.affine:
+        return
+    rows = layer.data.size // layer.width
+    image = reshaped(build, layer.data, (1, 1, rows, layer.width))
+    weights = stored_like(build, layer.weights, stored_values(layer.weights).reshape(layer.channels, 1, 1, layer.width))
+    product = build.like(op.output, (1, 1, rows, layer.channels))
+    bias = layer.bias or _zero_bias(layer, build)
+    options = {"padding": codes.VALID, "strideH": 1, "strideW": 1, "fusedActivationFunction": op.activation}
+    build.add(new_op(op.key, "CONV_2D", [image, weights, bias], [product], **options))
     finish_as(build, product, op.output)
 
 
-VENDOR_RULES: Rules = {
-    "FULLY_CONNECTED": _dense,
-    "CONV_2D": ungroup,
-    "DEPTHWISE_CONV_2D": _depthwise,
-    "TRANSPOSE_CONV": _transposed_convolution,
-    "TRANSPOSE": _transpose,
-}
-ESP32_S3_RULES: Rules = {"FULLY_CONNECTED": _align_rows}
+def _zero_bias(layer: Layer, build: Rewrite) -> Tensor:
+    """A convolution needs a bias, and a dense layer that came quantized may lack one."""
+    assert layer.weights.quantization and layer.data.affine
+    bias = build.constant(np.zeros(layer.channels, np.int64))
+    bias.quantization = Quantization.symmetric(layer.weights.quantization.scales * layer.data.affine.scale)
+    return bias
+
+
+@rule("DEPTHWISE_CONV_2D", scope="vendor", when=on_integers)
+def widen_depthwise(op: Op, build: Rewrite) -> None:
+    """Weights that came in 4 bits keep their values, and are stored in 8."""
+    layer = layer_of(op)
+    if layer and layer.weights.dtype in codes.PACKED_BITS and _multiplies_depth(layer):
+        weights = stored_like(build, layer.weights, stored_values(layer.weights), widen=True)
+        build.changed(inputs=[layer.data, weights, layer.bias], version=UNSTAMPED)
+
+
+@rule("TRANSPOSE", scope="vendor", when=on_integers)
+def transpose_in_steps(op: Op, build: Rewrite) -> None:
+    data, order = op.input(0), op.input(1).data
+    if data.dtype != "int8" or len(data.shape) <= MAX_AXES:
+        return
+    if order is None:
+        raise QuantkitError(
+            f"TRANSPOSE {op.name} has {len(data.shape)} axes and a computed order, which CMSIS-NN gets wrong in int8. "
+            "Export it with a constant order, or use --keep-float TRANSPOSE."
+        )
+    for shape, step_order in transpose_steps(data.shape, order.tolist()):
+        moved = build.like(op.output, [shape[axis] for axis in step_order])
+        build.op("TRANSPOSE", [reshaped(build, data, shape), list(step_order)], [moved])
+        data = moved
+    finish_as(build, data, op.output)
+
+
+VENDOR_RULES = (
+    flatten_dense,
+    dense_as_convolution,
+    ungroup,
+    widen_depthwise,
+    unfuse_activation.where(_is_int16),
+    transpose_in_steps,
+)
+ESP32_S3_RULES = (align_rows,)
 """Apart from the others, since a board with an Ethos-U has no use for them."""

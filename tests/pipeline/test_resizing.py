@@ -135,7 +135,7 @@ def test_the_file_declares_the_sizes_that_its_source_declares():
 
 
 def test_a_result_that_lost_a_size_says_so(monkeypatch):
-    monkeypatch.setattr("quantkit.targets.finishing.free_shapes", lambda model: None)
+    monkeypatch.setattr("quantkit.targets.finishing.DYNAMIC_SHAPE_RULES", ())
     net = Net()
     result = quantkit.quantize(net.build(silu(net, net.input([1, 8]))), normal(96, 8), jobs=1)
     assert any("DO NOT RESIZE the result: at [2, 8] it does not run" in warning for warning in result.warnings)

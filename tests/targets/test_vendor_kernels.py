@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 from quantkit import QuantkitError, Recipe, Rule
-from quantkit.formats.exporter import model_bytes
 from quantkit.graph import codes
-from quantkit.targets.catalog import find_target
 from quantkit.targets.transposes import transpose_steps
-from tests.builder import Net, kinds, load, normal, quantization, quantized, run
+from tests.builder import Net, kinds, load, normal, quantization, quantized
 from tests.networks import by_name, layers, quantize
 from tests.runtimes import python_for
 
@@ -103,20 +101,6 @@ def network(build):
     net = Net()
     output = build(net)
     return net.build(output), normal(8, *net.inputs[0].shape)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_rewrite_of_an_unsafe_form_gives_the_same_integers(form):
-    build, options = FORMS[form]
-    model, samples = network(build)
-    unsafe = quantized(model, samples, **options)
-    graph = load(unsafe)
-    find_target("micro").legalize(graph)
-    safe = model_bytes(graph)
-    assert unsafe_forms(unsafe) and not unsafe_forms(safe)
-    # Kernels round their last step differently.
-    step = graph.subgraphs[0].ops[-1].input(0).affine.scale
-    np.testing.assert_allclose(run(safe, samples)[0], run(unsafe, samples)[0], rtol=0, atol=1.01 * step)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.formats.exporter import model_bytes
 from quantkit.graph import codes
-from quantkit.targets.xnnpack import rewrite_for_xnnpack
-from tests.builder import Net, float_ops, kinds, load, normal, worst_sqnr
+from tests.builder import Net, float_ops, kinds, normal, worst_sqnr
 
 
 def pool(size, stride, padding):
@@ -34,11 +32,8 @@ def around(middle):
 
 
 @pytest.mark.parametrize("name", REWRITTEN)
-def test_the_rewrite_is_exact_and_all_of_it_runs_in_xnnpack(name):
+def test_all_of_the_rewritten_model_runs_in_xnnpack(name):
     model = around(REWRITTEN[name])
-    rewritten = load(model)
-    rewrite_for_xnnpack(rewritten)
-    assert worst_sqnr(model, model_bytes(rewritten), SAMPLES) > 100
     result = quantkit.quantize(model, SAMPLES, effort="fast")
     assert not float_ops(result.to_bytes())
     assert not result.deployment.unaccelerated

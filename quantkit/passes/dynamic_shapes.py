@@ -1,31 +1,18 @@
 """Takes the stored sizes out of the ops that rewrites added, so that the result can be resized as its source can.
 
-Rewrites write their shapes as constants, which keeps the graph simple for planning and fitting. This runs last.
+Rewrites write their shapes as constants, which keeps the graph simple for planning and fitting. These rules
+run last, on a model whose tensors know their `free_axes`.
 """
 
 from collections.abc import Iterator
 
-from quantkit.graph.build import Builder
-from quantkit.graph.model import Edges, Model, Op, Tensor
+from quantkit.graph.model import Edges, Op, Tensor
+from quantkit.graph.rewriting import Rewrite, rule
 from quantkit.passes.substitution import MEDIAPIPE_TRANSPOSE_CONV
 
 
-def free_shapes(model: Model) -> None:
-    """Change a model whose tensors know their `free_axes`, in place."""
-    for subgraph in model.subgraphs:
-        edges = Edges(subgraph)
-        ops: list[Op] = []
-        for op in subgraph.ops:
-            build = Builder(f"{op.key}/shape", ops)
-            if op.kind == "RESHAPE":
-                _free_reshape(op, edges, build)
-            elif op.kind == "TRANSPOSE_CONV":
-                _free_transposed_convolution(op, build)
-            ops.append(op)
-        subgraph.ops = ops
-
-
-def _free_reshape(op: Op, edges: Edges, build: Builder) -> None:
+@rule("RESHAPE", scope="shape")
+def dynamic_reshape(op: Op, build: Rewrite) -> None:
     """A RESHAPE infers one size. If more are free, the others are read from an earlier tensor that has them too."""
     result = op.output
     stored = op.optional(1)
@@ -37,14 +24,15 @@ def _free_reshape(op: Op, edges: Edges, build: Builder) -> None:
     *read, inferred = sorted(result.free_axes | {axis for axis, size in enumerate(sizes) if size == -1})
     sizes[inferred] = -1
     if not read:
-        op.inputs[1] = build.constant(sizes)
+        build.changed(inputs=[op.input(0), build.constant(sizes)])
         return
     count = read[-1] + 1
     leading = (result.shape[:count], result.free_dimensions[:count])
-    for earlier in _ancestors(op, edges):
+    for earlier in _ancestors(op, build.edges):
         if (earlier.shape[:count], earlier.free_dimensions[:count]) == leading:
-            first = build("STRIDED_SLICE", _shape_of(earlier, build), [0], [count], [1], shape=[count], dtype="int32")
-            op.inputs[1] = build("CONCATENATION", first, sizes[count:], shape=[len(sizes)], dtype="int32")
+            first = build("STRIDED_SLICE", build.shape_of(earlier), [0], [count], [1], shape=[count], dtype="int32")
+            shape = build("CONCATENATION", first, sizes[count:], shape=[len(sizes)], dtype="int32")
+            build.changed(inputs=[op.input(0), shape])
             return
 
 
@@ -60,16 +48,16 @@ def _ancestors(op: Op, edges: Edges) -> Iterator[Tensor]:
         seen.update(fresh)
 
 
-def _free_transposed_convolution(op: Op, build: Builder) -> None:
+@rule("TRANSPOSE_CONV", scope="shape")
+def dynamic_transposed_convolution(op: Op, build: Rewrite) -> None:
     """MediaPipe's op takes its output's size from its input. So does XNNPACK for ours, but it takes no int16 op."""
     if op.output.dtype != "int16" or all(kind != MEDIAPIPE_TRANSPOSE_CONV for kind, _, _ in op.formerly):
         return
     data = op.input(2)
     factors = [1, op.options["strideH"], op.options["strideW"], 0]
     rest = [size - factor * own for size, factor, own in zip(op.output.shape, factors, data.shape, strict=True)]
-    scaled = build("MUL", _shape_of(data, build), factors, shape=[4], dtype="int32")
-    op.inputs[0] = build("ADD", scaled, rest, shape=[4], dtype="int32")
+    scaled = build("MUL", build.shape_of(data), factors, shape=[4], dtype="int32")
+    build.changed(inputs=[build("ADD", scaled, rest, shape=[4], dtype="int32"), *op.inputs[1:]])
 
 
-def _shape_of(tensor: Tensor, build: Builder) -> Tensor:
-    return build("SHAPE", tensor, shape=[len(tensor.shape)], dtype="int32", outType=2)
+DYNAMIC_SHAPE_RULES = (dynamic_reshape, dynamic_transposed_convolution)
