@@ -9,7 +9,7 @@ from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import layer_of
-from quantkit.passes.folding import needs_arithmetic
+from quantkit.passes.constant_folding import needs_arithmetic
 from quantkit.passes.shapes import lacks_shapes
 from quantkit.plan.plan import Choice
 from quantkit.plan.planner import Planner

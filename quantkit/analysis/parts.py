@@ -44,7 +44,7 @@ class Parts:
 
 
 @dataclass(frozen=True)
-class Source:
+class Segment:
     """An input of the op that makes a tensor, and the stretch of the tensor's axis that it fills."""
 
     tensor: Tensor
@@ -82,7 +82,7 @@ class Tracer:
         holds_rows = axis < len(tensor.shape) - 1 and (length > row_length or len(set(sizes)) == 1)
         return Parts(axis, sizes, alike=holds_rows and not any(seams.values()))
 
-    def sources(self, tensor: Tensor, axis: int) -> list[Source]:
+    def sources(self, tensor: Tensor, axis: int) -> list[Segment]:
         """Where the values along the axis come from. It is empty if the tensor's op computes them."""
         op = self.producer.get(tensor)
         if op is None or op.activation or not op.operands or not tensor.size or tensor.dimensions[axis] < 0:
@@ -90,7 +90,7 @@ class Tracer:
         if op.kind in JOINS:
             return _joined_sources(op, axis)
         inner_axis = _input_axis(op, axis)
-        return [] if inner_axis is None else [Source(op.input(0), inner_axis)]
+        return [] if inner_axis is None else [Segment(op.input(0), inner_axis)]
 
     def seams(self, tensor: Tensor, axis: int | None, depth: int = 0) -> dict[Fraction, bool]:
         """Where all rows change from one source to the next, and for each whether unlike things meet there."""
@@ -104,7 +104,7 @@ class Tracer:
             self._seams[tensor, axis] = {at: unlike for at, unlike in seams.items() if (at * length).denominator == 1}
         return self._seams[tensor, axis]
 
-    def _merged_seams(self, sources: list[Source], depth: int) -> dict[Fraction, bool]:
+    def _merged_seams(self, sources: list[Segment], depth: int) -> dict[Fraction, bool]:
         if not sources:
             return {}
         inner = [self.seams(source.tensor, source.axis, depth + 1) for source in sources]
@@ -150,7 +150,7 @@ def steps_in_factors(op: Op, axis: int) -> list[Fraction]:
     return [Fraction(int(step), length) for step in steps] if len(steps) <= _MAX_STEPS_IN_FACTORS else []
 
 
-def _joined_sources(op: Op, axis: int) -> list[Source]:
+def _joined_sources(op: Op, axis: int) -> list[Segment]:
     rank = len(op.output.shape)
     joined_axis = op.options.get("axis", 0) % rank
     inputs = [tensor for tensor in op.operands if tensor.size]
@@ -158,13 +158,13 @@ def _joined_sources(op: Op, axis: int) -> list[Source]:
         return []  # The stored shapes are placeholders.
     if axis != joined_axis:
         inner_axis = axis - 1 if op.kind == "PACK" and axis > joined_axis else axis
-        return [Source(tensor, inner_axis) for tensor in inputs]
+        return [Segment(tensor, inner_axis) for tensor in inputs]
     own_axis = None if op.kind == "PACK" else axis
     lengths = [1 if own_axis is None else tensor.shape[own_axis] for tensor in inputs]
     ends = [Fraction(end, op.output.shape[axis]) for end in itertools.accumulate(lengths, initial=0)]
     if ends[-1] != 1:
         return []
-    return [Source(tensor, own_axis, ends[place], ends[place + 1]) for place, tensor in enumerate(inputs)]
+    return [Segment(tensor, own_axis, ends[place], ends[place + 1]) for place, tensor in enumerate(inputs)]
 
 
 def _input_axis(op: Op, axis: int) -> int | None:

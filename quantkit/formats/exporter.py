@@ -26,14 +26,15 @@ from quantkit.graph.pages import release_pages
 from quantkit.kernels import Array
 
 ALIGNMENT = 16
-LARGEST_FLATBUFFER = 2**31 - 1
+MAX_FLATBUFFER_BYTES = 2**31 - 1
 # Where the vtable of a Buffer lists its `offset` field.
 _OFFSET_FIELD = 6
 # A stub's only field follows the distance to its vtable.
 _DATA_FIELD_PLACE = 4
 # A vector starts with its length, as a uint32.
 _LENGTH_BYTES = 4
-_LARGEST_OLD_CODE = 127
+# The older field for an op's code is an int8.
+_MAX_OLD_CODE = 127
 # A model has a few dozen different op codes and tables of options, which every export of it repeats.
 _CACHED_TABLES = 1024
 # Buffers are compared whole only if their sizes and this many first bytes agree.
@@ -52,7 +53,7 @@ def write_model(model: Model, file: BinaryIO) -> None:
     """Past 2 GB, buffers are addressed from the start of the file, outside the flatbuffer."""
     tables = _Tables(model)
     head = tables.finish(outside=False)
-    outside = len(head) + sum(data.size + 2 * ALIGNMENT for data in tables.buffers) > LARGEST_FLATBUFFER
+    outside = len(head) + sum(data.size + 2 * ALIGNMENT for data in tables.buffers) > MAX_FLATBUFFER_BYTES
     if outside:
         tables = _Tables(model)
         head = tables.finish(outside=True)
@@ -275,7 +276,7 @@ def _packed_options(table: str, /, **options: Any) -> Packed:
 @lru_cache(maxsize=_CACHED_TABLES)
 def _operator_code(kind: str, custom_code: str, version: int) -> Packed:
     code = codes.OP_CODES[kind] if kind in codes.OP_CODES else int(kind.removeprefix("BUILTIN_"))
-    return pack_object(schema.OperatorCodeT(min(code, _LARGEST_OLD_CODE), _raw(custom_code) or None, version, code))
+    return pack_object(schema.OperatorCodeT(min(code, _MAX_OLD_CODE), _raw(custom_code) or None, version, code))
 
 
 def _debug_index(other_fields: dict[str, Any]) -> int | None:

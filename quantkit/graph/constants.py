@@ -47,7 +47,7 @@ def real_values(tensor: Tensor) -> Array:
     if quantization.details is not None:
         block_scales = quantization.detail_tensors["scales"].values.reshape(-1, 1)
         return (values.reshape(len(block_scales), -1) * block_scales).reshape(tensor.shape)
-    along = [-1 if axis == quantization.axis else 1 for axis in range(values.ndim)]
+    along = quantization.broadcast_shape(values.ndim)
     zero_points = quantization.zero_points.reshape(along).astype(np.float32)
     return np.asarray((values - zero_points) * quantization.scales.reshape(along))
 

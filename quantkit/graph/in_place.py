@@ -28,7 +28,7 @@ OVERWRITERS = {
 }
 """The inputs that each may write over."""
 
-# Older runtimes slice no more axes.
+# A slice of more axes needs a later version of the op.
 _MAX_SLICED_RANK = 4
 
 

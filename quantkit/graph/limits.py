@@ -43,7 +43,7 @@ class Allowance:
     def __init__(self, file_bytes: int) -> None:
         self._tables = file_bytes // _MIN_TABLE_BYTES
         self._bytes = _TABLE_GROWTH * file_bytes + _TABLE_ALLOWANCE
-        self._most_constants = _CONSTANT_GROWTH * file_bytes + _CONSTANT_ALLOWANCE
+        self._max_constants = _CONSTANT_GROWTH * file_bytes + _CONSTANT_ALLOWANCE
         self._constants = 0
 
     def take_tables(self, count: int) -> range:
@@ -61,7 +61,7 @@ class Allowance:
 
     def take_constant(self, elements: int) -> None:
         self._constants += elements
-        check_count(self._constants, self._most_constants, "values in its constants")
+        check_count(self._constants, self._max_constants, "values in its constants")
 
 
 def _bytes_in(content: Any) -> int:

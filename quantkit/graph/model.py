@@ -43,6 +43,10 @@ class Quantization:
         zero_points = np.zeros(scales.size, np.int64)
         return cls(scales.astype(np.float32).reshape(-1), zero_points, axis if scales.size > 1 else 0)
 
+    def broadcast_shape(self, rank: int) -> list[int]:
+        """The shape that lines its scales and zero points up with a tensor of this rank."""
+        return [-1 if axis == self.axis else 1 for axis in range(rank)]
+
 
 @dataclass(eq=False)
 class Tensor:

@@ -13,7 +13,10 @@ from quantkit.kernels import Array
 _IN_MEMORY_BYTES = 16 << 20
 # A mapped file stays open, and a process may have only a few hundred open. So many weights share one.
 _FILE_BYTES = 128 << 20
+# A cache line.
 _ALIGNMENT = 64
+# Releasing drops the pages of the whole file, which a small array does not repay.
+_MIN_RELEASED_BYTES = 1 << 20
 
 
 def release_pages(array: Array) -> None:
@@ -21,7 +24,7 @@ def release_pages(array: Array) -> None:
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and array.nbytes >= 1 << 20 and hasattr(mmap, "MADV_DONTNEED"):
+    if isinstance(owner, mmap.mmap) and array.nbytes >= _MIN_RELEASED_BYTES and hasattr(mmap, "MADV_DONTNEED"):
         owner.madvise(mmap.MADV_DONTNEED)
 
 

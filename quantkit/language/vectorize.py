@@ -14,6 +14,7 @@ import numpy as np
 from quantkit.graph.build import Builder, options_table
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
+from quantkit.ops.table import RESHAPES, SPLITS
 
 _ELEMENTWISE = """
     ABS ADD CAST COS DEQUANTIZE DIV EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL HARD_SWISH LESS
@@ -281,10 +282,10 @@ def _swap_leading(new: Vectorizer, tensor: Tensor) -> Tensor:
 _RULES: dict[str, Callable[[Vectorizer, Op], bool]] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(_REDUCTIONS.split(), _reduction),
-    **dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS"), _same_values),
+    **dict.fromkeys(RESHAPES, _same_values),
     **dict.fromkeys(("SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION"), _along_last_axis),
     **dict.fromkeys(("CONCATENATION", "PACK"), _join),
-    **dict.fromkeys(("SPLIT", "SPLIT_V", "UNPACK"), _split),
+    **dict.fromkeys(SPLITS, _split),
     **dict.fromkeys(("EMBEDDING_LOOKUP", "GATHER", "GATHER_ND"), _lookup),
     "FULLY_CONNECTED": _dense,
     "BATCH_MATMUL": _matmul,

@@ -11,7 +11,7 @@ PROJECTION, PROJECTION_BIAS, OUTPUT_STATE, CELL_STATE = 16, 17, 18, 19
 LAYER_NORMS = (20, 21, 22, 23)
 # The integer kernel holds the cell in int16, at a power-of-two scale between these.
 CELL_EXPONENTS = (-15, -9)
-LARGEST_CELL = 2 ** (15 + CELL_EXPONENTS[1])
+MAX_CELL = 2 ** (15 + CELL_EXPONENTS[1])
 
 SVDF = "SVDF"
 FEATURE_WEIGHTS, TIME_WEIGHTS, SVDF_BIAS, SVDF_STATE = 1, 2, 3, 4

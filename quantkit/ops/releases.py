@@ -3,8 +3,10 @@
 from quantkit.graph.model import Model
 
 METADATA_NAME = "min_runtime_version"
-_PADDED_LENGTH = 16
 Release = tuple[int, ...]
+_FIRST_RELEASE = (1, 5, 0)
+# The converter pads the release to this many bytes.
+_PADDED_LENGTH = 16
 
 # Ops with a single version, by the release that brought them.
 _UNCHANGED_SINCE = {
@@ -148,5 +150,5 @@ def stamp_min_runtime_version(model: Model) -> None:
         needed += [parse_release(release) for release in releases[:version]]
         if version > len(releases):  # An op that this table does not know: the file's own claim is the best there is.
             needed += stamped
-    value = ".".join(map(str, max(needed, default=(1, 5, 0)))).encode().ljust(_PADDED_LENGTH, b"\0")
+    value = ".".join(map(str, max(needed, default=_FIRST_RELEASE))).encode().ljust(_PADDED_LENGTH, b"\0")
     model.metadata = [(METADATA_NAME, value), *(entry for entry in model.metadata if entry[0] != METADATA_NAME)]

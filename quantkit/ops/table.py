@@ -15,6 +15,12 @@ _PROBABILITY = {"int8": Affine("int8", 1 / 256, -128), "int16": Affine("int16", 
 _UNIT = {"int8": Affine("int8", 1 / 128, 0), "int16": Affine("int16", 1 / 32768, 0)}
 # XNNPACK refuses a requantization multiplier of 256 or more.
 MAX_MULTIPLIER = 255.0
+# The limits for kernels that rescale a single input, and for HARD_SWISH. A lower limit is safer from overflow, but
+# gives a coarser scale to an output whose range is far narrower than its input's.
+_MAX_RESCALE = 127
+_MAX_HARD_SWISH_RESCALE = 100
+# It keeps the softmax kernels' multiplier from vanishing when all logits are nearly zero.
+_MIN_LOGIT_SCALE = 1e-6
 
 
 def _ratio_below(limit: float) -> Callable[[Sequence[float], str], float]:
@@ -48,6 +54,8 @@ def _both(letters: str, version: int) -> Form:
 def _weighted(weights: WeightSpec) -> OpSpec:
     return OpSpec(weights.forms["int8", 8].tensor, weights.forms["int16", 8].tensor, weights=weights)
 
+
+_RESCALED = _ratio_below(_MAX_RESCALE)
 
 # Some forms have no version of their own and run wrongly on tflite-runtime. They get the first that it refuses.
 _CONV = {
@@ -129,7 +137,7 @@ TABLE: dict[str, OpSpec] = {
         on("LOM", 3), tied=True, moves=True, weights=WeightSpec(0, 1, None, 0, _LOOKUP), xnnpack=False
     ),
     "BATCH_MATMUL": OpSpec(on("LOM", 2), on("LM", 3), least_output_scale=_product_ratio, float_inputs=2, xnnpack=False),
-    # LiteRT lacks its int16 form, and measures it through graph/stand_ins.py.
+    # LiteRT lacks its int16 form, so it is measured through graph/stand_ins.py.
     "UNIDIRECTIONAL_SEQUENCE_LSTM": OpSpec(on("LOM"), on("M", 5), xnnpack=False),
     "SVDF": OpSpec(on("LOM", 3), xnnpack=False),
     # Free output scale.
@@ -141,27 +149,29 @@ TABLE: dict[str, OpSpec] = {
     "SQUARED_DIFFERENCE": OpSpec(
         on("LOM", 2), on("LOM", 4), least_output_scale=_squared_ratio, int16_as="MUL", xnnpack=False
     ),
-    "MEAN": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127)),
-    "SUM": OpSpec(on("LOM", 2), on("LM"), least_output_scale=_ratio_below(127)),
+    "MEAN": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_RESCALED),
+    "SUM": OpSpec(on("LOM", 2), on("LM"), least_output_scale=_RESCALED),
     "REDUCE_PROD": OpSpec(on("LO", 2), on("LO", 2), xnnpack=False),
     "EXP": OpSpec(on("LO", 2), on("LO", 2), xnnpack=False),
-    "ABS": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), xnnpack=False),
-    "RELU": OpSpec(
-        on("LOM", 2), on("LOM", 3), least_output_scale=_ratio_below(127), visible=_visible(0, inf), xnnpack=False
-    ),
+    "ABS": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_RESCALED, xnnpack=False),
+    "RELU": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_RESCALED, visible=_visible(0, inf), xnnpack=False),
     "RELU6": OpSpec(
         on("LOM", 2),
         on("LOM", 3),
-        least_output_scale=_ratio_below(127),
+        least_output_scale=_RESCALED,
         visible=_visible(0, 6),
         tied_on=on("M").runtimes,
         xnnpack=False,
     ),
-    "RELU_N1_TO_1": OpSpec(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(-1, 1), xnnpack=False),
-    "RELU_0_TO_1": OpSpec(on("LO"), least_output_scale=_ratio_below(127), visible=_visible(0, 1), xnnpack=False),
-    "LEAKY_RELU": OpSpec(on("LOM"), on("LOM", 2), least_output_scale=_ratio_below(127)),
-    "PRELU": OpSpec(on("LOM"), on("LM"), least_output_scale=lambda s, _: s[0] / 127, int8_inputs=(1,), xnnpack=False),
-    "HARD_SWISH": OpSpec(on("LOM"), least_output_scale=_ratio_below(100), visible=_visible(-3, inf), xnnpack=False),
+    "RELU_N1_TO_1": OpSpec(on("LO"), least_output_scale=_RESCALED, visible=_visible(-1, 1), xnnpack=False),
+    "RELU_0_TO_1": OpSpec(on("LO"), least_output_scale=_RESCALED, visible=_visible(0, 1), xnnpack=False),
+    "LEAKY_RELU": OpSpec(on("LOM"), on("LOM", 2), least_output_scale=_RESCALED),
+    "PRELU": OpSpec(
+        on("LOM"), on("LM"), least_output_scale=lambda s, _: s[0] / _MAX_RESCALE, int8_inputs=(1,), xnnpack=False
+    ),
+    "HARD_SWISH": OpSpec(
+        on("LOM"), least_output_scale=_ratio_below(_MAX_HARD_SWISH_RESCALE), visible=_visible(-3, inf), xnnpack=False
+    ),
     "ELU": OpSpec(on("LOM"), visible=_visible(-7, inf)),
     "GELU": OpSpec(on("LO", 2), on("L"), visible={"int8": Range(-4, inf), "int16": Range(-6, inf)}, xnnpack=False),
     "RSQRT": OpSpec(on("LOM", 2), on("LM", 3), xnnpack=False),
@@ -169,14 +179,16 @@ TABLE: dict[str, OpSpec] = {
     "LOG": OpSpec(on("L", 2), on("L", 2), xnnpack=False),
     "ARG_MAX": OpSpec(on("LOM", 2), xnnpack=False),
     "ARG_MIN": OpSpec(on("LOM", 2), xnnpack=False),
-    # Fixed output scale.
+    # Fixed output scale. Beyond its visible range, LOGISTIC or TANH is within half a step of its limit.
     "LOGISTIC": OpSpec(
         on("LOM", 2), on("LOM", 3), fixed=_PROBABILITY, visible={"int8": Range(-6.4, 6.4), "int16": Range(-11.2, 11.2)}
     ),
     "TANH": OpSpec(on("LOM", 2), on("LOM", 3), fixed=_UNIT, visible={"int8": Range(-3.2, 3.2), "int16": Range(-6, 6)}),
-    "SOFTMAX": OpSpec(on("LOM", 2), on("LOM", 3), fixed=_PROBABILITY, least_input_scale=1e-6, xnnpack=False),
+    "SOFTMAX": OpSpec(
+        on("LOM", 2), on("LOM", 3), fixed=_PROBABILITY, least_input_scale=_MIN_LOGIT_SCALE, xnnpack=False
+    ),
     "LOG_SOFTMAX": OpSpec(
-        on("LOM", 2), fixed={"int8": Affine("int8", 1 / 16, 127)}, least_input_scale=1e-6, xnnpack=False
+        on("LOM", 2), fixed={"int8": Affine("int8", 1 / 16, 127)}, least_input_scale=_MIN_LOGIT_SCALE, xnnpack=False
     ),
     "L2_NORMALIZATION": OpSpec(on("LOM", 2), fixed={"int8": _UNIT["int8"]}, xnnpack=False),
     # One scale for inputs and outputs.

@@ -11,7 +11,7 @@ from functools import partial
 from quantkit.graph.model import Model, Op
 from quantkit.graph.rewriting import apply_rules
 from quantkit.passes import fusion, gates, masks, pools, substitution, trained
-from quantkit.passes.folding import fold_constants
+from quantkit.passes.constant_folding import fold_constants
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs
 from quantkit.passes.requantizing import expand_weights
 from quantkit.passes.screening import screen_options, screen_weights

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from quantkit.analysis.parts import Parts, Source, Tracer, is_reshape, output_parts
+from quantkit.analysis.parts import Parts, Segment, Tracer, is_reshape, output_parts
 from quantkit.graph.build import Builder
 from quantkit.graph.interface import entries_of, position_of
 from quantkit.graph.model import Model, Op, Subgraph, Tensor
@@ -43,9 +43,8 @@ def split_outputs(model: Model, fed_back: Collection[str] = ()) -> tuple[SplitOu
         pieces = {position: _cut(subgraph, position, parts) for position, parts in joined.items()}
         tensor_names = {tensor.name for tensor in subgraph.outputs}
         for position, tensors in pieces.items():
-            for piece, name in zip(
-                tensors, _part_names(subgraph.outputs[position].name, len(tensors), tensor_names), strict=True
-            ):
+            new_names = _part_names(subgraph.outputs[position].name, len(tensors), tensor_names)
+            for piece, name in zip(tensors, new_names, strict=True):
                 piece.name = name
         _replace_outputs(model, subgraph, pieces)
         (split,) = (other for other in entries_of(model) if other.subgraph == entry.subgraph)
@@ -140,7 +139,7 @@ class _Cutter:
             return all((end * length).denominator == 1 for end in ends)
         return bool(sources)
 
-    def _piece_of(self, source: Source, start: Fraction, stop: Fraction) -> Tensor:
+    def _piece_of(self, source: Segment, start: Fraction, stop: Fraction) -> Tensor:
         span = source.stop - source.start
         own_start = (max(start, source.start) - source.start) / span
         own_stop = (min(stop, source.stop) - source.start) / span

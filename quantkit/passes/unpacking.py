@@ -64,7 +64,7 @@ def _quantized(values: Array, result: Tensor) -> Array | None:
     table = result.quantization
     if table is None:
         return None
-    along = [-1 if axis == table.axis else 1 for axis in range(values.ndim)]
+    along = table.broadcast_shape(values.ndim)
     steps = np.rint(values / table.scales.reshape(along)) + table.zero_points.reshape(along)
     limits = np.iinfo(result.dtype)
     return np.asarray(np.clip(np.nan_to_num(steps), limits.min, limits.max)).astype(result.dtype)

@@ -100,7 +100,7 @@ def _range_obstacle(node: Node, ranges: Mapping[str, Range]) -> Reason | None:
             return Reason.DIVISOR_CROSSES_ZERO
         if op.input(1).data is not None:  # The passes made a MUL of every other division by a constant.
             return Reason.DIVISION_BY_ZERO
-    if op.kind == recurrent.LSTM and ranges[recurrent.inner_key(op.output.key, "cell")].peak > recurrent.LARGEST_CELL:
+    if op.kind == recurrent.LSTM and ranges[recurrent.inner_key(op.output.key, "cell")].peak > recurrent.MAX_CELL:
         return Reason.LSTM_CELL_SIZE
     return None
 

@@ -14,7 +14,7 @@ from quantkit.plan.plan import Choice, Plan
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.rewrite.casts import Casts, retype
 from quantkit.rewrite.quirks import kernel_rules
-from quantkit.rewrite.recurrent import quantize_lstm, quantize_lstm_weights, quantize_svdf
+from quantkit.rewrite.recurrent_weights import quantize_lstm, quantize_lstm_weights, quantize_svdf
 from quantkit.rewrite.weights import Rounded, WeightStore
 
 # It lets delegates compute in float16, which describes the float16 weights of the source file.

@@ -41,7 +41,7 @@ class Deployment:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialRun:
     """A finished model, for its target to examine."""
 
     runner: Runner
@@ -60,7 +60,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Findings:
+class Examination:
     """What a target makes of a trial. The verifier fills in where the result ran."""
 
     deployment: Deployment = field(default_factory=Deployment)

@@ -13,7 +13,7 @@ from quantkit.ops.table import COMPARISONS, TABLE
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.targets import micro, vela
-from quantkit.targets.deployment import Deployment, Findings, Trial
+from quantkit.targets.deployment import Deployment, Examination, TrialRun
 from quantkit.targets.micro_ops import MICRO_OPS
 from quantkit.targets.runtimes import install_hint
 from quantkit.targets.target import Target
@@ -85,13 +85,13 @@ def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, 
     return program, [warning]
 
 
-def _examine(board: vela.Board, trial: Trial) -> Findings:
+def _examine(board: vela.Board, trial: TrialRun) -> Examination:
     """Compile the result, only to learn where Vela places each op."""
     on_micro = micro.TARGET.examine(trial)
     deployment = Deployment(arena_bytes=on_micro.deployment.arena_bytes)
     if not vela.is_installed():
         warning = f"Vela is not installed, so which ops the NPU takes was NOT CHECKED. {install_hint('ethos-u')}"
-        return Findings(deployment, (warning, *on_micro.warnings))
+        return Examination(deployment, (warning, *on_micro.warnings))
     compiled, on_cpu = vela.compile_for_npu(Path(trial.program.path), trial.runner.scratch_file(), board)
     if stranded := _needing_the_npu(compiled):
         raise QuantkitError(
@@ -108,7 +108,7 @@ def _examine(board: vela.Board, trial: Trial) -> Findings:
     warnings = micro.age_warnings(compiled)
     if not deployment.partitions:
         warnings += ("Vela places NO OP on the NPU.",)
-    return Findings(deployment, warnings)
+    return Examination(deployment, warnings)
 
 
 def _configure(target: Target, options: Mapping[str, str]) -> Target:

@@ -20,7 +20,7 @@ from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.runtime.sample import Call, Sample
 from quantkit.targets import gpu_rewrites
-from quantkit.targets.deployment import Deployment, Findings, Trial
+from quantkit.targets.deployment import Deployment, Examination, TrialRun
 from quantkit.targets.runtimes import moved_to
 from quantkit.targets.target import Target
 
@@ -77,20 +77,20 @@ def _run_one_op(runner: Runner) -> None:
     runner.ask("predict", [moved_to(program, "gpu", runner.runtime_python)], [sample.message])
 
 
-def _examine(trial: Trial) -> Findings:
+def _examine(trial: TrialRun) -> Examination:
     """The accelerator counts the ops that it leaves to the CPU, but does not name them."""
     facts = trial.facts_from("gpu")
     if not facts:
-        return Findings()
+        return Examination()
     warnings = _disagreement_with_cpu(trial)
     if not facts["ops_on_cpu"]:
-        return Findings(Deployment(accelerator="LiteRT's GPU accelerator", unaccelerated=()), warnings)
+        return Examination(Deployment(accelerator="LiteRT's GPU accelerator", unaccelerated=()), warnings)
     reasons = listed((reason.rstrip(".") for reason in facts["reasons"]), 4)
     fallback = f"The GPU accelerator leaves {facts['ops_on_cpu']} op(s) on the CPU: {reasons}."
-    return Findings(warnings=(*warnings, fallback))
+    return Examination(warnings=(*warnings, fallback))
 
 
-def _disagreement_with_cpu(trial: Trial) -> tuple[str, ...]:
+def _disagreement_with_cpu(trial: TrialRun) -> tuple[str, ...]:
     """A warning if the same file gives other numbers on the CPU, since then more precise weights would not help."""
     assert trial.sample is not None
     on_cpu = replace(trial.program, runtime="litert", python="")

@@ -13,7 +13,7 @@ from quantkit.ops.layers import Layer
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.targets import vendor_kernels
-from quantkit.targets.deployment import Deployment, Findings, Trial
+from quantkit.targets.deployment import Deployment, Examination, TrialRun
 from quantkit.targets.micro_ops import CUSTOM_OPS, MICRO_OPS, RECENT_OPS, loading_limits
 from quantkit.targets.target import Target, on_installed_runtime
 
@@ -47,7 +47,7 @@ def dequantize_with_one_scale(op: Op, build: Rewrite) -> None:
     expanded = op.output if all_equal else op.output.derive("steps")
     build.changed(inputs=[steps], outputs=[expanded], version=UNSTAMPED)
     if not all_equal:
-        along_channels = [-1 if axis == stored.quantization.axis else 1 for axis in range(len(stored.shape))]
+        along_channels = stored.quantization.broadcast_shape(len(stored.shape))
         build.op("MUL", [expanded, scales.astype(np.float32).reshape(along_channels)], op.outputs)
 
 
@@ -94,10 +94,10 @@ def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, 
     return program, [warning]
 
 
-def _examine(trial: Trial) -> Findings:
+def _examine(trial: TrialRun) -> Examination:
     arena_bytes = trial.facts_from("micro").get("arena_bytes")
     deployment = Deployment(ops_to_register=op_types(trial.graph), arena_bytes=arena_bytes)
-    return Findings(deployment, age_warnings(trial.graph))
+    return Examination(deployment, age_warnings(trial.graph))
 
 
 TARGET = Target(

@@ -6,7 +6,7 @@ from functools import partial
 from quantkit.graph.model import Op
 from quantkit.ops.forms import Granularity, WeightFormat
 from quantkit.ops.layers import Layer
-from quantkit.targets.deployment import Deployment, Findings, Trial
+from quantkit.targets.deployment import Deployment, Examination, TrialRun
 from quantkit.targets.placement import place_ops
 from quantkit.targets.plain_layers import unfuse_activation, ungroup
 from quantkit.targets.profiles import Profile
@@ -65,7 +65,7 @@ def _weight_limits(profile: Profile, cpu: Target, layer: Layer, precision: str, 
     return ""
 
 
-def _examine(profile: Profile, cpu: Target, trial: Trial) -> Findings:
+def _examine(profile: Profile, cpu: Target, trial: TrialRun) -> Examination:
     on_cpu, partitions = place_ops(trial.graph, profile)
     warnings = [
         f"The compiler for {profile.name} was NOT RUN. What it leaves on the CPU is predicted from its profile. "
@@ -79,4 +79,4 @@ def _examine(profile: Profile, cpu: Target, trial: Trial) -> Findings:
         accelerator=profile.name,
         partitions=partitions,
     )
-    return Findings(deployment, tuple(warnings))
+    return Examination(deployment, tuple(warnings))

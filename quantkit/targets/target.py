@@ -13,7 +13,7 @@ from quantkit.ops.spec import Support
 from quantkit.ops.table import TABLE
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
-from quantkit.targets.deployment import Findings, Trial
+from quantkit.targets.deployment import Examination, TrialRun
 from quantkit.targets.runtimes import find_runtime, install_hint
 from quantkit.targets.stacks import stack_update
 
@@ -95,7 +95,7 @@ class Target:
     """The extra that installs its tools, if that is not named after the runtime."""
     locate: Callable[["Target", Runner, Program], tuple[Program, list[str]]] = on_installed_runtime
     """Says where the result is run, with a warning if that is only a stand-in."""
-    examine: Callable[[Trial], Findings] = lambda trial: Findings()
+    examine: Callable[[TrialRun], Examination] = lambda trial: Examination()
     """Finds what the application must know, such as the ops left on the CPU. It may raise QuantkitError."""
 
     # Its own settings.

@@ -35,6 +35,8 @@ NPU_OP = "ethos-u"
 _TIMEOUT_SECONDS = 1800
 # Every plan asks about the same ops again, and each answer takes Vela a third of a second.
 _REMEMBERED_OPS = 1024
+# Enough of its last line to show the cause, without flooding the message.
+_MAX_QUOTED_CHARACTERS = 300
 _REASON = re.compile(r"operator: (\w+), ofm: '(.*)'\nReason: (.*)")
 _REMEDY = "Use --target micro to run the model on the CPU alone."
 
@@ -114,7 +116,7 @@ def compile_for_npu(path: Path, folder: Path, board: Board | None = None) -> tup
     output = (done.stdout + done.stderr).decode(errors="replace").strip()
     compiled = folder / f"{path.stem}_vela.tflite"
     if done.returncode or not compiled.exists():
-        last_line = output.rpartition("\n")[2][:300]
+        last_line = output.rpartition("\n")[2][:_MAX_QUOTED_CHARACTERS]
         remedy = f"Check the --vela options. {_REMEDY}" if board and board.config else _REMEDY
         raise QuantkitError(
             f"Vela cannot compile the quantized model (status {done.returncode}: {last_line}). {remedy}"

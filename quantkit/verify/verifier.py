@@ -17,7 +17,7 @@ from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner, available_cores
 from quantkit.runtime.sample import Sample
 from quantkit.targets.catalog import target_of
-from quantkit.targets.deployment import Deployment, Trial
+from quantkit.targets.deployment import Deployment, TrialRun
 from quantkit.verify.causes import missing_op, run_on_made_up_samples
 from quantkit.verify.invariants import breaches
 from quantkit.verify.kernel_sets import verify_without_xnnpack
@@ -78,7 +78,7 @@ def verify(job: Job, quantized: Program, graph: Model, window: Program | None = 
         examined = located = replace(located, threads=available_cores())
         made_up = _try_out(job, located, verdict)
         sample = made_up[0] if made_up else None
-    findings = target.examine(Trial(job.runner, examined, graph, sample))
+    findings = target.examine(TrialRun(job.runner, examined, graph, sample))
     verdict.deployment = findings.deployment
     verdict.warnings += findings.warnings
     if sample:

@@ -22,6 +22,8 @@ _NORMALIZED_SCALE = 1 / 1024
 _TIME_WEIGHT_LIMIT = 512
 # Weights that are all zero still need a scale.
 _MIN_SCALE = 1e-12
+# It keeps a scale that is a power of two, but for rounding, from being doubled.
+_EXPONENT_MARGIN = 1e-3
 
 
 def quantize_lstm(op: Op, written: Mapping[str, Affine]) -> None:
@@ -39,8 +41,8 @@ def quantize_lstm(op: Op, written: Mapping[str, Affine]) -> None:
         _quantize_gate(op, gate, data)
     _quantize_product(op, slots.PROJECTION, slots.PROJECTION_BIAS, hidden.scale)
 
-    # The cell's scale must be a power of two. The small margin keeps one that already is from being doubled.
-    exponent = int(np.clip(math.ceil(math.log2(cell.scale) - 1e-3), *slots.CELL_EXPONENTS))
+    # The cell's scale must be a power of two.
+    exponent = int(np.clip(math.ceil(math.log2(cell.scale) - _EXPONENT_MARGIN), *slots.CELL_EXPONENTS))
     _retype_state(op, slots.OUTPUT_STATE, output)
     _retype_state(op, slots.CELL_STATE, Affine("int16", 2.0**exponent, 0))
     gates = [inner(f"gate{gate}") or Affine("int16", _GATE_SCALE, 0) for gate in range(4)]
