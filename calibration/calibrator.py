@@ -1,12 +1,13 @@
 """Calibration: the range of every float activation and, if asked, its channels' moments and its histogram."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from quantkit.calibration.collect import Collected, collect
 from quantkit.calibration.inner import expose_inner_values
 from quantkit.calibration.observers import ChannelMoments, MinMax, SampledHistogram
 from quantkit.calibration.request import Request
-from quantkit.calibration.statistics import Observed
+from quantkit.calibration.statistics import Observed, merge_into
 from quantkit.graph.model import Model, Tensor
 from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram
@@ -16,6 +17,36 @@ from quantkit.runtime.sample import Sample
 
 # A longer last axis holds a signal or a vocabulary, whose moments would be costly and of no use.
 _MAX_CHANNELS = 8192
+
+
+@dataclass
+class Calibrator:
+    """Gathers a model's statistics while a task reads the samples."""
+
+    model: Model
+    runner: Runner
+    entries: Sequence[Entry]
+    histograms: bool
+    channels: bool
+    observed: dict[str, Observed] = field(default_factory=dict)
+
+    def observe(self, samples: Iterable[Sample], count: int | None = None) -> None:
+        self.observed = self._statistics(samples, count)
+
+    def observe_held_out(self, samples: Iterable[Sample]) -> None:
+        """They widen the ranges too, but their channels' moments are also kept apart.
+
+        Equalization fits every channel to its extremes, so only other samples can show how far those are passed.
+        """
+        for key, seen in self._statistics(samples).items():
+            merge_into(self.observed, key, seen)
+            self.observed[key] = replace(self.observed[key], held_channels=seen.channels)
+
+    def _statistics(self, samples: Iterable[Sample], count: int | None = None) -> dict[str, Observed]:
+        model, runner, entries = self.model, self.runner, self.entries
+        return calibrate_model(
+            model, samples, runner, entries, histograms=self.histograms, channels=self.channels, count=count
+        )
 
 
 def calibrate_model(

@@ -1,4 +1,4 @@
-"""The verbs. What only one of them needs is imported there, to keep the others quick to start."""
+"""The verbs as users call them: their arguments are checked here, and `pipeline/` has their stages."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,21 +7,18 @@ from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any, TypedDict, Unpack
 
-from quantkit import bundles
-from quantkit.calibration.calibrator import calibrate_model
 from quantkit.calibration.statistics import Statistics
-from quantkit.data.encoders import encoded
-from quantkit.data.feed import Feed
 from quantkit.errors import QuantkitWarning, printable
+from quantkit.evaluation.budget import Budget
 from quantkit.files import PathLike
-from quantkit.formats.programs import source_program
 from quantkit.formats.source import ModelLike, Source
-from quantkit.inspection import inspect_source
-from quantkit.job import CALIBRATION_SAMPLES, start_job
-from quantkit.language.decoding import refuse_calibration
 from quantkit.paths import check_overwrites
-from quantkit.pipeline import quantize_job
-from quantkit.preparation import load_model, prepare
+from quantkit.pipeline import bundles
+from quantkit.pipeline import calibrate as calibrating
+from quantkit.pipeline import compare as comparing
+from quantkit.pipeline import inspect as inspecting
+from quantkit.pipeline import quantize as quantizing
+from quantkit.pipeline import tune as tuning
 from quantkit.recipe import Recipe, Rule
 from quantkit.report.files import Reports
 from quantkit.results.base import Result
@@ -31,6 +28,8 @@ from quantkit.results.tuning import Metric, TunedModel
 from quantkit.runtime.runner import Runner
 from quantkit.targets.catalog import option_owners, target_of
 from quantkit.targets.runtimes import find_runtime
+from quantkit.tasks.sources import Models, open_models
+from quantkit.tuning.clock import Clock
 from quantkit.verify.causes import explaining_failures
 
 
@@ -114,16 +113,13 @@ def quantize(
     settings = recipe_from(recipe, options, Options)
     reports = Reports(report, explorer, data, report_samples)
     _check_reports(reports, model=model, data=data, stats=stats, recipe=recipe, **options)
-    if stats is not None and not isinstance(stats, Statistics):
-        stats = Statistics.load(stats)
+    statistics = stats if stats is None or isinstance(stats, Statistics) else Statistics.load(stats)
     if data is None and options.get("jobs") is None:
         options["jobs"] = 1  # There is nothing to share out.
 
     def quantize_one(source: Source, samples: Any) -> QuantizedModel:
         with running(source, settings, options) as runner:
-            job = start_job(source, samples, stats, settings, runner)
-            made = quantize_job(job)
-            return replace(made, warnings=(*made.warnings, *reports.write_made(job, made)))
+            return quantizing.quantize(source, samples, runner, recipe=settings, stats=statistics, reports=reports)
 
     with _opened(model, options, reports) as models:
         settings = bundles.with_fixed_ports(models, settings)
@@ -158,22 +154,21 @@ def tune(
     The budgets are checked on `validation`, or else on some of `data` that is set aside.
     `report`, `report_samples` and `explorer` are as for `quantize`.
     """
-    from quantkit.tuning.budgets import Budgets
-    from quantkit.tuning.clock import Clock
-    from quantkit.tuning.tune import tune_source
-
     clock = Clock(time_limit)
     settings = recipe_from(recipe, options, Options)
-    budgets = Budgets(
+    budget = Budget(
         min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, max_size=max_size, metric=metric, box_layout=box_layout
     )
+    budget.check_searchable()
     reports = Reports(report, explorer, data, report_samples)
     _check_reports(reports, model=model, data=data, validation=validation, recipe=recipe, **options)
 
     def tune_one(source: Source, room: int | None) -> TunedModel:
         with running(source, settings, options) as runner:
-            job, made = tune_source(source, data, validation, settings, replace(budgets, max_size=room), clock, runner)
-            return replace(made, warnings=(*made.warnings, *reports.write_made(job, made)))
+            own = replace(budget, max_size=room)
+            return tuning.tune(
+                source, data, runner, recipe=settings, validation=validation, budget=own, clock=clock, reports=reports
+            )
 
     with _opened(model, options) as models:
         settings = bundles.with_fixed_ports(models, settings)
@@ -186,24 +181,9 @@ def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> 
     """Take the range and a histogram of every float tensor, for `quantize(model, stats=...)`."""
     recipe = recipe_from(None, options, SampleOptions)
     with _opened(model, options) as models, running(source := models.only("calibrate"), recipe, options) as runner:
-        original = load_model(source, runner)
-        refuse_calibration(source, original, data)
-        program = source_program(source, original, runner, recipe.feedback)
-        data = encoded(data, source, program)
-        feed = Feed(
-            data,
-            program,
-            annotated=False,
-            state=recipe.state,
-            limit=recipe.samples,
-            default_limit=CALIBRATION_SAMPLES,
-            seed=recipe.seed,
-        )
-        # The default target's rewrites only add tensors, so these statistics serve every target.
-        lowered = prepare(original, recipe, runner, fuse_activations=False)
-        observed = calibrate_model(lowered, feed, runner, program.entries, histograms=True, count=feed.expected)
-    warn(feed.warnings)
-    return Statistics(source.sha256, feed.used, observed)
+        statistics, messages = calibrating.calibrate(source, data, runner, recipe=recipe)
+    warn(messages)
+    return statistics
 
 
 def compare(
@@ -234,29 +214,25 @@ def compare(
     `runtime` is litert, tflite-runtime, tensorflow or micro; `runtime_python` finds it in another environment.
     `report`, `report_samples` and `explorer` are as for `quantize`. Either file implies `layers`.
     """
-    from quantkit.report.comparing import Comparing, compare_models
-
-    asked = Comparing(
+    recipe = recipe_from(None, options, SampleOptions)
+    made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
+    asked = comparing.Comparing(
+        recipe=recipe,
+        budget=Budget(min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, metric=metric, box_layout=box_layout),
         layers=layers,
-        metric=metric,
-        box_layout=box_layout,
-        min_sqnr=min_sqnr,
-        max_drop=max_drop,
-        max_kl=max_kl,
         runtime=runtime,
         runtime_python=runtime_python,
         reports=Reports(report, explorer, data, report_samples),
+        made=made if isinstance(made, QuantizedModel) else None,
     )
-    recipe = recipe_from(None, options, SampleOptions)
     _check_reports(asked.reports, float_model=float_model, quantized_model=quantized_model, data=data)
-    made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
 
     def compare_one(source: Source, other: Source, samples: Any) -> Comparison:
         with running(source, recipe, options) as runner:
-            return compare_models(source, other, samples, asked, recipe, runner, made)
+            return comparing.compare(source, samples, runner, other, asked)
 
     content = made.to_bytes() if isinstance(made, QuantizedModel) else made
-    with _opened(float_model, options, asked.reports) as floats, bundles.open_models(content) as others:
+    with _opened(float_model, options, asked.reports) as floats, open_models(content) as others:
         comparison = bundles.compare_each(floats, others, data, compare_one)
     warn(comparison.warnings)
     return comparison
@@ -270,9 +246,9 @@ def inspect(
     def inspect_one(source: Source) -> Inspection:
         recipe = Recipe(scheme=scheme, target=target)
         with explaining_failures(source, recipe):
-            return inspect_source(source, recipe)
+            return inspecting.inspect(source, recipe)
 
-    with bundles.open_models(model, member) as models:
+    with open_models(model, member) as models:
         return bundles.inspect_each(models, inspect_one)
 
 
@@ -303,9 +279,9 @@ def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], al
 
 
 @contextmanager
-def _opened(model: ModelLike, options: Mapping[str, Any], reports: Reports | None = None) -> Iterator[bundles.Models]:
+def _opened(model: ModelLike, options: Mapping[str, Any], reports: Reports | None = None) -> Iterator[Models]:
     """The model, or those of a bundle. A report can show only one."""
-    with bundles.open_models(model, options.get("member"), options.get("tokenizer")) as models:
+    with open_models(model, options.get("member"), options.get("tokenizer")) as models:
         if reports and reports.wanted:
             models.check_one("the report")
         yield models

@@ -6,16 +6,18 @@ from typing import Any
 
 from quantkit.calibration.collect import Collected, collect
 from quantkit.calibration.request import Request
+from quantkit.data.splits import Splits
 from quantkit.data.store import Subset
 from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Model
-from quantkit.job import Job
 from quantkit.ops.layers import Layer
 from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
 from quantkit.recipe import Recipe
 from quantkit.results.model import Skipped, Step
 from quantkit.rewrite.rewriter import rewrite
+from quantkit.runtime.runner import Runner
 
 # However large the model or the layer, fewer than these would fit noise.
 _MIN_SAMPLES = 48
@@ -30,6 +32,7 @@ class Candidate:
 
     planner: Planner
     """Its model is the float model that the plan was made for, after any equalization."""
+    recipe: Recipe
     plan: Plan
     quantized: Model
     range_method: str
@@ -44,7 +47,7 @@ class Candidate:
     def planned(cls, planner: Planner, recipe: Recipe, range_method: str) -> "Candidate":
         """With every weight rounded to nearest."""
         plan = planner.plan(recipe, range_method)
-        return cls(planner, plan, rewrite(planner.model, plan), range_method)
+        return cls(planner, recipe, plan, rewrite(planner.model, plan), range_method)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,27 +79,47 @@ class Workload:
 
 @dataclass(frozen=True)
 class Context:
-    job: Job
+    """What an algorithm works with."""
+
+    model: Model
+    """The simplified float model, before any algorithm changed it."""
+    recipe: Recipe
+    samples: Splits
+    evaluator: Evaluator
+    """On the held-out samples."""
     workload: Workload
     memo: dict[Hashable, Any] = field(default_factory=dict)
     """Findings about the float model that one algorithm leaves for the next."""
 
     @property
+    def runner(self) -> Runner:
+        return self.evaluator.runner
+
+    @property
     def fitting_samples(self) -> Subset:
-        return self.job.fit[: self.workload.sample_count(self.job.model)]
+        return self.samples.fit[: self.workload.sample_count(self.model)]
 
     @property
     def statistics_samples(self) -> Subset:
         """Twice as many, since a pass that only observes costs about half as much as one that fits."""
-        samples = self.job.fit[: 2 * self.workload.sample_count(self.job.model)]
-        return samples if len(samples) >= _ENOUGH_FOR_RANGES else self.job.kept
+        samples = self.samples.fit[: 2 * self.workload.sample_count(self.model)]
+        return samples if len(samples) >= _ENOUGH_FOR_RANGES else self.samples.kept
 
     def collect(self, model: Model, requests: Sequence[Request], samples: Subset | None = None) -> Collected:
         """One pass, by default over the statistics samples. With no requests there is none."""
         if not requests:
             return {}
         samples = self.statistics_samples if samples is None else samples
-        return collect(model, requests, samples, self.job.runner, self.job.reference.entries)
+        return collect(model, requests, samples, self.runner, self.evaluator.reference.entries)
+
+    def difference(self, before: Model, after: Model, count: int) -> Errors:
+        """Between two float models that should compute the same, on so many samples."""
+        evaluator = self.evaluator
+        first, second = (evaluator.like_reference(evaluator.view(model)) for model in (before, after))
+        errors = evaluator.on(iter(self.samples.fit[:count]), first).evaluate(second).errors
+        self.runner.discard(first)
+        self.runner.discard(second)
+        return errors
 
 
 class Declined(Exception):
@@ -117,5 +140,5 @@ class Algorithm:
     """A test that is made first, for an algorithm whose statistics are dear."""
     part_of: "Algorithm | None" = None
     """An earlier algorithm that includes this one. If that was kept, this is not tried."""
-    trusted: Callable[[Job], bool] = lambda job: False
+    trusted: Callable[[Context], bool] = lambda context: False
     """Whether it nearly always helps such a model. It is then dropped only for a loss beyond chance."""

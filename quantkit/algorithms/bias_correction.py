@@ -10,13 +10,15 @@ out the rows where an activation hides the error.
 from collections.abc import Iterator
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
-from quantkit.algorithms.fitting.driver import Fit, fit_model
+from quantkit.algorithms.fitting.driver import fit_model
+from quantkit.algorithms.fitting.solve import correct_biases
+from quantkit.algorithms.fitting.turns import quantized_rows
 from quantkit.algorithms.refit import REFIT
 from quantkit.calibration.collect import Collected
 
 
 def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
-    return fit_model(context, current, Fit.BIASES)
+    return fit_model(context, current, quantized_rows, correct_biases)
 
 
 BIAS_CORRECTION = Algorithm("bias correction", _propose, part_of=REFIT)

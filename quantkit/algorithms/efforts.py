@@ -6,10 +6,10 @@ from quantkit.algorithms.algorithm import Algorithm, Workload
 from quantkit.algorithms.bias_correction import BIAS_CORRECTION
 from quantkit.algorithms.equalization.algorithm import EQUALIZATION, EQUALIZATION_BY_ACTIVITY
 from quantkit.algorithms.equalization.gates_and_norms import THROUGH_GATES_AND_NORMS
-from quantkit.algorithms.gptq import GPTQ
+from quantkit.algorithms.gptq import GPTQ, GPTQ_IN_ORDER
 from quantkit.algorithms.range_search import RANGE_SEARCH
 from quantkit.algorithms.refit import REFIT
-from quantkit.algorithms.rotation.algorithm import GPTQ_IN_ORDER, ROTATION
+from quantkit.algorithms.rotation.algorithm import ROTATION
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Effort:
     workload: Workload
     never_behind: str | None = None
     """A cheaper effort whose result is made too, and kept unless this one's is at least as good."""
+    rescues: bool = True
+    """Whether a result that is still ruined gets the rescue."""
 
 
 # Scales come first, since changing them would undo a fit. GPTQ alone serves the layers that the refit cannot reach
@@ -46,7 +48,5 @@ EFFORTS = {
 
 # A decoder's activations are never static, and the number of windows of text is all that bounds the work.
 _ALL_WINDOWS = replace(EFFORTS["balanced"].workload, activations=1e18)
-DECODER_EFFORTS = {
-    "balanced": Effort((ROTATION, GPTQ_IN_ORDER), _ALL_WINDOWS),
-    "best": Effort((ROTATION, GPTQ_IN_ORDER), _ALL_WINDOWS),
-}
+_FOR_DECODERS = Effort((ROTATION, replace(GPTQ_IN_ORDER, part_of=ROTATION)), _ALL_WINDOWS, rescues=False)
+DECODER_EFFORTS = dict.fromkeys(EFFORTS, _FOR_DECODERS)

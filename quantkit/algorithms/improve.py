@@ -1,19 +1,20 @@
 """Tries an effort's algorithms in turn, and keeps or drops each by the error on held-out samples."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Declined
-from quantkit.algorithms.efforts import DECODER_EFFORTS, EFFORTS, Rivals
+from quantkit.algorithms.efforts import Effort, Rivals
 from quantkit.calibration.collect import Collected
+from quantkit.data.splits import Splits
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.scoring import require_values
-from quantkit.job import Job
 from quantkit.kernels.measures import decibels
+from quantkit.plan.advice import Adviser
 from quantkit.plan.planner import Planner
 from quantkit.plan.reasons import Reason
 from quantkit.plan.refusals import refuse_if_unmet
@@ -43,40 +44,40 @@ class Judged:
         return replace(self, candidate=replace(self.candidate, steps=tuple(steps), skipped=()))
 
 
-def judge(job: Job, candidate: Candidate) -> Judged:
-    return Judged(candidate, job.evaluator().evaluate(candidate.quantized).errors)
+def judge(evaluator: Evaluator, candidate: Candidate) -> Judged:
+    return Judged(candidate, evaluator.evaluate(candidate.quantized).errors)
 
 
-def improve(job: Job) -> Candidate:
-    """The most accurate model that the job's effort finds. With no samples to fit to, that is the plain one."""
-    planner = Planner(job.model, job.observed)
-    method = job.recipe.ranges or "minmax"
-    plan = planner.plan(job.recipe, method)
-    if len(job.held) and all(choice.reason is Reason.NEVER_RAN for choice in plan.choices.values()):
-        # No range is known, most likely since the float model gives only NaN. That is the cause to name.
-        require_values(job.evaluator().evaluate(job.reference).errors)
-    refuse_if_unmet(planner, plan, job.adviser)
-    plain = Candidate(planner, plan, rewrite(job.model, plan), method)
-    if not len(job.fit):
-        return plain
-    best = _improved(job, plain)
-    return replace(best.candidate, errors=best.errors)
-
-
-def _improved(job: Job, plain: Candidate) -> Judged:
+def improve(
+    planner: Planner, adviser: Adviser, efforts: Mapping[str, Effort], samples: Splits, evaluator: Evaluator
+) -> Candidate:
+    """For the adviser's recipe. With no samples to fit to, every weight is rounded to nearest."""
     from threadpoolctl import threadpool_limits
 
-    start = judge(job, plain)
+    recipe = adviser.recipe
+    method = recipe.ranges or "minmax"
+    plan = planner.plan(recipe, method)
+    if len(samples.held) and all(choice.reason is Reason.NEVER_RAN for choice in plan.choices.values()):
+        # No range is known, most likely since the float model gives only NaN. That is the cause to name.
+        require_values(evaluator.evaluate(evaluator.reference).errors)
+    refuse_if_unmet(planner, plan, adviser)
+    plain = Candidate(planner, recipe, plan, rewrite(planner.model, plan), method)
+    if not len(samples.fit):
+        return plain
+    start = judge(evaluator, plain)
     logger.info("With nearest rounding, the held-out samples give %.1f dB.", start.mean_db)
+
+    def results_of(effort: str, kept: Splits) -> list[Judged]:
+        context = Context(planner.model, recipe, kept, evaluator, efforts[effort].workload)
+        return list(_run(context, efforts[effort].steps, start))
+
     # BLAS gives other bits with another number of threads. A step that overflows is dropped like any that loses.
     with threadpool_limits(1), np.errstate(all="ignore"):
-        effort = (DECODER_EFFORTS if job.decoding else EFFORTS)[job.recipe.effort]
-        finalists = list(_run(Context(job, effort.workload), effort.steps, start))
-        floor = None
-        if effort.never_behind:
-            cheaper = EFFORTS[effort.never_behind]
-            (floor,) = _run(Context(job.at_effort(effort.never_behind), cheaper.workload), cheaper.steps, start)
-    return _choose(job, finalists, floor)
+        finalists = results_of(recipe.effort, samples)
+        cheaper = efforts[recipe.effort].never_behind
+        floor = results_of(cheaper, samples.at_effort(cheaper))[0] if cheaper else None
+    best = _choose(evaluator.on(samples.fit), finalists, floor)
+    return replace(best.candidate, errors=best.errors)
 
 
 def _run(context: Context, steps: Sequence[Algorithm | Rivals], current: Judged) -> Iterator[Judged]:
@@ -125,7 +126,7 @@ def _try(
     """The algorithm's best candidate if that is kept, and otherwise the current model."""
     try:
         candidates = algorithm.propose(context, current.candidate, statistics)
-        judged = (judge(context.job, candidate) for candidate in candidates)
+        judged = (judge(context.evaluator, candidate) for candidate in candidates)
         best = min(judged, key=lambda item: item.errors.mean_ratio, default=None)
     except Declined as reason:
         logger.info("%s: not tried, since %s.", algorithm.name, reason)
@@ -135,7 +136,7 @@ def _try(
         return current
 
     gains = best.errors.mean_ratio < current.errors.mean_ratio
-    kept = keep_anyway or gains or (algorithm.trusted(context.job) and _loses_by_chance(best, current))
+    kept = keep_anyway or gains or (algorithm.trusted(context) and _loses_by_chance(best, current))
     step = Step(algorithm.name, kept, best.mean_db - current.mean_db, best.candidate.skipped)
     logger.info("%s: %+.1f dB, %s.", step.name, step.gain_db, "kept" if kept else "dropped")
     return (best if kept else current).after([*current.candidate.steps, step])
@@ -149,7 +150,7 @@ def _loses_by_chance(candidate: Judged, current: Judged) -> bool:
     return is_small and bool(losses.sum() < _STANDARD_ERRORS * standard_error)
 
 
-def _choose(job: Job, finalists: list[Judged], floor: Judged | None) -> Judged:
+def _choose(fitted: Evaluator, finalists: list[Judged], floor: Judged | None) -> Judged:
     """The finalist with the least error on all the samples, among those not behind the floor on the held-out ones.
 
     A few hard samples make most of the error, so the held-out ones alone would choose largely by chance. The others
@@ -159,7 +160,6 @@ def _choose(job: Job, finalists: list[Judged], floor: Judged | None) -> Judged:
         finalists = [floor, *(item for item in finalists if item.errors.sqnr_db >= floor.errors.sqnr_db)]
     if len(finalists) == 1:
         return finalists[0]
-    fitted = Evaluator(job.runner, job.reference, job.fit, columns=job.evaluator().columns)
     ratios = [item.errors.joined(fitted.evaluate(item.candidate.quantized).errors).mean_ratio for item in finalists]
     for item, ratio in zip(finalists, ratios, strict=True):
         logger.info("A finalist gives %.1f dB on the held-out samples, and %.1f on all.", item.mean_db, decibels(ratio))

@@ -39,11 +39,11 @@ def _statistics(current: Candidate) -> list[Request]:
 
 
 def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
-    yield Candidate.planned(with_histograms(current.planner, statistics), context.job.recipe, "mse")
+    yield Candidate.planned(with_histograms(current.planner, statistics), context.recipe, "mse")
 
 
 def _applies(context: Context, current: Candidate) -> bool:
-    return bool(current.plan.written) and context.job.recipe.ranges is None
+    return bool(current.plan.written) and context.recipe.ranges is None
 
 
 # The extremes are known from all the samples, and the shape between them shows on a few.

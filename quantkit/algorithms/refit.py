@@ -9,18 +9,25 @@ absorbs part of their error. The new weights are then rounded by GPTQ, and the b
 from collections.abc import Iterator
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
-from quantkit.algorithms.fitting.driver import Fit, fit_model
+from quantkit.algorithms.fitting.driver import Fitting, fit_model
+from quantkit.algorithms.fitting.shared import Weight
+from quantkit.algorithms.fitting.solve import correct_biases, fit_weights
+from quantkit.algorithms.fitting.turns import RowsByUser, quantized_rows
 from quantkit.calibration.collect import Collected
-from quantkit.job import Job
 
 
 def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
-    return fit_model(context, current, Fit.WEIGHTS)
+    return fit_model(context, current, quantized_rows, _solve)
 
 
-def _is_feed_forward(job: Job) -> bool:
+def _solve(fitting: Fitting, weight: Weight, rows: RowsByUser) -> None:
+    fit_weights(fitting, weight, rows)
+    correct_biases(fitting, weight, rows)
+
+
+def _is_feed_forward(context: Context) -> bool:
     """With state or a loop, a layer's fit changes its own inputs, and loses about as often as it gains."""
-    return not job.reference.is_stateful and all(op.kind != "WHILE" for op in job.model.ops())
+    return not context.evaluator.reference.is_stateful and all(op.kind != "WHILE" for op in context.model.ops())
 
 
 REFIT = Algorithm("refit and compensated rounding", _propose, trusted=_is_feed_forward)

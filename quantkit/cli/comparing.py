@@ -12,7 +12,8 @@ from quantkit.cli.options import data_options, report_options, run_options, runt
 from quantkit.cli.terminal import say, show, show_json, show_table
 from quantkit.evaluation.detection.detector import KINDS, ORDERS, UNITS
 from quantkit.evaluation.metrics import METRICS
-from quantkit.report.wording import OUTPUT_HEADERS, figure_rows, output_rows, task_sentences
+from quantkit.evaluation.sentences import task_sentences
+from quantkit.report.wording import OUTPUT_HEADERS, figure_rows, output_rows
 from quantkit.results.comparison import Comparison
 from quantkit.targets.runtimes import RUNTIMES
 

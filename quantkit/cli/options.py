@@ -9,7 +9,7 @@ import click
 from quantkit.cli.language import member_option, tokenizer_option
 from quantkit.cli.outputs import OUTPUT
 from quantkit.cli.sample_options import sample_options
-from quantkit.job import CALIBRATION_SAMPLES
+from quantkit.data.feed import CALIBRATION_SAMPLES
 from quantkit.recipe import CHOICES
 from quantkit.runtime.cluster import dask_executor
 from quantkit.runtime.runner import DEFAULT_TIMEOUT

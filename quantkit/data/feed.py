@@ -1,9 +1,11 @@
 """The samples of one command: read lazily, once, and checked against the model."""
 
+import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from quantkit.data import batches
@@ -11,19 +13,23 @@ from quantkit.data.binding import Binder
 from quantkit.data.oddities import Oddities
 from quantkit.data.options import Samples
 from quantkit.data.reading import Reading, is_stateful
-from quantkit.data.selection import Selection, Selector
+from quantkit.data.selection import Selector, Supply
 from quantkit.data.sources import open_sources
+from quantkit.data.store import Shelf
 from quantkit.errors import QuantkitError, concerning, listed
+from quantkit.progress import progress_bar
 from quantkit.runtime.program import Program
 from quantkit.runtime.sample import Sample
 
 STATE_MODES = ("carry", "reset")
+# Ranges hardly move beyond this many samples, and the time grows with each.
+CALIBRATION_SAMPLES = 500
 
 _log = logging.getLogger(__name__)
 
 
 class Feed:
-    """Iterate it once. Afterwards it knows how many samples it gave (`used`), and what was odd about them.
+    """Iterate it once, unless it is shelved. It then knows how many samples it gave (`used`), and what was odd.
 
     `limit` is the number of samples that the user asked for, or 0 for all, and `default_limit` stands in for it.
     `available` and `expected` count the samples in the data and those that will be given, where that is known ahead.
@@ -49,34 +55,64 @@ class Feed:
             for port in entry.inputs:
                 port.check_feedable()
         self.warnings: list[str] = []
-        self.used = 0
         self._program = program
         self._unreadable: dict[str, None] = {}  # A set that keeps its order.
-        self._selector = Selector(limit, default_limit, seed, _in_stream(program, state), self._unreadable.setdefault)
-        self._selections: list[Selection] = []
+        self._oddities: list[str] = []
+        self._selector = Selector(default_limit, seed, _in_stream(program, state), self._unreadable.setdefault)
+        self._supplies: list[Supply] = []
         with ExitStack() as files:
             only_entry = 0 if len(program.entries) == 1 else None
             reading = Reading(Samples(None).around(data), program, files, self._warn, only_entry, annotated=annotated)
             for source in open_sources(reading):
                 binder = Binder(program, source.number, source.classes, source.normalizations, self._warn)
-                self._selections.append(self._selector.select(source.records, binder))
+                self._supplies.append(self._selector.supply(source.records, binder))
+            self.choose(limit)
             self._files = files.pop_all()  # Nothing failed, so the files stay open until the samples are read.
+
+    def choose(self, limit: int | None) -> None:
+        """Set which samples the next pass gives."""
+        self._limit = limit
+        self._selections = [self._selector.select(supply, limit) for supply in self._supplies]
+        self.used = 0
         self.available = _total([selection.available for selection in self._selections])
         self.expected = _total([selection.expected for selection in self._selections])
+        self.warnings[:] = [warning for warning in self.warnings if warning not in self._oddities]
+
+    def shelve(self, limits: Sequence[int | None], new_file: Callable[[], Path], progress: bool | None) -> None:
+        """Read all that these limits choose, so that a pass can be made for each without reading the data again."""
+        shelf = Shelf(new_file)
+        with self._files, progress_bar("Reading samples", None, progress) as advance:
+            self._supplies = [
+                supply.shelved([self._selector.select(supply, limit).positions for limit in limits], shelf, advance)
+                for supply in self._supplies
+            ]
+
+    @property
+    def in_stream(self) -> bool:
+        return bool(self._selector.in_stream)
+
+    @property
+    def stacks(self) -> bool:
+        """Whether single samples are stacked to fill a fixed batch."""
+        return any(supply.batch > 1 for supply in self._supplies)
+
+    @property
+    def takes_all(self) -> bool:
+        return all(selection.positions is None for selection in self._selections)
 
     def __iter__(self) -> Iterator[Sample]:
         oddities = Oddities()
         with self._files:
-            for selection in self._selections:
-                for sample in batches.filled(selection.samples, self._program.entries, self._warn):
+            for supply, selection in zip(self._supplies, self._selections, strict=True):
+                chosen = itertools.islice(supply.take(selection.positions), self._limit or None)
+                for sample in batches.filled((sample for _, sample in chosen), self._program.entries, self._warn):
                     oddities.see(sample)
                     self.used += 1
-                    if self._selector.in_stream:
-                        sample = replace(sample, in_stream=True, continues=self.used > 1)
-                    yield sample
+                    yield replace(sample, in_stream=True, continues=self.used > 1) if self.in_stream else sample
         self._report_what_is_missing()
-        self.warnings += oddities.warnings()
-        how = "as one stream" if self._selector.in_stream else "each on its own"
+        self._oddities = oddities.warnings()
+        self.warnings += self._oddities
+        how = "as one stream" if self.in_stream else "each on its own"
         _log.info("Read %d of %s samples, %s.", self.used, self.available or "the", how)
 
     def _report_what_is_missing(self) -> None:

@@ -1,8 +1,10 @@
 """Chooses which samples of a source are used: all of them, or an even and seeded subset."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -10,15 +12,48 @@ from quantkit.data.ahead import map_ahead
 from quantkit.data.batches import rows_wanted
 from quantkit.data.binding import Binder, is_sequence
 from quantkit.data.records import Record, Records, RecordStream, Unreadable
+from quantkit.data.store import Kept, Shelf
 from quantkit.errors import QuantkitError
 from quantkit.runtime.sample import Sample
+
+Positions = Sequence[int] | None
+"""Rising positions in a source, or None for all."""
+_Placed = Iterator[tuple[int, Sample]]
+
+
+@dataclass(frozen=True)
+class Supply:
+    """The samples of one source, before any are chosen."""
+
+    take: Callable[[Positions], _Placed]
+    bounds: tuple[int, int] | None
+    """The fewest and the most that it can hold, or None if only reading them would tell."""
+    batch: int = 1
+    """How many of them make one call."""
+    endless: bool = False
+    readable: Callable[[], Sequence[int]] | None = None
+    """Gives the positions without those of broken files."""
+
+    def shelved(self, choices: Sequence[Positions], shelf: Shelf, advance: Callable[[int], object]) -> "Supply":
+        """Reads the samples of all these choices now, so that each can then be taken without the source."""
+        wanted = None if None in choices else sorted({position for choice in choices for position in choice or ()})
+        kept: dict[int, list[Kept]] = defaultdict(list)
+        for position, sample in self.take(wanted):
+            kept[position].append(shelf.keep(sample))
+            advance(1)
+
+        def take(positions: Positions) -> _Placed:
+            present = kept if positions is None else (position for position in positions if position in kept)
+            return ((position, item.load()) for position in present for item in kept[position])
+
+        return replace(self, take=take)
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The samples that will be taken from one source. A count is None if only reading them would tell."""
+    """Which samples will be taken from one source. The counts are of calls, and None if only reading would tell."""
 
-    samples: Iterator[Sample]
+    positions: Positions
     available: int | None
     expected: int | None
 
@@ -27,87 +62,92 @@ class Selection:
 class Selector:
     """Chooses among the records of each source of one command, and notes the files that could not be read."""
 
-    limit: int | None
-    """The count that the user asked for, where 0 means all."""
     default_limit: int | None
     seed: int
     in_stream: bool | None
     """Whether the state carries from sample to sample. None leaves that to the first sample: a sequence says no."""
     on_unreadable: Callable[[str], None]
 
-    def select(self, records: Records | RecordStream, binder: Binder) -> Selection:
-        """Reads the first record at once if it can, so that samples which do not fit are refused before any work."""
-        if isinstance(records, Records):
-            return self._from_rows(records, binder)
-        if records.count is not None:
-            return self._in_passing(records.records, records.count, binder)
-        limit = self.limit or (self.default_limit if records.endless else None)
-        if records.endless and not limit:
-            raise QuantkitError("The data set repeats for ever. Give a number of samples, or leave out repeat().")
-        return Selection(itertools.islice(self._bound(records.records, binder), limit), None, None)
-
-    def _from_rows(self, records: Records, binder: Binder) -> Selection:
-        """Records in any order: only those that are chosen have to be read."""
-        rows: Sequence[int] = range(records.count)
-        head = next(filter(None, (self._read(records, row) for row in rows)), None)
-        if head is None or not (first := self._bind(head, binder)):
-            return Selection(iter(()), 0, 0)
-        if len(first) > 1:
-            # The records are batches, perhaps of unequal size, so it takes one pass to count the samples.
-            count = sum(1 for _ in self._bound(self._read_all(records, rows), binder))
-            chosen = self._chosen(count)
-            samples = _at(self._bound(self._read_all(records, rows), binder), chosen)
-            return _in_batches(Selection(samples, count, len(chosen)), first[0], binder)
-        if records.suspect and len(self._chosen(len(rows))) < len(rows):
-            # Broken files must go before the choice is made, or they would shift it.
-            rows = [row for row in rows if not records.suspect(row) or self._read(records, row)]
-        chosen_rows = [rows[position] for position in self._chosen(len(rows))]
-        samples = itertools.islice(self._bound(self._read_all(records, chosen_rows), binder), self.limit or None)
-        return _in_batches(Selection(samples, len(rows), len(chosen_rows)), first[0], binder)
-
-    def _in_passing(self, records: Iterator[Record], count: int, binder: Binder) -> Selection:
-        """A known number of records that come in order, as from a loader: the chosen ones are kept as they pass."""
-        head = next(records, None)
-        if head is None or not (first := self._bind(head, binder)):
-            return Selection(iter(()), 0, 0)
-        samples = itertools.chain(first, self._bound(records, binder))
-        most = count * len(first)
-        fewest = most - len(first) + 1  # A loader's last batch may hold as little as one sample.
-        available = count if fewest == most else None
-        cap = self._cap()
-        if not cap or cap >= most:
-            selection = Selection(itertools.islice(samples, self.limit or None), available, available)
+    def supply(self, records: Records | RecordStream, binder: Binder) -> Supply:
+        """Reads the first record at once, so that samples which do not fit are refused before any work."""
+        source = (
+            records.records
+            if isinstance(records, RecordStream)
+            else filter(None, (self._read(records, row) for row in range(records.count)))
+        )
+        first = next(filter(None, (self._bind(record, binder) for record in source)), None)
+        if first is None:
+            return Supply(lambda _: iter(()), (0, 0))
+        if isinstance(records, RecordStream):
+            supply = self._in_order(records, first, binder)
         else:
-            chosen = self._chosen(max(fewest, cap))
-            selection = Selection(_at(samples, chosen), available, len(chosen))
-        return _in_batches(selection, first[0], binder)
+            supply = self._by_row(records, len(first) > 1, binder)
+        return replace(supply, batch=rows_wanted(first[0], binder.program.entries))
 
-    def _cap(self) -> int | None:
-        """A stream is read whole by default, since its state may take long to build up."""
-        return self.limit if self.limit is not None or self.in_stream else self.default_limit
+    def select(self, supply: Supply, limit: int | None) -> Selection:
+        """`limit` is the count that the user asked for, where 0 means all."""
+        if supply.bounds is None:
+            limit = limit or (self.default_limit if supply.endless else None)
+            if supply.endless and not limit:
+                raise QuantkitError("The data set repeats for ever. Give a number of samples, or leave out repeat().")
+            return Selection(range(limit) if limit else None, None, None)
+        fewest, most = supply.bounds
+        # A stream is read whole by default, since its state may take long to build up.
+        cap = limit if limit is not None or self.in_stream else self.default_limit
+        if not cap or cap >= most:
+            count = most // supply.batch if fewest == most else None
+            return Selection(None, count, count)
+        # Broken files must go before the choice is made, or they would shift it.
+        rows = supply.readable() if supply.readable else range(max(fewest, cap))
+        # A stream cannot skip samples, so it is cut short.
+        chosen = rows[:cap] if self.in_stream else [rows[place] for place in spread(len(rows), cap, self.seed)]
+        return Selection(chosen, len(rows) // supply.batch if fewest == most else None, len(chosen) // supply.batch)
 
-    def _chosen(self, count: int) -> Sequence[int]:
-        """One position at random from each of equal parts. A stream cannot skip samples, so it is cut short instead."""
-        cap = self._cap() or count
-        if cap >= count or self.in_stream:
-            return range(min(count, cap))
-        edges = np.arange(cap + 1) * count // cap
-        return np.random.default_rng(self.seed).integers(edges[:-1], edges[1:]).tolist()
+    def _in_order(self, stream: RecordStream, first: list[Sample], binder: Binder) -> Supply:
+        """Records that come once, as from a loader. The chosen ones are kept as they pass."""
+        take = partial(_at, itertools.chain(first, self._bound(stream.records, binder)))
+        if stream.count is None:
+            return Supply(take, None, endless=stream.endless)
+        most = stream.count * len(first)
+        # A loader's last batch may hold as little as one sample.
+        return Supply(take, (most - len(first) + 1, most))
+
+    def _by_row(self, records: Records, are_batches: bool, binder: Binder) -> Supply:
+        """Records in any order. Only those that are chosen have to be read."""
+        rows = range(records.count)
+
+        def take(positions: Positions) -> _Placed:
+            for row, record in self._read_all(records, rows if positions is None else positions):
+                yield from ((row, sample) for sample in self._bind(record, binder))
+
+        def all_samples() -> Iterator[Sample]:
+            return (sample for _, sample in take(None))
+
+        if are_batches:
+            # Their sizes may differ, so it takes one pass to count the samples.
+            count = sum(1 for _ in all_samples())
+            return Supply(lambda positions: _at(all_samples(), positions), (count, count))
+
+        @cache
+        def readable() -> list[int]:
+            return [row for row in rows if not (records.suspect and records.suspect(row)) or self._read(records, row)]
+
+        return Supply(take, (len(rows), len(rows)), readable=readable if records.suspect else None)
 
     def _read(self, records: Records, row: int) -> Record | None:
-        return next(self._readable([_attempt(records, row)]), None)
+        return self._noted(_attempt(records, row))
 
-    def _read_all(self, records: Records, rows: Iterable[int]) -> Iterator[Record]:
+    def _read_all(self, records: Records, rows: Sequence[int]) -> Iterator[tuple[int, Record]]:
         """Photos and audio are slow to decode, and are the only records that may be read on several threads."""
         mapper = map_ahead if records.suspect else map
-        return self._readable(mapper(lambda row: _attempt(records, row), rows))
+        attempts = zip(rows, mapper(partial(_attempt, records), rows), strict=True)
+        return ((row, record) for row, attempt in attempts if (record := self._noted(attempt)))
 
-    def _readable(self, attempts: Iterable[Record | str]) -> Iterator[Record]:
-        for attempt in attempts:
-            if isinstance(attempt, Record):
-                yield attempt
-            else:
-                self.on_unreadable(attempt)
+    def _noted(self, attempt: Record | str) -> Record | None:
+        if isinstance(attempt, Record):
+            return attempt
+        self.on_unreadable(attempt)
+        return None
 
     def _bound(self, records: Iterable[Record], binder: Binder) -> Iterator[Sample]:
         for record in records:
@@ -120,12 +160,12 @@ class Selector:
         return samples
 
 
-def _in_batches(selection: Selection, first: Sample, binder: Binder) -> Selection:
-    """With counts of whole batches, if single samples will be stacked for a model whose batch size is fixed."""
-    size = rows_wanted(first, binder.program.entries)
-    available = selection.available and selection.available // size
-    expected = selection.expected and selection.expected // size
-    return replace(selection, available=available, expected=expected)
+def spread(available: int, count: int, seed: int | np.random.Generator) -> Sequence[int]:
+    """One position at random from each of `count` equal stretches. A count of 0 takes all."""
+    if not 0 < count < available:
+        return range(available)
+    edges = np.arange(count + 1) * available // count
+    return np.random.default_rng(seed).integers(edges[:-1], edges[1:]).tolist()
 
 
 def _attempt(records: Records, row: int) -> Record | str:
@@ -136,10 +176,14 @@ def _attempt(records: Records, row: int) -> Record | str:
         return str(error)
 
 
-def _at(samples: Iterator[Sample], positions: Iterable[int]) -> Iterator[Sample]:
-    """The samples at these rising positions."""
+def _at(samples: Iterator[Sample], positions: Positions) -> _Placed:
+    if positions is None:
+        yield from enumerate(samples)
+        return
     passed = 0
     for position in positions:
-        skipped = position - passed
-        yield from itertools.islice(samples, skipped, skipped + 1)
+        sample = next(itertools.islice(samples, position - passed, None), None)
+        if sample is None:
+            return
+        yield position, sample
         passed = position + 1

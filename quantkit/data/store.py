@@ -52,9 +52,39 @@ class Subset:
     def __getitem__(self, part: slice) -> "Subset":
         return Subset(self.items[part])
 
+    def __add__(self, other: "Subset") -> "Subset":
+        return Subset([*self.items, *other.items])
+
+    @property
+    def labelled(self) -> bool:
+        return any(item.sample.labelled for item in self.items)
+
     def of_entry(self, entry: int) -> "Subset":
         """The samples that call this entry point. They stay whole, since their other calls make its state."""
         return Subset([item for item in self.items if entry in item.sample.entries])
+
+
+class Shelf:
+    """Keeps samples in memory while they are small, and on disk after that."""
+
+    def __init__(self, new_file: Callable[[], Path]) -> None:
+        self._new_file = new_file
+        self._bytes_in_memory = 0
+
+    def keep(self, sample: Sample) -> Kept:
+        if self._bytes_in_memory + sample.nbytes <= _MEMORY_BYTES:
+            self._bytes_in_memory += sample.nbytes
+            return Kept(sample)
+        path = self._new_file()
+        with path.open("wb") as file:
+            wire.send(file, sample.message["calls"])
+        without_inputs = tuple(Call(call.entry, ()) for call in sample.calls)
+        return Kept(replace(sample, calls=without_inputs), path)
+
+    def drop(self, kept: Kept) -> None:
+        self._bytes_in_memory -= kept.sample.nbytes
+        if kept.spilled_to:
+            kept.spilled_to.unlink()
 
 
 class _Ranked(NamedTuple):
@@ -78,10 +108,9 @@ class Store:
         self._hold_back = hold_back
         self._waiting: dict[int, list[_Ranked]] = defaultdict(list)
         self._seed = seed
-        self._new_file = new_file
+        self._shelf = Shelf(new_file)
         self._heaps: dict[int, list[_Ranked]] = defaultdict(list)
         self._arrivals = 0
-        self._bytes_in_memory = 0
 
     def passing(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Hand every sample on, keeping some. Those of a stream are first joined into sequences."""
@@ -126,9 +155,9 @@ class Store:
         if len(heap) == self._capacity:
             if negated_hash <= heap[0].negated_hash:
                 return None
-            self._drop(heapq.heappop(heap).kept)
+            self._shelf.drop(heapq.heappop(heap).kept)
         self._arrivals += 1
-        ranked = _Ranked(negated_hash, self._arrivals, self._keep(sample))
+        ranked = _Ranked(negated_hash, self._arrivals, self._shelf.keep(sample))
         heapq.heappush(heap, ranked)
         return ranked
 
@@ -139,18 +168,3 @@ class Store:
             checksum = zlib.crc32(np.ascontiguousarray(value).data, checksum)
         digest = hashlib.blake2s(f"{self._seed}:{checksum}".encode(), digest_size=8).digest()
         return int.from_bytes(digest)
-
-    def _keep(self, sample: Sample) -> Kept:
-        if self._bytes_in_memory + sample.nbytes <= _MEMORY_BYTES:
-            self._bytes_in_memory += sample.nbytes
-            return Kept(sample)
-        path = self._new_file()
-        with path.open("wb") as file:
-            wire.send(file, sample.message["calls"])
-        without_inputs = tuple(Call(call.entry, ()) for call in sample.calls)
-        return Kept(replace(sample, calls=without_inputs), path)
-
-    def _drop(self, kept: Kept) -> None:
-        self._bytes_in_memory -= kept.sample.nbytes
-        if kept.spilled_to:
-            kept.spilled_to.unlink()

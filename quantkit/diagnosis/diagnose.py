@@ -38,7 +38,7 @@ def diagnose(runner: Runner, model: Model, quantized: Model, samples: Iterable[S
                 if tensor in traces:
                     layers.append(_layer(op.key, op.type, tensor, pair.precision(op), traces[tensor]))
                 unmatched += tensor not in pair.matches.tensors
-    sensitivities, unranked = rank(runner, pair, traces, chosen, adviser.recipe.feedback)
+    sensitivities, unranked = rank(runner, pair, traces, chosen)
     return Diagnosis(
         samples=len(chosen),
         layers=tuple(layers),

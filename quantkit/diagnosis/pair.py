@@ -26,7 +26,7 @@ class Pair:
         self.edges = Edges(*self.quantized.subgraphs)
         self.model = simplify(model, any(t.affine for op in quantized.ops() for t in op.outputs))
         self.network = Network(self.model)
-        self.entries = entries_of(self.model, adviser.recipe.feedback)
+        self.entries = entries_of(self.model)
         aligned = align(Program("", self.entries), Program("", entries_of(self.quantized)))
         self.quantized_entries = aligned.program.entries
         self.matches = match(self.model, self.quantized, aligned)

@@ -14,10 +14,9 @@ from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.stored_constants import bits_of, mismatch_db
 from quantkit.diagnosis.tensor_groups import scale_groups
 from quantkit.diagnosis.traces import Trace
-from quantkit.evaluation.evaluator import Evaluator
+from quantkit.evaluation.evaluator import Evaluator, parts_in
 from quantkit.formats.programs import export_program
 from quantkit.graph.constants import real_values
-from quantkit.graph.interface import Feedback
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.measures import worst_db
@@ -52,7 +51,7 @@ class _RankedGroup:
 
 
 def rank(
-    runner: Runner, pair: Pair, traces: Mapping[Tensor, Trace], samples: Sequence[Sample], feedback: Feedback | None
+    runner: Runner, pair: Pair, traces: Mapping[Tensor, Trace], samples: Sequence[Sample]
 ) -> tuple[tuple[Sensitivity, ...], int]:
     """The groups, the most sensitive first, and how many more the work did not stretch to measuring alone."""
     writer = pair.network.writer
@@ -70,8 +69,8 @@ def rank(
         return (), 0
     calls = max(len(sample.calls) for sample in samples)
     count, runs = affordable(pair.model, len(sources), calls, len(samples), _WORK)
-    reference = export_program(pair.model, runner, "the float model", feedback)
-    evaluator = Evaluator(runner, reference, samples[:count], graph=pair.model)
+    reference = export_program(pair.model, runner, "the float model")
+    evaluator = Evaluator(runner, reference, samples[:count], columns=parts_in(pair.model))
     effects = attribute(evaluator, pair.model, [source for _, _, source in sources], runs)
     for (group, part, _), effect in zip(sources, effects, strict=True):
         if effect.alone:

@@ -8,8 +8,8 @@ import numpy as np
 from quantkit.errors import Notice
 from quantkit.evaluation.columns import Key
 from quantkit.evaluation.errors import Errors
-from quantkit.evaluation.evidence import Observations, other_classes
 from quantkit.evaluation.matching import Aligned
+from quantkit.evaluation.observations import Observations, other_classes
 from quantkit.plan.advice import FLOAT_PORTS, TUNE, Adviser, Remedy
 
 # In percent, for an output that may be an embedding, whose largest value changes place easily.
@@ -70,10 +70,6 @@ _BOXES_AT_CHANCE = (
 )
 _NOTHING_DETECTED = "The figures say little, since {}. Check their preprocessing, or use samples with objects in them."
 _CONSTANT = "The figures prove NOTHING, since {}. Check that the samples differ, and their preprocessing."
-_NOT_HELD_OUT = (
-    "Nothing was held out, so there is NO VERDICT on accuracy: the model was checked on the same {} that set its "
-    "ranges, and may do far worse on any other. Calibrate on 100 or more."
-)
 
 
 def damage(seen: Observations, aligned: Aligned, inputs_saturate: bool, adviser: Adviser) -> Iterator[Notice]:
@@ -127,7 +123,7 @@ def uncompared(errors: Errors, reached: Iterable[Key]) -> Iterator[Notice]:
             )
 
 
-def no_grounds(seen: Observations, held_out: bool) -> Iterator[Notice]:
+def no_grounds(seen: Observations) -> Iterator[Notice]:
     """Reasons why good figures would prove nothing."""
     for metric in seen.scores.against_labels:
         if metric.float_at_chance:
@@ -140,5 +136,3 @@ def no_grounds(seen: Observations, held_out: bool) -> Iterator[Notice]:
         yield Notice(_NOTHING_DETECTED, seen.nothing_detected)
     elif seen.constant:
         yield Notice(_CONSTANT, seen.constant)
-    if not held_out:
-        yield Notice(_NOT_HELD_OUT, f"{len(seen.errors)} sample(s)")

@@ -54,7 +54,7 @@ class Changes:
         """Both must see each sample before this does."""
         self._scoring = scoring
         self._agreement = agreement
-        self._columns = scoring.task.columns
+        self._columns = scoring.survey.columns
         self._noisiest: dict[int, list[_Ranked]] = defaultdict(list)
         """By column."""
         self._flipped: dict[Key, list[_Ranked]] = defaultdict(list)

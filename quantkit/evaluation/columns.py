@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +15,7 @@ from quantkit.evaluation.matching import holds_reals
 from quantkit.evaluation.parts import WHOLE, Part, grid_parts, joined_parts, list_parts, measured_parts, parts_within
 from quantkit.graph.model import Model, Subgraph
 from quantkit.kernels import Array
+from quantkit.kernels.measures import ErrorSums
 from quantkit.runtime.program import Entry, Program
 from quantkit.runtime.runner import Outputs
 from quantkit.runtime.sample import Sample
@@ -26,6 +27,8 @@ _MAX_CALLS = 128
 
 Key = tuple[int, int]
 """An entry point, and a position among its outputs."""
+Loss = Callable[[Array, Array], ErrorSums]
+"""From the float model's values and another's to sums whose noise ratio says how far apart they are."""
 
 
 def is_numeric(value: Array) -> bool:
@@ -47,8 +50,11 @@ class Layout:
 class Columns:
     """Figures that are to be added or compared must come from evaluators that share one of these."""
 
-    def __init__(self, entries: Sequence[Entry], layouts: Sequence[Layout] = ()) -> None:
-        """Without layouts, each output is one column."""
+    def __init__(
+        self, entries: Sequence[Entry], layouts: Sequence[Layout] = (), losses: Mapping[Key, Loss] | None = None
+    ) -> None:
+        """Without layouts, each output is one column. With `losses`, only those outputs are judged, each by its own."""
+        self.losses = losses or {}
         self.entries = entries
         self.layouts = list(layouts) or [Layout() for _ in entries]
         self.keys: list[Key] = []
@@ -61,25 +67,19 @@ class Columns:
                 self.of_output[number, place] = range(len(self.keys), len(self.keys) + len(parts))
                 self.keys += [(number, place)] * len(parts)
                 self.parts += parts
-        real = np.array([self.is_real(column) for column in range(len(self))], bool)
+        self.real: Array = np.array([self._is_real(column) for column in range(len(self))], bool)
+        """Whether each holds quantities, and not indices or booleans."""
         # The distance between two indices means little, so those count only in a model that gives nothing else.
-        self.judged: Array = real if real.any() else ~real
+        self.judged: Array = self.real if self.real.any() else ~self.real
 
     def __len__(self) -> int:
         return len(self.keys)
 
-    def is_real(self, column: int) -> bool:
-        """Whether its values are quantities, and not indices or booleans."""
-        number, place = self.keys[column]
-        if any(entry.logits is not None for entry in self.entries):
-            return self.is_logits(column)  # A decoder is judged by its next token alone.
-        port = self.entries[number].outputs[place]
-        return holds_reals(port) and not self.parts[column].indices
-
-    def is_logits(self, column: int) -> bool:
-        """Whether it scores a decoder's next token. Its noise ratio is then the KL divergence."""
-        number, place = self.keys[column]
-        return self.entries[number].logits == place
+    def _is_real(self, column: int) -> bool:
+        number, place = key = self.keys[column]
+        if self.losses:
+            return key in self.losses
+        return holds_reals(self.entries[number].outputs[place]) and not self.parts[column].indices
 
     def name(self, key: Key) -> str:
         """Of an output."""
@@ -126,8 +126,6 @@ class Columns:
 def find_columns(program: Program, graph: Model, survey: Sequence[tuple[Sample, Outputs]]) -> Columns:
     """`survey` is a few samples with the float model's outputs, and `program` and `graph` are that model."""
     entries = program.entries
-    if any(entry.logits is not None for entry in entries):
-        return Columns(entries)
     calls: dict[int, list[list[Array]]] = defaultdict(list)
     sizes: dict[int, tuple[int, int] | None] = {}
     for sample, outputs in survey:

@@ -11,12 +11,13 @@ from typing import Protocol
 
 from quantkit.evaluation.columns import Columns, Key, find_columns
 from quantkit.evaluation.errors import Errors
-from quantkit.evaluation.matching import align, with_real_values
+from quantkit.evaluation.matching import Aligned, align, with_real_values
 from quantkit.evaluation.recording import Recorder
+from quantkit.formats.exporter import model_bytes
+from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums
-from quantkit.language.window import export_judged
 from quantkit.progress import progress_bar
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Outputs, Runner, shards_of
@@ -66,7 +67,22 @@ class Watcher(Protocol):
 @dataclass(frozen=True)
 class Evaluation:
     errors: Errors
-    size_bytes: int
+    aligned: Aligned
+    """How the candidate's ports were paired with the reference's."""
+    _size: int | Model
+
+    @property
+    def size_bytes(self) -> int:
+        """Of the candidate's file. If only a view of it ran, that has to be written now."""
+        return self._size if isinstance(self._size, int) else len(model_bytes(self._size))
+
+
+FindColumns = Callable[["Evaluator"], Columns]
+
+
+def parts_in(graph: Model) -> FindColumns:
+    """Finds the parts of the outputs from the reference's graph and its first few answers."""
+    return lambda evaluator: find_columns(evaluator.reference, graph, evaluator.survey)
 
 
 class Evaluator:
@@ -83,30 +99,36 @@ class Evaluator:
         samples: Iterable[Sample],
         count: int | None = None,
         *,
-        graph: Model | None = None,
-        columns: Columns | None = None,
+        columns: FindColumns = lambda evaluator: Columns(evaluator.reference.entries),
+        view: Callable[[Model], Model] = lambda model: model,
     ) -> None:
         """`count` is how many samples a stream is expected to give, for the progress bar.
 
-        Given the reference's `graph`, it finds the parts of the outputs. Further evaluators of the same model take
-        the first one's `columns`. With neither, each output is measured whole and row by row.
+        By default each output is measured whole and row by row. `view` gives what the samples call of a model.
         """
         self.runner = runner
-        self.reference = reference
-        self._graph = graph
-        self._columns = columns
+        self.reference: Program = reference
+        self.view = view
+        self._find_columns = columns
         self._samples = samples
         self._count = len(samples) if isinstance(samples, Sized) else count
         self._may_cache = isinstance(samples, Sized)
         self._cache: Path | None = None
         self._earlier: Errors | None = None
 
-    @property
+    @cached_property
     def columns(self) -> Columns:
-        if self._columns is None:
-            model = self.reference
-            self._columns = find_columns(model, self._graph, self.survey) if self._graph else Columns(model.entries)
-        return self._columns
+        return self._find_columns(self)
+
+    def on(self, samples: Iterable[Sample], reference: Program | None = None) -> "Evaluator":
+        """One for other samples, or another file of the same float model. The figures of both can be compared."""
+        reference = reference or self.reference
+        return Evaluator(self.runner, reference, samples, columns=lambda _: self.columns, view=self.view)
+
+    def like_reference(self, view: Model) -> Program:
+        """Another float model's view as a file that is called, and run, as the reference is."""
+        program = export_program(view, self.runner, self.reference.title)
+        return replace(align(self.reference, program).program, xnnpack=self.reference.xnnpack)
 
     @cached_property
     def survey(self) -> list[tuple[Sample, Outputs]]:
@@ -156,8 +178,11 @@ class Evaluator:
         advance: Callable[[int], object] = lambda _: None,
     ) -> Evaluation:
         with ExitStack() as cleanup:
+            unwritten = None
             if isinstance(candidate, Model):
-                candidate = export_judged(candidate, self.runner, "the quantized model")
+                view = self.view(candidate)
+                unwritten = None if view is candidate else candidate
+                candidate = export_program(view, self.runner, "the quantized model")
                 cleanup.callback(self.runner.discard, candidate)
             aligned = align(self.reference, candidate)
             recorder = Recorder(columns, self._earlier)
@@ -169,7 +194,7 @@ class Evaluator:
                     watcher.add(Compared(sample, expected, actual, pairs, ErrorSums(*sums.T)))
                 advance(1)
             self._earlier = errors = recorder.errors()
-            return Evaluation(errors, os.path.getsize(candidate.path))
+            return Evaluation(errors, aligned, unwritten or os.path.getsize(candidate.path))
 
     def _with_reference(self, programs: Sequence[Program], predict: _Predict) -> _Predictions:
         """Each sample with the reference's outputs, followed by those of the programs."""

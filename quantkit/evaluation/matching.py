@@ -58,7 +58,8 @@ def align(reference: Program, other: Program) -> Aligned:
             _check_input(port, partner.inputs[place])
         feedback = tuple((outputs[source], inputs[target]) for source, target in entry.feedback)
         sources = tuple(inputs.index(place) for place in range(len(inputs)))
-        entries.append(replace(partner, feedback=feedback, input_sources=sources))
+        logits = None if entry.logits is None else outputs[entry.logits]
+        entries.append(replace(partner, feedback=feedback, input_sources=sources, logits=logits))
         orders.append(outputs)
         guessed += unsure_inputs + unsure_outputs
     return Aligned(replace(other, entries=tuple(entries)), tuple(orders), tuple(guessed))

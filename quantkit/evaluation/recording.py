@@ -8,7 +8,6 @@ from quantkit.evaluation.columns import Columns, Key
 from quantkit.evaluation.errors import LEVELS_KEPT, ROW, Errors
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums, distinct_values, error_sums
-from quantkit.language.divergence import divergence_sums
 
 
 class Recorder:
@@ -39,8 +38,8 @@ class Recorder:
         return sums
 
     def _measure(self, row: Array, column: int, expected: Array, actual: Array) -> ErrorSums:
-        if self._columns.is_logits(column):
-            return divergence_sums(expected, actual)
+        if loss := self._columns.losses.get(self._columns.keys[column]):
+            return loss(expected, actual)
         part = self._columns.parts[column]
         wanted = part.of(expected).reshape(-1)
         if self._earlier is None:

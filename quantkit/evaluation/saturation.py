@@ -1,19 +1,18 @@
 """Notices samples that do not fit the range that a quantized model's inputs were calibrated for."""
 
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantkit.errors import Notice, merged
+from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.matching import align
 from quantkit.graph.model import Edges, Model, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 from quantkit.kernels.measures import sum_of_squares
 from quantkit.runtime.program import Program
-from quantkit.runtime.sample import Sample
 
 _ONLY_MOVE_VALUES = ("RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "PAD")
 # Calibration clips a few values on purpose. Both shares must be passed: of the values, and of their energy.
@@ -97,14 +96,11 @@ class Saturation:
                 if source not in fed_back and (found := _calibrated_range(tensor, edges)) and found.span > 0:
                     self._inputs[number, source] = _Input(prefix + entry.inputs[source].name, found)
 
-    def passing(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        """Hand each sample on, after looking at it."""
-        for sample in samples:
-            for call in sample.calls:
-                for position, value in enumerate(call.inputs):
-                    if (watched := self._inputs.get((call.entry, position))) and value.dtype.kind == "f":
-                        watched.see(value)
-            yield sample
+    def add(self, compared: Compared) -> None:
+        for call in compared.sample.calls:
+            for position, value in enumerate(call.inputs):
+                if (watched := self._inputs.get((call.entry, position))) and value.dtype.kind == "f":
+                    watched.see(value)
 
     def warnings(self) -> list[str]:
         return merged(notice for watched in self._inputs.values() if watched.count and (notice := watched.notice()))

@@ -10,7 +10,7 @@ from quantkit.evaluation.columns import Key
 from quantkit.evaluation.detection.detector import BoxLayout, find_detector
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared, Evaluator
-from quantkit.evaluation.metrics.spec import MetricSpec, Task, with_interval
+from quantkit.evaluation.metrics.spec import MetricSpec, Survey, with_interval
 from quantkit.results.comparison import Metric
 
 TOP1 = "top1"
@@ -47,11 +47,11 @@ class Scoring:
         if layout is None and any(spec.needs_detector for spec in specs):
             layout = BoxLayout()
         known = [(entry.detections, entry.declared) for entry in columns.layouts]
-        self.task = Task(columns, evaluator.survey, find_detector(columns.entries, known, evaluator.survey, layout))
+        self.survey = Survey(columns, evaluator.survey, find_detector(columns.entries, known, evaluator.survey, layout))
         self.classification = Classification(columns.entries)
-        self.masks = next((spec.masks(self.task) for spec in specs if spec.masks), {})
+        self.masks = next((spec.masks(self.survey) for spec in specs if spec.masks), {})
         self._specs = specs
-        self._scorers = [spec.start(self.task) for spec in specs]
+        self._scorers = [spec.start(self.survey) for spec in specs]
         self._unlabelled: Counter[int] = Counter()
         """How many samples of each entry point had no label."""
 
@@ -81,7 +81,7 @@ class Scoring:
         figures = scores.figures()
         return Metric(
             name=TOP1,
-            output=self.task.columns.name(key),
+            output=self.survey.columns.name(key),
             float_value=figures["float_top1"],
             quantized_value=figures["quantized_top1"],
             title="Top-1",

@@ -5,17 +5,17 @@ from dataclasses import replace
 from quantkit.formats.exporter import write_model
 from quantkit.formats.source import Source
 from quantkit.graph.in_place import safe_in_place
-from quantkit.graph.interface import Feedback, entries_of, holds_state, state_of
+from quantkit.graph.interface import entries_of, holds_state, state_of
 from quantkit.graph.model import Model
 from quantkit.graph.stand_ins import with_stand_ins
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 
 
-def _program(model: Model, path: str, title: str, feedback: Feedback | None) -> Program:
+def _program(model: Model, path: str, title: str) -> Program:
     return Program(
         path,
-        entries_of(model, feedback),
+        entries_of(model),
         title,
         state_of(model),
         hidden_state=holds_state(model.subgraphs[1:]),
@@ -24,18 +24,18 @@ def _program(model: Model, path: str, title: str, feedback: Feedback | None) -> 
     )
 
 
-def source_program(source: Source, model: Model, runner: Runner, feedback: Feedback | None = None) -> Program:
+def source_program(source: Source, model: Model, runner: Runner) -> Program:
     """The user's own file, byte for byte."""
     path = source.path
     if path is None:
         path = runner.scratch_file(".tflite")
         path.write_bytes(source.content)
-    return _program(model, str(path), source.title, feedback)
+    return _program(model, str(path), source.title)
 
 
-def export_program(model: Model, runner: Runner, title: str, feedback: Feedback | None = None) -> Program:
+def export_program(model: Model, runner: Runner, title: str) -> Program:
     model = safe_in_place(model)
-    program = _program(model, _written(model, runner), title, feedback)
+    program = _program(model, _written(model, runner), title)
     stand_in = with_stand_ins(model)
     return replace(program, stand_in=_written(stand_in, runner)) if stand_in else program
 

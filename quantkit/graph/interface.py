@@ -8,20 +8,17 @@ from quantkit.errors import QuantkitError, listed
 from quantkit.graph.model import Model, Subgraph, Tensor
 from quantkit.runtime.program import Entry, Port
 
-Feedback = Mapping[str, str]
-"""From an output's name to the input that takes it on the next call."""
 
-
-def entries_of(model: Model, feedback: Feedback | None = None) -> tuple[Entry, ...]:
+def entries_of(model: Model) -> tuple[Entry, ...]:
     """One for each subgraph that an application can call."""
     entries = []
     for subgraph in model.entry_subgraphs():
         signature = next((s for s in model.signatures if s.subgraph is subgraph), None)
         inputs = _ports(subgraph.inputs, signature.inputs if signature else {})
         outputs = _ports(subgraph.outputs, signature.outputs if signature else {})
-        entries.append(Entry(signature.name if signature else None, model.subgraphs.index(subgraph), inputs, outputs))
-    for source, target in (feedback or {}).items():
-        entries = _with_feedback(entries, source, target)
+        entry = Entry(signature.name if signature else None, model.subgraphs.index(subgraph), inputs, outputs)
+        pairs = (_linked_ports(entry, *link) for link in model.links.items())
+        entries.append(replace(entry, feedback=tuple(filter(None, pairs))))
     return tuple(entries)
 
 
@@ -45,22 +42,26 @@ def position_of(name: str, ports: tuple[Port, ...]) -> int | None:
     return None
 
 
-def _with_feedback(entries: list[Entry], source: str, target: str) -> list[Entry]:
-    """Add the pair to every entry point that has both ports."""
-    updated = []
-    for entry in entries:
-        output = position_of(source, entry.outputs)
-        input_ = position_of(target, entry.inputs)
-        if output is not None and input_ is not None:
-            if _squeezed(entry.outputs[output]) != _squeezed(entry.inputs[input_]):
-                raise QuantkitError(f"Cannot feed {source} back to {target}: their shapes differ. Check the names.")
-            entry = replace(entry, feedback=(*entry.feedback, (output, input_)))
-        updated.append(entry)
-    if updated == entries:
-        outputs = listed(port.name for entry in entries for port in entry.outputs)
-        inputs = listed(port.name for entry in entries for port in entry.inputs)
-        raise QuantkitError(f"Cannot feed {source} back to {target}. The outputs are {outputs}; the inputs {inputs}.")
-    return updated
+def _linked_ports(entry: Entry, source: str, target: str) -> tuple[int, int] | None:
+    """The positions of an output and an input, if the entry point has both."""
+    output = position_of(source, entry.outputs)
+    input_ = position_of(target, entry.inputs)
+    return None if output is None or input_ is None else (output, input_)
+
+
+def check_links(model: Model, links: Mapping[str, str]) -> None:
+    """Refuse a link that no entry point has both ports of, or whose ports cannot share a buffer."""
+    entries = entries_of(model)
+    for source, target in links.items():
+        pairs = ((entry, _linked_ports(entry, source, target)) for entry in entries)
+        ports = [(entry.outputs[pair[0]], entry.inputs[pair[1]]) for entry, pair in pairs if pair]
+        refusal = f"Cannot feed {source} back to {target}"
+        if not ports:
+            outputs = listed(port.name for entry in entries for port in entry.outputs)
+            inputs = listed(port.name for entry in entries for port in entry.inputs)
+            raise QuantkitError(f"{refusal}. The outputs are {outputs}; the inputs {inputs}.")
+        if any(_squeezed(output) != _squeezed(input_) for output, input_ in ports):
+            raise QuantkitError(f"{refusal}: their shapes differ. Check the names.")
 
 
 def _squeezed(port: Port) -> list[int]:

@@ -256,6 +256,8 @@ class Model:
     """The files in the zip after the flatbuffer."""
     removed: tuple[Identity, ...] = field(default=(), repr=False)
     """The source file's ops that a pass did away with. A recipe's rules may still name them."""
+    links: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """From an output's name to the input that shares its buffer, and so takes it on the next call. No file says so."""
 
     def ops(self) -> Iterator[Op]:
         return (op for subgraph in self.subgraphs for op in subgraph.ops)

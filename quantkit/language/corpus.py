@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantkit.data.documents import Document
+from quantkit.data.selection import spread
 from quantkit.data.tokenizer import Tokenizer
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
@@ -34,7 +35,7 @@ def windows_of(
     """[window, token], spread evenly over the text. A count of 0 takes all. Each starts as the model's texts do."""
     random = np.random.default_rng(seed)
     pieces = list(_pieces(documents))
-    chosen = _spread(len(pieces), count and max(count, _MIN_PIECES), random)
+    chosen = spread(len(pieces), count and max(count, _MIN_PIECES), random)
     tokens = np.concatenate([_tokens(pieces[number], tokenizer) for number in chosen] or [np.zeros(0, np.int64)])
     start = np.array(tokenizer.start if tokenizer else (), np.int64)
     _check_range(np.concatenate([start, tokens]), decoder)
@@ -45,17 +46,9 @@ def windows_of(
     length = length or min(WINDOW_TOKENS, decoder.context, max(len(tokens) // _MIN_WINDOWS, SHORTEST_WINDOW))
     own = length - len(start)
     available = tokens[: len(tokens) // own * own].reshape(-1, own)
-    rows = available[_spread(len(available), count, random)]
+    rows = available[list(spread(len(available), count, random))]
     _log.info("Took %d windows of %d tokens from %d tokens of text.", len(rows), length, len(tokens))
     return np.concatenate([np.broadcast_to(start, (len(rows), len(start))), rows], axis=1)
-
-
-def _spread(available: int, count: int, random: np.random.Generator) -> Array:
-    """One position from each of `count` equal stretches."""
-    if not 0 < count < available:
-        return np.arange(available)
-    edges = np.arange(count + 1) * available // count
-    return random.integers(edges[:-1], edges[1:])
 
 
 def _pieces(documents: list[Document]) -> Iterator[str | Array]:

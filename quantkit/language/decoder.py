@@ -47,6 +47,11 @@ class Decoder:
         return self.entries[self.decode.entry].outputs[self.logits].shape[-1]
 
     @property
+    def links(self) -> dict[str, str]:
+        """Each cache is an output and an input of one name."""
+        return {port.name: port.name for port in self.entries[self.decode.entry].caches}
+
+    @property
     def has_dynamic_context(self) -> bool:
         """Whether the application chooses the caches' length. The file then stores a placeholder."""
         return any(-1 in port.shape_signature[1:] for port in self.entries[self.decode.entry].caches)
@@ -87,7 +92,7 @@ def causal_mask(port: Port, positions: Array) -> Array:
 
 
 def find_decoder(model: Model) -> Decoder | None:
-    entries = list(entries_of(model))
+    entries = list(entries_of(replace(model, links={})))
     readers = []
     for number, entry in enumerate(entries):
         shapes = {port.name: port.shape for port in entry.outputs}

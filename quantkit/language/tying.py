@@ -1,41 +1,35 @@
 """Ops that share one weight: they are to be treated alike, and a rule that unties them has a cost."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
+from quantkit.analysis.sharing import weight_readers
 from quantkit.errors import listed
-from quantkit.graph.constants import storage_key
-from quantkit.graph.model import Model
+from quantkit.graph.model import Model, Op
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Choice, Plan
 
 
-def tunable_layers(model: Model) -> dict[str, tuple[str, ...]]:
-    """For a decoder with its window: one of the window's layers for each weight, and the addresses of all its readers.
+def tunable_layers(model: Model, measured: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """For each weight, one layer among the measured ops, with the addresses of all that weight's readers.
 
     A search measures and counts that one layer, and raises all the readers together. Layers of one shape are listed
     side by side, since neighbours in this order are measured together when there are too few runs for one each.
     """
-    window = set(model.subgraphs[0].ops)
-    readers: dict[Hashable, list[Layer]] = defaultdict(list)
-    for layer in filter(None, map(layer_of, model.ops())):
-        readers[storage_key(layer.weights)].append(layer)
-    found = []
-    for layers in readers.values():
-        own = [layer for layer in layers if layer.op in window]
-        addresses = tuple(layer.op.key for layer in layers if layer.op not in window)
-        if own:
-            found.append((own[-1], addresses))  # Of a tied table's readers, the last is the head.
+    readers = weight_readers(model)
+    # Of a tied table's readers, the last is the head.
+    own = {ops[0]: op for op, ops in readers.items() if op.key in measured}
+    found = [(layer, tuple(op.key for op in readers[layer.op])) for layer in filter(None, map(layer_of, own.values()))]
     found.sort(key=lambda pair: pair[0].weights.shape)
     return {layer.op.key: addresses for layer, addresses in found}
 
 
 def untied_warnings(model: Model, plan: Plan) -> list[str]:
     """`model` is the float one. Signatures share their weights, and a decoder's head often shares its table."""
-    copies: dict[Hashable, dict[Hashable, Layer]] = defaultdict(dict)
-    for layer in filter(None, map(layer_of, model.ops())):
-        if layer.weights.is_float and (choice := plan.choices.get(layer.op.key)):
-            copies[storage_key(layer.weights)].setdefault(choice.weights or choice.precision, layer)
+    copies: dict[Op, dict[Hashable, Layer]] = defaultdict(dict)
+    for op, readers in weight_readers(model).items():
+        if (layer := layer_of(op)) and (choice := plan.choices.get(op.key)):
+            copies[readers[0]].setdefault(choice.weights or choice.precision, layer)
     untied = [list(forms.values()) for forms in copies.values() if len(forms) > 1]
     if not untied:
         return []

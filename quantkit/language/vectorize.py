@@ -29,10 +29,9 @@ class NotVectorizable(Exception):
 
 
 class Vectorizer:
-    """Add the ops in order. The new ops, in `build.ops`, have the old ones' keys under the prefix."""
+    """Add the ops in order. The new ops, in `build.ops`, keep the keys of those that they stand for."""
 
     def __init__(self, prefix: str, count: int) -> None:
-        self.prefix = prefix
         self.count = count
         self.build = Builder(prefix)
         self.stacks: dict[Tensor, Tensor] = {}
@@ -50,7 +49,7 @@ class Vectorizer:
     def shared(self, tensor: Tensor) -> Tensor:
         """The new graph's copy of a tensor that is the same for every token."""
         if tensor not in self._shared:
-            self._shared[tensor] = replace(tensor, key=f"{self.prefix}/{tensor.key}")
+            self._shared[tensor] = replace(tensor)
         return self._shared[tensor]
 
     def is_shared(self, *tensors: Tensor | None) -> bool:
@@ -84,8 +83,7 @@ class Vectorizer:
 
     def again(self, op: Op, inputs: Sequence[Any], shape: Sequence[int], **options: Any) -> Tensor:
         """The same op on other operands. Its output, in this shape, is the stack of the old output."""
-        key = f"{self.prefix}/{op.output.key}"
-        self.stacks[op.output] = replace(op.output, key=key, shape=tuple(shape), shape_signature=None)
+        self.stacks[op.output] = replace(op.output, shape=tuple(shape), shape_signature=None)
         operands = [item if item is None or isinstance(item, Tensor) else self.build.constant(item) for item in inputs]
         self._emit(op, operands, [self.stacks[op.output]], **options)
         return self.stacks[op.output]
@@ -93,17 +91,16 @@ class Vectorizer:
     def _emit(
         self, op: Op, inputs: list[Tensor | None], outputs: list[Tensor], suffix: str = "", **options: Any
     ) -> None:
-        twin = replace(op, key=f"{self.prefix}/{op.key}{suffix}", inputs=inputs, outputs=outputs)
+        twin = replace(op, key=op.key + suffix, inputs=inputs, outputs=outputs)
         twin.options = op.options | options
         twin.options_table = options_table(op.kind) if options else op.options_table
-        twin.formerly = op.identities  # So a recipe's rules treat both alike.
         self.build.ops.append(twin)
 
     def _unroll(self, op: Op) -> None:
         """What has no rule runs once for each token, which is slow but right for any op."""
         results: list[list[Tensor]] = []
         for token in range(self.count):
-            results.append([replace(t, key=f"{self.prefix}/{t.key}/{token}") for t in op.outputs])
+            results.append([replace(t, key=f"{t.key}/{token}") for t in op.outputs])
             self._emit(op, [tensor and self._of_token(tensor, token) for tensor in op.inputs], results[-1], f"/{token}")
         for output, values in zip(op.outputs, zip(*results, strict=True), strict=True):
             rows = [self.reshape(value, (1, output.size)) for value in values]

@@ -1,66 +1,50 @@
-"""A signature, derived from a decoder's, that reads a whole window of tokens in one call.
+"""The window of a decoder: a model, derived from its decode signature, that reads many tokens in one call.
 
 Decoding reads every weight once for each token, and the prefill signatures lack the head and most of the last block.
-The window has every layer, runs at prefill speed and needs no cache. To the algorithms, the evaluator and the search
-it is an ordinary stateless signature that shares its weights with the others. The written model lacks it.
+The window has every layer, runs at prefill speed and needs no cache. Its ops have the keys of those that they come from
+and hold the same weight tensors, so what is measured or fitted in it holds for the decoder.
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
-from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model, Op, Signature, Subgraph, Tensor, reachable
+from quantkit.kernels import Array
 from quantkit.language.decoder import Decoder, causal_mask
 from quantkit.language.shortening import shortened
 from quantkit.language.vectorize import NotVectorizable, Vectorizer
 from quantkit.passes.inlining import inline_composites
-from quantkit.runtime.program import Program
-from quantkit.runtime.runner import Runner
+from quantkit.runtime.sample import Call, Sample
 
-WINDOW = "quantkit_window"
+_NAME = "window"
 # The most logits that one window gives back. A row has up to 262,144, so not every position can be judged.
 _MAX_LOGITS = 1 << 23
 
 
-def judged_positions(decoder: Decoder, length: int) -> range:
+def _judged_positions(decoder: Decoder, length: int) -> range:
     """They lie in the second half, where tokens have some context, as they do in use."""
     start = length // 2
     return range(start, min(length, start + max(1, _MAX_LOGITS // decoder.vocabulary)))
 
 
-def with_window(model: Model, decoder: Decoder, length: int) -> Model:
-    """The same model with the window as its first entry point. Raises NotVectorizable."""
-    subgraph = _window(model, decoder, length)
-    signature = Signature(WINDOW, subgraph, {"tokens": 0}, {"logits": 0})
-    return replace(model, subgraphs=[subgraph, *model.subgraphs], signatures=[signature, *model.signatures])
+def window_sample(decoder: Decoder, tokens: Array) -> Sample:
+    """Its label is the token that follows each row of logits, or -1 after the last token."""
+    port = decoder.entries[decoder.decode.entry].inputs[decoder.decode.tokens]
+    following = np.append(tokens[1:], -1)[_judged_positions(decoder, len(tokens))]
+    return Sample((Call(0, (tokens[None].astype(port.dtype),)),), label=following)
 
 
-def without_window(model: Model) -> Model:
-    if not has_window(model):
-        return model
-    return replace(model, subgraphs=model.subgraphs[1:], signatures=model.signatures[1:])
+def stepwise_sample(decoder: Decoder, tokens: Array, steps: int) -> Sample:
+    """The same tokens as the runtime reads them: the first half by prefill, and then so many one by one."""
+    start = _judged_positions(decoder, len(tokens)).start
+    end = min(start + steps, len(tokens) - 1)
+    calls = (*decoder.prefill(tokens[:start]), *decoder.steps(tokens[start:end], start))
+    return Sample(calls, label=tokens[start + 1 : end + 1])
 
 
-def only_window(model: Model) -> Model:
-    """The runtime prepares the weights of every signature, so what is not judged is left out."""
-    return Model(model.subgraphs[:1], model.signatures[:1]) if has_window(model) else model
-
-
-def export_judged(model: Model, runner: Runner, title: str) -> Program:
-    """The part of a model that is judged: a decoder's window, or else all of it."""
-    program = export_program(only_window(model), runner, title)
-    if not has_window(model):
-        return program
-    return replace(program, entries=(replace(program.entries[0], logits=0),))
-
-
-def has_window(model: Model) -> bool:
-    return bool(model.signatures) and model.signatures[0].name == WINDOW
-
-
-def _window(model: Model, decoder: Decoder, length: int) -> Subgraph:
+def window_of(model: Model, decoder: Decoder, length: int) -> Model:
+    """For a float decoder or a quantized one. Raises NotVectorizable."""
     entry = decoder.entries[decoder.decode.entry]
     signature = next(signature for signature in model.signatures if signature.name == entry.signature)
     flat = Model(reachable([signature.subgraph])).copy()
@@ -71,8 +55,8 @@ def _window(model: Model, decoder: Decoder, length: int) -> Subgraph:
     step = shortened(step, [signature.inputs[port.name] for port in entry.caches], decoder.context, length)
     (logits,) = step.outputs
 
-    new = Vectorizer(WINDOW, length)
-    tokens = Tensor(f"{WINDOW}/tokens", "tokens", entry.inputs[decoder.decode.tokens].dtype, (1, length))
+    new = Vectorizer(_NAME, length)
+    tokens = Tensor(f"{_NAME}/tokens", "tokens", entry.inputs[decoder.decode.tokens].dtype, (1, length))
     for place, port in enumerate(entry.inputs):
         if place == decoder.decode.tokens:
             stack = tokens
@@ -87,15 +71,17 @@ def _window(model: Model, decoder: Decoder, length: int) -> Subgraph:
         else:
             new.add(op)
 
-    judged = judged_positions(decoder, length)
+    judged = _judged_positions(decoder, length)
     shape = (len(judged), logits.size)
     output = new.new("SLICE", [new.stack(logits, [logits.size]), [judged.start, 0], shape], shape, logits)
-    output.name = "logits"
-    window = Subgraph(WINDOW, WINDOW, [tokens], [output], new.build.ops)
+    output.name = entry.outputs[decoder.logits].name
+    window = Subgraph(_NAME, _NAME, [tokens], [output], new.build.ops)
     window.prune(lambda _: True)
     if not {new.shared(tensor) for tensor in step.inputs}.isdisjoint(window.tensors()):
         raise NotVectorizable("it reads a cache before it has written the token's place in it")
-    return window
+    weights = {tensor.key: tensor for tensor in signature.subgraph.tensors() if tensor.data is not None}
+    window.substitute({tensor: weights[tensor.key] for tensor in window.tensors() if tensor.key in weights})
+    return Model([window], [Signature(_NAME, window, {"tokens": 0}, {output.name: 0})])
 
 
 def _write_cache(new: Vectorizer, op: Op) -> None:

@@ -1,20 +1,28 @@
 """Lets a decoder write: a continuation of a prompt, or text to calibrate itself with."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from quantkit.data.tokenizer import Tokenizer
 from quantkit.kernels import Array
 from quantkit.language.decoder import Decoder
 from quantkit.progress import progress_bar
+from quantkit.results.language import Continuation
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.runtime.sample import Sample
 
+_PROMPTS = ("The capital of France is", "Once upon a time, there was", "To make a cup of tea, first")
+# Enough for a phrase that shows whether the model still makes sense.
+_CONTINUATION_TOKENS = 16
+
 
 @dataclass(frozen=True)
 class Writer:
-    """A decoder's file, ready to be called."""
+    """A decoder's file, which it calls token by token."""
 
     decoder: Decoder
     program: Program
@@ -31,7 +39,7 @@ class Writer:
             "logits": decoder.logits,
             "seed": seed,
         }
-        answer = runner.ask("generate", [self.program], request)
+        answer = runner.ask("generate", [replace(self.program, entries=decoder.entries)], request)
         return np.array(answer["tokens"], np.int64), answer["seconds"]
 
 
@@ -54,3 +62,42 @@ def own_text(writer: Writer, runner: Runner, start: tuple[int, ...], shape: tupl
             windows.append(tokens)
             advance(1)
     return np.stack(windows)
+
+
+def speeds(
+    runner: Runner, float_writer: Writer | None, writer: Writer, tokenizer: Tokenizer | None, opening: Array
+) -> dict[str, Any]:
+    """How fast both models write and what, as fields of a Comparison. Without words, `opening` still times them."""
+    # Token ids may have come with a tokenizer that the model's table does not cover.
+    words = [tokenizer.encode(prompt) for prompt in _PROMPTS] if tokenizer else []
+    if tokenizer and all(ids and max(ids) < writer.decoder.vocabulary for ids in words):
+        prompts = [np.array([*tokenizer.start, *ids]) for ids in words]
+    else:
+        tokenizer = None
+        prompts = [opening]
+    texts, seconds = _continued(runner, writer, prompts, tokenizer)
+    float_texts, float_seconds = _continued(runner, float_writer, prompts, tokenizer) if float_writer else ([], 0.0)
+    return {
+        "float_tokens_per_second": 1 / float_seconds if float_seconds else None,
+        "quantized_tokens_per_second": 1 / seconds,
+        "float_latency_ms": 1000 * float_seconds,
+        "quantized_latency_ms": 1000 * seconds,
+        "continuations": tuple(map(Continuation, _PROMPTS, float_texts or itertools.repeat(None), texts)),
+    }
+
+
+def _continued(
+    runner: Runner, writer: Writer, prompts: list[Array], tokenizer: Tokenizer | None
+) -> tuple[list[str], float]:
+    """The text after each prompt, and the seconds for a token."""
+    texts = []
+    seconds = []
+    for prompt in prompts:
+        prompt = prompt[: writer.decoder.context - 1]
+        written, spent = writer.write(runner, prompt, min(_CONTINUATION_TOKENS, writer.decoder.context - len(prompt)))
+        seconds.append(spent)
+        if tokenizer:
+            # Decoded alone, the first token would lose the space before it.
+            whole = tokenizer.decode([*prompt.tolist(), *written.tolist()])
+            texts.append(whole.removeprefix(tokenizer.decode(prompt.tolist())))
+    return texts, min(seconds)

@@ -41,7 +41,7 @@ def choose_scales(
     staying = [tensor for tensor in ports if tensor in exact_grids and exact_grids[tensor] is None]
     ports = [tensor for tensor in ports if tensor not in staying]
     groups = Groups(network, dtypes, ranges, target_of(recipe).runtime)
-    fed_back = _fed_back_pairs(model, recipe)
+    fed_back = _fed_back_pairs(model)
     for output, input_ in fed_back:
         if output.key in ranges and input_.key in ranges:
             for dtype in INTEGER_SCHEMES:
@@ -88,10 +88,10 @@ def _float_ports(network: Network, io: str, ranges: Mapping[str, Range]) -> list
     return ports
 
 
-def _fed_back_pairs(model: Model, recipe: Recipe) -> list[tuple[Tensor, Tensor]]:
+def _fed_back_pairs(model: Model) -> list[tuple[Tensor, Tensor]]:
     """Each output that the caller feeds back, with the input that takes it."""
     pairs = []
-    for entry in entries_of(model, recipe.feedback):
+    for entry in entries_of(model):
         subgraph = model.subgraphs[entry.subgraph]
         pairs += [(subgraph.outputs[output], subgraph.inputs[input_]) for output, input_ in entry.feedback]
     return pairs

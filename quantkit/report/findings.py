@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from quantkit.errors import without_samples
+from quantkit.evaluation.check import Verdict, verdict_of
 from quantkit.results.comparison import Comparison
 from quantkit.results.diagnosis import Diagnosis
 from quantkit.results.model import OpInfo, QuantizedModel
@@ -26,6 +27,11 @@ class Findings:
     class_names: Mapping[int, str] = field(default_factory=dict)
     shows_samples: bool = False
     """Whether the user asked for the samples' pictures and names. Reports and notebooks get passed on."""
+
+    @property
+    def verdict(self) -> Verdict:
+        checks, summary = (self.tuned.checks, self.tuned.summary) if self.tuned else ((), "")
+        return verdict_of(self.comparison, self.warnings, checks, summary)
 
     def to_show(self) -> "Findings":
         """Without anything of single samples, unless that was asked for."""

@@ -7,10 +7,11 @@ import jinja2
 from markupsafe import Markup
 
 from quantkit.errors import printable, shortened
+from quantkit.evaluation.sentences import task_sentences
 from quantkit.report import tables, wording
+from quantkit.report.cards import cards_of
 from quantkit.report.findings import Findings, findings_of
 from quantkit.report.text import with_code, with_short_names
-from quantkit.report.verdict import cards_of, verdict_of
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
 from quantkit.results.tuning import TunedModel
@@ -45,7 +46,7 @@ def _templates() -> jinja2.Environment:
         "figure": _figure,
         "size": wording.size_text,
     }
-    templates.globals.update(wording=wording, tables=tables, version=VERSION)
+    templates.globals.update(wording=wording, task_sentences=task_sentences, tables=tables, version=VERSION)
     return templates
 
 
@@ -54,7 +55,7 @@ def _fill(template: str, findings: Findings, **more: Any) -> str:
     return (
         _templates()
         .get_template(template)
-        .render(**vars(findings), verdict=verdict_of(findings), cards=cards_of(findings), **more)
+        .render(**vars(findings), verdict=findings.verdict, cards=cards_of(findings), **more)
     )
 
 

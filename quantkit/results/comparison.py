@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
 
 from quantkit.kernels import Array
 from quantkit.results.base import Result
@@ -179,6 +180,23 @@ class ChangedSample:
     _preview: Array | None = field(default=None, repr=False, compare=False)
 
 
+class Card(NamedTuple):
+    """A figure at the top of a report."""
+
+    title: str
+    value: str
+    note: str
+
+
+class Closeness(NamedTuple):
+    """What the judge's own measure says of the model, apart from labels, budgets and damage."""
+
+    is_close: bool
+    headline: str
+    detail: str
+    card: Card
+
+
 @dataclass(frozen=True, kw_only=True)
 class Comparison(Result):
     """Shares are in percent. A figure is None where it does not apply, as accuracy without labels."""
@@ -247,3 +265,4 @@ class Comparison(Result):
     """A sentence for each thing that needs attention."""
     diagnosis: Diagnosis | None = None
     """Only with `layers=True`."""
+    _closeness: Closeness = field(repr=False, compare=False)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import FLOAT, Edges, Model, Op, Tensor
-from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.kernels.measures import worst_db
 from quantkit.ops.layers import Layer, layer_of
@@ -32,14 +31,14 @@ class Draft:
 
 
 class Drafts:
-    def __init__(self, job: Job, start: Candidate, panel: Panel, widest: Recipe) -> None:
+    def __init__(self, view: Model, start: Candidate, panel: Panel, widest: Recipe) -> None:
         """`widest` raises all the activations that the search may raise."""
-        affordable = int(_WORK / (model_work(job.model) * panel.calls))
+        affordable = int(_WORK / (model_work(view) * panel.calls))
         count = min(max(affordable, _MIN_SAMPLES), _MAX_SAMPLES)
-        self._evaluator, self._weigh = panel.draw(job.runner, job.reference, count)
+        self._evaluator, self._weigh = panel.draw(count)
         # A refit bends each layer to cancel the error before it. Where that error is large, the bent weights are
         # worse than unfitted ones once it is gone, and would hide what an upgrade gains.
-        unfitted = Candidate.planned(start.planner, job.recipe, start.range_method)
+        unfitted = Candidate.planned(start.planner, start.recipe, start.range_method)
         self.basis = max((start, unfitted), key=lambda basis: self._measure(basis, widest).sqnr_db)
         """The model whose weights the drafts keep."""
 

@@ -13,13 +13,12 @@ from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.fake_quantization import DynamicRounding, FakeQuantization, RoundedConstants, Rounding
 from quantkit.diagnosis.stored_constants import narrow_constants
 from quantkit.diagnosis.tensor_groups import scale_groups
-from quantkit.formats.programs import export_program
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Op, Tensor
-from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.ops.layers import layer_of
 from quantkit.recipe import INTEGER_SCHEMES
+from quantkit.tasks.task import Task
 from quantkit.tuning.panel import Panel
 from quantkit.tuning.upgrades import WIDE_INTERFACE, Ladder, State, has_weights
 
@@ -58,22 +57,18 @@ _Measurement = tuple[Source, list[_Share]]
 
 
 def measure_noises(
-    job: Job, start: Candidate, ladder: Ladder, panel: Panel, work: float, stop: Callable[[], bool]
+    task: Task, start: Candidate, ladder: Ladder, panel: Panel, work: float, stop: Callable[[], bool]
 ) -> list[Noise]:
     """`work` is about how many multiply-adds it may take. It returns nothing if it is stopped."""
     measurements = [*_activations(start, ladder), *_layers(start, ladder)]
-    if job.decoding:
+    if not task.tunes_activations:
         # Each run is dear, so none goes to a noise that no upgrade removes.
         measurements = [(source, shares) for source, shares in measurements if any(share.needs for share in shares)]
     if not measurements:
         return []
-    model = start.planner.model
+    model = task.view(start.planner.model)
     count, runs = affordable(model, len(measurements), panel.calls, _MAX_SAMPLES, work)
-    # A rotation keeps a decoder's logits, so its reference still serves.
-    reference = (
-        job.reference if job.decoding else export_program(model, job.runner, "the float model", job.recipe.feedback)
-    )
-    evaluator, weigh = panel.draw(job.runner, reference, count)
+    evaluator, weigh = panel.draw(count, panel.evaluator.like_reference(model))
     effects = attribute(evaluator, model, [source for source, _ in measurements], runs, weigh, stop)
     return [
         Noise(share.origin, share.name, share.fraction * effect.ratios, share.needs)

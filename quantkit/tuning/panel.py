@@ -10,7 +10,6 @@ from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.kernels import Array
 from quantkit.runtime.program import Program
-from quantkit.runtime.runner import Runner
 
 # This share of the chances is spread evenly, since another model may find other samples hard.
 _EVEN_SHARE = 0.3
@@ -18,6 +17,8 @@ _EVEN_SHARE = 0.3
 
 @dataclass(frozen=True)
 class Panel:
+    evaluator: Evaluator
+    """Of the same model, on any samples."""
     samples: Subset
     errors: Errors
     """Of the starting model, on those samples."""
@@ -27,8 +28,11 @@ class Panel:
         """About how many calls a sample has."""
         return max(len(sample.calls) for sample in self.samples[:4])
 
-    def draw(self, runner: Runner, reference: Program, count: int) -> tuple[Evaluator, Weigh]:
-        """Draws samples by their error, and weighs each by how unlikely it was, so that the sums stay unbiased."""
+    def draw(self, count: int, reference: Program | None = None) -> tuple[Evaluator, Weigh]:
+        """Draws samples by their error, and weighs each by how unlikely it was, so that the sums stay unbiased.
+
+        With a `reference` of its own, the evaluator takes models that are views already.
+        """
         hardness = self.errors.shares().sum(axis=1)
         importance = _EVEN_SHARE / len(hardness) + (1 - _EVEN_SHARE) * hardness / (hardness.sum() or 1)
         chances = _chances(importance, min(count, len(importance)))
@@ -40,7 +44,11 @@ class Panel:
         def weigh(errors: Errors) -> Array:
             return (errors.shares(self.errors.total.scale) / chances[drawn, None]).sum(axis=0)
 
-        return Evaluator(runner, reference, samples, columns=self.errors.columns), weigh
+        usual = self.evaluator
+        view = usual.view if reference is None else lambda model: model
+        return Evaluator(
+            usual.runner, reference or usual.reference, samples, columns=lambda _: self.errors.columns, view=view
+        ), weigh
 
 
 def _chances(importance: Array, count: int) -> Array:

@@ -74,7 +74,9 @@ def name_limit(search: Search, chosen: Finished, goal_db: float) -> str:
     if largest.origin is not Origin.INTERFACE:
         return f"{limit} {_FIXED_BY[largest.origin]}"
     is_joined = len(errors.columns.of_output[errors.columns.keys[column]]) > 1
-    return limit + chosen.job.adviser.advice(FLOAT_PORTS, {"io": "int16"}, *[{"split_outputs": True}] * is_joined)
+    return limit + search.calibrated.adviser(chosen.candidate.recipe).advice(
+        FLOAT_PORTS, {"io": "int16"}, *[{"split_outputs": True}] * is_joined
+    )
 
 
 _SUBJECTS = {

@@ -7,13 +7,12 @@ import numpy as np
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.evaluation.errors import Errors
-from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Model
-from quantkit.job import Job
 from quantkit.plan.reasons import Reason
 from quantkit.progress import progress_bar
 from quantkit.recipe import MIXED
 from quantkit.results.model import Rescue
+from quantkit.tasks.calibrated import Calibrated
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.regions import describe_regions, name_limit
 from quantkit.tuning.search import Finished, Search, Terms
@@ -44,27 +43,27 @@ class _Standing:
     slack_db: float
 
 
-def rescue(job: Job, start: Candidate) -> tuple[Job, Candidate, Rescue | None]:
-    """The model to deliver, with the job whose recipe makes it. If it needs no rescue, that costs nothing."""
-    if (goal := _goal(job, start)) is None:
-        return job, start, None
-    samples = job.kept[:_SEARCH_SAMPLES]
-    evaluator = Evaluator(job.runner, job.reference, samples, columns=job.evaluator().columns)
+def rescue(calibrated: Calibrated, start: Candidate) -> tuple[Candidate, Rescue | None]:
+    """The model to deliver, with a recipe that makes it. If it needs no rescue, that costs nothing."""
+    if (goal := _goal(calibrated, start)) is None:
+        return start, None
+    samples = calibrated.samples.kept[:_SEARCH_SAMPLES]
+    evaluator = calibrated.evaluator.on(samples)
 
     def judge(model: Model) -> _Standing:
         evaluation = evaluator.evaluate(model)
         errors = evaluation.errors.against_variation()
-        return _Standing(errors, evaluation.size_bytes, _slack_db(errors, len(job.held), goal))
+        return _Standing(errors, evaluation.size_bytes, _slack_db(errors, len(calibrated.samples.held), goal))
 
-    first = Finished(State(), job, start, judge(start.quantized))
+    first = Finished(State(), start, judge(start.quantized))
     # Two hard samples can sink the few that are held out. The others, even though they were fitted to, must agree.
     if not _is_below_mark(first.judgement.errors, goal):
         logger.info("All the samples together give %.1f dB, so there is no rescue.", first.sqnr_db)
-        return job, start, None
+        return start, None
 
     logger.info("The worst part is at %.1f dB. Searching for regions to raise, to reach %g dB.", first.sqnr_db, goal)
-    with progress_bar("Rescuing", None, job.runner.progress, "trials") as advance:
-        search = Search(job, samples, judge, _terms(job, first, goal), Clock(None), advance, first)
+    with progress_bar("Rescuing", None, evaluator.runner.progress, "trials") as advance:
+        search = Search(calibrated, start.recipe, samples, judge, _terms(first, goal), Clock(None), advance, first)
         chosen = search.best()
         regions = describe_regions(search, chosen)
     reached = chosen.sqnr_db >= goal
@@ -77,19 +76,23 @@ def rescue(job: Job, start: Candidate) -> tuple[Job, Candidate, Rescue | None]:
         limit="" if reached else name_limit(search, chosen, goal),
     )
     if not chosen.state:
-        return job, start, result
+        return start, result
     notes = {at: f"Rescue, region {n}: {region.effect}." for n, region in enumerate(regions, 1) for at in region.at}
     # With the regions written down as rules, the recipe makes this model without searching again.
     recipe = replace(search.ladder.recipe(chosen.state, notes), rescue=False)
-    return replace(job, recipe=recipe), chosen.candidate, result
+    return replace(chosen.candidate, recipe=recipe), result
 
 
-def _goal(job: Job, start: Candidate) -> float | None:
+def _goal(calibrated: Calibrated, start: Candidate) -> float | None:
     """The SQNR to search for, or None if the model is to stay as it is."""
-    recipe = job.recipe
+    recipe = start.recipe
     insists_on_int8 = recipe.integer_only and recipe.scheme == "int8"
-    is_decoder = any(entry.logits is not None for entry in job.reference.entries)
-    if not recipe.rescue or start.errors is None or insists_on_int8 or is_decoder:
+    if (
+        not recipe.rescue
+        or start.errors is None
+        or insists_on_int8
+        or not calibrated.task.efforts[recipe.effort].rescues
+    ):
         return None
     goal = WIDE_REGION_DB if _computes_wide(start) else SOUND_DB
     return goal if _is_below_mark(start.errors.against_variation(), goal) else None
@@ -119,7 +122,7 @@ def _slack_db(errors: Errors, held_out: int, goal: float) -> float:
     return min(errors.sqnr_db, errors[:held_out].sqnr_db) - room - goal
 
 
-def _terms(job: Job, first: Finished, goal: float) -> Terms:
+def _terms(first: Finished, goal: float) -> Terms:
     def worth(sqnr_db: float, cost: float) -> float:
         """In decibels of an unsound model."""
         sound = SOUND_DB + _ROOM_DB[1]
@@ -128,10 +131,10 @@ def _terms(job: Job, first: Finished, goal: float) -> Terms:
         return gain - _DB_PER_COST_WHEN_UNSOUND * cost
 
     # The mixed scheme promises int8 layers, and gives that up only to save a ruined model.
-    keeps_layers = job.recipe.scheme == MIXED and not _is_below_mark(first.judgement.errors, SOUND_DB)
+    keeps_layers = first.candidate.recipe.scheme == MIXED and not _is_below_mark(first.judgement.errors, SOUND_DB)
     return Terms(
         freedom=Freedom(layers=not keeps_layers, weights=not keeps_layers, interface=True),
-        max_size=int(first.size_bytes * (1 + _MAX_GROWTH)) if job.recipe.weight_bits < 8 else None,
+        max_size=int(first.size_bytes * (1 + _MAX_GROWTH)) if first.candidate.recipe.weight_bits < 8 else None,
         worth=worth,
         finishes_to_save=1,
         finishes_to_meet=3,

@@ -8,18 +8,18 @@ import bisect
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
 from quantkit.algorithms.algorithm import Candidate
-from quantkit.algorithms.improve import improve
 from quantkit.data.store import Subset
 from quantkit.evaluation.errors import Errors
 from quantkit.graph.model import Model
-from quantkit.job import Job
 from quantkit.kernels.measures import worst_db
+from quantkit.recipe import Recipe
 from quantkit.results.tuning import Trial
+from quantkit.tasks.calibrated import Calibrated
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.cost import Costs
 from quantkit.tuning.drafts import Draft, Drafts
@@ -76,8 +76,6 @@ class Terms:
 @dataclass(frozen=True, eq=False)
 class Finished:
     state: State
-    job: Job
-    """With the recipe that makes this model."""
     candidate: Candidate
     judgement: Judgement
 
@@ -93,7 +91,8 @@ class Finished:
 class Search:
     def __init__(
         self,
-        job: Job,
+        calibrated: Calibrated,
+        recipe: Recipe,
         samples: Subset,
         judge: Callable[[Model], Judgement],
         terms: Terms,
@@ -101,8 +100,9 @@ class Search:
         advance: Callable[[int], object],
         start: Finished | None = None,
     ) -> None:
-        """`judge` measures on `samples`. `start` is the model that the job's recipe gives, if that is at hand."""
-        self._job = job
+        """`judge` measures on `samples`. `start` is the model that the recipe gives, if that is at hand."""
+        self.calibrated = calibrated
+        self._recipe = recipe
         self._judge = judge
         self._terms = terms
         self._clock = clock
@@ -111,8 +111,8 @@ class Search:
         self._finished: dict[State, Finished] = {start.state: start} if start else {}
         self._walked: list[tuple[State, Draft | Finished]] = list(self._finished.items())
         self._start = self._finish(State())
-        self._panel = Panel(samples, self._start.judgement.errors)
-        self.ladder = Ladder(job, self._start.candidate, terms.freedom)
+        self._panel = Panel(calibrated.evaluator, samples, self._start.judgement.errors)
+        self.ladder = Ladder(calibrated, self._start.candidate, terms.freedom)
         self.costs = Costs(self.ladder, self._start.candidate.planner.network, self._start.size_bytes)
 
     def best(self, better_than: Finished | None = None, by_db: float = 0.0) -> Finished:
@@ -140,7 +140,7 @@ class Search:
     @cached_property
     def noises(self) -> list[Noise]:
         work = self._terms.attribution_work
-        return measure_noises(self._job, self._drafts.basis, self.ladder, self._panel, work, self._is_late)
+        return measure_noises(self.calibrated.task, self._drafts.basis, self.ladder, self._panel, work, self._is_late)
 
     @cached_property
     def forecast(self) -> Forecast | None:
@@ -163,11 +163,10 @@ class Search:
 
     def _finish(self, state: State) -> Finished:
         if state not in self._finished:
-            recipe = self.ladder.recipe(state) if state else self._job.recipe
-            job = replace(self._job, recipe=recipe)
+            recipe = self.ladder.recipe(state) if state else self._recipe
             with self._clock.finishing():
-                candidate = improve(job)
-                self._finished[state] = Finished(state, job, candidate, self._judge(candidate.quantized))
+                candidate = self.calibrated.quantized(recipe)
+                self._finished[state] = Finished(state, candidate, self._judge(candidate.quantized))
             self._note(state, self._finished[state], "A finished model")
         return self._finished[state]
 
@@ -179,7 +178,7 @@ class Search:
     @cached_property
     def _drafts(self) -> Drafts:
         widest = self.ladder.recipe(self.ladder.all_activations())
-        return Drafts(self._job, self._start.candidate, self._panel, widest)
+        return Drafts(self.calibrated.task.view(self.calibrated.model), self._start.candidate, self._panel, widest)
 
     def _is_late(self) -> bool:
         return self._clock.too_late_for(_FINISHES_TO_END)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL, drop_of, is_within
+from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL, is_within
+from quantkit.evaluation.check import drop_of
 from quantkit.evaluation.errors import Errors
-from quantkit.evaluation.evidence import Evidence
+from quantkit.evaluation.judges.judge import Evidence
 from quantkit.kernels.measures import Z_95
 from quantkit.results.tuning import Check
 

@@ -7,15 +7,14 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from quantkit.algorithms.algorithm import Candidate
-from quantkit.graph.model import Model, Op
-from quantkit.job import Job
-from quantkit.language.tying import tunable_layers
+from quantkit.graph.model import Op
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS
 from quantkit.plan.requests import insists_on_integers, io_type, requests_of
 from quantkit.plan.weight_formats import large_constants
 from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
+from quantkit.tasks.calibrated import Calibrated
 
 
 class Kind(IntEnum):
@@ -68,20 +67,17 @@ class Setting:
 class Ladder:
     """The upgrades that are open to each op, counted from the model that the recipe gives as it stands."""
 
-    def __init__(self, job: Job, start: Candidate, freedom: Freedom) -> None:
-        recipe = job.recipe
+    def __init__(self, calibrated: Calibrated, start: Candidate, freedom: Freedom) -> None:
+        recipe = start.recipe
         self._recipe = recipe
         self.io = io_type(recipe)
         self.keeps_integers = insists_on_integers(recipe)
         # Only a default may change. A type or a range that the user gave is what the application relies on.
         self.may_widen_interface = freedom.interface and self.io == "int8" and not (recipe.io or recipe.input_range)
-        self.ops = {op.key: op for op in start.planner.model.ops() if op.key in start.plan.choices}
-        self._addresses = _source_addresses(self.ops.values(), job.model)
-        if job.decoding:
-            # A decoder's signatures share their weights, so one op stands for all that read each.
-            self._addresses = tunable_layers(job.model)
-            self.ops = {key: self.ops[key] for key in self._addresses if key in self.ops}
-            freedom = replace(freedom, precisions=False)
+        planned = {op.key: op for op in start.planner.model.ops() if op.key in start.plan.choices}
+        self._addresses = calibrated.task.tunable(start.planner.model, calibrated.model)
+        self.ops = {key: planned[key] for key in self._addresses if key in planned}
+        freedom = replace(freedom, precisions=freedom.precisions and calibrated.task.tunes_activations)
         self.start = _settings(start, recipe)
 
         self._answering: dict[str, set[str]] = defaultdict(set)
@@ -174,16 +170,6 @@ class Ladder:
                     rules[at] = Rule(at=at, precision=precision, weight_bits=bits, note=(notes or {}).get(at))
         recipe = self._with(rules.values())
         return replace(recipe, io="int16") if WIDE_INTERFACE in state else recipe
-
-
-def _source_addresses(ops: Iterable[Op], source: Model) -> dict[str, tuple[str, ...]]:
-    """A recipe knows only the source's ops. One that an algorithm made goes by those that it stands for, if any."""
-    kinds = {op.key: op.kind for op in source.ops()}
-    found = {}
-    for op in ops:
-        former = dict.fromkeys(at for _, _, at in op.identities if at in kinds)
-        found[op.key] = (op.key,) if kinds.get(op.key) == op.kind else tuple(former)
-    return found
 
 
 def _settings(start: Candidate, recipe: Recipe) -> dict[str, Setting]:

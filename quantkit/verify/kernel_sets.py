@@ -9,9 +9,8 @@ from quantkit.data.store import Subset
 from quantkit.errors import QuantkitError, RuntimeFailure
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
-from quantkit.evaluation.evidence import FAR_BELOW_DB
+from quantkit.evaluation.observations import FAR_BELOW_DB
 from quantkit.graph.model import Model, Op, reachable
-from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95, decibels, error_sums
 from quantkit.ops.layers import layer_of
@@ -41,20 +40,24 @@ class KernelSets:
     warnings: tuple[str, ...] = ()
 
 
-def verify_without_xnnpack(job: Job, program: Program, graph: Model, made_up: Sequence[Sample] = ()) -> KernelSets:
+def verify_without_xnnpack(
+    evaluator: Evaluator, held: Subset, program: Program, graph: Model, made_up: Sequence[Sample]
+) -> KernelSets:
     """`program` has run with XNNPACK. It is judged on the held-out samples, or on `made_up` if those are given."""
     slow = {number for number, entry in enumerate(program.entries) if _work(graph, entry.subgraph) > _MAX_WORK}
     skipped = tuple(program.entries[number].signature or "" for number in sorted(slow))
     samples = [sample for sample in made_up if slow.isdisjoint(sample.entries)]
-    held = Subset([] if made_up else [item for item in job.held.items if slow.isdisjoint(item.sample.entries)])
+    held = Subset([] if made_up else [item for item in held.items if slow.isdisjoint(item.sample.entries)])
     if not samples and not len(held):
         return KernelSets(("xnnpack",), skipped)
     try:
         loss = (
-            _loss_against_float(job, program, graph, held) if len(held) else _disagreement(job.runner, program, samples)
+            _loss_against_float(evaluator, program, graph, held)
+            if len(held)
+            else _disagreement(evaluator.runner, program, samples)
         )
     except RuntimeFailure as failure:
-        if _runs(job.runner, replace(job.reference, xnnpack=False), samples or list(held[:1])):
+        if _runs(evaluator.runner, replace(evaluator.reference, xnnpack=False), samples or list(held[:1])):
             raise QuantkitError(
                 *failure.args,
                 "That was without XNNPACK, where the float model runs, so nothing was written. Please report this.",
@@ -84,17 +87,17 @@ def _outputs(runner: Runner, program: Program, samples: Sequence[Sample]) -> lis
     return [outputs for _, (outputs,) in runner.predict([program], samples)]
 
 
-def _loss_against_float(job: Job, program: Program, graph: Model, held: Subset) -> str:
+def _loss_against_float(usual: Evaluator, program: Program, graph: Model, held: Subset) -> str:
     """A warning if the builtin kernels are clearly worse. If they also ruin the model, that is an error."""
     for samples in (held[:_FIRST_SAMPLES], held):
-        evaluator = Evaluator(job.runner, job.reference, samples, columns=job.evaluator().columns)
+        evaluator = usual.on(samples)
         delegated = evaluator.evaluate(program).errors
         builtin = evaluator.evaluate(replace(program, xnnpack=False)).errors
         worse = _worse_parts(delegated, builtin, beyond_chance=samples is held)
         if not worse.any():
             return ""
     # A source that came partly quantized differs between the sets itself, which is no fault of the result.
-    alike = Evaluator(job.runner, replace(job.reference, xnnpack=False), held, columns=job.evaluator().columns)
+    alike = usual.on(held, replace(usual.reference, xnnpack=False))
     worse &= _worse_parts(delegated, alike.evaluate(replace(program, xnnpack=False)).errors, beyond_chance=True)
     if not worse.any():
         return ""

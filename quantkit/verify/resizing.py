@@ -1,22 +1,25 @@
 """Checks that a result takes the other input sizes that its source takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from quantkit.errors import RuntimeFailure, listed
-from quantkit.job import Job
-from quantkit.passes.sizes import Shape, shapes_at
+from quantkit.passes.sizes import Resizing, Shape, shapes_at
+from quantkit.passes.splitting import SplitOutput
 from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 
 
-def resizing_warnings(job: Job, program: Program) -> Iterator[str]:
+def resizing_warnings(
+    program: Program, runner: Runner, resizings: Sequence[Resizing], splits: Sequence[SplitOutput]
+) -> Iterator[str]:
     """At most one. The result is still sound at its stored size, which is all that most applications use."""
-    for resizing in job.resizings:
+    for resizing in resizings:
         try:
-            shapes, _ = shapes_at(program, job.runner, resizing.entry, resizing.inputs)
+            shapes, _ = shapes_at(program, runner, resizing.entry, resizing.inputs)
         except RuntimeFailure:
             fault = "does not run"
         else:
-            if _joined(job, program.entries[resizing.entry].signature, shapes) == resizing.outputs:
+            if _joined(splits, program.entries[resizing.entry].signature, shapes) == resizing.outputs:
                 continue
             fault = "gives outputs of other shapes"
         sizes = listed(map(list, resizing.inputs))
@@ -24,9 +27,9 @@ def resizing_warnings(job: Job, program: Program) -> Iterator[str]:
         return
 
 
-def _joined(job: Job, signature: str | None, shapes: dict[str, Shape]) -> dict[str, Shape]:
+def _joined(splits: Sequence[SplitOutput], signature: str | None, shapes: dict[str, Shape]) -> dict[str, Shape]:
     """With the parts of each split output as that one output."""
-    for split in job.splits:
+    for split in splits:
         if split.signature == signature:
             parts = [shapes.pop(name) for name in split.parts]
             length = sum(part[split.axis] for part in parts)

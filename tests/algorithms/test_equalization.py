@@ -2,15 +2,13 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.algorithms.algorithm import Candidate
 from quantkit.algorithms.equalization.algorithm import EQUALIZATION, equalize
 from quantkit.api import running
 from quantkit.calibration.collect import collect
 from quantkit.formats.exporter import model_bytes
 from quantkit.formats.source import open_source
 from quantkit.graph import codes
-from quantkit.job import start_job
-from quantkit.plan.planner import Planner
+from tests import stages
 from tests.builder import Net, float_ops, normal, worst_sqnr
 
 GAINS = np.geomspace(0.01, 10, 8).astype(np.float32)
@@ -71,10 +69,12 @@ def model_with(name):
 
 def equalized(model, samples):
     with running(source := open_source(model), quantkit.Recipe(), {}) as runner:
-        job = start_job(source, samples, None, quantkit.Recipe(), runner)
-        plain = Candidate.planned(Planner(job.model, job.observed), job.recipe, "minmax")
-        statistics = collect(job.model, EQUALIZATION.statistics(plain), job.fit, runner, job.reference.entries)
-        return equalize(plain.planner, plain.plan, statistics, len(job.fit))
+        start = stages.calibrated(source.content, samples, runner)
+        plain = stages.rounded_to_nearest(start)
+        statistics = collect(
+            start.model, EQUALIZATION.statistics(plain), start.samples.fit, runner, start.evaluator.reference.entries
+        )
+        return equalize(plain.planner, plain.plan, statistics, len(start.samples.fit))
 
 
 def equalized_float(model, samples):

@@ -4,15 +4,13 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
-from quantkit.algorithms.efforts import EFFORTS
+from quantkit.algorithms.algorithm import Algorithm
 from quantkit.algorithms.improve import _try, judge
 from quantkit.api import running
 from quantkit.calibration.ranges import METHODS
 from quantkit.formats.source import open_source
 from quantkit.graph import codes
-from quantkit.job import start_job
-from quantkit.plan.planner import Planner
+from tests import stages
 from tests.builder import Net, load, normal, worst_sqnr
 
 
@@ -94,14 +92,14 @@ def off_by(offset, ceiling=100.0):
 )
 def test_a_trusted_step_is_dropped_only_for_a_loss_beyond_chance(proposed, trusted, outcome):
     with running(source := open_source(off_by(0.0)), quantkit.Recipe(), {}) as runner:
-        job = start_job(source, np.ones((64, 4), np.float32), None, quantkit.Recipe(), runner)
-        job.held.items[0].sample.calls[0].inputs[0][0, 0] = 2
-        plain = Candidate.planned(Planner(job.model, job.observed), job.recipe, "minmax")
-        current = judge(job, replace(plain, quantized=load(off_by(0.01))))
+        start = stages.calibrated(source.content, np.ones((64, 4), np.float32), runner)
+        start.samples.held.items[0].sample.calls[0].inputs[0][0, 0] = 2
+        plain = stages.rounded_to_nearest(start)
+        current = judge(start.evaluator, replace(plain, quantized=load(off_by(0.01))))
         algorithm = Algorithm(
             "step", lambda *_: iter([replace(plain, quantized=load(proposed))]), trusted=lambda _: trusted
         )
-        (step,) = _try(Context(job, EFFORTS["balanced"].workload), algorithm, current, {}).candidate.steps
+        (step,) = _try(stages.context_of(start), algorithm, current, {}).candidate.steps
     assert step.gain_db < 0
     assert step.outcome == outcome
 

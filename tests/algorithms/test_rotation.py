@@ -6,7 +6,7 @@ from quantkit.algorithms.rotation.stream import NotRotatable
 from quantkit.formats.exporter import model_bytes
 from quantkit.kernels.hadamard import keeping_means, random_rotation
 from quantkit.language.decoder import find_decoder
-from quantkit.language.window import only_window, with_window, without_window
+from quantkit.language.window import window_of
 from quantkit.preparation import prepare
 from quantkit.recipe import Recipe
 from tests.builder import call, interpreter, kinds, load, sqnr
@@ -25,7 +25,7 @@ def test_a_rotation_is_orthogonal_and_spreads_each_channel(size):
 
 def rotated(tiny, tmp_path):
     model = prepare(load(tiny.build()), Recipe(scheme="dynamic"))
-    return rotate(with_window(model, find_decoder(model), 16), 0, tmp_path / "weights").model
+    return rotate(model, 0, tmp_path / "weights").model
 
 
 @pytest.mark.parametrize(
@@ -33,11 +33,11 @@ def rotated(tiny, tmp_path):
 )
 def test_every_signature_keeps_its_function(tiny, tmp_path):
     model = rotated(tiny, tmp_path)
-    content = model_bytes(without_window(model))
+    content = model_bytes(model)
     tokens = token_ids(16)
     expected = logits(tiny.build(), tokens)
     assert sqnr(expected, logits(content, tokens)) > 90
-    assert sqnr(expected, call(interpreter(model_bytes(only_window(model))), tokens)[0]) > 90
+    assert sqnr(expected, call(interpreter(model_bytes(window_of(model, find_decoder(model), 16))), tokens)[0]) > 90
     assert kinds(content).count("STABLEHLO_COMPOSITE") == kinds(tiny.build()).count("STABLEHLO_COMPOSITE")
     # A tied head costs one small layer. Nothing that was stored once is now stored twice.
     assert len(content) < len(tiny.build()) + tiny.tied * 4 * tiny.width**2 + 8000

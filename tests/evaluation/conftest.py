@@ -1,8 +1,8 @@
 import pytest
 
-from quantkit.evaluation import review
+from quantkit.tasks import direct
 
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr(review, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr(direct, "_TIMING_SECONDS", 0)

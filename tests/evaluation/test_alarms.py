@@ -5,7 +5,6 @@ import pytest
 
 import quantkit
 from quantkit.report.findings import findings_of
-from quantkit.report.verdict import verdict_of
 from tests.builder import Net, normal, run, sqnr
 from tests.evaluation.pairs import compare_outputs, warned
 
@@ -13,7 +12,7 @@ X = normal(100, 12)
 
 
 def headline(result):
-    verdict = verdict_of(findings_of(result))
+    verdict = findings_of(result).verdict
     assert verdict.tone != "good"
     return verdict.headline
 

@@ -8,8 +8,8 @@ from quantkit.api import running
 from quantkit.evaluation import evaluator as evaluator_module
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.source import open_source
-from quantkit.job import start_job
 from quantkit.kernels.measures import decibels, worst_db
+from tests import stages
 from tests.builder import Net, load, normal, run, sqnr
 
 
@@ -26,19 +26,19 @@ def nan_below(threshold):
 
 
 @pytest.fixture
-def job():
+def start():
     source = open_source(scaled(1))
     with running(source, quantkit.Recipe(), {"jobs": 1}) as runner:
-        yield start_job(source, normal(40, 4), None, quantkit.Recipe(), runner)
+        yield stages.calibrated(source.content, normal(40, 4), runner)
 
 
-def test_one_nan_scores_the_same_whoever_asks(job):
-    samples = np.concatenate([sample.calls[0].inputs[0] for sample in job.held])
+def test_one_nan_scores_the_same_whoever_asks(start):
+    samples = np.concatenate([sample.calls[0].inputs[0] for sample in start.samples.held])
     lowest, next_lowest = np.sort(samples.reshape(-1))[:2]
     broken = nan_below((lowest + next_lowest) / 2)
-    errors = job.evaluator().evaluate(load(broken)).errors
+    errors = start.evaluator.evaluate(load(broken)).errors
     assert errors.total.not_finite.tolist() == [1]
-    (in_a_batch,) = job.evaluator().evaluate_each([lambda: load(broken)])
+    (in_a_batch,) = start.evaluator.evaluate_each([lambda: load(broken)])
     figures = {
         "a technique's error": decibels(errors.mean_ratio),
         "a budget": errors.sqnr_db,
@@ -50,14 +50,16 @@ def test_one_nan_scores_the_same_whoever_asks(job):
 
 
 @pytest.mark.parametrize(("cache_bytes", "runs"), [(1 << 20, 1), (0, 3)])
-def test_the_reference_runs_once_unless_its_outputs_are_too_large(job, monkeypatch, cache_bytes, runs):
+def test_the_reference_runs_once_unless_its_outputs_are_too_large(start, monkeypatch, cache_bytes, runs):
     monkeypatch.setattr(evaluator_module, "_CACHE_BYTES", cache_bytes)
-    predict, asked = job.runner.predict, []
-    monkeypatch.setattr(job.runner, "predict", lambda programs, s: asked.extend(programs) or predict(programs, s))
-    evaluator = Evaluator(job.runner, job.reference, job.kept)
+    predict, asked = start.task.runner.predict, []
+    monkeypatch.setattr(
+        start.task.runner, "predict", lambda programs, s: asked.extend(programs) or predict(programs, s)
+    )
+    evaluator = Evaluator(start.task.runner, start.evaluator.reference, start.samples.kept)
     figures = [evaluator.evaluate(load(scaled(1 + error))).errors.sqnr_db for error in (0.1, 0.01, 0.001)]
     assert figures == pytest.approx([20, 40, 60], abs=0.01)
-    assert asked.count(job.reference) == runs
+    assert asked.count(start.evaluator.reference) == runs
 
 
 def test_the_figures_of_a_comparison_match_their_formulas():

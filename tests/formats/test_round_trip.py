@@ -111,7 +111,7 @@ def test_a_large_model_keeps_its_buffers_outside_the_flatbuffer(scheme, monkeypa
     small, data = shipped(), dict(zip("za", inputs(), strict=True))
     expected = quantkit.quantize(small, data, scheme=scheme, effort="fast").to_bytes()
     monkeypatch.setattr(exporter, "MAX_FLATBUFFER_BYTES", 100)
-    monkeypatch.setattr("quantkit.delivery._IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr("quantkit.pipeline.delivery._IN_MEMORY_BYTES", 100)
     path = tmp_path / "large.tflite"
     path.write_bytes(model_bytes(load(small)))
     quantkit.quantize(path, data, scheme=scheme, effort="fast").save(path)

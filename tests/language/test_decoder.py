@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from quantkit.kernels.divergence import divergence_sums
 from quantkit.kernels.measures import WORST_RATIO
 from quantkit.language.decoder import find_decoder
-from quantkit.language.divergence import divergence_sums
 from tests.builder import Net, load, normal, serialize
 from tests.language.decoders import Tiny, log_softmax
 

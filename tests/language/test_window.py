@@ -5,7 +5,7 @@ from quantkit.formats.exporter import model_bytes
 from quantkit.graph.model import Subgraph
 from quantkit.language.decoder import find_decoder
 from quantkit.language.vectorize import Vectorizer
-from quantkit.language.window import only_window, with_window, without_window
+from quantkit.language.window import window_of
 from tests.builder import Net, call, interpreter, load, normal, run, serialize, sqnr
 from tests.language.decoders import HEAD, Tiny, logits, token_ids
 
@@ -23,7 +23,7 @@ FAMILIES = [
 def test_the_window_gives_the_logits_of_prefill_and_decode(tiny, xnnpack):
     model = load(tiny.build())
     tokens = token_ids(24)
-    window = model_bytes(only_window(with_window(model, find_decoder(model), 24)))
+    window = model_bytes(window_of(model, find_decoder(model), 24))
     (actual,) = call(interpreter(window, xnnpack), tokens)
     assert sqnr(logits(tiny.build(), tokens)[12 - tiny.prefill :], actual) > 90
 
@@ -32,15 +32,20 @@ def test_the_window_gives_the_logits_of_prefill_and_decode(tiny, xnnpack):
 def test_attention_covers_only_the_window_unless_the_axis_is_in_doubt(context, attended):
     tiny = Tiny(context=context, prefill=4)
     model = load(tiny.build())
-    window = only_window(with_window(model, find_decoder(model), 12))
+    window = window_of(model, find_decoder(model), 12)
     assert {op.output.shape[-1] for op in window.ops() if op.kind == "SOFTMAX"} == {attended}
     (actual,) = call(interpreter(model_bytes(window)), token_ids(12))
     assert sqnr(logits(tiny.build(), token_ids(12))[2:], actual) > 90
 
 
-def test_the_window_leaves_no_trace():
+def test_the_window_shares_the_decoders_weights_and_leaves_it_as_it_was():
     model = load(Tiny().build())
-    assert model_bytes(without_window(with_window(model, find_decoder(model), 16))) == model_bytes(model)
+    before = model_bytes(model)
+    window = window_of(model, find_decoder(model), 16)
+    assert model_bytes(model) == before
+    weights = {op.key: op.input(1) for op in model.ops() if op.kind == "FULLY_CONNECTED"}
+    layers = [op for op in window.ops() if op.kind == "FULLY_CONNECTED"]
+    assert layers and all(op.input(1) is weights[op.key] for op in layers)
 
 
 def halves(net, x):

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 from quantkit.formats.programs import export_program
-from quantkit.formats.source import open_source
-from quantkit.job import start_job
 from quantkit.ops import table
 from quantkit.plan.planner import Planner
 from quantkit.recipe import Recipe, Rule
@@ -17,6 +15,7 @@ from quantkit.runtime.runner import Runner
 from quantkit.targets.ethos_u import npu_ops
 from quantkit.targets.vela import Board, compile_for_npu
 from quantkit.verify.verifier import check_invariants
+from tests import stages
 from tests.builder import Net, sqnr
 from tests.ops.cases import LAYERS, OTHERS, add_case, kind_of
 from tests.runtimes import on, python_for
@@ -39,22 +38,22 @@ def calibrated(runner, case, bits, granularity):
     outputs, samples = add_case(net, case, bits, granularity)
     # The op is to stay as it is. With int8, some would be rewritten for XNNPACK, and HARD_SWISH has no int16 kernel.
     as_they_are = Recipe(effort="fast", **({"target": "micro"} if case == "HARD_SWISH" else {"scheme": "int16"}))
-    job = start_job(open_source(net.build(*outputs)), samples, None, as_they_are, runner)
-    return job, Planner(job.model, job.observed), outputs_of(runner, job.reference, job)
+    start = stages.calibrated(net.build(*outputs), samples, runner, as_they_are)
+    return start, Planner(start.model, start.observed), outputs_of(runner, start.evaluator.reference, start)
 
 
-def outputs_of(runner, program, job):
-    calls = [call for _, (outputs,) in runner.predict([program], job.kept) for call in outputs]
+def outputs_of(runner, program, start):
+    calls = [call for _, (outputs,) in runner.predict([program], start.samples.kept) for call in outputs]
     return [np.stack(column) for column in zip(*calls, strict=True)]
 
 
 def quantized(runner, case, precision, runtime, bits=8, granularity="channel"):
     """The case in exactly this form, with the float model's outputs."""
     kind = kind_of(case)
-    job, planner, expected = calibrated(runner, case, bits, granularity)
+    start, planner, expected = calibrated(runner, case, bits, granularity)
     form = {"weight_bits": bits, "per_tensor": granularity == "tensor", "block_size": 32 * (granularity == "block")}
     plan = planner.plan(Recipe(scheme=precision, target=runtime, rules=[Rule(precision=precision, **form)]))
-    for choice in (plan.choices[op.key] for op in job.model.ops() if op.kind == kind):
+    for choice in (plan.choices[op.key] for op in start.model.ops() if op.kind == kind):
         if (case != kind and choice.reason) or "CMSIS-NN" in choice.message:
             # The planner may step back from a form at an awkward shape, or from one that only Micro's reference
             # kernel gets right. The numbers must still be right.
@@ -62,21 +61,21 @@ def quantized(runner, case, precision, runtime, bits=8, granularity="channel"):
             return quantized(runner, case, precision, runtime, choice.weights.bits, choice.weights.granularity)
         assert (choice.precision, choice.message) == (precision, "")
         assert not choice.weights or (choice.weights.bits, choice.weights.granularity) == (bits, granularity)
-    assert kind in {op.kind for op in job.model.ops()}
-    model = rewrite(job.model, plan)
+    assert kind in {op.kind for op in start.model.ops()}
+    model = rewrite(start.model, plan)
     check_invariants(model, plan)
-    return job, model, expected
+    return start, model, expected
 
 
 def check_numbers(runner, case, precision, runtime, *form):
     python_for(runtime)
-    job, model, expected = quantized(runner, case, precision, runtime, *form)
+    start, model, expected = quantized(runner, case, precision, runtime, *form)
     kind = kind_of(case)
     if precision in ("int8", "int16"):
         assert not any(op.float_inputs() or op.float_outputs() for op in model.ops() if op.kind == kind)
     program = export_program(model, runner, kind)
     for xnnpack in (True, False) if runtime != "micro" else (False,):
-        actual = outputs_of(runner, on(runtime, program, xnnpack), job)
+        actual = outputs_of(runner, on(runtime, program, xnnpack), start)
         worst = min(sqnr(*pair) for pair in zip(expected, actual, strict=True))
         assert worst >= COARSE_DB.get((kind, precision), MIN_DB[precision]), f"{worst:.1f} dB, xnnpack={xnnpack}"
 
@@ -120,8 +119,8 @@ def test_weight_form_gives_the_float_numbers(runner, case, precision, runtime, b
 
 @pytest.mark.parametrize("kind", [kind for kind in table.TABLE if kind != "FAKE_QUANT"])
 def test_xnnpack_takes_the_ops_that_the_table_says(runner, kind):
-    job, model, _ = quantized(runner, kind, "int8", "litert")
-    facts = runner.ask("describe", [export_program(model, runner, kind)], next(iter(job.kept)).message)
+    start, model, _ = quantized(runner, kind, "int8", "litert")
+    facts = runner.ask("describe", [export_program(model, runner, kind)], next(iter(start.samples.kept)).message)
     outside = {model.subgraphs[0].ops[position].kind for position in facts["outside_delegate"]}
     assert (kind not in outside) == table.TABLE[kind].xnnpack
 
@@ -155,9 +154,9 @@ def test_vela_places_the_ops_that_the_table_says(runner, precision, accelerator)
             results, more = add_case(net, kind)
             outputs, samples = outputs + results, samples | more
         as_they_are = Recipe(scheme=precision, target="micro") if target == "micro" else Recipe(scheme="int16")
-        job = start_job(open_source(net.build(*outputs)), samples, None, as_they_are, runner)
+        start = stages.calibrated(net.build(*outputs), samples, runner, as_they_are)
         recipe = Recipe(scheme=precision, target=target, rules=[Rule(precision=precision)])
-        model = rewrite(job.model, Planner(job.model, job.observed).plan(recipe))
+        model = rewrite(start.model, Planner(start.model, start.observed).plan(recipe))
         path = export_program(model, runner, "all ops").path
         _, on_cpu = compile_for_npu(Path(path), runner.scratch_file(), Board(accelerator))
         placed |= kinds - {op.type for op in on_cpu}

@@ -11,7 +11,6 @@ from quantkit.cli.main import run
 from quantkit.evaluation.classes import paired_change
 from quantkit.report.findings import findings_of
 from quantkit.report.rendering import page
-from quantkit.report.verdict import verdict_of
 from quantkit.results.diagnosis import Distribution
 from quantkit.results.tuning import Check, Trial, TunedModel
 from tests.builder import Net, normal
@@ -139,7 +138,7 @@ def test_the_trade_off(browser, made, tmp_path):
     ],
 )
 def test_the_verdict(compared, changes, tone, words):
-    verdict = verdict_of(findings_of(replace(compared[0], **{"warnings": (), "float_at_chance": False, **changes})))
+    verdict = findings_of(replace(compared[0], **{"warnings": (), "float_at_chance": False, **changes})).verdict
     assert verdict.tone == tone
     assert words in verdict.headline
 

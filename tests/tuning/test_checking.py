@@ -6,9 +6,9 @@ import pytest
 
 import quantkit
 from quantkit.cli.main import run as command
-from quantkit.formats.source import open_source
 from quantkit.runtime.runner import Runner
-from quantkit.tuning.samples import split
+from quantkit.tasks.task import SearchNeeds
+from tests import stages
 from tests.builder import Net, normal, run, worst_sqnr
 from tests.diagnosis import planted
 from tests.runtimes import python_for
@@ -99,15 +99,17 @@ def contents(samples):
 def test_the_checked_samples_were_neither_calibrated_on_nor_searched_with():
     data = planted.samples(900)
     with Runner() as runner:
-        parts = split(open_source(FAULTY), np.concatenate([data, data[:50]]), None, quantkit.Recipe(), runner, False)
-        check, search, fit = map(contents, (parts.check, parts.search, parts.job.fit))
+        parts = stages.calibrated(
+            FAULTY, np.concatenate([data, data[:50]]), runner, search=SearchNeeds(None, False)
+        ).samples
+        check, search, fit = map(contents, (parts.tuning.check, parts.tuning.search, parts.fit))
     assert len(check) > 100 and len(search) > 100
     assert not (check & search or check & fit or search & fit)
     # Spoiling the checked samples leaves the model as it is.
     spoiled = np.concatenate([data, data[:50]])
     spoiled[[sample.tobytes() in check for sample in spoiled]] *= 100
     first, second = (
-        quantkit.quantize(FAULTY, x, recipe=parts.job.recipe, effort="fast").to_bytes()
+        quantkit.quantize(FAULTY, x, samples=parts.tuning.limit, effort="fast").to_bytes()
         for x in (np.concatenate([data, data[:50]]), spoiled)
     )
     assert first == second

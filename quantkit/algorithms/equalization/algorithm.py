@@ -33,13 +33,10 @@ from quantkit.calibration.collect import Collected
 from quantkit.calibration.observers import ChannelMoments
 from quantkit.calibration.request import Request
 from quantkit.calibration.statistics import Channels, Observed
-from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Edges, Model, Op
-from quantkit.job import Job
 from quantkit.kernels import Array
 from quantkit.kernels.balancing import balance
 from quantkit.kernels.measures import decibels
-from quantkit.language.window import export_judged
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.passes.gates import gate_floors
 from quantkit.plan.plan import Plan
@@ -99,27 +96,19 @@ def equalized_candidates(
     context: Context, planner: Planner, plan: Plan, statistics: Collected, by_activity: bool = False
 ) -> Iterator[Candidate]:
     """One, or none if no channel can take a factor."""
-    job = context.job
     samples = len(context.statistics_samples)
     equalized = equalize(planner, plan, statistics, samples, by_activity) if plan.written else None
     if equalized is None:
         return
-    if _closeness_db(job, planner.model, equalized.model) < _SAME_FUNCTION_DB:
+    # The source will not do as the reference: if it came with dynamic layers, it rounds its activations.
+    difference = context.difference(planner.model, equalized.model, _SAME_FUNCTION_SAMPLES)
+    if decibels(difference.mean_ratio) < _SAME_FUNCTION_DB:
         raise Declined("it would have changed the float model's outputs")
 
-    if clips_ranges(job.recipe):
+    if clips_ranges(context.recipe):
         requests = missing_histograms(equalized, equalized.observed)
         equalized = with_histograms(equalized, context.collect(equalized.model, requests))
-    yield Candidate.planned(equalized, job.recipe, job.recipe.ranges or "minmax")
-
-
-def _closeness_db(job: Job, before: Model, after: Model) -> float:
-    """The source will not do as the reference: if it came with dynamic layers, it rounds its activations."""
-    reference = export_judged(before, job.runner, job.source.title)
-    few = iter(job.fit[:_SAME_FUNCTION_SAMPLES])
-    errors = Evaluator(job.runner, reference, few, columns=job.evaluator().columns).evaluate(after).errors
-    job.runner.discard(reference)
-    return decibels(errors.mean_ratio)
+    yield Candidate.planned(equalized, context.recipe, context.recipe.ranges or "minmax")
 
 
 def equalize(
@@ -215,6 +204,6 @@ def _scale_constant(op: Op, position: int, multiplier: Array) -> None:
 
 
 EQUALIZATION = Algorithm(
-    "channel equalization", partial(_propose, by_activity=False), _statistics, trusted=lambda job: True
+    "channel equalization", partial(_propose, by_activity=False), _statistics, trusted=lambda context: True
 )
 EQUALIZATION_BY_ACTIVITY = replace(EQUALIZATION, propose=partial(_propose, by_activity=True))

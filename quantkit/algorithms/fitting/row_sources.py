@@ -22,7 +22,7 @@ from quantkit.algorithms.fitting.rows import (
     output_rows,
     row_reader,
 )
-from quantkit.algorithms.fitting.weights import User, Weight
+from quantkit.algorithms.fitting.shared import User, Weight
 from quantkit.calibration.collect import collect
 from quantkit.calibration.observers import Values
 from quantkit.calibration.request import Request
@@ -53,8 +53,8 @@ class CachedRows:
         self, context: Context, source: Subgraph, quantized: Subgraph, users: Sequence[User], samples: Subset
     ) -> None:
         self._context = context
-        self._floats = ActivationCache(source, context.job.runner, samples)
-        self._integers = ActivationCache(quantized, context.job.runner, samples)
+        self._floats = ActivationCache(source, context.runner, samples)
+        self._integers = ActivationCache(quantized, context.runner, samples)
         self._waiting = iter(enumerate(users))
         # The float model does not depend on the fits, so a thread keeps it one layer ahead.
         self._thread = ThreadPoolExecutor(1)
@@ -111,7 +111,8 @@ _BySample = dict[int, tuple[int, Array]]
 class ReplayedRows:
     """Rows from runs of the whole model, on whole sequences. Each layer's input must have its declared size."""
 
-    def __init__(self, context: Context, model: Model, weights: Sequence[Weight]) -> None:
+    def __init__(self, context: Context, model: Model, weights: Sequence[Weight], with_outputs: bool) -> None:
+        """It sees at once what the layers read in the float model and, if asked, what they write."""
         self._context = context
         self._samples = context.fitting_samples
         # The users of one weight pool their rows, so each gives its share.
@@ -123,12 +124,12 @@ class ReplayedRows:
         self._seeds = {user: number for number, user in enumerate(self._most)}
         self._model = model
         self._entries = model.entry_subgraphs()
-        self._float_inputs: dict[User, _BySample] = {}
-        self._wanted: dict[User, _BySample] = {}
+        runs = self._run_float(with_outputs) if weights else [[], []]
+        self._float_inputs, self._wanted = (dict(zip(self._seeds, found, strict=False)) for found in runs)
         self._inputs: dict[User, _BySample] = {}
 
-    def run_float(self, with_outputs: bool) -> None:
-        """See what the layers read in the float model and, if asked, what they write. Later steps reuse the run."""
+    def _run_float(self, with_outputs: bool) -> list[list[_BySample]]:
+        """Later steps reuse the run."""
         users = list(self._seeds)
         memo = self._context.memo
         key = (self._model, with_outputs, *(user.layer.op for user in users))
@@ -137,7 +138,7 @@ class ReplayedRows:
             outputs = {user: self._request(user, user.layer.op.output, False) for user in users if with_outputs}
             memo.clear()  # An earlier run is of another model, and no smaller.
             memo[key] = [list(found.values()) for found in self._collect(self._model, inputs, outputs)]
-        self._float_inputs, self._wanted = (dict(zip(users, found, strict=False)) for found in memo[key])
+        return memo[key]
 
     def run_quantized(self, quantized: Model, users: Sequence[User]) -> None:
         """See what these layers read in the quantized model as it now stands."""
@@ -161,9 +162,11 @@ class ReplayedRows:
         return Rows(_joined(noisy, alike), _joined(self._wanted[user], alike), _joined(exact, alike))
 
     def _collect(self, model: Model, *groups: dict[User, Request]) -> list[dict[User, _BySample]]:
-        job = self._context.job
+        context = self._context
         requests = [request for group in groups for request in group.values()]
-        collected = collect(model, requests, self._samples, job.runner, job.reference.entries, title="Replaying")
+        collected = collect(
+            model, requests, self._samples, context.runner, context.evaluator.reference.entries, title="Replaying"
+        )
         return [{user: collected.get(request, {}) for user, request in group.items()} for group in groups]
 
     def _request(self, user: User, tensor: Tensor, is_input: bool) -> Request:
@@ -178,7 +181,7 @@ class ReplayedRows:
             runs = runs[len(runs) // 2 :]
         declared = layer.op.output.shape
         output_shape = (len(runs) * declared[0], *declared[1:])
-        random = np.random.default_rng([self._context.job.recipe.seed, self._seeds[user], sample])
+        random = np.random.default_rng([self._context.recipe.seed, self._seeds[user], sample])
         positions = choose_positions(output_shape, layer.channels, self._most[user], random)
         if not is_input:
             return len(runs), output_rows(layer, runs, positions)

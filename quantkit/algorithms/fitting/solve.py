@@ -1,4 +1,4 @@
-"""Fits one Weight, and its users' biases, to rows of data. It changes the quantized model's layers in place."""
+"""The solvers that fit one Weight, and its users' biases, to rows of data."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,17 +7,21 @@ from functools import reduce
 
 import numpy as np
 
+from quantkit.algorithms.algorithm import Context
+from quantkit.algorithms.fitting.driver import Fitting
+from quantkit.algorithms.fitting.rounding import DAMPING_OF_TABLES, limits_of, round_with_gptq, steps_of
 from quantkit.algorithms.fitting.rows import Rows, from_grouped, to_grouped
-from quantkit.algorithms.fitting.weights import Skip, User, Weight
+from quantkit.algorithms.fitting.shared import Skip, User, Weight
+from quantkit.algorithms.fitting.turns import RowsByUser
 from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.constants import real_values
 from quantkit.kernels import Array
-from quantkit.kernels.gptq import HessianBlock, damped_cholesky, gptq_round, hessian_blocks, transposed
+from quantkit.kernels.gptq import HessianBlock, damped_cholesky, hessian_blocks, transposed
 from quantkit.kernels.ridge import best_step, cholesky_solve
-from quantkit.kernels.symmetric import BIAS_LIMIT, as_rows, from_rows, levels, step_sizes
+from quantkit.kernels.symmetric import BIAS_LIMIT, as_rows, from_rows
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import MAX_MULTIPLIER
-from quantkit.rewrite.weights import bias_of, scales_for, set_bias, set_weights, visible_bias
+from quantkit.rewrite.weights import bias_of, set_bias, set_weights, visible_bias
 
 # But for scale and offset, these ops are tanh(x / width).
 _SQUASH_WIDTHS = {"TANH": 1.0, "LOGISTIC": 2.0}
@@ -29,10 +33,31 @@ _PRIOR_ROWS = 10
 # with the number of weights for each row of data.
 _DAMPING = 0.002
 _DAMPING_WHEN_SCARCE = 0.1
-# GPTQ moves error to where a head's inputs are weak, but a lookup passes all of it on. So a table that a head shares
-# is kept nearer to its own values.
-DAMPING_OF_TABLES = 0.1
-_FLOAT16_LEVELS = (-2047, 2047)
+# A channel that is seldom past its RELU sees few of the rows, so its step is longer by as much. This share of all rows
+# is added to both counts, which keeps that factor under 11.
+_PRIOR_SHARE = 0.1
+
+
+def fit_weights(fitting: Fitting, weight: Weight, rows: RowsByUser) -> None:
+    """Refits the float weights if the rows have wanted outputs, then rounds them. The users' rows are pooled."""
+    found = [own for own in rows.values() if own is not None]
+    if len(rows) < len(weight.users):
+        # The cache has already passed the other users, or has yet to reach them.
+        reason: Skip | None = Skip.SHARED
+    elif weight.tied:
+        reason = Skip.TIED
+    else:
+        reason = _fit(fitting.context, weight, found) if len(found) == len(rows) else Skip.NO_ROWS
+    if reason:
+        fitting.skips.add(reason, *weight.ops)
+
+
+def correct_biases(fitting: Fitting, weight: Weight, rows: RowsByUser) -> None:
+    for user, own in rows.items():
+        if reason := Skip.NO_ROWS if own is None else correct_bias(user, own):
+            fitting.skips.add(reason, user.layer.op)
+    if weight.users[0] in rows:
+        _pass_bias_on(weight)
 
 
 def correct_bias(user: User, rows: Rows) -> Skip | None:
@@ -79,11 +104,8 @@ class _Centred:
         return (self.mean_output - self.mean @ weights).reshape(-1)
 
 
-def fit_weight(weight: Weight, rows: Sequence[Rows], ridges: Sequence[float]) -> Skip | None:
-    """Refits the float weights if the rows have wanted outputs, then rounds them. Returns the reason if it cannot.
-
-    There is one Rows for each user, and they are pooled.
-    """
+def _fit(context: Context, weight: Weight, rows: Sequence[Rows]) -> Skip | None:
+    """There is one Rows for each user. Returns the reason if it cannot."""
     first = weight.users[0].layer
     weights = to_grouped(as_rows(first.weights.values, first.spec.axis), len(rows[0].inputs))
     parts = [_Centred.of(user, own, weights) for user, own in zip(weight.users, rows, strict=True)]
@@ -100,14 +122,21 @@ def fit_weight(weight: Weight, rows: Sequence[Rows], ridges: Sequence[float]) ->
     factors = [damped_cholesky(block.matrix, damping) for block in blocks]
     # A refit of a tied table would change what its lookups give, which the layers before were fitted to.
     if rows[0].wanted is not None and not weight.tables:
-        other_factors = ([damped_cholesky(block.matrix, ridge * scarcity) for block in blocks] for ridge in ridges)
+        other_factors = (
+            [damped_cholesky(block.matrix, ridge * scarcity) for block in blocks] for ridge in context.workload.ridges
+        )
         weights = weights + _refit(parts, weights, checking, blocks, itertools.chain([factors], other_factors))
 
-    scales, steps, limits = _grid(weight, parts, weights)
-    compensated = np.empty_like(weights)
-    for block, factor in zip(blocks, factors, strict=True):
-        compensated[:, block.inputs] = gptq_round(weights[:, block.inputs], steps[:, block.inputs], factor, limits)
-    stored = _better_rounding(compensated, weights, steps, limits, checking)
+    # The biases get room to double, since they are not final. Weighing the scales by the Hessian, as for a decoder,
+    # loses as often as it gains on small CNNs.
+    biases = [2 * part.bias_for(weights) for part in parts]
+    rounded = round_with_gptq(weight, from_grouped(weights), blocks, factors, context.runner, biases)
+    if rounded is None:
+        return Skip.NOT_FINITE
+    groups, width, _ = weights.shape
+    compensated, scales = to_grouped(rounded[0].astype(weights.dtype), groups), rounded[1]
+    steps = steps_of(weight, scales, width, groups)
+    stored = _better_rounding(compensated, weights, steps, limits_of(weight), checking)
     return _store(weight, parts, stored, scales, steps)
 
 
@@ -132,9 +161,9 @@ def _refit(
         checking_residuals.append(residual[:, part.split :])
         checking_slopes.append(slopes[:, part.split :])
 
-    # A channel that is seldom past its RELU sees few of the rows, so its step is longer by as much, up to 11 times.
     count = sum(part.split for part in parts)
-    correlation = reduce(np.add, correlations) * (1.1 * count) / (reduce(np.add, slope_sums) + 0.1 * count)
+    correlation = reduce(np.add, correlations) * ((1 + _PRIOR_SHARE) * count)
+    correlation /= reduce(np.add, slope_sums) + _PRIOR_SHARE * count
 
     def solved(factors: list[Array]) -> Array:
         change = np.empty_like(correlation)
@@ -181,21 +210,6 @@ def _residual(user: User, rows: Rows, computed: Array) -> tuple[Array, Array]:
     return np.subtract(wanted, computed, out=computed), slopes
 
 
-def _grid(weight: Weight, parts: Sequence[_Centred], weights: Array) -> tuple[Array, Array, tuple[int, int]]:
-    """The scales to store, the step of each weight, and how many steps it may take each way.
-
-    Unlike a decoder's, these scales are not weighted by the Hessian: on small CNNs that loses as often as it gains.
-    """
-    rows = from_grouped(weights)
-    if weight.form is None:
-        spacing = np.spacing(np.abs(rows).astype(np.float16)).astype(np.float32)
-        return spacing, to_grouped(spacing, len(weights)), _FLOAT16_LEVELS
-    # Every user's bias must fit at these scales, with room to double, since it is not final.
-    wanted = (scales_for(p.user.twin.op, p.user.twin.data, rows, 2 * p.bias_for(weights), weight.form) for p in parts)
-    scales = reduce(np.maximum, wanted)
-    return scales, to_grouped(step_sizes(scales, rows.shape[1]), len(weights)), levels(weight.form.bits)
-
-
 def _better_rounding(compensated: Array, weights: Array, steps: Array, limits: tuple[int, int], inputs: Array) -> Array:
     """For each group, GPTQ's rounding unless nearest rounding does better on rows that GPTQ has not seen."""
 
@@ -207,8 +221,6 @@ def _better_rounding(compensated: Array, weights: Array, steps: Array, limits: t
 
 
 def _store(weight: Weight, parts: Sequence[_Centred], stored: Array, scales: Array, steps: Array) -> Skip | None:
-    if not np.isfinite(stored).all():
-        return Skip.NOT_FINITE
     real = stored * steps
     biases = [part.bias_for(real) for part in parts]
     twins = [user.twin for user in weight.users]
@@ -224,11 +236,11 @@ def _store(weight: Weight, parts: Sequence[_Centred], stored: Array, scales: Arr
     weight.spread()
     for twin, bias in zip(twins, biases, strict=True):
         set_bias(twin, bias)
-    pass_bias_on(weight)
+    _pass_bias_on(weight)
     return None
 
 
-def pass_bias_on(weight: Weight) -> None:
+def _pass_bias_on(weight: Weight) -> None:
     """Shift the followers' biases as the first user's was shifted, since they read much the same activations."""
     if weight.followers:
         shift = bias_of(weight.users[0].twin) - bias_of(weight.users[0].layer)

@@ -14,7 +14,7 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation.detection.detector import Detections
 from quantkit.evaluation.detection.lists import CONFIDENT, SAME_OBJECT
 from quantkit.evaluation.evaluator import Compared
-from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Task
+from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Survey
 from quantkit.kernels import Array
 from quantkit.kernels.boxes import overlaps
 from quantkit.runtime.annotations import Photo
@@ -43,11 +43,11 @@ class _Scene(NamedTuple):
 class _AveragePrecision:
     """Scores against the photos' boxes. If no photo has any, the float model's confident detections are the truth."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, survey: Survey) -> None:
         if importlib.util.find_spec("pycocotools") is None:
             raise QuantkitError('--metric map needs pycocotools. From a clone of quantkit: pip install ".[detection]"')
-        assert task.detector
-        self._detector = task.detector
+        assert survey.detector
+        self._detector = survey.detector
         self._labelled: list[_Scene] = []
         self._unlabelled: list[_Scene] = []
         self._numberings: list[Array] = []

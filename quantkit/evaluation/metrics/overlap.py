@@ -15,7 +15,7 @@ from quantkit.evaluation.columns import Key
 from quantkit.evaluation.detection.grids import photo_size
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import LOGIT, PROBABILITY, MaskForm, mask_form, threshold_of
-from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Task
+from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Survey
 from quantkit.kernels import Array
 from quantkit.runtime.sample import Sample
 
@@ -147,14 +147,14 @@ def _from_file(mask: Array, form: MaskForm) -> Array:
     return np.where(mask < 0, _UNLABELLED, mask > _VOID // 2)
 
 
-def _find_masks(task: Task) -> dict[Key, MaskForm]:
+def _find_masks(survey: Survey) -> dict[Key, MaskForm]:
     """The outputs that could be masks."""
     found = {}
-    for sample, outputs in task.survey:
-        entry = task.columns.entries[sample.entry]
+    for sample, outputs in survey.answers:
+        entry = survey.columns.entries[sample.entry]
         photo = photo_size(entry, sample.calls[-1].inputs)
         for place in entry.answers:
-            has_boxes = task.detector and task.detector.entry == sample.entry and outputs[-1][place].ndim < 4
+            has_boxes = survey.detector and survey.detector.entry == sample.entry and outputs[-1][place].ndim < 4
             if not has_boxes and (form := mask_form(outputs[-1][place], photo)):
                 found[sample.entry, place] = form
     return found
@@ -163,12 +163,12 @@ def _find_masks(task: Task) -> dict[Key, MaskForm]:
 class _Overlap:
     """Labels go to the mask that the float model does best on. Others are held against float."""
 
-    def __init__(self, task: Task) -> None:
-        self._columns = task.columns
-        self._outputs = {key: _Output(form) for key, form in sorted(_find_masks(task).items())}
+    def __init__(self, survey: Survey) -> None:
+        self._columns = survey.columns
+        self._outputs = {key: _Output(form) for key, form in sorted(_find_masks(survey).items())}
         if not self._outputs:
-            shapes = listed(str(list(port.shape)) for entry in task.columns.entries for port in entry.outputs)
-            advice = " For a detector, use --metric map." if task.detector else ""
+            shapes = listed(str(list(port.shape)) for entry in survey.columns.entries for port in entry.outputs)
+            advice = " For a detector, use --metric map." if survey.detector else ""
             raise QuantkitError(
                 f"--metric iou makes no sense for this model. No output is a mask, with a height and a width like the "
                 f"input's: the shapes are {shapes}.{advice}"

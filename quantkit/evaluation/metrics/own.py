@@ -8,7 +8,7 @@ import numpy as np
 
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.evaluator import Compared
-from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Task
+from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Survey
 from quantkit.kernels import Array
 from quantkit.results.tuning import Metric
 
@@ -31,10 +31,10 @@ class _Kept(NamedTuple):
 class _OwnScorer:
     """Keeps every sample until the end, since the function takes them all at once."""
 
-    def __init__(self, name: str, function: Metric, task: Task) -> None:
+    def __init__(self, name: str, function: Metric, survey: Survey) -> None:
         self._name = name
         self._function = function
-        self._entries = task.columns.entries
+        self._entries = survey.columns.entries
         self._labelled: list[_Kept] = []
         self._unlabelled: list[_Kept] = []
         self._missing_labels = 0

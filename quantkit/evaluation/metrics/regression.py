@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.columns import Key, is_numeric
 from quantkit.evaluation.evaluator import Compared
-from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Task
+from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Survey
 from quantkit.kernels import Array
 from quantkit.kernels.measures import sum_of_squares
 
@@ -77,13 +77,13 @@ class _Distances:
 class _Regression:
     """Labels go to the output of their size that the float model does best on. Others are held against float."""
 
-    def __init__(self, name: str, power: int, task: Task) -> None:
-        if any(layout.detections for layout in task.columns.layouts):
+    def __init__(self, name: str, power: int, survey: Survey) -> None:
+        if any(layout.detections for layout in survey.columns.layouts):
             raise QuantkitError(
                 f"--metric {name} makes no sense for a list of detections, whose order means nothing. Use --metric map."
             )
         self._name = name
-        self._columns = task.columns
+        self._columns = survey.columns
         self._to_labels: dict[Key, _Distances] = defaultdict(partial(_Distances, power))
         self._to_float: dict[Key, _Distances] = defaultdict(partial(_Distances, power))
         """With the float model's values as the labels."""

@@ -24,11 +24,11 @@ _WORST_FIGURE = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
-class Task:
+class Survey:
     """What is known of the float model before the samples run."""
 
     columns: Columns
-    survey: Sequence[tuple[Sample, Outputs]]
+    answers: Sequence[tuple[Sample, Outputs]]
     """The first few samples, with its outputs."""
     detector: Detector | None
 
@@ -70,10 +70,10 @@ class MetricSpec:
     """A metric, as the list in this package holds it."""
 
     name: str
-    start: Callable[[Task], Scorer]
+    start: Callable[[Survey], Scorer]
     """Raises QuantkitError if the metric makes no sense for the model."""
     needs_detector: bool = False
-    masks: Callable[[Task], dict[Key, MaskForm]] | None = None
+    masks: Callable[[Survey], dict[Key, MaskForm]] | None = None
     """Finds the outputs to draw as masks. Shapes alone do not tell a mask from a picture, so a metric must say so."""
     rules_out_classes: bool = True
     """Whether asking for it says that the outputs are not class scores."""

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from quantkit.algorithms.fitting.rows import Rows
+from quantkit.algorithms.fitting.shared import User
 from quantkit.algorithms.fitting.solve import correct_bias
-from quantkit.algorithms.fitting.weights import User
 from quantkit.ops.layers import layer_of
 from quantkit.rewrite.weights import bias_of
 from tests.builder import Net, load, normal

@@ -1,14 +1,12 @@
 """Each set of weights with all the layers that use it, in any signature, loop or branch."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
-import numpy as np
-
 from quantkit.algorithms.fitting.rows import group_count
+from quantkit.analysis.sharing import weight_readers
 from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
 from quantkit.ops import recurrent
@@ -16,8 +14,6 @@ from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Plan
 from quantkit.results.model import Skipped
-
-_FINGERPRINT_VALUES = 1024
 
 
 class Skip(Enum):
@@ -88,46 +84,10 @@ class Weight:
             layer.weights.quantization = fitted.quantization
 
 
-def readers_of_weights(model: Model) -> dict[Op, list[Op]]:
-    """For each layer, all the ops that read its weights, itself among them.
-
-    A file stores equal constants once, so weights with equal values are shared, whatever tensors hold them.
-    """
-    first_alike: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
-    originals: dict[Tensor, Tensor] = {}
-
-    def original_of(tensor: Tensor) -> Tensor:
-        head = np.ascontiguousarray(tensor.values.flat[:_FINGERPRINT_VALUES])
-        if head.min() == head.max() and (tensor.values == head[0]).all():
-            return tensor  # A constant filter, such as an average, is equal to another only by chance.
-        alike = first_alike[tensor.size, zlib.crc32(head.data)]
-        same = next((other for other in alike if _same_values(tensor, other)), None)
-        if same is None:
-            alike.append(tensor)
-        return same or tensor
-
-    readers: dict[Tensor, list[Op]] = defaultdict(list)
-    for op in model.ops():
-        for tensor in dict.fromkeys(op.operands):
-            if tensor.data is not None and tensor.size and tensor.is_float:
-                if tensor not in originals:
-                    originals[tensor] = original_of(tensor)
-                readers[originals[tensor]].append(op)
-    layers = filter(None, map(layer_of, model.ops()))
-    return {layer.op: readers[originals[layer.weights]] for layer in layers if layer.weights in originals}
-
-
-def _same_values(first: Tensor, second: Tensor) -> bool:
-    # Views of one buffer need no comparing, which would read a whole mapped file into memory.
-    return np.may_share_memory(first.values, second.values) or np.array_equal(first.values.flat, second.values.flat)
-
-
-def weights_of(
-    model: Model, quantized: Model, plan: Plan, skips: Skips, idle: Collection[Subgraph] = ()
-) -> list[Weight]:
+def weights_of(model: Model, quantized: Model, plan: Plan, skips: Skips, reached: Collection[str]) -> list[Weight]:
     """The rounded weights that can be fitted, in the order of their first use. The others are noted in `skips`.
 
-    `idle` are the subgraphs that no sample reaches.
+    `reached` are the keys of the ops that the samples run.
     """
     edges = Edges(*model.subgraphs)
     quantized_edges = Edges(*quantized.subgraphs)
@@ -150,7 +110,7 @@ def weights_of(
             else:
                 skips.add(Skip.NO_SOLVER, op)
 
-    readers = readers_of_weights(model)
+    readers = weight_readers(model)
     weights: list[Weight] = []
     placed: set[Op] = set()
     for op, user in users.items():
@@ -166,9 +126,9 @@ def weights_of(
             continue
         placed.update(layers)
         everyone = [users[other] for other in layers]
-        reached = [one for one in everyone if one.subgraph not in idle] or everyone
-        followers = tuple(one for one in everyone if one not in reached)
-        weights.append(Weight(tuple(reached), form, False, followers, tuple(lookups[other] for other in tables)))
+        fitted = [one for one in everyone if one.layer.op.key in reached] or everyone
+        followers = tuple(one for one in everyone if one not in fitted)
+        weights.append(Weight(tuple(fitted), form, False, followers, tuple(lookups[other] for other in tables)))
     return weights
 
 

@@ -13,10 +13,6 @@ import numpy as np
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums
 
-# Perplexity grows by a factor of about exp(KL): by 5% at the first of these, and by two thirds at the second.
-CLOSE_KL = 0.05
-FAR_KL = 0.5
-
 
 def log_probabilities(logits: Array) -> Array:
     """[position, token]. A token that a model rules out with -inf gets a very low finite value."""

@@ -1,4 +1,4 @@
-"""What a verdict rests on: the figures, any damage that they show, and any reason why they prove nothing."""
+"""What an evaluation showed of a model's outputs: any damage, and any reason why the figures prove nothing."""
 
 import math
 from collections import Counter
@@ -7,15 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.evaluation.agreement import Agreement
 from quantkit.evaluation.classes import ClassScores
 from quantkit.evaluation.columns import Key
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared
-from quantkit.evaluation.outputs import OutputFigures
-from quantkit.evaluation.scoring import Scoring, TaskScores, require_values
+from quantkit.evaluation.scoring import TaskScores
 from quantkit.kernels import Array
-from quantkit.kernels.measures import Z_95, decibels, worst_db
+from quantkit.kernels.measures import Z_95, decibels
 from quantkit.results.comparison import DetectionAgreement, OutputError
 
 # Here the error is a sixth of the signal. Classifiers above it seldom lose more than a point or two.
@@ -25,23 +23,8 @@ _MIN_AGREEMENT = 80.0
 _SOUND_AGREEMENT = 90.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Evidence:
-    """What the budgets judge. Each finding is a clause, such as "y is at 3.1 dB"."""
-
-    errors: Errors
-    damage: tuple[str, ...]
-    no_grounds: tuple[str, ...]
-    """Why good figures would prove nothing."""
-    room_db: float
-    """How far the worst part is above the mark at which it counts as damaged."""
-    scores: TaskScores | None = None
-
-
 @dataclass(frozen=True)
 class Observations:
-    """All that one evaluation showed of a model other than a decoder."""
-
     errors: Errors
     outputs: tuple[OutputError, ...]
     scores: TaskScores
@@ -53,7 +36,7 @@ class Observations:
         """Each column of real values with too low an SQNR."""
         columns = self.errors.columns
         for column, ratio in enumerate(self.errors.ratios):
-            if decibels(ratio) < mark_db and columns.is_real(column):
+            if decibels(ratio) < mark_db and columns.real[column]:
                 yield column, f"{columns.title(column)} is at {decibels(ratio):.1f} dB"
 
     def flattened_parts(self, mark_db: float = FAR_BELOW_DB) -> Iterator[tuple[int, str]]:
@@ -94,23 +77,11 @@ class Observations:
         is_blind = self.detections and not self.detections.float_detections
         return f"the float model detects nothing in these {len(self.errors)} sample(s)" if is_blind else ""
 
-    def evidence(self, accepted_db: float) -> Evidence:
-        """An SQNR that the user has accepted is no damage, however low it is."""
-        mark_db = min(FAR_BELOW_DB, accepted_db)
-        errors = self.errors
-        damage = [
-            *(finding for _, finding in self.far_parts(mark_db)),
-            *(f"little variation is left of {subject}" for _, subject in self.flattened_parts(mark_db)),
-            *(f"it disagrees with the float model: {finding}" for finding in self.changed_answers()),
-        ]
-        is_real = [errors.columns.is_real(column) for column in range(len(errors.ratios))]
-        return Evidence(
-            errors=errors,
-            damage=tuple(damage),
-            no_grounds=tuple(filter(None, [self.constant, self.nothing_detected])),
-            room_db=worst_db(errors.against_variation().ratios * is_real) - mark_db,
-            scores=self.scores,
-        )
+    def damage(self, mark_db: float) -> Iterator[str]:
+        """Each finding as a clause."""
+        yield from (finding for _, finding in self.far_parts(mark_db))
+        yield from (f"little variation is left of {subject}" for _, subject in self.flattened_parts(mark_db))
+        yield from (f"it disagrees with the float model: {finding}" for finding in self.changed_answers())
 
 
 def other_classes(classes: ClassScores, least: float) -> Iterator[str]:
@@ -127,7 +98,7 @@ def _is_low(percent: float, count: int, least: float) -> bool:
     return percent < least and 100 * top < _SOUND_AGREEMENT + least - _MIN_AGREEMENT
 
 
-class _Variety:
+class Variety:
     """Whether each model's outputs ever change from one call to another."""
 
     def __init__(self) -> None:
@@ -145,24 +116,3 @@ class _Variety:
         calls = max(self._calls.values(), default=0)
         model = next((model for model, is_constant in self._constant.items() if is_constant), None)
         return f"the {model} model gives the same outputs on all {calls} calls" if model and calls > 1 else ""
-
-
-class Witnesses:
-    """Give it to one evaluation, and ask it afterwards."""
-
-    def __init__(self, scoring: Scoring) -> None:
-        self.scoring = scoring
-        self.figures = OutputFigures()
-        self.agreement = Agreement(scoring.task.detector) if scoring.task.detector else None
-        self._variety = _Variety()
-
-    def add(self, compared: Compared) -> None:
-        for watcher in (self.figures, self.scoring, self.agreement, self._variety):
-            if watcher:
-                watcher.add(compared)
-
-    def observations(self, errors: Errors) -> Observations:
-        require_values(errors)
-        detections = self.agreement.result() if self.agreement else None
-        outputs = self.figures.results(errors)
-        return Observations(errors, outputs, self.scoring.results(), detections, self._variety.finding())

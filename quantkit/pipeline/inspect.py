@@ -1,4 +1,4 @@
-"""Describes a model file, with no samples."""
+"""The stages of `inspect`, and the descriptions of ops and ports that `quantize` gives too."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ from quantkit.runtime.program import Entry, Port
 from quantkit.runtime.runner import Runner
 
 
-def inspect_source(source: Source, recipe: Recipe) -> Inspection:
+def inspect(source: Source, recipe: Recipe) -> Inspection:
     """The file as it is, and what would stay float under the recipe."""
     model = import_model(source)
     # Workers take longer to start than most inspections take, so only a model that needs them gets them.

@@ -1,0 +1,124 @@
+"""Judges any model by the SQNR of its outputs' parts, and by the classes, detections and metrics that they give."""
+
+from quantkit.errors import Notice, QuantkitError, merged
+from quantkit.evaluation import alarms
+from quantkit.evaluation.agreement import Agreement
+from quantkit.evaluation.budget import NEEDS_LABELS
+from quantkit.evaluation.changes import Changes
+from quantkit.evaluation.evaluator import Compared, Evaluator, Watcher, parts_in
+from quantkit.evaluation.judges.judge import Evidence, Judge, Question
+from quantkit.evaluation.observations import FAR_BELOW_DB, Observations, Variety
+from quantkit.evaluation.outputs import OutputFigures
+from quantkit.evaluation.saturation import Saturation
+from quantkit.evaluation.scoring import Scoring, require_values
+from quantkit.graph.model import Model
+from quantkit.kernels.measures import worst_db
+from quantkit.results.comparison import Card, Closeness
+from quantkit.runtime.program import Program
+
+# Above this, the noise is a twentieth of the signal, and it seldom shows in the score of a task.
+_CLOSE_DB = 25.0
+# Some samples may lack a label, but a run that has none should not go through a large test set before it says so.
+_SAMPLES_TO_FIND_A_LABEL = 1000
+_PAIRED_IN_ORDER = "Neither names nor shapes tell {} apart, so they were paired in order."
+_LABELS_ARE_NO_CLASSES = (
+    "The labels were not used: they are not one class for each row of scores. Give --metric map for boxes, "
+    "iou for masks, or mae or rmse for real values of an output's size."
+)
+_LABELS_DO_NOT_FIT = "The labels were not used, since they do not fit this metric."
+
+
+class _Labels:
+    """Notes whether any sample has a label."""
+
+    def __init__(self, are_needed: bool) -> None:
+        self.found = False
+        self._are_needed = are_needed
+        self._count = 0
+
+    def add(self, compared: Compared) -> None:
+        self.found |= compared.sample.labelled
+        self._count += 1
+        if self._are_needed and not self.found and self._count == _SAMPLES_TO_FIND_A_LABEL:
+            raise QuantkitError(f"The first {self._count} samples have no label. {NEEDS_LABELS}")
+
+
+def _examine(evaluator: Evaluator, candidate: Model | Program, question: Question) -> Evidence:
+    budget = question.budget
+    reference = evaluator.reference
+    scoring = Scoring(evaluator, budget.specs, budget.layout)
+    outputs = OutputFigures()
+    agreement = Agreement(scoring.survey.detector) if scoring.survey.detector else None
+    variety = Variety()
+    changes = Changes(scoring, agreement)
+    labels = _Labels(budget.needs_classes and len(reference.entries) == 1)
+    saturation = None
+    if question.tested_graph and isinstance(candidate, Program):
+        saturation = Saturation(reference, candidate, question.tested_graph)
+    watchers: list[Watcher | None] = [outputs, scoring, agreement, variety, changes, labels, saturation]
+    evaluation = evaluator.evaluate(candidate, list(filter(None, watchers)), "Comparing")
+    errors = evaluation.errors
+    require_values(errors)
+    scores = scoring.results()
+    detections = agreement.result() if agreement else None
+    seen = Observations(errors, outputs.results(errors), scores, detections, variety.finding())
+
+    misfits = saturation.warnings() if saturation else []
+    damage = list(alarms.damage(seen, evaluation.aligned, bool(misfits), question.adviser))
+    doubts = [
+        *alarms.uncompared(errors, outputs.reached),
+        *alarms.no_grounds(seen),
+        *(Notice(_PAIRED_IN_ORDER, name) for name in evaluation.aligned.guessed),
+    ]
+    warnings = [*misfits, *merged([*damage, *doubts]), *scores.warnings]
+    if question.tested_graph and labels.found and not scores.against_labels:
+        warnings.append(_LABELS_DO_NOT_FIT if budget.specs else _LABELS_ARE_NO_CLASSES)
+    mark_db = min(FAR_BELOW_DB, budget.accepted_db)
+    return Evidence(
+        errors=errors,
+        size_bytes=evaluation.size_bytes,
+        damage=tuple(seen.damage(mark_db)),
+        no_grounds=tuple(filter(None, [seen.constant, seen.nothing_detected])),
+        room_db=worst_db(errors.against_variation().ratios * errors.columns.real) - mark_db,
+        scores=scores,
+        figures={
+            "outputs": seen.outputs,
+            "sqnr_db": errors.sqnr_db,
+            "worst": errors.columns.title(errors.worst),
+            "far": bool(damage),
+            "float_at_chance": any(metric.float_at_chance for metric in scores.against_labels),
+            "metrics": scores.metrics,
+            "detections": seen.detections,
+            "changed_most": changes.worst(errors, scores.classifier),
+            "_closeness": _closeness(seen),
+            **(scores.classifier[1].figures() if scores.classifier else {}),
+        },
+        warnings=tuple(warnings),
+    )
+
+
+def _closeness(seen: Observations) -> Closeness:
+    errors = seen.errors
+    is_close = errors.sqnr_db >= _CLOSE_DB
+    headline = "stay close to the float model's" if is_close else "follow the float model's, with some noise"
+    title = "Signal to noise"
+    if any(output.parts for output in seen.outputs):
+        title += ", worst part"
+    elif len(seen.outputs) > 1:
+        title += ", worst output"
+    return Closeness(
+        is_close,
+        f"The outputs {headline}",
+        f"{errors.columns.title(errors.worst)} is at {errors.sqnr_db:.1f} dB against the float model.",
+        Card(title, f"{errors.sqnr_db:.1f} dB", "6 dB is one bit"),
+    )
+
+
+JUDGE = Judge(
+    suits=lambda program: True,
+    specificity=0,
+    parts=parts_in,
+    examine=_examine,
+    budgets=frozenset(["min_sqnr", "max_drop", "metric"]),
+    other_budgets="--max-kl is for a language model with text as --data. Use --min-sqnr.",
+)

@@ -1,0 +1,140 @@
+"""Applies a verb to the models in a bundle, and puts the quantized ones back. A plain model is a bundle of one."""
+
+import logging
+import mmap
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from quantkit.errors import InternalError, QuantkitError
+from quantkit.formats.source import Source
+from quantkit.plan.requests import io_type
+from quantkit.recipe import Recipe
+from quantkit.results.comparison import Comparison
+from quantkit.results.model import Inspection, QuantizedModel
+from quantkit.results.tuning import TunedModel
+from quantkit.tasks.sources import Models, assign, scratch_space
+
+_log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+# A model of another size moves what follows it to another aligned place, which may add this much.
+_MAX_PADDING = 16 << 10
+
+
+def with_fixed_ports(models: Models, recipe: Recipe) -> Recipe:
+    """A bundle's runtime feeds its models itself, and takes only the inputs and outputs that they came with."""
+    if models.bundle is None:
+        return recipe
+    changing = [f"--io {recipe.io}"] if recipe.io not in (None, "float") else []
+    changing += ["--split-outputs"] if recipe.split_outputs else []
+    if changing:
+        raise QuantkitError(
+            f"The runtime of {models.bundle.title} takes only the inputs and outputs that its models have now. Leave "
+            f"out {' and '.join(changing)}: those then stay float, and all between them is quantized as before."
+        )
+    return recipe if io_type(recipe) == "float" else replace(recipe, io="float")
+
+
+def quantize_each(models: Models, data: Any, quantize: Callable[[Source, Any], QuantizedModel]) -> QuantizedModel:
+    """A model of a bundle that cannot be quantized stays as it is, with a warning that says why."""
+
+    def quantize_one(name: str, own: Any) -> QuantizedModel:
+        return quantize(models.source(name), own)
+
+    if models.bundle is None:
+        return quantize_one("", data)
+    results, notes = _each(models, data, quantize_one, "was left as it is")
+    return bundled(models, results, notes)
+
+
+def bundled(models: Models, results: Mapping[str, QuantizedModel], notes: Sequence[str] = ()) -> QuantizedModel:
+    """The first result, with the whole bundle as its content."""
+    first = next(iter(results.values()))
+    if models.bundle is None:
+        return first
+    with scratch_space(), tempfile.TemporaryFile() as file:
+        models.bundle.write({name: result._content for name, result in results.items()}, file)
+        file.flush()
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    several = len(models.bundle.models) > 1
+    warnings = _by_name({name: result.warnings for name, result in results.items()}, several)
+    return replace(
+        first,
+        size_bytes=len(content),
+        float_bytes=models.size_bytes,
+        warnings=(*warnings, *notes),
+        members=dict(results) if several else {},
+        _content=content,
+    )
+
+
+def tune_only(models: Models, max_size: int | None, tune: Callable[[Source, int | None], TunedModel]) -> TunedModel:
+    """`max_size` is for the whole file, so the search gets what the rest of a bundle leaves of it."""
+    source = models.only("tune")
+    if models.bundle is None:
+        return tune(source, max_size)
+    others = models.size_bytes - len(source.content) + _MAX_PADDING
+    if max_size is not None and max_size <= others:
+        raise QuantkitError(f"The rest of {models.bundle.title} alone takes {others} bytes. Allow a larger size.")
+    result = tune(source, max_size and max_size - others)
+    summary = result.summary + (
+        f" The rest of the bundle takes up to {others} bytes of the budget." if max_size else ""
+    )
+    return replace(result, model=bundled(models, {models.names[0]: result.model}), summary=summary)
+
+
+def compare_each(
+    floats: Models, others: Models, data: Any, compare: Callable[[Source, Source, Any], Comparison]
+) -> Comparison:
+    """Models of two bundles are paired by name. A plain model is paired with a bundle's only one."""
+
+    def with_tokenizer(source: Source, other: Source, own: Any) -> Comparison:
+        return compare(replace(source, tokenizer=source.tokenizer or other.tokenizer), other, own)
+
+    if not (floats.bundle and others.bundle) or len(floats.bundle.models) == len(others.bundle.models) == 1:
+        return with_tokenizer(floats.only("compare"), others.only("compare"), data)
+    if missing := [name for name in floats.names if name not in others.names]:
+        raise QuantkitError(f"{others.bundle.title} has no model {missing[0]}. Check the two paths.")
+
+    def compare_pair(name: str, own: Any) -> Comparison:
+        if own is None:
+            raise QuantkitError("There are no samples for it.")
+        return with_tokenizer(floats.source(name), others.source(name), own)
+
+    results, notes = _each(floats, data, compare_pair, "was NOT COMPARED")
+    warnings = _by_name({name: result.warnings for name, result in results.items()})
+    missed = _by_name({name: result.missed for name, result in results.items()})
+    return replace(next(iter(results.values())), warnings=(*warnings, *notes), missed=missed, members=results)
+
+
+def inspect_each(models: Models, inspect: Callable[[Source], Inspection]) -> Inspection:
+    results = {name: inspect(models.source(name)) for name in models.names}
+    first = results[models.names[0]]
+    if models.bundle is None:
+        return first
+    return replace(first, size_bytes=models.size_bytes, members=results if len(models.bundle.models) > 1 else {})
+
+
+def _by_name(messages: Mapping[str, Sequence[str]], named: bool = True) -> tuple[str, ...]:
+    return tuple(f"{name}: {text}" if named else text for name, texts in messages.items() for text in texts)
+
+
+def _each(
+    models: Models, data: Any, verb: Callable[[str, Any], _Result], outcome: str
+) -> tuple[dict[str, _Result], list[str]]:
+    """The results by name, and a note for each model that the verb refused. That is an error if no model is left."""
+    results: dict[str, _Result] = {}
+    notes = []
+    for name, own, is_required in assign(models, data):
+        _log.info("Working on %s.", name)
+        try:
+            results[name] = verb(name, own)
+        except QuantkitError as error:
+            if is_required or isinstance(error, InternalError):
+                raise
+            notes.append(f"{name} {outcome}: {error}")
+    if not results:
+        raise QuantkitError(*(line for note in notes for line in note.splitlines()))
+    return results, notes

@@ -1,0 +1,21 @@
+"""The stages of `calibrate`."""
+
+from typing import Any
+
+from quantkit.calibration.calibrator import calibrate_model
+from quantkit.calibration.statistics import Statistics
+from quantkit.formats.source import Source
+from quantkit.preparation import prepare
+from quantkit.recipe import Recipe
+from quantkit.runtime.runner import Runner
+from quantkit.tasks.choosing import choose_task
+
+
+def calibrate(source: Source, data: Any, runner: Runner, *, recipe: Recipe) -> tuple[Statistics, list[str]]:
+    """The statistics, and the warnings about the samples."""
+    task = choose_task(source, data, recipe, runner)
+    samples = task.stream(task.program, to_calibrate=True)
+    # The default target's rewrites only add tensors, so these statistics serve every target.
+    model = prepare(task.model, recipe, runner, fuse_activations=False)
+    observed = calibrate_model(model, samples, runner, task.program.entries, histograms=True, count=samples.expected)
+    return Statistics(source.sha256, samples.used, observed), samples.warnings

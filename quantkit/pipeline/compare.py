@@ -1,0 +1,86 @@
+"""The stages of `compare`."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantkit.data.store import Store
+from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
+from quantkit.evaluation.budget import Budget
+from quantkit.files import PathLike
+from quantkit.formats.importer import import_model
+from quantkit.formats.programs import export_program, source_program
+from quantkit.formats.source import Source
+from quantkit.graph.model import Model
+from quantkit.passes.splitting import split_outputs
+from quantkit.pipeline.reporting import ops_in, try_diagnosis
+from quantkit.plan.advice import Adviser, recipe_like
+from quantkit.recipe import Recipe
+from quantkit.report.files import Reports
+from quantkit.report.findings import findings_of
+from quantkit.results.comparison import Comparison
+from quantkit.results.model import QuantizedModel
+from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
+from quantkit.targets.runtimes import moved_to
+from quantkit.tasks.choosing import choose_task
+from quantkit.tasks.measuring import measure
+from quantkit.tasks.task import Task
+from quantkit.verify.reference import reference_beside
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparing:
+    """The arguments of `quantkit.compare`."""
+
+    recipe: Recipe
+    """Says how to read the samples."""
+    budget: Budget
+    layers: bool
+    runtime: str
+    runtime_python: PathLike | None
+    reports: Reports
+    made: QuantizedModel | None
+    """The quantized model, if it came as a result. That knows its settings and the reasons for its precisions."""
+
+
+def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Comparing) -> Comparison:
+    """`source` is the float model, and `other` the quantized one."""
+    task = choose_task(source, data, asked.recipe, runner, fits=False)
+    task.judge.check_applies(asked.budget)
+    graph = import_model(other)
+    quantized = task.driven(moved_to(source_program(other, graph, runner), asked.runtime, asked.runtime_python), graph)
+    reference, notes = reference_beside(runner, task.driven(_split_like(task, quantized), task.model), quantized)
+    adviser = _adviser(graph, asked)
+
+    stream = task.stream(reference)
+    store = Store(DIAGNOSIS_SAMPLES, asked.recipe.seed, runner.scratch_file)
+    diagnoses = asked.layers or (asked.reports.wanted if task.reports_layers else asked.reports.explorer)
+    evaluator = task.evaluator(reference, task.model, store.passing(stream) if diagnoses else stream, stream.expected)
+    comparison = measure(task, evaluator, quantized, graph, adviser, asked.budget)
+
+    diagnosis = None
+    problems: list[str] = []
+    if diagnoses:
+        inputs = (runner, task.view(task.model), task.view(graph), task.to_diagnose(store.subset()), adviser)
+        diagnosis, problems = (diagnose(*inputs), []) if asked.layers else try_diagnosis(*inputs)
+    warnings = (*stream.warnings, *notes, *comparison.warnings, *problems)
+    comparison = replace(comparison, diagnosis=diagnosis, warnings=warnings)
+
+    if asked.reports.wanted:
+        ops = asked.made.ops if asked.made else ops_in(other)
+        asked.reports.write(replace(findings_of(comparison), ops=ops), source, reference, other)
+    return comparison
+
+
+def _adviser(graph: Model, asked: Comparing) -> Adviser:
+    given = {"--layers": asked.layers, "--report-samples": asked.reports.shows_samples}
+    recipe = asked.made.recipe if asked.made else recipe_like(graph)
+    return Adviser(recipe, frozenset(flag for flag in given if given[flag]))
+
+
+def _split_like(task: Task, other: Program) -> Program:
+    """The float model. If the other was made with --split-outputs, the task's graph is split in the same way."""
+    names, own_names = ({port.name for entry in one.entries for port in entry.outputs} for one in (other, task.program))
+    if len(names) > len(own_names) and split_outputs(task.model, fed_back=names):
+        return export_program(task.model, task.runner, task.source.title)
+    return task.program

@@ -1,0 +1,74 @@
+"""The last stage of `quantize` and `tune`: check the chosen model, write it, run it, and describe it."""
+
+import mmap
+from pathlib import Path
+
+from quantkit.algorithms.algorithm import Candidate
+from quantkit.formats.programs import export_program
+from quantkit.language.tying import untied_warnings
+from quantkit.passes.composites import restore_composites
+from quantkit.pipeline.inspect import describe_ops, describe_ports
+from quantkit.pipeline.start import Prepared
+from quantkit.plan.input_columns import column_warnings
+from quantkit.plan.requests import io_type, quantizes_activations
+from quantkit.plan.work import int8_work
+from quantkit.preparation import runs_composites
+from quantkit.results.model import QuantizedModel
+from quantkit.targets.catalog import target_of
+from quantkit.targets.finishing import finish_for_target
+from quantkit.tasks.calibrated import Calibrated
+from quantkit.verify.resizing import resizing_warnings
+from quantkit.verify.verifier import check_invariants, verify
+
+# A larger result stays in its file.
+_IN_MEMORY_BYTES = 32 << 20
+
+
+def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) -> QuantizedModel:
+    """It changes the candidate's model, by the target's last rewrites."""
+    task = calibrated.task
+    samples = calibrated.samples
+    model, plan, recipe = candidate.quantized, candidate.plan, candidate.recipe
+    adviser = calibrated.adviser(recipe)
+    target_warnings = finish_for_target(model, target_of(recipe))
+    check_invariants(model, plan)
+    ops = describe_ops(model, dict(plan.choices), {op.key: op.name for op in prepared.model.ops()})
+    if quantizes_activations(recipe) and runs_composites(recipe):
+        restore_composites(task.model, prepared.model, model)
+    program = export_program(model, task.runner, "the quantized model")
+    verified = verify(calibrated, program, model, adviser)
+
+    warnings = [*prepared.warnings, *samples.warnings, *plan.warnings, *verified.warnings]
+    if verified.deployment.verified_on:
+        warnings += resizing_warnings(program, task.runner, prepared.resizings, prepared.split_outputs)
+    warnings += target_warnings
+    warnings += column_warnings(program.entries, samples.kept, adviser)
+    warnings += untied_warnings(prepared.model, plan) if recipe.rules else []
+    if all(op.precision == "float" for op in ops):
+        warnings.append("Nothing was quantized: the rules keep every op float.")
+    if program.metadata and io_type(recipe) != "float":
+        warnings.append("The model's metadata still describes float inputs and outputs. Apply the scales yourself.")
+    content = _content(Path(program.path))
+    return QuantizedModel(
+        size_bytes=len(content),
+        float_bytes=len(task.source.content),
+        **describe_ports(program.entries),
+        split_outputs=prepared.split_outputs,
+        ops=ops,
+        int8_work=int8_work(candidate.planner.model, plan.choices),
+        samples=samples.read,
+        samples_available=samples.available,
+        steps=tuple(candidate.steps),
+        comparison=verified.comparison,
+        deployment=verified.deployment,
+        warnings=tuple(warnings),
+        recipe=recipe,
+        _content=content,
+    )
+
+
+def _content(path: Path) -> bytes | mmap.mmap:
+    if path.stat().st_size <= _IN_MEMORY_BYTES:
+        return path.read_bytes()
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,0 +1,82 @@
+"""The first two stages of `quantize` and `tune`: prepare the model, then read the samples and calibrate."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from quantkit.calibration.calibrator import Calibrator
+from quantkit.calibration.statistics import Statistics, observations_for
+from quantkit.errors import QuantkitError
+from quantkit.formats.programs import export_program
+from quantkit.formats.source import Source
+from quantkit.graph.model import Model
+from quantkit.ops.table import CASTS
+from quantkit.passes.requantizing import weights_to_expand
+from quantkit.passes.sizes import Resizing, find_free_axes
+from quantkit.passes.splitting import SplitOutput, split_outputs
+from quantkit.plan.advice import check_combination
+from quantkit.plan.requests import clips_ranges, is_as_asked, quantizes_activations, requests_of
+from quantkit.preparation import prepare
+from quantkit.recipe import Recipe
+from quantkit.runtime.runner import Runner
+from quantkit.targets.catalog import target_of
+from quantkit.targets.missing import refuse_missing_ops
+from quantkit.tasks.calibrated import Calibrated
+from quantkit.tasks.choosing import choose_task
+from quantkit.tasks.task import SearchNeeds, Task
+
+_NOTHING_TO_SPLIT = "--split-outputs changed nothing, since no output is joined from parts in the graph."
+_ROUNDED_TWICE = (
+    "The weights came quantized, and were rounded again to the form that you asked for. The figures are against the "
+    "file that you gave, so they leave out the first rounding. A float export is the better start."
+)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    task: Task
+    model: Model
+    """Simplified."""
+    split_outputs: tuple[SplitOutput, ...]
+    resizings: tuple[Resizing, ...]
+    """Other input sizes at which the source runs, and so the result must."""
+    warnings: tuple[str, ...]
+
+
+def prepare_task(source: Source, data: Any, recipe: Recipe, runner: Runner, has_statistics: bool = False) -> Prepared:
+    """It refuses all that can be refused without running the samples."""
+    check_combination(recipe)
+    target = target_of(recipe)
+    task = choose_task(source, data, recipe, runner, has_statistics=has_statistics)
+    original = task.model
+    if not any(op.kind not in CASTS and (op.float_inputs() or op.float_outputs()) for op in original.ops()):
+        raise QuantkitError(f"{source.title} is already fully quantized, or has no float op. Give the float model.")
+    resizings = find_free_axes(original, task.program, runner) if target.resizes else ()
+    splits = split_outputs(original, original.links) if recipe.split_outputs else ()
+    if splits:
+        task = replace(task, program=export_program(original, runner, source.title))
+    model = prepare(original, recipe, runner)
+    requests_of(model, recipe)  # A rule that matches nothing fails now, not after calibration.
+    refuse_missing_ops(model, target, final=False)
+    warnings = [_NOTHING_TO_SPLIT] if recipe.split_outputs and not splits else []
+    if any(weights_to_expand(original, partial(is_as_asked, recipe))):
+        warnings.append(_ROUNDED_TWICE)
+    return Prepared(task, model, splits, resizings, tuple(warnings))
+
+
+def calibrate_task(
+    prepared: Prepared, command: str, stats: Statistics | None = None, search: SearchNeeds | None = None
+) -> Calibrated:
+    """`command` is the one that the user ran."""
+    task = prepared.task
+    recipe = task.recipe
+    observed = {} if stats is None else observations_for(stats, task.source.sha256)
+    reference = task.reference(prepared.model)
+    calibrator = None
+    if stats is None and quantizes_activations(recipe):
+        view = task.view(prepared.model)
+        calibrator = Calibrator(view, task.runner, reference.entries, clips_ranges(recipe), recipe.effort != "fast")
+    samples = task.read(calibrator, search)
+    evaluator = task.evaluator(reference, prepared.model, samples.held)
+    given = frozenset([command, "--data"] if samples.read else [command])
+    return Calibrated(task, prepared.model, calibrator.observed if calibrator else observed, samples, evaluator, given)

@@ -1,0 +1,63 @@
+"""The few figures that stand under a report's verdict."""
+
+from quantkit.report.findings import Findings
+from quantkit.report.wording import latency_text, size_text
+from quantkit.results.comparison import Card, Comparison, Metric
+
+# Sizes and times within this factor are called the same.
+_ALIKE = 1.05
+
+
+def _times(before: float, after: float, less: str, more: str) -> str:
+    ratio = before / after if before and after else 1.0
+    if 1 / _ALIKE < ratio < _ALIKE:
+        return "about the same as"
+    return f"{max(ratio, 1 / ratio):.1f}\N{MULTIPLICATION SIGN} {less if ratio > 1 else more} than"
+
+
+def _size_card(before: int, after: int) -> Card:
+    return Card("Size", size_text(after), f"{_times(before, after, 'smaller', 'larger')} {size_text(before)}")
+
+
+def _speed_card(comparison: Comparison) -> Card:
+    if speed := comparison.quantized_tokens_per_second:
+        return Card("Tokens a second", f"{speed:.1f}", "on one thread")
+    before, after = comparison.float_latency_ms, comparison.quantized_latency_ms
+    return Card("Latency", latency_text(after), f"{_times(before, after, 'faster', 'slower')} {latency_text(before)}")
+
+
+def cards_of(findings: Findings) -> list[Card]:
+    comparison = findings.comparison
+    if comparison is None:
+        return [_size_card(findings.model.float_bytes, findings.model.size_bytes)] if findings.model else []
+    checks = findings.tuned.checks if findings.tuned else ()
+    searched = [_metric_card(check.metric) for check in checks if check.metric]
+    return [
+        *(searched or _task_cards(comparison))[:1],
+        comparison._closeness.card,
+        _size_card(comparison.float_bytes, comparison.quantized_bytes),
+        _speed_card(comparison),
+    ]
+
+
+def _metric_card(metric: Metric) -> Card:
+    note = "against float" if metric.float_value is None else f"float: {metric.value_text(metric.float_value)}"
+    return Card(metric.title, metric.value_text(metric.quantized_value), note)
+
+
+def _task_cards(comparison: Comparison) -> list[Card]:
+    """The most telling first."""
+    cards = [_metric_card(metric) for metric in comparison.metrics if metric.float_value is not None]
+    if comparison.quantized_perplexity is not None:
+        before, after = comparison.float_perplexity, comparison.quantized_perplexity
+        cards.append(Card("Perplexity", f"{after:.2f}", f"float: {before:.2f}"))
+    if comparison.quantized_top1 is not None:
+        cards.append(Card("Top-1", f"{comparison.quantized_top1:.2f}%", f"float: {comparison.float_top1:.2f}%"))
+    cards += [_metric_card(metric) for metric in comparison.metrics if metric.float_value is None]
+    if (found := comparison.detections) and found.matched is not None:
+        cards.append(
+            Card("Detections matched", f"{found.matched:.1f}%", f"of the float model's {found.float_detections}")
+        )
+    if comparison.top1_agreement is not None:
+        cards.append(Card("Top-1 agreement", f"{comparison.top1_agreement:.2f}%", "same class as the float model"))
+    return cards

@@ -1,0 +1,36 @@
+"""A simplified float model with its statistics and samples, from which any recipe's quantized model can be made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from quantkit.algorithms.algorithm import Candidate
+from quantkit.algorithms.improve import improve
+from quantkit.calibration.statistics import Observed
+from quantkit.data.splits import Splits
+from quantkit.evaluation.evaluator import Evaluator
+from quantkit.graph.model import Model
+from quantkit.plan.advice import Adviser
+from quantkit.plan.planner import Planner
+from quantkit.recipe import Recipe
+from quantkit.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    task: Task
+    model: Model
+    observed: Mapping[str, Observed]
+    """The statistics, by tensor key."""
+    samples: Splits
+    evaluator: Evaluator
+    """On the held-out samples. Every stage shares it, so that the float model runs on them only once."""
+    given: frozenset[str]
+    """The command and the flags that the user gave, which no advice should name."""
+
+    def adviser(self, recipe: Recipe) -> Adviser:
+        return Adviser(recipe, self.given)
+
+    def quantized(self, recipe: Recipe) -> Candidate:
+        """The most accurate model that the task's algorithms find at the recipe's effort."""
+        planner = Planner(self.model, self.observed)
+        return improve(planner, self.adviser(recipe), self.task.efforts, self.samples, self.evaluator)

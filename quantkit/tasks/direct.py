@@ -1,0 +1,186 @@
+"""The task of most models: each sample holds the inputs of one call, or of a series of calls."""
+
+import logging
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantkit.algorithms.efforts import EFFORTS
+from quantkit.calibration.calibrator import Calibrator
+from quantkit.data.encoders import encoded
+from quantkit.data.feed import CALIBRATION_SAMPLES, Feed
+from quantkit.data.reading import is_stateful
+from quantkit.data.splits import ENOUGH_TO_SEARCH, KEPT, MAX_HELD, MIN_CHECKED, SearchSplits, Splits, split_for_search
+from quantkit.data.store import Kept, Store, Subset
+from quantkit.errors import listed
+from quantkit.evaluation.evaluator import Evaluator
+from quantkit.evaluation.matching import align, with_real_values
+from quantkit.graph.model import Model
+from quantkit.progress import progress_bar
+from quantkit.runtime.program import Program
+from quantkit.runtime.sample import Sample
+from quantkit.tasks.task import SearchNeeds, Task, Tryout
+
+_log = logging.getLogger(__name__)
+
+# SQNR settles on hundreds of samples. A fraction of a point of accuracy takes thousands.
+_MAX_FOR_SQNR = 1000
+_MAX_FOR_LABELS = 20_000
+# A search keeps its samples on disk, so large inputs get fewer.
+_MAX_SEARCH_BYTES = 2 << 30
+# A search keeps one sample in this many out of calibration, for its final check.
+_ASIDE_SHARE = 4
+# How long the two models are timed. The shorter time keeps small runs quick, at the price of a rough latency.
+_TIMING_SECONDS = 0.3
+_BRIEF_TIMING_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Direct(Task):
+    data: Any = None
+
+    efforts = EFFORTS
+
+    def read(self, calibrator: Calibrator | None, search: SearchNeeds | None = None) -> Splits:
+        if self.data is None:
+            return Splits()
+        feed = self._feed(self.data, self.recipe.samples, annotated=search is not None)
+        return self._read_for_search(feed, calibrator, search) if search else self._split(feed, feed, calibrator)
+
+    def _feed(self, data: Any, limit: int | None, annotated: bool) -> Feed:
+        """`annotated` says that boxes or masks will be needed. Otherwise their files are not even opened."""
+        return Feed(
+            encoded(data, self.source, self.program),
+            self.program,
+            state=self.recipe.state,
+            limit=limit,
+            default_limit=CALIBRATION_SAMPLES,
+            seed=self.recipe.seed,
+            annotated=annotated,
+        )
+
+    def _split(self, feed: Feed, samples: Iterable[Sample], calibrator: Calibrator | None) -> Splits:
+        """`samples` are the feed's."""
+        effort = self.recipe.effort
+        store = self._store(KEPT[effort], MAX_HELD if calibrator and effort != "fast" else 0)
+        if calibrator:
+            _calibrate(calibrator, store, samples, feed.expected, effort)
+        else:
+            deque(store.passing(samples), maxlen=0)  # Reads them all, so that the store can choose.
+        splits = Splits.of(store.subset(), effort)
+        _log.info("Read %d sample(s): %d to fit to, and %d to check on.", feed.used, len(splits.fit), len(splits.held))
+        warnings = feed.warnings
+        entries = enumerate(self.program.entries)
+        if idle := [entry.signature for number, entry in entries if not len(splits.kept.of_entry(number))]:
+            warnings.append(f"There were no samples for the signature(s) {listed(idle)}, so they were not checked.")
+        held_out = not calibrator or len(splits.fit) > 0 or len(splits.held) >= KEPT["fast"]
+        return replace(splits, read=feed.used, available=feed.available, held_out=held_out, warnings=tuple(warnings))
+
+    def _read_for_search(self, feed: Feed, calibrator: Calibrator | None, search: SearchNeeds) -> Splits:
+        """Calibration takes the samples that `quantize` would with a lower `samples`, so a recipe can repeat it."""
+        limit = self.recipe.samples
+        wanted = _MAX_FOR_LABELS if search.labelled or is_stateful(self.program) else _MAX_FOR_SQNR
+        most = max(self._affordable(wanted), 2 * (limit or 0))
+        validation = None
+        warnings: list[str] = []
+        if search.validation is not None:
+            count = self._affordable(_MAX_FOR_LABELS)
+            given = self._feed(search.validation, count, annotated=True)
+            validation, _ = self._all_of(given, count)
+            warnings = given.warnings
+        everything = Subset()
+        # Single samples that fill a fixed batch give other batches at each count, so none can be set aside.
+        if not feed.stacks and (validation is None or not feed.takes_all):
+            if validation is None:
+                limit = self._calibration_count(most, feed)
+            feed.shelve([most, limit], self.runner.scratch_file, self.runner.progress)
+            feed.choose(most)
+            everything, total = self._all_of(feed, most)
+            if validation is None and feed.available == feed.expected:
+                limit = self._calibration_count(total, feed)
+            feed.choose(limit)
+        calibration = self._store(most)
+        splits = self._split(feed, calibration.passing(feed), calibrator)
+        splits = replace(splits, tuning=SearchSplits(limit=limit, warnings=tuple(warnings)))
+        max_search = None if search.labelled else ENOUGH_TO_SEARCH
+        return split_for_search(splits, calibration.subset(), everything, validation, max_search)
+
+    def _calibration_count(self, total: int, feed: Feed) -> int:
+        """As many as were asked for, while that leaves some aside."""
+        asked = self.recipe.samples
+        wanted = asked or (total if asked == 0 or feed.in_stream else CALIBRATION_SAMPLES)
+        return min(wanted, total - total // _ASIDE_SHARE)
+
+    def _affordable(self, wanted: int) -> int:
+        values = max(sum(math.prod(port.shape) for port in entry.inputs) for entry in self.program.entries)
+        return max(min(wanted, _MAX_SEARCH_BYTES // max(4 * values, 1)), 2 * MIN_CHECKED)
+
+    def _all_of(self, feed: Feed, capacity: int) -> tuple[Subset, int]:
+        """The feed's samples, and how many the entry point with the most of them has. A stream counts its calls."""
+        store = self._store(capacity)
+        counts: Counter[int] = Counter()
+        with progress_bar("Reading samples", feed.expected, self.runner.progress) as advance:
+            for sample in store.passing(feed):
+                counts[sample.entry] += 1
+                advance(1)
+        return store.subset(), max(counts.values())
+
+    def _store(self, capacity: int, hold_back: int = 0) -> Store:
+        return Store(capacity, self.recipe.seed, self.runner.scratch_file, hold_back)
+
+    def view(self, model: Model) -> Model:
+        return model
+
+    def reference(self, model: Model) -> Program:
+        return self.program
+
+    def tunable(self, planned: Model, simplified: Model) -> dict[str, tuple[str, ...]]:
+        """A recipe knows only the source's ops. One that an algorithm made goes by those that it stands for, if any."""
+        kinds = {op.key: op.kind for op in simplified.ops()}
+        found = {}
+        for op in planned.ops():
+            former = dict.fromkeys(at for _, _, at in op.identities if at in kinds)
+            found[op.key] = (op.key,) if kinds.get(op.key) == op.kind else tuple(former)
+        return found
+
+    def driven(self, program: Program, graph: Model) -> Program:
+        return program
+
+    def tryout(self, program: Program, graph: Model, held: Subset) -> Tryout:
+        return Tryout(program, program, program, with_real_values(next(iter(held)), self.program.entries))
+
+    def stream(self, reference: Program, to_calibrate: bool = False) -> Feed:
+        if to_calibrate:
+            return self._feed(self.data, self.recipe.samples, annotated=False)
+        recipe = self.recipe
+        data = encoded(self.data, self.source, reference)
+        return Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
+
+    def to_diagnose(self, seen: Subset) -> Subset:
+        return seen
+
+    def speed(self, evaluator: Evaluator, quantized: Program, graph: Model, thorough: bool) -> dict[str, Any]:
+        programs = [evaluator.reference, align(evaluator.reference, quantized).program]
+        seconds = _TIMING_SECONDS if thorough else _BRIEF_TIMING_SECONDS
+        request = {"sample": evaluator.survey[0][0].message, "seconds": seconds}
+        before, after = self.runner.ask("latency", programs, request)
+        return {"float_latency_ms": 1000 * before, "quantized_latency_ms": 1000 * after}
+
+
+def _calibrate(calibrator: Calibrator, store: Store, samples: Iterable[Sample], count: int | None, effort: str) -> None:
+    """Which samples are held out is known only at the end, so the store holds back those that may be."""
+    late: list[Kept] = []
+
+    def all_but_the_held_out() -> Iterator[Sample]:
+        yield from store.passing(samples)
+        splits = Splits.of(store.subset(), effort)
+        held = set(splits.held.items) if len(splits.fit) else set()
+        waiting = store.held_back().items
+        late.extend(item for item in waiting if item in held)
+        yield from (item.load() for item in waiting if item not in held)
+
+    calibrator.observe(all_but_the_held_out(), count)
+    if late:
+        calibrator.observe_held_out(Subset(late))

@@ -1,0 +1,56 @@
+"""From a task's two files to the Comparison that users read."""
+
+import os
+from dataclasses import replace
+
+from quantkit.evaluation.budget import Budget
+from quantkit.evaluation.check import check_budgets
+from quantkit.evaluation.evaluator import Evaluator
+from quantkit.evaluation.judges.judge import Question
+from quantkit.evaluation.sentences import doubts, sentence
+from quantkit.graph.model import Model
+from quantkit.plan.advice import Adviser
+from quantkit.results.comparison import Comparison
+from quantkit.runtime.program import Program
+from quantkit.tasks.task import Task
+
+_NOT_HELD_OUT = (
+    "Nothing was held out, so there is NO VERDICT on accuracy: the model was checked on the same {} sample(s) that set "
+    "its ranges, and may do far worse on any other. Calibrate on 100 or more."
+)
+
+
+def measure(
+    task: Task,
+    evaluator: Evaluator,
+    whole: Program,
+    graph: Model,
+    adviser: Adviser,
+    budget: Budget | None = None,
+    judged: Program | None = None,
+) -> Comparison:
+    """`whole` is the driven quantized file, and `graph` its graph. `judged` is its view, if the samples are for that.
+
+    There is a `budget`, if only an empty one, when the samples are a test set and not those of calibration.
+    """
+    question = Question(budget, adviser, graph) if budget else Question(Budget(), adviser)
+    evidence = task.judge.examine(evaluator, judged or whole, question)
+    checks = check_budgets(question.budget, evidence)
+    speed = task.speed(evaluator, whole, graph, thorough=budget is not None)
+    count = len(evidence.errors)
+    return Comparison(
+        **evidence.figures,
+        samples=count,
+        float_bytes=len(task.source.content),
+        quantized_bytes=os.path.getsize(whole.path),
+        runtime=whole.runtime,
+        missed=tuple(sentence(check, count) for check in checks if check.verdict == "missed"),
+        warnings=(*evidence.warnings, *doubts(checks, count), *speed.pop("warnings", ())),
+        **speed,
+    )
+
+
+def on_calibration_samples(comparison: Comparison) -> Comparison:
+    """For figures from the very samples that alone set the ranges."""
+    warning = _NOT_HELD_OUT.format(comparison.samples)
+    return replace(comparison, held_out=False, warnings=(*comparison.warnings, warning))

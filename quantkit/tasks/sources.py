@@ -1,0 +1,149 @@
+"""The models of a source, which may be a bundle of several, and the samples that each is to work with."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from quantkit.data.options import Arguments, Samples
+from quantkit.data.tokenizer import read_tokenizer
+from quantkit.errors import QuantkitError, listed
+from quantkit.files import PathLike
+from quantkit.formats.bundle import Bundle, open_bundle
+from quantkit.formats.opening import open_model
+from quantkit.formats.source import ModelLike, Source, TokenizerFile, open_source
+
+# How both formats' names for a language model end.
+_DECODER = "prefill_decode"
+
+
+@dataclass
+class Models:
+    """The models that a verb is to work on."""
+
+    names: list[str]
+    """The language model, if there is one, comes first. A plain model has the empty name."""
+    open: Callable[[str], Source]
+    bundle: Bundle | None = None
+    size_bytes: int = 0
+    """Of the bundle."""
+    _sources: dict[str, Source] = field(default_factory=dict)
+
+    def source(self, name: str) -> Source:
+        if name not in self._sources:
+            self._sources[name] = self.open(name)
+        return self._sources[name]
+
+    def check_one(self, purpose: str) -> None:
+        """For what takes no more than one model, such as a report."""
+        if self.bundle and len(self.names) > 1:
+            raise QuantkitError(
+                f"{self.bundle.title} holds several models: {listed(self.names)}. "
+                f"Choose one for {purpose} with --member."
+            )
+
+    def only(self, purpose: str) -> Source:
+        """The language model, or else the one model that there must be."""
+        if not _is_decoder(self.names[0]):
+            self.check_one(purpose)
+        return self.source(self.names[0])
+
+
+def _is_decoder(name: str) -> bool:
+    return name.lower().endswith(_DECODER)
+
+
+@contextmanager
+def open_models(
+    model: ModelLike, member: str | Sequence[str] | None = None, tokenizer: PathLike | None = None
+) -> Iterator[Models]:
+    """`member` chooses among a bundle's models. `tokenizer` takes the place of the bundle's."""
+    wanted = [member] if isinstance(member, str) else list(member or ())
+    given = None if tokenizer is None else read_tokenizer(tokenizer)
+    with ExitStack() as stack:
+        opened = stack.enter_context(open_bundle(model))
+        if opened is None:
+            source = replace(open_model(model), tokenizer=given)
+            if wanted:
+                raise QuantkitError(f"{source.title} is one model, not a bundle. Leave out --member.")
+            yield Models([""], lambda _: source)
+            return
+        bundle, size = opened
+        if unknown := [name for name in wanted if name not in bundle.models]:
+            raise QuantkitError(f"{bundle.title} has no model {unknown[0]}. Its models are {listed(bundle.models)}.")
+        names = [name for name in bundle.models if name in wanted or not wanted]
+        names.sort(key=lambda name: not _is_decoder(name))
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True))
+        yield Models(names, lambda name: _extracted(bundle, name, Path(folder), given), bundle, size)
+
+
+def _extracted(bundle: Bundle, name: str, folder: Path, tokenizer: TokenizerFile | None) -> Source:
+    """The runtime's Python API maps only whole files, so the model is copied to one."""
+    path = folder / f"{bundle.models.index(name)}.tflite"
+    title = f"{name} in {bundle.title}"
+    with scratch_space(), path.open("wb") as file:
+        bundle.extract(name, file)
+    try:
+        source = open_source(path)
+    except QuantkitError as error:
+        raise QuantkitError(f"{title} is not a TFLite model. Copy or download the bundle again.") from error
+    if tokenizer is None and (_is_decoder(name) or len(bundle.models) == 1):
+        tokenizer = bundle.tokenizer()
+    return replace(source, title=title, tokenizer=tokenizer)
+
+
+@contextmanager
+def scratch_space() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise QuantkitError(
+            f"Cannot write scratch files: {error.strerror}. Free some space, or set TMPDIR elsewhere."
+        ) from error
+
+
+class Assignment(NamedTuple):
+    """A model of a source, and the data for its task."""
+
+    name: str
+    data: Any
+    is_required: bool
+    """Whether the source cannot do without it, or the samples were meant for this very model."""
+
+
+def assign(models: Models, data: Any) -> list[Assignment]:
+    """Samples that name no model go to the language model, or else to every model."""
+    own, shared = _samples_by_model(data, models.names)
+    if shared is not None and (_is_decoder(models.names[0]) or len(models.names) == 1):
+        own.setdefault(models.names[0], shared)
+        shared = None
+    if isinstance(Samples(None).around(shared).source, Iterator):
+        raise QuantkitError("An iterator serves only one of a bundle's models. Give a list, or samples by model.")
+    return [
+        Assignment(name, own.get(name, shared), name in own or _is_decoder(name) or len(models.names) == 1)
+        for name in models.names
+    ]
+
+
+def _samples_by_model(data: Any, names: Sequence[str]) -> tuple[dict[str, Any], Any]:
+    """The samples that name their model, and those that name none.
+
+    In Python they are a dict by model. On the command line they are written MODEL=PATH or MODEL/INPUT=PATH.
+    """
+    outer = Samples(None).around(data)
+    if isinstance(outer.source, Mapping) and outer.source and set(outer.source) <= set(names):
+        return {name: outer.around(part) for name, part in outer.source.items()}, None
+    if not isinstance(outer.source, Arguments):
+        return {}, data
+    texts: dict[str | None, list[str]] = {}
+    for text in outer.source.texts:
+        owners = [name for name in names if text.startswith((f"{name}=", f"{name}/")) and not os.path.exists(text)]
+        if owners:
+            texts.setdefault(owners[0], []).append(text[len(owners[0]) + 1 :])
+        else:
+            texts.setdefault(None, []).append(text)
+    found = {name: outer.around(Arguments(tuple(parts))) for name, parts in texts.items()}
+    return {name: samples for name, samples in found.items() if name is not None}, found.get(None)

@@ -1,0 +1,41 @@
+"""How one model stands against the budgets, as the search steers by it."""
+
+from dataclasses import dataclass
+
+from quantkit.evaluation.budget import Budget
+from quantkit.evaluation.check import check_budgets
+from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.judges.judge import Evidence
+from quantkit.tuning.standings import Standing, damage_slack_db, drop_standing, sqnr_standing
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """How one model did on one set of samples."""
+
+    evidence: Evidence
+    size_bytes: int
+    standings: tuple[Standing, ...]
+    """For the budgets on accuracy. That of the drop comes last, if it was judged."""
+
+    @property
+    def errors(self) -> Errors:
+        return self.evidence.errors
+
+    @property
+    def slack_db(self) -> float:
+        """That of the tightest budget. None is met by a damaged model."""
+        tightest = min((standing.slack_db for standing in self.standings), default=0.0)
+        return min(tightest, damage_slack_db(self.evidence))
+
+
+def judgement_of(evidence: Evidence, budget: Budget, unfitted: int, checked: int) -> Judgement:
+    """No weight was fitted to the first `unfitted` samples. `checked` is how many samples the final check has."""
+    check_share = checked / len(evidence.errors)
+    standings = [
+        drop_standing(check, check_share)
+        if check.metric
+        else sqnr_standing(check, evidence.errors, budget.accepted_db, unfitted, check_share)
+        for check in check_budgets(budget, evidence)
+    ]
+    return Judgement(evidence, evidence.size_bytes, tuple(standings))
