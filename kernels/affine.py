@@ -1,6 +1,9 @@
 """Affine quantization of activations: real = scale * (stored - zero_point)."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +34,20 @@ class Range(NamedTuple):
 
     def within(self, limits: "Range") -> "Range":
         return Range(*(min(max(end, limits.low), limits.high) for end in self))
+
+
+EVERYTHING = Range(-math.inf, math.inf)
+
+
+def hull(ranges: Iterable[Range]) -> Range:
+    """The smallest range that holds all of one or more."""
+    return reduce(Range.union, ranges)
+
+
+def combined(operation: np.ufunc, first: Range, second: Range) -> Range:
+    """Interval arithmetic for a sum, difference or product, whose extremes lie where both operands are at an end."""
+    corners = operation.outer(np.array(first), np.array(second))
+    return Range(float(corners.min()), float(corners.max()))
 
 
 @dataclass(frozen=True)

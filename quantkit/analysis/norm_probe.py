@@ -1,6 +1,6 @@
-"""Finds the layer norms and RMS norms of a graph, in whatever ops a converter wrote them.
+"""Learns what a norm computes by running it, whatever ops a converter wrote it in.
 
-The graph only says where one might be. The runtime then runs those ops on random rows, and they are a norm if
+The runtime runs the ops around a norm on random rows. They are a layer norm or an RMS norm if
 
     y = gain * (x - mean(x)) / sqrt(var(x) + epsilon) + offset
 
@@ -12,26 +12,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.analysis.norms import NORM_MATH, Norm, activations, find_norms
 from quantkit.formats.programs import export_program
 from quantkit.graph.channelwise import can_be_rows
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.measures import error_sums
+from quantkit.ops.table import RESHAPES
 from quantkit.runtime.runner import Runner
 from quantkit.runtime.sample import Call, Sample
 
-_ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE", "MEAN", "SUM", "SQRT", "RSQRT")
-_MOVES = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE", "BROADCAST_TO")
-# No norm has more ops than this, nor as many between its input and its root.
+# No norm has more ops than this, with its gain and offset.
 _MAX_OPS = 32
 # A fit of two numbers for each channel that explains so many rows is no accident.
 _PROBED_ROWS = 16
 # Rounding in float32 leaves about 120 dB, and another function far less than this.
 _EXPLAINED_DB = 80.0
+# The probed rows range in size from the root of epsilon, or of this if there is none, to that of loud activations.
+_MIN_VARIANCE = 1e-12
+_MAX_ROW_SIZE = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Norm:
+class ProbedNorm:
     ops: list[Op]
     """In running order. The last writes the result, and nothing else reads what the others write."""
     data: Tensor
@@ -47,48 +50,40 @@ class Norm:
         return self.ops[-1].output
 
 
-def find_norms(subgraph: Subgraph, runner: Runner) -> Iterator[Norm]:
+def probe_norms(subgraph: Subgraph, runner: Runner) -> Iterator[ProbedNorm]:
+    """Those of the subgraph's norms that the formula explains, over the last axis."""
     edges = Edges(subgraph)
     places = {op: place for place, op in enumerate(subgraph.ops)}
-    for root in subgraph.ops:
-        data = _data_of(root, edges) if root.kind in ("RSQRT", "SQRT") else None
+    for norm in find_norms(subgraph.ops, edges):
+        data = _data_of(norm, edges)
         if data is None or not can_be_rows(data):
             continue
         following = _computed_from(data, edges, places)
         # The longest candidate has the gain and the offset in it.
         for last in reversed(following):
             ops = _closed_region(last, following, edges) if last.output.shape == data.shape else []
-            if root in ops and (norm := _probed(ops, data, root, edges, runner)):
-                yield norm
+            if norm.root in ops and (probed := _probed(ops, data, norm.root, edges, runner)):
+                yield probed
                 break
 
 
 def _is_plain(op: Op) -> bool:
-    return op.kind in (*_ARITHMETIC, *_MOVES) and not op.activation and op.output.is_float
+    return op.kind in (*NORM_MATH, *RESHAPES, "BROADCAST_TO") and not op.activation and op.output.is_float
 
 
-def _activations(op: Op) -> list[Tensor]:
-    return [tensor for tensor in dict.fromkeys(op.operands) if tensor.data is None]
-
-
-def _data_of(root: Op, edges: Edges) -> Tensor | None:
-    """Goes back from the root to the first tensor with whole rows, and on through its squaring and its centring."""
-    tensor = root.input(0)
-    rows = tensor.size
-    for _ in range(_MAX_OPS):
-        op = edges.producer.get(tensor)
-        whole = [source for source in _activations(op) if source.size > rows] if op and _is_plain(op) else []
-        if tensor.size > rows and not (op and whole and _squares_or_centres(op, rows)):
-            return tensor if tensor.size == rows * tensor.shape[-1] else None
-        if op is None or not _is_plain(op) or not _activations(op):
-            return None
-        tensor = (whole or _activations(op))[0]
-    return None
-
-
-def _squares_or_centres(op: Op, rows: int) -> bool:
-    is_square = op.kind == "MUL" and op.input(0) is op.input(1)
-    return is_square or op.kind == "SQUARED_DIFFERENCE" or any(t.size == rows for t in _activations(op))
+def _data_of(norm: Norm, edges: Edges) -> Tensor | None:
+    """What the norm squares, before any centring. None unless it has one variance for each row of the last axis."""
+    rows = norm.root.input(0).size
+    data = None
+    op: Op | None = norm.square
+    while op and _is_plain(op):
+        whole = [tensor for tensor in activations(op) if tensor.size > rows]
+        centres = any(tensor.size == rows for tensor in activations(op))
+        if not whole or not (op is norm.square or centres):
+            break
+        data = whole[0]
+        op = edges.producer.get(data)
+    return data if data and data.size == rows * data.shape[-1] else None
 
 
 def _computed_from(data: Tensor, edges: Edges, places: dict[Op, int]) -> list[Op]:
@@ -97,7 +92,8 @@ def _computed_from(data: Tensor, edges: Edges, places: dict[Op, int]) -> list[Op
     found: list[Op] = []
     for tensor in known:
         for op in edges.consumers[tensor]:
-            if op not in found and len(found) < _MAX_OPS and _is_plain(op) and set(_activations(op)) <= set(known):
+            computed = [operand for operand in op.operands if operand.data is None]
+            if op not in found and len(found) < _MAX_OPS and _is_plain(op) and set(computed) <= set(known):
                 found.append(op)
                 known.append(op.output)
     return sorted(found, key=places.__getitem__)
@@ -122,14 +118,14 @@ def _epsilon(root: Op, edges: Edges) -> float:
     return numbers[0] if op.kind == "ADD" and numbers else 0.0
 
 
-def _probed(ops: list[Op], data: Tensor, root: Op, edges: Edges, runner: Runner) -> Norm | None:
+def _probed(ops: list[Op], data: Tensor, root: Op, edges: Edges, runner: Runner) -> ProbedNorm | None:
     epsilon = _epsilon(root, edges)
     width = data.shape[-1]
     count = -(-_PROBED_ROWS * width // data.size)
     random = np.random.default_rng(0)
     # Each row has a mean, and a size of its own. The smallest are about as large as epsilon, which shows its part.
     shape = (count, *data.shape[:-1], 1)
-    sizes = np.geomspace(max(epsilon, 1e-12) ** 0.5, 10, count * data.size // width).reshape(shape)
+    sizes = np.geomspace(max(epsilon, _MIN_VARIANCE) ** 0.5, _MAX_ROW_SIZE, count * data.size // width).reshape(shape)
     inputs = (sizes * (random.normal(size=(count, *data.shape)) + random.normal(size=shape))).astype(np.float32)
 
     piece = Subgraph("norm", "norm", [data], [ops[-1].output], ops)
@@ -146,5 +142,5 @@ def _probed(ops: list[Op], data: Tensor, root: Op, edges: Edges, runner: Runner)
         gain = (deviations * outputs).sum(axis=0) / (deviations**2).sum(axis=0)
         offset = (outputs - gain * plain).mean(axis=0)
         if error_sums(outputs, gain * plain + offset).sqnr_db >= _EXPLAINED_DB:
-            return Norm(ops, data, root.input(0), epsilon, centres, gain, offset)
+            return ProbedNorm(ops, data, root.input(0), epsilon, centres, gain, offset)
     return None

@@ -1,8 +1,8 @@
 """Follows the samples through both models, and keeps what each matched tensor held."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,19 +12,17 @@ from quantkit.diagnosis.readings import SampledRows, paired, read
 from quantkit.diagnosis.shadows import add_shadows
 from quantkit.graph.model import Tensor
 from quantkit.kernels import Array
-from quantkit.kernels.affine import Affine, Range
+from quantkit.kernels.affine import EVERYTHING, Affine, Range
 from quantkit.kernels.measures import error_sums
-from quantkit.ops.table import TABLE, moves_values
-from quantkit.plan.nodes import Network
+from quantkit.ops.table import TABLE
+from quantkit.plan.nodes import Network, Node
+from quantkit.plan.visibility import softmax_margin, visible_ranges
 from quantkit.runtime.runner import Runner
 from quantkit.runtime.sample import Sample
 
 # The values kept of each model, which bounds the memory, and the least and most for one tensor and sample.
 _VALUES_IN_ALL = 12_000_000
 _VALUES_PER_SAMPLE = (256, 16_384)
-_EVERYTHING = Range(-math.inf, math.inf)
-# A score this far below its row's largest gets a weight of under a tenth of an 8-bit step.
-_SOFTMAX_DEPTH = 8.0
 
 
 @dataclass(frozen=True)
@@ -67,19 +65,23 @@ def trace(runner: Runner, pair: Pair, samples: Sequence[Sample]) -> dict[Tensor,
     views = {t: shadow for t, shadow in add_shadows(pair.matches, maps).items() if t in twins}
     shadows = read(runner, pair.quantized, pair.quantized_entries, views, samples, width) if views else {}
 
+    dtypes = _reader_types(pair)
+    visible = visible_ranges(pair.network, dtypes, {})
     traces = {}
     for tensor, twin in twins.items():
         readings = (ours[tensor], theirs[tensor], shadows.get(tensor))
-        if traced := _trace_of(pair.network, tensor, twin.affine, maps.get(tensor), *readings):
-            traces[tensor] = traced
+        depth = _softmax_depth(pair.network, tensor, dtypes)
+        if traced := _trace_of(twin.affine, maps.get(tensor), visible.get(tensor, EVERYTHING), depth, *readings):
+            is_input = tensor in pair.network.inputs  # An input inherits no error.
+            traces[tensor] = replace(traced, own_sqnr_db=traced.sqnr_db) if is_input else traced
     return traces
 
 
 def _trace_of(
-    network: Network,
-    tensor: Tensor,
     grid: Affine | None,
     channels: ChannelMap | None,
+    visible: Range,
+    depth: float,
     ours: SampledRows,
     theirs: SampledRows,
     shadow: SampledRows | None,
@@ -88,8 +90,6 @@ def _trace_of(
     expected, actual = paired(ours, theirs)
     if not np.isfinite(expected).any():
         return None
-    visible = _visible(network, tensor)
-    depth = _softmax_depth(network, tensor)
     built_up = _sqnr(expected, actual, channels, visible, depth)
     own = _sqnr(*paired(shadow, theirs), channels, visible, depth) if shadow else None
 
@@ -104,7 +104,7 @@ def _trace_of(
     of_all = theirs.extremes if channels else ours.extremes.within(visible)
     if math.isfinite(of_all.span):
         extremes = extremes.union(of_all)
-    return Trace(values, extremes, grid, channels, built_up, built_up if tensor in network.inputs else own)
+    return Trace(values, extremes, grid, channels, built_up, own)
 
 
 def _sqnr(expected: Array, actual: Array, channels: ChannelMap | None, visible: Range, depth: float) -> float:
@@ -116,31 +116,18 @@ def _sqnr(expected: Array, actual: Array, channels: ChannelMap | None, visible: 
     return error_sums(expected, actual).sqnr_db
 
 
-def _visible(network: Network, tensor: Tensor) -> Range:
-    """The values that some reader can tell apart. A quantizer loses nothing by clipping the rest."""
-    seen = {tensor}
-    pending = [tensor]
-    found = list[Range]()
-    while pending:
-        current = pending.pop()
-        if current in network.outputs or not network.readers[current]:
-            return _EVERYTHING
-        for reader in network.readers[current]:
-            op = reader.op
-            if moves_values(op.kind):
-                pending += [later for later in reader.writes if later not in seen]
-                seen.update(reader.writes)
-            else:
-                found.append(TABLE[op.kind].visible.get("int8", _EVERYTHING) if op.kind in TABLE else _EVERYTHING)
-    return Range(min(r.low for r in found), max(r.high for r in found)) if found else _EVERYTHING
+def _reader_types(pair: Pair) -> dict[Node, str]:
+    """A reader that stays float counts as int8: an error that even 8 bits would hide from it is no fault."""
+    nodes = (node for node in pair.network.nodes if node.op.kind in TABLE)
+    return {node: "int16" if pair.precision(node.op) == "int16" else "int8" for node in nodes}
 
 
-def _softmax_depth(network: Network, tensor: Tensor) -> float:
+def _softmax_depth(network: Network, tensor: Tensor, dtypes: Mapping[Node, str]) -> float:
     """How far below its row's largest a score still counts; 0 unless only a softmax reads them."""
-    readers = [node.op for node in network.readers[tensor]]
-    if tensor in network.outputs or [op.kind for op in readers] != ["SOFTMAX"]:
+    readers = network.readers[tensor]
+    if tensor in network.outputs or [node.op.kind for node in readers] != ["SOFTMAX"]:
         return 0.0
-    return _SOFTMAX_DEPTH / (readers[0].options.get("beta") or 1.0)
+    return softmax_margin(readers[0].op, dtypes[readers[0]])
 
 
 def _floors(rows: Array, depth: float) -> Array:

@@ -9,13 +9,8 @@ from dataclasses import replace
 
 from quantkit.graph import codes
 from quantkit.graph.build import Builder, new_op
-from quantkit.graph.model import Edges, Op, Tensor
+from quantkit.graph.model import Op, Tensor
 from quantkit.graph.rewriting import Rewrite, rule
-from quantkit.kernels import Array
-from quantkit.ops.table import TABLE
-
-LINE = "line"
-"""Ends the key of the depthwise layer that gives a gate its input. The rest of the key is the product's."""
 
 # The a and b of gate = sigmoid(a x + b x^3). The second pair is the tanh form of GELU, and the first is within 0.00015
 # of the exact one (Page, 1977, "Approximations to the cumulative normal function").
@@ -64,34 +59,3 @@ def _hard_swish(op: Op, step: Callable[..., Tensor]) -> None:
 
 
 _PRODUCTS = {"GELU": _gelu, "HARD_SWISH": _hard_swish}
-
-
-def gate_floors(tensor: Tensor, edges: Edges) -> Array | None:
-    """If only a line and its product read the tensor: for each channel, the value below which the gate is shut.
-
-    The product is zero below that, so the tensor may saturate there.
-    """
-    while (reader := edges.only_consumer(tensor)) and reader.kind == "RESHAPE":
-        if reader.output.shape[-1:] != tensor.shape[-1:]:
-            return None
-        tensor = reader.output
-    readers = edges.consumers[tensor]
-    if [op.kind for op in readers] != ["DEPTHWISE_CONV_2D", "MUL"] or tensor in edges.outputs:
-        return None
-    line, product = readers
-    if line.key != f"{product.key}/{LINE}" or (shut := _shut_below(line, product, edges)) is None:
-        return None
-    slopes = line.input(1).values.reshape(-1)
-    return (shut - line.input(2).values) / slopes if (slopes > 0).all() else None
-
-
-def _shut_below(line: Op, product: Op, edges: Edges) -> float | None:
-    """The output of the line at which the gate reaches zero, if it does."""
-    if line.activation == codes.RELU_N1_TO_1:
-        return -1.0 if any(kind == "GELU" for kind, _, _ in line.formerly) else None
-    if line.activation == codes.RELU6 and line.output in product.operands:
-        return 0.0
-    gate = edges.only_consumer(line.output)
-    if line.activation or gate is None or gate.output not in product.operands:
-        return None
-    return TABLE[gate.kind].visible["int8"].low if gate.kind in ("LOGISTIC", "RELU_0_TO_1") else None

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from quantkit.analysis.closure import closure
 from quantkit.ops.table import CASTS, COMPARISONS, CONTROL_FLOW, TABLE, VARIABLE_ACCESS
 from quantkit.plan.decisions import Decision, Situation
-from quantkit.plan.nodes import Node, spread
+from quantkit.plan.nodes import Node
 from quantkit.plan.reasons import Reason, because
 from quantkit.plan.weight_formats import has_narrow_table
 
@@ -43,7 +44,7 @@ def between_floats(situation: Situation) -> Iterator[Decision]:
 
     def light_run(seeds: Iterable[Node], step: Callable[[Node], list[Node]]) -> set[Node]:
         """The light integer nodes that can be reached from the seeds through light integer nodes alone."""
-        return spread(light.intersection(seeds), lambda node: light.intersection(step(node)))
+        return closure(light.intersection(seeds), lambda node: light.intersection(step(node)))
 
     floats = [node for node in network.nodes if node not in situation.dtypes and node.op.kind not in CASTS]
     after_float = light_run((later for node in floats for later in network.after(node)), network.after)

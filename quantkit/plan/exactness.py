@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
+from quantkit.analysis.closure import closure
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels.affine import Affine, Range
 from quantkit.ops.table import CONTROL_FLOW, moves_values
 from quantkit.plan.decisions import Decision, Situation
-from quantkit.plan.nodes import Network, Node, spread
+from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Reason, because
 
 # They take an index even when they give no float.
@@ -46,7 +47,7 @@ def index_inputs(network: Network) -> set[Tensor]:
 def _index_arithmetic(network: Network) -> set[Node]:
     """Each cast to an index, and the ops before it as far back as the nearest layers."""
     casts = [node for node in network.nodes if node.op.kind == "CAST" and _gives_an_index(node.op, network)]
-    return spread(casts, lambda node: (earlier for earlier in network.before(node) if not earlier.is_heavy))
+    return closure(casts, lambda node: (earlier for earlier in network.before(node) if not earlier.is_heavy))
 
 
 def _gives_an_index(cast: Op, network: Network) -> bool:
@@ -79,7 +80,7 @@ def whole_number_outputs(network: Network) -> Mapping[Tensor, set[Node]]:
     """The outputs that are integers cast to float, such as class ids, each with the ops from the cast on."""
     found = {}
     for output in (tensor for entry in network.entries for tensor in entry.outputs if tensor in network.writer):
-        nodes = spread([network.writer[output]], lambda node: network.before(node) if _only_moves(node) else ())
+        nodes = closure([network.writer[output]], lambda node: network.before(node) if _only_moves(node) else ())
         if all(_casts_integers(node) or _moves_computed_values(node, network) for node in nodes):
             found[output] = nodes
     return found

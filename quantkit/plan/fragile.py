@@ -4,13 +4,15 @@ They are a first guess from the graph and the ranges. With samples, the measured
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache
 
+from quantkit.analysis.closure import closure
+from quantkit.analysis.norms import activations, is_plain_math
 from quantkit.analysis.parts import steps_in_factors
+from quantkit.analysis.streams import sums_before
 from quantkit.graph.model import Tensor
 from quantkit.ops.table import JOINS, moves_values
 from quantkit.plan.decisions import Decision, Situation
-from quantkit.plan.nodes import Network, Node, spread
+from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Reason, because
 
 # Beyond this ratio of largest to smallest input, one step changes the smallest values by several percent.
@@ -19,11 +21,8 @@ _WIDEST_RATIO = {"LOG": 32, "DIV": 32, "RSQRT": 64}
 _RATIO_OF_A_FRONT_END = 1e5
 # A part of a joined output this much narrower than the widest loses three bits.
 _UNEVEN_PARTS = 8
-# No normalization has more ops than this between its square and its root, or between two uses of its data.
-_LONGEST_STEP = 8
 # The int8 LOG_SOFTMAX has 256 steps of 1/16 below zero.
 _LOWEST_LOG_SOFTMAX = -16
-_ARITHMETIC = ("ADD", "SUB", "MUL", "DIV", "SQUARED_DIFFERENCE", "MEAN", "SUM", "SQRT", "RSQRT", "ABS", "EXP")
 
 
 def loop_counters(situation: Situation) -> Iterator[Decision]:
@@ -34,13 +33,16 @@ def loop_counters(situation: Situation) -> Iterator[Decision]:
         return not node.layer and all(tensor.size == 1 for tensor in (*node.activations, *node.writes))
 
     tests = [node for node in network.nodes if node.op in network.loop_conditions and is_scalar(node)]
-    region = spread(tests, lambda node: filter(is_scalar, network.before(node)))
+    region = closure(tests, lambda node: filter(is_scalar, network.before(node)))
     yield Decision(region, "float", because(Reason.LOOP_COUNTER))
 
 
 def normalizations(situation: Situation) -> Iterator[Decision]:
-    """Layer, instance and RMS norms that are written out as single ops."""
-    for region in _normalizations(situation.network):
+    """Layer, instance and RMS norms that are written out as single ops.
+
+    The gain is included: until it is applied, a few channels can be far larger than the rest.
+    """
+    for region in _norm_regions(situation.network):
         yield Decision(region, "float", because(Reason.NORMALIZATION))
 
 
@@ -57,11 +59,11 @@ def attention(situation: Situation) -> Iterator[Decision]:
     for node in network.nodes if situation.mixes else ():
         if node.op.kind != "SOFTMAX":
             continue
-        earlier = spread([node], lambda found: filter(is_light, network.before(found)))
-        later = spread([node], lambda found: filter(is_light, network.after(found)))
+        earlier = closure([node], lambda found: filter(is_light, network.before(found)))
+        later = closure([node], lambda found: filter(is_light, network.after(found)))
         if all(any(found.op.kind == "BATCH_MATMUL" for found in side) for side in (earlier, later)):
             products = [found for found in later if found.op.kind == "BATCH_MATMUL"]
-            values = spread(products, lambda found: filter(is_light, network.before(found)))
+            values = closure(products, lambda found: filter(is_light, network.before(found)))
             yield Decision(earlier | later | values, "float", because(Reason.ATTENTION))
 
 
@@ -77,7 +79,7 @@ def small_values(situation: Situation) -> Iterator[Decision]:
     """Ops that magnify the smallest of their inputs, with the ops that compute those inputs."""
     network = situation.network
     magnifiers = [node for node in network.nodes if node.op.kind in _WIDEST_RATIO and node.reads]
-    in_a_norm = set().union(*_normalizations(network)) if magnifiers else set()
+    in_a_norm = set().union(*_norm_regions(network)) if magnifiers else set()
     # The regions so far, by whether they go through layers. No search walks one again, which keeps this linear.
     found: dict[bool, set[Node]] = {False: set(), True: set()}
     for node in magnifiers:
@@ -114,7 +116,7 @@ def uneven_parts(situation: Situation) -> Iterator[Decision]:
             joins.append(node)
         pending += network.before(node)
     for join in joins:
-        region = spread([join], lambda node: movers.intersection(network.after(node)))
+        region = closure([join], lambda node: movers.intersection(network.after(node)))
         movers.difference_update(region)
         yield Decision(region, "float", because(Reason.UNEVEN_PARTS))
 
@@ -125,74 +127,12 @@ def _is_uneven(join: Node, situation: Situation) -> bool:
     return bool(spans) and max(spans) > _UNEVEN_PARTS * min(spans)
 
 
-def _is_arithmetic(node: Node) -> bool:
-    return node.op.kind in _ARITHMETIC or _is_square(node) or (moves_values(node.op.kind) and not node.layer)
-
-
-def _is_square(node: Node) -> bool:
-    is_own_product = node.op.kind in ("MUL", "BATCH_MATMUL") and len(set(node.op.operands)) == 1
-    return is_own_product or node.op.kind == "SQUARED_DIFFERENCE"
-
-
-def _normalizations(network: Network) -> list[set[Node]]:
-    roots = (node for node in network.nodes if node.op.kind in ("RSQRT", "SQRT"))
-    return [region for root in roots if (region := _normalization(root, network))]
-
-
-def variance_chain(root: Node, network: Network) -> list[Node]:
-    """From a root back to the square of the values whose variance it reads. Empty if it reads none."""
-    chain = [root]
-    while not _is_square(chain[-1]):
-        earlier = [node for node in network.before(chain[-1]) if _is_arithmetic(node)]
-        if not earlier or len(chain) > _LONGEST_STEP:
-            return []
-        chain.append(earlier[0])
-    return chain if root.op.output.size < _squared_size(chain[-1]) else []
-
-
-def _squared_size(square: Node) -> int:
-    return max(tensor.size for tensor in square.op.operands)
-
-
-def _normalization(root: Node, network: Network) -> set[Node]:
-    """From the tensor whose spread is measured, to the last op that reads a statistic of it. Empty if it is no norm."""
-    if not (chain := variance_chain(root, network)):
-        return set()
-    full_size = _squared_size(chain[-1])
-
-    @cache
-    def is_statistic(tensor: Tensor, depth: int = 0) -> bool:
-        """A statistic is smaller than the data, unless a constant has broadcast it, as Keras's gain and offset do."""
-        if tensor.size < full_size:
-            return True
-        writer = network.writer.get(tensor)
-        if writer is None or depth > _LONGEST_STEP or writer.op.kind not in ("ADD", "SUB", "MUL"):
-            return False
-        return bool(writer.activations) and all(is_statistic(source, depth + 1) for source in writer.activations)
-
-    def sharing_a_statistic(node: Node) -> Iterator[Node]:
-        for tensor in filter(is_statistic, node.writes):
-            yield from filter(_is_arithmetic, network.readers[tensor])
-        for earlier in filter(_is_arithmetic, network.before(node)):
-            if any(map(is_statistic, earlier.writes)):
-                yield earlier
-
-    region = spread(chain, sharing_a_statistic)
-    if not any(node.op.kind in ("RSQRT", "DIV") for node in region):
-        return set()
-    region = spread(region, lambda node: _gain_and_offset(node, network))
-    return spread(region, lambda node: _residual_sums(node, network))
-
-
-def _gain_and_offset(node: Node, network: Network) -> list[Node]:
-    """The ops that finish a norm. Until its gain is applied, a few channels can be far larger than the rest."""
-    later = (other for other in network.after(node) if other.op.kind in ("ADD", "MUL", "RESHAPE"))
-    return [other for other in later if len(other.activations) == 1 and not _is_square(other)]
-
-
-def _residual_sums(node: Node, network: Network) -> list[Node]:
-    """The sums that feed a norm. That stream gathers outliers, and the norm magnifies its nearly constant rows."""
-    return [other for other in network.before(node) if other.op.kind in ("ADD", "RESHAPE") and not other.op.activation]
+def _norm_regions(network: Network) -> Iterator[set[Node]]:
+    """Each norm with the sums that feed it, since a stream gathers outliers and a norm magnifies its quiet rows."""
+    for norm in network.norms:
+        inputs = (tensor for op in norm.ops for tensor in activations(op))
+        sums = sums_before(inputs, network.edges, lambda op: op.kind == "ADD" and not op.activation)
+        yield network.nodes_of(norm.ops | sums)
 
 
 def _feeding(operand: Tensor, network: Network, through_layers: bool, known: set[Node]) -> set[Node]:
@@ -203,7 +143,7 @@ def _feeding(operand: Tensor, network: Network, through_layers: bool, known: set
             return False
         if node.multiplies:
             return through_layers and not node.op.activation
-        return _is_arithmetic(node) or node.op.kind in ("SOFTMAX", "LOGISTIC")
+        return is_plain_math(node.op, network.edges) or node.op.kind in ("SOFTMAX", "LOGISTIC")
 
     def step(node: Node) -> Iterable[Node]:
         # These make tiny outputs from ordinary inputs, so the region starts with them.
@@ -212,4 +152,4 @@ def _feeding(operand: Tensor, network: Network, through_layers: bool, known: set
         return filter(belongs, network.before(node))
 
     first = network.writer.get(operand)
-    return spread([first], step) if first and belongs(first) else set()
+    return closure([first], step) if first and belongs(first) else set()

@@ -4,11 +4,12 @@ Most ops are a node. A WHILE or IF is one node per slot, and all accesses of a v
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from quantkit.analysis.norms import Norm, find_norms, variance_chains
 from quantkit.graph.codes import SHAPE_READERS
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
 from quantkit.ops import recurrent
@@ -91,6 +92,23 @@ class Network:
         return found
 
     @cached_property
+    def norms(self) -> list[Norm]:
+        return find_norms(self._node_of, self.edges)
+
+    @cached_property
+    def variance_nodes(self) -> set[Node]:
+        """Those from a square to the root of its sum."""
+        return self.nodes_of(op for chain in variance_chains(self._node_of, self.edges) for op in chain)
+
+    @cached_property
+    def _node_of(self) -> dict[Op, Node]:
+        return {node.op: node for node in self.nodes}
+
+    def nodes_of(self, ops: Iterable[Op]) -> set[Node]:
+        """For ops that are one node each."""
+        return {self._node_of[op] for op in ops}
+
+    @cached_property
     def _places(self) -> dict[Node, int]:
         return {node: place for place, node in enumerate(self.nodes)}
 
@@ -106,17 +124,6 @@ class Network:
 
     def after(self, node: Node) -> list[Node]:
         return [reader for tensor in node.writes for reader in self.readers[tensor]]
-
-
-def spread(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """The start, and all that any number of steps reaches from it."""
-    found = set(start)
-    pending = list(found)
-    while pending:
-        fresh = set(step(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 def _nodes(subgraphs: list[Subgraph], edges: Edges) -> Iterator[Node]:

@@ -1,37 +1,24 @@
 """The range to quantize for each tensor: what was seen, less what no consumer can tell apart."""
 
-import math
 from collections.abc import Iterable, Mapping
-from functools import reduce
 
 import numpy as np
 
+from quantkit.analysis.closure import closure
 from quantkit.calibration.ranges import choose_range
 from quantkit.calibration.statistics import Observed
 from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.model import Op, Tensor
-from quantkit.kernels.affine import Range
-from quantkit.ops.recurrent import inner_key
-from quantkit.ops.table import SOFTMAX_PEAK, TABLE, moves_values
-from quantkit.passes.gates import gate_floors
-from quantkit.passes.trained import cast_affine, trained_range
-from quantkit.plan.fragile import variance_chain
-from quantkit.plan.nodes import Network, Node, spread
+from quantkit.kernels.affine import EVERYTHING, Range, combined, hull
+from quantkit.ops.table import TABLE, moves_values
+from quantkit.plan.nodes import Network, Node
 from quantkit.plan.requests import OpRequest
-from quantkit.plan.sentinels import saturate_bounds, saturate_sentinels, softmax_margin
+from quantkit.plan.sentinels import saturate_bounds, saturate_sentinels
+from quantkit.plan.visibility import given_range, visible_ranges
 
-_EVERYTHING = Range(-math.inf, math.inf)
 # A clipped value does more harm than its squared error says, since large values tend to be the ones that matter.
 _CLIP_COST = 4.0
 _LARGEST_MATTERS = ("SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "TOPK_V2")
-
-
-def given_range(op: Op) -> Range | None:
-    """The range that training, or an earlier quantizer, fixed at this op."""
-    if op.kind == "FAKE_QUANT":
-        return trained_range(op)
-    affine = cast_affine(op)
-    return affine.range if affine else None
 
 
 def exact_ranges(network: Network, observed: Mapping[str, Observed]) -> dict[str, Range]:
@@ -67,14 +54,13 @@ def _fill_new_tensors(network: Network, ranges: dict[str, Range]) -> None:
 def _bounds(op: Op, sources: list[Range]) -> Range | None:
     """Interval arithmetic, for the ops that passes make."""
     if moves_values(op.kind) or any(kind == "AVERAGE_POOL_2D" for kind, _, _ in op.identities):
-        return _union(sources)
+        return hull(sources)
     if op.kind == "LOGISTIC":
         return Range(0.0, 1.0)
     if op.kind not in ("ADD", "MUL") or len(sources) != 2:
         return None
-    corners = (np.add if op.kind == "ADD" else np.multiply).outer(*map(np.array, sources))
-    corners = np.clip(corners, *ACTIVATION_LIMITS.get(op.activation, _EVERYTHING))
-    return Range(float(corners.min()), float(corners.max()))
+    limits = Range(*ACTIVATION_LIMITS.get(op.activation, EVERYTHING))
+    return combined(np.add if op.kind == "ADD" else np.multiply, *sources).within(limits)
 
 
 def _infer(network: Network, ranges: dict[str, Range]) -> None:
@@ -88,7 +74,7 @@ def _infer(network: Network, ranges: dict[str, Range]) -> None:
         if node.op.kind in TABLE and (fixed := TABLE[node.op.kind].fixed.get("int8")):
             _fill(ranges, node.writes, fixed.range)
         elif node.tied and sources and all(sources):
-            _fill(ranges, node.writes, _union(filter(None, sources)))
+            _fill(ranges, node.writes, hull(filter(None, sources)))
     for node in reversed(network.nodes):
         if node.tied and len(node.writes) == 1 and (later := ranges.get(node.writes[0].key)):
             _fill(ranges, node.activations, later)
@@ -98,10 +84,6 @@ def _fill(ranges: dict[str, Range], tensors: Iterable[Tensor], values: Range) ->
     """Give the range to those of the tensors that have none."""
     for tensor in tensors:
         ranges.setdefault(tensor.key, values)
-
-
-def _union(ranges: Iterable[Range]) -> Range:
-    return reduce(Range.union, ranges)
 
 
 def chosen_ranges(
@@ -115,8 +97,9 @@ def chosen_ranges(
     """The exact ranges, cut to what their readers can tell apart and then clipped by the method."""
     ranges = dict(exact)
     ranked = _ranked_tensors(network)
-    whole = _variance_tensors(network)
-    for tensor, visible in _visible_ranges(network, observed, dtypes).items():
+    # Clipping one value on the way to a variance would misjudge a whole row.
+    whole = {tensor for node in network.variance_nodes for tensor in (*node.activations, *node.writes)}
+    for tensor, visible in visible_ranges(network, dtypes, observed).items():
         writer = network.writer.get(tensor)
         types = {dtypes.get(node) for node in (writer, *network.readers[tensor]) if node}
         if tensor.key not in ranges or types == {None}:
@@ -135,46 +118,5 @@ def chosen_ranges(
 def _ranked_tensors(network: Network) -> set[Tensor]:
     """The tensors whose largest values decide an op's result. Those are rare, and the last that should be clipped."""
     rankers = [node for node in network.nodes if node.op.kind in _LARGEST_MATTERS]
-    nodes = spread(rankers, lambda node: (other for other in network.before(node) if moves_values(other.op.kind)))
+    nodes = closure(rankers, lambda node: (other for other in network.before(node) if moves_values(other.op.kind)))
     return {tensor for node in nodes for tensor in node.activations}
-
-
-def _variance_tensors(network: Network) -> set[Tensor]:
-    """Those that a norm's variance is computed through. Clipping one of their values would misjudge a whole row."""
-    roots = (node for node in network.nodes if node.op.kind in ("RSQRT", "SQRT"))
-    nodes = [node for root in roots for node in variance_chain(root, network)]
-    return {tensor for node in nodes for tensor in (*node.activations, *node.writes)}
-
-
-def _visible_ranges(
-    network: Network, observed: Mapping[str, Observed], dtypes: Mapping[Node, str]
-) -> dict[Tensor, Range]:
-    """For each activation, the range beyond which no reader's output changes. It works back from the outputs."""
-    visible: dict[Tensor, Range] = {}
-    inputs = [tensor for subgraph in network.entries for tensor in subgraph.inputs if tensor.is_float]
-    for tensor in reversed([*inputs, *network.writer]):
-        readers = network.readers[tensor]
-        if (floors := gate_floors(tensor, network.edges)) is not None:
-            visible[tensor] = Range(float(floors.min()), math.inf)
-        elif tensor in network.outputs or not readers:
-            visible[tensor] = _EVERYTHING
-        else:
-            visible[tensor] = _union(_visible_to(reader, dtypes.get(reader), visible, observed) for reader in readers)
-    return visible
-
-
-def _visible_to(
-    reader: Node, dtype: str | None, visible: Mapping[Tensor, Range], observed: Mapping[str, Observed]
-) -> Range:
-    op = reader.op
-    if given := given_range(op):
-        return given
-    if dtype is None:
-        return _EVERYTHING
-    if op.kind == "SOFTMAX" and (peak := observed.get(inner_key(op.output.key, SOFTMAX_PEAK))):
-        # Far enough below every row's largest value, a score gets no weight.
-        return Range(peak.range.low - softmax_margin(op, dtype), math.inf)
-    # TOPK_V2 moves values too, but its indices depend on the order of all of them.
-    if moves_values(op.kind) and reader.writes and op.kind != "TOPK_V2":
-        return _union(visible.get(tensor, _EVERYTHING) for tensor in reader.writes)
-    return TABLE[op.kind].visible.get(dtype, _EVERYTHING)

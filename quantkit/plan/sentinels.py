@@ -3,29 +3,19 @@
 They get the range at which they already have their full effect, and saturate there.
 """
 
-import math
-
 import numpy as np
 
-from quantkit.graph.model import Op, Tensor
-from quantkit.kernels.affine import Range
+from quantkit.graph.model import Tensor
+from quantkit.kernels.affine import Range, combined, hull
 from quantkit.ops.table import moves_values
 from quantkit.plan.nodes import Network
+from quantkit.plan.visibility import softmax_margin
 
 # BERT's mask is -10000; later ones are larger.
 _HUGE = 9000.0
 # How many ops a mask is followed back through. The limit keeps a long chain from exhausting the stack.
-_DEEPEST_MASK = 64
-# The length assumed for rows whose length may change.
-_LONG_ROW = 4096
-
-
-def softmax_margin(softmax: Op, dtype: str) -> float:
-    """How far below a row's largest score all the others together weigh under half a step."""
-    last_axis = softmax.input(0).dimensions[-1:] or (1,)
-    length = _LONG_ROW if last_axis == (-1,) else max(last_axis[0], 1)
-    half_steps = 512 if dtype == "int8" else 65536
-    return math.log(length * half_steps) / max(softmax.options.get("beta", 1.0), 1e-6)
+_MAX_MASK_DEPTH = 64
+_OPERATIONS: dict[str, np.ufunc] = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}
 
 
 def saturate_bounds(network: Network, ranges: dict[str, Range]) -> None:
@@ -87,7 +77,7 @@ class _Masks:
     def unmasked(self, tensor: Tensor, depth: int = 0) -> Range | None:
         """The range of the values that are not masked, or None if the mask is built in an unknown way."""
         if tensor not in self._unmasked:
-            self._unmasked[tensor] = self._compute(tensor, depth) if depth < _DEEPEST_MASK else None
+            self._unmasked[tensor] = self._compute(tensor, depth) if depth < _MAX_MASK_DEPTH else None
         return self._unmasked[tensor]
 
     def _compute(self, tensor: Tensor, depth: int) -> Range | None:
@@ -104,13 +94,10 @@ class _Masks:
         if not parts or len(parts) < len(found) or op.activation:
             return None
         if moves_values(op.kind):
-            return Range(min(part.low for part in parts), max(part.high for part in parts))
-        if op.kind not in ("ADD", "SUB", "MUL") or not any(map(self.is_masked, op.operands)):
+            return hull(parts)
+        if op.kind not in _OPERATIONS or not any(map(self.is_masked, op.operands)):
             return None
-        # Interval arithmetic: the extremes lie where each operand is at one of its ends.
-        combine = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}[op.kind]
-        corners = combine.outer(*map(np.array, parts))
-        return Range(float(corners.min()), float(corners.max()))
+        return combined(_OPERATIONS[op.kind], *parts)
 
     def narrow(self, tensor: Tensor, bound: float, narrowed: dict[str, Range]) -> None:
         """Let the tensor's huge values saturate at the bound, and those that they come from likewise."""
@@ -136,6 +123,6 @@ class _Masks:
                 continue
             # The operand must reach far enough for the result to, whatever the other operand holds.
             needed = depth
-            if op.kind in ("ADD", "SUB", "MUL") and (other := self._unmasked[op.input(1 - position)]):
+            if op.kind in _OPERATIONS and (other := self._unmasked[op.input(1 - position)]):
                 needed = depth / (other.peak or 1) if op.kind == "MUL" else depth + other.peak
             self.narrow(operand, needed, narrowed)

@@ -12,7 +12,6 @@ from quantkit.graph.build import new_op
 from quantkit.graph.channelwise import depthwise, is_image
 from quantkit.graph.model import Op
 from quantkit.graph.rewriting import Rewrite, rule
-from quantkit.passes.gates import LINE
 from quantkit.passes.pools import MAX_WINDOW, pool_as_depthwise, window_of
 
 
@@ -27,7 +26,7 @@ def hard_swish_as_gate(op: Op, build: Rewrite) -> None:
     line = op.output.derive("line")
     gate = op.output.derive("gate")
     slopes = np.full((1, 1, 1, data.shape[-1]), 1 / 6)
-    build.add(depthwise(f"{op.key}/{LINE}", data, line, slopes, 0.5))
+    build.add(depthwise(f"{op.key}/line", data, line, slopes, 0.5))
     build.add(new_op(f"{op.key}/gate", "RELU_0_TO_1", [line], [gate]))
     build.op("MUL", [data, gate], op.outputs)
 

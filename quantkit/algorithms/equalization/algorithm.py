@@ -28,6 +28,7 @@ from quantkit.algorithms.equalization.gains import insert_gains
 from quantkit.algorithms.equalization.noise import noise_terms
 from quantkit.algorithms.equalization.sensitivity import activities, sensitivities
 from quantkit.algorithms.range_search import missing_histograms, with_histograms
+from quantkit.analysis.gates import gate_floors
 from quantkit.analysis.sharing import weight_readers
 from quantkit.calibration.collect import Collected
 from quantkit.calibration.observers import ChannelMoments
@@ -38,7 +39,6 @@ from quantkit.kernels import Array
 from quantkit.kernels.balancing import balance
 from quantkit.kernels.measures import decibels
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.passes.gates import gate_floors
 from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
 from quantkit.plan.requests import clips_ranges

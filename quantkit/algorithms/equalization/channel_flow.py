@@ -9,20 +9,17 @@ from typing import Literal
 
 import numpy as np
 
+from quantkit.analysis.gates import SQUASHES, gate_of
 from quantkit.graph import codes
 from quantkit.graph.codes import SHAPE_READERS
 from quantkit.graph.disjoint import DisjointSets
-from quantkit.graph.model import Op, Subgraph, Tensor
+from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.passes.gates import LINE
+from quantkit.ops.table import EXTREMES, PADS, POOLS, REDUCTIONS, RESHAPES, RESIZES
 
 FIXED = 0
-_SPATIAL = ("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 _POINTWISE = ("RELU", "LEAKY_RELU", "PRELU", "ABS")
-_GATES = ("LOGISTIC", "TANH", "RELU_0_TO_1", "RELU6")
-_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
-_REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
 # The fused activations with f(s * x) = s * f(x). RELU6 has that only in channels that never reach 6, which the
 # statistics decide later.
 _HOMOGENEOUS = (codes.NO_ACTIVATION, codes.RELU, codes.RELU6)
@@ -67,7 +64,7 @@ class ChannelFlow:
         self.roles: dict[Op, Role] = {}
         self.links: dict[Op, list[Link]] = {}
         self._shared = shared
-        self._gates = {op.output for op in subgraph.ops if op.kind in _GATES or op.key.endswith(f"/{LINE}")}
+        self._gates = _gate_values(subgraph)
         self._fixed = {*subgraph.inputs, *subgraph.outputs}
         for op in subgraph.ops:
             if op.kind not in SHAPE_READERS:
@@ -128,6 +125,14 @@ class ChannelFlow:
         return {tensor: numbers[span.start : span.stop] for tensor, span in spans.items()}
 
 
+def _gate_values(subgraph: Subgraph) -> set[Tensor]:
+    """The tensors that must keep their true values for a gate to work."""
+    edges = Edges(subgraph)
+    gates = filter(None, (gate_of(op, edges) for op in subgraph.ops))
+    squashed = {op.output for op in subgraph.ops if op.kind in SQUASHES}
+    return squashed | {gate.layer.op.output for gate in gates if gate.layer}
+
+
 def _keeps_width(op: Op, *positions: int) -> bool:
     return all(width(op.input(position)) == width(op.output) for position in positions)
 
@@ -137,12 +142,12 @@ def _links(op: Op, gates: Collection[Tensor]) -> Iterator[Link]:
     first = op.input(0) if op.inputs else op.output
     last_axes = {-1, len(first.shape) - 1}
     argument = op.input(1).data if op.optional(1) else None
-    if op.kind in (*_SPATIAL, *_POINTWISE, *_RESHAPES) and _keeps_width(op, 0):
+    if op.kind in (*POOLS, *RESIZES, *_POINTWISE, *RESHAPES) and _keeps_width(op, 0):
         yield first, _ALL_CHANNELS
-    elif op.kind in _REDUCTIONS and argument is not None and _keeps_width(op, 0):
+    elif op.kind in REDUCTIONS and argument is not None and _keeps_width(op, 0):
         if last_axes.isdisjoint(argument.reshape(-1).tolist()):
             yield first, _ALL_CHANNELS
-    elif op.kind in ("PAD", "PADV2", "MIRROR_PAD") and argument is not None and width(first):
+    elif op.kind in PADS and argument is not None and width(first):
         if _pads_neutrally(op):
             before = int(argument[-1, 0])
             yield first, slice(before, before + width(first))
@@ -151,7 +156,7 @@ def _links(op: Op, gates: Collection[Tensor]) -> Iterator[Link]:
         ends = np.cumsum([width(tensor) for tensor in op.operands]).tolist()
         for tensor, end in zip(op.operands, ends, strict=True):
             yield tensor, slice(end - width(tensor), end) if joins_channels else _ALL_CHANNELS
-    elif op.kind in ("ADD", "SUB", "MAXIMUM", "MINIMUM"):
+    elif op.kind in ("ADD", "SUB", *EXTREMES):
         places = [place for place in (0, 1) if place != constant_operand(op)]
         if _keeps_width(op, *places):
             yield from ((op.input(place), _ALL_CHANNELS) for place in places)

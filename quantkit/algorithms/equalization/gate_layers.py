@@ -1,42 +1,40 @@
 """Gives each int8 gate a copy of its input, so that the product's other operand can take a factor for each channel.
 
-    x * gate(x)    becomes    x * gate(line(x))
+    x * gate(x)    becomes    x * gate(layer(x))
 
-The line is a depthwise layer. Once x is equalized to s x, its weights are 1 / s.
+The layer is depthwise. Once x is equalized to s x, its weights are 1 / s.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from quantkit.analysis.gates import Gate, gate_of
 from quantkit.graph.channelwise import as_rows, can_be_rows, channelwise, reshape
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
+from quantkit.graph.rewriting import Rewrite, apply_rules, rule
 from quantkit.ops.layers import layer_of
-from quantkit.passes.gates import LINE, as_product
-
-_ELEMENTWISE = ("ADD", "SUB", "MUL", "LOGISTIC", "TANH", "RELU6", "RELU_0_TO_1", "MINIMUM", "MAXIMUM")
+from quantkit.passes.gates import as_product
 
 
-def open_gates(subgraph: Subgraph, int8: Collection[str], whole: Collection[str] = ()) -> None:
+def add_gate_layers(subgraph: Subgraph, int8: Collection[str], whole: Collection[str] = ()) -> None:
     """`int8` are the keys of the ops that are planned in int8. The kinds of op in `whole` are not taken apart."""
-    edges = Edges(subgraph)
-    ops = []
-    narrow: set[Op] = set()
-    for op in subgraph.ops:
-        opens = op.key in int8 and op.kind not in whole and op.inputs and _follows_a_layer(op.input(0), edges)
-        parts = as_product(op) if opens else []
-        ops += parts or [op]
-        narrow.update(parts or [op] if op.key in int8 else [])
-    subgraph.ops = ops
+    keys = set(int8)
 
-    edges = Edges(subgraph)
-    replacements: dict[Op, list[Op]] = {}
-    for product in (op for op in ops if op.kind == "MUL" and op in narrow):
-        for data, gate in (product.operands, product.operands[::-1]):
-            chain = _gate_ops(data, gate, product, edges) if _follows_a_layer(data, edges) else []
-            if chain and narrow.issuperset(chain):
-                replacements |= {op: [] for op in chain} | {product: _opened(data, chain, product)}
-                break
-    subgraph.replace_ops(replacements)
+    @rule("GELU", "HARD_SWISH", when=lambda op: op.key in int8 and op.kind not in whole)
+    def gate_after_a_layer(op: Op, build: Rewrite) -> None:
+        if _follows_a_layer(op.input(0), build.edges):
+            build.add(*as_product(op))
+            keys.update(part.key for part in build.ops)
+
+    @rule("MUL", when=lambda op: op.key in keys)
+    def gate_layer(product: Op, build: Rewrite) -> None:
+        gate = gate_of(product, build.edges)
+        needs_layer = gate and not gate.layer and _follows_a_layer(gate.data, build.edges)
+        if gate and needs_layer and keys.issuperset(op.key for op in gate.ops):
+            _rebuild(gate, build)
+
+    apply_rules(subgraph, [gate_after_a_layer])
+    apply_rules(subgraph, [gate_layer])
 
 
 def _follows_a_layer(tensor: Tensor, edges: Edges) -> bool:
@@ -47,55 +45,36 @@ def _follows_a_layer(tensor: Tensor, edges: Edges) -> bool:
     return bool(writer and layer_of(writer) and can_be_rows(tensor) and tensor not in edges.outputs)
 
 
-def _gate_ops(data: Tensor, gate: Tensor, product: Op, edges: Edges) -> list[Op]:
-    """The ops that compute the gate from the data, in order. Empty unless they and the product are all that read it."""
-    chain: dict[Op, None] = {}
+def _rebuild(gate: Gate, build: Rewrite) -> None:
+    """A depthwise layer needs four axes, so the gate and the product work on that shape."""
+    head, *rest = gate.ops
+    product = gate.product
+    tensors = (gate.data, product.output, *(op.output for op in gate.ops))
+    needs_reshape = len(gate.data.shape) != 4
+    twins = {tensor: as_rows(tensor.derive("rows")) if needs_reshape else tensor for tensor in tensors}
+    data = twins[gate.data]
 
-    def visit(tensor: Tensor) -> bool:
-        if tensor is data or (tensor.data is not None and tensor.size == 1):
-            return True
-        op = edges.producer.get(tensor)
-        if op is None or op.kind not in _ELEMENTWISE or tensor.shape != data.shape or tensor in edges.outputs:
-            return False
-        if op not in chain and all(map(visit, op.operands)):
-            chain[op] = None
-        return op in chain
+    def add_copy(op: Op, twin_of: Mapping[Tensor, Tensor]) -> None:
+        inputs: list[Tensor | None] = [twin_of.get(tensor, tensor) for tensor in op.operands]
+        build.add(replace(op, inputs=inputs, outputs=[twins[op.output]]), standing_for=op)
 
-    if gate is data or not visit(gate):
-        return []
-    readers = {reader for tensor in (data, *(op.output for op in chain)) for reader in edges.consumers[tensor]}
-    return list(chain) if readers == {*chain, product} else []
-
-
-def _opened(data: Tensor, chain: list[Op], product: Op) -> list[Op]:
-    """The gate and the product. A depthwise layer needs four axes, so all of them work on that shape."""
-    head = chain[0]
-    result = product.output
-    before: list[Op] = []
-    after: list[Op] = []
-    if len(data.shape) != 4:
-        twins = {t: as_rows(t.derive("rows")) for t in (data, result, *(op.output for op in chain))}
-        for op in (*chain, product):
-            op.inputs = [twins.get(tensor, tensor) for tensor in op.operands]
-            op.outputs = [twins[op.output]]
-        before = [reshape(data, twins[data])]
-        after = [reshape(twins[result], result)]
-        data = twins[data]
-
-    key = f"{product.key}/{LINE}"
+    build.remove(*gate.ops)
+    if needs_reshape:
+        build.add(reshape(gate.data, data), standing_for=head)
+    key = f"{product.key}/line"
     number = next((tensor.values.item() for tensor in head.operands if tensor.data is not None), None)
-    if head.kind in ("ADD", "MUL") and number is not None and not any(data in op.operands for op in chain[1:]):
-        # The line does the work of the first op too, whose clamp then sets the line's range.
+    if head.kind in ("ADD", "MUL") and number is not None and not any(gate.data in op.operands for op in rest):
+        # The layer does the work of the first op too, whose clamp then sets the layer's range.
         factor, offset = (number, 0.0) if head.kind == "MUL" else (1.0, number)
-        line = channelwise(key, data, head.output, factor, offset, fusedActivationFunction=head.activation)
-        chain = chain[1:]
+        copy = twins[head.output]
+        layer = channelwise(key, data, copy, factor, offset, fusedActivationFunction=head.activation)
     else:
-        copy = data.derive(LINE)
-        line = channelwise(key, data, copy)
-        for op in chain:
-            op.inputs = [copy if tensor is data else tensor for tensor in op.inputs]
-
-    def standing_for(op: Op, parts: list[Op]) -> list[Op]:
-        return [replace(part, formerly=op.identities) for part in parts]
-
-    return [*standing_for(head, before + line), *chain, product, *standing_for(product, after)]
+        copy = data.derive("line")
+        layer = channelwise(key, data, copy)
+        rest = gate.ops
+    build.add(*layer, standing_for=head)
+    for op in rest:
+        add_copy(op, twins | {gate.data: copy})
+    add_copy(product, twins)
+    if needs_reshape:
+        build.add(reshape(twins[product.output], product.output), standing_for=product)

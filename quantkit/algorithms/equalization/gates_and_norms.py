@@ -3,27 +3,30 @@
 The rewrites add roundings, and gain little until the channels are equalized, so the two are judged together.
 """
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
 from quantkit.algorithms.equalization.algorithm import equalized_candidates, requests_for
-from quantkit.algorithms.equalization.gate_layers import open_gates
-from quantkit.algorithms.equalization.integer_norms import integer_norm
-from quantkit.algorithms.equalization.stream_layers import free_stream, fuse_channel_arithmetic
-from quantkit.analysis.norm_probe import find_norms
+from quantkit.algorithms.equalization.gate_layers import add_gate_layers
+from quantkit.algorithms.equalization.integer_norms import write_norm
+from quantkit.algorithms.equalization.stream_layers import add_stream_layers, fuse_channel_arithmetic
+from quantkit.analysis.norm_probe import ProbedNorm, probe_norms
+from quantkit.analysis.norms import ROOTS
 from quantkit.calibration.calibrator import calibrate_model
 from quantkit.calibration.collect import Collected
 from quantkit.graph.model import Model, Op, Subgraph
+from quantkit.graph.rewriting import Rewrite, apply_rules, rule
+from quantkit.kernels.affine import Range
+from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
 from quantkit.recipe import INTEGER_SCHEMES
+from quantkit.runtime.runner import Runner
 from quantkit.targets.catalog import target_of
-
-logger = logging.getLogger(__name__)
+from quantkit.targets.target import Target
 
 
 def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
-    model = opened(context, current) if current.plan.written else None
+    model = _rewritten(context, current) if current.plan.written else None
     if model is None:
         return
     known = current.planner.observed
@@ -42,46 +45,58 @@ def _propose(context: Context, current: Candidate, statistics: Collected) -> Ite
     yield from equalized_candidates(context, planner, plan, context.collect(model, requests_for(planner, plan)))
 
 
-def opened(context: Context, current: Candidate) -> Model | None:
+def _rewritten(context: Context, current: Candidate) -> Model | None:
     """A copy of the candidate's float model that computes the same function. None if it has nothing to rewrite."""
     model = current.planner.model.copy()
     before = list(model.ops())
-    int8 = {key for key, choice in current.plan.choices.items() if choice.precision == "int8"}
     target = target_of(context.recipe)
+    # In int8, both rewrites need depthwise layers.
     has_depthwise = target.runs_natively("DEPTHWISE_CONV_2D", "int8")
+    int8 = {key for key, choice in current.plan.choices.items() if choice.precision == "int8" and has_depthwise}
     for subgraph in model.entry_subgraphs():
-        _rewrite_norms(subgraph, context, current, int8 if has_depthwise else set())
-        if has_depthwise:
-            # An NPU looks GELU up in a table as the layer before it writes, where its parts would be seven passes.
-            open_gates(subgraph, int8, whole=target.compiled_away.get("int8", ()))
+        norms = _integer_norms(subgraph, current.plan, int8, context.runner)
+        _rewrite_norms(subgraph, norms, current.planner.exact, int8, target)
+        # An NPU looks GELU up in a table as the layer before it writes, where its parts would be seven passes.
+        add_gate_layers(subgraph, int8, whole=target.compiled_away.get("int8", ()))
     return None if list(model.ops()) == before else model
 
 
-def _rewrite_norms(subgraph: Subgraph, context: Context, current: Candidate, int8: set[str]) -> None:
-    choices = current.plan.choices
-    roots = (choices.get(op.key) for op in subgraph.ops if op.kind in ("RSQRT", "SQRT"))
+def _integer_norms(subgraph: Subgraph, plan: Plan, int8: set[str], runner: Runner) -> dict[ProbedNorm, str]:
+    """The norms whose ops are all planned in one integer type, with that type. No two share an op."""
+    roots = (plan.choices.get(op.key) for op in subgraph.ops if op.kind in ROOTS)
     if not any(choice and choice.precision in INTEGER_SCHEMES for choice in roots):
-        return
-    ranges = current.planner.exact
-    narrow = {op for op in subgraph.ops if op.key in int8}
-    replacements: dict[Op, list[Op]] = {}
-    int8_inputs = []
-    for norm in find_norms(subgraph, context.runner):
-        dtype, *others = {choices[op.key].precision for op in norm.ops}
-        if others or dtype not in INTEGER_SCHEMES or (dtype == "int8" and not narrow.issuperset(norm.ops)):
-            continue
-        if not replacements.keys().isdisjoint(norm.ops):
-            continue
-        parts = integer_norm(norm, dtype, ranges[norm.variance.key], target_of(context.recipe).runs_natively)
-        logger.info("The norm that ends in %s becomes %d %s ops.", norm.result.name, len(parts), dtype)
-        replacements |= {op: [] for op in norm.ops} | {norm.ops[-1]: parts}
+        return {}
+    found = {}
+    taken: set[Op] = set()
+    for norm in probe_norms(subgraph, runner):
+        dtype, *others = {plan.choices[op.key].precision for op in norm.ops}
+        if not others and (dtype == "int16" or norm.ops[0].key in int8) and taken.isdisjoint(norm.ops):
+            found[norm] = dtype
+            taken.update(norm.ops)
+    return found
+
+
+def _rewrite_norms(
+    subgraph: Subgraph, norms: Mapping[ProbedNorm, str], ranges: Mapping[str, Range], int8: set[str], target: Target
+) -> None:
+    by_last_op = {norm.ops[-1]: norm for norm in norms}
+    int8 = set(int8)
+
+    @rule(*{op.type for op in by_last_op}, scope="norm", when=lambda op: op in by_last_op)
+    def integer_norm(op: Op, build: Rewrite) -> None:
+        norm = by_last_op[op]
+        dtype = norms[norm]
+        build.remove(*norm.ops)
+        write_norm(build, norm, dtype, ranges[norm.variance.key], target.runs_natively("BATCH_MATMUL", dtype))
+        # Results list the norm under this key, and the root is the op that marks it as a norm.
+        next(part for part in reversed(build.ops) if part.kind == "RSQRT").key = op.key
         if dtype == "int8":
-            narrow.update(parts)
-            int8_inputs.append(norm.data)
-    subgraph.replace_ops(replacements)
-    if int8_inputs:
-        fuse_channel_arithmetic(subgraph, narrow)
-        free_stream(subgraph, int8_inputs, ranges)
+            int8.update(part.key for part in build.ops)
+
+    apply_rules(subgraph, [integer_norm])
+    if int8_inputs := [norm.data for norm, dtype in norms.items() if dtype == "int8"]:
+        fuse_channel_arithmetic(subgraph, int8)
+        add_stream_layers(subgraph, int8_inputs, ranges)
 
 
 THROUGH_GATES_AND_NORMS = Algorithm(

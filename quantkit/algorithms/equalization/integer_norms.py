@@ -13,23 +13,21 @@ In int8, those tokens' few huge channels also take all of the stream's range. So
 that a depthwise layer makes, and the stream itself is free to take a factor for each channel.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from quantkit.analysis.norm_probe import Norm
+from quantkit.analysis.norm_probe import ProbedNorm
 from quantkit.graph.build import Builder
 from quantkit.graph.channelwise import as_rows, channelwise, reshape
-from quantkit.graph.model import Op, Tensor
+from quantkit.graph.model import Tensor
 from quantkit.kernels.affine import Range
 
 # The largest mean square over the floor. In int8 the floor is one step. LiteRT's int16 RSQRT interpolates in a table
 # with a point every 128 steps, and is several times too large below the first one.
 _OVER_THE_FLOOR = {"int8": 254.0, "int16": 128.0}
 # With variances this far apart, the rounding of the smallest changes its row by about 1%.
-_WIDEST_RATIO = 16.0
+_MAX_VARIANCE_RATIO = 16.0
 # Two levellings bring a ratio of a million within that. Beyond it lie only rows of zeros, which need none.
 _MAX_LEVELLINGS = 2
 # An epsilon below this share of the smallest variance changes no result.
@@ -38,17 +36,14 @@ _NEGLIGIBLE = 1e-4
 _PROBE_ERROR = 1e-4
 
 
-def integer_norm(norm: Norm, dtype: str, variances: Range, runs_natively: Callable[[str, str], bool]) -> list[Op]:
-    """The ops that replace the norm's. A rule for any of those applies to all of these."""
-    writer = _Writer(norm, dtype, runs_natively("BATCH_MATMUL", dtype))
-    writer.write(variances)
-    identities = tuple(identity for op in norm.ops for identity in op.identities)
-    return [replace(op, formerly=identities) for op in writer.build.ops]
+def write_norm(build: Builder, norm: ProbedNorm, dtype: str, variances: Range, has_matmul: bool) -> None:
+    """Build the ops that replace the norm's. `has_matmul` is whether the target runs BATCH_MATMUL in this type."""
+    _NormWriter(build, norm, dtype, has_matmul).write(variances)
 
 
-class _Writer:
-    def __init__(self, norm: Norm, dtype: str, has_matmul: bool) -> None:
-        self.build = Builder(f"{norm.ops[-1].key}/norm")
+class _NormWriter:
+    def __init__(self, build: Builder, norm: ProbedNorm, dtype: str, has_matmul: bool) -> None:
+        self._build = build
         self._norm = norm
         self._dtype = dtype
         self._has_matmul = has_matmul
@@ -57,10 +52,10 @@ class _Writer:
     def write(self, variances: Range) -> None:
         norm = self._norm
         rows = self._tensor(self._width)
-        self.build.ops.append(reshape(norm.data, rows))
+        self._build.ops.append(reshape(norm.data, rows))
         epsilon: Tensor | float = norm.epsilon if norm.epsilon > _NEGLIGIBLE * variances.low else 0.0
         levellings = 0
-        while levellings < _MAX_LEVELLINGS and variances.high > _WIDEST_RATIO * variances.low:
+        while levellings < _MAX_LEVELLINGS and variances.high > _MAX_VARIANCE_RATIO * variances.low:
             floor = variances.high / _OVER_THE_FLOOR[self._dtype]
             factor = self._op("RSQRT", self._op("ADD", self._mean_square(self._true_values(rows)), floor))
             rows = self._op("MUL", rows, factor)
@@ -70,7 +65,7 @@ class _Writer:
             levellings += 1
         # Levelled rows have other channels at the top than the stream has, so they get factors of their own.
         result = self._normalized(self._true_values(rows) if levellings else rows, rows, epsilon)
-        self.build.ops.append(reshape(self._with_gain(result), norm.result))
+        self._build.ops.append(reshape(self._with_gain(result), norm.result))
 
     def _normalized(self, rows: Tensor, source: Tensor, epsilon: Tensor | float) -> Tensor:
         """`source` has the same values, and is what the statistics are taken from."""
@@ -99,7 +94,7 @@ class _Writer:
         if self._dtype != "int8":
             return rows
         copy = self._tensor(self._width)
-        self.build.ops += channelwise(f"{copy.key}/copy", rows, copy)
+        self._build.ops += channelwise(f"{copy.key}/copy", rows, copy)
         return copy
 
     def _mean_square(self, rows: Tensor) -> Tensor:
@@ -109,8 +104,8 @@ class _Writer:
         return self._op("MUL", self._op("BATCH_MATMUL", rows, rows, width=1, adjY=True), 1 / self._width)
 
     def _tensor(self, width: int) -> Tensor:
-        return as_rows(self.build.like(self._norm.result), width)
+        return as_rows(self._build.like(self._norm.result), width)
 
     def _op(self, kind: str, first: Tensor, *others: Any, width: int = 0, **options: Any) -> Tensor:
         """By default the result has the first operand's shape."""
-        return self.build.op(kind, [first, *others], [self._tensor(width or first.shape[-1])], **options).output
+        return self._build.op(kind, [first, *others], [self._tensor(width or first.shape[-1])], **options).output

@@ -11,21 +11,22 @@ norm's gain, as R' diag(g) R.
 """
 
 import mmap
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from quantkit.algorithms.rotation.stream import NotRotatable, Stream, find_stream
+from quantkit.algorithms.rotation.stream import NotRotatable, StreamConstants, stream_constants
 from quantkit.analysis.sharing import originals
 from quantkit.graph.build import new_op
-from quantkit.graph.model import FLOAT, Model, Tensor
+from quantkit.graph.model import FLOAT, Model, Op, Tensor
 from quantkit.graph.pages import release_pages
+from quantkit.graph.rewriting import Rewrite, apply_rules, rule
 from quantkit.kernels import Array
 from quantkit.kernels.hadamard import keeping_means, random_rotation
-from quantkit.ops.layers import Layer
+from quantkit.ops.table import ROW_LOOKUPS
 
 # A table is rotated this many rows at a time, so that it is never in memory whole.
 _CHUNK_ROWS = 4096
@@ -54,7 +55,7 @@ def rotate(source: Model, seed: int, scratch: Path) -> Rotated:
     """A copy that computes the same function. Its new weights are mapped from the scratch file. Raises NotRotatable."""
     model = source.copy()
     width = _table_width(model)
-    streams = [find_stream(subgraph, width) for subgraph in model.entry_subgraphs()]
+    streams = [stream_constants(subgraph, width) for subgraph in model.entry_subgraphs()]
     rotation = random_rotation(width, np.random.default_rng(seed))
     if any(stream.takes_means for stream in streams):
         rotation = keeping_means(rotation)
@@ -62,20 +63,19 @@ def rotate(source: Model, seed: int, scratch: Path) -> Rotated:
 
     original = originals(model)
     changes: dict[Tensor, _Change] = {}
-    heads: list[tuple[Layer, Array]] = []
+    heads: dict[str, Array] = {}
     for stream in streams:
-        heads += _note_changes(stream, original, changes)
+        heads |= _note_changes(stream, original, changes)
     _apply(changes, original, rotation, scratch)
     for stream in streams:
         for gain in stream.gains:
             gain.data = np.ones(gain.shape, np.float32)
-    added = [_apply_gain_before(model, layer, gain, rotation) for layer, gain in heads]
-    return Rotated(model, tuple(added))
+    return Rotated(model, _add_gain_layers(model, heads, rotation))
 
 
 def _table_width(model: Model) -> int:
     """That of the largest table that is looked up, which is the tokens'."""
-    lookups = (op for op in model.ops() if op.kind in ("EMBEDDING_LOOKUP", "GATHER"))
+    lookups = (op for op in model.ops() if op.kind in ROW_LOOKUPS)
     tables = [tensor for op in lookups for tensor in op.operands if tensor.data is not None and tensor.is_float]
     if not tables:
         raise NotRotatable("it has no float table of tokens")
@@ -83,9 +83,9 @@ def _table_width(model: Model) -> int:
 
 
 def _note_changes(
-    stream: Stream, original: dict[Tensor, Tensor], changes: dict[Tensor, _Change]
-) -> list[tuple[Layer, Array]]:
-    """Returns the readers that share a table, with the gains that could not be folded into them."""
+    stream: StreamConstants, original: dict[Tensor, Tensor], changes: dict[Tensor, _Change]
+) -> dict[str, Array]:
+    """Returns the gain that could not be folded into each reader that shares a table, by the reader's key."""
 
     def note(tensor: Tensor, change: _Change) -> None:
         if changes.setdefault(tensor, change).key != change.key or tensor in stream.gains:
@@ -103,10 +103,10 @@ def _note_changes(
             note(layer.bias, _Change(writes=True))
         if key not in readers:
             note(layer.weights, _Change(writes=True))
-    heads = []
+    heads = {}
     for layer, gain in stream.readers:
         if original[layer.weights] in tables:
-            heads.append((layer, gain))
+            heads[layer.op.key] = gain
             gain = np.ones_like(gain)
         note(layer.weights, _Change(gain, layer.op.key in writers))
     return heads
@@ -140,14 +140,20 @@ def _write_rotated(values: Array, change: _Change, rotation: Array, file: Binary
         file.write((rows[start : start + _CHUNK_ROWS] @ matrix).data)
 
 
-def _apply_gain_before(model: Model, layer: Layer, gain: Array, rotation: Array) -> str:
-    """Puts a dense layer before the head, and returns its key."""
-    subgraph, head = next((s, op) for s in model.subgraphs for op in s.ops if op.key == layer.op.key)
-    values = rotation.T @ (gain[:, None] * rotation)
-    weights = Tensor(f"{head.key}/gain/weights", "rotated_gain/weights", FLOAT, values.shape, data=values)
-    scaled = head.input(0).derive("gain", key=f"{head.key}/gain/output", name="rotated_gain")
-    op = new_op(f"{head.key}/gain", "FULLY_CONNECTED", [head.input(0), weights, None], [scaled], keepNumDims=True)
-    op.version = 5  # The first with keepNumDims.
-    subgraph.ops.insert(subgraph.ops.index(head), op)
-    head.inputs[0] = scaled
-    return op.key
+def _add_gain_layers(model: Model, heads: Mapping[str, Array], rotation: Array) -> tuple[str, ...]:
+    """Puts a dense layer before each head, and returns the new layers' keys."""
+    added = []
+
+    @rule("FULLY_CONNECTED", when=lambda op: op.key in heads)
+    def rotated_gain(head: Op, build: Rewrite) -> None:
+        key = f"{head.key}/gain"
+        data = head.input(0)
+        values = rotation.T @ (heads[head.key][:, None] * rotation)
+        weights = Tensor(f"{key}/weights", "rotated_gain/weights", FLOAT, values.shape, data=values)
+        scaled = data.derive("gain", key=f"{key}/output", name="rotated_gain")
+        build.add(new_op(key, "FULLY_CONNECTED", [data, weights, None], [scaled], keepNumDims=True))
+        build.changed(inputs=[scaled, *head.inputs[1:]])
+        added.append(key)
+
+    apply_rules(model, [rotated_gain])
+    return tuple(added)

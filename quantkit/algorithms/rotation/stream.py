@@ -1,6 +1,6 @@
-"""Finds the residual stream of a signature, and checks that every op on it would work in a rotated basis.
+"""Checks that every op on a signature's residual stream would work in a rotated basis, and lists what must change.
 
-It goes by what each op computes, so a norm may be a composite or plain ops, and an RMS norm or a layer norm.
+Each op is checked by itself, so a norm may be a composite or plain ops, and an RMS norm or a layer norm.
 """
 
 from collections.abc import Iterator
@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from quantkit.analysis.norms import is_square
+from quantkit.analysis.streams import MOVES_ROWS, has_width, table_of, token_stream
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.table import SUMS
 from quantkit.passes.inlining import COMPOSITE, DECOMPOSITION
-
-_MOVES_ROWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "SLICE")
-_ARITHMETIC = ("ADD", "SUB", "MUL", "DIV")
 
 
 class NotRotatable(Exception):
@@ -22,7 +22,7 @@ class NotRotatable(Exception):
 
 
 @dataclass
-class Stream:
+class StreamConstants:
     """What must change for the stream to be rotated. A gain is what a norm multiplies each channel by."""
 
     tables: list[Tensor] = field(default_factory=list)
@@ -36,10 +36,10 @@ class Stream:
     """Whether some op takes the mean over the channels, or adds one number to them all, as a layer norm does."""
 
 
-def find_stream(subgraph: Subgraph, width: int) -> Stream:
+def stream_constants(subgraph: Subgraph, width: int) -> StreamConstants:
     """The stream starts at the lookups of this width. Raises NotRotatable."""
     flat = replace(subgraph, ops=list(_through_composites(subgraph.ops, {})))
-    return _Tracer(flat, width).stream()
+    return _Checker(flat, width).stream()
 
 
 def _through_composites(ops: list[Op], same: dict[Tensor, Tensor]) -> Iterator[Op]:
@@ -55,35 +55,20 @@ def _through_composites(ops: list[Op], same: dict[Tensor, Tensor]) -> Iterator[O
         same.update((outer, same.get(inner, inner)) for outer, inner in zip(op.outputs, body.outputs, strict=True))
 
 
-class _Tracer:
+class _Checker:
     def __init__(self, flat: Subgraph, width: int) -> None:
         self._flat = flat
         self._width = width
         self._edges = Edges(flat)
-        self._found = Stream()
-        self._members = self._connected()
+        self._found = StreamConstants()
+        self._members = token_stream(flat.ops, self._edges, width)
         # After a norm's gain is taken out, a tensor holds the true values divided by that gain.
         self._gain: dict[Tensor, Array] = dict.fromkeys(self._members, np.ones(width, np.float32))
 
     def _is_wide(self, tensor: Tensor) -> bool:
-        return tensor.is_float and tensor.shape[-1:] == (self._width,)
+        return has_width(tensor, self._width)
 
-    def _connected(self) -> set[Tensor]:
-        """All that is joined to a lookup by ops that keep each channel apart."""
-        lookups = (op for op in self._flat.ops if _table_of(op))
-        pending = [op.output for op in lookups if self._is_wide(op.output)]
-        members = set(pending)
-        while pending:
-            tensor = pending.pop()
-            for op in (self._edges.producer.get(tensor), *self._edges.consumers[tensor]):
-                if op is None or op.kind not in (*_MOVES_ROWS, *_ARITHMETIC) or _is_square(op):
-                    continue
-                joined = {t for t in (*op.operands, op.output) if t.data is None and self._is_wide(t)} - members
-                members |= joined
-                pending += joined
-        return members
-
-    def stream(self) -> Stream:
+    def stream(self) -> StreamConstants:
         if not self._members:
             raise NotRotatable("one of its signatures does not start with a table of tokens")
         if self._members & {*self._flat.inputs, *self._flat.outputs}:
@@ -97,13 +82,13 @@ class _Tracer:
         layer = layer_of(op)
         if op.activation and op.output in self._members:
             raise _blocked_by(op, "has an activation function on the residual stream")
-        if table := _table_of(op):
+        if table := table_of(op):
             self._found.tables.append(table)
         elif op.kind == "FULLY_CONNECTED" and layer and layer.weights.is_float:
             self._dense(layer)
-        elif op.kind in _MOVES_ROWS and self._is_wide(op.input(0)) and self._is_wide(op.output):
+        elif op.kind in MOVES_ROWS and self._is_wide(op.input(0)) and self._is_wide(op.output):
             self._gain[op.output] = self._gain[op.input(0)]
-        elif _is_square(op) or op.kind in ("MEAN", "SUM"):
+        elif is_square(op) or op.kind in SUMS:
             self._statistic(op)
         elif op.kind in ("ADD", "SUB"):
             self._sum(op)
@@ -126,17 +111,17 @@ class _Tracer:
         unscaled = all(self._has_no_gain(tensor) for tensor in op.operands if tensor in self._members)
         if not unscaled or op.output in self._members or not self._is_summed(op):
             raise _blocked_by(op, "measures the residual stream in a way that a rotation would change")
-        self._found.takes_means |= not _is_square(op) or (op.kind == "SQUARED_DIFFERENCE" and bool(others))
+        self._found.takes_means |= not is_square(op) or (op.kind == "SQUARED_DIFFERENCE" and bool(others))
 
     def _is_summed(self, op: Op) -> bool:
         """Whether the op sums over the channels, or only such ops read its result."""
-        if op.kind in ("MEAN", "SUM"):
+        if op.kind in SUMS:
             axes = op.input(1).data
             rank = len(op.input(0).shape)
             return axes is not None and rank - 1 in axes % rank
         readers = self._edges.consumers[op.output]
         passes_on = self._is_wide(op.output) and op.output not in self._edges.outputs
-        return passes_on and all(r.kind in ("MEAN", "SUM", "RESHAPE") and self._is_summed(r) for r in readers)
+        return passes_on and all(r.kind in (*SUMS, "RESHAPE") and self._is_summed(r) for r in readers)
 
     def _has_no_gain(self, tensor: Tensor) -> bool:
         return bool((self._gain[tensor] == 1).all())
@@ -167,20 +152,6 @@ class _Tracer:
             values = other.values.reshape(-1)
             gain = gain * values if op.kind == "MUL" else gain / values
         self._gain[op.output] = gain
-
-
-def _table_of(op: Op) -> Tensor | None:
-    """The float table, if the op looks up whole rows of one."""
-    if op.kind not in ("EMBEDDING_LOOKUP", "GATHER") or op.options.get("axis"):
-        return None
-    table = op.input(1 if op.kind == "EMBEDDING_LOOKUP" else 0)
-    return table if table.data is not None and table.is_float and len(table.shape) == 2 else None
-
-
-def _is_square(op: Op) -> bool:
-    if op.kind == "POW":
-        return op.input(1).data is not None and bool((op.input(1).values == 2).all())
-    return op.kind in ("SQUARE", "SQUARED_DIFFERENCE") or (op.kind == "MUL" and op.input(0) is op.input(1))
 
 
 def _blocked_by(op: Op, what: str) -> NotRotatable:
