@@ -13,7 +13,9 @@ from quantkit.kernels import Array
 # A tensor that was always zero needs some scale. A small one costs its neighbours no precision.
 _DEAD_SPAN = 2.0**-12
 # Products of two scales must stay normal float32 numbers.
-_SMALLEST_SCALE = 1e-18
+MIN_SCALE = 1e-18
+# A scale that is raised to a limit goes this far past it, so that rounding to float32 cannot bring it back under.
+SCALE_MARGIN = 1.001
 
 
 class Range(NamedTuple):
@@ -77,6 +79,12 @@ class Affine:
         return Affine(dtype, self.scale, self.zero_point + int(np.iinfo(dtype).min) - int(np.iinfo(self.dtype).min))
 
 
+def step_count(dtype: str) -> int:
+    """How many steps an integer type has between its ends."""
+    limits = np.iinfo(dtype)
+    return int(limits.max - limits.min)
+
+
 def covering(values: Range, dtype: str, least_scale: float = 0.0) -> Affine:
     """The finest grid that covers the range to half a step and holds zero exactly. int16 is symmetric."""
     low = min(values.low, 0.0)
@@ -85,7 +93,7 @@ def covering(values: Range, dtype: str, least_scale: float = 0.0) -> Affine:
         high = _DEAD_SPAN
     limits = np.iinfo(dtype)
     symmetric = dtype == "int16"
-    scale = max(-low, high) / limits.max if symmetric else (high - low) / (limits.max - limits.min)
-    scale = float(np.float32(max(scale, least_scale, _SMALLEST_SCALE)))
+    scale = max(-low, high) / limits.max if symmetric else (high - low) / step_count(dtype)
+    scale = float(np.float32(max(scale, least_scale, MIN_SCALE)))
     zero_point = 0 if symmetric else int(np.clip(round(limits.min - low / scale), limits.min, limits.max))
     return Affine(dtype, scale, zero_point)

@@ -14,7 +14,10 @@ from quantkit.kernels import Array
 
 # The p of the p-norms. A higher one is nearer the true maximum, but leaves less headroom and converges more slowly.
 _POWER = 8
+# The rounds of the fixed-point iteration. More bring the factors nearer the optimum, and take longer.
 _ROUNDS = 40
+# The most that a round changes a factor. All factors move at once, so larger steps could overshoot.
+_MAX_STEP = 2
 # Keeps ratios defined where a factor has no noise on either side.
 _TINY = 1e-200
 
@@ -31,8 +34,8 @@ class ActivationNoise:
     sensitivity: Array
     """The output error per unit of noise variance in each channel, over the squared number of steps."""
 
-    def pulls(self, scale: Array) -> tuple[Array, Array]:
-        """How strongly the noise wants each channel's factor lower, and higher."""
+    def gradient_parts(self, scale: Array) -> tuple[Array, Array]:
+        """The two parts of the noise's gradient in log s: that which rises with each factor, and that which falls."""
         span = 0.0
         shares = np.zeros(len(scale))
         for side in (self.above * scale, self.below * scale):
@@ -56,7 +59,7 @@ class WeightNoise:
         self._powers = (peaks / row_peaks[:, None]) ** _POWER
         self._sensitivity = sensitivity * row_peaks**2
 
-    def pulls(self, scale: Array) -> tuple[Array, Array]:
+    def gradient_parts(self, scale: Array) -> tuple[Array, Array]:
         shrink = scale**-_POWER
         sums = self._powers @ shrink + _TINY
         steps = self._sensitivity * sums ** (2 / _POWER)
@@ -71,9 +74,10 @@ def balance(terms: Sequence[ActivationNoise | WeightNoise], lowest: Array, highe
         down = np.full(len(factors), _TINY)
         up = np.full(len(factors), _TINY)
         for term in terms:
-            lower, higher = term.pulls(factors[term.factors])
+            lower, higher = term.gradient_parts(factors[term.factors])
             np.add.at(down, term.factors, lower)
             np.add.at(up, term.factors, higher)
         # For one tensor alone this exponent lands on the optimum.
-        factors = np.clip(factors * np.clip((up / down) ** (1 / (_POWER + 2)), 0.5, 2), lowest, highest)
+        steps = np.clip((up / down) ** (1 / (_POWER + 2)), 1 / _MAX_STEP, _MAX_STEP)
+        factors = np.clip(factors * steps, lowest, highest)
     return factors

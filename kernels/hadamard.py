@@ -31,6 +31,6 @@ def keeping_means(rotation: Array) -> Array:
     """The rotation followed by the reflection that takes a row of ones back to itself. A row then keeps its mean."""
     normal = rotation.sum(axis=0) - 1
     length = normal @ normal
-    if length < 1e-12:
+    if length < 1e-12:  # It keeps a row of ones already, but for rounding.
         return rotation
     return rotation - np.outer(rotation @ normal, 2 * normal / length)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantkit.kernels import Array
+from quantkit.kernels.affine import MIN_SCALE, SCALE_MARGIN
 
 # The accumulator wraps if the bias alone fills it, so half of it is left for the products.
 # An int16 layer stores its biases as int64, but Qualcomm's and MediaTek's compilers narrow them to int32, and fail if
@@ -17,8 +18,6 @@ from quantkit.kernels import Array
 BIAS_LIMIT = 2.0**30
 # Kernels flush a smaller requantization multiplier to zero, and the channel's bias with it.
 MIN_MULTIPLIER = 2.0**-30
-# Products of two scales must stay normal float32 numbers.
-_MIN_SCALE = 1e-18
 # A megabyte of float32, which stays in the processor's cache from one pass to the next.
 _CHUNK_ELEMENTS = 1 << 18
 # The shares of the unclipped scale that a search tries. Each costs one pass over the weights. The largest of 32
@@ -72,22 +71,22 @@ def choose_scales(
     for chunk in _chunks(rows):
         part = rows[chunk].reshape(-1, blocks, rows.shape[1] // blocks)
         if bits >= 8:
-            scales[chunk] = _reaching(np.maximum(part.max(axis=2), -part.min(axis=2)) / levels(bits)[1])
+            scales[chunk] = _as_scales(np.maximum(part.max(axis=2), -part.min(axis=2)) / levels(bits)[1])
         else:
             # With each block's weights along the first axis, numpy works on all the blocks at once.
             scales[chunk] = _narrow_scales(np.ascontiguousarray(np.moveaxis(part, 2, 0)), bits, importance, cautious)
     return scales
 
 
-def _reaching(scales: Array) -> Array:
-    return np.maximum(scales, _MIN_SCALE).astype(np.float32)
+def _as_scales(scales: Array) -> Array:
+    return np.maximum(scales, MIN_SCALE).astype(np.float32)
 
 
 def _narrow_scales(values: Array, bits: int, importance: Array | None, cautious: bool) -> Array:
     """`values` is [weight, row, block]."""
     lowest, highest = levels(bits)
     has_blocks = values.shape[2] > 1
-    unclipped = _reaching(np.maximum(values.max(axis=0) / highest, values.min(axis=0) / lowest))
+    unclipped = _as_scales(np.maximum(values.max(axis=0) / highest, values.min(axis=0) / lowest))
     if importance is not None:
         by_weight = importance.reshape(values.shape[2], 1, -1).T.astype(np.float32)
         return _searched(values, unclipped, bits, _BLOCK_SHRINKS if has_blocks else _ROW_SHRINKS, 2, by_weight)
@@ -95,7 +94,7 @@ def _narrow_scales(values: Array, bits: int, importance: Array | None, cautious:
         return unclipped
     if cautious:
         return _searched(values, unclipped, bits, _CAUTIOUS_SHRINKS, 4)
-    return _searched(values, _reaching(np.abs(values).max(axis=0) / highest), bits, _ROW_SHRINKS, 2)
+    return _searched(values, _as_scales(np.abs(values).max(axis=0) / highest), bits, _ROW_SHRINKS, 2)
 
 
 def _searched(values: Array, start: Array, bits: int, shrinks: Array, power: int, counts: Array | None = None) -> Array:
@@ -120,7 +119,8 @@ def _searched(values: Array, start: Array, bits: int, shrinks: Array, power: int
 def least_scales(bias: Array, input_scale: float, output_scale: float) -> Array:
     """For each channel, the weight scale below which its bias overflows or its multiplier vanishes."""
     fits_bias = np.abs(bias.astype(np.float64)) / (input_scale * BIAS_LIMIT)
-    return (np.maximum(fits_bias, MIN_MULTIPLIER * output_scale / input_scale) * 1.001).astype(np.float32)[:, None]
+    keeps_multiplier = MIN_MULTIPLIER * output_scale / input_scale
+    return (np.maximum(fits_bias, keeps_multiplier) * SCALE_MARGIN).astype(np.float32)[:, None]
 
 
 def round_nearest(rows: Array, scales: Array, bits: int) -> Array:

@@ -23,6 +23,12 @@ _NOTABLE = 4.0
 _OFTEN_CLIPPED = 0.005
 # The size that this percentage of values stay below is their "usual" size. Outliers do not move it.
 _USUAL_PERCENTILE = 90
+# Bell-shaped values reach about this many times their usual size, with no outlier among them.
+_BELL_REACH = 3
+# A column counts as having one nonzero value in this many, so that a few stray values do not set its usual size.
+_MAX_SPARSITY = 3
+# A row of weights is short, so its usual size is taken at a lower percentile, which its outliers do not reach.
+_USUAL_WEIGHT_PERCENTILE = 75
 # It equalizes channels and compensates for rounding.
 _MORE_EFFORT = {"effort": "balanced"}
 
@@ -44,7 +50,7 @@ class Finding:
         return {"cause": self.cause, "explanation": self.explanation, "remedy": remedy}
 
 
-def rules(ops: Sequence[Op], setting: str) -> str:
+def _rules(ops: Sequence[Op], setting: str) -> str:
     """A line for a recipe. It selects by address, since names may repeat and may hold anything."""
     listed = ", ".join(f'{{at = "{op.key}", {setting}}}' for op in ops)
     return f"add to a recipe: rules = [{listed}]"
@@ -53,7 +59,7 @@ def rules(ops: Sequence[Op], setting: str) -> str:
 def _usual_sizes(values: Array) -> Array:
     """The size that nine in ten nonzero values stay below, for each column that is not nearly always zero."""
     sizes = np.sort(np.nan_to_num(np.abs(values)), axis=0)
-    live = np.maximum((sizes > 0).sum(axis=0), len(sizes) // 3)
+    live = np.maximum((sizes > 0).sum(axis=0), len(sizes) // _MAX_SPARSITY)
     places = len(sizes) - 1 - live * (100 - _USUAL_PERCENTILE) // 100
     usual = sizes[places, np.arange(sizes.shape[1])]
     return usual[usual > 0]
@@ -61,10 +67,10 @@ def _usual_sizes(values: Array) -> Array:
 
 def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: bool) -> Finding:
     """`ops` are those that write or read the group's tensors. `fixed` says that a kernel dictates their scale."""
-    wider = f"{rules(ops, _precision('float'))} (int16 where float is not an option)"
+    wider = _rules(ops, 'precision = "float"') + " (int16 where float is not an option)"
     rounded = {tensor: trace for tensor, trace in traces.items() if trace.grid}
     if not rounded:
-        in_float = f"to compute in float, {rules(ops, _precision('weight-only'))}"
+        in_float = "to compute in float, " + _rules(ops, 'precision = "weight-only"')
         fact = "Its input needs more than the 8 bits that a dynamic-range kernel gives it."
         return Finding(FEW_BITS, fact, (), in_float)
     if finding := _clipping(rounded, wider) or _sharing(rounded, wider):
@@ -74,8 +80,7 @@ def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: b
     sizes = _usual_sizes(trace.values)
     peak = trace.grid.range.peak
     if len(sizes) and not fixed:
-        # Bell-shaped values reach about three times their usual size.
-        by_outliers = peak / (3 * sizes.max())
+        by_outliers = peak / (_BELL_REACH * sizes.max())
         by_channels = sizes.max() / np.median(sizes)
         if by_channels > max(by_outliers, _NOTABLE):
             return Finding(
@@ -101,10 +106,6 @@ def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: b
     )
 
 
-def _precision(name: str) -> str:
-    return f'precision = "{name}"'
-
-
 def _waste(trace: Trace) -> float:
     """The step, over the usual size of a typical channel."""
     sizes = _usual_sizes(trace.values)
@@ -123,10 +124,9 @@ def _clipping(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
     if over_rounding(trace) < _NOTABLE or trace.grid is None:
         return None
     share = float((trace.beyond() > 0).mean())
-    (low, high) = trace.grid.range
     fact = (
-        f"{100 * share:.2g}% of the values of {tensor.name} are clipped: its range is {low:.3g} to {high:.3g}, "
-        f"and these samples reach from {trace.extremes.low:.3g} to {trace.extremes.high:.3g}."
+        f"{100 * share:.2g}% of the values of {tensor.name} are clipped: its range is {_text(trace.grid.range)}, "
+        f"and these samples reach from {_text(trace.extremes)}."
     )
     if share < _OFTEN_CLIPPED:
         return Finding(OUTLIERS, fact, ({"ranges": "minmax"},), wider)
@@ -142,7 +142,7 @@ def _sharing(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
     wide = max(spans, key=spans.__getitem__)
     ratio = spans[wide] / spans[narrow]
     sizes = _usual_sizes(traces[wide].values)
-    by_outliers = traces[wide].extremes.peak / (3 * sizes.max()) if len(sizes) else 0.0
+    by_outliers = traces[wide].extremes.peak / (_BELL_REACH * sizes.max()) if len(sizes) else 0.0
     if ratio < max(_NOTABLE, by_outliers):
         return None
     return Finding(
@@ -169,8 +169,8 @@ def wrong_weights(sqnr_db: float) -> Finding:
 
 def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -> Finding:
     """`rows` are the float weights as the quantizer saw them, by output channel; `columns` counts input channels."""
-    in_float = rules([op], _precision("float"))
-    wider = rules([op], "weight_bits = 8") if bits < 8 else in_float
+    in_float = _rules([op], 'precision = "float"')
+    wider = _rules([op], "weight_bits = 8") if bits < 8 else in_float
     sizes = np.abs(rows[rows.any(axis=1)]) if rows.any() else np.ones((1, rows.shape[1]))
     peaks = sizes.max(axis=1)
     one_scale = stored.quantization is not None and len(stored.quantization.scales) == 1 < len(rows)
@@ -181,7 +181,7 @@ def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -
             UNEVEN,
             f"The widest output channel of its weights is {by_rows:.0f} times the typical one, and all have one scale.",
             ({"per_tensor": False},),
-            rules([op], "per_tensor = false"),
+            _rules([op], "per_tensor = false"),
         )
     relative = sizes / (peaks.max() if one_scale else peaks[:, None])
     by_column = np.median(relative.reshape(-1, columns), axis=0)
@@ -193,9 +193,9 @@ def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -
             (_MORE_EFFORT,),
             in_float,
         )
-    usual = np.array([np.percentile(row[row > 0], 75) for row in sizes])
-    by_outliers = float(np.percentile((peaks.max() if one_scale else peaks) / usual, 90))
-    if by_outliers > 3 * _NOTABLE:
+    usual = np.array([np.percentile(row[row > 0], _USUAL_WEIGHT_PERCENTILE) for row in sizes])
+    by_outliers = float(np.percentile((peaks.max() if one_scale else peaks) / usual, _USUAL_PERCENTILE))
+    if by_outliers > _BELL_REACH * _NOTABLE:
         return Finding(
             OUTLIERS,
             f"A few of its weights are {by_outliers:.0f} times the usual size, and they set the scale for the rest.",

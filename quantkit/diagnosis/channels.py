@@ -15,6 +15,8 @@ _MIN_GAIN = 2.0
 _MIN_CERTAINTY = 3.0
 # Two numbers are fitted for each channel, so fewer rows than this could show any map.
 MIN_ROWS = 4
+# Keeps a fitted factor and its inverse finite. Equalization stays far within it.
+MAX_FACTOR = 1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,5 +73,6 @@ def _fit(x: Array, y: Array, usable: Array, shifted: bool) -> ChannelMap:
     doubt = np.sqrt(np.square(y - slopes * x).sum(axis=0) / counts / spread)
     known = slopes > _MIN_CERTAINTY * doubt
     # A channel that was dead, or drowned in noise, says nothing of its factor.
-    slopes = np.clip(np.where(known, slopes, np.median(slopes[known]) if known.any() else 1.0), 1e-6, 1e6)
+    typical = np.median(slopes[known]) if known.any() else 1.0
+    slopes = np.clip(np.where(known, slopes, typical), 1 / MAX_FACTOR, MAX_FACTOR)
     return ChannelMap(slopes.astype(np.float32), (y_mean - slopes * x_mean).astype(np.float32))

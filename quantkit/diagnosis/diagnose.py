@@ -17,6 +17,7 @@ from quantkit.runtime.sample import Sample
 
 # Enough to rank layers. Each one more costs a run of every variant of the model.
 DIAGNOSIS_SAMPLES = 32
+# The bars of a layer's histogram in the report.
 _BINS = 48
 # The percentiles between which the values count as using the range.
 _MIDDLE = (0.1, 99.9)

@@ -9,8 +9,11 @@ from quantkit.diagnosis.channels import ChannelMap
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Op, Quantization, Subgraph, Tensor
 from quantkit.kernels import Array
-from quantkit.kernels.affine import Affine
+from quantkit.kernels.affine import Affine, step_count
 from quantkit.ops.table import TABLE
+
+# Keeps the step of a row of zeros above zero.
+_MIN_SPAN = 1e-20
 
 
 @dataclass(frozen=True)
@@ -102,9 +105,8 @@ def _rounded_at_each_call(build: Builder, data: Tensor, by_row: bool) -> Tensor:
     axes = list(range(len(data.shape)))[-1 if by_row else 1 :]
     shape = [1 if axis in axes else size for axis, size in enumerate(data.shape)]
     high, low = (build(kind, data, axes, shape=shape, keepDims=True) for kind in ("REDUCE_MAX", "REDUCE_MIN"))
-    span = build(
-        "SUB", build("MAXIMUM", high, 1e-20, shape=shape), build("MINIMUM", low, 0.0, shape=shape), shape=shape
-    )
-    step = build("MUL", span, 1 / 255, shape=shape)
+    high = build("MAXIMUM", high, _MIN_SPAN, shape=shape)
+    low = build("MINIMUM", low, 0.0, shape=shape)
+    step = build("MUL", build("SUB", high, low, shape=shape), 1 / step_count("int8"), shape=shape)
     steps = build("ROUND", build("DIV", data, step, shape=data.shape), shape=data.shape)
     return build("MUL", steps, step, shape=data.shape)

@@ -14,6 +14,9 @@ from quantkit.plan.advice import Adviser
 from quantkit.plan.nodes import Network
 from quantkit.runtime.program import Program
 
+# Rounding moves a constant by at most a step, or, in float16, by less than this share of its size.
+_RELATIVE_ROUNDING = 0.01
+
 
 class Pair:
     """The float model is simplified as `quantize` would, so that its ops are those that were quantized."""
@@ -64,7 +67,7 @@ class Pair:
                 if other.shape != tensor.shape:
                     return True
                 step = other.affine.scale if other.affine else 0.0
-                if (abs(real_values(other) - tensor.values) > step + 0.01 * abs(tensor.values)).any():
+                if (abs(real_values(other) - tensor.values) > step + _RELATIVE_ROUNDING * abs(tensor.values)).any():
                     return True
         return False
 

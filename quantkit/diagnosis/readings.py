@@ -19,6 +19,7 @@ from quantkit.runtime.sample import Sample
 
 # A longer last axis holds positions or classes rather than channels, and one row of it would be too much to keep.
 _MAX_CHANNELS = 16_384
+# A loop's body may run thousands of times for one sample, so each run keeps few values.
 _VALUES_PER_RUN_OF_A_LOOP = 256
 # A dynamic axis is declared as 1, which says nothing of how many rows there are.
 _ROWS_IF_UNKNOWN = 16

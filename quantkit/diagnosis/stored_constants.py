@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.diagnosis.channels import MAX_FACTOR
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Op, Tensor
@@ -14,7 +15,7 @@ from quantkit.ops.layers import Layer
 
 # Rounding and refitting change a channel's gain by less than this, even at 4 bits.
 _RESCALED_BEYOND = 1.25
-# Of alternating least squares, which settles in a few.
+# The rounds of alternating least squares, which converges in a few.
 _ROUNDS = 8
 # Weights are wrong if their error is more than this many steps, and more than this share of their power.
 _FAR_IN_STEPS = 4
@@ -50,7 +51,7 @@ def mismatch_db(expected: Array, stored: Tensor) -> float | None:
 
 
 @dataclass(frozen=True)
-class Gains:
+class WeightFactors:
     """What equalization multiplied a layer's weights by: one factor per output and per input channel."""
 
     outputs: Array
@@ -67,7 +68,7 @@ class Gains:
         return from_rows(rows.astype(np.float32), layer.weights.shape, layer.spec.axis)
 
 
-def gains_of(layer: Layer, stored: Tensor) -> Gains:
+def gains_of(layer: Layer, stored: Tensor) -> WeightFactors:
     """The best fit of stored weights = output factor * input factor * float weights."""
     columns = 1 if layer.op.kind == "DEPTHWISE_CONV_2D" else layer.weights.shape[-1]
     ours, theirs = (
@@ -84,10 +85,10 @@ def gains_of(layer: Layer, stored: Tensor) -> Gains:
         outputs = _ratio(np.einsum("oi,i->o", products, inputs), np.einsum("oi,i->o", squares, inputs**2))
         if columns > 1:
             inputs = _ratio(np.einsum("oi,o->i", products, outputs), np.einsum("oi,o->i", squares, outputs**2))
-    return Gains(outputs, inputs)
+    return WeightFactors(outputs, inputs)
 
 
 def _ratio(top: Array, bottom: Array) -> Array:
     """1 where either side says nothing."""
     known = (top > 0) & (bottom > 0)
-    return np.clip(np.where(known, top, 1) / np.where(known, bottom, 1), 1e-6, 1e6)
+    return np.clip(np.where(known, top, 1) / np.where(known, bottom, 1), 1 / MAX_FACTOR, MAX_FACTOR)

@@ -1,4 +1,4 @@
-"""Groups of tensors."""
+"""Groups the tensors that some ops link, such as those that must share a scale."""
 
 from collections.abc import Iterable, Sequence
 
@@ -18,6 +18,5 @@ def connected(tensors: Iterable[Tensor], links: Iterable[Sequence[Tensor]]) -> l
 
 def scale_groups(network: Network) -> list[list[Tensor]]:
     """The float activations, grouped by the ops that keep one scale for their inputs and outputs."""
-    inputs = [tensor for subgraph in network.entries for tensor in subgraph.inputs if tensor.is_float]
     links = [[*node.activations, *node.writes] for node in network.nodes if node.tied]
-    return connected([*inputs, *network.writer], links)
+    return connected(network.activations, links)

@@ -90,7 +90,7 @@ def _trace_of(
     expected, actual = paired(ours, theirs)
     if not np.isfinite(expected).any():
         return None
-    built_up = _sqnr(expected, actual, channels, visible, depth)
+    cumulative = _sqnr(expected, actual, channels, visible, depth)
     own = _sqnr(*paired(shadow, theirs), channels, visible, depth) if shadow else None
 
     values = np.clip(expected, *visible)
@@ -104,7 +104,7 @@ def _trace_of(
     of_all = theirs.extremes if channels else ours.extremes.within(visible)
     if math.isfinite(of_all.span):
         extremes = extremes.union(of_all)
-    return Trace(values, extremes, grid, channels, built_up, own)
+    return Trace(values, extremes, grid, channels, cumulative, own)
 
 
 def _sqnr(expected: Array, actual: Array, channels: ChannelMap | None, visible: Range, depth: float) -> float:

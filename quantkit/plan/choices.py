@@ -69,7 +69,7 @@ def _float_choice(node: Node, request: OpRequest, cause: Cause | None, delicate:
 def _stores_weights_narrow(node: Node, request: OpRequest, cause: Cause) -> bool:
     """Whether the file can still be small, although the node's activations stay float."""
     if cause.reason.ground in (Ground.UNSEEN, Ground.EXACTNESS):
-        return False  # No sample would show the harm in the first case, and any harm is too much in the second.
+        return False  # No sample checks an op that never ran, and any rounding changes an index.
     if node.layer and node.layer.is_lookup:
         return True
     return node.op.kind in WEIGHT_AXES and request.target.expands_weights_once

@@ -11,7 +11,7 @@ from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Reason, because
 
 # They take an index even when they give no float.
-_LOOKUPS = ("GATHER", "GATHER_ND", "ONE_HOT", *CONTROL_FLOW)
+_TAKES_INDICES = ("GATHER", "GATHER_ND", "ONE_HOT", *CONTROL_FLOW)
 # The grids on which whole numbers are exact, from the one that is tried first.
 _WHOLE_NUMBER_GRIDS = {
     "int8": (Affine("int8", 1.0, -128), Affine("int8", 1.0, -127), Affine("int8", 1.0, 0)),
@@ -59,7 +59,7 @@ def _gives_an_index(cast: Op, network: Network) -> bool:
         if tensor in network.edges.outputs and tensor not in network.outputs:
             return True  # It leaves a loop body or a branch, and is not followed further.
         for op in network.edges.consumers[tensor]:
-            if op.kind in _LOOKUPS or (op.kind != "CAST" and op.float_outputs()):
+            if op.kind in _TAKES_INDICES or (op.kind != "CAST" and op.float_outputs()):
                 return True
             fresh = {result for result in op.outputs if not result.is_float} - seen
             seen |= fresh

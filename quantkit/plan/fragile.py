@@ -16,13 +16,13 @@ from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Reason, because
 
 # Beyond this ratio of largest to smallest input, one step changes the smallest values by several percent.
-_WIDEST_RATIO = {"LOG": 32, "DIV": 32, "RSQRT": 64}
-# Beyond this ratio, the linear layers that compute such a tensor cannot round their inputs either.
-_RATIO_OF_A_FRONT_END = 1e5
+_MAX_RATIO = {"LOG": 32, "DIV": 32, "RSQRT": 64}
+# Beyond this ratio, as before the LOG of a spectrogram, the layers that compute the tensor cannot round either.
+_SPECTROGRAM_RATIO = 1e5
 # A part of a joined output this much narrower than the widest loses three bits.
-_UNEVEN_PARTS = 8
+_MAX_PART_RATIO = 8
 # The int8 LOG_SOFTMAX has 256 steps of 1/16 below zero.
-_LOWEST_LOG_SOFTMAX = -16
+_MIN_LOG_SOFTMAX = -16
 
 
 def loop_counters(situation: Situation) -> Iterator[Decision]:
@@ -71,14 +71,14 @@ def low_logarithms(situation: Situation) -> Iterator[Decision]:
     """A LOG_SOFTMAX whose outputs leave the range that its integer kernel fixes."""
     for node in situation.dtypes:
         values = situation.range_of(node.op.output.key) if node.op.kind == "LOG_SOFTMAX" else None
-        if values and values.low < _LOWEST_LOG_SOFTMAX:
-            yield Decision([node], "float", because(Reason.LOW_LOGARITHMS, lowest=_LOWEST_LOG_SOFTMAX))
+        if values and values.low < _MIN_LOG_SOFTMAX:
+            yield Decision([node], "float", because(Reason.LOW_LOGARITHMS, lowest=_MIN_LOG_SOFTMAX))
 
 
 def small_values(situation: Situation) -> Iterator[Decision]:
     """Ops that magnify the smallest of their inputs, with the ops that compute those inputs."""
     network = situation.network
-    magnifiers = [node for node in network.nodes if node.op.kind in _WIDEST_RATIO and node.reads]
+    magnifiers = [node for node in network.nodes if node.op.kind in _MAX_RATIO and node.reads]
     in_a_norm = set().union(*_norm_regions(network)) if magnifiers else set()
     # The regions so far, by whether they go through layers. No search walks one again, which keeps this linear.
     found: dict[bool, set[Node]] = {False: set(), True: set()}
@@ -89,8 +89,8 @@ def small_values(situation: Situation) -> Iterator[Decision]:
             continue
         smallest = min(abs(values.low), abs(values.high))
         ratio = values.peak / max(smallest, 1e-30)
-        if ratio > _WIDEST_RATIO[node.op.kind]:
-            through_layers = ratio > _RATIO_OF_A_FRONT_END and node.op.kind == "LOG"
+        if ratio > _MAX_RATIO[node.op.kind]:
+            through_layers = ratio > _SPECTROGRAM_RATIO and node.op.kind == "LOG"
             region = _feeding(operand, network, through_layers, found[through_layers])
             found[through_layers] |= region
             yield Decision({node, *region}, "float", because(Reason.SMALL_VALUES, kind=node.op.kind))
@@ -124,7 +124,7 @@ def uneven_parts(situation: Situation) -> Iterator[Decision]:
 def _is_uneven(join: Node, situation: Situation) -> bool:
     ranges = (situation.range_of(tensor.key) for tensor in join.activations)
     spans = [values.span for values in ranges if values and values.span]
-    return bool(spans) and max(spans) > _UNEVEN_PARTS * min(spans)
+    return bool(spans) and max(spans) > _MAX_PART_RATIO * min(spans)
 
 
 def _norm_regions(network: Network) -> Iterator[set[Node]]:

@@ -5,27 +5,29 @@ scale for all its ports. Its outputs always take that scale. Each input does too
 keeps its own and is requantized on the way in.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quantkit.graph.disjoint import DisjointSets
 from quantkit.graph.model import Tensor
-from quantkit.kernels.affine import Affine, Range, covering
+from quantkit.kernels.affine import SCALE_MARGIN, Affine, Range, covering
+from quantkit.kernels.symmetric import levels
 from quantkit.ops import recurrent
-from quantkit.ops.table import CASTS, COMPARISONS, TABLE
+from quantkit.ops.table import CASTS, COMPARISONS, MAX_MULTIPLIER, TABLE
 from quantkit.passes.trained import cast_affine, trained_grid, trained_range
-from quantkit.plan.limits import least_output_scale
 from quantkit.plan.nodes import Network, Node, Read
 
 # Sharing a scale is free until it costs a tensor more than one bit; past that, a requantization is worth its time.
-_TOLERATED_WIDENING = 2.0
+_MAX_WIDENING = 2.0
 # Fresh inputs leave the calibrated range now and then, and in 16 bits that clipping is most of the error. A quarter
 # more range removes most of it. Twice the range cost 3 dB on a denoiser, whose smallest values need every bit.
 _INT16_HEADROOM = 1.25
 # One round settles a graph with no loop. A loop feeds scales back, and could coarsen them for ever.
-_ROUNDS_TO_SETTLE = 20
-# A raised scale goes a little past its limit, so that rounding it to float32 cannot bring it back under.
-_MARGIN = 1.001
+_MAX_ROUNDS = 20
+# The algorithms may enlarge a layer's weights after its scales are chosen, so the kernel's limit is kept this far off.
+_WEIGHT_HEADROOM = 2.0
+# A sigmoid reaches 1, one step past the end of its fixed range. The rest is for rounding.
+_STEPS_PAST_A_FIXED_RANGE = 1.01
 
 
 @dataclass(eq=False)
@@ -73,14 +75,14 @@ class Groups:
                 self.pin(node.writes[0], covering(self._ranges[node.writes[0].key], dtype))
         for node in tied:
             self._join_outputs(node)
-        # Chains go first, so that each meeting point sees the whole of the groups that meet there.
+        # Nodes with one input go first, so that a node with several, or with a fixed scale, judges whole groups.
         for node in sorted(tied, key=self._is_meeting_point):
             self._join_inputs(node)
 
     def settle(self) -> None:
         """Coarsen any scale that a kernel would abort on, given the scales before it."""
         free = [node for node in self._dtypes if not self._is_tied(node)]
-        for _ in range(_ROUNDS_TO_SETTLE):
+        for _ in range(_MAX_ROUNDS):
             changes = [self._settle_node(node) for node in free]
             if not any(changes):
                 return
@@ -144,7 +146,7 @@ class Groups:
         for tensor in node.activations:
             changed |= _coarsen(self._form(tensor, dtype), TABLE[node.op.kind].least_input_scale)
         input_scales = [self.read(node, read).scale for read in node.reads]
-        least = least_output_scale(node, input_scales, dtype)
+        least = _least_output_scale(node, input_scales, dtype)
         for tensor in node.writes:
             changed |= _coarsen(self._form(tensor, dtype), least)
         return changed
@@ -168,18 +170,29 @@ def _worth_joining(source: _Group, own: _Group, has_other_sources: bool) -> bool
     joined = source.range.union(own.range)
     if pinned := source.pinned or own.pinned:
         free = own.range if source.pinned else source.range
-        slack = 1.01 * pinned.scale  # A sigmoid reaches 1, one step past the end of its fixed range.
+        slack = _STEPS_PAST_A_FIXED_RANGE * pinned.scale
         if free.low < pinned.range.low - slack or free.high > pinned.range.high + slack:
             return False
         joined = pinned.range
-    harms_source = not source.pinned and source.readers > 1 and joined.span > _TOLERATED_WIDENING * source.range.span
-    harms_own = not own.pinned and has_other_sources and joined.span > _TOLERATED_WIDENING * own.range.span
+    harms_source = not source.pinned and source.readers > 1 and joined.span > _MAX_WIDENING * source.range.span
+    harms_own = not own.pinned and has_other_sources and joined.span > _MAX_WIDENING * own.range.span
     return not harms_source and not harms_own
+
+
+def _least_output_scale(node: Node, input_scales: Sequence[float], dtype: str) -> float:
+    """The finest that the op's kernels accept, or 0 if they accept any."""
+    if layer := node.layer:
+        stored = layer.weights.quantization
+        # The bits of float weights are not known here, so 4 are assumed.
+        weight_scale = float(stored.scales.max()) if stored else layer.peak / levels(4)[1]
+        return _WEIGHT_HEADROOM * input_scales[0] * weight_scale / MAX_MULTIPLIER
+    rule = TABLE[node.op.kind].least_output_scale
+    return rule(input_scales, dtype) if rule else 0.0
 
 
 def _coarsen(group: _Group, least_scale: float) -> bool:
     """Returns whether the group's scale had to change."""
     if group.pinned or not least_scale or group.affine.scale >= least_scale:
         return False
-    group.least_scale = least_scale * _MARGIN
+    group.least_scale = least_scale * SCALE_MARGIN
     return True

@@ -75,6 +75,11 @@ class Network:
                 self.readers[tensor].append(node)
 
     @cached_property
+    def activations(self) -> list[Tensor]:
+        """The float inputs, and then all that the nodes write, in running order."""
+        return [*(tensor for entry in self.entries for tensor in entry.inputs if tensor.is_float), *self.writer]
+
+    @cached_property
     def loop_conditions(self) -> set[Op]:
         """The ops that decide whether a loop goes on."""
         loops = [op for subgraph in self.subgraphs for op in subgraph.ops if op.kind == "WHILE"]

@@ -15,7 +15,7 @@ from quantkit.plan.reasons import Cause, Reason, because
 from quantkit.targets.target import Target
 
 # Scales are float32, and kernels multiply two of them, so a range beyond this is as good as infinite.
-LARGEST_RANGE = 1e30
+MAX_RANGE = 1e30
 _WHOLE_TYPES = ("bool", "int8", "uint8", "int16", "int32", "int64")
 
 
@@ -92,7 +92,7 @@ def _range_obstacle(node: Node, ranges: Mapping[str, Range]) -> Reason | None:
         keys.append(recurrent.inner_key(op.output.key, "cell" if op.kind == recurrent.LSTM else "state"))
     if not all(key in ranges for key in keys):
         return Reason.NEVER_RAN
-    if not all(math.isfinite(end) and abs(end) < LARGEST_RANGE for key in keys for end in ranges[key]):
+    if not all(math.isfinite(end) and abs(end) < MAX_RANGE for key in keys for end in ranges[key]):
         return Reason.INFINITE_VALUES
     if op.kind == "DIV":
         divisor = ranges[op.input(1).key]

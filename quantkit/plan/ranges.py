@@ -9,7 +9,7 @@ from quantkit.calibration.ranges import choose_range
 from quantkit.calibration.statistics import Observed
 from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.model import Op, Tensor
-from quantkit.kernels.affine import EVERYTHING, Range, combined, hull
+from quantkit.kernels.affine import EVERYTHING, Range, combined, hull, step_count
 from quantkit.ops.table import TABLE, moves_values
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.requests import OpRequest
@@ -18,7 +18,7 @@ from quantkit.plan.visibility import given_range, visible_ranges
 
 # A clipped value does more harm than its squared error says, since large values tend to be the ones that matter.
 _CLIP_COST = 4.0
-_LARGEST_MATTERS = ("SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "TOPK_V2")
+_RANKING_OPS = ("SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "TOPK_V2")
 
 
 def exact_ranges(network: Network, observed: Mapping[str, Observed]) -> dict[str, Range]:
@@ -107,7 +107,7 @@ def chosen_ranges(
         values = ranges[tensor.key].within(visible)
         own_method = (writer and requests[writer.op].ranges) or method
         if tensor.key in observed and own_method != "minmax" and tensor not in whole:
-            steps = 255 if "int8" in types else 65535
+            steps = step_count("int8" if "int8" in types else "int16")
             seen = Observed(values, observed[tensor.key].histogram)
             clipped = choose_range(seen, own_method, steps, _CLIP_COST).within(visible)
             values = Range(clipped.low, values.high) if tensor in ranked else clipped
@@ -117,6 +117,6 @@ def chosen_ranges(
 
 def _ranked_tensors(network: Network) -> set[Tensor]:
     """The tensors whose largest values decide an op's result. Those are rare, and the last that should be clipped."""
-    rankers = [node for node in network.nodes if node.op.kind in _LARGEST_MATTERS]
+    rankers = [node for node in network.nodes if node.op.kind in _RANKING_OPS]
     nodes = closure(rankers, lambda node: (other for other in network.before(node) if moves_values(other.op.kind)))
     return {tensor for node in nodes for tensor in node.activations}

@@ -20,6 +20,8 @@ from quantkit.targets.catalog import alternatives, target_of
 from quantkit.targets.target import Target
 
 _WEIGHT_SCHEMES = (*INTEGER_SCHEMES, "dynamic", "weight-only")
+# A few ops show what is wrong, and more would bury the remedy.
+_LISTED_OPS = 3
 
 
 def refuse_if_unmet(planner: Planner, plan: Plan, adviser: Adviser) -> None:
@@ -35,15 +37,15 @@ def refuse_if_unmet(planner: Planner, plan: Plan, adviser: Adviser) -> None:
     changed = [choice for choice in choices.values() if choice.reason is not Reason.CAME_QUANTIZED]
     main = main_precision(recipe)
     if main not in INTEGER_SCHEMES and not any(choice.precision == main for choice in changed):
-        _refuse_idle_scheme(choices, layers, adviser)
+        _refuse_unused_scheme(choices, layers, adviser)
     # Rules that keep ops wide are as much a request as the scheme is, and the searches write such rules.
     if not any(choice.reason is Reason.RULE for choice in changed) and all(c.precision == "float" for c in changed):
-        _refuse_idle_run(choices, adviser)
+        _refuse_all_float(choices, adviser)
     if recipe.weight_bits < 8 and not any(rule.precision or rule.weight_bits for rule in recipe.rules):
         _refuse_wide_weights(choices, adviser)
 
 
-def _described(choices: dict[Op, Choice], most: int) -> list[str]:
+def _described(choices: dict[Op, Choice], most: int = _LISTED_OPS) -> list[str]:
     lines = [f"{op.type} {op.name}: {choice.message or choice.precision}" for op, choice in choices.items()]
     return indented(lines, most)
 
@@ -67,12 +69,12 @@ def _refuse_float_ops(choices: dict[Op, Choice], adviser: Adviser) -> None:
         )
 
 
-def _refuse_idle_scheme(choices: dict[Op, Choice], layers: list[Layer], adviser: Adviser) -> None:
+def _refuse_unused_scheme(choices: dict[Op, Choice], layers: list[Layer], adviser: Adviser) -> None:
     """No op takes the scheme. That is an error if the target or the model's weights are the cause."""
     if denied := {op: choice for op, choice in choices.items() if choice.reason in TARGET_LACKS}:
         raise QuantkitError(
             f"The target cannot run --scheme {adviser.recipe.scheme}:",
-            *_described(denied, 3),
+            *_described(denied),
             adviser.advice({"scheme": "int8"}, {"target": "litert"}).strip(),
         )
     if layers and not any(layer.weights.is_float for layer in layers):
@@ -83,9 +85,9 @@ def _refuse_idle_scheme(choices: dict[Op, Choice], layers: list[Layer], adviser:
         )
 
 
-def _refuse_idle_run(choices: dict[Op, Choice], adviser: Adviser) -> None:
+def _refuse_all_float(choices: dict[Op, Choice], adviser: Adviser) -> None:
     if main_precision(adviser.recipe) in INTEGER_SCHEMES:
-        raise QuantkitError("Nothing would be quantized, since every op stays float:", *_described(choices, 3))
+        raise QuantkitError("Nothing would be quantized, since every op stays float:", *_described(choices))
     raise QuantkitError(
         f"Nothing would be quantized, since the model has no weights that --scheme {adviser.recipe.scheme} can narrow."
     )
@@ -96,11 +98,11 @@ def _refuse_wide_weights(choices: dict[Op, Choice], adviser: Adviser) -> None:
     weighted = {op: choice for op, choice in choices.items() if op.kind in WEIGHT_AXES or choice.weights}
     if not any(choice.weights and choice.weights.bits <= bits for choice in weighted.values()):
         raise QuantkitError(
-            f"No weights would get {bits} bits.{adviser.advice({'weight_bits': 8})}", *_described(weighted, 3)
+            f"No weights would get {bits} bits.{adviser.advice({'weight_bits': 8})}", *_described(weighted)
         )
 
 
-class _Wish(NamedTuple):
+class _WeightSettings(NamedTuple):
     """The settings that decide whether a layer can have its weights as asked."""
 
     scheme: str
@@ -118,51 +120,51 @@ def _refuse_impossible_weights(layers: list[Layer], adviser: Adviser) -> None:
     if recipe.weight_bits == 8 or not layers or not schemes:
         return
     main_scheme = main if main in schemes else schemes[0]
-    wish = _Wish(main_scheme, recipe.weight_bits, recipe.block_size or 0, target_of(recipe))
-    if any(_is_possible(layers, wish._replace(scheme=scheme)) for scheme in schemes):
+    asked = _WeightSettings(main_scheme, recipe.weight_bits, recipe.block_size or 0, target_of(recipe))
+    if any(_is_possible(layers, asked._replace(scheme=scheme)) for scheme in schemes):
         return
     causes = [
         f"{layer.op.type} {layer.op.name}: {cause.message}"
         for layer in sorted(layers, key=lambda layer: -layer.weights.size)
-        if (cause := _refusal(layer, wish))
+        if (cause := _refusal(layer, asked))
     ]
-    wanted = f"{wish.bits}-bit weights" + (f" in blocks of {wish.block_size}" if wish.block_size else "")
+    wanted = f"{asked.bits}-bit weights" + (f" in blocks of {asked.block_size}" if asked.block_size else "")
     raise QuantkitError(
-        f"No layer can take {wanted} on {wish.target.name}:",
-        *indented(causes, 3),
-        f"Any one of these would work: {listed(adviser.open(*_remedies(layers, wish)))}.",
+        f"No layer can take {wanted} on {asked.target.name}:",
+        *indented(causes, _LISTED_OPS),
+        f"Any one of these would work: {listed(adviser.open(*_remedies(layers, asked)))}.",
     )
 
 
-def _remedies(layers: list[Layer], wish: _Wish) -> list[Remedy]:
-    """The single flags that would make the wish possible."""
+def _remedies(layers: list[Layer], asked: _WeightSettings) -> list[Remedy]:
+    """The single flags that would make the weights possible."""
 
     def working(setting: str, field: str, values: Iterable[Any]) -> list[Remedy]:
-        return [{setting: value} for value in values if _is_possible(layers, wish._replace(**{field: value}))]
+        return [{setting: value} for value in values if _is_possible(layers, asked._replace(**{field: value}))]
 
-    if wish.block_size:
+    if asked.block_size:
         remedies = [*working("block_size", "block_size", (32, 16)), {"block_size": None}]
     else:
         remedies = working("weight_bits", "bits", (4, 8)) + working("scheme", "scheme", _WEIGHT_SCHEMES)
-    others = [target for target in alternatives() if _is_possible(layers, wish._replace(target=target))]
+    others = [target for target in alternatives() if _is_possible(layers, asked._replace(target=target))]
     return [*remedies, *({"target": target.name} for target in others)]
 
 
-def _is_possible(layers: list[Layer], wish: _Wish) -> bool:
-    return any(_refusal(layer, wish) is None for layer in layers)
+def _is_possible(layers: list[Layer], asked: _WeightSettings) -> bool:
+    return any(_refusal(layer, asked) is None for layer in layers)
 
 
-def _refusal(layer: Layer, wish: _Wish) -> Cause | None:
-    """Why the layer can take none of the forms that would satisfy the wish."""
-    granularities: list[Granularity] = ["block"] if wish.block_size else ["channel", "tensor"]
+def _refusal(layer: Layer, asked: _WeightSettings) -> Cause | None:
+    """Why the layer can take none of the forms that would satisfy the settings."""
+    granularities: list[Granularity] = ["block"] if asked.block_size else ["channel", "tensor"]
     if layer.is_lookup:
         precisions = ["dynamic"]
-    elif wish.scheme == "dynamic":
+    elif asked.scheme == "dynamic":
         precisions = ["dynamic", "weight-only"]
     else:
-        precisions = [wish.scheme]
+        precisions = [asked.scheme]
     refusals = [
-        form_refusal(layer, precision, WeightFormat(wish.bits, granularity, wish.block_size), wish.target)
+        form_refusal(layer, precision, WeightFormat(asked.bits, granularity, asked.block_size), asked.target)
         for precision in precisions
         for granularity in granularities
     ]

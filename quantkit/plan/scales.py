@@ -11,7 +11,7 @@ from quantkit.ops import recurrent
 from quantkit.plan.exactness import index_inputs, whole_number_grid, whole_number_outputs
 from quantkit.plan.groups import Groups
 from quantkit.plan.nodes import Network, Node
-from quantkit.plan.obstacles import LARGEST_RANGE
+from quantkit.plan.obstacles import MAX_RANGE
 from quantkit.plan.requests import io_type
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
 from quantkit.targets.catalog import target_of
@@ -77,9 +77,7 @@ def _exact_grids(network: Network, dtype: str, ranges: Mapping[str, Range]) -> d
 def _float_ports(network: Network, io: str, ranges: Mapping[str, Range]) -> list[Tensor]:
     """The model's float inputs and outputs. Each needs a range to become `io`."""
     ports = [tensor for entry in network.entries for tensor in (*entry.inputs, *entry.outputs) if tensor.is_float]
-    unknown = [
-        tensor.name for tensor in ports if tensor.key not in ranges or not ranges[tensor.key].span < LARGEST_RANGE
-    ]
+    unknown = [tensor.name for tensor in ports if tensor.key not in ranges or not ranges[tensor.key].span < MAX_RANGE]
     if unknown:
         raise QuantkitError(
             f"--io {io} needs a finite range for {listed(unknown)}. "

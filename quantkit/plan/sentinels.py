@@ -12,7 +12,7 @@ from quantkit.plan.nodes import Network
 from quantkit.plan.visibility import softmax_margin
 
 # BERT's mask is -10000; later ones are larger.
-_HUGE = 9000.0
+_MIN_SENTINEL = 9000.0
 # How many ops a mask is followed back through. The limit keeps a long chain from exhausting the stack.
 _MAX_MASK_DEPTH = 64
 _OPERATIONS: dict[str, np.ufunc] = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}
@@ -25,7 +25,7 @@ def saturate_bounds(network: Network, ranges: dict[str, Range]) -> None:
     for node in network.nodes:
         results = ranges.get(node.op.output.key) if node.op.kind in ("MINIMUM", "MAXIMUM") else None
         for constant in (read.tensor for read in node.reads if read.tensor.data is not None):
-            if results and ranges[constant.key].peak >= _HUGE:
+            if results and ranges[constant.key].peak >= _MIN_SENTINEL:
                 _widen(narrowed, constant, results)
             else:
                 needed_whole.add(constant.key)
@@ -72,7 +72,7 @@ class _Masks:
         self._narrowed_to: dict[Tensor, float] = {}
 
     def is_masked(self, tensor: Tensor) -> bool:
-        return tensor.key in self._ranges and self._ranges[tensor.key].peak >= _HUGE
+        return tensor.key in self._ranges and self._ranges[tensor.key].peak >= _MIN_SENTINEL
 
     def unmasked(self, tensor: Tensor, depth: int = 0) -> Range | None:
         """The range of the values that are not masked, or None if the mask is built in an unknown way."""
@@ -84,11 +84,11 @@ class _Masks:
         if not self.is_masked(tensor):
             return self._ranges.get(tensor.key)
         if tensor.data is not None:
-            ordinary = tensor.data[np.abs(tensor.data) < _HUGE]
+            ordinary = tensor.data[np.abs(tensor.data) < _MIN_SENTINEL]
             return Range(float(ordinary.min(initial=0)), float(ordinary.max(initial=0)))
         op = self._producer.get(tensor)
         if op is None:  # The mask is an input, and an end that is huge hides the ordinary one.
-            return Range(*(end if abs(end) < _HUGE else 0.0 for end in self._ranges[tensor.key]))
+            return Range(*(end if abs(end) < _MIN_SENTINEL else 0.0 for end in self._ranges[tensor.key]))
         found = [self.unmasked(operand, depth + 1) for _, operand in op.float_inputs()]
         parts = [part for part in found if part is not None]
         if not parts or len(parts) < len(found) or op.activation:

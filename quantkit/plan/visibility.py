@@ -26,8 +26,7 @@ def visible_ranges(
     `dtypes` are the integer types that the readers run in. A reader without one tells all values apart.
     """
     visible: dict[Tensor, Range] = {}
-    inputs = [tensor for subgraph in network.entries for tensor in subgraph.inputs if tensor.is_float]
-    for tensor in reversed([*inputs, *network.writer]):
+    for tensor in reversed(network.activations):
         readers = network.readers[tensor]
         if (floors := gate_floors(tensor, network.edges)) is not None:
             visible[tensor] = Range(float(floors.min()), math.inf)

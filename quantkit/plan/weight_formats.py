@@ -18,7 +18,7 @@ BIAS_TYPES = {"int8": "int32", "int16": "int64"}
 _SMALL_SHARE = 0.1
 # A DEQUANTIZE, its tensor and its scales take a few hundred bytes, which a smaller constant would not repay.
 _MIN_CONSTANT_WORTH_A_CAST = 1024
-_FLOAT16_LIMIT = 65504
+_FLOAT16_LIMIT = np.finfo(np.float16).max
 # A constant with larger values is a mask, and one scale would round all its other values to zero.
 _INTEGER_LIMIT = 1e4
 

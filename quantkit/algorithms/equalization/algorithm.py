@@ -39,6 +39,7 @@ from quantkit.kernels import Array
 from quantkit.kernels.balancing import balance
 from quantkit.kernels.measures import decibels
 from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.table import EXTREMES
 from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
 from quantkit.plan.requests import clips_ranges
@@ -116,9 +117,9 @@ def equalize(
 ) -> Planner | None:
     """A planner for the equalized model. The factors are known, so its ranges follow from the channels' own.
 
-    `samples` is how many those were taken on. `by_activity` takes them at their word: it favours the channels
-    that are most often past their RELU, and leaves no room for larger values. That can lose much on new samples, so it
-    serves only as a rival whose end result is measured.
+    `samples` is how many the statistics were taken on. `by_activity` favours the channels that are most often past
+    their RELU, and leaves no room for values beyond the samples'. That can lose much on new samples, so it serves only
+    as a rival whose end result is measured.
     """
     scalable = Scalable.of(planner.model, plan)
     exact = _known_channels(scalable, planner, statistics)
@@ -185,7 +186,7 @@ def _apply(flow: ChannelFlow, factors: Array) -> None:
             continue
         elif op.kind == "MUL":
             _scale_constant(op, place, outputs / factors[flow.of(op.input(1 - place))])
-        elif op.kind in ("ADD", "SUB", "MAXIMUM", "MINIMUM"):
+        elif op.kind in ("ADD", "SUB", *EXTREMES):
             _scale_constant(op, place, outputs)
 
 

@@ -13,20 +13,13 @@ from quantkit.graph import codes
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.kernels import Array
 from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.table import POOLS, RESIZES
 
-_KEEPS_OFFSETS = (
-    "ADD",
-    "RESHAPE",
-    "MEAN",
-    "MAX_POOL_2D",
-    "AVERAGE_POOL_2D",
-    "RESIZE_BILINEAR",
-    "RESIZE_NEAREST_NEIGHBOR",
-)
+_KEEPS_OFFSETS = ("ADD", "RESHAPE", "MEAN", *POOLS, *RESIZES)
 
 
 def centre_channels(flow: ChannelFlow, channels: dict[str, Channels]) -> dict[Tensor, Array]:
-    """Changes the biases, and the statistics to match. Returns what each moved tensor now lacks."""
+    """Changes the biases, and the statistics to match. Returns what was subtracted from each tensor that moved."""
     edges = Edges(flow.subgraph)
     movable = _movable_tensors(flow, edges, channels)
     offsets: dict[Tensor, Array] = {}

@@ -29,6 +29,8 @@ Role = Literal["layer", "gain", "passes"]
 Link = tuple[Tensor, slice]
 """An input, and the output channels that its channels become."""
 _ALL_CHANNELS = slice(None)
+# Converters write an infinite padding as a number beyond this, such as the lowest float32.
+_AS_GOOD_AS_INFINITE = 1e30
 
 
 def width(tensor: Tensor) -> int:
@@ -172,4 +174,4 @@ def _pads_neutrally(op: Op) -> bool:
     if op.kind == "MIRROR_PAD":
         return _keeps_width(op, 0)
     value = op.optional(2)
-    return value is None or (value.data is not None and not 0 < abs(value.values.item()) < 1e30)
+    return value is None or (value.data is not None and not 0 < abs(value.values.item()) < _AS_GOOD_AS_INFINITE)

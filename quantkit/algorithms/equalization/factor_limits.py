@@ -16,7 +16,7 @@ _RELU6_CEILING = 6.0
 _RELU6_HEADROOM = 1.1
 # On CNNs, about 99 channels in 100 pass their peak on new samples by less than this many times the square root of
 # the peak's share of their energy. More would forgo factors that are safe.
-_SURPRISE = 4.0
+_PEAK_MARGIN = 4.0
 
 
 def factor_limits(flow: ChannelFlow, channels: Mapping[str, Channels], samples: int | None) -> tuple[Array, Array]:
@@ -50,4 +50,4 @@ def _likely_peaks(seen: Channels, values: int) -> Array:
     energy = seen.variance * values
     share = np.minimum(np.divide(reach**2, energy, out=np.ones_like(reach), where=energy > 0), 1)
     widest = seen.high.max()
-    return np.minimum(seen.high + _SURPRISE * np.sqrt(share) * reach + share * (widest - seen.high), widest)
+    return np.minimum(seen.high + _PEAK_MARGIN * np.sqrt(share) * reach + share * (widest - seen.high), widest)

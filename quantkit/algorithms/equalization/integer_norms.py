@@ -25,13 +25,13 @@ from quantkit.kernels.affine import Range
 
 # The largest mean square over the floor. In int8 the floor is one step. LiteRT's int16 RSQRT interpolates in a table
 # with a point every 128 steps, and is several times too large below the first one.
-_OVER_THE_FLOOR = {"int8": 254.0, "int16": 128.0}
+_MAX_OVER_FLOOR = {"int8": 254.0, "int16": 128.0}
 # With variances this far apart, the rounding of the smallest changes its row by about 1%.
 _MAX_VARIANCE_RATIO = 16.0
 # Two levellings bring a ratio of a million within that. Beyond it lie only rows of zeros, which need none.
 _MAX_LEVELLINGS = 2
 # An epsilon below this share of the smallest variance changes no result.
-_NEGLIGIBLE = 1e-4
+_NEGLIGIBLE_EPSILON = 1e-4
 # A gain or an offset that the probe found this near to 1 or 0 is that, but for rounding.
 _PROBE_ERROR = 1e-4
 
@@ -53,10 +53,10 @@ class _NormWriter:
         norm = self._norm
         rows = self._tensor(self._width)
         self._build.ops.append(reshape(norm.data, rows))
-        epsilon: Tensor | float = norm.epsilon if norm.epsilon > _NEGLIGIBLE * variances.low else 0.0
+        epsilon: Tensor | float = norm.epsilon if norm.epsilon > _NEGLIGIBLE_EPSILON * variances.low else 0.0
         levellings = 0
         while levellings < _MAX_LEVELLINGS and variances.high > _MAX_VARIANCE_RATIO * variances.low:
-            floor = variances.high / _OVER_THE_FLOOR[self._dtype]
+            floor = variances.high / _MAX_OVER_FLOOR[self._dtype]
             factor = self._op("RSQRT", self._op("ADD", self._mean_square(self._true_values(rows)), floor))
             rows = self._op("MUL", rows, factor)
             if epsilon:

@@ -9,10 +9,11 @@ from quantkit.algorithms.equalization.sensitivity import USUAL_ACTIVITY
 from quantkit.calibration.statistics import Channels
 from quantkit.graph.model import Subgraph, Tensor
 from quantkit.kernels import Array
-from quantkit.kernels.affine import Affine
+from quantkit.kernels.affine import Affine, step_count
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise
 from quantkit.kernels.symmetric import as_rows, levels
 from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.table import RESHAPES
 from quantkit.plan.plan import Plan
 
 # A channel that was nearly silent on the samples may not stay so. It counts as this share of the widest.
@@ -22,7 +23,7 @@ _WEIGHT_NOISE_LEFT = 0.5
 # Of a layer with more output channels, an even subset stands for all.
 _MAX_WEIGHT_ROWS = 256
 # These ops share their input's scale, so they round nothing anew.
-_KEEP_THE_GRID = ("RESHAPE", "PAD", "PADV2", "MAX_POOL_2D", "CONCATENATION", "SQUEEZE", "EXPAND_DIMS")
+_KEEP_THE_GRID = (*RESHAPES, "PAD", "PADV2", "MAX_POOL_2D", "CONCATENATION")
 
 
 def noise_terms(
@@ -34,7 +35,7 @@ def noise_terms(
 ) -> Iterator[ActivationNoise | WeightNoise]:
     for tensor, affine in _rounded_tensors(flow.subgraph, plan).items():
         if affine and tensor in sensitivity and (seen := channels.get(tensor.key)):
-            steps = 255 if affine.dtype == "int8" else 65535
+            steps = step_count("int8" if affine.dtype == "int8" else "int16")
             per_step = sensitivity[tensor] * active.get(tensor, 1) / steps**2
             yield ActivationNoise(flow.of(tensor), _reach(seen.high), _reach(-seen.low), per_step)
     for op, role in flow.roles.items():

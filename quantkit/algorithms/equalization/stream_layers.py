@@ -13,7 +13,7 @@ from quantkit.ops.layers import layer_of
 
 # Where a sum's range is this many times its input's, huge channels have appeared. Their factors would crush the same
 # channels in all the blocks before. A new set of factors costs one more rounding, so a smaller step does not get one.
-_NEW_FACTORS_AT = 2.0
+_MAX_RANGE_GROWTH = 2.0
 
 
 def fuse_channel_arithmetic(subgraph: Subgraph, int8: Collection[str]) -> None:
@@ -86,4 +86,4 @@ def _needs_own_factors(term: Tensor, total: Op, edges: Edges, ranges: Mapping[st
         return False
     if writer is None or not is_residual_sum(writer):
         return True
-    return ranges[total.output.key].span > _NEW_FACTORS_AT * ranges[term.key].span
+    return ranges[total.output.key].span > _MAX_RANGE_GROWTH * ranges[term.key].span
