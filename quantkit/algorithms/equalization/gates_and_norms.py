@@ -55,7 +55,7 @@ def _rewritten(context: Context, current: Candidate) -> Model | None:
     int8 = {key for key, choice in current.plan.choices.items() if choice.precision == "int8" and has_depthwise}
     for subgraph in model.entry_subgraphs():
         norms = _integer_norms(subgraph, current.plan, int8, context.runner)
-        _rewrite_norms(subgraph, norms, current.planner.exact, int8, target)
+        rewrite_norms(subgraph, norms, current.planner.exact, int8, target)
         # An NPU looks GELU up in a table as the layer before it writes, where its parts would be seven passes.
         add_gate_layers(subgraph, int8, whole=target.compiled_away.get("int8", ()))
     return None if list(model.ops()) == before else model
@@ -76,9 +76,10 @@ def _integer_norms(subgraph: Subgraph, plan: Plan, int8: set[str], runner: Runne
     return found
 
 
-def _rewrite_norms(
+def rewrite_norms(
     subgraph: Subgraph, norms: Mapping[ProbedNorm, str], ranges: Mapping[str, Range], int8: set[str], target: Target
 ) -> None:
+    """Writes each norm for its integer type. The streams that the int8 ones read also get layers to take factors."""
     by_last_op = {norm.ops[-1]: norm for norm in norms}
     int8 = set(int8)
 
