@@ -20,7 +20,7 @@ from quantkit.runtime.runner import Runner
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tasks.task import SearchNeeds
 from quantkit.tuning.clock import Clock
-from quantkit.tuning.tune import Outcome, search_and_check
+from quantkit.tuning.final_check import Outcome, search_and_check
 
 _LABELS_DO_NOT_FIT = "The labels do not fit this metric, so the float model's answers were taken as the truth."
 _CUT_SHORT = "The time limit cut the search short. More time may find a better model."

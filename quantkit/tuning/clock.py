@@ -9,24 +9,24 @@ from quantkit.errors import QuantkitError
 
 
 class Clock:
-    """With no seconds given, it is never late."""
+    """Without `seconds` there is no limit."""
 
     def __init__(self, seconds: float | None) -> None:
         if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
             raise QuantkitError(f"--time-limit must be more than 0 seconds, not {seconds!r}.")
         self._end = math.inf if seconds is None else monotonic() + seconds
-        self._finishing = 0.0
+        self._longest = 0.0
         self.cut_short = False
 
     @contextmanager
-    def finishing(self) -> Iterator[None]:
-        """Learns how long it takes to finish a model."""
+    def timing_evaluation(self) -> Iterator[None]:
+        """Records how long a full evaluation takes."""
         start = monotonic()
         yield
-        self._finishing = max(self._finishing, monotonic() - start)
+        self._longest = max(self._longest, monotonic() - start)
 
-    def too_late_for(self, finishes: float) -> bool:
-        """Whether finishing so many more models would pass the limit."""
-        late = monotonic() + finishes * self._finishing > self._end
+    def too_late_for(self, evaluations: float) -> bool:
+        """Whether so many more full evaluations would pass the limit."""
+        late = monotonic() + evaluations * self._longest > self._end
         self.cut_short |= late
         return late

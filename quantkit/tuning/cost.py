@@ -1,4 +1,4 @@
-"""What upgrades cost: in size, in estimated latency, and in ops and casts that break up an integer graph."""
+"""What precision changes cost: in size, in estimated latency, and in ops and casts that break up an integer graph."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from quantkit.graph.model import Op, Tensor
 from quantkit.plan.nodes import Network
 from quantkit.plan.work import PER_OP, PER_VALUE, op_work
 from quantkit.recipe import INTEGER_SCHEMES
-from quantkit.tuning.upgrades import WIDE_INTERFACE, Ladder, Setting, State, raised_ops
+from quantkit.tuning.space import WIDE_INTERFACE, SearchSpace, Setting, State, raised_ops
 
 # Time per multiply-add, over that of int8, as on processors with integer dot products.
 _SLOWDOWN = {"int8": 1.0, "dynamic": 1.3, "int16": 2.0, "float": 2.0, "weight-only": 2.0, "float16": 2.0}
@@ -35,20 +35,20 @@ class _Amounts(NamedTuple):
 
 
 class Costs:
-    def __init__(self, ladder: Ladder, network: Network, start_bytes: int) -> None:
+    def __init__(self, space: SearchSpace, network: Network, start_bytes: int) -> None:
         self.start_bytes = start_bytes
-        self._ladder = ladder
+        self._space = space
         self._network = network
-        self._work = {key: op_work(op) for key, op in ladder.ops.items()}
-        self._start_work = max(sum(w * _SLOWDOWN[ladder.start[key].precision] for key, w in self._work.items()), 1)
-        self._weights = {key: _weight_count(op) for key, op in ladder.ops.items()}
-        self._tensors: dict[str, list[Tensor]] = {key: [] for key in ladder.ops}
+        self._work = {key: op_work(op) for key, op in space.ops.items()}
+        self._start_work = max(sum(w * _SLOWDOWN[space.start[key].precision] for key, w in self._work.items()), 1)
+        self._weights = {key: _weight_count(op) for key, op in space.ops.items()}
+        self._tensors: dict[str, list[Tensor]] = {key: [] for key in space.ops}
         for node in network.nodes:
-            for op in (op for op in node.ops if op.key in ladder.ops):
+            for op in (op for op in node.ops if op.key in space.ops):
                 self._tensors[op.key] += [*node.activations, *node.writes]
 
     def neighbours(self, keys: Collection[str]) -> set[str]:
-        """These ops and those that share a tensor with them, whose upgrades cost something else once these change."""
+        """These ops and those that share a tensor with them, whose changes cost something else once these change."""
         return {key for at in keys for tensor in self._tensors[at] for key in self._ends(tensor)} | set(keys)
 
     def of(self, state: State) -> float:
@@ -72,11 +72,11 @@ class Costs:
         size = work = 0.0
         ops = _INTERFACE_AS_SHARE_OF_OPS * len(self._work) if WIDE_INTERFACE in state else 0.0
         for key in keys:
-            setting = self._ladder.setting(key, state)
+            setting = self._space.setting(key, state)
             size += self._weights[key] * _bits_per_weight(setting) / 8
             size += _BYTES_PER_CAST if setting.precision == "weight-only" else 0
             work += self._work[key] * _SLOWDOWN[setting.precision]
-            ops += _activation_type(setting) != _activation_type(self._ladder.start[key])
+            ops += _activation_type(setting) != _activation_type(self._space.start[key])
         for tensor in dict.fromkeys(tensor for key in keys for tensor in self._tensors[key]):
             casts = self._casts(tensor, state)
             size += casts * _BYTES_PER_CAST
@@ -85,9 +85,9 @@ class Costs:
         return _Amounts(size, work, ops)
 
     def _casts(self, tensor: Tensor, state: State) -> int:
-        dtypes = {_activation_type(self._ladder.setting(key, state)) for key in self._ends(tensor)}
+        dtypes = {_activation_type(self._space.setting(key, state)) for key in self._ends(tensor)}
         if tensor in self._network.inputs or tensor in self._network.outputs:
-            dtypes.add("int16" if WIDE_INTERFACE in state else self._ladder.io)
+            dtypes.add("int16" if WIDE_INTERFACE in state else self._space.io)
         return len(dtypes) - 1
 
     def _ends(self, tensor: Tensor) -> list[str]:

@@ -6,7 +6,7 @@ from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.check import check_budgets
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.judges.judge import Evidence
-from quantkit.tuning.standings import Standing, damage_slack_db, drop_standing, sqnr_standing
+from quantkit.tuning.margins import BudgetMargin, damage_slack_db, drop_margin, sqnr_margin
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Judgement:
 
     evidence: Evidence
     size_bytes: int
-    standings: tuple[Standing, ...]
+    margins: tuple[BudgetMargin, ...]
     """For the budgets on accuracy. That of the drop comes last, if it was judged."""
 
     @property
@@ -25,17 +25,17 @@ class Judgement:
     @property
     def slack_db(self) -> float:
         """That of the tightest budget. None is met by a damaged model."""
-        tightest = min((standing.slack_db for standing in self.standings), default=0.0)
+        tightest = min((margin.slack_db for margin in self.margins), default=0.0)
         return min(tightest, damage_slack_db(self.evidence))
 
 
 def judgement_of(evidence: Evidence, budget: Budget, unfitted: int, checked: int) -> Judgement:
     """No weight was fitted to the first `unfitted` samples. `checked` is how many samples the final check has."""
     check_share = checked / len(evidence.errors)
-    standings = [
-        drop_standing(check, check_share)
+    margins = [
+        drop_margin(check, check_share)
         if check.metric
-        else sqnr_standing(check, evidence.errors, budget.accepted_db, unfitted, check_share)
+        else sqnr_margin(check, evidence.errors, budget.accepted_db, unfitted, check_share)
         for check in check_budgets(budget, evidence)
     ]
-    return Judgement(evidence, evidence.size_bytes, tuple(standings))
+    return Judgement(evidence, evidence.size_bytes, tuple(margins))

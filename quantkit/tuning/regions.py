@@ -5,40 +5,40 @@ from quantkit.graph.disjoint import DisjointSets
 from quantkit.kernels.measures import decibels, worst_db
 from quantkit.plan.advice import FLOAT_PORTS
 from quantkit.results.model import Region
-from quantkit.tuning.noises import Origin
-from quantkit.tuning.search import Finished, Search
-from quantkit.tuning.upgrades import State, raised_ops
+from quantkit.tuning.search import FullEvaluation, Search
+from quantkit.tuning.sensitivities import Origin
+from quantkit.tuning.space import State, raised_ops
 
-# With more regions than this, their gains are forecast instead of measured with a draft each.
+# With more regions than this, their gains are forecast instead of measured, which bounds the proxy evaluations.
 _MAX_MEASURED = 8
-# Noises that together make less than this share of the error do not explain it.
+# If the sensitivities add up to less than this share of the error, which is 6 dB short, its cause lies elsewhere.
 _MIN_EXPLAINED = 0.25
 
 
-def describe_regions(search: Search, chosen: Finished) -> tuple[Region, ...]:
+def describe_regions(search: Search, chosen: FullEvaluation) -> tuple[Region, ...]:
     """Raised ops that share a tensor are one region. They come in running order."""
     raised = raised_ops(chosen.state)
     sets = DisjointSets[str]()
     for key in raised:
         for neighbour in search.costs.neighbours([key]) & raised:
             sets.union(key, neighbour)
-    groups = sets.groups(key for key in search.ladder.ops if key in raised)
+    groups = sets.groups(key for key in search.space.ops if key in raised)
     return tuple(_region(search, chosen, keys, measured=len(groups) <= _MAX_MEASURED) for keys in groups)
 
 
-def _region(search: Search, chosen: Finished, keys: list[str], measured: bool) -> Region:
+def _region(search: Search, chosen: FullEvaluation, keys: list[str], measured: bool) -> Region:
     assert search.forecast is not None
-    whole = search.draft(chosen.state)
-    without = State(upgrade for upgrade in chosen.state if upgrade.at not in keys)
+    whole = search.by_proxy(chosen.state)
+    without = State(change for change in chosen.state if change.at not in keys)
     if measured:
-        lowered_db = search.draft(without).sqnr_db
+        lowered_db = search.by_proxy(without).sqnr_db
     else:
         lowered_db = worst_db(whole.ratios + search.forecast.removed(without, chosen.state))
     price = search.costs.change(without, chosen.state)
-    precisions = dict.fromkeys(search.ladder.setting(key, chosen.state).precision for key in keys)
+    precisions = dict.fromkeys(search.space.setting(key, chosen.state).precision for key in keys)
     return Region(
-        at=tuple(dict.fromkeys(at for key in keys for at in search.ladder.addresses(key))),
-        name=search.ladder.ops[keys[0]].name,
+        at=tuple(dict.fromkeys(at for key in keys for at in search.space.addresses(key))),
+        name=search.space.ops[keys[0]].name,
         precisions=tuple(precisions),
         gain_db=whole.sqnr_db - lowered_db,
         added_bytes=round(price.size_bytes),
@@ -46,27 +46,27 @@ def _region(search: Search, chosen: Finished, keys: list[str], measured: bool) -
     )
 
 
-def name_limit(search: Search, chosen: Finished, goal_db: float) -> str:
+def name_limit(search: Search, chosen: FullEvaluation, goal_db: float) -> str:
     """The largest cause of the error that is left in the worst part, as a sentence with a remedy."""
     errors = chosen.judgement.errors
     column = errors.worst
-    left = [noise for noise in search.noises if not (noise.needs and noise.needs <= chosen.state)]
-    if sum(noise.ratios[column] for noise in left) < _MIN_EXPLAINED * errors.ratios[column]:
+    left = [item for item in search.sensitivities if not (item.needs and item.needs <= chosen.state)]
+    if sum(item.ratios[column] for item in left) < _MIN_EXPLAINED * errors.ratios[column]:
         return (
             "Rounding tensors and weights one at a time does not explain the rest. It may arise inside a kernel, or in "
             "a part of the model that came quantized. `quantkit compare --layers` shows where it grows."
         )
 
-    # What no upgrade removes is the limit if it alone keeps the model from the goal. Otherwise the price is.
-    fixed = [noise for noise in left if not noise.needs]
-    if decibels(sum(noise.ratios[column] for noise in fixed)) < goal_db:
+    # Blame the roundings that cannot be removed if they alone miss the goal, and otherwise those that cost too much.
+    fixed = [item for item in left if not item.needs]
+    if decibels(sum(item.ratios[column] for item in fixed)) < goal_db:
         left = fixed
     else:
-        left = [noise for noise in left if noise.needs] or left
-    by_origin = [[noise for noise in left if noise.origin is origin] for origin in Origin]
-    noises = max(filter(None, by_origin), key=lambda group: sum(noise.ratios[column] for noise in group))
-    largest = max(noises, key=lambda noise: noise.ratios[column])
-    alone_db = decibels(sum(noise.ratios[column] for noise in noises))
+        left = [item for item in left if item.needs] or left
+    by_origin = [[item for item in left if item.origin is origin] for origin in Origin]
+    sensitivities = max(filter(None, by_origin), key=lambda group: sum(item.ratios[column] for item in group))
+    largest = max(sensitivities, key=lambda item: item.ratios[column])
+    alone_db = decibels(sum(item.ratios[column] for item in sensitivities))
     subject = _SUBJECTS[largest.origin].format(name=shortened(largest.name))
     limit = f"The limit is {subject}. That alone allows about {alone_db:.0f} dB."
     if largest.needs:
@@ -74,9 +74,8 @@ def name_limit(search: Search, chosen: Finished, goal_db: float) -> str:
     if largest.origin is not Origin.INTERFACE:
         return f"{limit} {_FIXED_BY[largest.origin]}"
     is_joined = len(errors.columns.of_output[errors.columns.keys[column]]) > 1
-    return limit + search.calibrated.adviser(chosen.candidate.recipe).advice(
-        FLOAT_PORTS, {"io": "int16"}, *[{"split_outputs": True}] * is_joined
-    )
+    adviser = search.calibrated.adviser(chosen.candidate.recipe)
+    return limit + adviser.advice(FLOAT_PORTS, {"io": "int16"}, *[{"split_outputs": True}] * is_joined)
 
 
 _SUBJECTS = {

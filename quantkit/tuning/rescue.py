@@ -15,29 +15,34 @@ from quantkit.results.model import Rescue
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.regions import describe_regions, name_limit
-from quantkit.tuning.search import Finished, Search, Terms
-from quantkit.tuning.upgrades import WIDE_INTERFACE, Freedom, State
+from quantkit.tuning.search import FullEvaluation, Search, SearchSettings
+from quantkit.tuning.space import WIDE_INTERFACE, Freedom, State
 
 logger = logging.getLogger(__name__)
 
 # Under this, task accuracy is often lost. Above it, a model that is all integers is left so.
 RUINED_DB = 15.0
+# The goal for a ruined model. It is well above that mark, so that the result is not borderline on other samples.
 SOUND_DB = 20.0
 # A model that has a wide region anyway pays little for moving that region's edges.
 WIDE_REGION_DB = 25.0
-# What one unit of cost must buy, below SOUND_DB and above it. Raising every op of a model costs about 0.7.
+# The decibels that one unit of cost must gain, below SOUND_DB and above it. Raising every op costs about 0.7, which a
+# ruined model should pay for 7 dB, and a sound one only for far more.
 _DB_PER_COST_WHEN_UNSOUND = 10.0
 _DB_PER_COST_WHEN_SOUND = 30.0
 # The room left for sampling error: this many standard errors, within these limits in decibels.
 _STANDARD_ERRORS = 2.0
 _ROOM_DB = (0.5, 3.0)
+# Every full evaluation runs on these samples, so more of them cost time and steady the SQNR only a little.
 _SEARCH_SAMPLES = 200
 # Fewer than 8 bits are asked for to save space. Wider weights for the layers that need them may add this share.
 _MAX_GROWTH = 0.125
+# The user did not ask for a search, so it does about half of the work of `tune`'s.
+_QUICK_SEARCH = SearchSettings(rounds_to_save=1, max_rounds=3, lowerings=8, sensitivity_work=4e11)
 
 
 @dataclass(frozen=True)
-class _Standing:
+class _Judgement:
     errors: Errors
     size_bytes: int
     slack_db: float
@@ -50,20 +55,22 @@ def rescue(calibrated: Calibrated, start: Candidate) -> tuple[Candidate, Rescue 
     samples = calibrated.samples.kept[:_SEARCH_SAMPLES]
     evaluator = calibrated.evaluator.on(samples)
 
-    def judge(model: Model) -> _Standing:
+    def judge(model: Model) -> _Judgement:
         evaluation = evaluator.evaluate(model)
         errors = evaluation.errors.against_variation()
-        return _Standing(errors, evaluation.size_bytes, _slack_db(errors, len(calibrated.samples.held), goal))
+        return _Judgement(errors, evaluation.size_bytes, _slack_db(errors, len(calibrated.samples.held), goal))
 
-    first = Finished(State(), start, judge(start.quantized))
-    # Two hard samples can sink the few that are held out. The others, even though they were fitted to, must agree.
+    first = FullEvaluation(State(), start, judge(start.quantized))
+    # The held-out samples are few, and two hard ones can decide their figure. So all samples must confirm it.
     if not _is_below_mark(first.judgement.errors, goal):
         logger.info("All the samples together give %.1f dB, so there is no rescue.", first.sqnr_db)
         return start, None
 
     logger.info("The worst part is at %.1f dB. Searching for regions to raise, to reach %g dB.", first.sqnr_db, goal)
     with progress_bar("Rescuing", None, evaluator.runner.progress, "trials") as advance:
-        search = Search(calibrated, start.recipe, samples, judge, _terms(first, goal), Clock(None), advance, first)
+        search = Search(
+            calibrated, start.recipe, samples, judge, _search_settings(first, goal), Clock(None), advance, first
+        )
         chosen = search.best()
         regions = describe_regions(search, chosen)
     reached = chosen.sqnr_db >= goal
@@ -79,7 +86,7 @@ def rescue(calibrated: Calibrated, start: Candidate) -> tuple[Candidate, Rescue 
         return start, result
     notes = {at: f"Rescue, region {n}: {region.effect}." for n, region in enumerate(regions, 1) for at in region.at}
     # With the regions written down as rules, the recipe makes this model without searching again.
-    recipe = replace(search.ladder.recipe(chosen.state, notes), rescue=False)
+    recipe = replace(search.space.recipe(chosen.state, notes), rescue=False)
     return replace(chosen.candidate, recipe=recipe), result
 
 
@@ -87,19 +94,16 @@ def _goal(calibrated: Calibrated, start: Candidate) -> float | None:
     """The SQNR to search for, or None if the model is to stay as it is."""
     recipe = start.recipe
     insists_on_int8 = recipe.integer_only and recipe.scheme == "int8"
-    if (
-        not recipe.rescue
-        or start.errors is None
-        or insists_on_int8
-        or not calibrated.task.efforts[recipe.effort].rescues
-    ):
+    if start.errors is None or not calibrated.task.efforts[recipe.effort].rescues:
+        return None
+    if not recipe.rescue or insists_on_int8:
         return None
     goal = WIDE_REGION_DB if _computes_wide(start) else SOUND_DB
     return goal if _is_below_mark(start.errors.against_variation(), goal) else None
 
 
 def _computes_wide(start: Candidate) -> bool:
-    """Whether it has a wide region with edges to move. Joining or post-processing the outputs in float is none."""
+    """Whether it has a float or int16 region, other than one that only joins or post-processes the outputs."""
     network = start.planner.network
     last_ops = {node.op.key for node in network.nodes if not network.after(node)}
     at_the_end = {key for key in last_ops if (c := start.plan.choices.get(key)) and c.reason is Reason.CUSTOM_OP}
@@ -117,12 +121,12 @@ def _is_below_mark(errors: Errors, goal: float) -> bool:
 
 
 def _slack_db(errors: Errors, held_out: int, goal: float) -> float:
-    """The first `held_out` samples were not fitted to. The rest may flatter the model, so those have a say alone."""
+    """The first `held_out` samples were not fitted to. The rest may flatter the model, so both sets must pass."""
     room = float(np.clip(errors.margin_db(_STANDARD_ERRORS), *_ROOM_DB))
     return min(errors.sqnr_db, errors[:held_out].sqnr_db) - room - goal
 
 
-def _terms(first: Finished, goal: float) -> Terms:
+def _search_settings(first: FullEvaluation, goal: float) -> SearchSettings:
     def worth(sqnr_db: float, cost: float) -> float:
         """In decibels of an unsound model."""
         sound = SOUND_DB + _ROOM_DB[1]
@@ -132,12 +136,9 @@ def _terms(first: Finished, goal: float) -> Terms:
 
     # The mixed scheme promises int8 layers, and gives that up only to save a ruined model.
     keeps_layers = first.candidate.recipe.scheme == MIXED and not _is_below_mark(first.judgement.errors, SOUND_DB)
-    return Terms(
+    return replace(
+        _QUICK_SEARCH,
         freedom=Freedom(layers=not keeps_layers, weights=not keeps_layers, interface=True),
         max_size=int(first.size_bytes * (1 + _MAX_GROWTH)) if first.candidate.recipe.weight_bits < 8 else None,
         worth=worth,
-        finishes_to_save=1,
-        finishes_to_meet=3,
-        lowerings=8,
-        attribution_work=4e11,
     )

@@ -1,7 +1,8 @@
 """Walks from the starting model to the cheapest one that meets a budget on the search's samples.
 
-A forecast orders the upgrades. Drafts say how far along that order to go, and which upgrades to undo. A few finished
-models, made exactly as `quantize` makes them, correct the drafts' aim. Both `tune` and the rescue use it.
+A forecast orders the precision changes. Proxy evaluations say how far along that order to go, and which changes to
+undo. A few full evaluations, of models made as `quantize` makes them, correct the proxy.
+Both `tune` and the rescue use it.
 """
 
 import bisect
@@ -22,26 +23,26 @@ from quantkit.results.tuning import Trial
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.cost import Costs
-from quantkit.tuning.drafts import Draft, Drafts
 from quantkit.tuning.forecast import Forecast
-from quantkit.tuning.noises import Noise, measure_noises
-from quantkit.tuning.panel import Panel
-from quantkit.tuning.upgrades import Freedom, Kind, Ladder, State, Upgrade, raised_ops
+from quantkit.tuning.importance import ImportanceSampler
+from quantkit.tuning.proxy import Proxy, ProxyEvaluation
+from quantkit.tuning.sensitivities import RoundingSensitivity, measure_sensitivities
+from quantkit.tuning.space import ChangeKind, Freedom, PrecisionChange, SearchSpace, State, raised_ops
 
 logger = logging.getLogger(__name__)
 
 # A model this near the budget is not worth another round to make cheaper.
 _CLOSE_ENOUGH_DB = 0.5
-# An upgrade is undone on trial if the forecast misses the goal by no more than this.
+# A change is undone on trial if the forecast misses the goal by no more than this.
 _FORECAST_DOUBT_DB = 0.3
-# The time that must be left: one more finish, and part of another for the check and the verification.
-_FINISHES_TO_END = 1.5
-# Most searches end within the first few states of the path, so that is where the first draft is made.
+# The time that must be left: one more full evaluation, and part of another for the check and the verification.
+_RESERVED_EVALUATIONS = 1.5
+# Most searches end within the first few states of the path, so that is where the proxy looks first.
 _FIRST_PROBE = 8
 
 
 class Judgement(Protocol):
-    """A finished model's standing on the search's samples."""
+    """How a model did on the search's samples."""
 
     @property
     def errors(self) -> Errors: ...
@@ -55,7 +56,7 @@ class Judgement(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class SearchSettings:
     """What a search may change, what it must keep to, and how much work it may do."""
 
     freedom: Freedom = field(default_factory=Freedom)
@@ -64,17 +65,17 @@ class Terms:
     max_size: int | None = None
     worth: Callable[[float, float], float] | None = None
     """Rates a model by its SQNR and its cost. With it, the search may stop short of a dear budget."""
-    finishes_to_save: int = 4
-    """After so many finished models it stops looking for a cheaper one that passes."""
-    finishes_to_meet: int = 7
+    rounds_to_save: int = 4
+    """After so many full evaluations it stops looking for a cheaper one that passes."""
+    max_rounds: int = 7
     lowerings: int = 16
-    """How many drafts each round may spend on undoing upgrades."""
-    attribution_work: float = 1e12
+    """How many proxy evaluations each round may spend on undoing changes."""
+    sensitivity_work: float = 1e12
     """In multiply-adds. This is about a minute of one core."""
 
 
 @dataclass(frozen=True, eq=False)
-class Finished:
+class FullEvaluation:
     state: State
     candidate: Candidate
     judgement: Judgement
@@ -95,59 +96,61 @@ class Search:
         recipe: Recipe,
         samples: Subset,
         judge: Callable[[Model], Judgement],
-        terms: Terms,
+        settings: SearchSettings,
         clock: Clock,
         advance: Callable[[int], object],
-        start: Finished | None = None,
+        start: FullEvaluation | None = None,
     ) -> None:
         """`judge` measures on `samples`. `start` is the model that the recipe gives, if that is at hand."""
         self.calibrated = calibrated
         self._recipe = recipe
         self._judge = judge
-        self._terms = terms
+        self._settings = settings
         self._clock = clock
         self._advance = advance
-        self._drafted: dict[State, Draft] = {}
-        self._finished: dict[State, Finished] = {start.state: start} if start else {}
-        self._walked: list[tuple[State, Draft | Finished]] = list(self._finished.items())
-        self._start = self._finish(State())
-        self._panel = Panel(calibrated.evaluator, samples, self._start.judgement.errors)
-        self.ladder = Ladder(calibrated, self._start.candidate, terms.freedom)
-        self.costs = Costs(self.ladder, self._start.candidate.planner.network, self._start.size_bytes)
+        self._by_proxy: dict[State, ProxyEvaluation] = {}
+        self._in_full: dict[State, FullEvaluation] = {start.state: start} if start else {}
+        self._trials: list[tuple[State, ProxyEvaluation | FullEvaluation]] = list(self._in_full.items())
+        self._start = self._evaluate_in_full(State())
+        self._sampler = ImportanceSampler(calibrated.evaluator, samples, self._start.judgement.errors)
+        self.space = SearchSpace(calibrated, self._start.candidate, settings.freedom)
+        self.costs = Costs(self.space, self._start.candidate.planner.network, self._start.size_bytes)
 
-    def best(self, better_than: Finished | None = None, by_db: float = 0.0) -> Finished:
+    def best(self, better_than: FullEvaluation | None = None, by_db: float = 0.0) -> FullEvaluation:
         """The cheapest model that passes on the search's samples, or else the best of those that fit the size."""
         if not self._fits(self._start):
             return self._start
-        if not self._terms.on_accuracy:
+        if not self._settings.on_accuracy:
             self._fill_size()
             return self._best_short_of_budget()
 
-        def slack(model: Finished) -> float:
+        def slack(model: FullEvaluation) -> float:
             lead = model.sqnr_db - better_than.sqnr_db - by_db if better_than else math.inf
             return min(model.judgement.slack_db, lead)
 
         self._close_in(better_than or self._start, slack)
-        passing = [model for model in self._finished.values() if slack(model) >= 0 and self._fits(model)]
+        passing = [model for model in self._in_full.values() if slack(model) >= 0 and self._fits(model)]
         return min(passing, key=lambda model: self.costs.of(model.state), default=self._best_short_of_budget())
 
-    def draft(self, state: State) -> Draft:
-        if state not in self._drafted:
-            self._drafted[state] = self._drafts.measure(self.ladder.recipe(state))
-            self._note(state, self._drafted[state], "A draft")
-        return self._drafted[state]
+    def by_proxy(self, state: State) -> ProxyEvaluation:
+        if state not in self._by_proxy:
+            self._by_proxy[state] = self._proxy.measure(self.space.recipe(state))
+            self._note(state, self._by_proxy[state], "A proxy evaluation")
+        return self._by_proxy[state]
 
     @cached_property
-    def noises(self) -> list[Noise]:
-        work = self._terms.attribution_work
-        return measure_noises(self.calibrated.task, self._drafts.basis, self.ladder, self._panel, work, self._is_late)
+    def sensitivities(self) -> list[RoundingSensitivity]:
+        work = self._settings.sensitivity_work
+        return measure_sensitivities(
+            self.calibrated.task, self._proxy.basis, self.space, self._sampler, work, self._is_late
+        )
 
     @cached_property
     def forecast(self) -> Forecast | None:
-        """None if no upgrade is open."""
-        return Forecast(self.noises, self.costs) if any(noise.needs for noise in self.noises) else None
+        """None if no change is open."""
+        return Forecast(self.sensitivities, self.costs) if any(item.needs for item in self.sensitivities) else None
 
-    def tradeoff(self, chosen: Finished) -> tuple[Trial, ...]:
+    def tradeoff(self, chosen: FullEvaluation) -> tuple[Trial, ...]:
         """Every model that was measured, in order."""
         return tuple(
             Trial(
@@ -155,102 +158,102 @@ class Search:
                 size_bytes=model.size_bytes,
                 cost=self.costs.of(state),
                 sqnr_db=model.sqnr_db,
-                finished=isinstance(model, Finished),
+                finished=isinstance(model, FullEvaluation),
                 chosen=model is chosen,
             )
-            for state, model in self._walked
+            for state, model in self._trials
         )
 
-    def _finish(self, state: State) -> Finished:
-        if state not in self._finished:
-            recipe = self.ladder.recipe(state) if state else self._recipe
-            with self._clock.finishing():
+    def _evaluate_in_full(self, state: State) -> FullEvaluation:
+        if state not in self._in_full:
+            recipe = self.space.recipe(state) if state else self._recipe
+            with self._clock.timing_evaluation():
                 candidate = self.calibrated.quantized(recipe)
-                self._finished[state] = Finished(state, candidate, self._judge(candidate.quantized))
-            self._note(state, self._finished[state], "A finished model")
-        return self._finished[state]
+                self._in_full[state] = FullEvaluation(state, candidate, self._judge(candidate.quantized))
+            self._note(state, self._in_full[state], "A full evaluation")
+        return self._in_full[state]
 
-    def _note(self, state: State, model: Draft | Finished, title: str) -> None:
+    def _note(self, state: State, model: ProxyEvaluation | FullEvaluation, title: str) -> None:
         logger.info("%s with %d op(s) raised gives %.1f dB.", title, len(raised_ops(state)), model.sqnr_db)
-        self._walked.append((state, model))
+        self._trials.append((state, model))
         self._advance(1)
 
     @cached_property
-    def _drafts(self) -> Drafts:
-        widest = self.ladder.recipe(self.ladder.all_activations())
-        return Drafts(self.calibrated.task.view(self.calibrated.model), self._start.candidate, self._panel, widest)
+    def _proxy(self) -> Proxy:
+        widest = self.space.recipe(self.space.all_activations())
+        return Proxy(self.calibrated.task.view(self.calibrated.model), self._start.candidate, self._sampler, widest)
 
     def _is_late(self) -> bool:
-        return self._clock.too_late_for(_FINISHES_TO_END)
+        return self._clock.too_late_for(_RESERVED_EVALUATIONS)
 
-    def _fits(self, model: Finished) -> bool:
-        return self._terms.max_size is None or model.size_bytes <= self._terms.max_size
+    def _fits(self, model: FullEvaluation) -> bool:
+        return self._settings.max_size is None or model.size_bytes <= self._settings.max_size
 
-    def _best_short_of_budget(self) -> Finished:
-        fitting = [model for model in self._finished.values() if self._fits(model)]
-        if worth := self._terms.worth:
+    def _best_short_of_budget(self) -> FullEvaluation:
+        fitting = [model for model in self._in_full.values() if self._fits(model)]
+        if worth := self._settings.worth:
             return max(fitting, key=lambda model: worth(model.sqnr_db, self.costs.of(model.state)))
         return max(fitting, key=lambda model: (model.judgement.slack_db, model.sqnr_db))
 
-    def _close_in(self, latest: Finished, slack: Callable[[Finished], float]) -> None:
-        """Finishes models until one passes and is not much better than it needs to be."""
+    def _close_in(self, latest: FullEvaluation, slack: Callable[[FullEvaluation], float]) -> None:
+        """Evaluates models in full until one passes and is not much better than it needs to be."""
         if slack(latest) >= 0 or self._is_late() or not (forecast := self.forecast):
             return
-        size_limit = self._terms.max_size
+        size_limit = self._settings.max_size
         path = forecast.path(size_limit)
-        # The drafts' figures for the best model that failed, and for the worst that passed.
+        # The proxy's figures for the best model that failed, and for the worst that passed.
         failed = -math.inf
         passed = math.inf
-        for done in range(self._terms.finishes_to_meet):
-            drafted = self.draft(latest.state).sqnr_db
+        for done in range(self._settings.max_rounds):
+            proxy_db = self.by_proxy(latest.state).sqnr_db
             room = slack(latest)
             if size_limit and not self._fits(latest):
                 size_limit = min(size_limit, self._corrected_size_limit(latest))
                 path = forecast.path(size_limit)
             elif room >= 0:
-                passed = min(passed, drafted)
+                passed = min(passed, proxy_db)
             else:
-                failed = max(failed, drafted)
+                failed = max(failed, proxy_db)
 
             has_passed = passed < math.inf
             is_near = 0 <= room < _CLOSE_ENOUGH_DB or passed - failed < _CLOSE_ENOUGH_DB
-            if (has_passed and (is_near or done >= self._terms.finishes_to_save)) or self._is_late():
+            if (has_passed and (is_near or done >= self._settings.rounds_to_save)) or self._is_late():
                 return
-            wanted = _next_goal(drafted - room, failed, passed, done)
-            state, goal = self._aim(path, wanted, latest.sqnr_db - drafted)
+            wanted = _next_goal(proxy_db - room, failed, passed, done)
+            state, goal = self._aim(path, wanted, latest.sqnr_db - proxy_db)
             state = self._lowered(forecast, state, goal)
             is_the_end = has_passed or state == path[-1] or goal < wanted
-            if state in self._finished and is_the_end:
+            if state in self._in_full and is_the_end:
                 return
-            latest = self._finish(state)
+            latest = self._evaluate_in_full(state)
 
     def _aim(self, path: list[State], goal: float, lead_db: float) -> tuple[State, float]:
-        """The state to try next, and the SQNR that its draft must keep while upgrades are undone.
+        """The state to try next, and the SQNR that its proxy must keep while changes are undone.
 
-        That is the first state to reach the goal, or else the last, unless an earlier one is worth more. A finished
-        model is expected to be `lead_db` better than its draft.
+        That is the first state to reach the goal, or else the last, unless an earlier one is worth more. A full
+        evaluation is expected to be `lead_db` better than the proxy.
         """
         state = self._first_reaching(path, goal)
-        if (worth := self._terms.worth) is None:
+        if (worth := self._settings.worth) is None:
             return state, goal
 
         def rating(place: int) -> float:
-            return worth(self.draft(path[place]).sqnr_db + lead_db, self.costs.of(path[place]))
+            return worth(self.by_proxy(path[place]).sqnr_db + lead_db, self.costs.of(path[place]))
 
         last = path.index(state)
-        # If the goal itself is worth its price, it is taken, though stopping just short would be a slight bargain.
+        # A state that reaches the goal wins unless stopping short is worth clearly more.
         best = _highest(rating, last)
-        if best == last or (self.draft(state).sqnr_db >= goal and rating(last) >= rating(best) - _CLOSE_ENOUGH_DB):
+        if best == last or (self.by_proxy(state).sqnr_db >= goal and rating(last) >= rating(best) - _CLOSE_ENOUGH_DB):
             best = last
-        reached = self.draft(path[best]).sqnr_db
+        reached = self.by_proxy(path[best]).sqnr_db
         return path[best], goal if reached >= goal else reached - _FORECAST_DOUBT_DB
 
     def _first_reaching(self, path: list[State], goal: float) -> State:
         """The last state if none does. Cheap states come first, so the steps double before they halve."""
 
         def reaches(place: int) -> bool:
-            no_time_to_look = path[place] not in self._drafted and self._is_late()
-            return no_time_to_look or self.draft(path[place]).sqnr_db >= goal
+            no_time_to_look = path[place] not in self._by_proxy and self._is_late()
+            return no_time_to_look or self.by_proxy(path[place]).sqnr_db >= goal
 
         last = len(path) - 1
         low = 0
@@ -263,12 +266,12 @@ class Search:
         return path[bisect.bisect_left(range(high), True, low, key=reaches)]
 
     def _lowered(self, forecast: Forecast, state: State, goal: float) -> State:
-        """Undoes whatever the goal can do without, the best bargain first."""
-        if self._is_late() or self.draft(state).sqnr_db < goal:
+        """Undoes whatever the goal can do without, first what saves most for the SQNR that it loses."""
+        if self._is_late() or self.by_proxy(state).sqnr_db < goal:
             return state
         tried: set[State] = set()
-        for _ in range(self._terms.lowerings):
-            now = self.draft(state)
+        for _ in range(self._settings.lowerings):
+            now = self.by_proxy(state)
             offers = []
             for step in self._steps_down(state):
                 lower = _stepped_down(forecast, state, step)
@@ -282,36 +285,36 @@ class Search:
             _, step = max(offers, key=lambda offer: offer[0])
             tried.add(step)
             lower = _stepped_down(forecast, state, step)
-            if self.draft(lower).sqnr_db >= goal:
+            if self.by_proxy(lower).sqnr_db >= goal:
                 state = lower
         return state
 
     def _steps_down(self, state: State) -> list[State]:
-        """Each is an upgrade to undo, or dense layers to make dynamic."""
-        undone = [State([upgrade]) for upgrade in sorted(state) if upgrade.kind is not Kind.DYNAMIC]
-        dense = [key for key in sorted(raised_ops(state)) if self.ladder.may_be_dynamic(key, state)]
-        each_dynamic = [State([Upgrade(key, Kind.DYNAMIC)]) for key in dense]
+        """Each is a change to undo, or dense layers to make dynamic."""
+        undone = [State([change]) for change in sorted(state) if change.kind is not ChangeKind.DYNAMIC]
+        dense = [key for key in sorted(raised_ops(state)) if self.space.may_be_dynamic(key, state)]
+        each_dynamic = [State([PrecisionChange(key, ChangeKind.DYNAMIC)]) for key in dense]
         return [*undone, State().union(*each_dynamic), *each_dynamic]
 
     def _fill_size(self) -> None:
-        """Takes as many upgrades as the size allows."""
-        size_limit = self._terms.max_size
-        for _ in range(self._terms.finishes_to_save):
+        """Takes as many changes as the size allows."""
+        size_limit = self._settings.max_size
+        for _ in range(self._settings.rounds_to_save):
             if self._is_late() or not self.forecast:
                 return
             path = self.forecast.path(size_limit)
             for state in path[:: max(len(path) // 4, 1)]:  # For the trade-off that the user is shown.
                 if not self._is_late():
-                    self.draft(state)
-            model = self._finish(path[-1])
+                    self.by_proxy(state)
+            model = self._evaluate_in_full(path[-1])
             if self._fits(model):
                 return
             size_limit = self._corrected_size_limit(model)
 
-    def _corrected_size_limit(self, too_large: Finished) -> int:
+    def _corrected_size_limit(self, too_large: FullEvaluation) -> int:
         """The estimated size to aim at, now that a real file has shown how far off the estimate is."""
-        assert self._terms.max_size is not None
-        return int(self.costs.size(too_large.state)) - (too_large.size_bytes - self._terms.max_size)
+        assert self._settings.max_size is not None
+        return int(self.costs.size(too_large.state)) - (too_large.size_bytes - self._settings.max_size)
 
 
 def _stepped_down(forecast: Forecast, state: State, step: State) -> State:
@@ -319,7 +322,7 @@ def _stepped_down(forecast: Forecast, state: State, step: State) -> State:
 
 
 def _next_goal(estimate: float, failed: float, passed: float, rounds: int) -> float:
-    """What a draft should reach. `estimate` is the draft's figure at which the last finished model would just pass."""
+    """What the proxy should reach. `estimate` is its figure at which the last full evaluation would just pass."""
     if passed == math.inf:
         # Each failure aims further past the mark, so that a few rounds are sure to reach it.
         return max(estimate, failed) + _CLOSE_ENOUGH_DB / 2 * 2**rounds

@@ -17,9 +17,9 @@ from quantkit.targets.finishing import finish_for_target
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.judging import Judgement, judgement_of
-from quantkit.tuning.search import Finished, Search, Terms
-from quantkit.tuning.standings import damage_slack_db
-from quantkit.tuning.upgrades import Freedom, raised_ops
+from quantkit.tuning.margins import damage_slack_db
+from quantkit.tuning.search import FullEvaluation, Search, SearchSettings
+from quantkit.tuning.space import Freedom, raised_ops
 
 # Each look at the final samples is one more chance to pass by luck, so there are few.
 _CHECKS = 3
@@ -39,13 +39,17 @@ class Outcome:
 
 def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clock: Clock) -> Outcome:
     on_accuracy = bool(budget.on_accuracy)
-    terms = Terms(freedom=Freedom(precisions=on_accuracy), on_accuracy=on_accuracy, max_size=budget.max_size)
+    settings = SearchSettings(
+        freedom=Freedom(precisions=on_accuracy), on_accuracy=on_accuracy, max_size=budget.max_size
+    )
     # The search keeps to the size by itself, so the judges are asked only about accuracy.
     judges = _Judges(calibrated, recipe, replace(budget, max_size=None))
     with progress_bar("Searching", None, calibrated.task.runner.progress, "trials") as advance:
-        search = Search(calibrated, recipe, calibrated.samples.tuning.search, judges.in_search, terms, clock, advance)
+        search = Search(
+            calibrated, recipe, calibrated.samples.tuning.search, judges.in_search, settings, clock, advance
+        )
         chosen, judgement = _checked(search, judges)
-    raised = {at for key in raised_ops(chosen.state) for at in search.ladder.addresses(key)}
+    raised = {at for key in raised_ops(chosen.state) for at in search.space.addresses(key)}
     return Outcome(chosen.candidate, judgement.evidence, raised, search.tradeoff(chosen))
 
 
@@ -81,14 +85,14 @@ class _Judges:
         return judgement_of(evidence, self._question.budget, len(self._samples.check), len(self._samples.check))
 
 
-def _checked(search: Search, judges: _Judges) -> tuple[Finished, Judgement]:
+def _checked(search: Search, judges: _Judges) -> tuple[FullEvaluation, Judgement]:
     """The final samples choose no op. They can only send the search back for a more accurate model."""
     chosen = search.best()
     judgement = judges.in_check(chosen.candidate.quantized)
     for _ in range(_CHECKS - 1):
-        pairs = zip_longest(judgement.standings, cast(Judgement, chosen.judgement).standings)
-        shortfalls = [standing.shortfall_db for standing, searched in pairs if standing.calls_for_better(searched)]
-        if judgement.evidence.damage and judgement.standings:
+        pairs = zip_longest(judgement.margins, cast(Judgement, chosen.judgement).margins)
+        shortfalls = [margin.shortfall_db for margin, searched in pairs if margin.calls_for_better(searched)]
+        if judgement.evidence.damage and judgement.margins:
             shortfalls.append(-damage_slack_db(judgement.evidence))
         if not shortfalls:
             break

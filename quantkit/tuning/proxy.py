@@ -1,4 +1,4 @@
-"""Quick trials. They keep the starting model's ranges and rounded weights, where `quantize` would fit them anew."""
+"""Proxy evaluations. They keep the starting model's ranges and rounded weights, where `quantize` would fit anew."""
 
 from dataclasses import dataclass
 
@@ -11,16 +11,17 @@ from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.work import model_work
 from quantkit.recipe import Recipe
 from quantkit.rewrite.rewriter import rewrite
-from quantkit.tuning.panel import Panel
+from quantkit.tuning.importance import ImportanceSampler
 
-# In multiply-adds for one trial: about a second of one core.
+# In multiply-adds for one evaluation: about a second of one core. The bounds on the samples keep a large model's
+# figure steady and a small model's search quick.
 _WORK = 3e10
 _MIN_SAMPLES = 16
 _MAX_SAMPLES = 48
 
 
 @dataclass(frozen=True)
-class Draft:
+class ProxyEvaluation:
     ratios: Array
     """Noise over signal, for each part of each output."""
     size_bytes: int
@@ -30,27 +31,27 @@ class Draft:
         return worst_db(self.ratios)
 
 
-class Drafts:
-    def __init__(self, view: Model, start: Candidate, panel: Panel, widest: Recipe) -> None:
+class Proxy:
+    def __init__(self, view: Model, start: Candidate, sampler: ImportanceSampler, widest: Recipe) -> None:
         """`widest` raises all the activations that the search may raise."""
-        affordable = int(_WORK / (model_work(view) * panel.calls))
+        affordable = int(_WORK / (model_work(view) * sampler.calls))
         count = min(max(affordable, _MIN_SAMPLES), _MAX_SAMPLES)
-        self._evaluator, self._weigh = panel.draw(count)
+        self._evaluator, self._weigh = sampler.draw(count)
         # A refit bends each layer to cancel the error before it. Where that error is large, the bent weights are
-        # worse than unfitted ones once it is gone, and would hide what an upgrade gains.
+        # worse than unfitted ones once it is gone, and would hide what a change gains.
         unfitted = Candidate.planned(start.planner, start.recipe, start.range_method)
         self.basis = max((start, unfitted), key=lambda basis: self._measure(basis, widest).sqnr_db)
-        """The model whose weights the drafts keep."""
+        """The model whose weights the proxy keeps."""
 
-    def measure(self, recipe: Recipe) -> Draft:
+    def measure(self, recipe: Recipe) -> ProxyEvaluation:
         return self._measure(self.basis, recipe)
 
-    def _measure(self, basis: Candidate, recipe: Recipe) -> Draft:
-        evaluation = self._evaluator.evaluate(_draft_model(basis, recipe))
-        return Draft(self._weigh(evaluation.errors), evaluation.size_bytes)
+    def _measure(self, basis: Candidate, recipe: Recipe) -> ProxyEvaluation:
+        evaluation = self._evaluator.evaluate(_proxy_model(basis, recipe))
+        return ProxyEvaluation(self._weigh(evaluation.errors), evaluation.size_bytes)
 
 
-def _draft_model(basis: Candidate, recipe: Recipe) -> Model:
+def _proxy_model(basis: Candidate, recipe: Recipe) -> Model:
     edges = Edges(*basis.quantized.subgraphs)
     rounded = {op.key: layer for op in basis.quantized.ops() if (layer := layer_of(op, edges))}
     plan = basis.planner.plan(recipe, basis.range_method)

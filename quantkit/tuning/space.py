@@ -1,4 +1,4 @@
-"""What the search may change about each op, and the recipe that says so."""
+"""The search space: the precision changes that are open to each op, and the recipe that a set of them gives."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -17,38 +17,38 @@ from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
 from quantkit.tasks.calibrated import Calibrated
 
 
-class Kind(IntEnum):
+class ChangeKind(IntEnum):
     WEIGHTS_4_BITS = auto()
     WEIGHTS_8_BITS = auto()
     ACTIVATIONS = auto()
     """To float, or to int16 where float is not an option."""
     DYNAMIC = auto()
-    """A step back: a layer whose activations were raised to float rounds them again, afresh at each call."""
+    """A dense layer with float activations becomes dynamic, which is quicker than weight-only and less exact."""
     FLOAT_WEIGHTS = auto()
     INTERFACE = auto()
     """The model's integer inputs and outputs become int16."""
 
 
-class Upgrade(NamedTuple):
+class PrecisionChange(NamedTuple):
     at: str
     """The op's key."""
-    kind: Kind
+    kind: ChangeKind
 
 
-WIDE_INTERFACE = Upgrade("", Kind.INTERFACE)
-_WEIGHT_BITS = {4: Kind.WEIGHTS_4_BITS, 8: Kind.WEIGHTS_8_BITS}
+WIDE_INTERFACE = PrecisionChange("", ChangeKind.INTERFACE)
+_WEIGHT_BITS = {4: ChangeKind.WEIGHTS_4_BITS, 8: ChangeKind.WEIGHTS_8_BITS}
 
-State = frozenset[Upgrade]
-"""A model of the search, as its upgrades from the starting one."""
+State = frozenset[PrecisionChange]
+"""A point of the search space, as its changes from the starting model."""
 
 
 def raised_ops(state: State) -> set[str]:
-    return {upgrade.at for upgrade in state - {WIDE_INTERFACE}}
+    return {change.at for change in state - {WIDE_INTERFACE}}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Freedom:
-    """The kinds of upgrade that a search may make. What a rule of the user's settles is never changed."""
+    """The kinds of change that a search may make. What a rule of the user's settles is never changed."""
 
     precisions: bool = True
     layers: bool = True
@@ -64,8 +64,8 @@ class Setting:
     """Of its weights; None if it has none that are integers."""
 
 
-class Ladder:
-    """The upgrades that are open to each op, counted from the model that the recipe gives as it stands."""
+class SearchSpace:
+    """The changes that are open to each op, counted from the model that the recipe gives as it stands."""
 
     def __init__(self, calibrated: Calibrated, start: Candidate, freedom: Freedom) -> None:
         recipe = start.recipe
@@ -80,10 +80,10 @@ class Ladder:
         freedom = replace(freedom, precisions=freedom.precisions and calibrated.task.tunes_activations)
         self.start = _settings(start, recipe)
 
-        self._answering: dict[str, set[str]] = defaultdict(set)
+        self._made_from: dict[str, set[str]] = defaultdict(set)
         for key, op in self.ops.items():
             for _, _, at in op.identities:
-                self._answering[at].add(key)
+                self._made_from[at].add(key)
 
         asked = requests_of(start.planner.model, recipe)
         requests = {op.key: request for op, request in asked.items() if op.key in self.ops and self.addresses(op.key)}
@@ -99,7 +99,7 @@ class Ladder:
             self._free = {key for key in self._free if wide[key].precision == "int16" != self.start[key].precision}
 
     def addresses(self, key: str) -> tuple[str, ...]:
-        """Where the rules go that raise this op."""
+        """The addresses in the source model that rules must name to raise this op."""
         return self._addresses[key]
 
     def _with(self, rules: Iterable[Rule]) -> Recipe:
@@ -110,17 +110,17 @@ class Ladder:
         narrow = ("int8",) if self.keeps_integers else INTEGER_SCHEMES
         own = {op.key for op in ops if op.kind not in CASTS and self.start[op.key].precision in narrow}
         # A rule for an op that was rewritten as several raises them all.
-        alike = {other for key in own for at in self.addresses(key) for other in self._answering[at]}
+        alike = {other for key in own for at in self.addresses(key) for other in self._made_from[at]}
         keys = own | {key for key in alike if self.start[key].precision in narrow}
-        return State(Upgrade(key, Kind.ACTIVATIONS) for key in keys) if keys <= self._free else None
+        return State(PrecisionChange(key, ChangeKind.ACTIVATIONS) for key in keys) if keys <= self._free else None
 
     def all_activations(self) -> State:
         """Every op's activations raised as far as they may be, and no weights."""
         return State().union(*filter(None, (self.wide_activations([op]) for op in self.ops.values())))
 
     def exact_inputs(self, op: Op) -> State | None:
-        """The same for a layer that starts as dynamic."""
-        return State([Upgrade(op.key, Kind.ACTIVATIONS)]) if op.key in self._free else None
+        """What it takes for a layer that starts as dynamic to stop rounding its input; None if that cannot be."""
+        return State([PrecisionChange(op.key, ChangeKind.ACTIVATIONS)]) if op.key in self._free else None
 
     def wider_weights(self, op: Op) -> dict[int | None, State]:
         """The widths that its weights can go up to, in order and with None for float, and what each takes."""
@@ -131,10 +131,13 @@ class Ladder:
         taken = State()
         for bits, kind in _WEIGHT_BITS.items():
             if start.bits and start.bits < bits:
-                taken |= {Upgrade(op.key, kind)}
+                taken |= {PrecisionChange(op.key, kind)}
                 steps[bits] = taken
         if not self.keeps_integers and op.key in self._free:
-            steps[None] = taken | {Upgrade(op.key, Kind.ACTIVATIONS), Upgrade(op.key, Kind.FLOAT_WEIGHTS)}
+            steps[None] = taken | {
+                PrecisionChange(op.key, ChangeKind.ACTIVATIONS),
+                PrecisionChange(op.key, ChangeKind.FLOAT_WEIGHTS),
+            }
         return steps
 
     def may_be_dynamic(self, key: str, state: State) -> bool:
@@ -146,15 +149,15 @@ class Ladder:
     def setting(self, key: str, state: State) -> Setting:
         start = self.start[key]
         bits = max((bits for bits, kind in _WEIGHT_BITS.items() if (key, kind) in state), default=start.bits)
-        if (key, Kind.FLOAT_WEIGHTS) in state:
+        if (key, ChangeKind.FLOAT_WEIGHTS) in state:
             return Setting("float", None)
-        if (key, Kind.ACTIVATIONS) not in state:
+        if (key, ChangeKind.ACTIVATIONS) not in state:
             return Setting(start.precision, bits)
         if self.keeps_integers:
             return Setting("int16", bits)
         if not has_weights(self.ops[key]):
             return Setting("float", None)
-        return Setting("dynamic" if (key, Kind.DYNAMIC) in state else "weight-only", bits or 8)
+        return Setting("dynamic" if (key, ChangeKind.DYNAMIC) in state else "weight-only", bits or 8)
 
     def recipe(self, state: State, notes: Mapping[str, str] | None = None) -> Recipe:
         """The recipe with a rule for each raised op. `notes` go into those rules, by their address."""
@@ -163,9 +166,9 @@ class Ladder:
         for key in (key for key in self.ops if key in raised):
             setting = self.setting(key, state)
             bits = setting.bits if setting.bits != self._asked_bits[key] else None
-            precision = setting.precision if (key, Kind.ACTIVATIONS) in state else None
+            precision = setting.precision if (key, ChangeKind.ACTIVATIONS) in state else None
             for at in self.addresses(key):
-                # The op that has the address speaks for the others that were made from it.
+                # Several ops may be made from one source op. The one that kept its key decides the rule.
                 if at == key or at not in rules:
                     rules[at] = Rule(at=at, precision=precision, weight_bits=bits, note=(notes or {}).get(at))
         recipe = self._with(rules.values())

@@ -1,4 +1,4 @@
-"""Turns a check of a budget into what the search steers by: decibels of error to spare, or to be rid of."""
+"""How far a model is within each budget, in decibels of error, after a safety margin for the choice of samples."""
 
 import math
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from quantkit.evaluation.judges.judge import Evidence
 from quantkit.kernels.measures import Z_95
 from quantkit.results.tuning import Check
 
-# Beyond this, more samples are a better answer to doubt than more ops in float.
-_MAX_PAID_FOR_DOUBT_DB = 0.5
+# The largest margin for the final check's sampling error. A wider interval calls for more samples, not more float ops.
+_MAX_MARGIN_DB = 0.5
 # A drop is taken to grow with the error's size to this power: between the 1 of changed answers, and the 2 of a smooth
 # score near its peak. One step of the search trusts that rule only so far.
 _DROP_POWER = 1.5
@@ -21,7 +21,7 @@ _LONGEST_STEP_DB = 6.0
 
 
 @dataclass(frozen=True)
-class Standing:
+class BudgetMargin:
     check: Check
     slack_db: float
     """About how much more error the model could have, and still be expected to pass the final check."""
@@ -32,28 +32,28 @@ class Standing:
     by_chance: bool = False
     """Whether any loss is within the samples' noise, so that more precision would only draw again."""
 
-    def calls_for_better(self, searched: "Standing | None") -> bool:
+    def calls_for_better(self, searched: "BudgetMargin | None") -> bool:
         """Whether this final check is worth another search. Two sets of samples seldom both miss by chance."""
         if not is_within(self.check):
             return not self.by_chance or (searched is not None and not is_within(searched.check))
         return self.check.verdict == "unsure" and self.tells
 
 
-def sqnr_standing(check: Check, errors: Errors, limit: float, unfitted: int, check_share: float) -> Standing:
+def sqnr_margin(check: Check, errors: Errors, limit: float, unfitted: int, check_share: float) -> BudgetMargin:
     """`limit` is in decibels. `check_share` is how many samples the final check has for each of these."""
     margin = errors.margin_db(Z_95)
     final_margin = errors.margin_db(Z_95 / math.sqrt(check_share))
     # One standard error is enough, since the check can still send the search back. Fitted samples may flatter.
     feared = min(errors.sqnr_db - margin / Z_95, errors[:unfitted].sqnr_db)
-    return Standing(
+    return BudgetMargin(
         check,
-        slack_db=feared - limit - min(final_margin, _MAX_PAID_FOR_DOUBT_DB),
-        shortfall_db=limit - errors.sqnr_db + min(margin, _MAX_PAID_FOR_DOUBT_DB),
-        tells=len(errors) >= MIN_SAMPLES_TO_TELL and margin <= _MAX_PAID_FOR_DOUBT_DB,
+        slack_db=feared - limit - min(final_margin, _MAX_MARGIN_DB),
+        shortfall_db=limit - errors.sqnr_db + min(margin, _MAX_MARGIN_DB),
+        tells=len(errors) >= MIN_SAMPLES_TO_TELL and margin <= _MAX_MARGIN_DB,
     )
 
 
-def drop_standing(check: Check, check_share: float) -> Standing:
+def drop_margin(check: Check, check_share: float) -> BudgetMargin:
     """Only a loss that the samples show is worth paying for. Any small change moves a score such as mAP either way."""
     assert check.metric
     drop, least, _ = drop_of(check.metric)
@@ -67,7 +67,7 @@ def drop_standing(check: Check, check_share: float) -> Standing:
         feared = drop + min(both_margins, check.limit * 0.9)
     else:
         feared = drop
-    return Standing(
+    return BudgetMargin(
         check,
         slack_db=_slack_db(feared, check.limit),
         shortfall_db=-_slack_db(drop + check.margin if tells else drop, check.limit),
@@ -78,7 +78,7 @@ def drop_standing(check: Check, check_share: float) -> Standing:
 
 def damage_slack_db(evidence: Evidence) -> float:
     """Changed answers and collapsed outputs do not say how much less error would mend them, so it is a long step."""
-    slack = evidence.room_db - _MAX_PAID_FOR_DOUBT_DB
+    slack = evidence.room_db - _MAX_MARGIN_DB
     return -_LONGEST_STEP_DB if evidence.damage and evidence.room_db >= 0 else slack
 
 

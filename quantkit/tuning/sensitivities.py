@@ -1,6 +1,6 @@
-"""Splits the starting model's error into noises, each with the upgrades that would remove it.
+"""The table of sensitivities: the error that each rounding causes, and the precision changes that would remove it.
 
-A noise is measured by putting that one rounding into the float model.
+Each is measured by putting that one rounding into the float model.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,10 +19,10 @@ from quantkit.kernels import Array
 from quantkit.ops.layers import layer_of
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.tasks.task import Task
-from quantkit.tuning.panel import Panel
-from quantkit.tuning.upgrades import WIDE_INTERFACE, Ladder, State, has_weights
+from quantkit.tuning.importance import ImportanceSampler
+from quantkit.tuning.space import WIDE_INTERFACE, SearchSpace, State, has_weights
 
-# The panel draws the hardest samples, so more than these would change the order of the noises little.
+# The sampler draws the hardest samples, so more than these would change the ranking little.
 _MAX_SAMPLES = 24
 
 
@@ -33,19 +33,19 @@ class Origin(Enum):
 
 
 @dataclass(frozen=True)
-class Noise:
+class RoundingSensitivity:
     origin: Origin
     name: str
     """Of the tensor that is rounded, or of the op whose weights are."""
     ratios: Array
     """What it adds to each output's noise over signal."""
     needs: State | None
-    """None or empty if no upgrade that is allowed removes it."""
+    """None or empty if no change that is allowed removes it."""
 
 
 @dataclass(frozen=True)
 class _Share:
-    """A fraction of what one fake quantization does."""
+    """The fraction of one measured error that one set of changes removes."""
 
     origin: Origin
     name: str
@@ -56,29 +56,29 @@ class _Share:
 _Measurement = tuple[Source, list[_Share]]
 
 
-def measure_noises(
-    task: Task, start: Candidate, ladder: Ladder, panel: Panel, work: float, stop: Callable[[], bool]
-) -> list[Noise]:
+def measure_sensitivities(
+    task: Task, start: Candidate, space: SearchSpace, sampler: ImportanceSampler, work: float, stop: Callable[[], bool]
+) -> list[RoundingSensitivity]:
     """`work` is about how many multiply-adds it may take. It returns nothing if it is stopped."""
-    measurements = [*_activations(start, ladder), *_layers(start, ladder)]
+    measurements = [*_activations(start, space), *_layers(start, space)]
     if not task.tunes_activations:
-        # Each run is dear, so none goes to a noise that no upgrade removes.
+        # A decoder's runs are slow, so none is spent on a rounding that no change removes.
         measurements = [(source, shares) for source, shares in measurements if any(share.needs for share in shares)]
     if not measurements:
         return []
     model = task.view(start.planner.model)
-    count, runs = affordable(model, len(measurements), panel.calls, _MAX_SAMPLES, work)
-    evaluator, weigh = panel.draw(count, panel.evaluator.like_reference(model))
+    count, runs = affordable(model, len(measurements), sampler.calls, _MAX_SAMPLES, work)
+    evaluator, weigh = sampler.draw(count, sampler.evaluator.like_reference(model))
     effects = attribute(evaluator, model, [source for source, _ in measurements], runs, weigh, stop)
     return [
-        Noise(share.origin, share.name, share.fraction * effect.ratios, share.needs)
+        RoundingSensitivity(share.origin, share.name, share.fraction * effect.ratios, share.needs)
         for (_, shares), effect in zip(measurements, effects, strict=False)
         for share in shares
         if share.fraction
     ]
 
 
-def _activations(start: Candidate, ladder: Ladder) -> Iterator[_Measurement]:
+def _activations(start: Candidate, space: SearchSpace) -> Iterator[_Measurement]:
     network = start.planner.network
     plan = start.plan
     for tensors in scale_groups(network):
@@ -90,39 +90,39 @@ def _activations(start: Candidate, ladder: Ladder) -> Iterator[_Measurement]:
         if not grids:
             continue
         roundings: list[FakeQuantization] = [Rounding(key, grid) for key, grid in grids.items()]
-        needs = ladder.wide_activations(op for node in nodes for op in node.ops)
+        needs = space.wide_activations(op for node in nodes for op in node.ops)
 
         # An 8-bit input or output is rounded whatever the ops do, though the rest of its group can leave its scale.
         ports = [tensor for tensor in tensors if tensor in network.inputs or tensor in network.outputs]
-        at_port = len(ports) / len(tensors) if ladder.io in ("int8", "uint8") else 0.0
+        at_port = len(ports) / len(tensors) if space.io in ("int8", "uint8") else 0.0
         shares = [_Share(Origin.ACTIVATIONS, tensors[0].name, 1 - at_port, needs)]
         if at_port:
-            wide = needs | {WIDE_INTERFACE} if needs is not None and ladder.may_widen_interface else None
+            wide = needs | {WIDE_INTERFACE} if needs is not None and space.may_widen_interface else None
             shares.append(_Share(Origin.INTERFACE, ports[0].name, at_port, wide))
         yield partial(list, roundings), shares
 
 
-def _layers(start: Candidate, ladder: Ladder) -> Iterator[_Measurement]:
+def _layers(start: Candidate, space: SearchSpace) -> Iterator[_Measurement]:
     edges = Edges(*start.quantized.subgraphs)
     twins = {op.key: op for op in start.quantized.ops()}
-    for key, op in ladder.ops.items():
+    for key, op in space.ops.items():
         layer = layer_of(op)
-        if ladder.start[key].precision == "dynamic" and layer and not layer.is_lookup:
-            share = _Share(Origin.ACTIVATIONS, layer.data.name, 1.0, ladder.exact_inputs(op))
+        if space.start[key].precision == "dynamic" and layer and not layer.is_lookup:
+            share = _Share(Origin.ACTIVATIONS, layer.data.name, 1.0, space.exact_inputs(op))
             yield partial(list, [DynamicRounding(key)]), [share]
         if key in twins and (stored := narrow_constants(op, twins[key], edges)):
-            yield partial(_rounded_constants, op, twins[key], stored), list(_weight_shares(op, ladder))
+            yield partial(_rounded_constants, op, twins[key], stored), list(_weight_shares(op, space))
 
 
-def _weight_shares(op: Op, ladder: Ladder) -> Iterator[_Share]:
-    """Each further bit leaves a quarter of the noise."""
-    if not has_weights(op) and ladder.start[op.key].precision in INTEGER_SCHEMES:
+def _weight_shares(op: Op, space: SearchSpace) -> Iterator[_Share]:
+    """One for each wider form of the weights. Each further bit leaves a quarter of the noise."""
+    if not has_weights(op) and space.start[op.key].precision in INTEGER_SCHEMES:
         # Any other constant of an integer op has the type of the op's activations, and widens with them.
-        yield _Share(Origin.ACTIVATIONS, f"the constant of {op.name}", 1.0, ladder.wide_activations([op]))
+        yield _Share(Origin.ACTIVATIONS, f"the constant of {op.name}", 1.0, space.wide_activations([op]))
         return
-    start_bits = ladder.start[op.key].bits or 8
+    start_bits = space.start[op.key].bits or 8
     left = 1.0
-    for bits, needs in ladder.wider_weights(op).items():
+    for bits, needs in space.wider_weights(op).items():
         remains = 4.0 ** (start_bits - bits) if bits else 0.0
         yield _Share(Origin.WEIGHTS, op.name, left - remains, needs)
         left = remains
@@ -133,5 +133,5 @@ def _rounded_constants(op: Op, twin: Op, stored: dict[int, Tensor]) -> list[Fake
     values = {position: real_values(tensor) for position, tensor in stored.items()}
     layer = layer_of(op)
     if layer and layer.spec.bias is not None and (bias := twin.optional(layer.spec.bias)) and bias.data is not None:
-        values[layer.spec.bias] = real_values(bias)  # It was corrected for these weights.
+        values[layer.spec.bias] = real_values(bias)  # Fitting adjusts the bias to the rounded weights.
     return [RoundedConstants(op.key, values)]

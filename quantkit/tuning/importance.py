@@ -1,4 +1,4 @@
-"""A few samples that stand for many, by importance sampling. In most models a few hard ones make most of the error."""
+"""Estimates the error on many samples from a few, by importance sampling. A few hard samples often make most of it."""
 
 from dataclasses import dataclass
 
@@ -11,12 +11,15 @@ from quantkit.evaluation.evaluator import Evaluator
 from quantkit.kernels import Array
 from quantkit.runtime.program import Program
 
-# This share of the chances is spread evenly, since another model may find other samples hard.
+# This share of the probability is uniform, since other samples may be hard for a model with other precisions. It also
+# bounds a sample's weight.
 _EVEN_SHARE = 0.3
+# Each is read from disk, and the samples of one model are of much the same length.
+_PEEKED_SAMPLES = 4
 
 
 @dataclass(frozen=True)
-class Panel:
+class ImportanceSampler:
     evaluator: Evaluator
     """Of the same model, on any samples."""
     samples: Subset
@@ -25,8 +28,8 @@ class Panel:
 
     @property
     def calls(self) -> int:
-        """About how many calls a sample has."""
-        return max(len(sample.calls) for sample in self.samples[:4])
+        """The most calls among the first few samples, to estimate the work of running one."""
+        return max(len(sample.calls) for sample in self.samples[:_PEEKED_SAMPLES])
 
     def draw(self, count: int, reference: Program | None = None) -> tuple[Evaluator, Weigh]:
         """Draws samples by their error, and weighs each by how unlikely it was, so that the sums stay unbiased.
@@ -44,11 +47,12 @@ class Panel:
         def weigh(errors: Errors) -> Array:
             return (errors.shares(self.errors.total.scale) / chances[drawn, None]).sum(axis=0)
 
-        usual = self.evaluator
-        view = usual.view if reference is None else lambda model: model
-        return Evaluator(
-            usual.runner, reference or usual.reference, samples, columns=lambda _: self.errors.columns, view=view
-        ), weigh
+        view = self.evaluator.view if reference is None else lambda model: model
+        reference = reference or self.evaluator.reference
+        evaluator = Evaluator(
+            self.evaluator.runner, reference, samples, columns=lambda _: self.errors.columns, view=view
+        )
+        return evaluator, weigh
 
 
 def _chances(importance: Array, count: int) -> Array:
