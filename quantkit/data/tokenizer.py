@@ -48,7 +48,7 @@ def load_tokenizer(file: TokenizerFile) -> Tokenizer:
     library = _library("tokenizers" if is_json else "sentencepiece", file)
     try:
         tokenizer = _from_json(library, text) if is_json else _from_sentencepiece(library, file.content)
-    except Exception as error:  # Before version 1, tokenizers raises nothing more specific.
+    except Exception as error:  # tokenizers raises nothing more specific.
         raise QuantkitError(
             f"Cannot use {file.title}: it is neither a Hugging Face tokenizer.json nor a SentencePiece model ({error})."
         ) from error
@@ -70,14 +70,9 @@ def _library(name: str, file: TokenizerFile) -> Any:
 
 def _from_json(library: Any, text: str) -> Tokenizer:
     loaded = library.Tokenizer.from_str(text)
-    # Windows and padding are ours to make. Version 1 moved encoding to a compiled form of the tokenizer.
-    if hasattr(loaded, "compile"):
-        loaded.padding = None
-        loaded.truncation = None
-        loaded = loaded.compile()
-    else:
-        loaded.no_padding()
-        loaded.no_truncation()
+    # The callers cut and pad the texts themselves.
+    loaded.no_padding()
+    loaded.no_truncation()
 
     def encode(text: str) -> list[int]:
         return loaded.encode(text, add_special_tokens=False).ids
