@@ -12,6 +12,7 @@ from quantkit.errors import QuantkitWarning, printable
 from quantkit.evaluation.budget import Budget
 from quantkit.files import PathLike
 from quantkit.formats.source import ModelLike, Source
+from quantkit.notices import Notice
 from quantkit.paths import check_overwrites
 from quantkit.pipeline import bundles
 from quantkit.pipeline import calibrate as calibrating
@@ -295,7 +296,9 @@ def running(source: Source, recipe: Recipe, options: Mapping[str, Any]) -> Itera
         yield runner
 
 
-def warn(messages: Sequence[str]) -> None:
-    """Issue each message as a QuantkitWarning that points at the verb's caller."""
-    for message in messages:
-        warnings.warn(printable(message), QuantkitWarning, stacklevel=3)
+def warn(notices: Sequence[Notice]) -> None:
+    """Issue each as a QuantkitWarning that points at the verb's caller."""
+    for notice in notices:
+        warning = QuantkitWarning(printable(notice))
+        warning.kind = notice.kind.value
+        warnings.warn(warning, stacklevel=3)

@@ -2,9 +2,8 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
-_CONCERNING = " This concerns "
+from quantkit.spelling import spelled
 
 
 class QuantkitError(Exception):
@@ -12,7 +11,7 @@ class QuantkitError(Exception):
 
     def __str__(self) -> str:
         # Each argument is one line. A line break inside one came with a name from a user's file, so it stays text.
-        return "\n".join(map(printable, self.args))
+        return spelled("\n".join(map(printable, self.args)))
 
 
 class RuntimeFailure(QuantkitError):
@@ -25,6 +24,9 @@ class InternalError(QuantkitError):
 
 class QuantkitWarning(UserWarning):
     """A result exists, but something about it needs attention."""
+
+    kind: str = ""
+    """As in the result's `warning_kinds`."""
 
 
 def printable(text: object) -> str:
@@ -46,19 +48,6 @@ def listed(names: Iterable[object], most: int = 8, count: int | None = None) -> 
     return ", ".join(shown) + (f" and {rest} more" if rest else "")
 
 
-def concerning(names: Sequence[str], count: int | None = None) -> str:
-    """The last sentence of a warning about `count` samples, which names the first few.
-
-    A warning names samples, or quotes their files, only in this sentence, so that a report can leave it out.
-    """
-    return f"{_CONCERNING}{listed(names, count=count)}."
-
-
-def without_samples(warning: str) -> str:
-    """A warning without the sentence that `concerning` wrote."""
-    return warning.partition(_CONCERNING)[0]
-
-
 def shortened(name: str, most: int = 90) -> str:
     """Converters join the names of fused ops into hundreds of letters, of which both ends tell the most."""
     return name if len(name) <= most else f"{name[: most // 2]}\N{HORIZONTAL ELLIPSIS}{name[-(most // 2) :]}"
@@ -67,20 +56,3 @@ def shortened(name: str, most: int = 90) -> str:
 def near_names(wanted: str, known: Iterable[str]) -> str:
     """The three known names that are most like a misspelled one."""
     return listed(difflib.get_close_matches(wanted, sorted(set(known)), n=3, cutoff=0.0))
-
-
-@dataclass(frozen=True)
-class Notice:
-    """One thing to warn of, such as an op or an output. All notices of one kind make a single warning."""
-
-    kind: str
-    """The warning, with {} where the subjects go."""
-    subject: str
-
-
-def merged(notices: Iterable[Notice]) -> list[str]:
-    """One warning for each kind, which names its first few subjects and counts the rest."""
-    subjects: dict[str, list[str]] = {}
-    for notice in notices:
-        subjects.setdefault(notice.kind, []).append(notice.subject)
-    return [kind.replace("{}", listed(dict.fromkeys(found), 4), 1) for kind, found in subjects.items()]

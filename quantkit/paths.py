@@ -88,7 +88,7 @@ def _files_of(value: Any, search_folders: bool) -> Iterator[Path]:
                 if path.is_file():  # Reading a pipe would empty it.
                     yield from _files_named_by(path)
                 elif path.is_dir() and search_folders:
-                    files = (path / name for name in listing.names_under(path, warn=lambda _: None))
+                    files = (path / name for name in listing.names_under(path, warn=lambda kind, text: None))
                     yield from (file for file in files if not _is_earlier_output(file))
 
 
@@ -118,7 +118,7 @@ def _paths_in(text: str) -> list[Path]:
 def _files_named_by(path: Path) -> Iterator[Path]:
     """The files that a list of samples or a recipe names."""
     if path.suffix.lower() in listing.LIST_SUFFIXES:
-        yield from (file.path for file in listing.in_list(path, warn=lambda _: None))
+        yield from (file.path for file in listing.in_list(path, warn=lambda kind, text: None))
     elif path.suffix.lower() == ".toml":
         settings = vars(Recipe.load(path)).values()
         yield from (Path(text) for text in settings if isinstance(text, str) and os.path.isfile(text))

@@ -19,6 +19,7 @@ import click
 
 import quantkit
 from quantkit.cli.main import cli
+from quantkit.notices import Kind
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 
@@ -136,7 +137,7 @@ def _own_fields(kind: type) -> Iterator[_Field]:
         if not isinstance(statement, ast.AnnAssign):
             continue
         name = ast.unparse(statement.target)
-        annotation = ast.unparse(statement.annotation).replace("'", '"')
+        annotation = ast.unparse(statement.annotation).replace("'", '"').replace("Notice", "str")
         if name.startswith("_") or annotation.startswith("ClassVar"):
             continue
         description = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
@@ -220,7 +221,8 @@ def _class_section(kind: type) -> Iterator[str]:
     yield f"### {kind.__name__}\n"
     if description := _description(kind):
         yield description + "\n"
-    fields = [field for base in reversed(_bases(kind)) for field in _own_fields(base)]
+    records = filter(dataclasses.is_dataclass, reversed(_bases(kind))) if dataclasses.is_dataclass(kind) else [kind]
+    fields = [field for base in records for field in _own_fields(base)]
     # Only the classes that programs construct have defaults that matter to them.
     is_constructed = kind.__name__ in quantkit.__all__ and not hasattr(kind, "to_dict")
     if fields and is_constructed and any(field.default for field in fields):
@@ -268,8 +270,16 @@ def _python_interface() -> Iterator[str]:
         yield from _class_section(kind)
 
 
+def _kinds_of_warning() -> Iterator[str]:
+    definition = _definition(Kind).body[1:]
+    pairs = zip(definition[::2], definition[1::2], strict=True)
+    yield "## Kinds of warning\n"
+    yield _description(Kind) + "\n"
+    yield _table(("Kind", "Meaning"), [(_code(name.value.value), text.value.value) for name, text in pairs])
+
+
 def page() -> str:
-    return "\n".join([_INTRODUCTION, *_command_line(), *_python_interface()])
+    return "\n".join([_INTRODUCTION, *_command_line(), *_python_interface(), *_kinds_of_warning()])
 
 
 if __name__ == "__main__":

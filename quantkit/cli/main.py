@@ -12,6 +12,7 @@ from quantkit.cli.exit_codes import BAD_INPUT, INTERRUPTED
 from quantkit.cli.outputs import check_files
 from quantkit.cli.terminal import say, show_warning, showing_log
 from quantkit.errors import QuantkitError, QuantkitWarning, printable
+from quantkit.spelling import as_flags
 from quantkit.version import VERSION
 
 
@@ -46,6 +47,7 @@ for _command in (*commands.ALL, tuning.tune):
     _add_command(_command)
 
 
+@as_flags()
 def run(arguments: list[str]) -> int:
     """Run the command that the arguments name, and return its exit status."""
     try:

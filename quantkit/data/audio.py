@@ -13,6 +13,7 @@ from quantkit.data.reading import Reading, is_stateful
 from quantkit.data.records import Calls, Unreadable
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
+from quantkit.notices import Kind
 from quantkit.runtime.program import Port
 
 try:
@@ -122,8 +123,9 @@ def audio_for(reading: Reading, some_files: list[Path]) -> Audio:
     others = [value for value in reading.constants if value in _COMMON_RATES and value != length]
     if others and rate not in others and not reading.options.sample_rate:
         reading.warn(
+            Kind.SAMPLES,
             f"Another input is set to {others[0]:.0f}, but the audio was read at {rate} Hz. If that input is the "
-            f"sample rate, give --sample-rate {others[0]:.0f} too."
+            f"sample rate, give --sample-rate {others[0]:.0f} too.",
         )
     integers = port.dtype in ("int16", "int32") and not port.scale
     # A fused LSTM has state too, but takes a whole sequence in one call.
@@ -157,7 +159,8 @@ def _model_rate(reading: Reading, some_files: list[Path]) -> int:
         return reading.hints.sample_rate
     if any(_rate_of(path) not in (None, USUAL_RATE) for path in some_files if path.is_file()):
         reading.warn(
+            Kind.SAMPLES,
             f"The model does not say its sample rate, so the audio was resampled to {USUAL_RATE} Hz. If it was "
-            "trained on another, give --sample-rate."
+            "trained on another, give --sample-rate.",
         )
     return USUAL_RATE

@@ -1,12 +1,13 @@
 """Single samples for a model whose batch size is fixed at more than one."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from quantkit.errors import QuantkitError
+from quantkit.notices import Kind, Warn
 from quantkit.runtime.program import Entry
 from quantkit.runtime.sample import Call, Sample
 
@@ -32,7 +33,7 @@ def rows_wanted(sample: Sample, entries: Sequence[Entry]) -> int:
     return size if is_one_row else 1
 
 
-def filled(samples: Iterable[Sample], entries: Sequence[Entry], warn: Callable[[str], None]) -> Iterator[Sample]:
+def filled(samples: Iterable[Sample], entries: Sequence[Entry], warn: Warn) -> Iterator[Sample]:
     """The samples, with single ones stacked into batches. Those left over at the end are dropped with a warning."""
     waiting: dict[int, list[Sample]] = defaultdict(list)
     gave_any = False
@@ -50,7 +51,7 @@ def filled(samples: Iterable[Sample], entries: Sequence[Entry], warn: Callable[[
             raise QuantkitError(
                 f"The model takes batches of {size}, and there are only {len(left)} samples. Give more."
             )
-        warn(f"The last {len(left)} sample(s) do not fill a batch of {size} and were left out.")
+        warn(Kind.LEFT_OUT, f"The last {len(left)} sample(s) do not fill a batch of {size} and were left out.")
 
 
 def _stacked(rows: list[Sample]) -> Sample:

@@ -1,6 +1,6 @@
 """Turns a record into samples: calls whose arrays have the shapes and types of the model's inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +19,7 @@ from quantkit.data.records import Calls, Record
 from quantkit.data.signatures import addressed, is_addressed
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
+from quantkit.notices import Kind, Warn
 from quantkit.runtime.program import Entry, Program
 from quantkit.runtime.sample import Call, Sample
 
@@ -33,7 +34,7 @@ class Binder:
     classes: Classes
     normalizations: Mapping[str | None, Normalization]
     """By input name. None stands for the only input that takes real numbers."""
-    warn: Callable[[str], None]
+    warn: Warn
 
     def bind(self, record: Record) -> list[Sample]:
         """The samples in a record: one, or several if it is a batch for a model that takes one at a time."""
@@ -115,7 +116,7 @@ class Binder:
         if normalization is None:
             return steps
         if (advice := normalization.advice_for_pixels()) and looks_like_pixels(values):
-            self.warn(advice)
+            self.warn(Kind.SAMPLES, advice)
         return [converted(normalization.of_input(step), port, where) for step in steps]
 
     def _normalization(self, position: int, entry: Entry) -> Normalization | None:

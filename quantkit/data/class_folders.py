@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from quantkit.data.class_lookup import Classes
 from quantkit.data.listing import File
 from quantkit.data.reading import Reading
-from quantkit.errors import QuantkitError, concerning, near_names
+from quantkit.errors import QuantkitError, near_names
+from quantkit.notices import Kind, concerning
 from quantkit.runtime.program import Port
 
 
@@ -39,9 +40,14 @@ def labels_by_folder(files: Sequence[File], reading: Reading) -> Sequence[int | 
         )
     if len(strays) < len(folders):
         names = [folder or "." for folder in strays]
-        reading.warn(f"The model has no class for {len(names)} folder(s), so no labels were used.{concerning(names)}")
+        reading.warn(
+            Kind.LABELS,
+            f"The model has no class for {len(names)} folder(s), so no labels were used.{concerning(names)}",
+        )
     elif one_per_class:
-        reading.warn("The folders look like classes. To measure accuracy, give their order with --class-names.")
+        reading.warn(
+            Kind.LABELS, "The folders look like classes. To measure accuracy, give their order with --class-names."
+        )
     return unlabelled
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from quantkit.data.names import unquoted
 from quantkit.data.ultralytics import exported_settings
 from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, lines_of
+from quantkit.notices import Warn
 from quantkit.runtime.program import Entry, Program
 
 ClassNames = PathLike | Sequence[str] | Mapping[int, str]
@@ -23,7 +24,7 @@ _STRUCTURED = (".yaml", ".yml", ".json")
 _MAX_CLASSES = 1 << 24
 
 
-def read_classes(given: ClassNames | None, own: dict[int, str], warn: Callable[[str], None]) -> Classes:
+def read_classes(given: ClassNames | None, own: dict[int, str], warn: Warn) -> Classes:
     """The user's class names if there are any, and otherwise the model's `own`."""
     if given is None:
         return Classes(own, False, warn)

@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 from quantkit.data.names import folded
 from quantkit.data.numerals import number
 from quantkit.errors import QuantkitError, near_names
+from quantkit.notices import Warn
 
 _SYNSET = re.compile(r"(n\d{8})\s+(.+)")
 
@@ -24,7 +24,7 @@ class _Spellings(NamedTuple):
 class Classes:
     """Finds a class by its name, as written or else loosely: in any case, or by one of several on its line."""
 
-    def __init__(self, names: dict[int, str], given: bool, warn: Callable[[str], None]) -> None:
+    def __init__(self, names: dict[int, str], given: bool, warn: Warn) -> None:
         """`given` says that the names are the user's, rather than those packed in the model."""
         self.names = names
         self.given = given

@@ -16,7 +16,8 @@ from quantkit.data.reading import Reading, is_stateful
 from quantkit.data.selection import Selector, Supply
 from quantkit.data.sources import open_sources
 from quantkit.data.store import Shelf
-from quantkit.errors import QuantkitError, concerning, listed
+from quantkit.errors import QuantkitError, listed
+from quantkit.notices import Kind, Notice, concerning
 from quantkit.progress import progress_bar
 from quantkit.runtime.program import Program
 from quantkit.runtime.sample import Sample
@@ -54,10 +55,10 @@ class Feed:
         for entry in program.entries:
             for port in entry.inputs:
                 port.check_feedable()
-        self.warnings: list[str] = []
+        self.warnings: list[Notice] = []
         self._program = program
         self._unreadable: dict[str, None] = {}  # A set that keeps its order.
-        self._oddities: list[str] = []
+        self._oddities: list[Notice] = []
         self._selector = Selector(default_limit, seed, _in_stream(program, state), self._unreadable.setdefault)
         self._supplies: list[Supply] = []
         with ExitStack() as files:
@@ -121,13 +122,13 @@ class Feed:
             left_out = f"{len(names)} file(s) could not be read and were left out.{concerning(names)}"
             if not self.used:
                 raise QuantkitError(f"There are no samples: {left_out} Replace them.")
-            self._warn(left_out)
+            self._warn(Kind.LEFT_OUT, left_out)
         if not self.used:
             raise QuantkitError("There are no samples in the data. Give at least one; a hundred or more is better.")
 
-    def _warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
+    def _warn(self, kind: Kind, text: str) -> None:
+        if (notice := Notice(kind, text)) not in self.warnings:
+            self.warnings.append(notice)
 
 
 def _in_stream(program: Program, state: str | None) -> bool | None:

@@ -9,6 +9,7 @@ from quantkit.data.class_lookup import Classes
 from quantkit.data.numerals import NO_VALUE
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
+from quantkit.notices import Kind
 
 _NUMBERS_AS_NAMES = "Some class names are numbers, and labels that are numbers were taken as class indices."
 _GIVE_TEXT = "If they are names, give them as text or in a CSV file."
@@ -41,7 +42,9 @@ def flat_label(label: Array, class_counts: Collection[int], classes: Classes, wh
 
 def _of_names(values: list[Any], classes: Classes, where: str) -> Array | None:
     if not classes.names and not all(value.isdecimal() for value in values if isinstance(value, str)):
-        classes.warn("The labels are names, so they were not used. To measure accuracy, give --class-names.")
+        classes.warn(
+            Kind.LABELS, "The labels are names, so they were not used. To measure accuracy, give --class-names."
+        )
         return None
     return np.array([np.nan if is_missing(value, classes) else classes.index(str(value), where) for value in values])
 
@@ -58,7 +61,7 @@ def _of_numbers(label: Array, classes: Classes, where: str) -> Array:
         if value in classes.by_number and value not in classes.names:
             raise QuantkitError(f"{_NUMBERS_AS_NAMES} But {where} has {value:g}, which is only a name. {_GIVE_TEXT}")
         if value in classes.by_number and classes.by_number[value] != value:
-            classes.warn(f"{_NUMBERS_AS_NAMES} {_GIVE_TEXT}")
+            classes.warn(Kind.LABELS, f"{_NUMBERS_AS_NAMES} {_GIVE_TEXT}")
     return label
 
 

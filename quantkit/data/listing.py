@@ -4,13 +4,14 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantkit.data.names import unquoted
-from quantkit.errors import QuantkitError, concerning, listed
+from quantkit.errors import QuantkitError, listed
 from quantkit.files import check_decoded, lines_of
+from quantkit.notices import Kind, Warn, concerning
 
 KINDS = {
     **dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp"), "photos"),
@@ -49,13 +50,13 @@ def is_system_file(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
-def in_folder(root: Path, labels: Path | None, warn: Callable[[str], None]) -> list[File]:
+def in_folder(root: Path, labels: Path | None, warn: Warn) -> list[File]:
     """The sample files in a folder and its subfolders. `labels` is a file or folder to leave out."""
     names = names_under(root, warn)
     if labels is not None:
         names = _without_labels(names, root, labels)
     if other := [name for name in names if name.lower().endswith(_OTHER_MEDIA)]:
-        warn(f"{len(other)} file(s) are in a format that is not read.{concerning(other)}")
+        warn(Kind.LEFT_OUT, f"{len(other)} file(s) are in a format that is not read.{concerning(other)}")
     files = of_one_kind([File(root, name) for name in names if kind_of(name)], str(root), warn)
     if not files:
         raise QuantkitError(
@@ -77,18 +78,18 @@ def _without_labels(names: list[str], root: Path, labels: Path) -> list[str]:
     return [name for name in names if not (root / name).is_relative_to(labels)]
 
 
-def names_under(root: Path, warn: Callable[[str], None]) -> list[str]:
+def names_under(root: Path, warn: Warn) -> list[str]:
     """The path from `root` of every file in it and in its subfolders."""
     return list(_walk(root, "", {root.resolve()}, warn))
 
 
-def _walk(folder: Path, prefix: str, above: set[Path], warn: Callable[[str], None]) -> Iterator[str]:
+def _walk(folder: Path, prefix: str, above: set[Path], warn: Warn) -> Iterator[str]:
     """Links are followed, except to a folder `above`, which would loop."""
     try:
         with os.scandir(folder) as scan:
             entries = sorted(scan, key=lambda entry: unicodedata.normalize("NFC", entry.name))
     except OSError as error:
-        warn(f"A folder was left out: {error.strerror}.{concerning([str(folder)])}")
+        warn(Kind.LEFT_OUT, f"A folder was left out: {error.strerror}.{concerning([str(folder)])}")
         return
     for entry in entries:
         if is_system_file(entry.name):
@@ -99,7 +100,7 @@ def _walk(folder: Path, prefix: str, above: set[Path], warn: Callable[[str], Non
             yield from _walk(Path(entry), f"{prefix}{entry.name}/", above | {target}, warn)
 
 
-def of_one_kind(files: Sequence[File], source: str, warn: Callable[[str], None]) -> list[File]:
+def of_one_kind(files: Sequence[File], source: str, warn: Warn) -> list[File]:
     """The files of the most common kind, which has to outnumber the next by two to one."""
     counts = Counter(kind_of(file.name) for file in files).most_common()
     if len(counts) < 2:
@@ -111,11 +112,11 @@ def of_one_kind(files: Sequence[File], source: str, warn: Callable[[str], None])
             f"{source} mixes {kind} ({most} files) and {other_kind} ({next_most}). Keep each kind in its own folder."
         )
     others = [file.name for file in files if kind_of(file.name) != kind]
-    warn(f"{len(others)} file(s) are not {kind} and were left out.{concerning(others)}")
+    warn(Kind.LEFT_OUT, f"{len(others)} file(s) are not {kind} and were left out.{concerning(others)}")
     return [file for file in files if kind_of(file.name) == kind]
 
 
-def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
+def in_list(path: Path, warn: Warn) -> list[File]:
     """The files that a text file names, one per line. Empty if it is no such list."""
     names: list[str] = []
     others: list[str] = []
@@ -135,7 +136,10 @@ def in_list(path: Path, warn: Callable[[str], None]) -> list[File]:
     if not names:
         return []
     if others:
-        warn(f"{len(others)} line(s) of the list name no sample file and were left out.{concerning(others)}")
+        warn(
+            Kind.LEFT_OUT,
+            f"{len(others)} line(s) of the list name no sample file and were left out.{concerning(others)}",
+        )
     for root in (path.parent, Path()):
         if any(os.path.exists(root / name) for name in names):
             return of_one_kind([File(root, name) for name in names], str(path), warn)

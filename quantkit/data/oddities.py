@@ -5,8 +5,8 @@ from collections import Counter
 
 import numpy as np
 
-from quantkit.errors import concerning
 from quantkit.kernels import Array
+from quantkit.notices import Kind, Notice, concerning
 from quantkit.runtime.sample import Sample
 
 # A smaller input may be a setting, such as a sample rate, which is rightly constant.
@@ -49,26 +49,40 @@ class Oddities:
             if math.prod(photo.placement.photo_size) > HUGE_PIXELS:
                 self._huge.append(photo.path.name)
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Notice]:
         """One message for each kind of oddity."""
         found = []
         if self._constant:
             found.append(
-                f"{len(self._constant)} of {self._seen} samples are constant. Check that they are real data."
-                + concerning(self._constant)
+                Notice(
+                    Kind.SAMPLES,
+                    f"{len(self._constant)} of {self._seen} samples are constant. Check that they are real data."
+                    + concerning(self._constant),
+                )
             )
         elif self._seen > 1 and self._all_alike and self._first:
-            found.append(f"All {self._seen} samples are the same. Give varied ones, like those the model will meet.")
+            found.append(
+                Notice(
+                    Kind.SAMPLES,
+                    f"All {self._seen} samples are the same. Give varied ones, like those the model will meet.",
+                )
+            )
         if entries := sorted(self._labelled_entries & self._unlabelled.keys()):
             count = sum(self._unlabelled[entry] for entry in entries)
             found.append(
-                f"{count} sample(s) have no label, and are left out of the scores against labels."
-                + concerning([self._first_unlabelled[entries[0]]], count)
+                Notice(
+                    Kind.LABELS,
+                    f"{count} sample(s) have no label, and are left out of the scores against labels."
+                    + concerning([self._first_unlabelled[entries[0]]], count),
+                )
             )
         if self._huge:
             found.append(
-                f"{len(self._huge)} photo(s) have more than {HUGE_PIXELS // 10**6} million pixels. They were used, but "
-                f"smaller copies would be far quicker to read.{concerning(self._huge)}"
+                Notice(
+                    Kind.SAMPLES,
+                    f"{len(self._huge)} photo(s) have more than {HUGE_PIXELS // 10**6} million pixels. They were "
+                    f"used, but smaller copies would be far quicker to read.{concerning(self._huge)}",
+                )
             )
         return found
 

@@ -15,7 +15,8 @@ from quantkit.data.listing import File, kind_of, names_under
 from quantkit.data.reading import Reading
 from quantkit.data.ultralytics import exported_settings
 from quantkit.data.yolo import yolo_reader
-from quantkit.errors import QuantkitError, concerning
+from quantkit.errors import QuantkitError
+from quantkit.notices import Kind, concerning
 from quantkit.runtime.annotations import Photo
 
 Annotator = Callable[[int, Photo], Photo]
@@ -93,7 +94,7 @@ def _account_for(missing: list[str], count: int, folder: Path, reading: Reading)
         )
     outcome = "are left out of the score" if meaning == "unlabelled" else "count as having no objects"
     advice = "" if meaning else " If nobody labelled them, give --yolo-missing unlabelled."
-    reading.warn(f"{lack}, and {outcome}.{advice}{concerning(missing)}")
+    reading.warn(Kind.LABELS, f"{lack}, and {outcome}.{advice}{concerning(missing)}")
 
 
 def _from_coco(path: Path, files: Sequence[File], reading: Reading) -> Annotator:

@@ -19,6 +19,7 @@ from quantkit.data.reading import Reading
 from quantkit.data.records import Record, Unreadable
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
+from quantkit.notices import Kind
 from quantkit.runtime.annotations import Photo
 from quantkit.runtime.program import Port
 
@@ -121,7 +122,7 @@ def photos_for(reading: Reading) -> Photos:
     blue_first = options.normalize == "caffe" if options.bgr is None else options.bgr
     normalization = _normalization(reading, blue_first)
     if options.pad_value is not None and options.resize != "letterbox":
-        reading.warn("--pad-value had no effect, since only --resize letterbox pads photos.")
+        reading.warn(Kind.SETTINGS, "--pad-value had no effect, since only --resize letterbox pads photos.")
     resizer = PhotoResizer(
         width,
         height,
@@ -155,10 +156,13 @@ def _normalization(reading: Reading, blue_first: bool) -> Normalization | None:
     chosen = chosen_normalization(reading.options, blue_first)
     if not takes_reals(port):
         if chosen:
-            reading.warn(f"The input {port.name} takes {port.dtype} pixels as they are, so they were not normalized.")
+            reading.warn(
+                Kind.SETTINGS,
+                f"The input {port.name} takes {port.dtype} pixels as they are, so they were not normalized.",
+            )
         return None
     if chosen and (advice := chosen.advice_for_pixels()):
-        reading.warn(advice)
+        reading.warn(Kind.SAMPLES, advice)
     if chosen or port.dtype == "uint8":
         return chosen
     own = Normalization.of(reading.hints.mean or 0, reading.hints.std or 0)

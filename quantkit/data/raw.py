@@ -1,7 +1,6 @@
 """Files of bare values, which say nothing of their own type or shape."""
 
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 from quantkit.data.arrays import StoredArray, reading_errors
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
+from quantkit.notices import Kind, Warn
 from quantkit.runtime.program import Port
 
 # The start of a file shows its type as well as the whole, which may be larger than memory.
@@ -21,7 +21,7 @@ _MAX_PLAUSIBLE = 1e15
 _MIN_VALUES = 3
 
 
-def open_raw(path: Path, port: Port, files: ExitStack, warn: Callable[[str], None]) -> StoredArray:
+def open_raw(path: Path, port: Port, files: ExitStack, warn: Warn) -> StoredArray:
     """Little-endian values in the input's own type and shape, one sample after another."""
     if port.dtype == "string":
         raise QuantkitError(f"The input {port.name} takes text, which a raw file cannot hold. Give a .npy file.")
@@ -41,7 +41,7 @@ def open_raw(path: Path, port: Port, files: ExitStack, warn: Callable[[str], Non
         return StoredArray(file, (size // sample_bytes, *port.shape), dtype, str(path))
 
 
-def _check_not_64_bit(start: bytes, path: Path, port: Port, warn: Callable[[str], None]) -> None:
+def _check_not_64_bit(start: bytes, path: Path, port: Port, warn: Warn) -> None:
     """numpy writes 64 bits unless told otherwise, and such a file has the size of twice as many samples."""
     wide_type = port.dtype.replace("32", "64")
     remedy = f"the input {port.name} takes {port.dtype}. Write it with .astype('{port.dtype}').tofile(), or as .npy."
@@ -58,7 +58,7 @@ def _check_not_64_bit(start: bytes, path: Path, port: Port, warn: Callable[[str]
             raise QuantkitError(f"{path} holds {wide_type} values, but {remedy}")
         every_second_is_empty = not (low & 0x1FFFFFFF).any()  # A float64 that a float32 could hold ends in 29 zeros.
     if every_second_is_empty and len(halves) >= _MIN_VALUES:
-        warn(f"Every second value in the raw samples is empty, as if they were {wide_type}, but {remedy}")
+        warn(Kind.SAMPLES, f"Every second value in the raw samples is empty, as if they were {wide_type}, but {remedy}")
 
 
 def _extremes(values: Array) -> tuple[Array, Array]:

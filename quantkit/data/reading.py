@@ -1,6 +1,5 @@
 """The context of a reader: the model, and the options of one source."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +11,7 @@ from quantkit.data.model_hints import InputHints, input_hints
 from quantkit.data.options import Samples
 from quantkit.data.signatures import which_signature
 from quantkit.errors import QuantkitError, listed
+from quantkit.notices import Warn
 from quantkit.runtime.program import Entry, Port, Program
 
 
@@ -23,7 +23,7 @@ class Reading:
     program: Program
     files: ExitStack
     """Closed once the samples have been read."""
-    warn: Callable[[str], None]
+    warn: Warn
     number: int | None
     """The entry point, or None if each record says so itself."""
     input: str | None = None

@@ -24,6 +24,7 @@ from quantkit.data.scripts import SCRIPT, call_function
 from quantkit.data.signatures import entry_with_inputs
 from quantkit.data.table_samples import read_rows
 from quantkit.errors import QuantkitError, listed
+from quantkit.notices import Kind
 from quantkit.runtime.program import Entry, Port
 
 _TABLES = (".csv", ".tsv", ".tab")
@@ -94,7 +95,7 @@ def _open(reading: Reading) -> SampleSource:
     files = _files(data, reading)
     is_table = not files and _is_path(data) and Path(data).suffix.lower() in _TABLES + listing.LIST_SUFFIXES
     if (options.columns or options.drop_columns) and not is_table and reading.input is None:
-        reading.warn("Only a table has columns to choose or drop; these samples were used whole.")
+        reading.warn(Kind.SETTINGS, "Only a table has columns to choose or drop; these samples were used whole.")
     if files:
         _log.info("Found %d file(s) of %s.", len(files), listing.kind_of(files[0].name))
         records = read_files(files, reading)
@@ -105,7 +106,9 @@ def _open(reading: Reading) -> SampleSource:
     else:
         records = with_labels(read_object(data), reading)
     if reading.input is None and (options.resize or options.bgr or options.antialias is False):
-        reading.warn("Only photo files are resized or turned to BGR; these samples were used as they are.")
+        reading.warn(
+            Kind.SETTINGS, "Only photo files are resized or turned to BGR; these samples were used as they are."
+        )
     normalizations = {}
     if normalization := chosen_normalization(options):
         normalizations[None if reading.input is None else reading.port.name] = normalization

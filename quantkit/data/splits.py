@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from quantkit.data.store import Subset
+from quantkit.notices import Kind, Notice
 from quantkit.runtime.sample import Sample
 
 # How many samples each effort keeps for each entry point. A fit's time grows with them, and its gain levels off.
@@ -32,7 +33,7 @@ class SearchSplits:
     """As in the result: validation, held-out, or calibration if the search's own samples must do."""
     limit: int | None = None
     """The `samples` of a recipe that calibrates on the same samples, and so makes the same model."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
 
     @property
     def only_validation_is_labelled(self) -> bool:
@@ -49,7 +50,7 @@ class Splits:
     available: int | None = None
     held_out: bool = True
     """False if the held samples are so few that they alone set the ranges, which then fit them too well."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
 
     @classmethod
     def of(cls, kept: Subset, effort: str, max_held: int | None = None) -> "Splits":
@@ -86,7 +87,9 @@ def split_for_search(
     else:
         check = _without(validation, seen)
         if repeats := len(validation) - len(check):
-            warning = f"{repeats} validation sample(s) are calibration samples too, so they were left out."
+            warning = Notice(
+                Kind.LEFT_OUT, f"{repeats} validation sample(s) are calibration samples too, so they were left out."
+            )
             splits = replace(splits, tuning=replace(splits.tuning, warnings=(*splits.tuning.warnings, warning)))
     unfitted = (splits.held + _without(calibration, kept) + _without(spare, _digests(check)))[:max_search]
     # If the search has few samples, those that weights are fitted to are better than none.

@@ -18,8 +18,9 @@ from quantkit.data.records import Record, Records
 from quantkit.data.stray_rows import TOTAL, closing_totals, looks_like_header
 from quantkit.data.table_labels import column_labels
 from quantkit.data.tables import TOP_ROWS, Table, delimiter_of, no_rows, read_table
-from quantkit.errors import QuantkitError, concerning, listed
+from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
+from quantkit.notices import Kind, concerning
 from quantkit.runtime.program import Port
 
 _log = logging.getLogger(__name__)
@@ -44,12 +45,14 @@ def read_rows(path: Path, reading: Reading) -> Records:
         raise QuantkitError(f"{path} has {left} rows, but one sample takes {window}. Give a longer recording.")
     if left:
         reading.warn(
-            f"The last {left} row(s) do not fill a window of {window} and were left out." + concerning([path.name])
+            Kind.LEFT_OUT,
+            f"The last {left} row(s) do not fill a window of {window} and were left out." + concerning([path.name]),
         )
     if not table.header and options.header is None and looks_like_header(values[:TOP_ROWS]):
         reading.warn(
+            Kind.SAMPLES,
             "The table's first row was used as a sample, but looks like a header. Give --header to leave it out, or "
-            f"--no-header if it is a sample.{concerning([path.name])}"
+            f"--no-header if it is a sample.{concerning([path.name])}",
         )
 
     def read(sample: int) -> Record:
@@ -82,7 +85,8 @@ def _values_of(table: Table, columns: list[int], label_column: int | None, readi
     values = np.memmap(spill, np.float64, "r").reshape(-1, len(columns))
     if totals := closing_totals(values, named_totals):
         reading.warn(
-            f"The last {totals} row(s) are totals of the others, and were left out." + concerning([table.path.name])
+            Kind.LEFT_OUT,
+            f"The last {totals} row(s) are totals of the others, and were left out." + concerning([table.path.name]),
         )
         values = values[:-totals]
     if label_column is None:
@@ -113,7 +117,7 @@ def _layout(table: Table, label_column: int | None, reading: Reading) -> tuple[l
         raise _misfit(table, columns, text_columns, port)
     if text_columns:
         where = concerning([f"{table.name(column)} in {table.path.name}" for column in text_columns])
-        reading.warn(f"{len(text_columns)} column(s) hold no plain numbers and were left out.{where}")
+        reading.warn(Kind.LEFT_OUT, f"{len(text_columns)} column(s) hold no plain numbers and were left out.{where}")
     return columns, *fit
 
 

@@ -46,6 +46,8 @@ def load_tokenizer(file: TokenizerFile) -> Tokenizer:
         text = stream.read()
     is_json = _JSON_START.match(text)
     library = _library("tokenizers" if is_json else "sentencepiece", file)
+    if is_json and not library.__version__.startswith("0."):
+        raise QuantkitError(f'Using {file.title} needs tokenizers below version 1: pip install "tokenizers<1"')
     try:
         tokenizer = _from_json(library, text) if is_json else _from_sentencepiece(library, file.content)
     except Exception as error:  # tokenizers raises nothing more specific.

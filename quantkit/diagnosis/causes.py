@@ -10,6 +10,7 @@ from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 from quantkit.plan.advice import TUNE, Adviser, Remedy
+from quantkit.spelling import spelled
 
 OUTLIERS = "outliers"
 UNEVEN = "uneven channels"
@@ -47,7 +48,7 @@ class Finding:
         advice = adviser.advice(*self.remedies).strip()
         last = f"Otherwise {self.otherwise}" if advice else self.otherwise[:1].upper() + self.otherwise[1:]
         remedy = f"{advice} {last}".strip() if self.otherwise else advice
-        return {"cause": self.cause, "explanation": self.explanation, "remedy": remedy}
+        return {"cause": self.cause, "explanation": self.explanation, "remedy": spelled(remedy)}
 
 
 def _rules(ops: Sequence[Op], setting: str) -> str:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.errors import Notice
 from quantkit.evaluation.columns import Key
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import Aligned
 from quantkit.evaluation.observations import Observations, other_classes
+from quantkit.notices import Finding, Kind
 from quantkit.plan.advice import FLOAT_PORTS, TUNE, Adviser, Remedy
 
 # In percent, for an output that may be an embedding, whose largest value changes place easily.
@@ -22,11 +22,11 @@ _MOST_OF_THE_ERROR = 0.8
 
 
 class _Alarm(NamedTuple):
-    kind: str
+    template: str
     remedies: tuple[Remedy, ...] = ()
 
-    def about(self, subject: str, adviser: Adviser) -> Notice:
-        return Notice(self.kind + adviser.advice(*self.remedies), subject)
+    def about(self, subject: str, adviser: Adviser) -> Finding:
+        return Finding(Kind.DAMAGE, self.template + adviser.advice(*self.remedies), subject)
 
 
 _FIND_AND_RAISE = ("`quantkit compare --layers` to find the layers", f"{TUNE} to give them more precision")
@@ -72,7 +72,7 @@ _NOTHING_DETECTED = "The figures say little, since {}. Check their preprocessing
 _CONSTANT = "The figures prove NOTHING, since {}. Check that the samples differ, and their preprocessing."
 
 
-def damage(seen: Observations, aligned: Aligned, inputs_saturate: bool, adviser: Adviser) -> Iterator[Notice]:
+def damage(seen: Observations, aligned: Aligned, inputs_saturate: bool, adviser: Adviser) -> Iterator[Finding]:
     for column, finding in seen.far_parts():
         yield _cause(seen.errors, column, aligned, inputs_saturate).about(finding, adviser)
     for column, subject in seen.flattened_parts():
@@ -105,34 +105,47 @@ def _cause(errors: Errors, column: int, aligned: Aligned, inputs_saturate: bool)
     return _HARD_SAMPLES if noise[:few].sum() >= _MOST_OF_THE_ERROR * noise.sum() else _INSIDE
 
 
-def uncompared(errors: Errors, reached: Iterable[Key]) -> Iterator[Notice]:
+def uncompared(errors: Errors, reached: Iterable[Key]) -> Iterator[Finding]:
     """Calls and outputs that the figures do not cover."""
     for key in reached:
         name = errors.columns.name(key)
         sums = errors.of(key)
         if calls := int(sums.not_finite):
-            yield Notice("In {} was NaN or infinite in the quantized model only.", f"{calls} call(s) the output {name}")
+            yield Finding(
+                Kind.DAMAGE,
+                "In {} was NaN or infinite in the quantized model only.",
+                f"{calls} call(s) the output {name}",
+            )
         if calls := int(sums.other_shape):
-            yield Notice("In {} had another shape, so those were not compared.", f"{calls} call(s) the output {name}")
+            yield Finding(
+                Kind.NO_GROUNDS,
+                "In {} had another shape, so those were not compared.",
+                f"{calls} call(s) the output {name}",
+            )
         if not sums.values and not sums.other_shape:
-            yield Notice("The float model's output {} was always empty or not finite, so it was not compared.", name)
+            yield Finding(
+                Kind.NO_GROUNDS,
+                "The float model's output {} was always empty or not finite, so it was not compared.",
+                name,
+            )
         elif samples := int(errors.float_nan[:, errors.columns.of_output[key]].any(axis=1).sum()):
-            yield Notice(
+            yield Finding(
+                Kind.NO_GROUNDS,
                 "The FLOAT model gives NaN in {}. Those values were not compared. Check the samples' range.",
                 f"{name} on {samples} of {len(errors)} samples",
             )
 
 
-def no_grounds(seen: Observations) -> Iterator[Notice]:
+def no_grounds(seen: Observations) -> Iterator[Finding]:
     """Reasons why good figures would prove nothing."""
     for metric in seen.scores.against_labels:
         if metric.float_at_chance:
             subject = f"its {metric.title} is {metric.value_text(metric.float_value)}"
-            yield Notice(_BOXES_AT_CHANCE if seen.detections else _AT_CHANCE, subject)
+            yield Finding(Kind.NO_GROUNDS, _BOXES_AT_CHANCE if seen.detections else _AT_CHANCE, subject)
     if (classifier := seen.scores.classifier) and classifier[1].is_flat and not classifier[1].are_surely_classes:
         for finding in other_classes(classifier[1], _MIN_AGREEMENT_IF_UNSURE):
-            yield Notice(_MAY_DISAGREE, finding)
+            yield Finding(Kind.NO_GROUNDS, _MAY_DISAGREE, finding)
     if seen.nothing_detected:
-        yield Notice(_NOTHING_DETECTED, seen.nothing_detected)
+        yield Finding(Kind.NO_GROUNDS, _NOTHING_DETECTED, seen.nothing_detected)
     elif seen.constant:
-        yield Notice(_CONSTANT, seen.constant)
+        yield Finding(Kind.NO_GROUNDS, _CONSTANT, seen.constant)

@@ -10,8 +10,10 @@ from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.judges.judge import Evidence
 from quantkit.evaluation.sentences import task_sentences
 from quantkit.kernels.measures import Z_95
+from quantkit.notices import Notice
 from quantkit.results.comparison import Comparison, Metric
 from quantkit.results.tuning import Check
+from quantkit.spelling import spelled
 
 # An interval that allows a larger drop than this, in points, has not shown that accuracy is kept.
 _SMALL_DROP = 2.0
@@ -83,11 +85,13 @@ class Verdict:
 
 
 def verdict_of(
-    comparison: Comparison | None, warnings: Sequence[str], checks: Sequence[Check] = (), summary: str = ""
+    comparison: Comparison | None, warnings: Sequence[Notice], checks: Sequence[Check] = (), summary: str = ""
 ) -> Verdict:
     """`checks` and `summary` are a search's, which decide if there was one. With a warning it is never good."""
     if comparison is None:
-        return Verdict("fair", "Accuracy was not checked", "There were no samples. Run `quantkit compare` with some.")
+        return Verdict(
+            "fair", "Accuracy was not checked", spelled("There were no samples. Run `quantkit compare` with some.")
+        )
     verdicts = {check.verdict for check in checks}
     if "missed" in verdicts or comparison.missed:
         return Verdict("bad", "The budget was missed", summary or " ".join(comparison.missed))

@@ -14,6 +14,7 @@ from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import LOGIT, PROBABILITY, threshold_of
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95
+from quantkit.notices import Kind, Notice
 from quantkit.results.comparison import AccuracyChange
 from quantkit.runtime.program import Entry
 
@@ -197,22 +198,28 @@ class ClassScores:
             found["quantized_top5"] = 100 * counts.quantized_top5 / counts.labelled
         return found
 
-    def label_warnings(self) -> Iterator[str]:
+    def label_warnings(self) -> Iterator[Notice]:
         """Signs that the labels do not number the classes as the model does."""
         counts = self.counts
         for way, step in (("higher", 1), ("lower", -1)):
             matches = sum(count for (label, answer), count in counts.confusion.items() if answer == label + step)
             if matches >= _MIN_TO_JUDGE_LABELS and 2 * matches > counts.labelled and self._width > 2:
                 yield (
-                    f"The labels look off by one: for {matches} of {counts.labelled} the float model's class is one "
-                    f"{way}. Count classes from 0, with the model's background class if it has one."
+                    Notice(
+                        Kind.LABELS,
+                        f"The labels look off by one: for {matches} of {counts.labelled} the float model's class is "
+                        f"one {way}. Count classes from 0, with the model's background class if it has one.",
+                    )
                 )
                 return
         unknown = sum(count for (label, _), count in counts.confusion.items() if not 0 <= label < self._width)
         if unknown and self._width > 1:
             yield (
-                f"{unknown} label(s) are not among the model's classes, 0 to {self._width - 1}, and count as wrong "
-                "answers. Check the labels."
+                Notice(
+                    Kind.LABELS,
+                    f"{unknown} label(s) are not among the model's classes, 0 to {self._width - 1}, and count as wrong "
+                    "answers. Check the labels.",
+                )
             )
 
 

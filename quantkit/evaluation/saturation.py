@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.errors import Notice, merged
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.matching import align
 from quantkit.graph.model import Edges, Model, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 from quantkit.kernels.measures import sum_of_squares
+from quantkit.notices import Finding, Kind, Notice, merged
 from quantkit.runtime.program import Program
 
 _ONLY_MOVE_VALUES = ("RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "PAD")
@@ -54,7 +54,7 @@ class _Input:
             self.outside += int(np.count_nonzero(excess))
             self.excess += sum_of_squares(excess)
 
-    def notice(self) -> Notice | None:
+    def notice(self) -> Finding | None:
         seen = Range(self.low, self.high)
         low, high = self.calibrated
         ranges = (
@@ -64,9 +64,9 @@ class _Input:
         if self.outside > _MAX_CLIPPED * self.count and self.excess > _MAX_ENERGY_CLIPPED * self.energy:
             wider = f" (they are {times:.3g} times as wide)" if times >= 1.5 else ""
             share = f"{100 * self.outside / self.count:.3g}% of its values are clipped"
-            return Notice(_MISFIT, f"{self.name} SATURATES: {share}, since {ranges}{wider}")
+            return Finding(Kind.SAMPLES, _MISFIT, f"{self.name} SATURATES: {share}, since {ranges}{wider}")
         if seen.low < seen.high and times < _SLIVER:
-            return Notice(_MISFIT, f"{self.name} uses only {100 * times:.2g}% of its range: {ranges}")
+            return Finding(Kind.SAMPLES, _MISFIT, f"{self.name} uses only {100 * times:.2g}% of its range: {ranges}")
         return None
 
 
@@ -102,5 +102,5 @@ class Saturation:
                 if (watched := self._inputs.get((call.entry, position))) and value.dtype.kind == "f":
                     watched.see(value)
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Notice]:
         return merged(notice for watched in self._inputs.values() if watched.count and (notice := watched.notice()))

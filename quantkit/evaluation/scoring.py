@@ -11,6 +11,7 @@ from quantkit.evaluation.detection.detector import BoxLayout, find_detector
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared, Evaluator
 from quantkit.evaluation.metrics.spec import MetricSpec, Survey, with_interval
+from quantkit.notices import Notice
 from quantkit.results.comparison import Metric
 
 TOP1 = "top1"
@@ -22,7 +23,7 @@ class TaskScores:
     classifier: tuple[Key, ClassScores] | None
     top1: Metric | None
     """In the form of the other metrics, if there were labels of classes."""
-    warnings: tuple[str, ...]
+    warnings: tuple[Notice, ...]
 
     @property
     def against_labels(self) -> list[Metric]:

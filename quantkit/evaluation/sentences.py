@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL, flag, is_within
 from quantkit.evaluation.scoring import TOP1
 from quantkit.kernels.measures import Z_95
+from quantkit.notices import Kind, Notice
 from quantkit.results.comparison import AccuracyChange, Comparison, DetectionAgreement, Metric
 from quantkit.results.tuning import Check
+from quantkit.spelling import spelled
 
 _SAMPLES = {
     "": "samples",
@@ -46,9 +48,9 @@ def sentence(check: Check, count: int, checked_on: str = "") -> str:
     return f"Within {budget}, but the samples are too few to tell whether that holds: {found} {advice}"
 
 
-def doubts(checks: Sequence[Check], count: int, checked_on: str = "") -> list[str]:
+def doubts(checks: Sequence[Check], count: int, checked_on: str = "") -> list[Notice]:
     """A warning for each budget that seems met, on too few samples to be sure."""
-    return [sentence(check, count, checked_on) for check in checks if check.verdict == "unsure"]
+    return [Notice(Kind.UNSURE, sentence(check, count, checked_on)) for check in checks if check.verdict == "unsure"]
 
 
 def _change(metric: Metric) -> str:
@@ -101,7 +103,7 @@ def _metric_sentence(metric: Metric) -> str:
 
 
 def _detections_sentence(found: DetectionAgreement) -> str:
-    layout = f"The outputs were read as `--box-layout {found.layout}`."
+    layout = spelled(f"The outputs were read as `--box-layout {found.layout}`.")
     if found.matched is None:
         return layout
     kept = found.float_detections - found.lost

@@ -1,6 +1,7 @@
 """Metadata entries that refer to tensors or ops by index, and so are wrong in any rewritten copy of a model."""
 
 from quantkit.graph.model import Model
+from quantkit.notices import Kind, Notice
 
 # Each entry's name, with what its loss means. Runtimes trust these entries, so a stale one is worse than none.
 _HOLDING_INDICES = {
@@ -14,10 +15,13 @@ def portable_metadata(model: Model) -> list[tuple[str, bytes]]:
     return [(name, content) for name, content in model.metadata if name not in _HOLDING_INDICES]
 
 
-def dropped_metadata_notices(model: Model) -> list[str]:
+def dropped_metadata_notices(model: Model) -> list[Notice]:
     """A warning for each entry that `portable_metadata` leaves out."""
     names = dict.fromkeys(name for name, _ in model.metadata if name in _HOLDING_INDICES)
     return [
-        f"The metadata {name} was dropped, because its indices refer to the float model: {_HOLDING_INDICES[name]}."
+        Notice(
+            Kind.INTERFACE,
+            f"The metadata {name} was dropped, because its indices refer to the float model: {_HOLDING_INDICES[name]}.",
+        )
         for name in names
     ]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable
 from quantkit.analysis.sharing import weight_readers
 from quantkit.errors import listed
 from quantkit.graph.model import Model, Op
+from quantkit.notices import Kind, Notice
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Choice, Plan
 
@@ -24,7 +25,7 @@ def tunable_layers(model: Model, measured: Collection[str]) -> dict[str, tuple[s
     return {layer.op.key: addresses for layer, addresses in found}
 
 
-def untied_warnings(model: Model, plan: Plan) -> list[str]:
+def untied_warnings(model: Model, plan: Plan) -> list[Notice]:
     """`model` is the float one. Signatures share their weights, and a decoder's head often shares its table."""
     copies: dict[Op, dict[Hashable, Layer]] = defaultdict(dict)
     for op, readers in weight_readers(model).items():
@@ -39,8 +40,11 @@ def untied_warnings(model: Model, plan: Plan) -> list[str]:
         extra += sum(sizes) - max(sizes)
     names = listed((" and ".join(f"{one.op.type} at {one.op.key}" for one in layers) for layers in untied), 2)
     return [
-        f"Ops that share their weights got different forms: {names}. The further copies add {extra:,} bytes. "
-        "Give the same rule to every op that reads a weight, and it is stored once."
+        Notice(
+            Kind.SETTINGS,
+            f"Ops that share their weights got different forms: {names}. The further copies add {extra:,} bytes. "
+            "Give the same rule to every op that reads a weight, and it is stored once.",
+        )
     ]
 
 

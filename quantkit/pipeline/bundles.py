@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from quantkit.errors import InternalError, QuantkitError
 from quantkit.formats.source import Source
+from quantkit.notices import Kind, Notice
 from quantkit.plan.requests import io_type
 from quantkit.recipe import Recipe
 from quantkit.results.comparison import Comparison
@@ -49,7 +50,7 @@ def quantize_each(models: Models, data: Any, quantize: Callable[[Source, Any], Q
     return bundled(models, results, notes)
 
 
-def bundled(models: Models, results: Mapping[str, QuantizedModel], notes: Sequence[str] = ()) -> QuantizedModel:
+def bundled(models: Models, results: Mapping[str, QuantizedModel], notes: Sequence[Notice] = ()) -> QuantizedModel:
     """The first result, with the whole bundle as its content."""
     first = next(iter(results.values()))
     if models.bundle is None:
@@ -59,7 +60,7 @@ def bundled(models: Models, results: Mapping[str, QuantizedModel], notes: Sequen
         file.flush()
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     several = len(models.bundle.models) > 1
-    warnings = _by_name({name: result.warnings for name, result in results.items()}, several)
+    warnings = _by_name(results) if several else first.warnings
     return replace(
         first,
         size_bytes=len(content),
@@ -104,8 +105,8 @@ def compare_each(
         return with_tokenizer(floats.source(name), others.source(name), own)
 
     results, notes = _each(floats, data, compare_pair, "was NOT COMPARED")
-    warnings = _by_name({name: result.warnings for name, result in results.items()})
-    missed = _by_name({name: result.missed for name, result in results.items()})
+    warnings = _by_name(results)
+    missed = tuple(f"{name}: {text}" for name, result in results.items() for text in result.missed)
     return replace(next(iter(results.values())), warnings=(*warnings, *notes), missed=missed, members=results)
 
 
@@ -117,13 +118,13 @@ def inspect_each(models: Models, inspect: Callable[[Source], Inspection]) -> Ins
     return replace(first, size_bytes=models.size_bytes, members=results if len(models.bundle.models) > 1 else {})
 
 
-def _by_name(messages: Mapping[str, Sequence[str]], named: bool = True) -> tuple[str, ...]:
-    return tuple(f"{name}: {text}" if named else text for name, texts in messages.items() for text in texts)
+def _by_name(results: Mapping[str, QuantizedModel | Comparison]) -> tuple[Notice, ...]:
+    return tuple(Notice(text.kind, f"{name}: {text}") for name, result in results.items() for text in result.warnings)
 
 
 def _each(
     models: Models, data: Any, verb: Callable[[str, Any], _Result], outcome: str
-) -> tuple[dict[str, _Result], list[str]]:
+) -> tuple[dict[str, _Result], list[Notice]]:
     """The results by name, and a note for each model that the verb refused. That is an error if no model is left."""
     results: dict[str, _Result] = {}
     notes = []
@@ -134,7 +135,7 @@ def _each(
         except QuantkitError as error:
             if is_required or isinstance(error, InternalError):
                 raise
-            notes.append(f"{name} {outcome}: {error}")
+            notes.append(Notice(Kind.LEFT_OUT, f"{name} {outcome}: {error}"))
     if not results:
         raise QuantkitError(*(line for note in notes for line in note.splitlines()))
     return results, notes

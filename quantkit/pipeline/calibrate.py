@@ -5,13 +5,14 @@ from typing import Any
 from quantkit.calibration.calibrator import calibrate_model
 from quantkit.calibration.statistics import Statistics
 from quantkit.formats.source import Source
+from quantkit.notices import Notice
 from quantkit.preparation import prepare
 from quantkit.recipe import Recipe
 from quantkit.runtime.runner import Runner
 from quantkit.tasks.choosing import choose_task
 
 
-def calibrate(source: Source, data: Any, runner: Runner, *, recipe: Recipe) -> tuple[Statistics, list[str]]:
+def calibrate(source: Source, data: Any, runner: Runner, *, recipe: Recipe) -> tuple[Statistics, list[Notice]]:
     """The statistics, and the warnings about the samples."""
     task = choose_task(source, data, recipe, runner)
     samples = task.stream(task.program, to_calibrate=True)

@@ -11,6 +11,7 @@ from quantkit.formats.importer import import_model
 from quantkit.formats.programs import export_program, source_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
+from quantkit.notices import Notice
 from quantkit.passes.splitting import split_outputs
 from quantkit.pipeline.reporting import ops_in, try_diagnosis
 from quantkit.plan.advice import Adviser, recipe_like
@@ -59,7 +60,7 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     comparison = measure(task, evaluator, quantized, graph, adviser, asked.budget)
 
     diagnosis = None
-    problems: list[str] = []
+    problems: list[Notice] = []
     if diagnoses:
         inputs = (runner, task.view(task.model), task.view(graph), task.to_diagnose(store.subset()), adviser)
         diagnosis, problems = (diagnose(*inputs), []) if asked.layers else try_diagnosis(*inputs)

@@ -6,6 +6,7 @@ from pathlib import Path
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.formats.programs import export_program
 from quantkit.language.tying import untied_warnings
+from quantkit.notices import Kind, Notice
 from quantkit.passes.composites import restore_composites
 from quantkit.pipeline.inspect import describe_ops, describe_ports
 from quantkit.pipeline.start import Prepared
@@ -45,9 +46,14 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
     warnings += column_warnings(program.entries, samples.kept, adviser)
     warnings += untied_warnings(prepared.model, plan) if recipe.rules else []
     if all(op.precision == "float" for op in ops):
-        warnings.append("Nothing was quantized: the rules keep every op float.")
+        warnings.append(Notice(Kind.SETTINGS, "Nothing was quantized: the rules keep every op float."))
     if program.metadata and io_type(recipe) != "float":
-        warnings.append("The model's metadata still describes float inputs and outputs. Apply the scales yourself.")
+        warnings.append(
+            Notice(
+                Kind.INTERFACE,
+                "The model's metadata still describes float inputs and outputs. Apply the scales yourself.",
+            )
+        )
     content = _content(Path(program.path))
     return QuantizedModel(
         size_bytes=len(content),

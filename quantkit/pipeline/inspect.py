@@ -18,6 +18,7 @@ from quantkit.recipe import INTEGER_SCHEMES, Recipe
 from quantkit.results.model import Inspection, OpInfo, PortInfo
 from quantkit.runtime.program import Entry, Port
 from quantkit.runtime.runner import Runner
+from quantkit.spelling import spelled
 
 
 def inspect(source: Source, recipe: Recipe) -> Inspection:
@@ -88,7 +89,9 @@ def describe_ops(model: Model, choices: dict[str, Choice], names: dict[str, str]
             affine = op.outputs[0].affine if op.outputs else None
             parameters = (affine.scale, affine.zero_point) if affine else (None, None)
             name = (names or {}).get(op.key, op.name)
-            found.append(OpInfo(op.key, op.type, name, choice.precision, _bits(choice), choice.message, *parameters))
+            found.append(
+                OpInfo(op.key, op.type, name, choice.precision, _bits(choice), spelled(choice.message), *parameters)
+            )
     return tuple(found)
 
 

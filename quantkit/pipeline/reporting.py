@@ -9,6 +9,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import Source, open_source
 from quantkit.graph.model import Model
+from quantkit.notices import Kind, Notice
 from quantkit.ops.table import CASTS
 from quantkit.pipeline.inspect import inspect
 from quantkit.plan.advice import Adviser
@@ -31,28 +32,35 @@ def with_reports(result: _Made, calibrated: Calibrated, reports: Reports) -> _Ma
     task = calibrated.task
     held = calibrated.samples.held
     findings: Findings = findings_of(result)
-    problems: list[str] = []
+    problems: list[Notice] = []
     if task.reports_layers and len(held):
         graph = import_model(open_source(result.to_bytes()))
         diagnosis, problems = try_diagnosis(task.runner, task.model, graph, held, calibrated.adviser(result.recipe))
         findings = replace(findings, diagnosis=diagnosis)
     elif reports.explorer is not None:
-        problems.append("No overlay was written, since that takes long for this model. `quantkit compare` writes it.")
+        problems.append(
+            Notice(
+                Kind.REPORT,
+                "No overlay was written, since that takes long for this model. `quantkit compare` writes it.",
+            )
+        )
     try:
         reports.write(replace(findings, warnings=(*findings.warnings, *problems)), task.source, task.program)
     except QuantkitError as error:
-        problems.append(str(error))
+        problems.append(Notice(Kind.REPORT, str(error)))
     return replace(result, warnings=(*result.warnings, *problems))
 
 
 def try_diagnosis(
     runner: Runner, model: Model, quantized: Model, samples: Subset, adviser: Adviser
-) -> tuple[Diagnosis | None, list[str]]:
+) -> tuple[Diagnosis | None, list[Notice]]:
     """The diagnosis or a warning, since a report without its layers is still worth having."""
     try:
         return diagnose(runner, model, quantized, samples, adviser), []
     except QuantkitError as error:
-        return None, [f"The layers could not be measured, so there is no plot or overlay of them: {error}"]
+        return None, [
+            Notice(Kind.REPORT, f"The layers could not be measured, so there is no plot or overlay of them: {error}")
+        ]
 
 
 def ops_in(source: Source) -> tuple[OpInfo, ...]:

@@ -10,6 +10,7 @@ from quantkit.errors import QuantkitError
 from quantkit.formats.programs import export_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
+from quantkit.notices import Kind, Notice
 from quantkit.ops.table import CASTS
 from quantkit.passes.requantizing import weights_to_expand
 from quantkit.passes.sizes import Resizing, find_free_axes
@@ -40,7 +41,7 @@ class Prepared:
     split_outputs: tuple[SplitOutput, ...]
     resizings: tuple[Resizing, ...]
     """Other input sizes at which the source runs, and so the result must."""
-    warnings: tuple[str, ...]
+    warnings: tuple[Notice, ...]
 
 
 def prepare_task(source: Source, data: Any, recipe: Recipe, runner: Runner, has_statistics: bool = False) -> Prepared:
@@ -58,9 +59,9 @@ def prepare_task(source: Source, data: Any, recipe: Recipe, runner: Runner, has_
     model = prepare(original, recipe, runner)
     requests_of(model, recipe)  # A rule that matches nothing fails now, not after calibration.
     refuse_missing_ops(model, target, final=False)
-    warnings = [_NOTHING_TO_SPLIT] if recipe.split_outputs and not splits else []
+    warnings = [Notice(Kind.SETTINGS, _NOTHING_TO_SPLIT)] if recipe.split_outputs and not splits else []
     if any(weights_to_expand(original, partial(is_as_asked, recipe))):
-        warnings.append(_ROUNDED_TWICE)
+        warnings.append(Notice(Kind.PRECISION, _ROUNDED_TWICE))
     return Prepared(task, model, splits, resizings, tuple(warnings))
 
 

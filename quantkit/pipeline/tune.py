@@ -9,6 +9,7 @@ from quantkit.evaluation.budget import NEEDS_LABELS, Budget
 from quantkit.evaluation.check import check_budgets
 from quantkit.evaluation.sentences import doubts, sentence
 from quantkit.formats.source import Source
+from quantkit.notices import Kind, Notice
 from quantkit.pipeline.delivery import deliver
 from quantkit.pipeline.reporting import with_reports
 from quantkit.pipeline.start import calibrate_task, prepare_task
@@ -17,6 +18,7 @@ from quantkit.report.files import Reports
 from quantkit.results.model import QuantizedModel
 from quantkit.results.tuning import TunedModel
 from quantkit.runtime.runner import Runner
+from quantkit.spelling import spelled
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tasks.task import SearchNeeds
 from quantkit.tuning.clock import Clock
@@ -71,13 +73,13 @@ def _result(
     checks = check_budgets(budget, evidence, in_sample)
     warnings = [*model.warnings, *samples.warnings, *doubts(checks, count, samples.checked_on)]
     if samples.check.labelled and any(check.metric and check.metric.float_value is None for check in checks):
-        warnings.append(_LABELS_DO_NOT_FIT)
+        warnings.append(Notice(Kind.LABELS, _LABELS_DO_NOT_FIT))
     if clock.cut_short:
-        warnings.append(_CUT_SHORT)
+        warnings.append(Notice(Kind.SEARCH, _CUT_SHORT))
     return TunedModel(
         model=model,
         met=all(check.verdict != "missed" for check in checks),
-        summary=" ".join(sentence(check, count, samples.checked_on) for check in checks),
+        summary=spelled(" ".join(sentence(check, count, samples.checked_on) for check in checks)),
         checks=checks,
         checked_on=samples.checked_on,
         checked_samples=count,

@@ -7,6 +7,7 @@ import numpy as np
 
 from quantkit.errors import listed
 from quantkit.kernels import Array
+from quantkit.notices import Kind, Notice
 from quantkit.plan.advice import Adviser
 from quantkit.runtime.program import Entry, Port
 from quantkit.runtime.sample import Sample
@@ -19,7 +20,7 @@ _MAX_ROWS_OF_A_SAMPLE = 256
 _MIN_ROWS = 4
 
 
-def column_warnings(entries: Sequence[Entry], samples: Iterable[Sample], adviser: Adviser) -> list[str]:
+def column_warnings(entries: Sequence[Entry], samples: Iterable[Sample], adviser: Adviser) -> list[Notice]:
     """`entries` are the quantized model's, and the samples hold real values. A column is a place on the last axis."""
     if not any(port.scale for entry in entries for port in entry.inputs):
         return []
@@ -33,7 +34,7 @@ def column_warnings(entries: Sequence[Entry], samples: Iterable[Sample], adviser
                     rows.setdefault(port, []).append(table[::stride])
     lost = {port: _lost_columns(np.concatenate(tables), port.scale) for port, tables in rows.items()}
     advice = adviser.advice({"io": "float", "input_range": None}, "normalizing each column before it enters the model")
-    return [_warning(port, columns) + advice for port, columns in lost.items() if columns]
+    return [Notice(Kind.PRECISION, _warning(port, columns) + advice) for port, columns in lost.items() if columns]
 
 
 def _lost_columns(table: Array, scale: float) -> list[int]:

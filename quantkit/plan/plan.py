@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from quantkit.kernels.affine import Affine
+from quantkit.notices import Notice
 from quantkit.ops.forms import WeightFormat
 from quantkit.plan.reasons import Cause, Ground, Reason
 
@@ -38,7 +39,7 @@ class Plan:
     """By op and input position, or subgraph and output position. Any other port reads float."""
     runtime: str
     """Whose column of the op table applies."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
 
     @property
     def has_wide_region(self) -> bool:

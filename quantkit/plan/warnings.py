@@ -1,8 +1,9 @@
 """What the user should know about a plan."""
 
 from quantkit.analysis.parts import output_parts
-from quantkit.errors import Notice, merged, shortened
+from quantkit.errors import shortened
 from quantkit.graph.model import Tensor
+from quantkit.notices import Finding, Kind, Notice, merged
 from quantkit.plan.advice import FLOAT_PORTS, Adviser, Remedy
 from quantkit.plan.decisions import Decision
 from quantkit.plan.nodes import Network, Node
@@ -12,7 +13,7 @@ from quantkit.plan.scales import Scales
 from quantkit.targets.catalog import target_of
 
 
-def plan_warnings(network: Network, precisions: Precisions, scales: Scales, adviser: Adviser) -> list[str]:
+def plan_warnings(network: Network, precisions: Precisions, scales: Scales, adviser: Adviser) -> list[Notice]:
     notices = [_overruled(decision, network, adviser) for decision in precisions.overruled]
     notices += [_never_ran(node) for node, cause in precisions.causes.items() if cause.reason is Reason.NEVER_RAN]
     notices += [_float_port(tensor, network) for tensor in scales.float_ports]
@@ -23,7 +24,7 @@ def _subject(node: Node) -> str:
     return f"{node.op.type} {shortened(node.op.name)}"
 
 
-def _overruled(decision: Decision, network: Network, adviser: Adviser) -> Notice:
+def _overruled(decision: Decision, network: Network, adviser: Adviser) -> Finding:
     nodes = list(decision.nodes)
     if decision.cause.reason is Reason.UNEVEN_PARTS:
         return _uneven_parts(nodes, network, adviser)
@@ -33,10 +34,10 @@ def _overruled(decision: Decision, network: Network, adviser: Adviser) -> Notice
         f"giving that region {'int16' if has_int16 else 'float'} in a recipe",
     ]
     fault = f"{{}} runs in int8 although {decision.cause.message}, so accuracy may suffer."
-    return Notice(fault + adviser.advice(*remedies), _subject(nodes[-1]))
+    return Finding(Kind.PRECISION, fault + adviser.advice(*remedies), _subject(nodes[-1]))
 
 
-def _uneven_parts(nodes: list[Node], network: Network, adviser: Adviser) -> Notice:
+def _uneven_parts(nodes: list[Node], network: Network, adviser: Adviser) -> Finding:
     """The nodes lead from a join to an output."""
     written = {tensor for node in nodes for tensor in node.writes}
     splittable = {entry.outputs[position] for entry in network.entries for position in output_parts(entry)}
@@ -44,22 +45,27 @@ def _uneven_parts(nodes: list[Node], network: Network, adviser: Adviser) -> Noti
     if written.isdisjoint(splittable):
         apart = "exporting the parts as separate outputs, or scaled alike"
     fault = "{} joins parts of very different size under one scale, so the small ones lose precision."
-    return Notice(fault + adviser.advice(apart, FLOAT_PORTS), _subject(nodes[0]))
+    return Finding(Kind.PRECISION, fault + adviser.advice(apart, FLOAT_PORTS), _subject(nodes[0]))
 
 
-def _never_ran(node: Node) -> Notice:
-    return Notice(
+def _never_ran(node: Node) -> Finding:
+    return Finding(
+        Kind.PRECISION,
         "Some ops stay float because a branch, loop or signature never ran on the samples: {}. "
         "Add samples that reach them.",
         _subject(node),
     )
 
 
-def _float_port(tensor: Tensor, network: Network) -> Notice:
+def _float_port(tensor: Tensor, network: Network) -> Finding:
     if tensor in network.inputs:
-        return Notice(
-            "The input {} stays float32, because it becomes an index, which a scale would change.", tensor.name
+        return Finding(
+            Kind.INTERFACE,
+            "The input {} stays float32, because it becomes an index, which a scale would change.",
+            tensor.name,
         )
-    return Notice(
-        "The output {} stays float32, because the type has too few values for its whole numbers.", tensor.name
+    return Finding(
+        Kind.INTERFACE,
+        "The output {} stays float32, because the type has too few values for its whole numbers.",
+        tensor.name,
     )

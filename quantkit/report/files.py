@@ -53,7 +53,9 @@ class Reports:
             from quantkit.report.rendering import page
 
             given = Samples(None).around(self.data).class_names
-            classes = read_classes(given, own_class_names(reference, reference.entries[0]), warn=lambda _: None)
+            classes = read_classes(
+                given, own_class_names(reference, reference.entries[0]), warn=lambda kind, text: None
+            )
             named = replace(
                 findings, float_name=_name(source), quantized_name=_name(quantized), class_names=classes.names
             )

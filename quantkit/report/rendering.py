@@ -15,6 +15,7 @@ from quantkit.report.text import with_code, with_short_names
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
 from quantkit.results.tuning import TunedModel
+from quantkit.spelling import spelled
 from quantkit.version import VERSION
 
 
@@ -43,6 +44,7 @@ def _templates() -> jinja2.Environment:
         "short": shortened,
         "short_names": with_short_names,
         "with_code": with_code,
+        "spelled": spelled,
         "figure": _figure,
         "size": wording.size_text,
     }

@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
 from quantkit.kernels import Array
-from quantkit.results.base import Result
+from quantkit.notices import Notice
+from quantkit.results.base import Warned
 from quantkit.results.diagnosis import Diagnosis
 from quantkit.results.language import Continuation
 
@@ -198,7 +199,7 @@ class Closeness(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison(Result):
+class Comparison(Warned):
     """Shares are in percent. A figure is None where it does not apply, as accuracy without labels."""
 
     samples: int
@@ -261,7 +262,7 @@ class Comparison(Result):
     """Where the quantized model ran."""
     missed: tuple[str, ...] = ()
     """A sentence for each budget that was missed."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
     """A sentence for each thing that needs attention."""
     diagnosis: Diagnosis | None = None
     """Only with `layers=True`."""

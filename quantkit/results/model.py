@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from quantkit.files import PathLike, replacing
 from quantkit.formats.c_array import write_c_array
+from quantkit.notices import Kind, Notice
 from quantkit.passes.splitting import SplitOutput
 from quantkit.recipe import Recipe
-from quantkit.results.base import Result
+from quantkit.results.base import Result, Warned
 from quantkit.results.comparison import Comparison
 from quantkit.targets.deployment import Deployment
 
@@ -126,20 +127,27 @@ class Rescue:
     """What kept it from the goal; empty if that was reached."""
 
     @property
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Notice]:
         found = []
         if self.widened_io:
             found.append(
-                "The inputs and outputs are INT16, since 8 bits ruined the model. The application must use that type. "
-                "--io int8 keeps them 8-bit."
+                Notice(
+                    Kind.INTERFACE,
+                    "The inputs and outputs are INT16, since 8 bits ruined the model. The application must use that "
+                    "type. --io int8 keeps them 8-bit.",
+                )
             )
         if self.limit:
-            found.append(f"The rescue ended at {self.after_db:.1f} dB, short of {self.goal_db:g}. {self.limit}")
+            found.append(
+                Notice(
+                    Kind.SEARCH, f"The rescue ended at {self.after_db:.1f} dB, short of {self.goal_db:g}. {self.limit}"
+                )
+            )
         return found
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizedModel(Result):
+class QuantizedModel(Warned):
     """A verified model."""
 
     size_bytes: int
@@ -168,7 +176,7 @@ class QuantizedModel(Result):
     """On some of the calibration samples; None if there were none."""
     deployment: Deployment
     """What the application must know of its target."""
-    warnings: tuple[str, ...]
+    warnings: tuple[Notice, ...]
     """Each is also issued as a QuantkitWarning."""
     recipe: Recipe
     """Given the same model and samples, it makes the same bytes."""

@@ -6,9 +6,10 @@ from typing import Any
 
 from quantkit.files import PathLike
 from quantkit.kernels import Array
+from quantkit.notices import Notice
 from quantkit.recipe import Recipe
 from quantkit.results import comparison
-from quantkit.results.base import Result
+from quantkit.results.base import Warned
 from quantkit.results.model import QuantizedModel
 
 Metric = Callable[[list[dict[str, Array]], list[Any]], float]
@@ -56,7 +57,7 @@ class Trial:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TunedModel(Result):
+class TunedModel(Warned):
     """What the search found, and how it did in the final check."""
 
     model: QuantizedModel
@@ -75,7 +76,7 @@ class TunedModel(Result):
     """The addresses of the ops that the search gave a higher precision."""
     tradeoff: tuple[Trial, ...] = field(repr=False)
     """In the order that they were tried."""
-    warnings: tuple[str, ...]
+    warnings: tuple[Notice, ...]
     """The model's own, and the search's."""
 
     @property

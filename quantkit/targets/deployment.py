@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from quantkit.graph.model import Model
+from quantkit.notices import Notice
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.runtime.sample import Sample
@@ -64,4 +65,4 @@ class Examination:
     """What a target makes of a trial. The verifier fills in where the result ran."""
 
     deployment: Deployment = field(default_factory=Deployment)
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()

@@ -9,6 +9,7 @@ from quantkit.errors import QuantkitError, listed
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
 from quantkit.graph.model import Edges, Model, Op
+from quantkit.notices import Kind, Notice
 from quantkit.ops.table import COMPARISONS, TABLE
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
@@ -74,13 +75,14 @@ def _needing_the_npu(model: Model) -> list[Op]:
     return list(filter(needs, model.ops()))
 
 
-def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[str]]:
+def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[Notice]]:
     kinds = sorted({op.type for op in _needing_the_npu(import_model(open_source(program.path)))})
     if not kinds:
         return micro.TARGET.locate(target, runner, program)
-    warning = (
+    warning = Notice(
+        Kind.NOT_CHECKED,
         f"The result was run on litert, NOT ON micro, since only the NPU has its {listed(kinds)}. "
-        "It runs on the board once Vela has compiled it."
+        "It runs on the board once Vela has compiled it.",
     )
     return program, [warning]
 
@@ -90,7 +92,10 @@ def _examine(board: vela.Board, trial: TrialRun) -> Examination:
     on_micro = micro.TARGET.examine(trial)
     deployment = Deployment(arena_bytes=on_micro.deployment.arena_bytes)
     if not vela.is_installed():
-        warning = f"Vela is not installed, so which ops the NPU takes was NOT CHECKED. {install_hint('ethos-u')}"
+        warning = Notice(
+            Kind.NOT_CHECKED,
+            f"Vela is not installed, so which ops the NPU takes was NOT CHECKED. {install_hint('ethos-u')}",
+        )
         return Examination(deployment, (warning, *on_micro.warnings))
     compiled, on_cpu = vela.compile_for_npu(Path(trial.program.path), trial.runner.scratch_file(), board)
     if stranded := _needing_the_npu(compiled):
@@ -107,7 +112,7 @@ def _examine(board: vela.Board, trial: TrialRun) -> Examination:
     )
     warnings = micro.age_warnings(compiled)
     if not deployment.partitions:
-        warnings += ("Vela places NO OP on the NPU.",)
+        warnings += (Notice(Kind.TARGET, "Vela places NO OP on the NPU."),)
     return Examination(deployment, warnings)
 
 

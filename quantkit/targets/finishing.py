@@ -4,13 +4,14 @@ from quantkit.formats.index_metadata import dropped_metadata_notices
 from quantkit.graph.in_place import copy_before_overwriting
 from quantkit.graph.model import Model
 from quantkit.graph.rewriting import apply_rules
+from quantkit.notices import Notice
 from quantkit.ops.versions import stamp_versions
 from quantkit.passes.dynamic_shapes import DYNAMIC_SHAPE_RULES
 from quantkit.targets.missing import refuse_missing_ops
 from quantkit.targets.target import Target
 
 
-def finish_for_target(model: Model, target: Target) -> list[str]:
+def finish_for_target(model: Model, target: Target) -> list[Notice]:
     """Apply the target's rewrites in place, and refuse a model that it still cannot load. Returns warnings."""
     apply_rules(model, target.quantized_rules)
     if target.resizes:

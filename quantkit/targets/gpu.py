@@ -13,6 +13,7 @@ from quantkit.formats.programs import export_program
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Op
 from quantkit.kernels.measures import error_sums
+from quantkit.notices import Kind, Notice
 from quantkit.ops.forms import WeightFormat
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import CONVOLUTIONS, TABLE
@@ -51,19 +52,25 @@ def _weight_limits(layer: Layer, precision: str, form: WeightFormat) -> str:
     return ""
 
 
-def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[str]]:
+def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[Notice]]:
     """Move the program to the GPU. If the accelerator does not load here, it stays on the CPU, with a warning."""
     not_run = "The result was run on the CPU, NOT ON A GPU, because"
     if program.state == "tensors":
-        return program, [f"{not_run} LiteRT's CompiledModel cannot load a fused recurrent op's state tensors."]
+        return program, [
+            Notice(
+                Kind.NOT_CHECKED, f"{not_run} LiteRT's CompiledModel cannot load a fused recurrent op's state tensors."
+            )
+        ]
     if any(entry.caches for entry in program.entries):
-        return program, [f"{not_run} quantkit cannot keep a decoder's caches on the accelerator."]
+        return program, [
+            Notice(Kind.NOT_CHECKED, f"{not_run} quantkit cannot keep a decoder's caches on the accelerator.")
+        ]
     try:
         _run_one_op(runner)
     except RuntimeFailure as failure:
         _log.info("%s", failure)
-        advice = "--verbose shows why. Check it on a machine with a GPU: `quantkit compare --runtime gpu`."
-        return program, [f"{not_run} LiteRT's GPU accelerator does not load here; {advice}"]
+        advice = "The verbose log shows why. Check it on a machine with a GPU: `quantkit compare --runtime gpu`."
+        return program, [Notice(Kind.NOT_CHECKED, f"{not_run} LiteRT's GPU accelerator does not load here; {advice}")]
     return moved_to(program, "gpu", runner.runtime_python), []
 
 
@@ -86,11 +93,11 @@ def _examine(trial: TrialRun) -> Examination:
     if not facts["ops_on_cpu"]:
         return Examination(Deployment(accelerator="LiteRT's GPU accelerator", unaccelerated=()), warnings)
     reasons = listed((reason.rstrip(".") for reason in facts["reasons"]), 4)
-    fallback = f"The GPU accelerator leaves {facts['ops_on_cpu']} op(s) on the CPU: {reasons}."
+    fallback = Notice(Kind.TARGET, f"The GPU accelerator leaves {facts['ops_on_cpu']} op(s) on the CPU: {reasons}.")
     return Examination(warnings=(*warnings, fallback))
 
 
-def _disagreement_with_cpu(trial: TrialRun) -> tuple[str, ...]:
+def _disagreement_with_cpu(trial: TrialRun) -> tuple[Notice, ...]:
     """A warning if the same file gives other numbers on the CPU, since then more precise weights would not help."""
     assert trial.sample is not None
     on_cpu = replace(trial.program, runtime="litert", python="")
@@ -100,9 +107,12 @@ def _disagreement_with_cpu(trial: TrialRun) -> tuple[str, ...]:
     if not figures or min(figures) >= _MIN_AGREEMENT_DB:
         return ()
     return (
-        f"The GPU and the CPU DISAGREE on this file: on one sample an output is at {min(figures):.1f} dB. The "
-        "accelerator computes in float16, which keeps three digits and ends at 65504. If the model has larger values, "
-        "scale its inputs, or run it with GpuOptions(enforce_f32=True).",
+        Notice(
+            Kind.KERNELS,
+            f"The GPU and the CPU DISAGREE on this file: on one sample an output is at {min(figures):.1f} dB. The "
+            "accelerator computes in float16, which keeps three digits and ends at 65504. If the model has larger "
+            "values, scale its inputs, or run it with GpuOptions(enforce_f32=True).",
+        ),
     )
 
 

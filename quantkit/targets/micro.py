@@ -7,6 +7,7 @@ from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
 from quantkit.graph.model import UNSTAMPED, Model, Op, Quantization
 from quantkit.graph.rewriting import Rewrite, rule
+from quantkit.notices import Kind, Notice
 from quantkit.ops import recurrent
 from quantkit.ops.forms import WeightFormat, stored_format
 from quantkit.ops.layers import Layer
@@ -59,19 +60,25 @@ def op_types(model: Model) -> tuple[str, ...]:
     return tuple(sorted({op.type for op in model.ops()}))
 
 
-def age_warnings(model: Model) -> tuple[str, ...]:
+def age_warnings(model: Model) -> tuple[Notice, ...]:
     """Warnings for the forms that the copy of Micro in a board's package may be too old for."""
     warnings = []
     if dense := [op.name for op in model.ops() if _is_dense_by_channel(op)]:
         warnings.append(
-            f"FULLY_CONNECTED {listed(dense, 3)}: a scale per channel needs TFLite Micro of 2024-09-27 or newer, and "
-            "board packages often carry an older copy. For those, use --per-tensor, or a recipe's rule with "
-            'op = "FULLY_CONNECTED" and per_tensor = true.'
+            Notice(
+                Kind.TARGET,
+                f"FULLY_CONNECTED {listed(dense, 3)}: a scale per channel needs TFLite Micro of 2024-09-27 or newer, "
+                "and board packages often carry an older copy. For those, use --per-tensor, or a recipe's rule with "
+                'op = "FULLY_CONNECTED" and per_tensor = true.',
+            )
         )
     if recent := [kind for kind in op_types(model) if kind in RECENT_OPS]:
         warnings.append(
-            f"TFLite Micro gained {listed(recent)} in 2023 or later, and board packages often carry an older copy. "
-            "If the resolver has no call for an op, your board needs a newer Micro."
+            Notice(
+                Kind.TARGET,
+                f"TFLite Micro gained {listed(recent)} in 2023 or later, and board packages often carry an older copy. "
+                "If the resolver has no call for an op, your board needs a newer Micro.",
+            )
         )
     return tuple(warnings)
 
@@ -81,15 +88,16 @@ def _is_dense_by_channel(op: Op) -> bool:
     return table is not None and len(table.scales) > 1
 
 
-def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[str]]:
+def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, list[Notice]]:
     """Firmware may bring kernels for its own custom ops, but the Micro on this computer has none of them."""
     custom = {op.type for op in import_model(open_source(program.path)).ops() if op.kind == "CUSTOM"}
     lacking = sorted(name for name in custom if not name.startswith(CUSTOM_OPS))
     if not lacking:
         return on_installed_runtime(target, runner, program)
-    warning = (
+    warning = Notice(
+        Kind.NOT_CHECKED,
         f"The result was run on litert, NOT ON micro, which has no kernel for the custom op(s) {listed(lacking)}. "
-        "Your firmware must register its own."
+        "Your firmware must register its own.",
     )
     return program, [warning]
 

@@ -7,6 +7,7 @@ from quantkit.graph.build import options_table
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.model import UNSTAMPED, Model, Op
 from quantkit.graph.rewriting import Rewrite, rule
+from quantkit.notices import Kind, Notice
 from quantkit.ops.forms import stored_format
 from quantkit.ops.layers import is_grouped, layer_of
 from quantkit.ops.table import CONVOLUTIONS
@@ -38,11 +39,14 @@ def pointwise_as_dense(op: Op, build: Rewrite) -> None:
     )
 
 
-def slow_convolution_warnings(model: Model) -> list[str]:
+def slow_convolution_warnings(model: Model) -> list[Notice]:
     slow = [op.name for op in model.ops() if _is_left_out(op)]
     if not slow:
         return []
     return [
-        f"XNNPACK takes no 4-bit convolution larger than 1 by 1, so the slower builtin kernels run {len(slow)}: "
-        f"{listed(slow, 3)}. For speed, give them weight_bits = 8 in a recipe."
+        Notice(
+            Kind.TARGET,
+            f"XNNPACK takes no 4-bit convolution larger than 1 by 1, so the slower builtin kernels run {len(slow)}: "
+            f"{listed(slow, 3)}. For speed, give them weight_bits = 8 in a recipe.",
+        )
     ]

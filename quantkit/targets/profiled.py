@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from quantkit.graph.model import Op
+from quantkit.notices import Kind, Notice
 from quantkit.ops.forms import Granularity, WeightFormat
 from quantkit.ops.layers import Layer
 from quantkit.targets.deployment import Deployment, Examination, TrialRun
@@ -68,11 +69,14 @@ def _weight_limits(profile: Profile, cpu: Target, layer: Layer, precision: str, 
 def _examine(profile: Profile, cpu: Target, trial: TrialRun) -> Examination:
     on_cpu, partitions = place_ops(trial.graph, profile)
     warnings = [
-        f"The compiler for {profile.name} was NOT RUN. What it leaves on the CPU is predicted from its profile. "
-        f"{profile.note}".strip()
+        Notice(
+            Kind.NOT_CHECKED,
+            f"The compiler for {profile.name} was NOT RUN. What it leaves on the CPU is predicted from its profile. "
+            f"{profile.note}".strip(),
+        )
     ]
     if not partitions:
-        warnings.append(f"{profile.name} would take NO OP of this model.")
+        warnings.append(Notice(Kind.TARGET, f"{profile.name} would take NO OP of this model."))
     deployment = Deployment(
         unaccelerated=on_cpu,
         arena_bytes=cpu.examine(trial).deployment.arena_bytes,

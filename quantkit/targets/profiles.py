@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError, listed, near_names
-from quantkit.files import PathLike
+from quantkit.files import PathLike, open_text
 from quantkit.graph.codes import OP_CODES
 from quantkit.ops.releases import Release, parse_release
 from quantkit.ops.spec import RUNTIME_LETTERS
@@ -64,11 +64,10 @@ class Profile:
 def read_profile(path: PathLike) -> dict[str, Any]:
     """The file's table, not yet checked."""
     try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise QuantkitError(f"Cannot read the target profile {path}: {error.strerror}. Check the path.") from error
+        with open_text(path, f"the target profile {path}") as file:
+            return tomllib.loads(file.read())
     except (ValueError, RecursionError) as error:
-        raise QuantkitError(f"The target profile {path} is not valid TOML in UTF-8: {error}.") from error
+        raise QuantkitError(f"The target profile {path} is not valid TOML: {error}.") from error
 
 
 def parse_profile(table: Mapping[str, Any], path: str) -> Profile:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.graph.rewriting import RewriteRule
+from quantkit.notices import Kind, Notice
 from quantkit.ops.forms import WeightFormat, support_of
 from quantkit.ops.layers import Layer
 from quantkit.ops.releases import Release, highest_version
@@ -18,12 +19,17 @@ from quantkit.targets.runtimes import find_runtime, install_hint
 from quantkit.targets.stacks import stack_update
 
 
-def on_installed_runtime(target: "Target", runner: Runner, program: Program) -> tuple[Program, list[str]]:
+def on_installed_runtime(target: "Target", runner: Runner, program: Program) -> tuple[Program, list[Notice]]:
     """Move the program to the target's runtime. If that is not installed, it stays on LiteRT, with a warning."""
     python = find_runtime(target.runtime, runner.runtime_python)
     if python is None:
         hint = install_hint(target.extra or target.runtime)
-        return program, [f"The result was run on litert, NOT ON {target.runtime}, which is not installed. {hint}"]
+        return program, [
+            Notice(
+                Kind.NOT_CHECKED,
+                f"The result was run on litert, NOT ON {target.runtime}, which is not installed. {hint}",
+            )
+        ]
     return replace(program, runtime=target.runtime, python=python), []
 
 
@@ -86,14 +92,14 @@ class Target:
     """The same, only if the main precision is int8."""
     quantized_rules: tuple[RewriteRule, ...] = ()
     """For the quantized model, after its weights are fitted."""
-    warnings: Callable[[Model], list[str]] = lambda model: []
+    warnings: Callable[[Model], list[Notice]] = lambda model: []
     """About the forms that its rules could not remove."""
 
     # How to verify on it.
 
     extra: str = ""
     """The extra that installs its tools, if that is not named after the runtime."""
-    locate: Callable[["Target", Runner, Program], tuple[Program, list[str]]] = on_installed_runtime
+    locate: Callable[["Target", Runner, Program], tuple[Program, list[Notice]]] = on_installed_runtime
     """Says where the result is run, with a warning if that is only a stand-in."""
     examine: Callable[[TrialRun], Examination] = lambda trial: Examination()
     """Finds what the application must know, such as the ops left on the CPU. It may raise QuantkitError."""

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.errors import QuantkitError, listed
+from quantkit.files import open_text
 from quantkit.formats.exporter import model_bytes
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
@@ -71,12 +72,11 @@ def choose_board(
         return Board(accelerator)
     parser = configparser.ConfigParser()
     try:
-        text = _config_path(config).read_text(encoding="utf-8-sig")
+        with open_text(_config_path(config), f"Vela's configuration {config}") as file:
+            text = file.read()
         parser.read_string(text, config)
-    except OSError as error:
-        raise QuantkitError(f"Cannot read Vela's configuration {config}: {error.strerror}. Check the path.") from error
     except (ValueError, configparser.Error) as error:
-        raise QuantkitError(f"Vela's configuration {config} is not a valid .ini file in UTF-8: {error}") from error
+        raise QuantkitError(f"Vela's configuration {config} is not a valid .ini file: {error}") from error
     system_config = _section(parser, "System_Config", system_config, config)
     memory_mode = _section(parser, "Memory_Mode", memory_mode, config)
     return Board(accelerator, text, system_config, memory_mode)

@@ -27,6 +27,7 @@ from quantkit.language.tying import tunable_layers
 from quantkit.language.vectorize import NotVectorizable
 from quantkit.language.window import stepwise_sample, window_of, window_sample
 from quantkit.language.writing import Writer, own_text, speeds
+from quantkit.notices import Kind, Notice
 from quantkit.runtime.program import Program
 from quantkit.runtime.sample import Sample
 from quantkit.tasks.task import SampleStream, SearchNeeds, Task, Tryout
@@ -63,7 +64,7 @@ class _Windows:
     windows: Array
     expected: int | None
     used: int = 0
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Sample]:
         for tokens in self.windows:
@@ -110,7 +111,7 @@ class Decoding(Task):
             Splits.of(kept, self.recipe.effort, _HELD_WINDOWS),
             tuning=SearchSplits(limit=self.recipe.samples),
             read=len(kept),
-            warnings=(_OWN_TEXT,) if self.documents is None else (),
+            warnings=(Notice(Kind.SAMPLES, _OWN_TEXT),) if self.documents is None else (),
         )
         if search is None:
             return splits
@@ -164,10 +165,9 @@ class Decoding(Task):
         return replace(program, entries=self._decoder_in(graph, program.title).entries)
 
     def tryout(self, program: Program, graph: Model, held: Subset) -> Tryout:
-        whole = self.driven(program, graph)
         window = self._window_program(graph, program.title)
         decoder = self._decoder_in(graph, program.title)
-        self._check_window(decoder, whole, window)
+        self._check_window(decoder, program, window)
         # A target examines the first signature alone, and the runtime would pack the weights again for each other one.
         first = graph.subgraphs[0]
         signatures = [signature for signature in graph.signatures if signature.subgraph is first]
@@ -175,7 +175,7 @@ class Decoding(Task):
         examined = replace(alone, runtime=program.runtime, python=program.python)
         steps = Sample(tuple(decoder.steps(self.windows[0, :_STEPS_ON_OTHER_KERNELS], 0)))
         # The file has run by now, so a sample with no call is enough to load it.
-        return Tryout(whole, window, examined, Sample(()), (steps,))
+        return Tryout(program, window, examined, Sample(()), (steps,))
 
     def _check_window(self, decoder: Decoder, whole: Program, window: Program) -> None:
         """All figures come from the window, so the file's own signatures must give the same logits."""
@@ -203,4 +203,4 @@ class Decoding(Task):
         float_writer = Writer(self.decoder, self.program) if times_float else None
         writer = Writer(self._decoder_in(graph, quantized.title), quantized)
         figures = speeds(self.runner, float_writer, writer, self.tokenizer, self.windows[0, :1])
-        return figures | {"warnings": () if times_float else (_NOT_TIMED,)}
+        return figures | {"warnings": () if times_float else (Notice(Kind.NOT_CHECKED, _NOT_TIMED),)}

@@ -18,6 +18,7 @@ from quantkit.errors import listed
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.matching import align, with_real_values
 from quantkit.graph.model import Model
+from quantkit.notices import Kind, Notice
 from quantkit.progress import progress_bar
 from quantkit.runtime.program import Program
 from quantkit.runtime.sample import Sample
@@ -74,7 +75,12 @@ class Direct(Task):
         warnings = feed.warnings
         entries = enumerate(self.program.entries)
         if idle := [entry.signature for number, entry in entries if not len(splits.kept.of_entry(number))]:
-            warnings.append(f"There were no samples for the signature(s) {listed(idle)}, so they were not checked.")
+            warnings.append(
+                Notice(
+                    Kind.NOT_CHECKED,
+                    f"There were no samples for the signature(s) {listed(idle)}, so they were not checked.",
+                )
+            )
         held_out = not calibrator or len(splits.fit) > 0 or len(splits.held) >= KEPT["fast"]
         return replace(splits, read=feed.used, available=feed.available, held_out=held_out, warnings=tuple(warnings))
 
@@ -84,7 +90,7 @@ class Direct(Task):
         wanted = _MAX_FOR_LABELS if search.labelled or is_stateful(self.program) else _MAX_FOR_SQNR
         most = max(self._affordable(wanted), 2 * (limit or 0))
         validation = None
-        warnings: list[str] = []
+        warnings: list[Notice] = []
         if search.validation is not None:
             count = self._affordable(_MAX_FOR_LABELS)
             given = self._feed(search.validation, count, annotated=True)

@@ -9,9 +9,11 @@ from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.judges.judge import Question
 from quantkit.evaluation.sentences import doubts, sentence
 from quantkit.graph.model import Model
+from quantkit.notices import Kind, Notice
 from quantkit.plan.advice import Adviser
 from quantkit.results.comparison import Comparison
 from quantkit.runtime.program import Program
+from quantkit.spelling import spelled
 from quantkit.tasks.task import Task
 
 _NOT_HELD_OUT = (
@@ -44,7 +46,7 @@ def measure(
         float_bytes=len(task.source.content),
         quantized_bytes=os.path.getsize(whole.path),
         runtime=whole.runtime,
-        missed=tuple(sentence(check, count) for check in checks if check.verdict == "missed"),
+        missed=tuple(spelled(sentence(check, count)) for check in checks if check.verdict == "missed"),
         warnings=(*evidence.warnings, *doubts(checks, count), *speed.pop("warnings", ())),
         **speed,
     )
@@ -52,5 +54,5 @@ def measure(
 
 def on_calibration_samples(comparison: Comparison) -> Comparison:
     """For figures from the very samples that alone set the ranges."""
-    warning = _NOT_HELD_OUT.format(comparison.samples)
+    warning = Notice(Kind.NO_GROUNDS, _NOT_HELD_OUT.format(comparison.samples))
     return replace(comparison, held_out=False, warnings=(*comparison.warnings, warning))

@@ -15,6 +15,7 @@ from quantkit.evaluation.judges import judge_for
 from quantkit.evaluation.judges.judge import Judge
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
+from quantkit.notices import Notice
 from quantkit.recipe import Recipe
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
@@ -34,7 +35,7 @@ class SampleStream(Protocol):
 
     expected: int | None
     used: int
-    warnings: list[str]
+    warnings: list[Notice]
 
     def __iter__(self) -> Iterator[Sample]: ...
 
@@ -105,7 +106,7 @@ class Task(ABC):
 
     @abstractmethod
     def tryout(self, program: Program, graph: Model, held: Subset) -> Tryout:
-        """For a file that was just made."""
+        """For a driven file that was just made."""
 
     @abstractmethod
     def stream(self, reference: Program, to_calibrate: bool = False) -> SampleStream:

@@ -12,6 +12,7 @@ from quantkit.plan.reasons import Reason
 from quantkit.progress import progress_bar
 from quantkit.recipe import MIXED
 from quantkit.results.model import Rescue
+from quantkit.spelling import spelled
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.regions import describe_regions, name_limit
@@ -80,7 +81,7 @@ def rescue(calibrated: Calibrated, start: Candidate) -> tuple[Candidate, Rescue 
         after_db=chosen.sqnr_db,
         regions=regions,
         widened_io=WIDE_INTERFACE in chosen.state,
-        limit="" if reached else name_limit(search, chosen, goal),
+        limit="" if reached else spelled(name_limit(search, chosen, goal)),
     )
     if not chosen.state:
         return start, result

@@ -13,6 +13,7 @@ from quantkit.evaluation.observations import FAR_BELOW_DB
 from quantkit.graph.model import Model, Op, reachable
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95, decibels, error_sums
+from quantkit.notices import Kind, Notice
 from quantkit.ops.layers import layer_of
 from quantkit.plan.work import multiplications
 from quantkit.runtime.program import Program
@@ -37,7 +38,7 @@ class KernelSets:
 
     names: tuple[str, ...]
     xnnpack_only: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
 
 
 def verify_without_xnnpack(
@@ -62,8 +63,11 @@ def verify_without_xnnpack(
                 *failure.args,
                 "That was without XNNPACK, where the float model runs, so nothing was written. Please report this.",
             ) from failure
-        return KernelSets(("xnnpack",), warnings=("The result runs only with XNNPACK, as the float model does.",))
-    return KernelSets(("xnnpack", "builtin"), skipped, (loss,) if loss else ())
+        return KernelSets(
+            ("xnnpack",),
+            warnings=(Notice(Kind.KERNELS, "The result runs only with XNNPACK, as the float model does."),),
+        )
+    return KernelSets(("xnnpack", "builtin"), skipped, (Notice(Kind.KERNELS, loss),) if loss else ())
 
 
 def _work(graph: Model, subgraph: int) -> int:

@@ -7,6 +7,7 @@ from quantkit.errors import RuntimeFailure
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
+from quantkit.notices import Kind, Notice
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.runtime.sample import Sample
@@ -21,21 +22,26 @@ _SAME_DB = 60
 
 def reference_beside(
     runner: Runner, reference: Program, quantized: Program, samples: Iterable[Sample] = ()
-) -> tuple[Program, list[str]]:
+) -> tuple[Program, list[Notice]]:
     """Move the float model to the quantized one's runtime, so that their latencies compare.
 
     If it does not give LiteRT's numbers there, it stays where it is, and a warning is returned with it. That is judged
     on the samples, or on made-up inputs if there are none. Those are all positive, and so can hide a wrong kernel.
     """
     if quantized.runtime in INEXACT_RUNTIMES:
-        return reference, [f"The float model ran on the CPU, and the quantized one on {quantized.runtime}."]
+        return reference, [
+            Notice(Kind.NOT_CHECKED, f"The float model ran on the CPU, and the quantized one on {quantized.runtime}.")
+        ]
     moved = replace(reference, runtime=quantized.runtime, python=quantized.python)
     if moved == reference:
         return moved, []
     may_run = moved.runtime != "micro" or can_load(import_model(open_source(reference.path)), find_target("micro"))
     if may_run and _agree(runner, reference, moved, list(samples) or made_up_samples(reference)):
         return moved, []
-    note = f"{moved.runtime} cannot run the float model correctly, so that ran on litert. The latencies do not compare."
+    note = Notice(
+        Kind.NOT_CHECKED,
+        f"{moved.runtime} cannot run the float model correctly, so that ran on litert. The latencies do not compare.",
+    )
     return reference, [note]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from quantkit.errors import RuntimeFailure, listed
+from quantkit.notices import Kind, Notice
 from quantkit.passes.sizes import Resizing, Shape, shapes_at
 from quantkit.passes.splitting import SplitOutput
 from quantkit.runtime.program import Program
@@ -11,7 +12,7 @@ from quantkit.runtime.runner import Runner
 
 def resizing_warnings(
     program: Program, runner: Runner, resizings: Sequence[Resizing], splits: Sequence[SplitOutput]
-) -> Iterator[str]:
+) -> Iterator[Notice]:
     """At most one. The result is still sound at its stored size, which is all that most applications use."""
     for resizing in resizings:
         try:
@@ -23,7 +24,10 @@ def resizing_warnings(
                 continue
             fault = "gives outputs of other shapes"
         sizes = listed(map(list, resizing.inputs))
-        yield f"DO NOT RESIZE the result: at {sizes} it {fault}, unlike the float model. Please report this."
+        yield Notice(
+            Kind.INTERFACE,
+            f"DO NOT RESIZE the result: at {sizes} it {fault}, unlike the float model. Please report this.",
+        )
         return
 
 

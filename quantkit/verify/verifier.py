@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from quantkit.errors import QuantkitError, RuntimeFailure, listed
 from quantkit.graph.model import Model
+from quantkit.notices import Kind, Notice
 from quantkit.plan.advice import Adviser
 from quantkit.plan.plan import Plan
 from quantkit.results.comparison import Comparison
@@ -31,7 +32,7 @@ class Verified:
     comparison: Comparison | None
     """None if there were no samples."""
     deployment: Deployment
-    warnings: list[str]
+    warnings: list[Notice]
 
 
 def check_invariants(model: Model, plan: Plan) -> None:
@@ -48,7 +49,7 @@ def verify(calibrated: Calibrated, quantized: Program, graph: Model, adviser: Ad
     task = calibrated.task
     held = calibrated.samples.held
     target = target_of(task.recipe)
-    located, warnings = target.locate(target, task.runner, quantized)
+    located, warnings = target.locate(target, task.runner, task.driven(quantized, graph))
     _log.info("Verifying the result for %s on %s", target.name, located.runtime)
     comparison = None
     if len(held):
@@ -71,7 +72,7 @@ def verify(calibrated: Calibrated, quantized: Program, graph: Model, adviser: Ad
     return Verified(comparison, deployment, warnings)
 
 
-def _measure(calibrated: Calibrated, tryout: Tryout, graph: Model, adviser: Adviser) -> tuple[Comparison, list[str]]:
+def _measure(calibrated: Calibrated, tryout: Tryout, graph: Model, adviser: Adviser) -> tuple[Comparison, list[Notice]]:
     """Compare with the float model on the held-out samples."""
     usual = calibrated.evaluator
     held = calibrated.samples.held
@@ -89,7 +90,7 @@ def _measure(calibrated: Calibrated, tryout: Tryout, graph: Model, adviser: Advi
     return comparison, [*notes, *comparison.warnings]
 
 
-def _run_on_made_up_inputs(task: Task, quantized: Program) -> tuple[Tryout, list[str]]:
+def _run_on_made_up_inputs(task: Task, quantized: Program) -> tuple[Tryout, list[Notice]]:
     """The tryout has no sample if the result could not run."""
     # One call is all that is made, and nothing is timed, so that call may have every core.
     program = replace(quantized, threads=available_cores())
@@ -100,7 +101,12 @@ def _run_on_made_up_inputs(task: Task, quantized: Program) -> tuple[Tryout, list
             raise QuantkitError(
                 failure, "It was given made-up inputs. If the model needs real ones, add --data."
             ) from failure
-        warning = f"The result was NOT RUN, because the runtime lacks the custom op {name}. Test it yourself."
+        warning = Notice(
+            Kind.NOT_CHECKED,
+            f"The result was NOT RUN, because the runtime lacks the custom op {name}. Test it yourself.",
+        )
         return Tryout(program, program, program, None), [warning]
-    warning = "Accuracy was NOT CHECKED, because there were no samples. Run `quantkit compare` with some."
+    warning = Notice(
+        Kind.NOT_CHECKED, "Accuracy was NOT CHECKED, because there were no samples. Run `quantkit compare` with some."
+    )
     return Tryout(program, program, program, samples[0], tuple(samples)), [warning]

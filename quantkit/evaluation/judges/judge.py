@@ -10,6 +10,7 @@ from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator, FindColumns
 from quantkit.evaluation.scoring import TaskScores
 from quantkit.graph.model import Model
+from quantkit.notices import Notice
 from quantkit.plan.advice import Adviser
 from quantkit.runtime.program import Program
 
@@ -39,7 +40,7 @@ class Evidence:
     scores: TaskScores | None = None
     figures: Mapping[str, Any] = field(default_factory=dict)
     """Fields of the Comparison: `outputs`, `sqnr_db`, `far`, `_closeness`, and any others that apply."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.divergence import divergence_sums, log_probabilities
 from quantkit.kernels.measures import ErrorSums, decibels, error_sums, sum_of_squares
+from quantkit.notices import Kind, Notice
 from quantkit.plan.advice import TUNE, Adviser
 from quantkit.results.comparison import Card, Closeness, OutputError
 from quantkit.runtime.program import Program
@@ -138,18 +139,24 @@ def _closeness(divergence: float) -> Closeness:
     )
 
 
-def _warnings(divergence: float, tokens: _NextTokens, adviser: Adviser) -> Iterator[str]:
+def _warnings(divergence: float, tokens: _NextTokens, adviser: Adviser) -> Iterator[Notice]:
     if tokens.float_near_chance:
         yield (
-            f"The FLOAT model is near chance on this text: its perplexity is {tokens.float_perplexity:,.0f}, with "
-            f"{tokens.vocabulary:,} tokens to choose from. These figures then say little. Check that the tokenizer is "
-            "the model's own, and that the float model was converted correctly."
+            Notice(
+                Kind.NO_GROUNDS,
+                f"The FLOAT model is near chance on this text: its perplexity is {tokens.float_perplexity:,.0f}, with "
+                f"{tokens.vocabulary:,} tokens to choose from. These figures then say little. Check that the "
+                "tokenizer is the model's own, and that the float model was converted correctly.",
+            )
         )
     if tokens.logits.not_finite:
-        yield "The logits were NaN or infinite in the quantized model only."
+        yield Notice(Kind.DAMAGE, "The logits were NaN or infinite in the quantized model only.")
     elif divergence > _FAR_KL:
         advice = adviser.advice({"block_size": 32}, {"weight_bits": 8}, f"{TUNE} with a limit on the divergence")
-        yield f"The quantized model is FAR FROM the float model: the KL divergence is {divergence:.2f}.{advice}"
+        yield Notice(
+            Kind.DAMAGE,
+            f"The quantized model is FAR FROM the float model: the KL divergence is {divergence:.2f}.{advice}",
+        )
 
 
 JUDGE = Judge(

@@ -1,6 +1,6 @@
 """Judges any model by the SQNR of its outputs' parts, and by the classes, detections and metrics that they give."""
 
-from quantkit.errors import Notice, QuantkitError, merged
+from quantkit.errors import QuantkitError
 from quantkit.evaluation import alarms
 from quantkit.evaluation.agreement import Agreement
 from quantkit.evaluation.budget import NEEDS_LABELS
@@ -13,6 +13,7 @@ from quantkit.evaluation.saturation import Saturation
 from quantkit.evaluation.scoring import Scoring, require_values
 from quantkit.graph.model import Model
 from quantkit.kernels.measures import worst_db
+from quantkit.notices import Finding, Kind, Notice, merged
 from quantkit.results.comparison import Card, Closeness
 from quantkit.runtime.program import Program
 
@@ -68,11 +69,11 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
     doubts = [
         *alarms.uncompared(errors, outputs.reached),
         *alarms.no_grounds(seen),
-        *(Notice(_PAIRED_IN_ORDER, name) for name in evaluation.aligned.guessed),
+        *(Finding(Kind.NO_GROUNDS, _PAIRED_IN_ORDER, name) for name in evaluation.aligned.guessed),
     ]
     warnings = [*misfits, *merged([*damage, *doubts]), *scores.warnings]
     if question.tested_graph and labels.found and not scores.against_labels:
-        warnings.append(_LABELS_DO_NOT_FIT if budget.specs else _LABELS_ARE_NO_CLASSES)
+        warnings.append(Notice(Kind.LABELS, _LABELS_DO_NOT_FIT if budget.specs else _LABELS_ARE_NO_CLASSES))
     mark_db = min(FAR_BELOW_DB, budget.accepted_db)
     return Evidence(
         errors=errors,

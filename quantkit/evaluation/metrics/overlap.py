@@ -17,6 +17,7 @@ from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import LOGIT, PROBABILITY, MaskForm, mask_form, threshold_of
 from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Survey
 from quantkit.kernels import Array
+from quantkit.notices import Kind, Notice
 from quantkit.runtime.sample import Sample
 
 # Datasets mark the pixels that nobody labelled with this. Here they become negative.
@@ -199,8 +200,11 @@ class _Overlap:
         classes = output.form.classes
         if classes and (unknown := counted.true_classes[counted.true_classes >= classes]).size:
             warnings.append(
-                f"The masks hold the value(s) {listed(unknown)}, but the model's classes are 0 to {classes - 1}, so "
-                "those pixels count as wrong. Each pixel must be a class index, or 255 for no label."
+                Notice(
+                    Kind.LABELS,
+                    f"The masks hold the value(s) {listed(unknown)}, but the model's classes are 0 to {classes - 1}, "
+                    "so those pixels count as wrong. Each pixel must be a class index, or 255 for no label.",
+                )
             )
         return Score(
             name="iou",

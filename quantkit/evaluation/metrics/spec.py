@@ -13,6 +13,7 @@ from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import MaskForm
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95
+from quantkit.notices import Notice
 from quantkit.results.comparison import Metric
 from quantkit.runtime.runner import Outputs
 from quantkit.runtime.sample import Sample
@@ -52,7 +53,7 @@ class Score:
     The n-th sample that counts belongs to group n % GROUPS.
     """
     float_at_chance: bool = False
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
 
 
 class Scorer(Protocol):
