@@ -62,7 +62,7 @@ def in_float(model):
     for op in twin.ops():
         if op.kind == "DEQUANTIZE":
             op.output.make_constant(op.input(0).values)
-    twin.subgraphs[0].replace_ops({op: [] for op in twin.ops() if op.kind == "DEQUANTIZE"})
+    twin.subgraphs[0].ops = [op for op in twin.subgraphs[0].ops if op.kind != "DEQUANTIZE"]
     return twin
 
 

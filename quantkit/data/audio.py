@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.data.options import MAX_SAMPLE_RATE
-from quantkit.data.reading import Reading, is_stateful
+from quantkit.data.reading import Reading
 from quantkit.data.records import Calls, Unreadable
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
@@ -129,7 +129,7 @@ def audio_for(reading: Reading, some_files: list[Path]) -> Audio:
         )
     integers = port.dtype in ("int16", "int32") and not port.scale
     # A fused LSTM has state too, but takes a whole sequence in one call.
-    streaming = is_stateful(reading.program) and reading.program.state != "tensors"
+    streaming = reading.program.is_stateful and reading.program.state != "tensors"
     _log.info("Audio is read at %d Hz, %s values to a call.", rate, length or "all")
     return Audio(rate, length, channels, channels_first, integers, streaming)
 

@@ -14,7 +14,6 @@ from quantkit.data.conforming import Misfit, as_calls, as_one_call, converted, m
 from quantkit.data.input_order import supplied, unpack
 from quantkit.data.label_values import flat_label
 from quantkit.data.normalization import Normalization, looks_like_pixels, takes_reals
-from quantkit.data.reading import is_stateful
 from quantkit.data.records import Calls, Record
 from quantkit.data.signatures import addressed, is_addressed
 from quantkit.errors import QuantkitError, listed
@@ -49,7 +48,7 @@ class Binder:
             return self._samples(record, number, entry)
         except Misfit:
             # It may be one row of a fixed batch, which `batches.filled` will complete.
-            if batches.fixed_batch(entry) > 1 and not is_stateful(self.program):
+            if batches.fixed_batch(entry) > 1 and not self.program.is_stateful:
                 with suppress(Misfit):
                     return self._samples(record, number, batches.one_at_a_time(entry))
             raise
@@ -71,7 +70,7 @@ class Binder:
         one_label = label is not None and label.size == 1
         count = _batch_size(arrays, entry, record.from_loader)
         # For a model with state, an extra axis is time, unless a loader made it and it has no single label.
-        is_time = is_stateful(self.program) and (not record.from_loader or (count != 1 and one_label))
+        is_time = self.program.is_stateful and (not record.from_loader or (count != 1 and one_label))
         if count is None or is_time:
             return [self._sample(arrays, label, record, number, entry)]
         if label is not None and not one_label and len(label) != count:
@@ -88,7 +87,7 @@ class Binder:
         self, arrays: dict[int, Array], label: Array | None, record: Record, number: int, entry: Entry
     ) -> Sample:
         calls = self._calls(arrays, number, entry, record.name)
-        if len(calls) > 1 and not is_stateful(self.program):
+        if len(calls) > 1 and not self.program.is_stateful:
             raise QuantkitError(
                 f"{record.name} has more axes than the model's inputs. Put samples on the first axis only."
             )
@@ -110,7 +109,7 @@ class Binder:
             return [np.zeros(port.shape, np.float32 if port.scale else port.dtype)]
         normalization = self._normalization(position, entry)
         values = converted(array, port, where, as_real=normalization is not None)
-        steps = as_calls(values, port, prefer_steps=is_stateful(self.program))
+        steps = as_calls(values, port, prefer_steps=self.program.is_stateful)
         if steps is None:
             raise misfit(array, port, where)
         if normalization is None:

@@ -12,7 +12,7 @@ from quantkit.data import batches
 from quantkit.data.binding import Binder
 from quantkit.data.oddities import Oddities
 from quantkit.data.options import Samples
-from quantkit.data.reading import Reading, is_stateful
+from quantkit.data.reading import Reading
 from quantkit.data.selection import Selector, Supply
 from quantkit.data.sources import open_sources
 from quantkit.data.store import Shelf
@@ -136,7 +136,7 @@ def _in_stream(program: Program, state: str | None) -> bool | None:
     is_streaming_model = program.state == "variables" or any(entry.feedback for entry in program.entries)
     if state is None and is_streaming_model:
         return None
-    return is_stateful(program) and state == "carry"
+    return program.is_stateful and state == "carry"
 
 
 def _total(counts: list[int | None]) -> int | None:

@@ -73,8 +73,3 @@ class Reading:
         """The user's class names, or else the model's own."""
         own = own_class_names(self.program, self.program.entries[self.number or 0])
         return read_classes(self.options.class_names, own, self.warn)
-
-
-def is_stateful(program: Program) -> bool:
-    """Whether a call depends on the calls before it."""
-    return program.state != "none" or any(entry.feedback for entry in program.entries)

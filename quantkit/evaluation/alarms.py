@@ -18,7 +18,9 @@ _MIN_AGREEMENT_IF_UNSURE = 60.0
 _MUCH_SMALLER = 16.0
 # The error is blamed on a few samples if this share of them makes most of it.
 _FEW_SAMPLES = 0.1
-_MOST_OF_THE_ERROR = 0.8
+_THEIR_SHARE = 0.8
+# Rounding alone gives a mean square error of step ** 2 / 12. Up to twice that, it is the main cause.
+_ROUNDING_NOISE = 1 / 6
 
 
 class _Alarm(NamedTuple):
@@ -91,18 +93,16 @@ def _cause(errors: Errors, column: int, aligned: Aligned, inputs_saturate: bool)
     step = aligned.program.entries[entry].outputs[aligned.output_order[entry][place]].scale
     sizes = np.maximum(np.abs(errors.lowest), np.abs(errors.highest))
     is_dwarfed = sizes[errors.columns.of_output[key]].max() >= _MUCH_SMALLER * sizes[column]
-    # Rounding moves no value by more than half a step, so it cannot explain a larger error.
-    by_rounding = total.noise[column] <= total.values[column] * step**2 / 4
-    few_steps = step**2 * total.values[column] >= 6 * total.noise[column]
-    if is_dwarfed and (errors.collapsed[column] or (by_rounding and few_steps)):
+    by_rounding = total.noise[column] <= total.values[column] * step**2 * _ROUNDING_NOISE
+    if is_dwarfed and (errors.collapsed[column] or by_rounding):
         return _SHARED_SCALE
     if inputs_saturate:
         return _SATURATED
-    if by_rounding and few_steps:
+    if by_rounding:
         return _COARSE_OUTPUT
     noise = np.sort(errors.by_sample.noise[:, column])[::-1]
     few = int(_FEW_SAMPLES * len(noise))
-    return _HARD_SAMPLES if noise[:few].sum() >= _MOST_OF_THE_ERROR * noise.sum() else _INSIDE
+    return _HARD_SAMPLES if noise[:few].sum() >= _THEIR_SHARE * noise.sum() else _INSIDE
 
 
 def uncompared(errors: Errors, reached: Iterable[Key]) -> Iterator[Finding]:

@@ -204,22 +204,18 @@ class ClassScores:
         for way, step in (("higher", 1), ("lower", -1)):
             matches = sum(count for (label, answer), count in counts.confusion.items() if answer == label + step)
             if matches >= _MIN_TO_JUDGE_LABELS and 2 * matches > counts.labelled and self._width > 2:
-                yield (
-                    Notice(
-                        Kind.LABELS,
-                        f"The labels look off by one: for {matches} of {counts.labelled} the float model's class is "
-                        f"one {way}. Count classes from 0, with the model's background class if it has one.",
-                    )
+                yield Notice(
+                    Kind.LABELS,
+                    f"The labels look off by one: for {matches} of {counts.labelled} the float model's class is "
+                    f"one {way}. Count classes from 0, with the model's background class if it has one.",
                 )
                 return
         unknown = sum(count for (label, _), count in counts.confusion.items() if not 0 <= label < self._width)
         if unknown and self._width > 1:
-            yield (
-                Notice(
-                    Kind.LABELS,
-                    f"{unknown} label(s) are not among the model's classes, 0 to {self._width - 1}, and count as wrong "
-                    "answers. Check the labels.",
-                )
+            yield Notice(
+                Kind.LABELS,
+                f"{unknown} label(s) are not among the model's classes, 0 to {self._width - 1}, and count as wrong "
+                "answers. Check the labels.",
             )
 
 

@@ -15,7 +15,7 @@ from quantkit.results.comparison import OutputError, PartError
 
 
 @dataclass
-class _Closeness:
+class Likeness:
     """Over the values that are finite in both models."""
 
     expected_energy: float = 0.0
@@ -61,26 +61,26 @@ class OutputFigures:
     """A metric over every call of every sample."""
 
     def __init__(self) -> None:
-        self._closeness: dict[Key, _Closeness] = defaultdict(_Closeness)
+        self._likeness: dict[Key, Likeness] = defaultdict(Likeness)
 
     def add(self, compared: Compared) -> None:
         for key, expected, actual in compared.pairs:
-            self._closeness[key].add(expected, actual)
+            self._likeness[key].add(expected, actual)
 
     def results(self, errors: Errors) -> tuple[OutputError, ...]:
         """For each numeric output that some sample reached."""
         found = []
-        for key, closeness in sorted(self._closeness.items()):
+        for key, likeness in sorted(self._likeness.items()):
             sums = errors.of(key)
             identical = (
-                None if closeness.identical is None or not sums.values else 100 * closeness.identical / sums.values
+                None if likeness.identical is None or not sums.values else 100 * likeness.identical / sums.values
             )
             columns = errors.columns.of_output[key]
             output = OutputError(
                 name=errors.columns.name(key),
                 sqnr_db=sums.sqnr_db,
-                cosine=closeness.cosine(sums),
-                max_error=closeness.largest_error,
+                cosine=likeness.cosine(sums),
+                max_error=likeness.largest_error,
                 identical=identical,
                 variation_sqnr_db=errors.variation_db(columns),
                 holds=errors.columns.parts[columns[0]].holds if len(columns) == 1 else "",
@@ -93,4 +93,4 @@ class OutputFigures:
     @property
     def reached(self) -> list[Key]:
         """The numeric outputs that some sample reached."""
-        return sorted(self._closeness)
+        return sorted(self._likeness)

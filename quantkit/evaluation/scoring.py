@@ -55,9 +55,11 @@ class Scoring:
         self._scorers = [spec.start(self.survey) for spec in specs]
         self._unlabelled: Counter[int] = Counter()
         """How many samples of each entry point had no label."""
+        self._labelled: set[int] = set()
 
     def add(self, compared: Compared) -> None:
         self._unlabelled[compared.sample.entry] += sum(compared.sample.missing_labels)
+        self._labelled |= {compared.sample.entry} if compared.sample.labelled else set()
         self.classification.add(compared)
         for scorer in self._scorers:
             scorer.add(compared)
@@ -74,7 +76,10 @@ class Scoring:
         if classifier:
             warnings += classifier[1].label_warnings()
         top1 = self._top1(*classifier) if classifier else None
-        return TaskScores(tuple(map(with_interval, scores)), classifier, top1, tuple(warnings))
+        unlabelled = sum(self._unlabelled[entry] for entry in self._labelled)
+        return TaskScores(
+            tuple(with_interval(score, unlabelled) for score in scores), classifier, top1, tuple(warnings)
+        )
 
     def _top1(self, key: Key, scores: ClassScores) -> Metric | None:
         if (change := scores.change) is None:

@@ -6,7 +6,7 @@ an address in the source file, so statistics, plans and recipes refer to them. N
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -221,10 +221,6 @@ class Subgraph:
         for op in self.ops:
             op.inputs = [tensor and replacements.get(tensor, tensor) for tensor in op.inputs]
         self.outputs = [replacements.get(tensor, tensor) for tensor in self.outputs]
-
-    def replace_ops(self, replacements: Mapping[Op, Sequence[Op]]) -> None:
-        """Put each of these ops' replacements in its place."""
-        self.ops = [part for op in self.ops for part in replacements.get(op, [op])]
 
     def prune(self, removable: Callable[[Op], bool]) -> None:
         """Drop the removable ops whose results nothing reads."""

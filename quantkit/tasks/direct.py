@@ -11,7 +11,6 @@ from quantkit.algorithms.efforts import EFFORTS
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.data.encoders import encoded
 from quantkit.data.feed import CALIBRATION_SAMPLES, Feed
-from quantkit.data.reading import is_stateful
 from quantkit.data.splits import ENOUGH_TO_SEARCH, KEPT, MAX_HELD, MIN_CHECKED, SearchSplits, Splits, split_for_search
 from quantkit.data.store import Kept, Store, Subset
 from quantkit.errors import listed
@@ -87,7 +86,7 @@ class Direct(Task):
     def _read_for_search(self, feed: Feed, calibrator: Calibrator | None, search: SearchNeeds) -> Splits:
         """Calibration takes the samples that `quantize` would with a lower `samples`, so a recipe can repeat it."""
         limit = self.recipe.samples
-        wanted = _MAX_FOR_LABELS if search.labelled or is_stateful(self.program) else _MAX_FOR_SQNR
+        wanted = _MAX_FOR_LABELS if search.labelled or self.program.is_stateful else _MAX_FOR_SQNR
         most = max(self._affordable(wanted), 2 * (limit or 0))
         validation = None
         warnings: list[Notice] = []

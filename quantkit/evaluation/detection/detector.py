@@ -29,6 +29,10 @@ _MAX_DETECTIONS = 100
 _MAX_CANDIDATES = 3000
 # Normalized boxes can stick out of the photo, but most of their coordinates are under this.
 _LARGEST_NORMALIZED = 2.0
+# A photo with no confident box still shows the boxes' form in this many of its best.
+_MIN_BOXES = 10
+# If the last two numbers are under the first two in more boxes than this, they are sizes and not a second corner.
+_MAX_INVERTED = 0.1
 
 
 @dataclass(frozen=True)
@@ -219,11 +223,11 @@ def _find_form(
 def _with_box_form(detector: Detector, calls: Sequence[Sequence[Array]], asked: BoxLayout) -> Detector:
     """Settle the order and the unit of the coordinates, from the best boxes of some calls."""
     photos = [found for outputs in calls for found in detector.candidates(outputs, least_score=0)]
-    boxes = np.concatenate([found.boxes[: max((found.scores >= CONFIDENT).sum(), 10)] for found in photos])
-    if isinstance(detector.form, Grid):
+    boxes = np.concatenate([found.boxes[: max((found.scores >= CONFIDENT).sum(), _MIN_BOXES)] for found in photos])
+    if isinstance(detector.form, Grid) or (
+        len(boxes) and (boxes[:, 2:] < boxes[:, :2]).any(axis=1).mean() > _MAX_INVERTED
+    ):
         order = "xywh"
-    elif len(boxes) and (boxes[:, 2:] < boxes[:, :2]).any(axis=1).mean() > 0.1:
-        order = "xywh"  # A second corner would not lie before the first so often.
     else:
         order = "yxyx" if detector.form.y_first else "xyxy"
     normalized = not len(boxes) or np.percentile(np.abs(boxes), 75) <= _LARGEST_NORMALIZED

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from quantkit.evaluation.columns import Columns
 from quantkit.evaluation.evaluator import Compared, Evaluator
 from quantkit.evaluation.judges.judge import Evidence, Judge, Question
+from quantkit.evaluation.outputs import Likeness
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.divergence import divergence_sums, log_probabilities
-from quantkit.kernels.measures import ErrorSums, decibels, error_sums, sum_of_squares
+from quantkit.kernels.measures import ErrorSums, decibels, error_sums
 from quantkit.notices import Kind, Notice
 from quantkit.plan.advice import TUNE, Adviser
 from quantkit.results.comparison import Card, Closeness, OutputError
@@ -41,8 +42,7 @@ class _NextTokens:
     float_surprise: float = 0.0
     quantized_surprise: float = 0.0
     logits: ErrorSums = ErrorSums()  # noqa: RUF009
-    quantized_energy: float = 0.0
-    largest_error: float = 0.0
+    likeness: Likeness = field(default_factory=Likeness)
 
     def add(self, compared: Compared) -> None:
         sample = compared.sample
@@ -62,9 +62,7 @@ class _NextTokens:
         self.float_surprise += _surprise(expected, following)
         self.quantized_surprise += _surprise(actual, following)
         self.logits = ErrorSums(*np.add(self.logits, error_sums(expected, actual)).tolist())
-        finite = np.isfinite(expected) & np.isfinite(actual)
-        self.quantized_energy += sum_of_squares(actual[finite])
-        self.largest_error = max(self.largest_error, float(np.abs(actual[finite] - expected[finite]).max(initial=0)))
+        self.likeness.add(expected, actual)
 
     @property
     def float_perplexity(self) -> float:
@@ -73,13 +71,6 @@ class _NextTokens:
     @property
     def float_near_chance(self) -> bool:
         return self.float_perplexity > self.vocabulary**_NEAR_CHANCE
-
-    def output(self) -> OutputError:
-        """The logits as plain numbers, for those who want them."""
-        product = (self.logits.signal + self.quantized_energy - self.logits.noise) / 2
-        norms = math.sqrt(self.logits.signal * self.quantized_energy)
-        cosine = min(product / norms, 1.0) if norms else 0.0
-        return OutputError(name=self.name, sqnr_db=self.logits.sqnr_db, cosine=cosine, max_error=self.largest_error)
 
 
 def _rows(logits: list[Array]) -> Array:
@@ -105,7 +96,8 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
     errors = evaluation.errors
     divergence = errors.mean_ratio
     room_db = errors.sqnr_db - min(decibels(_FAR_KL), question.budget.accepted_db)
-    output = tokens.output()
+    logits = tokens.logits
+    output = OutputError(tokens.name, logits.sqnr_db, tokens.likeness.cosine(logits), tokens.likeness.largest_error)
     return Evidence(
         errors=errors,
         size_bytes=evaluation.size_bytes,
@@ -141,13 +133,11 @@ def _closeness(divergence: float) -> Closeness:
 
 def _warnings(divergence: float, tokens: _NextTokens, adviser: Adviser) -> Iterator[Notice]:
     if tokens.float_near_chance:
-        yield (
-            Notice(
-                Kind.NO_GROUNDS,
-                f"The FLOAT model is near chance on this text: its perplexity is {tokens.float_perplexity:,.0f}, with "
-                f"{tokens.vocabulary:,} tokens to choose from. These figures then say little. Check that the "
-                "tokenizer is the model's own, and that the float model was converted correctly.",
-            )
+        yield Notice(
+            Kind.NO_GROUNDS,
+            f"The FLOAT model is near chance on this text: its perplexity is {tokens.float_perplexity:,.0f}, with "
+            f"{tokens.vocabulary:,} tokens to choose from. These figures then say little. Check that the "
+            "tokenizer is the model's own, and that the float model was converted correctly.",
         )
     if tokens.logits.not_finite:
         yield Notice(Kind.DAMAGE, "The logits were NaN or infinite in the quantized model only.")

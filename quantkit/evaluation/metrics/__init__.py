@@ -1,14 +1,16 @@
-"""The measures of a task that `--metric` names. To add one, write a module with a MetricSpec and list it here."""
+"""The measures of a task that `--metric` names. A file here that defines `SPECS` is found without being listed."""
 
 import importlib
+import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
 from quantkit.errors import QuantkitError, listed
+from quantkit.evaluation.metrics.own import own_metric
 from quantkit.evaluation.metrics.spec import MetricSpec
 
-METRICS = {"mae": "regression", "rmse": "regression", "iou": "overlap", "map": "average_precision"}
-"""Each name with its module, where the spec has that name in capitals. A module is imported only when it is used."""
+_MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+METRICS: dict[str, MetricSpec] = {spec.name: spec for module in _MODULES for spec in getattr(module, "SPECS", ())}
 
 
 def metric_specs(given: Any) -> tuple[MetricSpec, ...]:
@@ -21,9 +23,7 @@ def metric_specs(given: Any) -> tuple[MetricSpec, ...]:
 
 def _spec(item: Any) -> MetricSpec:
     if callable(item):
-        from quantkit.evaluation.metrics.own import own_metric
-
         return own_metric(item)
     if not isinstance(item, str) or item not in METRICS:
         raise QuantkitError(f"metric must be one of {listed(METRICS)}, or a function, not {item!r}.")
-    return getattr(importlib.import_module(f"{__name__}.{METRICS[item]}"), item.upper())
+    return METRICS[item]

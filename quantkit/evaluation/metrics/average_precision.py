@@ -109,7 +109,7 @@ class _AveragePrecision:
                 unit="%",
                 against_labels=against_labels,
                 samples=len(scenes),
-                left_out=len(self._unlabelled) if against_labels else 0,
+                left_out=len(self._unlabelled),
                 figures=functools.partial(figures, which),
                 float_at_chance=figures(1, np.ones(GROUPS, bool))[0] < _CHANCE_MAP50,
             )
@@ -188,4 +188,4 @@ def _dataset(photos: Sequence[list[dict[str, Any]]], categories: list[int]) -> A
     return dataset
 
 
-MAP = MetricSpec("map", _AveragePrecision, needs_detector=True)
+SPECS = [MetricSpec("map", _AveragePrecision, needs_detector=True)]

@@ -196,16 +196,14 @@ class _Overlap:
 
     def _score(self, key: Key, output: _Output, against_labels: bool) -> Score:
         counted = output.counts.float_to_labels if against_labels else output.counts.quantized_to_float
-        warnings = []
         classes = output.form.classes
+        warnings: tuple[Notice, ...] = ()
         if classes and (unknown := counted.true_classes[counted.true_classes >= classes]).size:
-            warnings.append(
-                Notice(
-                    Kind.LABELS,
-                    f"The masks hold the value(s) {listed(unknown)}, but the model's classes are 0 to {classes - 1}, "
-                    "so those pixels count as wrong. Each pixel must be a class index, or 255 for no label.",
-                )
+            text = (
+                f"The masks hold the value(s) {listed(unknown)}, but the model's classes are 0 to {classes - 1}, so "
+                "those pixels count as wrong. Each pixel must be a class index, or 255 for no label."
             )
+            warnings = (Notice(Kind.LABELS, text),)
         return Score(
             name="iou",
             title="IoU",
@@ -216,8 +214,8 @@ class _Overlap:
             left_out=output.counts.quantized_to_float.samples - counted.samples,
             figures=output.against_labels if against_labels else output.against_float,
             float_at_chance=against_labels and counted.at_chance,
-            warnings=tuple(warnings),
+            warnings=warnings,
         )
 
 
-IOU = MetricSpec("iou", _Overlap, masks=_find_masks)
+SPECS = [MetricSpec("iou", _Overlap, masks=_find_masks)]

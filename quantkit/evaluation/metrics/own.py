@@ -37,12 +37,10 @@ class _OwnScorer:
         self._entries = survey.columns.entries
         self._labelled: list[_Kept] = []
         self._unlabelled: list[_Kept] = []
-        self._missing_labels = 0
 
     def add(self, compared: Compared) -> None:
         sample = compared.sample
         names = [port.name for port in self._entries[sample.entry].outputs]
-        self._missing_labels += sum(sample.missing_labels)
         label = sample.label
         sides = [compared.expected[-1], compared.actual[-1]]
         if label is not None and any(sample.missing_labels):  # Only some rows of a batch have one.
@@ -64,7 +62,7 @@ class _OwnScorer:
             output="",
             against_labels=True,
             samples=len(self._scored),
-            left_out=self._missing_labels if self._labelled else 0,
+            left_out=None if self._labelled else 0,
             figures=self._figures,
         )
         return [score]

@@ -1,6 +1,6 @@
 """The mean absolute error and the root mean squared error."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -87,11 +87,9 @@ class _Regression:
         self._to_labels: dict[Key, _Distances] = defaultdict(partial(_Distances, power))
         self._to_float: dict[Key, _Distances] = defaultdict(partial(_Distances, power))
         """With the float model's values as the labels."""
-        self._unlabelled: Counter[int] = Counter()
 
     def add(self, compared: Compared) -> None:
         sample = compared.sample
-        self._unlabelled[sample.entry] += sum(sample.missing_labels)
         for place in self._columns.entries[sample.entry].answers:
             calls = [(call.expected[-1][place], call.actual[-1][place]) for call in compared.by_call()]
             if not all(wanted.shape == got.shape and is_numeric(wanted) and wanted.size for wanted, got in calls):
@@ -116,7 +114,6 @@ class _Regression:
                 higher_is_better=False,
                 against_labels=key == labelled,
                 samples=distances.samples,
-                left_out=self._unlabelled[key[0]] if key == labelled else 0,
                 figures=distances.figures,
                 float_at_chance=key == labelled and distances.float_at_chance,
             )
@@ -124,5 +121,4 @@ class _Regression:
         ]
 
 
-MAE = MetricSpec("mae", partial(_Regression, "mae", 1))
-RMSE = MetricSpec("rmse", partial(_Regression, "rmse", 2))
+SPECS = [MetricSpec(name, partial(_Regression, name, power)) for name, power in (("mae", 1), ("rmse", 2))]

@@ -46,7 +46,8 @@ class Score:
     against_labels: bool
     """If not, the float model's answers were the truth."""
     samples: int
-    left_out: int = 0
+    left_out: int | None = None
+    """By default, the samples and rows of a batch that had no label."""
     figures: Callable[[Array], tuple[float, float]]
     """The float and the quantized model's figure on some groups, which are given as GROUPS booleans.
 
@@ -68,8 +69,6 @@ class Scorer(Protocol):
 
 @dataclass(frozen=True)
 class MetricSpec:
-    """A metric, as the list in this package holds it."""
-
     name: str
     start: Callable[[Survey], Scorer]
     """Raises QuantkitError if the metric makes no sense for the model."""
@@ -80,7 +79,7 @@ class MetricSpec:
     """Whether asking for it says that the outputs are not class scores."""
 
 
-def with_interval(score: Score) -> Metric:
+def with_interval(score: Score, unlabelled: int = 0) -> Metric:
     """Add the paired 95% interval of the change.
 
     Figures such as mAP are no mean over samples, so it comes from the jackknife (Tukey, 1958): leave out each of g
@@ -108,7 +107,7 @@ def with_interval(score: Score) -> Metric:
         low=after - before - margin,
         high=after - before + margin,
         samples=score.samples,
-        left_out=score.left_out,
+        left_out=(unlabelled if score.left_out is None else score.left_out) if score.against_labels else 0,
         float_at_chance=score.float_at_chance,
     )
 
