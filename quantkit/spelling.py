@@ -16,8 +16,8 @@ OF_VERBS = """
 """
 _FLAGS = "|".join(sorted(f"{SWITCHES} {OF_SAMPLES} {OF_VERBS}".split(), key=len, reverse=True))
 _CHOICES = """
-    balanced best caffe clip dynamic empty float gpu imagenet iou keypoints letterbox litert mae map micro mixed
-    outlines rmse unlabelled weight-only
+    balanced best caffe clip dynamic empty ethos-u float gpu imagenet iou keypoints letterbox litert mae map micro
+    mixed outlines rmse tflite-runtime unlabelled weight-only
 """
 # The word after a flag is its value if it is a choice, has a digit or starts with a capital. Any other is prose.
 _VALUE = rf"(?:{'|'.join(_CHOICES.split())})(?![\w-])|[a-z-]*\d(?:[\w.,-]*\w)?|[A-Z](?:[\w./=]*\w)?"
@@ -43,7 +43,7 @@ def spelled(text: str) -> str:
     """The text as the user should read it. In Python, --scheme int16 becomes `scheme="int16"`."""
     if _on_command_line:
         return text
-    return _FLAG.sub(_in_prose, _CODE.sub(_code, text))
+    return _FLAG.sub(_in_prose, _CODE.sub(_code, text)).replace(")` `Samples(", ", ")
 
 
 def _code(found: re.Match[str]) -> str:

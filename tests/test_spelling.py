@@ -23,6 +23,7 @@ from tests.builder import Net
             "Give --normalize -1..1 or --mean 1,2.5,3.",
             'Give `Samples(normalize="-1..1")` or `Samples(mean=(1,2.5,3))`.',
         ),
+        ("Give --mean 1 --std 2.", "Give `Samples(mean=1, std=2)`."),
         ("Give --data INPUT=PATH.", 'Give `data={"INPUT": PATH}`.'),
         ("Run `quantkit compare --layers --runtime gpu`.", 'Run `quantkit.compare(layers=True, runtime="gpu")`.'),
         ("It is `--box-layout grid,xywh`.", 'It is `box_layout="grid,xywh"`.'),

@@ -54,7 +54,7 @@ class Reading:
         if len(positions) != 1:
             raise QuantkitError(
                 f"The model has the inputs {listed(port.name for port in inputs)}. Say which one each source is "
-                "for: --data INPUT=PATH, or in Python a dict by input name. A setting such as a sample rate can be "
+                "for: --data INPUT=PATH. A setting such as a sample rate can be "
                 "given as --data INPUT=NUMBER."
             )
         return positions[0]

@@ -30,11 +30,11 @@ def refuse_missing_ops(model: Model, target: Target, final: bool = True) -> None
     missing = _missing(ops, target, edges)
     if missing:
         causes = [f"{op.type} {op.name}: {reason}" for op, reason in missing.items()]
-        others = [other.name for other in alternatives() if not _missing(missing, other, edges)]
+        others = [f"--target {other.name}" for other in alternatives() if not _missing(missing, other, edges)]
         raise QuantkitError(
             f"{target.name} cannot run this model:",
             *indented(causes),
-            f"Take those ops out of the model, or use --target {' or '.join(others)}.",
+            f"Take those ops out of the model, or use {' or '.join(others)}.",
         )
 
 

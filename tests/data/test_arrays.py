@@ -187,5 +187,5 @@ def test_arrays_saved_in_a_row_are_refused(tmp_path):
 
 
 def test_torchvisions_mean_and_std_get_a_warning_only_on_pixels():
-    assert "--mean 127.5 --std 127.5" in feed(np.uint8(X * 8 + 99), MODEL, mean=0.5, std=0.5).warnings[0]
+    assert "mean=127.5, std=127.5" in feed(np.uint8(X * 8 + 99), MODEL, mean=0.5, std=0.5).warnings[0]
     assert not feed(X / 30, MODEL, mean=0.5, std=0.5).warnings

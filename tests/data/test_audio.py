@@ -31,7 +31,7 @@ def test_any_rate_width_and_channel_count(tmp_path, name, rate, subtype, channel
     soundfile.write(tmp_path / name, np.tile(tone(rate, 0.5)[:, None], channels), rate, subtype)
     samples = feed(tmp_path, MODEL)
     np.testing.assert_allclose(values(samples)[0, 50:], tone(16000, 0.1)[50:], atol=0.015)
-    assert any("--sample-rate" in warning for warning in samples.warnings) == (rate != 16000)
+    assert any("sample_rate=" in warning for warning in samples.warnings) == (rate != 16000)
 
 
 def test_a_short_file_is_padded_and_a_broken_one_named(tmp_path):
@@ -85,10 +85,10 @@ def test_a_constant_goes_to_every_call_of_a_stream_and_must_suit_the_audio(tmp_p
     soundfile.write(tmp_path / "a.wav", tone(16000, 0.3), 16000)
     samples = feed({"wave": tmp_path, "rate": 8000}, replace(WITH_RATE, state="variables"))
     assert values(samples, 0).tolist() == [8000] * 3
-    assert "--sample-rate 8000" in samples.warnings[0]
+    assert "sample_rate=8000" in samples.warnings[0]
     with pytest.raises(QuantkitError, match="int32 cannot"):
         feed({"wave": tmp_path, "rate": 0.5}, WITH_RATE)
-    with pytest.raises(QuantkitError, match="INPUT=NUMBER"):
+    with pytest.raises(QuantkitError, match='"INPUT": NUMBER'):
         feed(tmp_path, WITH_RATE)
 
 

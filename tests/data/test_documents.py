@@ -96,7 +96,7 @@ def test_windows_are_spread_over_the_text_and_each_gets_the_start_token():
     ("data", "tokenizer", "message"),
     [
         (["short"], BY_LETTER, "only 5 tokens"),
-        ([text(900)], None, "--tokenizer"),
+        ([text(900)], None, "`tokenizer=...`"),
         (np.arange(100), None, "token 96, but the model's tokens run from 0 to 95"),
     ],
 )

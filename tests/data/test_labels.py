@@ -44,7 +44,7 @@ def test_class_folders_follow_the_list_of_names(tmp_path, pets, text):
 def test_the_order_of_classes_is_never_guessed(pets):
     samples = feed(pets, MODEL)
     assert labels(samples) == [None] * 3
-    assert "--class-names" in samples.warnings[0]
+    assert "class_names=" in samples.warnings[0]
 
 
 def test_numbered_folders_are_classes_only_if_they_count_the_outputs(tmp_path):
@@ -87,7 +87,7 @@ def test_numbers_as_file_names_are_not_taken_for_labels(tmp_path):
     ("text", "message"),
     [
         ("1.npy,0\n1.npy,1\n2.npy,2", "has the labels 0, 1"),
-        ("file,a,b\n1.npy,0,1\n2.npy,2,1", "--label-column"),
+        ("file,a,b\n1.npy,0,1\n2.npy,2,1", "label_column="),
         ("cat/1.npy,0\nold/1.npy,l\n2.npy,2", "Line 2.*'l'"),
         ("cat/1.npy,l\nold/1.npy,0\n2.npy,2", "Line 1.*'l'"),
         ("x.npy,0\ny.npy,2", "names none"),

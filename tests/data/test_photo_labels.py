@@ -175,7 +175,7 @@ def test_class_names_say_which_category_is_which(classes, count, expected):
 
 
 def test_classes_that_fit_no_numbering_are_refused():
-    with pytest.raises(QuantkitError, match="--class-names"):
+    with pytest.raises(QuantkitError, match="class_names="):
         CategoryList({1: "bolt", 2: "nut"}, {}, "labels").numberings(80)
 
 
@@ -235,7 +235,7 @@ def test_outlines_are_not_taken_for_poses(folder, counts):
 def test_lines_that_fit_both_readings_are_decided_by_a_flag_or_by_metadata(folder):
     write_lines(folder, [[0.4, 0.4, 0.5, 0.4, 0.5, 0.5, 0.4, 0.5]])
     as_outline, as_pose = [32, 16, 40, 20], [12, 8, 52, 24]
-    with pytest.raises(QuantkitError, match=r"Line 1 of .*--yolo-points"):
+    with pytest.raises(QuantkitError, match=r"Line 1 of .*yolo_points="):
         photos_of(folder, "labels")
     (folder / "data.yaml").write_text("names: [hand]\nkpt_shape: [2, 2]")
 

@@ -165,7 +165,7 @@ def test_normalization(tmp_path):
 def test_normalization_is_never_guessed(tmp_path):
     path = save(tmp_path / "a.png")
     for damaged in (b"", b"\1", metadata([1], [2])[:30], metadata([1], [0])):
-        with pytest.raises(QuantkitError, match="--normalize imagenet"):
+        with pytest.raises(QuantkitError, match='normalize="imagenet"'):
             Feed(path, program((1, 6, 8, 3), metadata=damaged))
     np.testing.assert_array_equal(values(Feed(path, program((1, 6, 8, 3), "uint8"))), PIXELS[:1])
 
@@ -197,7 +197,7 @@ def test_a_letterbox_pads_before_the_normalization(tmp_path):
     path = save(tmp_path / "a.png")
     boxed = values(feed(path, program((1, 8, 8, 3)), resize="letterbox", pad_value=114, std=2))[0]
     np.testing.assert_array_equal(boxed, np.pad(PIXELS[0], ((1, 1), (0, 0), (0, 0)), constant_values=114) / 2)
-    assert "--resize letterbox" in raw(path, pad_value=114).warnings[0]
+    assert 'resize="letterbox"' in raw(path, pad_value=114).warnings[0]
 
 
 @pytest.mark.parametrize(("resize", "reference"), [("crop", ImageOps.fit), ("letterbox", ImageOps.pad)])
@@ -224,7 +224,7 @@ def test_without_antialiasing_photos_are_tensorflows(tmp_path, size):
 def test_torchvisions_mean_and_std_get_a_warning_with_the_right_flags(tmp_path):
     path = save(tmp_path / "a.png")
     (warning,) = feed(path, MODEL, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)).warnings
-    assert "--mean 123.675,116.28,103.53 --std 58.395,57.12,57.375" in warning
+    assert "mean=(123.675,116.28,103.53), std=(58.395,57.12,57.375)" in warning
     assert not feed(path, MODEL, mean=0, std=1).warnings
 
 

@@ -59,7 +59,7 @@ def test_named_classes_need_their_order(tmp_path):
     assert labels(feed(path, MODEL, label_column=-1, class_names=["walk", "run"])) == [1, 0]
     samples = feed(path, MODEL, label_column=-1)
     assert labels(samples) == [None, None]
-    assert "--class-names" in samples.warnings[0]
+    assert "class_names=" in samples.warnings[0]
 
 
 def test_rows_are_time_steps_of_a_window(tmp_path):
@@ -85,7 +85,7 @@ def test_columns_named_after_inputs(tmp_path):
     [
         ("", "no rows of numbers"),
         ("a,b,c\n", "no rows of numbers"),
-        ("a,b,c,label\n1,2,3,0", "4 column.*--label-column"),
+        ("a,b,c,label\n1,2,3,0", "4 column.*label_column="),
         ("a,b,c\n1,2,3\n1,,3\n4,5,6", "Line 3.*nothing in the column b"),
         ("1,2,\n1,2,3\n4,5,6", "Line 1.*nothing"),
         ("1,2x,3\n1,2,3\n4,5,6", "Line 1.*'2x'"),
@@ -172,7 +172,7 @@ def test_chosen_columns_come_in_the_order_given_and_the_others_are_not_checked(t
 @pytest.mark.parametrize("header", ["400,410,420", "2019,2020,2021", "101,205,17", "0.1,0.2,0.3"])
 def test_a_header_of_numbers_is_pointed_out_and_can_be_declared(tmp_path, header):
     path = table(tmp_path, f"{header}\n{lines()}")
-    assert "--header" in feed(path, MODEL).warnings[0]
+    assert "header=True" in feed(path, MODEL).warnings[0]
     np.testing.assert_allclose(values(feed(path, MODEL, header=True)), READINGS, 1e-6)
     as_data = feed(path, MODEL, header=False)
     assert (len(list(as_data)), as_data.warnings) == (9, [])

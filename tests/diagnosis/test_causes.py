@@ -42,7 +42,7 @@ def test_a_range_from_too_few_samples_is_named():
     quantized = quantkit.quantize(model, few, effort="fast")
     worst = quantkit.compare(model, quantized, planted.samples(seed=2), layers=True).diagnosis.sensitivities[0]
     assert (worst.name, worst.cause) == ("planted", "too few samples")
-    assert "--samples" in worst.remedy
+    assert "`samples=0`" in worst.remedy
 
 
 def test_a_healthy_model_has_no_fault_to_name():

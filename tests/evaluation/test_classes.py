@@ -56,7 +56,7 @@ def test_one_score_is_a_binary_classifier(squash):
 def test_one_real_value_is_not_a_class(labels):
     found = compare_outputs(SCORES[:, :1], NOISY[:, :1], labels)
     assert found.top1_agreement is found.float_top1 is None
-    assert bool(warned(found, "--metric")) == (labels is not None)
+    assert bool(warned(found, "`metric=")) == (labels is not None)
 
 
 def test_outputs_that_are_a_class_or_a_boolean():
@@ -137,7 +137,7 @@ def test_budgets():
     close = SCORES + (NOISY - SCORES) / 4
     just_met = compare_outputs(SCORES, close, LABELS, max_drop=top(SCORES, 1) - top(close, 1), min_sqnr=15)
     assert not just_met.missed
-    assert warned(just_met, "too few to rule out")
+    assert warned(just_met, "too few to tell")
     with pytest.raises(quantkit.QuantkitError, match="needs labels"):
         compare_outputs(SCORES, NOISY, max_drop=1)
     with pytest.raises(quantkit.QuantkitError, match="finite"):

@@ -110,7 +110,7 @@ def test_each_layout_is_recognized_and_mapped_back_to_the_photo(needs_coco, fold
     figures = [(metric.name, round(metric.float_value), round(metric.quantized_value)) for metric in found.metrics]
     assert figures == [("map", 100, 50), ("map50", 100, 50)]
     assert (found.detections.matched, found.detections.lost) == (50, 4)
-    assert found.missed == ("mAP fell by 50.00 points, more than --max-drop 10.",)
+    assert found.missed[0].startswith("Missed `max_drop=10`: on 4 samples mAP went from 100.00% to 50.00%")
     json.dumps(found.to_dict(), allow_nan=False)
 
 
@@ -124,9 +124,9 @@ def test_a_flag_overrides_the_layout_and_a_wrong_one_is_noticed(needs_coco, fold
     model = giving(padded(CORNERS[:, [1, 0, 3, 2]], SCORES, CLASSES))
     wrong = quantkit.compare(model, model, photos(folder), metric="map")
     assert wrong.float_at_chance
-    assert warned(wrong, "--box-layout")
+    assert warned(wrong, "`box_layout=...`")
     right = quantkit.compare(model, model, photos(folder), metric="map", box_layout="yxyx")
-    assert right.metrics[0].float_value == pytest.approx(100) and not warned(right, "--box-layout")
+    assert right.metrics[0].float_value == pytest.approx(100) and not warned(right, "`box_layout=...`")
     for layout, message in (("yolov9", "at most one of"), ("xyxy,xywh", "at most one of")):
         with pytest.raises(quantkit.QuantkitError, match=message):
             quantkit.compare(model, model, photos(folder), box_layout=layout)
@@ -259,7 +259,7 @@ def test_a_split_head_is_read_as_one_and_scores_alone_are_no_head(folder):
 
 
 def test_metrics_of_other_tasks_are_refused(folder):
-    with pytest.raises(quantkit.QuantkitError, match="use --metric map"):
+    with pytest.raises(quantkit.QuantkitError, match='use `metric="map"`'):
         quantkit.compare(*pair("yolov5,xywh,normalized"), photos(folder), metric="iou")
     with pytest.raises(quantkit.QuantkitError, match="list of detections"):
         quantkit.compare(*pair("rows,xyxy,pixels"), photos(folder), metric="mae")

@@ -66,7 +66,7 @@ def test_a_metric_that_does_not_apply():
         compare_outputs(scores, scores, metric="map")
     found = compare_outputs(scores, scores, scores.argmax(1), metric="mae")
     assert (found.float_top1, values(found)) == (100, [None, 0])
-    with pytest.raises(quantkit.QuantkitError, match="mae, rmse, iou"):
+    with pytest.raises(quantkit.QuantkitError, match="iou, mae, map, rmse"):
         compare_outputs(scores, scores, metric="f1")
 
 
@@ -85,7 +85,7 @@ def test_the_users_own_function_with_a_paired_interval():
     )
     # A spread that is taken from 20 groups is itself uncertain by a sixth.
     assert metric.high - metric.low == pytest.approx(found.top1_change.high - found.top1_change.low, rel=0.4)
-    assert found.missed[0].startswith("hit_rate fell by")
+    assert "hit_rate went from 70.75 to 66.75" in found.missed[0]
 
 
 def test_the_interval_covers_the_true_change():
@@ -106,7 +106,8 @@ def test_the_interval_covers_the_true_change():
 def test_an_error_that_grows_is_a_drop_and_nan_is_the_worst():
     truth = np.abs(normal(40, 3)) + 1
     assert compare_outputs(truth, truth + 0.2, truth, metric="mae", max_drop=0.1).missed == (
-        "MAE rose by 0.2, more than --max-drop 0.1.",
+        "Missed `max_drop=0.1`: on 40 samples MAE went from 0 to 0.2, a change of +0.2 with a 95% interval of +0.2 "
+        "to +0.2.",
     )
     assert not compare_outputs(truth + 0.2, truth, truth, metric="mae", max_drop=0.1).missed
     broken = truth.copy()

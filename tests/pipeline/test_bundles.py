@@ -47,7 +47,7 @@ def test_a_model_that_the_samples_do_not_fit_is_left_as_it_is_with_a_warning():
 
 
 def test_a_verb_for_one_model_asks_which():
-    with pytest.raises(QuantkitError, match=r"detector\.tflite, marks\.tflite.*--member"):
+    with pytest.raises(QuantkitError, match=r"detector\.tflite, marks\.tflite.*`member=...`"):
         quantkit.calibrate(task(MEMBERS), SAMPLES["marks.tflite"])
     with pytest.raises(QuantkitError, match="has no model mark"):
         quantkit.inspect(task(MEMBERS), member="mark")
@@ -93,7 +93,7 @@ def test_a_language_model_takes_text_with_the_tokenizer_in_its_bundle(tmp_path):
 @pytest.mark.parametrize("options", [{"io": "int8"}, {"io": "uint8"}, {"split_outputs": True}])
 @pytest.mark.parametrize("verb", [quantkit.quantize, partial(quantkit.tune, min_sqnr=20)])
 def test_ports_that_the_bundles_runtime_cannot_take_are_refused(verb, options):
-    with pytest.raises(QuantkitError, match=r"takes only the inputs and outputs.*Leave out --(io|split-outputs)"):
+    with pytest.raises(QuantkitError, match=r"takes only the inputs and outputs.*Leave out `(io|split_outputs)="):
         verb(task(MEMBERS), SAMPLES["marks.tflite"], member="marks.tflite", **options)
 
 

@@ -26,7 +26,7 @@ def logits():
 
 def test_an_integer_output_that_joins_unlike_parts_names_the_flag():
     warnings = quantization(detector(), logits(), io="int8").warnings
-    assert any("joins parts" in warning and "--split-outputs" in warning for warning in warnings)
+    assert any("joins parts" in warning and "`split_outputs=True`" in warning for warning in warnings)
 
 
 @pytest.mark.parametrize("integer_only", [False, True])
@@ -58,7 +58,7 @@ def test_parts_that_only_a_last_multiplication_makes_unlike():
     model, samples = net.build(net("MUL", net("LOGISTIC", net.dense(net.input([1, 8]), 5)), sizes)), normal(24, 8)
     scores = run(model, samples)[0][..., 2:]
     assert sqnr(scores, run(quantization(model, samples).to_bytes(), samples)[0][..., 2:]) > 35
-    assert any("--split-outputs" in warning for warning in quantization(model, samples, io="int8").warnings)
+    assert any("`split_outputs=True`" in warning for warning in quantization(model, samples, io="int8").warnings)
     statistics = quantkit.calibrate(model, samples, jobs=1)
     for source in ({"data": samples}, {"stats": statistics}):
         result = quantkit.quantize(model, **source, io="int8", integer_only=True, split_outputs=True, jobs=1)
@@ -74,7 +74,7 @@ def weather():
 
 def test_an_integer_input_whose_columns_differ_by_decades_names_them():
     (warning,) = (text for text in quantization(*weather(), io="int8").warnings if "columns" in text)
-    assert "readings" in warning and "column(s) 1, 3 " in warning and "--io float" in warning
+    assert "readings" in warning and "column(s) 1, 3 " in warning and '`io="float"`' in warning
 
 
 def test_float_inputs_and_even_columns_give_no_such_warning():

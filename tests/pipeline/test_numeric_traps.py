@@ -77,11 +77,12 @@ def test_scores_beside_boxes_keep_their_own_bits(xnnpack):
 
 
 @pytest.mark.parametrize(
-    ("options", "remedy"), [({"io": "int8"}, "--io float"), ({"integer_only": True}, "leaving out --integer-only")]
+    ("options", "remedy"),
+    [({"io": "int8"}, '`io="float"`'), ({"integer_only": True}, "leaving out `integer_only=True`")],
 )
 def test_scores_joined_to_boxes_in_integers_get_a_warning(options, remedy):
     (warning,) = [text for text in quantization(detector(), normal(32, 16), **options).warnings if "head joins" in text]
-    assert "CONCATENATION" in warning and remedy in warning and "--split-outputs" in warning
+    assert "CONCATENATION" in warning and remedy in warning and "`split_outputs=True`" in warning
 
 
 @kernels

@@ -178,7 +178,7 @@ def test_ranges_from_training_are_used_and_their_ops_disappear(mark, with_sample
 def test_a_trained_range_that_is_missing_asks_for_samples():
     net = Net()
     model = net.build(fake(net, net.dense(net.dense(fake(net, net.input([1, 8]), -4.0, 4.0), 8), 8), -4.0, 4.0))
-    with pytest.raises(quantkit.QuantkitError, match=r"no ranges.*--data"):
+    with pytest.raises(quantkit.QuantkitError, match=r"no ranges.*`data=...`"):
         quantized(model)
     assert tracking(model, quantized(model, normal(16, 8)), normal(16, 8)) > 30
 

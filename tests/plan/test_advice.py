@@ -1,5 +1,6 @@
 """Advice never goes in a circle, and never names a flag that was given."""
 
+import ast
 import itertools
 import re
 from dataclasses import replace
@@ -30,10 +31,8 @@ def advised(message):
     """Each way out that a message offers, as settings."""
     for remedy in re.findall(r" Try (.*)\.$", message)[0].split(", or ") if " Try " in message else []:
         settings = {}
-        for leaves_out, flag, value in re.findall(r"(leaving out )?--([a-z-]+)(?: (?!and)(\S+))?", remedy):
-            name = flag.replace("-", "_")
-            given = int(value) if value.isdigit() else value or True
-            settings[name] = getattr(quantkit.Recipe(), name) if leaves_out else given
+        for leaves_out, name, value in re.findall(r"(leaving out )?`(\w+)=([^`]+)`", remedy):
+            settings[name] = getattr(quantkit.Recipe(), name) if leaves_out else ast.literal_eval(value)
         yield settings
 
 
@@ -73,9 +72,9 @@ def test_a_far_result_is_not_told_to_use_the_flags_that_it_has():
     made = quantkit.quantize(model, data, effort="fast")
     (plain,) = warned(quantkit.compare(model, made, data), "FAR FROM")
     (with_layers,) = warned(quantkit.compare(model, made, data, layers=True), "FAR FROM")
-    assert "--layers" in plain and "--layers" not in with_layers
+    assert "layers=True" in plain and "layers=True" not in with_layers
     tuned = quantkit.tune(model, data, max_size=10**6, weight_bits=4, effort="fast")
-    assert warned(tuned, "FAR FROM") and not warned(tuned, "quantkit tune")
+    assert warned(tuned, "FAR FROM") and not warned(tuned, "quantkit.tune")
 
 
 def test_validation_is_not_asked_for_twice():

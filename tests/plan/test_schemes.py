@@ -51,7 +51,7 @@ def test_float_schemes_need_no_samples_and_say_what_was_not_checked(scheme):
 
 @pytest.mark.parametrize("scheme", ["int8", "int16"])
 def test_integer_schemes_ask_for_samples(scheme):
-    with pytest.raises(QuantkitError, match=r"--data.*--scheme dynamic"):
+    with pytest.raises(QuantkitError, match=r'`data=...`.*`scheme="dynamic"`'):
         quantkit.quantize(cnn()[0], scheme=scheme)
 
 
@@ -185,20 +185,24 @@ def only_convolutions():
 @pytest.mark.parametrize(
     ("network", "options", "message"),
     [
-        (cnn, {"target": "micro", "weight_bits": 2}, r"head/hidden: micro.*\n.*--weight-bits 4.*--target litert"),
-        (cnn, {"target": "ethos-u", "weight_bits": 4}, r"head/hidden.*compiler.*--weight-bits 8.*--target litert"),
-        (cnn, {"target": "tflite-runtime", "scheme": "int16", "weight_bits": 4}, r"head/hidden.*--scheme int8"),
-        (only_convolutions, {"weight_bits": 2}, r"CONV_2D lonely.*--weight-bits 4.*--scheme weight-only"),
-        (cnn, {"scheme": "dynamic", "weight_bits": 4, "block_size": 48}, r"512 weights.*--block-size 32"),
-        (cnn, {"scheme": "dynamic", "weight_bits": 4, "block_size": 32, "target": "tflite-runtime"}, "--target litert"),
-        (cnn, {"block_size": 32}, "--scheme dynamic and --weight-bits 4"),
+        (cnn, {"target": "micro", "weight_bits": 2}, r'head/hidden: micro.*\n.*`weight_bits=4`.*`target="litert"`'),
+        (cnn, {"target": "ethos-u", "weight_bits": 4}, r'head/hidden.*compiler.*`weight_bits=8`.*`target="litert"`'),
+        (cnn, {"target": "tflite-runtime", "scheme": "int16", "weight_bits": 4}, r'head/hidden.*`scheme="int8"`'),
+        (only_convolutions, {"weight_bits": 2}, r'CONV_2D lonely.*`weight_bits=4`.*`scheme="weight-only"`'),
+        (cnn, {"scheme": "dynamic", "weight_bits": 4, "block_size": 48}, r"512 weights.*`block_size=32`"),
+        (
+            cnn,
+            {"scheme": "dynamic", "weight_bits": 4, "block_size": 32, "target": "tflite-runtime"},
+            '`target="litert"`',
+        ),
+        (cnn, {"block_size": 32}, '`scheme="dynamic"` and `weight_bits=4`'),
         (cnn, {"block_size": 32, "per_tensor": True}, "contradict"),
-        (cnn, {"scheme": "dynamic", "target": "micro"}, r"CONV_2D stem.*--scheme int8"),
-        (cnn, {"scheme": "float16", "target": "micro"}, r"CONV_2D stem.*--scheme int8"),
+        (cnn, {"scheme": "dynamic", "target": "micro"}, r'CONV_2D stem.*`scheme="int8"`'),
+        (cnn, {"scheme": "float16", "target": "micro"}, r'CONV_2D stem.*`scheme="int8"`'),
         (cnn, {"scheme": "weight-only", "target": "ethos-u"}, "only in integers"),
         (cnn, {"scheme": "float16", "weight_bits": 4}, "no integer weights"),
         (cnn, {"scheme": "dynamic", "io": "int8"}, "computes in float"),
-        (cnn, {"input_range": (0, 255)}, "Try --io int8"),
+        (cnn, {"input_range": (0, 255)}, 'Try `io="int8"`'),
         (cnn, {"weight_bits": 3}, "one of 8, 4, 2"),
     ],
 )

@@ -160,7 +160,7 @@ def test_quantize_writes_both_files_and_the_same_model(tmp_path, made):
 def test_a_report_without_samples(tmp_path):
     quantkit.quantize(hostile_model(), scheme="float16", report=tmp_path / "a.html")
     assert "Accuracy was not checked" in (tmp_path / "a.html").read_text(encoding="utf-8")
-    with pytest.raises(quantkit.QuantkitError, match="--data"):
+    with pytest.raises(quantkit.QuantkitError, match="`data="):
         quantkit.quantize(hostile_model(), scheme="float16", explorer=tmp_path / "a.json")
 
 
@@ -186,7 +186,7 @@ def test_the_demo_writes_a_report_and_a_missed_budget_still_does(tmp_path, capsy
     models = [str(tmp_path / name) for name in ("digits.tflite", "digits_int8.tflite")]
     flags = [f"--data={tmp_path}/test.npz", "--samples=8", "--min-sqnr=90", f"--report={report}"]
     assert run(["compare", *models, *flags]) == 1
-    assert "below --min-sqnr 90" in report.read_text(encoding="utf-8")
+    assert "Missed --min-sqnr 90" in report.read_text(encoding="utf-8")
 
 
 def test_tune_writes_a_report(tmp_path):
@@ -202,7 +202,7 @@ def test_a_failed_diagnosis_costs_neither_model_nor_report(tmp_path, made, monke
     def fail(*_):
         raise quantkit.QuantkitError("It hung.")
 
-    monkeypatch.setattr("quantkit.diagnosis.diagnose.diagnose", fail)
+    monkeypatch.setattr("quantkit.pipeline.reporting.diagnose", fail)
     paths = tmp_path / "a.html", tmp_path / "b.html"
     results = [
         quantkit.quantize(hostile_model(), X, effort="fast", report=paths[0]),

@@ -33,7 +33,7 @@ def test_an_abort_becomes_a_message_and_the_next_run_works():
 @pytest.mark.parametrize("options", [{"data": normal(100, 4), "jobs": 2}, {"scheme": "dynamic"}], ids=len)
 def test_an_endless_loop_becomes_a_message(options):
     quantized(adder(), normal(4, 4))  # The worker that hangs has then been used before.
-    with pytest.raises(quantkit.QuantkitError, match=r"took over 0\.3 s.*--timeout"):
+    with pytest.raises(quantkit.QuantkitError, match=r"took over 0\.3 s.*`timeout=...`"):
         quantkit.quantize(endless_model(), timeout=0.3, **options)
 
 

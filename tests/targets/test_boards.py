@@ -77,7 +77,7 @@ def test_forms_that_need_a_recent_micro_are_named():
         return [warning for warning in quantize(network, target="micro", **options).warnings if "older copy" in warning]
 
     (warning,) = age_warnings(cnn)
-    assert "head/hidden, head/logits" in warning and "2024-09-27" in warning and "--per-tensor" in warning
+    assert "head/hidden, head/logits" in warning and "2024-09-27" in warning and "`per_tensor=True`" in warning
     assert age_warnings(cnn, per_tensor=True) == []
     net = Net()
     (warning,) = age_warnings((net.build(net("REVERSE_V2", net.input((1, 4)), [1])), normal(8, 4)))
@@ -124,13 +124,13 @@ def test_vela_reads_the_configuration(tmp_path):
     ("options", "text", "message"),
     [
         ({"vela_accelerator": "u55"}, BOARD, "must be one of ethos-u55-32"),
-        ({"vela_accelerator": "ethos-u55-64", "target": "micro"}, BOARD, "Add --target ethos-u"),
-        ({"vela_memory_mode": "Shared"}, BOARD, "Add --vela-config"),
+        ({"vela_accelerator": "ethos-u55-64", "target": "micro"}, BOARD, 'Add `target="ethos-u"`'),
+        ({"vela_memory_mode": "Shared"}, BOARD, "Add `vela_config=...`"),
         ({"vela_config": "absent.ini"}, BOARD, "Cannot read.*absent.ini"),
         ({"vela_config": "board.ini"}, "core_clock=1", "not a valid .ini"),
         ({"vela_config": "board.ini"}, "[Other]", "has no .System_Config.NAME"),
-        ({"vela_config": "board.ini", "vela_memory_mode": "Own"}, BOARD, "--vela-memory-mode one of Shared"),
-        ({"vela_config": "board.ini"}, f"{BOARD}[System_Config.Yours]", "--vela-system-config one of Mine, Yours"),
+        ({"vela_config": "board.ini", "vela_memory_mode": "Own"}, BOARD, "`vela_memory_mode=...` one of Shared"),
+        ({"vela_config": "board.ini"}, f"{BOARD}[System_Config.Yours]", "`vela_system_config=...` one of Mine, Yours"),
     ],
 )
 def test_wrong_vela_option_fails_before_any_work(tmp_path, monkeypatch, options, text, message):

@@ -83,7 +83,7 @@ def test_saved_recipe_reproduces_the_result_without_the_profile(profile):
 
 def test_scheme_that_the_accelerator_lacks_is_refused(profile):
     for scheme, limit in (("int16", "nothing in int16"), ("dynamic", "only in integers")):
-        with pytest.raises(QuantkitError, match=f"my-npu computes {limit}. Try --scheme int8."):
+        with pytest.raises(QuantkitError, match=f"my-npu computes {limit}. Try `scheme=.int8.`"):
             quantize(cnn, target=profile, scheme=scheme)
 
 

@@ -87,7 +87,8 @@ def test_wrong_runtime_python_fails_before_the_samples_are_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "hint"), [("tflite-runtime", "--runtime-python"), ("micro", '".[micro]"'), ("ethos-u", '".[ethos-u]"')]
+    ("target", "hint"),
+    [("tflite-runtime", "`runtime_python=...`"), ("micro", '".[micro]"'), ("ethos-u", '".[ethos-u]"')],
 )
 def test_missing_runtime_is_said_and_litert_stands_in(no_extras, target, hint):
     result = quantize(cnn, target=target)
@@ -104,7 +105,7 @@ def test_compare_gives_the_install_command(no_extras):
 @pytest.mark.parametrize(
     ("target", "network", "message"),
     [
-        ("micro", ending_in("SIGN"), "SIGN last: the target has no such op.*litert or tflite-runtime"),
+        ("micro", ending_in("SIGN"), "SIGN last: the target has no such op.*litert.* or .*tflite-runtime"),
         ("ethos-u", ending_in("SIGN"), "SIGN last"),
         ("tflite-runtime", ending_in("CAST", 6), "CAST last: it needs version 6.*up to 5"),
     ],
@@ -179,7 +180,7 @@ def test_vela_names_the_ops_left_on_the_cpu():
 
 def test_model_that_vela_cannot_compile_is_refused():
     python_for("vela")
-    with pytest.raises(QuantkitError, match=r"Vela cannot compile.*--target micro"):
+    with pytest.raises(QuantkitError, match=r'Vela cannot compile.*`target="micro"`'):
         quantize(case("WHILE"), target="ethos-u")
 
 

@@ -130,7 +130,7 @@ def test_transpose_with_a_computed_order_is_refused():
     net = Net()
     output = net("TRANSPOSE", net.input((2,) * 5), net.input([5], dtype="int32"), name="it")
     orders = np.tile(np.arange(5, dtype=np.int32), (4, 1))
-    with pytest.raises(QuantkitError, match=r"TRANSPOSE it has 5 axes.*--keep-float"):
+    with pytest.raises(QuantkitError, match=r"TRANSPOSE it has 5 axes.*`keep_float="):
         quantization(net.build(output), normal(4, *(2,) * 5), orders, target="micro")
 
 

@@ -100,7 +100,7 @@ def test_compare_finds_the_layer_that_was_narrowed():
 
 @pytest.mark.parametrize("data", [None, TEXT])
 def test_static_activations_are_refused_with_the_scheme_to_use(data):
-    with pytest.raises(QuantkitError, match=r"decoder.*--scheme dynamic"):
+    with pytest.raises(QuantkitError, match=r'decoder.*`scheme="dynamic"`'):
         quantkit.quantize(Tiny().build(), data, jobs=1)
 
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from PIL import Image
 
 import quantkit
 from quantkit.data import photos
@@ -46,16 +47,14 @@ def test_tune_takes_each_sample_of_a_loader_once_and_its_recipe_chooses_the_same
 
 
 def test_tune_decodes_each_photo_once(tmp_path, monkeypatch):
-    from PIL import Image
-
     random = np.random.default_rng(0)
     for number in range(24):
         Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).save(tmp_path / f"{number}.png")
     net = Net()
     model = net.build(net.conv(net.input([1, 4, 4, 3]), 4))
     decoded = []
-    getdata = photos.Image.Image.convert
-    monkeypatch.setattr(photos.Image.Image, "convert", lambda *a, **k: decoded.append(1) or getdata(*a, **k))
+    in_mode = photos._in_mode
+    monkeypatch.setattr(photos, "_in_mode", lambda *arguments: decoded.append(1) or in_mode(*arguments))
     quantkit.quantize(model, quantkit.Samples(tmp_path, normalize="0..1"), effort="fast", jobs=1)
     once = len(decoded)
     quantkit.tune(model, quantkit.Samples(tmp_path, normalize="0..1"), **SETTINGS)

@@ -63,7 +63,7 @@ def test_noise_is_seldom_chased():
 
 
 def test_a_metric_needs_a_limit_and_must_suit_the_model():
-    with pytest.raises(quantkit.QuantkitError, match="--max-drop"):
+    with pytest.raises(quantkit.QuantkitError, match="`max_drop="):
         quantkit.tune(FAULTY, DATA, metric="mae", min_sqnr=20)
     with pytest.raises(quantkit.QuantkitError, match="makes no sense"):
         quantkit.tune(FAULTY, DATA, metric="map", max_drop=1, effort="fast")

@@ -151,8 +151,7 @@ def test_an_output_far_from_zero_keeps_its_variation():
 
 
 def test_a_sound_model_pays_nothing(monkeypatch):
-    for name in ("Search", "Evaluator"):
-        monkeypatch.setattr(rescue, name, None)
+    monkeypatch.setattr(rescue, "Search", None)
     net = Net()
     result = quantkit.quantize(net.build(body(net, net.input([1, 6]))), normal(64, 6))
     assert result.rescue is None and result.recipe.rescue and not result.recipe.rules

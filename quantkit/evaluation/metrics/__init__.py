@@ -10,7 +10,8 @@ from quantkit.evaluation.metrics.own import own_metric
 from quantkit.evaluation.metrics.spec import MetricSpec
 
 _MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
-METRICS: dict[str, MetricSpec] = {spec.name: spec for module in _MODULES for spec in getattr(module, "SPECS", ())}
+_SPECS: list[MetricSpec] = [spec for module in _MODULES for spec in getattr(module, "SPECS", ())]
+METRICS = {spec.name: spec for spec in sorted(_SPECS, key=lambda spec: spec.name)}
 
 
 def metric_specs(given: Any) -> tuple[MetricSpec, ...]:
