@@ -19,7 +19,7 @@ from quantkit.ops.table import TABLE
 from quantkit.ops.versions import stamp_versions
 from quantkit.rewrite.casts import retype
 from tests.builder import run
-from tests.rule_cases import FLOAT_CASES, INTEGER_CASES, Case
+from tests.graph.rule_cases import FLOAT_CASES, INTEGER_CASES, Case
 
 # GELU's product is within 0.00015 of it, times the input. Every other rule differs only by float32's rounding.
 FLOAT_TOLERANCE = 1e-3
