@@ -1,7 +1,8 @@
 """The errors that users read."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from quantkit.spelling import spelled
 
@@ -27,6 +28,16 @@ class QuantkitWarning(UserWarning):
 
     kind: str = ""
     """As in the result's `warning_kinds`."""
+
+
+@contextmanager
+def writing_scratch() -> Iterator[None]:
+    """Explains a failure to write a temporary file."""
+    try:
+        yield
+    except OSError as error:
+        advice = "Free some space, or set TMPDIR elsewhere."
+        raise QuantkitError(f"Cannot write scratch files: {error.strerror}. {advice}") from error
 
 
 def printable(text: object) -> str:

@@ -14,6 +14,7 @@ from quantkit.cli.options import (
     json_option,
     recipe_options,
     report_options,
+    required,
     run_options,
     target_option,
 )
@@ -21,12 +22,6 @@ from quantkit.cli.outputs import C_SOURCE, OUTPUT
 from quantkit.cli.summaries import show_inspection, show_quantized
 from quantkit.cli.terminal import show, show_json
 from quantkit.files import together
-
-
-def required(data: Any) -> Any:
-    if data is None:
-        raise click.UsageError("Missing option '--data'.")
-    return data
 
 
 @click.command()

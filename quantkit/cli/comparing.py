@@ -8,7 +8,7 @@ from quantkit import api
 from quantkit.cli.exit_codes import MISSED_BUDGET
 from quantkit.cli.language import each_member, show_continuations
 from quantkit.cli.layers import show_diagnosis
-from quantkit.cli.options import data_options, report_options, run_options, runtime_python_option
+from quantkit.cli.options import data_options, report_options, required, run_options, runtime_python_option
 from quantkit.cli.terminal import say, show, show_json, show_table
 from quantkit.evaluation.detection.detector import KINDS, ORDERS, UNITS
 from quantkit.evaluation.metrics import METRICS
@@ -51,9 +51,7 @@ max_kl_option = click.option(
 @run_options
 def compare(float_model: str, quantized_model: str, data: Any, as_json: bool, **options: Any) -> int:
     """Measure QUANTIZED, from any tool, against FLOAT."""
-    if data is None:
-        raise click.UsageError("Missing option '--data'.")
-    comparison = api.compare(float_model, quantized_model, data, **options)
+    comparison = api.compare(float_model, quantized_model, required(data), **options)
     if as_json:
         show_json(comparison.to_dict())
     else:

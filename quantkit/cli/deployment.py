@@ -1,10 +1,9 @@
 """Prints what the application must know of its target."""
 
-from collections import Counter
-
 from quantkit.cli.terminal import show, show_table
 from quantkit.errors import listed
 from quantkit.formats.c_resolver import resolver_lines
+from quantkit.report.tables import kinds
 from quantkit.targets.deployment import Deployment
 
 
@@ -15,8 +14,7 @@ def show_deployment(deployment: Deployment) -> None:
     if deployment.accelerator:
         _show_placement(deployment)
     elif deployment.unaccelerated:
-        counts = Counter(op.type for op in deployment.unaccelerated).most_common()
-        show(f"Outside XNNPACK, on slower kernels: {listed(f'{count} {kind}' for kind, count in counts)}.")
+        show(f"Outside XNNPACK, on slower kernels: {kinds(deployment.unaccelerated)}.")
     if deployment.arena_bytes:
         where = "on this computer, before compiling" if deployment.accelerator else "on this computer"
         show(f"Arena: {deployment.arena_bytes} bytes {where}. Leave room for the device's own kernels.")

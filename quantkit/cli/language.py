@@ -1,20 +1,15 @@
 """What the terminal shows of language models and bundles."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import click
 
 from quantkit.cli.terminal import show
-from quantkit.results.language import Continuation
+from quantkit.results.comparison import Comparison, Continuation
+from quantkit.results.model import Inspection, QuantizedModel
 
-
-class _HasMembers(Protocol):
-    @property
-    def members(self) -> Mapping[str, Any]: ...
-
-
-_Result = TypeVar("_Result", bound=_HasMembers)
+_Result = TypeVar("_Result", Comparison, Inspection, QuantizedModel)
 
 member_option = click.option(
     "--member", multiple=True, metavar="NAME", help="Work on this model of a bundle. May be repeated.  [default: all]"

@@ -2,21 +2,18 @@
 
 from quantkit.cli.terminal import show, show_table
 from quantkit.errors import listed
+from quantkit.report.wording import figure_text
 from quantkit.results.diagnosis import Diagnosis
 
 _RANKED = 10
-
-
-def _figure(value: float | None, digits: int = 1, unit: str = "") -> str:
-    return "" if value is None else f"{value:.{digits}f}{unit}"
 
 
 def show_diagnosis(diagnosis: Diagnosis) -> None:
     show(f"Layers, on {diagnosis.samples} samples. SQNR in dB, with the error built up so far and with its own alone:")
     rows = [
         (
-            *(layer.at, layer.type, layer.precision, _figure(layer.sqnr_db), _figure(layer.own_sqnr_db)),
-            *(_figure(layer.clipped, 2, "%"), _figure(layer.range_used, 0, "%"), layer.name),
+            *(layer.at, layer.type, layer.precision, figure_text(layer.sqnr_db), figure_text(layer.own_sqnr_db)),
+            *(figure_text(layer.clipped, ".2f", "%"), figure_text(layer.range_used, ".0f", "%"), layer.name),
         )
         for layer in diagnosis.layers
     ]
@@ -32,8 +29,8 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     ranked = list(enumerate(diagnosis.sensitivities[:_RANKED], 1))
     rows = [
         (
-            *(str(place), listed(group.at, 2), group.type, _figure(group.sqnr_db)),
-            *(_figure(group.weights_sqnr_db), _figure(group.activations_sqnr_db), group.cause, group.name),
+            *(str(place), listed(group.at, 2), group.type, figure_text(group.sqnr_db)),
+            *(figure_text(group.weights_sqnr_db), figure_text(group.activations_sqnr_db), group.cause, group.name),
         )
         for place, group in ranked
     ]

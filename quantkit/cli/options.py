@@ -35,6 +35,12 @@ def target_option(help: str, default: str | None = None) -> Decorator:
     return click.option("--target", metavar=f"[{'|'.join(builtin_targets())}|FILE.toml]", default=default, help=help)
 
 
+def required(data: Any) -> Any:
+    if data is None:
+        raise click.UsageError("Missing option '--data'.")
+    return data
+
+
 def _pair(_context: click.Context, _parameter: click.Parameter, text: str | None) -> tuple[float, float] | None:
     if text is None:
         return None

@@ -8,6 +8,7 @@ from quantkit.cli.deployment import show_deployment
 from quantkit.cli.language import each_member
 from quantkit.cli.terminal import show, show_table
 from quantkit.errors import listed, shortened
+from quantkit.report.tables import RESCUE_HEADERS, kinds, rescue_rows
 from quantkit.report.wording import size_text
 from quantkit.results.model import Inspection, OpInfo, PortInfo, QuantizedModel, Rescue
 
@@ -48,18 +49,7 @@ def _show_one_model(result: QuantizedModel) -> None:
 
 def _show_rescue(rescue: Rescue) -> None:
     show(f"Rescued from {rescue.before_db:.1f} to {rescue.after_db:.1f} dB. --no-rescue leaves these ops as they were:")
-    rows = [
-        (
-            len(region.at),
-            listed(region.precisions),
-            f"{region.gain_db:+.1f}",
-            f"{region.added_bytes:+,}",
-            f"{region.added_time:+.0f}%",
-            shortened(region.name),
-        )
-        for region in rescue.regions
-    ]
-    show_table(("Ops", "Raised to", "Gain (dB)", "Bytes", "Time", "From"), rows, numeric=[0, 2, 3, 4])
+    show_table(RESCUE_HEADERS, ((shortened(name), *rest) for name, *rest in rescue_rows(rescue)), numeric=[1, 3, 4, 5])
 
 
 def show_inspection(inspection: Inspection) -> None:
@@ -99,8 +89,7 @@ def _show_reasons(title: str, ops: Sequence[OpInfo]) -> None:
         groups[op.precision, op.reason].append(op)
     rows = []
     for (precision, reason), members in groups.items():
-        kinds = listed(f"{count} {kind}" for kind, count in Counter(op.type for op in members).items())
-        subject = f"{members[0].type} {shortened(members[0].name)}" if len(members) == 1 else kinds
+        subject = f"{members[0].type} {shortened(members[0].name)}" if len(members) == 1 else kinds(members)
         rows.append((subject, precision, reason))
     if rows:
         show_table((title, "Precision", "Because"), rows)

@@ -12,10 +12,9 @@ from typing import Any
 import click
 
 from quantkit import api
-from quantkit.cli.commands import required
 from quantkit.cli.comparing import box_layout_option, max_kl_option
 from quantkit.cli.exit_codes import MISSED_BUDGET
-from quantkit.cli.options import data_options, recipe_options, report_options, run_options
+from quantkit.cli.options import data_options, recipe_options, report_options, required, run_options
 from quantkit.cli.outputs import C_SOURCE, OutputFile
 from quantkit.cli.sample_options import SOURCE_FORM, prepared_like
 from quantkit.cli.summaries import show_quantized

@@ -111,7 +111,7 @@ class Feed:
                     self.used += 1
                     yield replace(sample, in_stream=True, continues=self.used > 1) if self.in_stream else sample
         self._report_what_is_missing()
-        self._oddities = oddities.warnings()
+        self._oddities = list(oddities.warnings())
         self.warnings += self._oddities
         how = "as one stream" if self.in_stream else "each on its own"
         _log.info("Read %d of %s samples, %s.", self.used, self.available or "the", how)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -49,42 +50,21 @@ class Oddities:
             if math.prod(photo.placement.photo_size) > HUGE_PIXELS:
                 self._huge.append(photo.path.name)
 
-    def warnings(self) -> list[Notice]:
-        """One message for each kind of oddity."""
-        found = []
+    def warnings(self) -> Iterator[Notice]:
         if self._constant:
-            found.append(
-                Notice(
-                    Kind.SAMPLES,
-                    f"{len(self._constant)} of {self._seen} samples are constant. Check that they are real data."
-                    + concerning(self._constant),
-                )
-            )
+            text = f"{len(self._constant)} of {self._seen} samples are constant. Check that they are real data."
+            yield Notice(Kind.SAMPLES, text + concerning(self._constant))
         elif self._seen > 1 and self._all_alike and self._first:
-            found.append(
-                Notice(
-                    Kind.SAMPLES,
-                    f"All {self._seen} samples are the same. Give varied ones, like those the model will meet.",
-                )
-            )
+            text = f"All {self._seen} samples are the same. Give varied ones, like those the model will meet."
+            yield Notice(Kind.SAMPLES, text)
         if entries := sorted(self._labelled_entries & self._unlabelled.keys()):
             count = sum(self._unlabelled[entry] for entry in entries)
-            found.append(
-                Notice(
-                    Kind.LABELS,
-                    f"{count} sample(s) have no label, and are left out of the scores against labels."
-                    + concerning([self._first_unlabelled[entries[0]]], count),
-                )
-            )
+            text = f"{count} sample(s) have no label, and are left out of the scores against labels."
+            yield Notice(Kind.LABELS, text + concerning([self._first_unlabelled[entries[0]]], count))
         if self._huge:
-            found.append(
-                Notice(
-                    Kind.SAMPLES,
-                    f"{len(self._huge)} photo(s) have more than {HUGE_PIXELS // 10**6} million pixels. They were "
-                    f"used, but smaller copies would be far quicker to read.{concerning(self._huge)}",
-                )
-            )
-        return found
+            size = f"{len(self._huge)} photo(s) have more than {HUGE_PIXELS // 10**6} million pixels."
+            text = f"{size} They were used, but smaller copies would be far quicker to read."
+            yield Notice(Kind.SAMPLES, text + concerning(self._huge))
 
 
 def _is_constant(value: Array) -> bool:

@@ -87,9 +87,8 @@ def split_for_search(
     else:
         check = _without(validation, seen)
         if repeats := len(validation) - len(check):
-            warning = Notice(
-                Kind.LEFT_OUT, f"{repeats} validation sample(s) are calibration samples too, so they were left out."
-            )
+            text = f"{repeats} validation sample(s) are calibration samples too, so they were left out."
+            warning = Notice(Kind.LEFT_OUT, text)
             splits = replace(splits, tuning=replace(splits.tuning, warnings=(*splits.tuning.warnings, warning)))
     unfitted = (splits.held + _without(calibration, kept) + _without(spare, _digests(check)))[:max_search]
     # If the search has few samples, those that weights are fitted to are better than none.

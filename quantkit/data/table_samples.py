@@ -18,7 +18,7 @@ from quantkit.data.records import Record, Records
 from quantkit.data.stray_rows import TOTAL, closing_totals, looks_like_header
 from quantkit.data.table_labels import column_labels
 from quantkit.data.tables import TOP_ROWS, Table, delimiter_of, no_rows, read_table
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import QuantkitError, listed, writing_scratch
 from quantkit.kernels import Array
 from quantkit.notices import Kind, concerning
 from quantkit.runtime.program import Port
@@ -70,7 +70,7 @@ def _values_of(table: Table, columns: list[int], label_column: int | None, readi
     unused_columns = set(range(table.width)) - {*columns, label_column}
     labels: list[tuple[int, str]] = []
     named_totals: list[int] = []
-    try:
+    with writing_scratch():
         for row, (line, cells) in enumerate(table.rows(columns)):
             spill.write(table.numbers(line, cells, columns).tobytes())
             if any(TOTAL.fullmatch(cells[column]) for column in unused_columns):
@@ -78,8 +78,6 @@ def _values_of(table: Table, columns: list[int], label_column: int | None, readi
             if label_column is not None:
                 labels.append((line, cells[label_column]))
         spill.flush()
-    except OSError as error:
-        raise QuantkitError(f"Cannot write to the temporary folder: {error.strerror}. Free some space.") from error
     if not spill.tell():
         raise no_rows(table.path)
     values = np.memmap(spill, np.float64, "r").reshape(-1, len(columns))

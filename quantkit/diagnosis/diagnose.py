@@ -33,11 +33,11 @@ def diagnose(runner: Runner, model: Model, quantized: Model, samples: Iterable[S
     for subgraph in pair.network.entries:
         for tensor in (tensor for tensor in subgraph.inputs if tensor in traces):
             grid = traces[tensor].grid
-            layers.append(_layer("", "INPUT", tensor, grid.dtype if grid else "float", traces[tensor]))
+            layers.append(_layer(None, tensor, grid.dtype if grid else "float", traces[tensor]))
         for op in _in_running_order(subgraph.ops):
             for tensor in op.float_outputs():
                 if tensor in traces:
-                    layers.append(_layer(op.key, op.type, tensor, pair.precision(op), traces[tensor]))
+                    layers.append(_layer(op, tensor, pair.precision(op), traces[tensor]))
                 unmatched += tensor not in pair.matches.tensors
     sensitivities, unranked = rank(runner, pair, traces, chosen)
     return Diagnosis(
@@ -58,15 +58,16 @@ def _in_running_order(ops: list[Op]) -> Iterable[Op]:
             yield op
 
 
-def _layer(at: str, kind: str, tensor: Tensor, precision: str, found: Trace) -> LayerError:
+def _layer(op: Op | None, tensor: Tensor, precision: str, found: Trace) -> LayerError:
     values = found.finite.astype(np.float64)
     grid = found.grid
     low, high = found.extremes
     places = np.clip((values - low) * (_BINS / (high - low) if high > low else 0), 0, _BINS - 1).astype(int)
     middle = np.clip(np.percentile(values, _MIDDLE), *grid.range) if grid else None
     return LayerError(
-        at=at,
-        type=kind,
+        at=op.key if op else "",
+        type=op.type if op else "INPUT",
+        _addresses=tuple(key for _, _, key in op.identities) if op else (),
         name=tensor.name,
         precision=precision,
         sqnr_db=found.sqnr_db,

@@ -39,13 +39,11 @@ def untied_warnings(model: Model, plan: Plan) -> list[Notice]:
         sizes = [layer.weights.size * _bits(plan.choices[layer.op.key]) // 8 for layer in layers]
         extra += sum(sizes) - max(sizes)
     names = listed((" and ".join(f"{one.op.type} at {one.op.key}" for one in layers) for layers in untied), 2)
-    return [
-        Notice(
-            Kind.SETTINGS,
-            f"Ops that share their weights got different forms: {names}. The further copies add {extra:,} bytes. "
-            "Give the same rule to every op that reads a weight, and it is stored once.",
-        )
-    ]
+    text = (
+        f"Ops that share their weights got different forms: {names}. The further copies add {extra:,} bytes. "
+        "Give the same rule to every op that reads a weight, and it is stored once."
+    )
+    return [Notice(Kind.SETTINGS, text)]
 
 
 def _bits(choice: Choice) -> int:

@@ -10,7 +10,7 @@ from quantkit.data.tokenizer import Tokenizer
 from quantkit.kernels import Array
 from quantkit.language.decoder import Decoder
 from quantkit.progress import progress_bar
-from quantkit.results.language import Continuation
+from quantkit.results.comparison import Continuation
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.runtime.sample import Sample

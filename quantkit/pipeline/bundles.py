@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from quantkit.errors import InternalError, QuantkitError
+from quantkit.errors import InternalError, QuantkitError, writing_scratch
 from quantkit.formats.source import Source
 from quantkit.notices import Kind, Notice
 from quantkit.plan.requests import io_type
@@ -15,7 +15,7 @@ from quantkit.recipe import Recipe
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
 from quantkit.results.tuning import TunedModel
-from quantkit.tasks.sources import Models, assign, scratch_space
+from quantkit.tasks.sources import Models, assign
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def bundled(models: Models, results: Mapping[str, QuantizedModel], notes: Sequen
     first = next(iter(results.values()))
     if models.bundle is None:
         return first
-    with scratch_space(), tempfile.TemporaryFile() as file:
+    with writing_scratch(), tempfile.TemporaryFile() as file:
         models.bundle.write({name: result._content for name, result in results.items()}, file)
         file.flush()
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,5 +1,6 @@
 """The stages of `calibrate`."""
 
+import itertools
 from typing import Any
 
 from quantkit.calibration.calibrator import calibrate_model
@@ -15,8 +16,10 @@ from quantkit.tasks.choosing import choose_task
 def calibrate(source: Source, data: Any, runner: Runner, *, recipe: Recipe) -> tuple[Statistics, list[Notice]]:
     """The statistics, and the warnings about the samples."""
     task = choose_task(source, data, recipe, runner)
-    samples = task.stream(task.program, to_calibrate=True)
+    samples, expected, warnings = task.stream()
     # The default target's rewrites only add tensors, so these statistics serve every target.
     model = prepare(task.model, recipe, runner, fuse_activations=False)
-    observed = calibrate_model(model, samples, runner, task.program.entries, histograms=True, count=samples.expected)
-    return Statistics(source.sha256, samples.used, observed), samples.warnings
+    numbers = itertools.count()
+    counted = (sample for sample, _ in zip(samples, numbers, strict=False))
+    observed = calibrate_model(model, counted, runner, task.program.entries, histograms=True, count=expected)
+    return Statistics(source.sha256, next(numbers), observed), warnings

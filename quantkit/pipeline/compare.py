@@ -53,10 +53,10 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     reference, notes = reference_beside(runner, task.driven(_split_like(task, quantized), task.model), quantized)
     adviser = _adviser(graph, asked)
 
-    stream = task.stream(reference)
+    samples, expected, sample_warnings = task.stream()
     store = Store(DIAGNOSIS_SAMPLES, asked.recipe.seed, runner.scratch_file)
     diagnoses = asked.layers or (asked.reports.wanted if task.reports_layers else asked.reports.explorer)
-    evaluator = task.evaluator(reference, task.model, store.passing(stream) if diagnoses else stream, stream.expected)
+    evaluator = task.evaluator(reference, task.model, store.passing(samples) if diagnoses else samples, expected)
     comparison = measure(task, evaluator, quantized, graph, adviser, asked.budget)
 
     diagnosis = None
@@ -64,7 +64,7 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     if diagnoses:
         inputs = (runner, task.view(task.model), task.view(graph), task.to_diagnose(store.subset()), adviser)
         diagnosis, problems = (diagnose(*inputs), []) if asked.layers else try_diagnosis(*inputs)
-    warnings = (*stream.warnings, *notes, *comparison.warnings, *problems)
+    warnings = (*sample_warnings, *notes, *comparison.warnings, *problems)
     comparison = replace(comparison, diagnosis=diagnosis, warnings=warnings)
 
     if asked.reports.wanted:

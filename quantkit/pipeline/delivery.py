@@ -48,12 +48,8 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
     if all(op.precision == "float" for op in ops):
         warnings.append(Notice(Kind.SETTINGS, "Nothing was quantized: the rules keep every op float."))
     if program.metadata and io_type(recipe) != "float":
-        warnings.append(
-            Notice(
-                Kind.INTERFACE,
-                "The model's metadata still describes float inputs and outputs. Apply the scales yourself.",
-            )
-        )
+        text = "The model's metadata still describes float inputs and outputs. Apply the scales yourself."
+        warnings.append(Notice(Kind.INTERFACE, text))
     content = _content(Path(program.path))
     return QuantizedModel(
         size_bytes=len(content),

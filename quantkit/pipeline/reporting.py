@@ -38,12 +38,8 @@ def with_reports(result: _Made, calibrated: Calibrated, reports: Reports) -> _Ma
         diagnosis, problems = try_diagnosis(task.runner, task.model, graph, held, calibrated.adviser(result.recipe))
         findings = replace(findings, diagnosis=diagnosis)
     elif reports.explorer is not None:
-        problems.append(
-            Notice(
-                Kind.REPORT,
-                "No overlay was written, since that takes long for this model. `quantkit compare` writes it.",
-            )
-        )
+        text = "No overlay was written, since that takes long for this model. `quantkit compare` writes it."
+        problems.append(Notice(Kind.REPORT, text))
     try:
         reports.write(replace(findings, warnings=(*findings.warnings, *problems)), task.source, task.program)
     except QuantkitError as error:

@@ -1,5 +1,6 @@
 """Fills the templates. Every value is escaped, so names from models and files stay text."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -11,12 +12,24 @@ from quantkit.evaluation.sentences import task_sentences
 from quantkit.report import tables, wording
 from quantkit.report.cards import cards_of
 from quantkit.report.findings import Findings, findings_of
-from quantkit.report.text import with_code, with_short_names
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
 from quantkit.results.tuning import TunedModel
 from quantkit.spelling import spelled
 from quantkit.version import VERSION
+
+_CODE = re.compile(r"`([^`]+)`")
+
+
+def with_short_names(sentence: str) -> str:
+    """Any very long word in it is taken to be a name."""
+    return " ".join(shortened(word, 48) for word in sentence.split(" "))
+
+
+def with_code(sentence: str) -> Markup:
+    """What stands between backticks is set as code, and everything is escaped."""
+    parts = _CODE.split(printable(sentence))
+    return Markup().join(Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts))
 
 
 def _shown(value: Any) -> Any:
@@ -24,10 +37,6 @@ def _shown(value: Any) -> Any:
     if value is None:
         return ""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-def _figure(value: float | None, form: str = ".1f", unit: str = "") -> str:
-    return "" if value is None else f"{value:{form}}{unit}"
 
 
 @cache
@@ -45,7 +54,7 @@ def _templates() -> jinja2.Environment:
         "short_names": with_short_names,
         "with_code": with_code,
         "spelled": spelled,
-        "figure": _figure,
+        "figure": wording.figure_text,
         "size": wording.size_text,
     }
     templates.globals.update(wording=wording, task_sentences=task_sentences, tables=tables, version=VERSION)

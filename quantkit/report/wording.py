@@ -9,6 +9,10 @@ def size_text(count: int) -> str:
     return f"{count / 1e6:.2f} MB" if count >= 1e6 else f"{count / 1e3:.1f} KB"
 
 
+def figure_text(value: float | None, form: str = ".1f", unit: str = "") -> str:
+    return "" if value is None else f"{value:{form}}{unit}"
+
+
 def latency_text(milliseconds: float) -> str:
     """It is empty for a model that was not timed."""
     if not milliseconds:
@@ -50,22 +54,23 @@ def _part_title(output: OutputError, part: PartError) -> str:
 def _pair_rows(comparison: Comparison) -> list[tuple[str, str, str]]:
     """The figures that the comparison has, among those that only some models give."""
     figures = [
-        (f"KL divergence, {comparison.tokens} tokens", "{:.4f}", None, comparison.kl),
-        ("Perplexity", "{:.2f}", comparison.float_perplexity, comparison.quantized_perplexity),
+        (f"KL divergence, {comparison.tokens} tokens", ".4f", "", None, comparison.kl),
+        ("Perplexity", ".2f", "", comparison.float_perplexity, comparison.quantized_perplexity),
         (
             "Tokens a second, 1 thread",
-            "{:.1f}",
+            ".1f",
+            "",
             comparison.float_tokens_per_second,
             comparison.quantized_tokens_per_second,
         ),
-        ("Top-1", "{:.2f}%", comparison.float_top1, comparison.quantized_top1),
-        ("Top-5", "{:.2f}%", comparison.float_top5, comparison.quantized_top5),
-        ("Top-1 agreement", "{:.2f}%", None, comparison.top1_agreement),
-        ("Detections matched", "{:.2f}%", None, comparison.detections.matched if comparison.detections else None),
+        ("Top-1", ".2f", "%", comparison.float_top1, comparison.quantized_top1),
+        ("Top-5", ".2f", "%", comparison.float_top5, comparison.quantized_top5),
+        ("Top-1 agreement", ".2f", "%", None, comparison.top1_agreement),
+        ("Detections matched", ".2f", "%", None, comparison.detections.matched if comparison.detections else None),
     ]
     return [
-        (title, "" if before is None else form.format(before), form.format(after))
-        for title, form, before, after in figures
+        (title, figure_text(before, form, unit), figure_text(after, form, unit))
+        for title, form, unit, before, after in figures
         if after is not None
     ]
 

@@ -8,7 +8,6 @@ from quantkit.kernels import Array
 from quantkit.notices import Notice
 from quantkit.results.base import Warned
 from quantkit.results.diagnosis import Diagnosis
-from quantkit.results.language import Continuation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +178,16 @@ class ChangedSample:
     _boxes: tuple[tuple[DrawnBox, ...], tuple[DrawnBox, ...]] | None = field(default=None, repr=False, compare=False)
     _masks: tuple[Array, Array] | None = field(default=None, repr=False, compare=False)
     _preview: Array | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """What each model writes after a prompt, always taking its likeliest token."""
+
+    prompt: str
+    float_text: str | None
+    """None if the float model was too large to be loaded whole."""
+    quantized_text: str
 
 
 class Card(NamedTuple):

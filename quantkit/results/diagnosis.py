@@ -39,6 +39,7 @@ class LayerError:
     """The real values that the integers cover."""
     histogram: Distribution = field(repr=False)
     """Of the float model's values, in the units of `range`."""
+    _addresses: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

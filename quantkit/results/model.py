@@ -130,19 +130,14 @@ class Rescue:
     def warnings(self) -> list[Notice]:
         found = []
         if self.widened_io:
-            found.append(
-                Notice(
-                    Kind.INTERFACE,
-                    "The inputs and outputs are INT16, since 8 bits ruined the model. The application must use that "
-                    "type. --io int8 keeps them 8-bit.",
-                )
+            text = (
+                "The inputs and outputs are INT16, since 8 bits ruined the model. The application must use that "
+                "type. --io int8 keeps them 8-bit."
             )
+            found.append(Notice(Kind.INTERFACE, text))
         if self.limit:
-            found.append(
-                Notice(
-                    Kind.SEARCH, f"The rescue ended at {self.after_db:.1f} dB, short of {self.goal_db:g}. {self.limit}"
-                )
-            )
+            text = f"The rescue ended at {self.after_db:.1f} dB, short of {self.goal_db:g}. {self.limit}"
+            found.append(Notice(Kind.SEARCH, text))
         return found
 
 

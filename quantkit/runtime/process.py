@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantkit.errors import QuantkitError, RuntimeFailure, listed
+from quantkit.errors import RuntimeFailure, listed, writing_scratch
 from quantkit.runtime import worker
 
 if TYPE_CHECKING:
@@ -62,21 +62,14 @@ def result_of(reply: dict[str, Any], programs: Sequence[Program]) -> Any:
     raise RuntimeFailure(f"{runtimes} cannot run {subject}: {reply['error'].strip()}")
 
 
-def no_scratch(error: OSError) -> QuantkitError:
-    """What to tell the user when a temporary file cannot be written."""
-    return QuantkitError(f"Cannot write scratch files: {error.strerror}. Free some space, or set TMPDIR elsewhere.")
-
-
 class Worker:
     """A process that holds interpreters. It loads only one runtime, because they export the same symbols."""
 
     def __init__(self, python: str, runtime: str = "litert") -> None:
         self.python = python
         self.runtime = runtime
-        try:
+        with writing_scratch():
             self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise no_scratch(error) from error
         # Another environment has its own packages, so only our own Python is given our search path.
         search_path = [folder for folder in sys.path if folder] if python == sys.executable else []
         try:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, writing_scratch
 from quantkit.files import PathLike
 from quantkit.kernels import Array
 from quantkit.runtime import process
@@ -117,10 +117,8 @@ class Runner:
         # Threads only send messages and wait for replies: from the executor, or from the local workers.
         self._remote_threads = ThreadPoolExecutor(self._in_flight)
         self._threads = ThreadPoolExecutor(self.jobs)
-        try:
+        with writing_scratch():
             self._scratch = tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True)
-        except OSError as error:
-            raise process.no_scratch(error) from error
         self._file_numbers = itertools.count()
         self._pool = WorkerPool()
         self._pool.start_early(min(self.jobs, _EARLY_WORKERS))
@@ -138,7 +136,8 @@ class Runner:
         self._pool.release(self.timeout)
         self._scratch.cleanup()
         if isinstance(error, OSError) and error.errno in process.NO_SPACE:
-            raise process.no_scratch(error) from error
+            with writing_scratch():
+                raise error
 
     @contextlib.contextmanager
     def _asking(self, job: str, programs: Sequence[Program]) -> Iterator[Callable[[Any], Any]]:

@@ -92,10 +92,8 @@ def _examine(board: vela.Board, trial: TrialRun) -> Examination:
     on_micro = micro.TARGET.examine(trial)
     deployment = Deployment(arena_bytes=on_micro.deployment.arena_bytes)
     if not vela.is_installed():
-        warning = Notice(
-            Kind.NOT_CHECKED,
-            f"Vela is not installed, so which ops the NPU takes was NOT CHECKED. {install_hint('ethos-u')}",
-        )
+        text = f"Vela is not installed, so which ops the NPU takes was NOT CHECKED. {install_hint('ethos-u')}"
+        warning = Notice(Kind.NOT_CHECKED, text)
         return Examination(deployment, (warning, *on_micro.warnings))
     compiled, on_cpu = vela.compile_for_npu(Path(trial.program.path), trial.runner.scratch_file(), board)
     if stranded := _needing_the_npu(compiled):

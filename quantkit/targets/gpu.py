@@ -56,11 +56,8 @@ def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, 
     """Move the program to the GPU. If the accelerator does not load here, it stays on the CPU, with a warning."""
     not_run = "The result was run on the CPU, NOT ON A GPU, because"
     if program.state == "tensors":
-        return program, [
-            Notice(
-                Kind.NOT_CHECKED, f"{not_run} LiteRT's CompiledModel cannot load a fused recurrent op's state tensors."
-            )
-        ]
+        text = f"{not_run} LiteRT's CompiledModel cannot load a fused recurrent op's state tensors."
+        return program, [Notice(Kind.NOT_CHECKED, text)]
     if any(entry.caches for entry in program.entries):
         return program, [
             Notice(Kind.NOT_CHECKED, f"{not_run} quantkit cannot keep a decoder's caches on the accelerator.")
@@ -106,14 +103,12 @@ def _disagreement_with_cpu(trial: TrialRun) -> tuple[Notice, ...]:
     figures = [error_sums(cpu, gpu).sqnr_db for cpu, gpu in pairs if cpu.dtype.kind == "f"]
     if not figures or min(figures) >= _MIN_AGREEMENT_DB:
         return ()
-    return (
-        Notice(
-            Kind.KERNELS,
-            f"The GPU and the CPU DISAGREE on this file: on one sample an output is at {min(figures):.1f} dB. The "
-            "accelerator computes in float16, which keeps three digits and ends at 65504. If the model has larger "
-            "values, scale its inputs, or run it with GpuOptions(enforce_f32=True).",
-        ),
+    text = (
+        f"The GPU and the CPU DISAGREE on this file: on one sample an output is at {min(figures):.1f} dB. The "
+        "accelerator computes in float16, which keeps three digits and ends at 65504. If the model has larger "
+        "values, scale its inputs, or run it with GpuOptions(enforce_f32=True)."
     )
+    return (Notice(Kind.KERNELS, text),)
 
 
 TARGET = Target(

@@ -64,22 +64,18 @@ def age_warnings(model: Model) -> tuple[Notice, ...]:
     """Warnings for the forms that the copy of Micro in a board's package may be too old for."""
     warnings = []
     if dense := [op.name for op in model.ops() if _is_dense_by_channel(op)]:
-        warnings.append(
-            Notice(
-                Kind.TARGET,
-                f"FULLY_CONNECTED {listed(dense, 3)}: a scale per channel needs TFLite Micro of 2024-09-27 or newer, "
-                "and board packages often carry an older copy. For those, use --per-tensor, or a recipe's rule with "
-                'op = "FULLY_CONNECTED" and per_tensor = true.',
-            )
+        text = (
+            f"FULLY_CONNECTED {listed(dense, 3)}: a scale per channel needs TFLite Micro of 2024-09-27 or newer, "
+            "and board packages often carry an older copy. For those, use --per-tensor, or a recipe's rule with "
+            'op = "FULLY_CONNECTED" and per_tensor = true.'
         )
+        warnings.append(Notice(Kind.TARGET, text))
     if recent := [kind for kind in op_types(model) if kind in RECENT_OPS]:
-        warnings.append(
-            Notice(
-                Kind.TARGET,
-                f"TFLite Micro gained {listed(recent)} in 2023 or later, and board packages often carry an older copy. "
-                "If the resolver has no call for an op, your board needs a newer Micro.",
-            )
+        text = (
+            f"TFLite Micro gained {listed(recent)} in 2023 or later, and board packages often carry an older copy. "
+            "If the resolver has no call for an op, your board needs a newer Micro."
         )
+        warnings.append(Notice(Kind.TARGET, text))
     return tuple(warnings)
 
 

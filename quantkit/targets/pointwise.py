@@ -43,10 +43,8 @@ def slow_convolution_warnings(model: Model) -> list[Notice]:
     slow = [op.name for op in model.ops() if _is_left_out(op)]
     if not slow:
         return []
-    return [
-        Notice(
-            Kind.TARGET,
-            f"XNNPACK takes no 4-bit convolution larger than 1 by 1, so the slower builtin kernels run {len(slow)}: "
-            f"{listed(slow, 3)}. For speed, give them weight_bits = 8 in a recipe.",
-        )
-    ]
+    text = (
+        f"XNNPACK takes no 4-bit convolution larger than 1 by 1, so the slower builtin kernels run {len(slow)}: "
+        f"{listed(slow, 3)}. For speed, give them weight_bits = 8 in a recipe."
+    )
+    return [Notice(Kind.TARGET, text)]

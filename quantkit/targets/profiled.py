@@ -68,13 +68,11 @@ def _weight_limits(profile: Profile, cpu: Target, layer: Layer, precision: str, 
 
 def _examine(profile: Profile, cpu: Target, trial: TrialRun) -> Examination:
     on_cpu, partitions = place_ops(trial.graph, profile)
-    warnings = [
-        Notice(
-            Kind.NOT_CHECKED,
-            f"The compiler for {profile.name} was NOT RUN. What it leaves on the CPU is predicted from its profile. "
-            f"{profile.note}".strip(),
-        )
-    ]
+    text = (
+        f"The compiler for {profile.name} was NOT RUN. What it leaves on the CPU is predicted from its profile. "
+        f"{profile.note}".strip()
+    )
+    warnings = [Notice(Kind.NOT_CHECKED, text)]
     if not partitions:
         warnings.append(Notice(Kind.TARGET, f"{profile.name} would take NO OP of this model."))
     deployment = Deployment(

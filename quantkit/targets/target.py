@@ -24,12 +24,8 @@ def on_installed_runtime(target: "Target", runner: Runner, program: Program) -> 
     python = find_runtime(target.runtime, runner.runtime_python)
     if python is None:
         hint = install_hint(target.extra or target.runtime)
-        return program, [
-            Notice(
-                Kind.NOT_CHECKED,
-                f"The result was run on litert, NOT ON {target.runtime}, which is not installed. {hint}",
-            )
-        ]
+        text = f"The result was run on litert, NOT ON {target.runtime}, which is not installed. {hint}"
+        return program, [Notice(Kind.NOT_CHECKED, text)]
     return replace(program, runtime=target.runtime, python=python), []
 
 

@@ -40,7 +40,7 @@ def choose_task(
     lacks_samples = fits and data is None and (not has_statistics if static else recipe.effort == "best")
     # Samples that spell out every input of a decoder, caches included, are used as for any model.
     if decoder is None or (documents is None and not lacks_samples):
-        return Direct(source, *_linked(source, model, recipe.feedback, runner), recipe, runner, data)
+        return Direct(source, *_linked(source, model, recipe.feedback, runner), recipe, runner, data, fits)
     if static:
         raise _static_refusal(source, recipe)
     _check_context(source, decoder)

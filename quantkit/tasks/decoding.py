@@ -1,8 +1,7 @@
 """The task of a decoder on text. It is fitted and measured through its window, and run token by token."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -54,22 +53,6 @@ _STEPS_ON_OTHER_KERNELS = 2
 _MAX_TIMED_FLOAT_BYTES = 1 << 30
 _OWN_TEXT = "There were no samples, so the model was fitted to, and checked on, text that the float model wrote."
 _NOT_TIMED = "The float model is too large to load whole here, so it was not timed. `quantkit compare` does that."
-
-
-@dataclass
-class _Windows:
-    """Each sample is made when its turn comes, since its masks are as long as the caches."""
-
-    decoder: Decoder
-    windows: Array
-    expected: int | None
-    used: int = 0
-    warnings: list[Notice] = field(default_factory=list)
-
-    def __iter__(self) -> Iterator[Sample]:
-        for tokens in self.windows:
-            self.used += 1
-            yield replace(stepwise_sample(self.decoder, tokens, _COMPARED_STEPS), name=f"window {self.used}")
 
 
 @dataclass(frozen=True)
@@ -192,8 +175,9 @@ class Decoding(Task):
                 "nothing was written. Quantize the model with no samples at the default effort, and please report this."
             )
 
-    def stream(self, reference: Program, to_calibrate: bool = False) -> SampleStream:
-        return _Windows(self.decoder, self.windows, len(self.windows))
+    def stream(self) -> SampleStream:
+        samples = (stepwise_sample(self.decoder, tokens, _COMPARED_STEPS) for tokens in self.windows)
+        return SampleStream(samples, len(self.windows), [])
 
     def to_diagnose(self, seen: Subset) -> Subset:
         return self._shuffled(self.windows, 0)[:_DIAGNOSED_WINDOWS]

@@ -15,13 +15,13 @@ from quantkit.data.splits import ENOUGH_TO_SEARCH, KEPT, MAX_HELD, MIN_CHECKED, 
 from quantkit.data.store import Kept, Store, Subset
 from quantkit.errors import listed
 from quantkit.evaluation.evaluator import Evaluator
-from quantkit.evaluation.matching import align, with_real_values
+from quantkit.evaluation.matching import align
 from quantkit.graph.model import Model
 from quantkit.notices import Kind, Notice
 from quantkit.progress import progress_bar
 from quantkit.runtime.program import Program
 from quantkit.runtime.sample import Sample
-from quantkit.tasks.task import SearchNeeds, Task, Tryout
+from quantkit.tasks.task import SampleStream, SearchNeeds, Task
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,9 @@ _BRIEF_TIMING_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Direct(Task):
-    data: Any = None
+    data: Any
+    fits: bool
+    """False if it is only compared, which takes all the samples and their labels."""
 
     efforts = EFFORTS
 
@@ -51,15 +53,10 @@ class Direct(Task):
 
     def _feed(self, data: Any, limit: int | None, annotated: bool) -> Feed:
         """`annotated` says that boxes or masks will be needed. Otherwise their files are not even opened."""
-        return Feed(
-            encoded(data, self.source, self.program),
-            self.program,
-            state=self.recipe.state,
-            limit=limit,
-            default_limit=CALIBRATION_SAMPLES,
-            seed=self.recipe.seed,
-            annotated=annotated,
-        )
+        data = encoded(data, self.source, self.program)
+        default = CALIBRATION_SAMPLES if self.fits else None
+        state, seed = self.recipe.state, self.recipe.seed
+        return Feed(data, self.program, state=state, limit=limit, default_limit=default, seed=seed, annotated=annotated)
 
     def _split(self, feed: Feed, samples: Iterable[Sample], calibrator: Calibrator | None) -> Splits:
         """`samples` are the feed's."""
@@ -74,12 +71,8 @@ class Direct(Task):
         warnings = feed.warnings
         entries = enumerate(self.program.entries)
         if idle := [entry.signature for number, entry in entries if not len(splits.kept.of_entry(number))]:
-            warnings.append(
-                Notice(
-                    Kind.NOT_CHECKED,
-                    f"There were no samples for the signature(s) {listed(idle)}, so they were not checked.",
-                )
-            )
+            text = f"There were no samples for the signature(s) {listed(idle)}, so they were not checked."
+            warnings.append(Notice(Kind.NOT_CHECKED, text))
         held_out = not calibrator or len(splits.fit) > 0 or len(splits.held) >= KEPT["fast"]
         return replace(splits, read=feed.used, available=feed.available, held_out=held_out, warnings=tuple(warnings))
 
@@ -135,36 +128,9 @@ class Direct(Task):
     def _store(self, capacity: int, hold_back: int = 0) -> Store:
         return Store(capacity, self.recipe.seed, self.runner.scratch_file, hold_back)
 
-    def view(self, model: Model) -> Model:
-        return model
-
-    def reference(self, model: Model) -> Program:
-        return self.program
-
-    def tunable(self, planned: Model, simplified: Model) -> dict[str, tuple[str, ...]]:
-        """A recipe knows only the source's ops. One that an algorithm made goes by those that it stands for, if any."""
-        kinds = {op.key: op.kind for op in simplified.ops()}
-        found = {}
-        for op in planned.ops():
-            former = dict.fromkeys(at for _, _, at in op.identities if at in kinds)
-            found[op.key] = (op.key,) if kinds.get(op.key) == op.kind else tuple(former)
-        return found
-
-    def driven(self, program: Program, graph: Model) -> Program:
-        return program
-
-    def tryout(self, program: Program, graph: Model, held: Subset) -> Tryout:
-        return Tryout(program, program, program, with_real_values(next(iter(held)), self.program.entries))
-
-    def stream(self, reference: Program, to_calibrate: bool = False) -> Feed:
-        if to_calibrate:
-            return self._feed(self.data, self.recipe.samples, annotated=False)
-        recipe = self.recipe
-        data = encoded(self.data, self.source, reference)
-        return Feed(data, reference, state=recipe.state, limit=recipe.samples, seed=recipe.seed)
-
-    def to_diagnose(self, seen: Subset) -> Subset:
-        return seen
+    def stream(self) -> SampleStream:
+        feed = self._feed(self.data, self.recipe.samples, annotated=not self.fits)
+        return SampleStream(feed, feed.expected, feed.warnings)
 
     def speed(self, evaluator: Evaluator, quantized: Program, graph: Model, thorough: bool) -> dict[str, Any]:
         programs = [evaluator.reference, align(evaluator.reference, quantized).program]

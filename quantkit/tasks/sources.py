@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from quantkit.data.options import Arguments, Samples
 from quantkit.data.tokenizer import read_tokenizer
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import QuantkitError, listed, writing_scratch
 from quantkit.files import PathLike
 from quantkit.formats.bundle import Bundle, open_bundle
 from quantkit.formats.opening import open_model
@@ -84,7 +84,7 @@ def _extracted(bundle: Bundle, name: str, folder: Path, tokenizer: TokenizerFile
     """The runtime's Python API maps only whole files, so the model is copied to one."""
     path = folder / f"{bundle.models.index(name)}.tflite"
     title = f"{name} in {bundle.title}"
-    with scratch_space(), path.open("wb") as file:
+    with writing_scratch(), path.open("wb") as file:
         bundle.extract(name, file)
     try:
         source = open_source(path)
@@ -93,16 +93,6 @@ def _extracted(bundle: Bundle, name: str, folder: Path, tokenizer: TokenizerFile
     if tokenizer is None and (_is_decoder(name) or len(bundle.models) == 1):
         tokenizer = bundle.tokenizer()
     return replace(source, title=title, tokenizer=tokenizer)
-
-
-@contextmanager
-def scratch_space() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise QuantkitError(
-            f"Cannot write scratch files: {error.strerror}. Free some space, or set TMPDIR elsewhere."
-        ) from error
 
 
 class Assignment(NamedTuple):

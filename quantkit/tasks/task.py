@@ -1,10 +1,10 @@
 """What the stages of a verb may ask of a model, so that none of them has to know what kind of model it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 from quantkit.algorithms.efforts import Effort
 from quantkit.calibration.calibrator import Calibrator
@@ -13,6 +13,7 @@ from quantkit.data.store import Subset
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.judges import judge_for
 from quantkit.evaluation.judges.judge import Judge
+from quantkit.evaluation.matching import with_real_values
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.notices import Notice
@@ -30,14 +31,11 @@ class SearchNeeds(NamedTuple):
     """Whether a budget is on a score against labels, which takes many samples."""
 
 
-class SampleStream(Protocol):
-    """Samples that are read once, as they are used. `used` and `warnings` are complete after that."""
-
+class SampleStream(NamedTuple):
+    samples: Iterable[Sample]
     expected: int | None
-    used: int
     warnings: list[Notice]
-
-    def __iter__(self) -> Iterator[Sample]: ...
+    """Complete once the samples have been read."""
 
 
 class Tryout(NamedTuple):
@@ -57,7 +55,7 @@ class Tryout(NamedTuple):
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """A float model with its data. Subclasses say how it is called, and its judge says how good an answer is."""
+    """A float model with its data. A subclass says how it is called, where that is not simply as its file says."""
 
     source: Source
     model: Model
@@ -89,33 +87,41 @@ class Task(ABC):
         """Reads the data once, and calibrates on the way. The samples are for the view."""
 
     @abstractmethod
-    def view(self, model: Model) -> Model:
-        """What is fitted and measured, for the float model or a quantized one. Its ops keep their keys and weights."""
-
-    @abstractmethod
-    def reference(self, model: Model) -> Program:
-        """The float model's view as a file, which candidates are measured against. `model` is the simplified one."""
-
-    @abstractmethod
-    def tunable(self, planned: Model, simplified: Model) -> dict[str, tuple[str, ...]]:
-        """The planned model's ops that a search may raise, each with the addresses that its rules then name."""
-
-    @abstractmethod
-    def driven(self, program: Program, graph: Model) -> Program:
-        """A file of this model, from any tool, set up to be called as its runtime calls it."""
-
-    @abstractmethod
-    def tryout(self, program: Program, graph: Model, held: Subset) -> Tryout:
-        """For a driven file that was just made."""
-
-    @abstractmethod
-    def stream(self, reference: Program, to_calibrate: bool = False) -> SampleStream:
+    def stream(self) -> SampleStream:
         """Samples for driven files, of which none is kept."""
-
-    @abstractmethod
-    def to_diagnose(self, seen: Subset) -> Subset:
-        """Samples for the view, given some from the stream."""
 
     @abstractmethod
     def speed(self, evaluator: Evaluator, quantized: Program, graph: Model, thorough: bool) -> dict[str, Any]:
         """Times the float model and a driven file, and gives those fields of their Comparison."""
+
+    def view(self, model: Model) -> Model:
+        """What is fitted and measured, for the float model or a quantized one. Its ops keep their keys and weights."""
+        return model
+
+    def reference(self, model: Model) -> Program:
+        """The float model's view as a file, which candidates are measured against. `model` is the simplified one."""
+        return self.program
+
+    def tunable(self, planned: Model, simplified: Model) -> dict[str, tuple[str, ...]]:
+        """The planned model's ops that a search may raise, each with the addresses that its rules then name.
+
+        A recipe knows only the source's ops. One that an algorithm made goes by those that it stands for, if any.
+        """
+        kinds = {op.key: op.kind for op in simplified.ops()}
+        found = {}
+        for op in planned.ops():
+            former = dict.fromkeys(at for _, _, at in op.identities if at in kinds)
+            found[op.key] = (op.key,) if kinds.get(op.key) == op.kind else tuple(former)
+        return found
+
+    def driven(self, program: Program, graph: Model) -> Program:
+        """A file of this model, from any tool, set up to be called as its runtime calls it."""
+        return program
+
+    def tryout(self, program: Program, graph: Model, held: Subset) -> Tryout:
+        """For a driven file that was just made."""
+        return Tryout(program, program, program, with_real_values(next(iter(held)), self.program.entries))
+
+    def to_diagnose(self, seen: Subset) -> Subset:
+        """Samples for the view, given some from the stream."""
+        return seen

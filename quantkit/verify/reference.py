@@ -38,10 +38,8 @@ def reference_beside(
     may_run = moved.runtime != "micro" or can_load(import_model(open_source(reference.path)), find_target("micro"))
     if may_run and _agree(runner, reference, moved, list(samples) or made_up_samples(reference)):
         return moved, []
-    note = Notice(
-        Kind.NOT_CHECKED,
-        f"{moved.runtime} cannot run the float model correctly, so that ran on litert. The latencies do not compare.",
-    )
+    text = f"{moved.runtime} cannot run the float model correctly, so that ran on litert. The latencies do not compare."
+    note = Notice(Kind.NOT_CHECKED, text)
     return reference, [note]
 
 

@@ -24,10 +24,8 @@ def resizing_warnings(
                 continue
             fault = "gives outputs of other shapes"
         sizes = listed(map(list, resizing.inputs))
-        yield Notice(
-            Kind.INTERFACE,
-            f"DO NOT RESIZE the result: at {sizes} it {fault}, unlike the float model. Please report this.",
-        )
+        text = f"DO NOT RESIZE the result: at {sizes} it {fault}, unlike the float model. Please report this."
+        yield Notice(Kind.INTERFACE, text)
         return
 
 

@@ -143,10 +143,8 @@ def _warnings(divergence: float, tokens: _NextTokens, adviser: Adviser) -> Itera
         yield Notice(Kind.DAMAGE, "The logits were NaN or infinite in the quantized model only.")
     elif divergence > _FAR_KL:
         advice = adviser.advice({"block_size": 32}, {"weight_bits": 8}, f"{TUNE} with a limit on the divergence")
-        yield Notice(
-            Kind.DAMAGE,
-            f"The quantized model is FAR FROM the float model: the KL divergence is {divergence:.2f}.{advice}",
-        )
+        text = f"The quantized model is FAR FROM the float model: the KL divergence is {divergence:.2f}.{advice}"
+        yield Notice(Kind.DAMAGE, text)
 
 
 JUDGE = Judge(
