@@ -16,8 +16,7 @@ from benchmarks.models import convolutions, dense_chain, normal, tanh_chain
 from benchmarks.processes import Cost, cost_of
 from quantkit.calibration.collect import instrumented_program
 from quantkit.calibration.instrument import instrument
-from quantkit.calibration.observers import MinMax
-from quantkit.calibration.request import Request
+from quantkit.calibration.observers import MinMax, Request
 from quantkit.data.feed import Feed
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from quantkit.calibration.collect import Collected, collect
 from quantkit.calibration.inner import expose_inner_values
-from quantkit.calibration.observers import ChannelMoments, MinMax, SampledHistogram
-from quantkit.calibration.request import Request
+from quantkit.calibration.observers import ChannelMoments, MinMax, Request, SampledHistogram
 from quantkit.calibration.statistics import Observed, merge_into
 from quantkit.graph.model import Model, Tensor
 from quantkit.kernels.affine import Range
@@ -26,55 +25,41 @@ class Calibrator:
     model: Model
     runner: Runner
     entries: Sequence[Entry]
-    histograms: bool
-    channels: bool
+    histograms: bool = False
+    channels: bool = False
     observed: dict[str, Observed] = field(default_factory=dict)
 
     def observe(self, samples: Iterable[Sample], count: int | None = None) -> None:
-        self.observed = self._statistics(samples, count)
+        self.observed = self.statistics(samples, count)
 
     def observe_held_out(self, samples: Iterable[Sample]) -> None:
         """They widen the ranges too, but their channels' moments are also kept apart.
 
         Equalization fits every channel to its extremes, so only other samples can show how far those are passed.
         """
-        for key, seen in self._statistics(samples).items():
+        for key, seen in self.statistics(samples).items():
             merge_into(self.observed, key, seen)
             self.observed[key] = replace(self.observed[key], held_channels=seen.channels)
 
-    def _statistics(self, samples: Iterable[Sample], count: int | None = None) -> dict[str, Observed]:
-        model, runner, entries = self.model, self.runner, self.entries
-        return calibrate_model(
-            model, samples, runner, entries, histograms=self.histograms, channels=self.channels, count=count
-        )
+    def statistics(
+        self, samples: Iterable[Sample], count: int | None = None, known: Collection[str] = ()
+    ) -> dict[str, Observed]:
+        """By tensor key, but for the keys that are `known`. A tensor that was never computed has none."""
+        model = self.model.copy()
+        floats = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float]
+        activations = [tensor for tensor in floats if tensor.data is None]
+        by_channel = {tensor.key for tensor in _with_channels(model)} if self.channels else set()
+        # Equalization weighs the outputs by their energy, which their histograms give.
+        outputs = {tensor.key for subgraph in model.entry_subgraphs() for tensor in subgraph.outputs if self.channels}
+        keys = [tensor.key for tensor in activations] + sorted(expose_inner_values(model))
+        keys = [key for key in keys if key not in known]
+        requests = [Request(key, ChannelMoments() if key in by_channel else MinMax()) for key in keys]
+        requests += [Request(key, SampledHistogram()) for key in keys if self.histograms or key in outputs]
+        collected = collect(model, requests, samples, self.runner, self.entries, count=count, title="Calibrating")
 
-
-def calibrate_model(
-    model: Model,
-    samples: Iterable[Sample],
-    runner: Runner,
-    entries: Sequence[Entry],
-    *,
-    histograms: bool,
-    channels: bool = False,
-    known: Collection[str] = (),
-    count: int | None = None,
-) -> dict[str, Observed]:
-    """Statistics by tensor key, but for the keys that are `known`. A tensor that was never computed has none."""
-    model = model.copy()
-    floats = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float]
-    activations = [tensor for tensor in floats if tensor.data is None]
-    by_channel = {tensor.key for tensor in _with_channels(model)} if channels else set()
-    # Equalization weighs the outputs by their energy, which their histograms give.
-    outputs = {tensor.key for subgraph in model.entry_subgraphs() for tensor in subgraph.outputs if channels}
-    keys = [key for key in (*(t.key for t in activations), *sorted(expose_inner_values(model))) if key not in known]
-    requests = [Request(key, ChannelMoments() if key in by_channel else MinMax()) for key in keys]
-    requests += [Request(key, SampledHistogram()) for key in keys if histograms or key in outputs]
-    collected = collect(model, requests, samples, runner, entries, count=count, title="Calibrating")
-
-    # An empty tensor shows no value, but any range serves it.
-    observed = {tensor.key: Observed(Range(0.0, 0.0)) for tensor in activations if tensor.is_static and not tensor.size}
-    return observed | {key: seen for key in keys if (seen := _observed(key, collected))}
+        # An empty tensor shows no value, but any range serves it.
+        observed = {t.key: Observed(Range(0.0, 0.0)) for t in activations if t.is_static and not t.size}
+        return observed | {key: seen for key in keys if (seen := _observed(key, collected))}
 
 
 def _with_channels(model: Model) -> list[Tensor]:

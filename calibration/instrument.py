@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.calibration.request import Probe, Request
+from quantkit.calibration.observers import Probe, Request
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Subgraph, Tensor, reachable
 from quantkit.ops.table import calls_inline

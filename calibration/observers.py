@@ -1,18 +1,21 @@
-"""The observers of a tensor's range, its histogram, its channels' moments and its values."""
+"""What can be asked about a tensor: its range, its histogram, its channels' moments or its values.
+
+An observer adds probes to the model, and makes its result from their totals.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from quantkit.calibration.request import Probe
 from quantkit.calibration.statistics import Channels
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram
+from quantkit.runtime.program import Reduction
 
 # The multiples of a large prime, modulo any tensor's size, spread evenly over its channels and positions.
 PRIME_STRIDE = 104_729
@@ -22,6 +25,36 @@ _HISTOGRAM_VALUES = 8192
 _HISTOGRAM_VALUES_IN_A_LOOP = 256
 # A tensor that is declared this small may be empty at run time, as a list of detections can be.
 _MAY_BE_EMPTY_BELOW = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """A scalar or a vector of fixed length, computed each time that the observed tensor is, and how to reduce it.
+
+    The total of max, min and mean is a vector. That of histogram is a Histogram. That of values is a dict from each
+    sample's number to what `thin` made of that sample's values.
+    """
+
+    reduction: Reduction
+    tensor: Tensor
+    thin: Callable[[int, Array], Any] = lambda sample, values: values.copy()
+    """Takes a sample's number, and its values with a row for each time that the probe ran."""
+
+
+class Observer(Protocol):
+    """It must be hashable, since equal requests are answered once."""
+
+    def probes(self, build: Builder, tensor: Tensor, nested: bool) -> list[Probe]:
+        """Add the ops that watch a float tensor. `nested` says that it lies in a loop or a branch."""
+
+    def result(self, *totals: Any) -> Any:
+        """The answer, from the total of each probe in turn. None means that there is none."""
+
+
+class Request(NamedTuple):
+    tensor: str
+    """Its key."""
+    observer: Observer
 
 
 def _flattened(build: Builder, tensor: Tensor) -> Tensor:

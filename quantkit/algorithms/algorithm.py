@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from quantkit.calibration.collect import Collected, collect
-from quantkit.calibration.request import Request
+from quantkit.calibration.observers import Request
 from quantkit.data.splits import Splits
 from quantkit.data.store import Subset
 from quantkit.evaluation.errors import Errors

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, replace
 
 from quantkit.algorithms.algorithm import Algorithm, Workload
-from quantkit.algorithms.bias_correction import BIAS_CORRECTION
 from quantkit.algorithms.equalization.algorithm import EQUALIZATION, EQUALIZATION_BY_ACTIVITY
 from quantkit.algorithms.equalization.gates_and_norms import THROUGH_GATES_AND_NORMS
 from quantkit.algorithms.gptq import GPTQ, GPTQ_IN_ORDER
 from quantkit.algorithms.range_search import RANGE_SEARCH
-from quantkit.algorithms.refit import REFIT
+from quantkit.algorithms.refit import BIAS_CORRECTION, REFIT
 from quantkit.algorithms.rotation.algorithm import ROTATION
 
 

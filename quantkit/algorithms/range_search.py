@@ -13,8 +13,7 @@ from dataclasses import replace
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
 from quantkit.calibration.collect import Collected
-from quantkit.calibration.observers import SampledHistogram
-from quantkit.calibration.request import Request
+from quantkit.calibration.observers import Request, SampledHistogram
 from quantkit.plan.planner import Planner
 from quantkit.recipe import INTEGER_SCHEMES
 

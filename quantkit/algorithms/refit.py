@@ -3,7 +3,12 @@
     minimize |Xq W + b - Y|^2 + damping * |W - W0|^2
 
 Y is the float layer's output and W0 its weights. Xq is what the quantized layers before it give, so each layer
-absorbs part of their error. The new weights are then rounded by GPTQ, and the bias is corrected.
+absorbs part of their error. The new weights are then rounded by GPTQ, giving Q, and the bias is corrected
+(Nagel et al., 2019, "Data-Free Quantization Through Weight Equalization and Bias Correction"):
+
+    b += mean(Y - (Xq Q + b)), for each output channel, over the rows where no activation hides the error
+
+Where the whole refit loses, that last step is tried alone.
 """
 
 from collections.abc import Iterator
@@ -30,4 +35,9 @@ def _is_feed_forward(context: Context) -> bool:
     return not context.evaluator.reference.is_stateful and all(op.kind != "WHILE" for op in context.model.ops())
 
 
+def _propose_biases(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
+    return fit_model(context, current, quantized_rows, correct_biases)
+
+
 REFIT = Algorithm("refit and compensated rounding", _propose, trusted=_is_feed_forward)
+BIAS_CORRECTION = Algorithm("bias correction", _propose_biases, part_of=REFIT)

@@ -1,24 +1,30 @@
 """Chooses which samples of a source are used: all of them, or an even and seeded subset."""
 
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import TypeVar
 
 import numpy as np
 
-from quantkit.data.ahead import map_ahead
 from quantkit.data.batches import rows_wanted
 from quantkit.data.binding import Binder, is_sequence
 from quantkit.data.records import Record, Records, RecordStream, Unreadable
 from quantkit.data.store import Kept, Shelf
 from quantkit.errors import QuantkitError
+from quantkit.runtime.runner import map_in_order
 from quantkit.runtime.sample import Sample
 
 Positions = Sequence[int] | None
 """Rising positions in a source, or None for all."""
 _Placed = Iterator[tuple[int, Sample]]
+# Decoding only has to keep up with the workers that run the model, and more threads would take cores from them.
+_MAX_THREADS = 4
+_Read = TypeVar("_Read")
 
 
 @dataclass(frozen=True)
@@ -187,3 +193,14 @@ def _at(samples: Iterator[Sample], positions: Positions) -> _Placed:
             return
         yield position, sample
         passed = position + 1
+
+
+def map_ahead(function: Callable[[int], _Read], rows: Iterable[int]) -> Iterator[_Read]:
+    """Like `map`. Unlike an executor's, it holds a bounded number of results."""
+    threads = min(_MAX_THREADS, os.cpu_count() or 1)
+    pool = ThreadPoolExecutor(threads, "quantkit-decode")
+    try:
+        yield from map_in_order(pool, 2 * threads, function, rows)
+    finally:
+        # The garbage collector closes an abandoned reader on any thread, which may hold a lock that these ones need.
+        pool.shutdown(wait=False, cancel_futures=True)

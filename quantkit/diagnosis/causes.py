@@ -35,8 +35,8 @@ _MORE_EFFORT = {"effort": "balanced"}
 
 
 @dataclass(frozen=True)
-class Finding:
-    cause: str
+class Cause:
+    name: str
     explanation: str
     remedies: tuple[Remedy, ...]
     """To try first, if they are open."""
@@ -48,7 +48,7 @@ class Finding:
         advice = adviser.advice(*self.remedies).strip()
         last = f"Otherwise {self.otherwise}" if advice else self.otherwise[:1].upper() + self.otherwise[1:]
         remedy = f"{advice} {last}".strip() if self.otherwise else advice
-        return {"cause": self.cause, "explanation": self.explanation, "remedy": spelled(remedy)}
+        return {"cause": self.name, "explanation": self.explanation, "remedy": spelled(remedy)}
 
 
 def _rules(ops: Sequence[Op], setting: str) -> str:
@@ -66,14 +66,14 @@ def _usual_sizes(values: Array) -> Array:
     return usual[usual > 0]
 
 
-def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: bool) -> Finding:
+def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: bool) -> Cause:
     """`ops` are those that write or read the group's tensors. `fixed` says that a kernel dictates their scale."""
     wider = _rules(ops, 'precision = "float"') + " (int16 where float is not an option)"
     rounded = {tensor: trace for tensor, trace in traces.items() if trace.grid}
     if not rounded:
         in_float = "to compute in float, " + _rules(ops, 'precision = "weight-only"')
         fact = "Its input needs more than the 8 bits that a dynamic-range kernel gives it."
-        return Finding(FEW_BITS, fact, (), in_float)
+        return Cause(FEW_BITS, fact, (), in_float)
     if finding := _clipping(rounded, wider) or _sharing(rounded, wider):
         return finding
     tensor, trace = max(rounded.items(), key=lambda item: _waste(item[1]))
@@ -84,14 +84,14 @@ def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: b
         by_outliers = peak / (_BELL_REACH * sizes.max())
         by_channels = sizes.max() / np.median(sizes)
         if by_channels > max(by_outliers, _NOTABLE):
-            return Finding(
+            return Cause(
                 UNEVEN,
                 f"The widest channel of {tensor.name} is {by_channels:.0f} times the typical one, under one scale.",
                 (_MORE_EFFORT,),
                 wider,
             )
         if by_outliers > _NOTABLE:
-            return Finding(
+            return Cause(
                 OUTLIERS,
                 f"Rare values stretch the range of {tensor.name} to {peak:.3g}; most stay below {sizes.max():.3g}.",
                 ("removing any faulty samples", {"ranges": "percentile"}),
@@ -99,7 +99,7 @@ def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: b
             )
     bits = np.iinfo(trace.grid.dtype).bits
     fact = f"{next(iter(rounded)).name} " + ("has the scale that its kernel demands" if fixed else "fills its range")
-    return Finding(
+    return Cause(
         FEW_BITS,
         f"{fact}, but the outputs depend on it more finely than {bits} bits allow.",
         (TUNE,),
@@ -113,7 +113,7 @@ def _waste(trace: Trace) -> float:
     return trace.grid.scale / float(np.median(sizes)) if trace.grid and len(sizes) else 0.0
 
 
-def _clipping(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
+def _clipping(traces: Mapping[Tensor, Trace], wider: str) -> Cause | None:
     """Values that leave the range, if they do far more harm than rounding does."""
 
     def over_rounding(trace: Trace) -> float:
@@ -130,11 +130,11 @@ def _clipping(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
         f"and these samples reach from {_text(trace.extremes)}."
     )
     if share < _OFTEN_CLIPPED:
-        return Finding(OUTLIERS, fact, ({"ranges": "minmax"},), wider)
-    return Finding(TOO_FEW, fact, ({"samples": 0},), "calibrate on more samples like these.")
+        return Cause(OUTLIERS, fact, ({"ranges": "minmax"},), wider)
+    return Cause(TOO_FEW, fact, ({"samples": 0},), "calibrate on more samples like these.")
 
 
-def _sharing(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
+def _sharing(traces: Mapping[Tensor, Trace], wider: str) -> Cause | None:
     """Parts of unlike size that meet under one scale."""
     spans = {tensor: trace.extremes.span for tensor, trace in traces.items() if trace.extremes.span}
     if len(spans) < 2:
@@ -146,7 +146,7 @@ def _sharing(traces: Mapping[Tensor, Trace], wider: str) -> Finding | None:
     by_outliers = traces[wide].extremes.peak / (_BELL_REACH * sizes.max()) if len(sizes) else 0.0
     if ratio < max(_NOTABLE, by_outliers):
         return None
-    return Finding(
+    return Cause(
         SHARED,
         f"{narrow.name} spans {_text(traces[narrow].extremes)}, but must share a scale with {wide.name}, "
         f"which is {ratio:.0f} times as wide.",
@@ -159,8 +159,8 @@ def _text(values: Range) -> str:
     return f"{values.low:.3g} to {values.high:.3g}"
 
 
-def wrong_weights(sqnr_db: float) -> Finding:
-    return Finding(
+def wrong_weights(sqnr_db: float) -> Cause:
+    return Cause(
         WRONG,
         f"Its stored weights match the float ones to only {sqnr_db:.0f} dB, far worse than rounding explains.",
         (),
@@ -168,7 +168,7 @@ def wrong_weights(sqnr_db: float) -> Finding:
     )
 
 
-def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -> Finding:
+def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -> Cause:
     """`rows` are the float weights as the quantizer saw them, by output channel; `columns` counts input channels."""
     in_float = _rules([op], 'precision = "float"')
     wider = _rules([op], "weight_bits = 8") if bits < 8 else in_float
@@ -178,7 +178,7 @@ def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -
     typical = np.percentile(sizes, _USUAL_PERCENTILE, axis=1)
     by_rows = typical.max() / max(np.median(typical), 1e-30)
     if one_scale and by_rows > _NOTABLE:
-        return Finding(
+        return Cause(
             UNEVEN,
             f"The widest output channel of its weights is {by_rows:.0f} times the typical one, and all have one scale.",
             ({"per_tensor": False},),
@@ -188,7 +188,7 @@ def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -
     by_column = np.median(relative.reshape(-1, columns), axis=0)
     by_columns = by_column.max() / max(np.median(by_column), 1e-30)
     if len(sizes) >= _NOTABLE and by_column.max() > 1 / _NOTABLE and by_columns > 2 * _NOTABLE:
-        return Finding(
+        return Cause(
             UNEVEN,
             "Its weights are far larger for some input channels than for the rest, which get few levels.",
             (_MORE_EFFORT,),
@@ -197,13 +197,13 @@ def weight_cause(op: Op, rows: Array, columns: int, stored: Tensor, bits: int) -
     usual = np.array([np.percentile(row[row > 0], _USUAL_WEIGHT_PERCENTILE) for row in sizes])
     by_outliers = float(np.percentile((peaks.max() if one_scale else peaks) / usual, _USUAL_PERCENTILE))
     if by_outliers > _BELL_REACH * _NOTABLE:
-        return Finding(
+        return Cause(
             OUTLIERS,
             f"A few of its weights are {by_outliers:.0f} times the usual size, and they set the scale for the rest.",
             (TUNE,),
             wider,
         )
-    return Finding(
+    return Cause(
         FEW_BITS,
         f"Its weights fill their range, but the outputs depend on them more finely than {bits} bits allow.",
         (TUNE,),

@@ -1,10 +1,10 @@
 """A float model and a quantized one, with their parts matched."""
 
 from quantkit.diagnosis.stored_constants import gains_of, narrow_constants
-from quantkit.diagnosis.tensor_groups import connected
 from quantkit.diagnosis.twins import match
 from quantkit.evaluation.matching import align
 from quantkit.graph.constants import real_values
+from quantkit.graph.disjoint import connected
 from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Edges, Model, Op, Tensor
 from quantkit.ops.layers import layer_of

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.calibration.collect import collect
-from quantkit.calibration.observers import PRIME_STRIDE, MinMax
-from quantkit.calibration.request import Probe, Request
+from quantkit.calibration.observers import PRIME_STRIDE, MinMax, Probe, Request
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Tensor
 from quantkit.kernels import Array

@@ -7,12 +7,11 @@ from functools import partial
 import numpy as np
 
 from quantkit.diagnosis.attribution import Source, affordable, attribute
-from quantkit.diagnosis.causes import Finding, activation_cause, weight_cause, wrong_weights
+from quantkit.diagnosis.causes import Cause, activation_cause, weight_cause, wrong_weights
 from quantkit.diagnosis.channels import MIN_ROWS
 from quantkit.diagnosis.fake_quantization import DynamicRounding, FakeQuantization, RoundedConstants, Rounding
 from quantkit.diagnosis.pair import Pair
 from quantkit.diagnosis.stored_constants import bits_of, mismatch_db
-from quantkit.diagnosis.tensor_groups import scale_groups
 from quantkit.diagnosis.traces import Trace
 from quantkit.evaluation.evaluator import Evaluator, parts_in
 from quantkit.formats.programs import export_program
@@ -57,7 +56,7 @@ def rank(
     writer = pair.network.writer
     groups = [
         _RankedGroup(tensors, list(dict.fromkeys(op for t in tensors if t in writer for op in writer[t].ops)))
-        for tensors in scale_groups(pair.network)
+        for tensors in pair.network.scale_groups
     ]
     sources: list[tuple[_RankedGroup, str, Source]] = []
     for group in groups:
@@ -70,7 +69,7 @@ def rank(
     calls = max(len(sample.calls) for sample in samples)
     count, runs = affordable(pair.model, len(sources), calls, len(samples), _WORK)
     reference = export_program(pair.model, runner, "the float model")
-    evaluator = Evaluator(runner, reference, samples[:count], columns=parts_in(pair.model))
+    evaluator = Evaluator(runner, reference, samples[:count], parts=parts_in(pair.model))
     effects = attribute(evaluator, pair.model, [source for _, _, source in sources], runs)
     for (group, part, _), effect in zip(sources, effects, strict=True):
         if effect.alone:
@@ -138,11 +137,11 @@ def _described(pair: Pair, traces: Mapping[Tensor, Trace], group: _RankedGroup, 
         sqnr_db=group.sqnr_db,
         weights_sqnr_db=weights,
         activations_sqnr_db=activations,
-        **(_finding(pair, traces, group, by_weights).fields(pair.adviser) if explained else {}),
+        **(_cause(pair, traces, group, by_weights).fields(pair.adviser) if explained else {}),
     )
 
 
-def _finding(pair: Pair, traces: Mapping[Tensor, Trace], group: _RankedGroup, by_weights: bool) -> Finding:
+def _cause(pair: Pair, traces: Mapping[Tensor, Trace], group: _RankedGroup, by_weights: bool) -> Cause:
     """The cause, for the weights or the activations, whichever do more harm."""
     if not by_weights:
         readers = [op for t in group.tensors for node in pair.network.readers[t] for op in node.ops]

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.evaluation.columns import Key
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import Aligned
 from quantkit.evaluation.observations import Observations, other_classes
+from quantkit.evaluation.output_parts import Key
 from quantkit.notices import Finding, Kind
 from quantkit.plan.advice import FLOAT_PORTS, TUNE, Adviser, Remedy
 
@@ -75,32 +75,32 @@ _CONSTANT = "The figures prove NOTHING, since {}. Check that the samples differ,
 
 
 def damage(seen: Observations, aligned: Aligned, inputs_saturate: bool, adviser: Adviser) -> Iterator[Finding]:
-    for column, finding in seen.far_parts():
-        yield _cause(seen.errors, column, aligned, inputs_saturate).about(finding, adviser)
-    for column, subject in seen.flattened_parts():
-        yield (_OFFSET if seen.errors.mostly_offset[column] else _COLLAPSED).about(subject, adviser)
+    for part, finding in seen.far_parts():
+        yield _cause(seen.errors, part, aligned, inputs_saturate).about(finding, adviser)
+    for part, subject in seen.flattened_parts():
+        yield (_OFFSET if seen.errors.mostly_offset[part] else _COLLAPSED).about(subject, adviser)
     for finding in seen.changed_answers():
         yield _DISAGREE.about(finding, adviser)
 
 
-def _cause(errors: Errors, column: int, aligned: Aligned, inputs_saturate: bool) -> _Alarm:
+def _cause(errors: Errors, part: int, aligned: Aligned, inputs_saturate: bool) -> _Alarm:
     total = errors.total
-    if total.not_finite[column]:
+    if total.not_finite[part]:
         return _NOT_FINITE
-    if not total.values[column]:
+    if not total.values[part]:
         return _OTHER_SHAPE
-    entry, place = key = errors.columns.keys[column]
+    entry, place = key = errors.parts.keys[part]
     step = aligned.program.entries[entry].outputs[aligned.output_order[entry][place]].scale
     sizes = np.maximum(np.abs(errors.lowest), np.abs(errors.highest))
-    is_dwarfed = sizes[errors.columns.of_output[key]].max() >= _MUCH_SMALLER * sizes[column]
-    by_rounding = total.noise[column] <= total.values[column] * step**2 * _ROUNDING_NOISE
-    if is_dwarfed and (errors.collapsed[column] or by_rounding):
+    is_dwarfed = sizes[errors.parts.of_output[key]].max() >= _MUCH_SMALLER * sizes[part]
+    by_rounding = total.noise[part] <= total.values[part] * step**2 * _ROUNDING_NOISE
+    if is_dwarfed and (errors.collapsed[part] or by_rounding):
         return _SHARED_SCALE
     if inputs_saturate:
         return _SATURATED
     if by_rounding:
         return _COARSE_OUTPUT
-    noise = np.sort(errors.by_sample.noise[:, column])[::-1]
+    noise = np.sort(errors.by_sample.noise[:, part])[::-1]
     few = int(_FEW_SAMPLES * len(noise))
     return _HARD_SAMPLES if noise[:few].sum() >= _THEIR_SHARE * noise.sum() else _INSIDE
 
@@ -108,7 +108,7 @@ def _cause(errors: Errors, column: int, aligned: Aligned, inputs_saturate: bool)
 def uncompared(errors: Errors, reached: Iterable[Key]) -> Iterator[Finding]:
     """Calls and outputs that the figures do not cover."""
     for key in reached:
-        name = errors.columns.name(key)
+        name = errors.parts.name(key)
         sums = errors.of(key)
         if calls := int(sums.not_finite):
             yield Finding(
@@ -128,7 +128,7 @@ def uncompared(errors: Errors, reached: Iterable[Key]) -> Iterator[Finding]:
                 "The float model's output {} was always empty or not finite, so it was not compared.",
                 name,
             )
-        elif samples := int(errors.float_nan[:, errors.columns.of_output[key]].any(axis=1).sum()):
+        elif samples := int(errors.float_nan[:, errors.parts.of_output[key]].any(axis=1).sum()):
             yield Finding(
                 Kind.NO_GROUNDS,
                 "The FLOAT model gives NaN in {}. Those values were not compared. Check the samples' range.",

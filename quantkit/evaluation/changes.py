@@ -11,10 +11,10 @@ import numpy as np
 from quantkit.evaluation import previews
 from quantkit.evaluation.agreement import Agreement
 from quantkit.evaluation.classes import ClassScores, score_rows
-from quantkit.evaluation.columns import Key
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import PROBABILITY, threshold_of
+from quantkit.evaluation.output_parts import Key
 from quantkit.evaluation.scoring import Scoring
 from quantkit.kernels import Array
 from quantkit.kernels.measures import decibels
@@ -31,7 +31,7 @@ class _Kept:
 
     entry: int
     noise: Array
-    """For each column."""
+    """For each part."""
     scores: dict[int, tuple[Array, Array]]
     """By output: the rows of both models, which may turn out to be class scores."""
     label: int | None
@@ -54,9 +54,9 @@ class Changes:
         """Both must see each sample before this does."""
         self._scoring = scoring
         self._agreement = agreement
-        self._columns = scoring.survey.columns
+        self._parts = scoring.survey.parts
         self._noisiest: dict[int, list[_Ranked]] = defaultdict(list)
-        """By column."""
+        """By part."""
         self._flipped: dict[Key, list[_Ranked]] = defaultdict(list)
         self._redrawn: list[_Ranked] = []
         """Those whose objects or whose mask changed."""
@@ -73,12 +73,12 @@ class Changes:
                 push = heapq.heapreplace if is_full else heapq.heappush
                 push(heap, _Ranked(amount, -self._seen.total(), self._kept(compared, noise, row())))
 
-        for column, (owner, place) in enumerate(self._columns.keys):
-            if owner == entry and self._columns.judged[column]:
-                offer(self._noisiest[column], noise[column], partial(_noisiest_row, compared, place))
+        for part, (owner, place) in enumerate(self._parts.keys):
+            if owner == entry and self._parts.judged[part]:
+                offer(self._noisiest[part], noise[part], partial(_noisiest_row, compared, place))
         for place, flipped in self._scoring.classification.flips.items():
             if flipped is not None and flipped.any():
-                amount = noise[self._columns.of_output[entry, place]].sum()
+                amount = noise[self._parts.of_output[entry, place]].sum()
                 offer(self._flipped[entry, place], amount, partial(_noisiest_row, compared, place, flipped))
         if self._agreement and self._agreement.latest:
             amounts = [sum(one.detections.scores[one.alone].sum() for one in pair) for pair in self._agreement.latest]
@@ -136,10 +136,10 @@ class Changes:
         return tuple(described[earliness] for earliness in dict.fromkeys(first + rest))[:MAX_CHANGED]
 
     def _described(self, kept: _Kept, errors: Errors, classifier: tuple[Key, ClassScores] | None) -> ChangedSample:
-        ratios = np.where(self._columns.judged, kept.noise * self._seen[kept.entry] / errors.total.scale, -1)
-        column = int(ratios.argmax())
-        output = self._columns.name(self._columns.keys[column])
-        shown = replace(kept.shown, output=output, sqnr_db=decibels(float(ratios[column])))
+        ratios = np.where(self._parts.judged, kept.noise * self._seen[kept.entry] / errors.total.scale, -1)
+        part = int(ratios.argmax())
+        output = self._parts.name(self._parts.keys[part])
+        shown = replace(kept.shown, output=output, sqnr_db=decibels(float(ratios[part])))
         if classifier is None:
             return shown
         (entry, place), classes = classifier

@@ -36,7 +36,7 @@ def _figures(budget: Budget, evidence: Evidence) -> Iterator[Check]:
     """Each budget's value and margin, with no verdict yet."""
     errors = evidence.errors
     if budget.min_sqnr is not None:
-        worst = errors.columns.title(errors.worst)
+        worst = errors.parts.title(errors.worst)
         yield replace(_unjudged("min_sqnr", budget.min_sqnr, errors.sqnr_db, errors.margin_db(Z_95)), worst=worst)
     if budget.max_kl is not None:
         yield _unjudged("max_kl", budget.max_kl, *_ratio_and_margin(errors))

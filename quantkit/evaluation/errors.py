@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from quantkit.evaluation.columns import Columns, Key
+from quantkit.evaluation.output_parts import Key, OutputParts
 from quantkit.kernels import Array
 from quantkit.kernels.measures import WORST_RATIO, ErrorSums, worst_db
 
@@ -46,11 +46,11 @@ ROW = np.dtype(
 class Errors:
     """What one model did on some samples. Each sample keeps its row, since a few often make most of the error."""
 
-    columns: Columns
+    parts: OutputParts
     table: Array
-    """[sample, column], of ROW."""
+    """[sample, part], of ROW."""
     seen: Sequence[tuple[frozenset[float], frozenset[float]]]
-    """For each column: some distinct values of the reference and of the other model. A slice keeps all samples'."""
+    """For each part: some distinct values of the reference and of the other model. A slice keeps all samples'."""
     without_offsets: bool = False
     """See `against_variation`."""
 
@@ -75,46 +75,46 @@ class Errors:
 
     @cached_property
     def _measured(self) -> ErrorSums:
-        """Each field is [sample, column], as it was measured."""
+        """Each field is [sample, part], as it was measured."""
         return ErrorSums(*np.moveaxis(self.table["sums"], -1, 0))
 
     @cached_property
     def measured_total(self) -> ErrorSums:
-        """Each field is [column], and each signal is the part's own power."""
+        """Each field is [part], and each signal is the part's own power."""
         return ErrorSums(*self.table["sums"].sum(axis=0).T)
 
     @cached_property
     def by_sample(self) -> ErrorSums:
-        """Each field is [sample, column]. The signal is what the part's noise is judged against."""
+        """Each field is [sample, part]. The signal is what the part's noise is judged against."""
         signal = self._measured.signal.copy()
-        for column in np.flatnonzero(self.faint):
-            siblings = self.columns.of_output[self.columns.keys[column]]
-            signal[:, column] = self._measured.signal[:, siblings].sum(axis=1)
+        for part in np.flatnonzero(self.faint):
+            siblings = self.parts.of_output[self.parts.keys[part]]
+            signal[:, part] = self._measured.signal[:, siblings].sum(axis=1)
         if self.without_offsets:
             signal = np.where(self.mostly_offset, self._variation, signal)
         return self._measured._replace(signal=signal)
 
     @cached_property
     def total(self) -> ErrorSums:
-        """Each field is [column]."""
+        """Each field is [part]."""
         return ErrorSums(*(field.sum(axis=0) for field in self.by_sample))
 
     def of(self, key: Key) -> ErrorSums:
         """Of a whole output."""
-        sums = ErrorSums(*(field[self.columns.of_output[key]] for field in self.measured_total))
+        sums = ErrorSums(*(field[self.parts.of_output[key]] for field in self.measured_total))
         # One faulty call shows in several parts, so those counts do not add up.
         whole = (sums.signal.sum(), sums.noise.sum(), sums.values.sum(), sums.not_finite.max(), sums.other_shape.max())
         return ErrorSums(*map(float, whole))
 
     @property
     def ratios(self) -> Array:
-        """Noise over signal for each column; 0 for those that are not judged."""
-        return self.total.noise_ratio * self.columns.judged
+        """Noise over signal for each part; 0 for those that are not judged."""
+        return self.total.noise_ratio * self.parts.judged
 
     def shares(self, scale: Array | None = None) -> Array:
-        """[sample, column]: what each sample adds to `ratios`, or to ratios over another signal than its own."""
+        """[sample, part]: what each sample adds to `ratios`, or to ratios over another signal than its own."""
         noise = self.by_sample.noise / (self.total.scale if scale is None else scale)
-        return np.where(self.by_sample.not_finite > 0, WORST_RATIO, noise) * self.columns.judged
+        return np.where(self.by_sample.not_finite > 0, WORST_RATIO, noise) * self.parts.judged
 
     @property
     def sqnr_db(self) -> float:
@@ -133,18 +133,18 @@ class Errors:
 
     @property
     def worst(self) -> int:
-        """The column of the worst part."""
-        return int(np.where(self.columns.judged, self.ratios, -1).argmax())
+        """The number of the worst part."""
+        return int(np.where(self.parts.judged, self.ratios, -1).argmax())
 
     @property
     def mean_ratio(self) -> float:
         """Noise over signal, averaged over the parts that ran. The worst counts most, and none is ignored."""
-        ran = self.columns.judged & (self.total.values + self.total.other_shape > 0)
+        ran = self.parts.judged & (self.total.values + self.total.other_shape > 0)
         return float(self.ratios[ran].mean()) if ran.any() else 0.0
 
     @property
     def float_not_finite(self) -> Array:
-        """[sample, column]: whether the reference gave any NaN or infinity. Such values are not compared."""
+        """[sample, part]: whether the reference gave any NaN or infinity. Such values are not compared."""
         return self.table["not_finite"]
 
     @property
@@ -154,7 +154,7 @@ class Errors:
 
     @cached_property
     def lowest(self) -> Array:
-        """The reference's lowest value in each column."""
+        """The reference's lowest value in each part."""
         return self.table["lowest"].min(axis=0, initial=np.inf)
 
     @cached_property
@@ -164,15 +164,15 @@ class Errors:
     @cached_property
     def faint(self) -> Array:
         """Which parts are nearly always zero. Alone they would always look ruined, so their output's signal serves."""
-        probabilities = np.array([part.probabilities for part in self.columns.parts], bool)
-        is_part = np.array([part.axis is not None for part in self.columns.parts], bool)
+        probabilities = np.array([part.probabilities for part in self.parts], bool)
+        is_part = np.array([part.axis is not None for part in self.parts], bool)
         nonzero = self.table["nonzero"].sum(axis=0)
         rare = nonzero < np.minimum(_MIN_NONZERO, _MIN_NONZERO_SHARE * self.measured_total.values)
         return is_part & np.where(probabilities, self.highest < _FAINT_SCORE, rare)
 
     @cached_property
     def _variation(self) -> Array:
-        """[sample, column]: the sum of squares around the part's mean over all samples."""
+        """[sample, part]: the sum of squares around the part's mean over all samples."""
         totals = self.table["total"]
         mean = totals.sum(axis=0) / np.maximum(self.measured_total.values, 1)
         return np.maximum(self._measured.signal - 2 * mean * totals + mean**2 * self._measured.values, 0)
@@ -181,11 +181,11 @@ class Errors:
     def _varies(self) -> Array:
         return self._variation.sum(axis=0) > _CONSTANT * self.measured_total.signal
 
-    def variation_db(self, columns: Sequence[int]) -> float | None:
+    def variation_db(self, parts: Sequence[int]) -> float | None:
         """The SQNR of some parts together, with their variation as the signal. None if they are constant."""
-        sums = ErrorSums(*(field[columns].sum() for field in self.measured_total))
-        variation = self._variation[:, columns].sum()
-        return sums._replace(signal=variation).sqnr_db if self._varies[columns].any() else None
+        sums = ErrorSums(*(field[parts].sum() for field in self.measured_total))
+        variation = self._variation[:, parts].sum()
+        return sums._replace(signal=variation).sqnr_db if self._varies[parts].any() else None
 
     @cached_property
     def mostly_offset(self) -> Array:
@@ -194,11 +194,11 @@ class Errors:
         # A score that stays near 1 is just certain, and how it wavers there means nothing.
         beyond_scores = (self.lowest < -1) | (self.highest > 1)
         enough = (self._measured.values > 0).sum(axis=0) >= _MIN_TO_VARY
-        return small & self._varies & beyond_scores & enough & self.columns.judged
+        return small & self._varies & beyond_scores & enough & self.parts.judged
 
     @cached_property
     def levels(self) -> Array:
-        """[column, model]: how many distinct values the reference and the other model gave, up to a dozen."""
+        """[part, model]: how many distinct values the reference and the other model gave, up to a dozen."""
         return np.array([[min(len(values), LEVELS_KEPT) for values in both] for both in self.seen]).reshape(-1, 2)
 
     @cached_property

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from quantkit.evaluation.columns import Columns, Key, find_columns
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import Aligned, align, with_real_values
+from quantkit.evaluation.output_parts import Key, OutputParts, find_parts
 from quantkit.evaluation.recording import Recorder
 from quantkit.formats.exporter import model_bytes
 from quantkit.formats.programs import export_program
@@ -44,7 +44,7 @@ class Compared:
     pairs: list[tuple[Key, Array, Array]]
     """The numeric outputs of all calls, with lists of detections paired by object."""
     sums: ErrorSums
-    """Each field has a value for each of the evaluator's columns."""
+    """Each field has a value for each of the evaluator's parts."""
 
     def by_call(self) -> list["Compared"]:
         """Each call of the sample's last entry point as a sample of its own. Any label is for the last of them."""
@@ -77,12 +77,12 @@ class Evaluation:
         return self._size if isinstance(self._size, int) else len(model_bytes(self._size))
 
 
-FindColumns = Callable[["Evaluator"], Columns]
+FindParts = Callable[["Evaluator"], OutputParts]
 
 
-def parts_in(graph: Model) -> FindColumns:
+def parts_in(graph: Model) -> FindParts:
     """Finds the parts of the outputs from the reference's graph and its first few answers."""
-    return lambda evaluator: find_columns(evaluator.reference, graph, evaluator.survey)
+    return lambda evaluator: find_parts(evaluator.reference, graph, evaluator.survey)
 
 
 class Evaluator:
@@ -99,7 +99,7 @@ class Evaluator:
         samples: Iterable[Sample],
         count: int | None = None,
         *,
-        columns: FindColumns = lambda evaluator: Columns(evaluator.reference.entries),
+        parts: FindParts = lambda evaluator: OutputParts(evaluator.reference.entries),
         view: Callable[[Model], Model] = lambda model: model,
     ) -> None:
         """`count` is how many samples a stream is expected to give, for the progress bar.
@@ -109,7 +109,7 @@ class Evaluator:
         self.runner = runner
         self.reference: Program = reference
         self.view = view
-        self._find_columns = columns
+        self._find_parts = parts
         self._samples = samples
         self._count = len(samples) if isinstance(samples, Sized) else count
         self._may_cache = isinstance(samples, Sized)
@@ -117,13 +117,13 @@ class Evaluator:
         self._earlier: Errors | None = None
 
     @cached_property
-    def columns(self) -> Columns:
-        return self._find_columns(self)
+    def parts(self) -> OutputParts:
+        return self._find_parts(self)
 
     def on(self, samples: Iterable[Sample], reference: Program | None = None) -> "Evaluator":
         """One for other samples, or another file of the same float model. The figures of both can be compared."""
         reference = reference or self.reference
-        return Evaluator(self.runner, reference, samples, columns=lambda _: self.columns, view=self.view)
+        return Evaluator(self.runner, reference, samples, parts=lambda _: self.parts, view=self.view)
 
     def like_reference(self, view: Model) -> Program:
         """Another float model's view as a file that is called, and run, as the reference is."""
@@ -154,25 +154,23 @@ class Evaluator:
     def evaluate(self, candidate: Model | Program, watchers: Sequence[Watcher] = (), title: str = "") -> Evaluation:
         """Run one candidate on all workers. With a title, it shows a progress bar."""
         with progress_bar(title, self._count, self.runner.progress if title else False) as advance:
-            return self._evaluate(candidate, self.columns, watchers, self.runner.predict, advance)
+            return self._evaluate(candidate, self.parts, watchers, self.runner.predict, advance)
 
     def evaluate_each(self, builders: Iterable[Callable[[], Model]]) -> Iterator[Evaluation]:
         """Run many candidates, each on a worker of its own, so that each is loaded only once.
 
         A candidate is built when its turn comes, so that only a few are in memory at a time.
         """
-        columns = self.columns
+        parts = self.parts
         if self._may_cache and self._cache is None:
             for _ in self._with_reference([], self.runner.predict):
                 pass
-        return self.runner.map(
-            lambda build: self._evaluate(build(), columns, (), self._predict_on_one_worker), builders
-        )
+        return self.runner.map(lambda build: self._evaluate(build(), parts, (), self._predict_on_one_worker), builders)
 
     def _evaluate(
         self,
         candidate: Model | Program,
-        columns: Columns,
+        parts: OutputParts,
         watchers: Sequence[Watcher],
         predict: _Predict,
         advance: Callable[[int], object] = lambda _: None,
@@ -185,10 +183,10 @@ class Evaluator:
                 candidate = export_program(view, self.runner, "the quantized model")
                 cleanup.callback(self.runner.discard, candidate)
             aligned = align(self.reference, candidate)
-            recorder = Recorder(columns, self._earlier)
+            recorder = Recorder(parts, self._earlier)
             for sample, (expected, outputs) in self._with_reference([aligned.program], predict):
                 actual = aligned.outputs_like(sample, expected, outputs)
-                pairs = columns.pairs(sample, expected, actual)
+                pairs = parts.pairs(sample, expected, actual)
                 sums = recorder.add(pairs)
                 for watcher in watchers:
                     watcher.add(Compared(sample, expected, actual, pairs, ErrorSums(*sums.T)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.evaluation.columns import is_numeric
+from quantkit.evaluation.output_parts import is_numeric
 from quantkit.kernels import Array
 
 # A mask may be smaller than the photo, but its proportions are within this factor of the photo's.

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.evaluation.classes import ClassScores
-from quantkit.evaluation.columns import Key
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared
+from quantkit.evaluation.output_parts import Key
 from quantkit.evaluation.scoring import TaskScores
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95, decibels
@@ -33,29 +33,29 @@ class Observations:
     """Which model gave the same outputs on every call, as a clause. Empty if both varied."""
 
     def far_parts(self, mark_db: float = FAR_BELOW_DB) -> Iterator[tuple[int, str]]:
-        """Each column of real values with too low an SQNR."""
-        columns = self.errors.columns
-        for column, ratio in enumerate(self.errors.ratios):
-            if decibels(ratio) < mark_db and columns.real[column]:
-                yield column, f"{columns.title(column)} is at {decibels(ratio):.1f} dB"
+        """Each part of real values with too low an SQNR."""
+        parts = self.errors.parts
+        for part, ratio in enumerate(self.errors.ratios):
+            if decibels(ratio) < mark_db and parts.real[part]:
+                yield part, f"{parts.title(part)} is at {decibels(ratio):.1f} dB"
 
     def flattened_parts(self, mark_db: float = FAR_BELOW_DB) -> Iterator[tuple[int, str]]:
-        """Each column whose SQNR looks sound, though little is left of how it varies."""
+        """Each part whose SQNR looks sound, though little is left of how it varies."""
         errors = self.errors
         varying = errors.against_variation().ratios
-        for column, ratio in enumerate(errors.ratios):
-            variation_db = decibels(varying[column])
-            if decibels(ratio) < mark_db or not (variation_db < mark_db or errors.collapsed[column]):
+        for part, ratio in enumerate(errors.ratios):
+            variation_db = decibels(varying[part])
+            if decibels(ratio) < mark_db or not (variation_db < mark_db or errors.collapsed[part]):
                 continue
             subject = (
-                f"{errors.columns.title(column)}, which runs from {errors.lowest[column]:.6g} to "
-                f"{errors.highest[column]:.6g} and is at {variation_db:.1f} dB"
+                f"{errors.parts.title(part)}, which runs from {errors.lowest[part]:.6g} to "
+                f"{errors.highest[part]:.6g} and is at {variation_db:.1f} dB"
             )
-            if errors.mostly_offset[column]:
+            if errors.mostly_offset[part]:
                 subject += " against its variation"
-            if errors.collapsed[column]:
-                subject += f", with {errors.levels[column, 1]} distinct value(s)"
-            yield column, subject
+            if errors.collapsed[part]:
+                subject += f", with {errors.levels[part, 1]} distinct value(s)"
+            yield part, subject
 
     def changed_answers(self) -> Iterator[str]:
         """Classes, indices and detections that differ too often, whatever the SQNR."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.evaluation.columns import Key
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared
+from quantkit.evaluation.output_parts import Key
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums, decibels, sum_of_squares
 from quantkit.results.comparison import OutputError, PartError
@@ -44,16 +44,16 @@ class Likeness:
         return float(sums.noise_ratio == 0)
 
 
-def _part(errors: Errors, column: int) -> PartError:
-    part = errors.columns.parts[column]
+def _part(errors: Errors, part: int) -> PartError:
+    found = errors.parts[part]
     return PartError(
-        name=errors.columns.part_name(column),
-        holds=part.holds,
-        axis=part.axis or 0,
-        columns=part.columns,
-        sqnr_db=decibels(float(errors.measured_total.noise_ratio[column])),
-        variation_sqnr_db=errors.variation_db([column]),
-        judged=bool(errors.columns.judged[column] and not errors.faint[column]),
+        name=errors.parts.part_name(part),
+        holds=found.holds,
+        axis=found.axis or 0,
+        columns=found.columns,
+        sqnr_db=decibels(float(errors.measured_total.noise_ratio[part])),
+        variation_sqnr_db=errors.variation_db([part]),
+        judged=bool(errors.parts.judged[part] and not errors.faint[part]),
     )
 
 
@@ -75,17 +75,17 @@ class OutputFigures:
             identical = (
                 None if likeness.identical is None or not sums.values else 100 * likeness.identical / sums.values
             )
-            columns = errors.columns.of_output[key]
+            parts = errors.parts.of_output[key]
             output = OutputError(
-                name=errors.columns.name(key),
+                name=errors.parts.name(key),
                 sqnr_db=sums.sqnr_db,
                 cosine=likeness.cosine(sums),
                 max_error=likeness.largest_error,
                 identical=identical,
-                variation_sqnr_db=errors.variation_db(columns),
-                holds=errors.columns.parts[columns[0]].holds if len(columns) == 1 else "",
-                judged=bool(errors.columns.judged[columns].any()),
-                parts=tuple(_part(errors, column) for column in columns if len(columns) > 1),
+                variation_sqnr_db=errors.variation_db(parts),
+                holds=errors.parts[parts[0]].holds if len(parts) == 1 else "",
+                judged=bool(errors.parts.judged[parts].any()),
+                parts=tuple(_part(errors, part) for part in parts if len(parts) > 1),
             )
             found.append(output)
         return tuple(found)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from quantkit.evaluation.columns import Columns, Key
 from quantkit.evaluation.errors import LEVELS_KEPT, ROW, Errors
+from quantkit.evaluation.output_parts import Key, OutputParts
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums, distinct_values, error_sums
 
@@ -13,48 +13,48 @@ from quantkit.kernels.measures import ErrorSums, distinct_values, error_sums
 class Recorder:
     """The errors of one candidate."""
 
-    def __init__(self, columns: Columns, earlier: Errors | None = None) -> None:
+    def __init__(self, parts: OutputParts, earlier: Errors | None = None) -> None:
         """`earlier` is of another candidate on the same samples. What it says of the reference is not found again."""
         # The rows of a list of detections depend on the candidate that they are paired with.
-        self._earlier = None if any(layout.detections for layout in columns.layouts) else earlier
-        self._columns = columns
+        self._earlier = None if any(layout.detections for layout in parts.layouts) else earlier
+        self._parts = parts
         self._rows: list[Array] = []
-        self._blank = np.zeros(len(columns), ROW)
+        self._blank = np.zeros(len(parts), ROW)
         self._blank["lowest"] = np.inf
         self._blank["highest"] = -np.inf
         self._levels: list[tuple[set[float], set[float]]] = [
-            (set(self._earlier.seen[column][0] if self._earlier else ()), set()) for column in range(len(columns))
+            (set(self._earlier.seen[part][0] if self._earlier else ()), set()) for part in range(len(parts))
         ]
 
     def add(self, pairs: Iterable[tuple[Key, Array, Array]]) -> Array:
-        """Take in one sample's outputs. Returns its ErrorSums, as [column, field]."""
+        """Take in one sample's outputs. Returns its ErrorSums, as [part, field]."""
         row = (self._earlier.table[len(self._rows)] if self._earlier else self._blank).copy()
         sums = row["sums"]
         sums[:] = 0
         for key, expected, actual in pairs:
-            for column in self._columns.of_output[key]:
-                sums[column] += self._measure(row, column, expected, actual)
+            for part in self._parts.of_output[key]:
+                sums[part] += self._measure(row, part, expected, actual)
         self._rows.append(row)
         return sums
 
-    def _measure(self, row: Array, column: int, expected: Array, actual: Array) -> ErrorSums:
-        if loss := self._columns.losses.get(self._columns.keys[column]):
+    def _measure(self, row: Array, part: int, expected: Array, actual: Array) -> ErrorSums:
+        if loss := self._parts.losses.get(self._parts.keys[part]):
             return loss(expected, actual)
-        part = self._columns.parts[column]
-        wanted = part.of(expected).reshape(-1)
+        where = self._parts[part]
+        wanted = where.of(expected).reshape(-1)
         if self._earlier is None:
-            _describe(row[column], wanted)
-            _note_levels(self._levels[column][0], wanted)
+            _describe(row[part], wanted)
+            _note_levels(self._levels[part][0], wanted)
         if expected.shape != actual.shape:
             return ErrorSums(other_shape=1)
-        got = part.of(actual).reshape(-1)
-        _note_levels(self._levels[column][1], got)
+        got = where.of(actual).reshape(-1)
+        _note_levels(self._levels[part][1], got)
         return error_sums(wanted, got)
 
     def errors(self) -> Errors:
-        table = np.array(self._rows, ROW).reshape(len(self._rows), len(self._columns))
+        table = np.array(self._rows, ROW).reshape(len(self._rows), len(self._parts))
         return Errors(
-            self._columns, table, tuple((frozenset(first), frozenset(second)) for first, second in self._levels)
+            self._parts, table, tuple((frozenset(first), frozenset(second)) for first, second in self._levels)
         )
 
 

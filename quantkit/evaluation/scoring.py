@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.classes import Classification, ClassScores
-from quantkit.evaluation.columns import Key
 from quantkit.evaluation.detection.detector import BoxLayout, find_detector
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared, Evaluator
 from quantkit.evaluation.metrics.spec import MetricSpec, Survey, with_interval
+from quantkit.evaluation.output_parts import Key
 from quantkit.notices import Notice
 from quantkit.results.comparison import Metric
 
@@ -44,12 +44,12 @@ class Scoring:
     """Give it to one evaluation. A metric that makes no sense for the model is refused before that starts."""
 
     def __init__(self, evaluator: Evaluator, specs: Sequence[MetricSpec], layout: BoxLayout | None) -> None:
-        columns = evaluator.columns
+        parts = evaluator.parts
         if layout is None and any(spec.needs_detector for spec in specs):
             layout = BoxLayout()
-        known = [(entry.detections, entry.declared) for entry in columns.layouts]
-        self.survey = Survey(columns, evaluator.survey, find_detector(columns.entries, known, evaluator.survey, layout))
-        self.classification = Classification(columns.entries)
+        known = [(entry.detections, entry.declared) for entry in parts.layouts]
+        self.survey = Survey(parts, evaluator.survey, find_detector(parts.entries, known, evaluator.survey, layout))
+        self.classification = Classification(parts.entries)
         self.masks = next((spec.masks(self.survey) for spec in specs if spec.masks), {})
         self._specs = specs
         self._scorers = [spec.start(self.survey) for spec in specs]
@@ -87,7 +87,7 @@ class Scoring:
         figures = scores.figures()
         return Metric(
             name=TOP1,
-            output=self.survey.columns.name(key),
+            output=self.survey.parts.name(key),
             float_value=figures["float_top1"],
             quantized_value=figures["quantized_top1"],
             title="Top-1",
@@ -104,7 +104,7 @@ class Scoring:
 def require_values(errors: Errors) -> None:
     """Refuse to judge a model whose reference gave nothing to hold it against."""
     total = errors.measured_total
-    judged = errors.columns.judged
+    judged = errors.parts.judged
     if (total.values + total.other_shape)[judged].any():
         return
     if errors.float_not_finite[:, judged].any():

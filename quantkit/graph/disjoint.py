@@ -1,6 +1,6 @@
 """Union-find, with path halving."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 _Item = TypeVar("_Item", bound=Hashable)
@@ -30,9 +30,14 @@ class DisjointSets(Generic[_Item]):
             self._parents[absorbed] = kept
         return kept
 
-    def groups(self, items: Iterable[_Item]) -> list[list[_Item]]:
-        """The given items, set by set. Both levels keep the given order."""
-        found: dict[_Item, list[_Item]] = {}
-        for item in items:
-            found.setdefault(self.find(item), []).append(item)
-        return list(found.values())
+
+def connected(items: Iterable[_Item], links: Iterable[Sequence[_Item]]) -> list[list[_Item]]:
+    """The items, grouped so that those of one link are together. Both levels keep the given order."""
+    sets = DisjointSets[_Item]()
+    for link in links:
+        for item in link[1:]:
+            sets.union(link[0], item)
+    found: dict[_Item, list[_Item]] = {}
+    for item in items:
+        found.setdefault(sets.find(item), []).append(item)
+    return list(found.values())

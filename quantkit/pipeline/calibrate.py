@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from quantkit.calibration.calibrator import calibrate_model
+from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Statistics
 from quantkit.formats.source import Source
 from quantkit.notices import Notice
@@ -21,5 +21,5 @@ def calibrate(source: Source, data: Any, runner: Runner, *, recipe: Recipe) -> t
     model = prepare(task.model, recipe, runner, fuse_activations=False)
     numbers = itertools.count()
     counted = (sample for sample, _ in zip(samples, numbers, strict=False))
-    observed = calibrate_model(model, counted, runner, task.program.entries, histograms=True, count=expected)
+    observed = Calibrator(model, runner, task.program.entries, histograms=True).statistics(counted, expected)
     return Statistics(source.sha256, next(numbers), observed), warnings

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from quantkit.analysis.norms import Norm, find_norms, variance_chains
 from quantkit.graph.codes import SHAPE_READERS
+from quantkit.graph.disjoint import connected
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
 from quantkit.ops import recurrent
 from quantkit.ops.layers import Layer, layer_of
@@ -78,6 +79,11 @@ class Network:
     def activations(self) -> list[Tensor]:
         """The float inputs, and then all that the nodes write, in running order."""
         return [*(tensor for entry in self.entries for tensor in entry.inputs if tensor.is_float), *self.writer]
+
+    @cached_property
+    def scale_groups(self) -> list[list[Tensor]]:
+        """The float activations, grouped by the ops that keep one scale for their inputs and outputs."""
+        return connected(self.activations, ([*node.activations, *node.writes] for node in self.nodes if node.tied))
 
     @cached_property
     def loop_conditions(self) -> set[Op]:

@@ -80,7 +80,7 @@ class Task(ABC):
         self, reference: Program, graph: Model, samples: Iterable[Sample], count: int | None = None
     ) -> Evaluator:
         """Measures the view of any candidate by the judge's loss. `graph` is the reference's."""
-        return Evaluator(self.runner, reference, samples, count, columns=self.judge.parts(graph), view=self.view)
+        return Evaluator(self.runner, reference, samples, count, parts=self.judge.parts(graph), view=self.view)
 
     @abstractmethod
     def read(self, calibrator: Calibrator | None, search: SearchNeeds | None = None) -> Splits:

@@ -49,9 +49,7 @@ class ImportanceSampler:
 
         view = self.evaluator.view if reference is None else lambda model: model
         reference = reference or self.evaluator.reference
-        evaluator = Evaluator(
-            self.evaluator.runner, reference, samples, columns=lambda _: self.errors.columns, view=view
-        )
+        evaluator = Evaluator(self.evaluator.runner, reference, samples, parts=lambda _: self.errors.parts, view=view)
         return evaluator, weigh
 
 

@@ -1,7 +1,7 @@
 """What a rescue did, region by region, and what kept it from doing more."""
 
 from quantkit.errors import shortened
-from quantkit.graph.disjoint import DisjointSets
+from quantkit.graph.disjoint import connected
 from quantkit.kernels.measures import decibels, worst_db
 from quantkit.plan.advice import FLOAT_PORTS
 from quantkit.results.model import Region
@@ -18,11 +18,8 @@ _MIN_EXPLAINED = 0.25
 def describe_regions(search: Search, chosen: FullEvaluation) -> tuple[Region, ...]:
     """Raised ops that share a tensor are one region. They come in running order."""
     raised = raised_ops(chosen.state)
-    sets = DisjointSets[str]()
-    for key in raised:
-        for neighbour in search.costs.neighbours([key]) & raised:
-            sets.union(key, neighbour)
-    groups = sets.groups(key for key in search.space.ops if key in raised)
+    links = ([key, *(search.costs.neighbours([key]) & raised)] for key in raised)
+    groups = connected((key for key in search.space.ops if key in raised), links)
     return tuple(_region(search, chosen, keys, measured=len(groups) <= _MAX_MEASURED) for keys in groups)
 
 
@@ -49,9 +46,9 @@ def _region(search: Search, chosen: FullEvaluation, keys: list[str], measured: b
 def name_limit(search: Search, chosen: FullEvaluation, goal_db: float) -> str:
     """The largest cause of the error that is left in the worst part, as a sentence with a remedy."""
     errors = chosen.judgement.errors
-    column = errors.worst
+    part = errors.worst
     left = [item for item in search.sensitivities if not (item.needs and item.needs <= chosen.state)]
-    if sum(item.ratios[column] for item in left) < _MIN_EXPLAINED * errors.ratios[column]:
+    if sum(item.ratios[part] for item in left) < _MIN_EXPLAINED * errors.ratios[part]:
         return (
             "Rounding tensors and weights one at a time does not explain the rest. It may arise inside a kernel, or in "
             "a part of the model that came quantized. `quantkit compare --layers` shows where it grows."
@@ -59,21 +56,21 @@ def name_limit(search: Search, chosen: FullEvaluation, goal_db: float) -> str:
 
     # Blame the roundings that cannot be removed if they alone miss the goal, and otherwise those that cost too much.
     fixed = [item for item in left if not item.needs]
-    if decibels(sum(item.ratios[column] for item in fixed)) < goal_db:
+    if decibels(sum(item.ratios[part] for item in fixed)) < goal_db:
         left = fixed
     else:
         left = [item for item in left if item.needs] or left
     by_origin = [[item for item in left if item.origin is origin] for origin in Origin]
-    sensitivities = max(filter(None, by_origin), key=lambda group: sum(item.ratios[column] for item in group))
-    largest = max(sensitivities, key=lambda item: item.ratios[column])
-    alone_db = decibels(sum(item.ratios[column] for item in sensitivities))
+    sensitivities = max(filter(None, by_origin), key=lambda group: sum(item.ratios[part] for item in group))
+    largest = max(sensitivities, key=lambda item: item.ratios[part])
+    alone_db = decibels(sum(item.ratios[part] for item in sensitivities))
     subject = _SUBJECTS[largest.origin].format(name=shortened(largest.name))
     limit = f"The limit is {subject}. That alone allows about {alone_db:.0f} dB."
     if largest.needs:
         return f"{limit} {_NOT_WORTH_IT}"
     if largest.origin is not Origin.INTERFACE:
         return f"{limit} {_FIXED_BY[largest.origin]}"
-    is_joined = len(errors.columns.of_output[errors.columns.keys[column]]) > 1
+    is_joined = len(errors.parts.of_output[errors.parts.keys[part]]) > 1
     adviser = search.calibrated.adviser(chosen.candidate.recipe)
     return limit + adviser.advice(FLOAT_PORTS, {"io": "int16"}, *[{"split_outputs": True}] * is_joined)
 

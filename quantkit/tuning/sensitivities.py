@@ -12,7 +12,6 @@ from quantkit.algorithms.algorithm import Candidate
 from quantkit.diagnosis.attribution import Source, affordable, attribute
 from quantkit.diagnosis.fake_quantization import DynamicRounding, FakeQuantization, RoundedConstants, Rounding
 from quantkit.diagnosis.stored_constants import narrow_constants
-from quantkit.diagnosis.tensor_groups import scale_groups
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.kernels import Array
@@ -81,7 +80,7 @@ def measure_sensitivities(
 def _activations(start: Candidate, space: SearchSpace) -> Iterator[_Measurement]:
     network = start.planner.network
     plan = start.plan
-    for tensors in scale_groups(network):
+    for tensors in network.scale_groups:
         nodes = [node for t in tensors for node in (network.writer.get(t), *network.readers[t]) if node]
         grids = {t.key: plan.written[t.key] for t in tensors if t.key in plan.written}
         for read in (read for node in nodes for read in node.reads if read.tensor in tensors):

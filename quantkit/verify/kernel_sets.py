@@ -105,9 +105,9 @@ def _loss_against_float(usual: Evaluator, program: Program, graph: Model, held: 
     worse &= _worse_parts(delegated, alike.evaluate(replace(program, xnnpack=False)).errors, beyond_chance=True)
     if not worse.any():
         return ""
-    column = int(np.where(worse, builtin.ratios, -1).argmax())
-    before, after = (decibels(float(errors.ratios[column])) for errors in (delegated, builtin))
-    found = f"{builtin.columns.title(column)} is at {after:.1f} dB without XNNPACK, and at {before:.1f} dB with it"
+    part = int(np.where(worse, builtin.ratios, -1).argmax())
+    before, after = (decibels(float(errors.ratios[part])) for errors in (delegated, builtin))
+    found = f"{builtin.parts.title(part)} is at {after:.1f} dB without XNNPACK, and at {before:.1f} dB with it"
     # Dynamic layers may differ by design: XNNPACK computes some in float, where the builtin kernels round.
     if after < FAR_BELOW_DB <= before and not any(map(_is_dynamic, graph.ops())):
         raise QuantkitError(f"The kernels disagree, so nothing was written: {found}. Please report this.")

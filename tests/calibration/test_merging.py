@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from quantkit.calibration.collect import MERGE
 from quantkit.calibration.observers import ChannelMoments
-from quantkit.calibration.probes import MERGE
 from quantkit.calibration.statistics import Observed, Statistics, observations_for
 from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram

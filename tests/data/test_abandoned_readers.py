@@ -3,7 +3,7 @@
 import threading
 from types import SimpleNamespace
 
-from quantkit.data.ahead import map_ahead
+from quantkit.data.selection import map_ahead
 from quantkit.runtime.pool import DEFAULT_KIND, WorkerPool
 
 # Only a failing test waits this long.

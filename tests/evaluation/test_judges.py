@@ -12,7 +12,7 @@ from tests.builder import Net, normal, run
 BY_ANGLE = """
 import numpy as np
 
-from quantkit.evaluation.columns import Columns
+from quantkit.evaluation.output_parts import OutputParts
 from quantkit.evaluation.judges.judge import Evidence, Judge
 from quantkit.kernels.measures import ErrorSums
 from quantkit.results.comparison import Card, Closeness
@@ -34,7 +34,7 @@ def examine(evaluator, candidate, question):
 JUDGE = Judge(
     suits=lambda program: program.entries[0].outputs[0].shape == (1, 7),
     specificity=1,
-    parts=lambda graph: lambda evaluator: Columns(evaluator.reference.entries, losses={(0, 0): distance}),
+    parts=lambda graph: lambda evaluator: OutputParts(evaluator.reference.entries, losses={(0, 0): distance}),
     examine=examine,
     budgets=frozenset(["min_sqnr"]),
     other_budgets="Directions have no classes.",

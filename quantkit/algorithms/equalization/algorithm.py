@@ -31,8 +31,7 @@ from quantkit.algorithms.range_search import missing_histograms, with_histograms
 from quantkit.analysis.gates import gate_floors
 from quantkit.analysis.sharing import weight_readers
 from quantkit.calibration.collect import Collected
-from quantkit.calibration.observers import ChannelMoments
-from quantkit.calibration.request import Request
+from quantkit.calibration.observers import ChannelMoments, Request
 from quantkit.calibration.statistics import Channels, Observed
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.kernels import Array

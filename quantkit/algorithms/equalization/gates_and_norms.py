@@ -12,7 +12,7 @@ from quantkit.algorithms.equalization.integer_norms import write_norm
 from quantkit.algorithms.equalization.stream_layers import add_stream_layers, fuse_channel_arithmetic
 from quantkit.analysis.norm_probe import ProbedNorm, probe_norms
 from quantkit.analysis.norms import ROOTS
-from quantkit.calibration.calibrator import calibrate_model
+from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.collect import Collected
 from quantkit.graph.model import Model, Op, Subgraph
 from quantkit.graph.rewriting import Rewrite, apply_rules, rule
@@ -30,16 +30,8 @@ def _propose(context: Context, current: Candidate, statistics: Collected) -> Ite
     if model is None:
         return
     known = current.planner.observed
-    samples = context.statistics_samples
-    new = calibrate_model(
-        model,
-        samples,
-        context.runner,
-        context.evaluator.reference.entries,
-        histograms=False,
-        channels=True,
-        known=known,
-    )
+    calibrator = Calibrator(model, context.runner, context.evaluator.reference.entries, channels=True)
+    new = calibrator.statistics(context.statistics_samples, known=known)
     planner = Planner(model, {**known, **new}, current.planner.gains)
     plan = planner.plan(context.recipe, current.range_method)
     yield from equalized_candidates(context, planner, plan, context.collect(model, requests_for(planner, plan)))

@@ -24,8 +24,7 @@ from quantkit.algorithms.fitting.rows import (
 )
 from quantkit.algorithms.fitting.shared import User, Weight
 from quantkit.calibration.collect import collect
-from quantkit.calibration.observers import Values
-from quantkit.calibration.request import Request
+from quantkit.calibration.observers import Request, Values
 from quantkit.data.store import Subset
 from quantkit.graph.model import Model, Subgraph, Tensor
 from quantkit.kernels import Array

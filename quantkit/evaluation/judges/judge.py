@@ -7,7 +7,7 @@ from typing import Any
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.errors import Errors
-from quantkit.evaluation.evaluator import Evaluator, FindColumns
+from quantkit.evaluation.evaluator import Evaluator, FindParts
 from quantkit.evaluation.scoring import TaskScores
 from quantkit.graph.model import Model
 from quantkit.notices import Notice
@@ -48,7 +48,7 @@ class Judge:
     suits: Callable[[Program], bool]
     specificity: int
     """Of the judges that suit a model, the one with the highest is taken."""
-    parts: Callable[[Model], FindColumns]
+    parts: Callable[[Model], FindParts]
     """The loss: given the float graph, which parts of the outputs are measured on each sample, and by what."""
     examine: Callable[[Evaluator, Model | Program, Question], Evidence]
     """Evaluates a candidate once."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantkit.evaluation.columns import Columns
 from quantkit.evaluation.evaluator import Compared, Evaluator
 from quantkit.evaluation.judges.judge import Evidence, Judge, Question
+from quantkit.evaluation.output_parts import OutputParts
 from quantkit.evaluation.outputs import Likeness
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
@@ -83,11 +83,13 @@ def _surprise(logits: Array, following: Array) -> float:
     return float(np.fmin(surprises, _MAX_SURPRISE).sum(dtype=np.float64))
 
 
-def _logits(evaluator: Evaluator) -> Columns:
+def _logits(evaluator: Evaluator) -> OutputParts:
     """The noise ratio of the logits is their KL divergence, and no other output counts."""
     entries = evaluator.reference.entries
     places = ((number, entry.logits) for number, entry in enumerate(entries))
-    return Columns(entries, losses={(number, place): divergence_sums for number, place in places if place is not None})
+    return OutputParts(
+        entries, losses={(number, place): divergence_sums for number, place in places if place is not None}
+    )
 
 
 def _examine(evaluator: Evaluator, candidate: Model | Program, question: Question) -> Evidence:

@@ -80,12 +80,12 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
         size_bytes=evaluation.size_bytes,
         damage=tuple(seen.damage(mark_db)),
         no_grounds=tuple(filter(None, [seen.constant, seen.nothing_detected])),
-        room_db=worst_db(errors.against_variation().ratios * errors.columns.real) - mark_db,
+        room_db=worst_db(errors.against_variation().ratios * errors.parts.real) - mark_db,
         scores=scores,
         figures={
             "outputs": seen.outputs,
             "sqnr_db": errors.sqnr_db,
-            "worst": errors.columns.title(errors.worst),
+            "worst": errors.parts.title(errors.worst),
             "far": bool(damage),
             "float_at_chance": any(metric.float_at_chance for metric in scores.against_labels),
             "metrics": scores.metrics,
@@ -110,7 +110,7 @@ def _closeness(seen: Observations) -> Closeness:
     return Closeness(
         is_close,
         f"The outputs {headline}",
-        f"{errors.columns.title(errors.worst)} is at {errors.sqnr_db:.1f} dB against the float model.",
+        f"{errors.parts.title(errors.worst)} is at {errors.sqnr_db:.1f} dB against the float model.",
         Card(title, f"{errors.sqnr_db:.1f} dB", "6 dB is one bit"),
     )
 

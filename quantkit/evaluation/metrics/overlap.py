@@ -11,11 +11,11 @@ import numpy as np
 
 from quantkit.data.mask_files import mask_on_grid
 from quantkit.errors import QuantkitError, listed
-from quantkit.evaluation.columns import Key
 from quantkit.evaluation.detection.grids import photo_size
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import LOGIT, PROBABILITY, MaskForm, mask_form, threshold_of
 from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Survey
+from quantkit.evaluation.output_parts import Key
 from quantkit.kernels import Array
 from quantkit.notices import Kind, Notice
 from quantkit.runtime.sample import Sample
@@ -152,7 +152,7 @@ def _find_masks(survey: Survey) -> dict[Key, MaskForm]:
     """The outputs that could be masks."""
     found = {}
     for sample, outputs in survey.answers:
-        entry = survey.columns.entries[sample.entry]
+        entry = survey.parts.entries[sample.entry]
         photo = photo_size(entry, sample.calls[-1].inputs)
         for place in entry.answers:
             has_boxes = survey.detector and survey.detector.entry == sample.entry and outputs[-1][place].ndim < 4
@@ -165,10 +165,10 @@ class _Overlap:
     """Labels go to the mask that the float model does best on. Others are held against float."""
 
     def __init__(self, survey: Survey) -> None:
-        self._columns = survey.columns
+        self._parts = survey.parts
         self._outputs = {key: _Output(form) for key, form in sorted(_find_masks(survey).items())}
         if not self._outputs:
-            shapes = listed(str(list(port.shape)) for entry in survey.columns.entries for port in entry.outputs)
+            shapes = listed(str(list(port.shape)) for entry in survey.parts.entries for port in entry.outputs)
             advice = " For a detector, use --metric map." if survey.detector else ""
             raise QuantkitError(
                 f"--metric iou makes no sense for this model. No output is a mask, with a height and a width like the "
@@ -207,7 +207,7 @@ class _Overlap:
         return Score(
             name="iou",
             title="IoU",
-            output=self._columns.name(key),
+            output=self._parts.name(key),
             unit="%",
             against_labels=against_labels,
             samples=counted.samples,

@@ -34,7 +34,7 @@ class _OwnScorer:
     def __init__(self, name: str, function: Metric, survey: Survey) -> None:
         self._name = name
         self._function = function
-        self._entries = survey.columns.entries
+        self._entries = survey.parts.entries
         self._labelled: list[_Kept] = []
         self._unlabelled: list[_Kept] = []
 

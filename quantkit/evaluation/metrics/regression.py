@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from quantkit.errors import QuantkitError
-from quantkit.evaluation.columns import Key, is_numeric
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Survey
+from quantkit.evaluation.output_parts import Key, is_numeric
 from quantkit.kernels import Array
 from quantkit.kernels.measures import sum_of_squares
 
@@ -78,19 +78,19 @@ class _Regression:
     """Labels go to the output of their size that the float model does best on. Others are held against float."""
 
     def __init__(self, name: str, power: int, survey: Survey) -> None:
-        if any(layout.detections for layout in survey.columns.layouts):
+        if any(layout.detections for layout in survey.parts.layouts):
             raise QuantkitError(
                 f"--metric {name} makes no sense for a list of detections, whose order means nothing. Use --metric map."
             )
         self._name = name
-        self._columns = survey.columns
+        self._parts = survey.parts
         self._to_labels: dict[Key, _Distances] = defaultdict(partial(_Distances, power))
         self._to_float: dict[Key, _Distances] = defaultdict(partial(_Distances, power))
         """With the float model's values as the labels."""
 
     def add(self, compared: Compared) -> None:
         sample = compared.sample
-        for place in self._columns.entries[sample.entry].answers:
+        for place in self._parts.entries[sample.entry].answers:
             calls = [(call.expected[-1][place], call.actual[-1][place]) for call in compared.by_call()]
             if not all(wanted.shape == got.shape and is_numeric(wanted) and wanted.size for wanted, got in calls):
                 continue
@@ -110,7 +110,7 @@ class _Regression:
             Score(
                 name=self._name,
                 title=self._name.upper(),
-                output=self._columns.name(key),
+                output=self._parts.name(key),
                 higher_is_better=False,
                 against_labels=key == labelled,
                 samples=distances.samples,

@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from quantkit.evaluation.columns import Columns, Key
 from quantkit.evaluation.detection.detector import Detector
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import MaskForm
+from quantkit.evaluation.output_parts import Key, OutputParts
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95
 from quantkit.notices import Notice
@@ -28,7 +28,7 @@ _WORST_FIGURE = float(np.finfo(np.float32).max)
 class Survey:
     """What is known of the float model before the samples run."""
 
-    columns: Columns
+    parts: OutputParts
     answers: Sequence[tuple[Sample, Outputs]]
     """The first few samples, with its outputs."""
     detector: Detector | None

@@ -1,8 +1,8 @@
-"""Numbers the parts of all outputs in one series. Each is a column in the table of errors."""
+"""Numbers the parts of all outputs in one series. Errors are kept by that number."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -47,27 +47,27 @@ class Layout:
     declared: Declared = field(default_factory=Declared)
 
 
-class Columns:
+class OutputParts:
     """Figures that are to be added or compared must come from evaluators that share one of these."""
 
     def __init__(
         self, entries: Sequence[Entry], layouts: Sequence[Layout] = (), losses: Mapping[Key, Loss] | None = None
     ) -> None:
-        """Without layouts, each output is one column. With `losses`, only those outputs are judged, each by its own."""
+        """Without layouts, each output is one part. With `losses`, only those outputs are judged, each by its own."""
         self.losses = losses or {}
         self.entries = entries
         self.layouts = list(layouts) or [Layout() for _ in entries]
         self.keys: list[Key] = []
-        """The output of each column."""
-        self.parts: list[Part] = []
+        """The output of each part."""
+        self._parts: list[Part] = []
         self.of_output: dict[Key, range] = {}
         for number, entry in enumerate(entries):
             for place in range(len(entry.outputs)):
                 parts = self.layouts[number].parts.get(place, [WHOLE])
                 self.of_output[number, place] = range(len(self.keys), len(self.keys) + len(parts))
                 self.keys += [(number, place)] * len(parts)
-                self.parts += parts
-        self.real: Array = np.array([self._is_real(column) for column in range(len(self))], bool)
+                self._parts += parts
+        self.real: Array = np.array([self._is_real(part) for part in range(len(self))], bool)
         """Whether each holds quantities, and not indices or booleans."""
         # The distance between two indices means little, so those count only in a model that gives nothing else.
         self.judged: Array = self.real if self.real.any() else ~self.real
@@ -75,11 +75,17 @@ class Columns:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def _is_real(self, column: int) -> bool:
-        number, place = key = self.keys[column]
+    def __getitem__(self, part: int) -> Part:
+        return self._parts[part]
+
+    def __iter__(self) -> Iterator[Part]:
+        return iter(self._parts)
+
+    def _is_real(self, part: int) -> bool:
+        number, place = key = self.keys[part]
         if self.losses:
             return key in self.losses
-        return holds_reals(self.entries[number].outputs[place]) and not self.parts[column].indices
+        return holds_reals(self.entries[number].outputs[place]) and not self[part].indices
 
     def name(self, key: Key) -> str:
         """Of an output."""
@@ -87,15 +93,15 @@ class Columns:
         prefix = f"{entry.signature}/" if len(self.entries) > 1 else ""
         return prefix + entry.outputs[key[1]].name
 
-    def part_name(self, column: int) -> str:
+    def part_name(self, part: int) -> str:
         """The output's name and the part's index, such as output[..., 4:85]."""
-        number, place = self.keys[column]
-        return self.name((number, place)) + self.parts[column].index_text(self.layouts[number].ranks.get(place, 0))
+        number, place = self.keys[part]
+        return self.name((number, place)) + self[part].index_text(self.layouts[number].ranks.get(place, 0))
 
-    def title(self, column: int) -> str:
+    def title(self, part: int) -> str:
         """For a sentence: the part's name, and what it holds."""
-        holds = self.parts[column].holds
-        return self.part_name(column) + (f" ({holds})" if holds else "")
+        holds = self[part].holds
+        return self.part_name(part) + (f" ({holds})" if holds else "")
 
     def pairs(self, sample: Sample, expected: Outputs, actual: Outputs) -> list[tuple[Key, Array, Array]]:
         """Each numeric output from both models, over all calls, with lists of detections paired by object."""
@@ -115,7 +121,7 @@ class Columns:
 
     def _joined(self, key: Key, firsts: list[Array], seconds: list[Array]) -> Iterable[tuple[Array, Array]]:
         """The calls of a sequence as one batch, which is quicker to measure. Faulty ones stay apart, to be counted."""
-        is_batch = len(firsts) > 1 and self.parts[self.of_output[key][0]].axis != 0
+        is_batch = len(firsts) > 1 and self[self.of_output[key][0]].axis != 0
         if is_batch and len({value.shape for value in firsts + seconds}) == 1:
             join = np.concatenate if firsts[0].ndim else np.stack
             if np.isfinite(second := join(seconds)).all():
@@ -123,7 +129,7 @@ class Columns:
         return zip(firsts, seconds, strict=True)
 
 
-def find_columns(program: Program, graph: Model, survey: Sequence[tuple[Sample, Outputs]]) -> Columns:
+def find_parts(program: Program, graph: Model, survey: Sequence[tuple[Sample, Outputs]]) -> OutputParts:
     """`survey` is a few samples with the float model's outputs, and `program` and `graph` are that model."""
     entries = program.entries
     calls: dict[int, list[list[Array]]] = defaultdict(list)
@@ -137,13 +143,13 @@ def find_columns(program: Program, graph: Model, survey: Sequence[tuple[Sample, 
         _layout(entry, subgraph, calls[number], sizes.get(number), Declared.of(program, entry))
         for number, (entry, subgraph) in enumerate(zip(entries, graph.entry_subgraphs(), strict=True))
     ]
-    columns = Columns(entries, layouts)
-    for key, numbers in columns.of_output.items():
+    parts = OutputParts(entries, layouts)
+    for key, numbers in parts.of_output.items():
         if len(numbers) > 1:
-            _log.info("%s is measured in parts: %s", columns.name(key), ", ".join(map(columns.title, numbers)))
+            _log.info("%s is measured in parts: %s", parts.name(key), ", ".join(map(parts.title, numbers)))
     if any(layout.detections for layout in layouts):
         _log.info("The outputs are a list of detections, which is compared as a set")
-    return columns
+    return parts
 
 
 def _layout(
