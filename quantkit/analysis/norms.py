@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from quantkit.analysis.closure import closure
 from quantkit.graph.model import Edges, Op, Tensor
+from quantkit.graph.traversal import closure
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import ARITHMETIC, SUMS, moves_values
 

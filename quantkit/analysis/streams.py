@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from quantkit.analysis.closure import closure
 from quantkit.analysis.norms import activations, is_square
 from quantkit.graph.model import Edges, Op, Tensor
+from quantkit.graph.traversal import closure
 from quantkit.ops.table import ARITHMETIC, RESHAPES, ROW_LOOKUPS
 
 MOVES_ROWS = (*RESHAPES, "SLICE")

@@ -4,9 +4,9 @@ from quantkit.diagnosis.stored_constants import gains_of, narrow_constants
 from quantkit.diagnosis.twins import match
 from quantkit.evaluation.matching import align
 from quantkit.graph.constants import real_values
-from quantkit.graph.disjoint import connected
 from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Edges, Model, Op, Tensor
+from quantkit.graph.traversal import connected
 from quantkit.ops.layers import layer_of
 from quantkit.passes import simplify
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs

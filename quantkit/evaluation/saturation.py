@@ -12,9 +12,10 @@ from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 from quantkit.kernels.measures import sum_of_squares
 from quantkit.notices import Finding, Kind, Notice, merged
+from quantkit.ops.table import RESHAPES
 from quantkit.runtime.program import Program
 
-_ONLY_MOVE_VALUES = ("RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "PAD")
+_ONLY_MOVE_VALUES = (*RESHAPES, "TRANSPOSE", "PAD")
 # Calibration clips a few values on purpose. Both shares must be passed: of the values, and of their energy.
 _MAX_CLIPPED = 0.01
 _MAX_ENERGY_CLIPPED = 0.01

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.graph.traversal import walk
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine
 
@@ -279,14 +280,11 @@ class Model:
 
 def reachable(roots: list[Subgraph], through: Callable[[Op], bool] = lambda _: True) -> list[Subgraph]:
     """The roots and all that they call, callers first."""
-    found = list(roots)
-    seen = set(roots)
-    for subgraph in found:  # The list grows as called subgraphs are found.
-        for op in filter(through, subgraph.ops):
-            fresh = [called for called in dict.fromkeys(op.subgraphs.values()) if called not in seen]
-            found += fresh
-            seen.update(fresh)
-    return found
+
+    def called(subgraph: Subgraph) -> list[Subgraph]:
+        return [inner for op in subgraph.ops if through(op) for inner in op.subgraphs.values()]
+
+    return list(walk(roots, called))
 
 
 class Edges:
@@ -310,6 +308,10 @@ class Edges:
             self.producer.pop(tensor, None)
         for tensor in dict.fromkeys(op.operands):
             self.consumers[tensor].remove(op)
+
+    def sources(self, tensor: Tensor) -> list[Tensor]:
+        """What its writer reads, if it has a writer."""
+        return self.producer[tensor].operands if tensor in self.producer else []
 
     def only_consumer(self, tensor: Tensor) -> Op | None:
         """The one op that reads the tensor, if nothing else does and it is no output."""

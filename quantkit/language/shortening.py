@@ -11,13 +11,14 @@ import numpy as np
 
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Op, Subgraph, Tensor
+from quantkit.ops.table import ARITHMETIC, EXTREMES
 
 _log = logging.getLogger(__name__)
 
 # The operand that spells out the output's shape.
 _SHAPE_OPERANDS = {"RESHAPE": 1, "BROADCAST_TO": 1, "SLICE": 2}
 _KEEP_THE_AXIS = ("DYNAMIC_UPDATE_SLICE", "TRANSPOSE", "SOFTMAX", "TANH", "CAST", "EXPAND_DIMS", "SQUEEZE")
-_BROADCASTING = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SELECT_V2")
+_BROADCASTING = (*ARITHMETIC, *EXTREMES, "SELECT_V2")
 
 
 def shortened(source: Subgraph, caches: Collection[int], context: int, length: int) -> Subgraph:

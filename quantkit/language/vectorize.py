@@ -14,14 +14,13 @@ import numpy as np
 from quantkit.graph.build import Builder, options_table
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels import Array
-from quantkit.ops.table import RESHAPES, SPLITS
+from quantkit.ops.table import JOINS, REDUCTIONS, RESHAPES, ROW_LOOKUPS, SPLITS
 
 _ELEMENTWISE = """
     ABS ADD CAST COS DEQUANTIZE DIV EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL HARD_SWISH LESS
     LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC MAXIMUM MINIMUM MUL NEG NOT_EQUAL POW RELU RELU6 RSQRT
     SELECT SELECT_V2 SIN SQRT SQUARE SQUARED_DIFFERENCE SUB TANH
 """
-_REDUCTIONS = "MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN SUM"
 
 
 class NotVectorizable(Exception):
@@ -278,12 +277,12 @@ def _swap_leading(new: Vectorizer, tensor: Tensor) -> Tensor:
 
 _RULES: dict[str, Callable[[Vectorizer, Op], bool]] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
-    **dict.fromkeys(_REDUCTIONS.split(), _reduction),
+    **dict.fromkeys((*REDUCTIONS, "REDUCE_ALL", "REDUCE_ANY"), _reduction),
     **dict.fromkeys(RESHAPES, _same_values),
     **dict.fromkeys(("SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION"), _along_last_axis),
-    **dict.fromkeys(("CONCATENATION", "PACK"), _join),
+    **dict.fromkeys(JOINS, _join),
     **dict.fromkeys(SPLITS, _split),
-    **dict.fromkeys(("EMBEDDING_LOOKUP", "GATHER", "GATHER_ND"), _lookup),
+    **dict.fromkeys((*ROW_LOOKUPS, "GATHER_ND"), _lookup),
     "FULLY_CONNECTED": _dense,
     "BATCH_MATMUL": _matmul,
     "TRANSPOSE": _transpose,

@@ -4,10 +4,9 @@ Rewrites write their shapes as constants, which keeps the graph simple for plann
 run last, on a model whose tensors know their `free_axes`.
 """
 
-from collections.abc import Iterator
-
-from quantkit.graph.model import Edges, Op, Tensor
+from quantkit.graph.model import Op
 from quantkit.graph.rewriting import Rewrite, rule
+from quantkit.graph.traversal import walk
 from quantkit.passes.substitution import MEDIAPIPE_TRANSPOSE_CONV
 
 
@@ -28,24 +27,12 @@ def dynamic_reshape(op: Op, build: Rewrite) -> None:
         return
     count = read[-1] + 1
     leading = (result.shape[:count], result.free_dimensions[:count])
-    for earlier in _ancestors(op, build.edges):
+    for earlier in walk([op.input(0)], build.edges.sources):
         if (earlier.shape[:count], earlier.free_dimensions[:count]) == leading:
             first = build("STRIDED_SLICE", build.shape_of(earlier), [0], [count], [1], shape=[count], dtype="int32")
             shape = build("CONCATENATION", first, sizes[count:], shape=[len(sizes)], dtype="int32")
             build.changed(inputs=[op.input(0), shape])
             return
-
-
-def _ancestors(op: Op, edges: Edges) -> Iterator[Tensor]:
-    """The tensors that its data is computed from, the nearest first."""
-    found = [op.input(0)]
-    seen = set(found)
-    for tensor in found:  # The list grows as more are found.
-        yield tensor
-        writer = edges.producer.get(tensor)
-        fresh = [source for source in dict.fromkeys(writer.operands) if source not in seen] if writer else []
-        found += fresh
-        seen.update(fresh)
 
 
 @rule("TRANSPOSE_CONV", scope="shape")

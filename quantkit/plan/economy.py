@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from quantkit.analysis.closure import closure
+from quantkit.graph.traversal import closure
 from quantkit.ops.table import CASTS, COMPARISONS, CONTROL_FLOW, TABLE, VARIABLE_ACCESS
 from quantkit.plan.decisions import Decision, Situation
 from quantkit.plan.nodes import Node

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from quantkit.analysis.closure import closure
 from quantkit.graph.model import Op, Tensor
+from quantkit.graph.traversal import closure, walk
 from quantkit.kernels.affine import Affine, Range
 from quantkit.ops.table import CONTROL_FLOW, moves_values
 from quantkit.plan.decisions import Decision, Situation
@@ -52,18 +52,13 @@ def _index_arithmetic(network: Network) -> set[Node]:
 
 def _gives_an_index(cast: Op, network: Network) -> bool:
     """Whether its integers choose or shape other values. Pixels that are only cast and returned do not."""
-    pending = [cast.output] if "int" in cast.output.dtype else []
-    seen = set(pending)
-    while pending:
-        tensor = pending.pop()
+    readers = network.edges.consumers
+    start = [cast.output] if "int" in cast.output.dtype else []
+    for tensor in walk(start, lambda found: (t for op in readers[found] for t in op.outputs if not t.is_float)):
         if tensor in network.edges.outputs and tensor not in network.outputs:
             return True  # It leaves a loop body or a branch, and is not followed further.
-        for op in network.edges.consumers[tensor]:
-            if op.kind in _TAKES_INDICES or (op.kind != "CAST" and op.float_outputs()):
-                return True
-            fresh = {result for result in op.outputs if not result.is_float} - seen
-            seen |= fresh
-            pending += fresh
+        if any(op.kind in _TAKES_INDICES or (op.kind != "CAST" and op.float_outputs()) for op in readers[tensor]):
+            return True
     return False
 
 

@@ -5,11 +5,11 @@ They are a first guess from the graph and the ranges. With samples, the measured
 
 from collections.abc import Iterable, Iterator
 
-from quantkit.analysis.closure import closure
 from quantkit.analysis.norms import activations, is_plain_math
 from quantkit.analysis.parts import steps_in_factors
 from quantkit.analysis.streams import sums_before
 from quantkit.graph.model import Tensor
+from quantkit.graph.traversal import closure
 from quantkit.ops.table import JOINS, moves_values
 from quantkit.plan.decisions import Decision, Situation
 from quantkit.plan.nodes import Network, Node

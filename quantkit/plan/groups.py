@@ -8,8 +8,8 @@ keeps its own and is requantized on the way in.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from quantkit.graph.disjoint import DisjointSets
 from quantkit.graph.model import Tensor
+from quantkit.graph.traversal import DisjointSets
 from quantkit.kernels.affine import SCALE_MARGIN, Affine, Range, covering
 from quantkit.kernels.symmetric import levels
 from quantkit.ops import recurrent

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from quantkit.analysis.norms import Norm, find_norms, variance_chains
 from quantkit.graph.codes import SHAPE_READERS
-from quantkit.graph.disjoint import connected
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
+from quantkit.graph.traversal import connected
 from quantkit.ops import recurrent
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.ops.table import CLAMPS, COMPARISONS, CONTROL_FLOW, TABLE, VARIABLE_ACCESS, calls_inline

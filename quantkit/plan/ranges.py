@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from quantkit.analysis.closure import closure
 from quantkit.calibration.ranges import choose_range
 from quantkit.calibration.statistics import Observed
 from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.model import Op, Tensor
+from quantkit.graph.traversal import closure
 from quantkit.kernels.affine import EVERYTHING, Range, combined, hull, step_count
 from quantkit.ops.table import TABLE, moves_values
 from quantkit.plan.nodes import Network, Node

@@ -2,6 +2,7 @@
 
 from quantkit.graph.codes import SHAPE_READERS
 from quantkit.graph.model import Edges, Op, Tensor
+from quantkit.graph.traversal import walk
 from quantkit.ops.table import CASTS, COMPARISONS, CONTROL_FLOW, VARIABLE_ACCESS
 
 _MICRO_OPS = """
@@ -76,15 +77,8 @@ def _typed(op: Op) -> list[Tensor]:
 
 def _depends_on_values(tensor: Tensor, edges: Edges) -> bool:
     """Whether it is computed from more than constants and shapes."""
-    pending = [tensor]
-    seen = set(pending)
-    while pending:
-        tensor = pending.pop()
-        writer = edges.producer.get(tensor)
-        if tensor.data is None and (writer is None or not writer.operands):
-            return True
-        if writer and writer.kind not in SHAPE_READERS:
-            fresh = set(writer.operands) - seen
-            seen |= fresh
-            pending += fresh
-    return False
+
+    def sources(found: Tensor) -> list[Tensor]:
+        return [] if (op := edges.producer.get(found)) and op.kind in SHAPE_READERS else edges.sources(found)
+
+    return any(found.data is None and not edges.sources(found) for found in walk([tensor], sources))

@@ -1,7 +1,7 @@
 """What a rescue did, region by region, and what kept it from doing more."""
 
 from quantkit.errors import shortened
-from quantkit.graph.disjoint import connected
+from quantkit.graph.traversal import connected
 from quantkit.kernels.measures import decibels, worst_db
 from quantkit.plan.advice import FLOAT_PORTS
 from quantkit.results.model import Region

@@ -12,8 +12,8 @@ import numpy as np
 from quantkit.analysis.gates import SQUASHES, gate_of
 from quantkit.graph import codes
 from quantkit.graph.codes import SHAPE_READERS
-from quantkit.graph.disjoint import DisjointSets
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
+from quantkit.graph.traversal import DisjointSets
 from quantkit.kernels import Array
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.ops.table import EXTREMES, PADS, POOLS, REDUCTIONS, RESHAPES, RESIZES

@@ -1,9 +1,25 @@
-"""Union-find, with path halving."""
+"""The one walk by which regions of a graph are grown, and the union-find by which its parts are grouped."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 _Item = TypeVar("_Item", bound=Hashable)
+
+
+def walk(start: Iterable[_Item], step: Callable[[_Item], Iterable[_Item]]) -> Iterator[_Item]:
+    """The start, and all that any number of steps reaches from it. Each comes once, the nearest first."""
+    pending = deque(start)
+    seen = set()
+    while pending:
+        if (item := pending.popleft()) not in seen:
+            seen.add(item)
+            yield item
+            pending += step(item)
+
+
+def closure(start: Iterable[_Item], step: Callable[[_Item], Iterable[_Item]]) -> set[_Item]:
+    return set(walk(start, step))
 
 
 class DisjointSets(Generic[_Item]):
