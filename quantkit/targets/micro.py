@@ -112,6 +112,8 @@ TARGET = Target(
     emulates=_emulates,
     prefers_integers=True,
     expands_weights_once=False,
+    # An estimate: vendors tune the int8 and int16 kernels, and leave float to the reference ones.
+    cpu_time={"int8": 1.0, "int16": 2.0, "float": 8.0},
     ops=MICRO_OPS,
     loading_limits=loading_limits,
     one_signature=True,

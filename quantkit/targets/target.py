@@ -18,6 +18,12 @@ from quantkit.targets.deployment import Examination, TrialRun
 from quantkit.targets.runtimes import find_runtime, install_hint
 from quantkit.targets.stacks import stack_update
 
+# Float is priced as on processors with integer dot products. XNNPACK takes no int16 op, and the builtin kernels took
+# 17 to 26 times its int8 time on seven CNNs.
+_LITERT_TIME = {"int8": 1.0, "dynamic": 1.3, "float": 2.0, "int16": 20.0}
+# An NPU takes two passes for 16 bits.
+_NPU_TIME = {"int8": 1.0, "int16": 2.0, "float": 2.0}
+
 
 def on_installed_runtime(target: "Target", runner: Runner, program: Program) -> tuple[Program, list[Notice]]:
     """Move the program to the target's runtime. If that is not installed, it stays on LiteRT, with a warning."""
@@ -65,6 +71,14 @@ class Target:
     """If it has an accelerator: by activation type, the ops that it takes when their shapes allow."""
     compiled_away: Mapping[str, Collection[str]] = field(default_factory=dict)
     """By activation type, those of them that its runtime lacks. Its compiler takes them out of the file."""
+
+    # What an op costs.
+    cpu_time: Mapping[str, float] = field(default_factory=lambda: _LITERT_TIME)
+    """By precision, the time that an op takes on its CPU, over its time in int8. Any other precision runs as float."""
+    accelerator_time: Mapping[str, float] = field(default_factory=lambda: _NPU_TIME)
+    """The same for the ops that its accelerator takes."""
+    speedup: float = 30.0
+    """An estimate of how many times quicker than its CPU that accelerator is in int8."""
 
     # The files that it can load.
 
@@ -148,6 +162,13 @@ class Target:
         if self.runtime in support.runtimes:
             return f"{self.name} does not take the op version of the {kernel}"
         return f"{self.runtime} has no correct {kernel}"
+
+    def time_of(self, op: Op, precision: str) -> float:
+        """Over its time in int8 on the target's quickest unit. The precision is float, or a scheme's name."""
+        dtype = precision if precision in ("int8", "int16") else "float"
+        if self.accelerated and op.kind in self.accelerated.get(dtype, ()):
+            return self.accelerator_time[dtype]
+        return self.cpu_time.get(precision, self.cpu_time[dtype]) * (self.speedup if self.accelerated else 1)
 
     def allows_replacing(self, kind: str, replacements: Collection[str]) -> bool:
         """Whether a pass may write an op as these others. It may not, if that takes work off the accelerator."""

@@ -9,8 +9,6 @@ from quantkit.plan.work import PER_OP, PER_VALUE, op_work
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.tuning.space import WIDE_INTERFACE, SearchSpace, Setting, State, raised_ops
 
-# Time per multiply-add, over that of int8, as on processors with integer dot products.
-_SLOWDOWN = {"int8": 1.0, "dynamic": 1.3, "int16": 2.0, "float": 2.0, "weight-only": 2.0, "float16": 2.0}
 # The tables of one more op and tensor in the file.
 _BYTES_PER_CAST = 150
 # A cast counts as this much of a raised op, since equalization may put a float multiplier beside it.
@@ -30,7 +28,7 @@ class Price(NamedTuple):
 
 class _Amounts(NamedTuple):
     size: float
-    work: float
+    time: float
     ops: float
 
 
@@ -40,7 +38,11 @@ class Costs:
         self._space = space
         self._network = network
         self._work = {key: op_work(op) for key, op in space.ops.items()}
-        self._start_work = max(sum(w * _SLOWDOWN[space.start[key].precision] for key, w in self._work.items()), 1)
+        self._start_time = max(sum(self._time(key, space.start[key].precision) for key in space.ops), 1)
+        all_raised = sum(self._time(key, "int16" if space.keeps_integers else "float") for key in space.ops)
+        # Where raising every op would more than double the time, that is the unit. Time would otherwise outweigh any
+        # accuracy, and leave a ruined model as it is.
+        self._time_unit = max(self._start_time, all_raised - self._start_time)
         self._weights = {key: _weight_count(op) for key, op in space.ops.items()}
         self._tensors: dict[str, list[Tensor]] = {key: [] for key in space.ops}
         for node in network.nodes:
@@ -63,26 +65,29 @@ class Costs:
         first = self._amounts(before, changed)
         second = self._amounts(after, changed)
         size = second.size - first.size
-        time_share = (second.work - first.work) / self._start_work
+        time = second.time - first.time
         ops_share = (second.ops - first.ops) / len(self._work)
-        return Price((size / self.start_bytes + time_share + ops_share) / 3, size, time_share)
+        return Price((size / self.start_bytes + time / self._time_unit + ops_share) / 3, size, time / self._start_time)
 
     def _amounts(self, state: State, keys: list[str]) -> _Amounts:
         """Of these ops, and of the casts on their tensors."""
-        size = work = 0.0
+        size = time = 0.0
         ops = _INTERFACE_AS_SHARE_OF_OPS * len(self._work) if WIDE_INTERFACE in state else 0.0
         for key in keys:
             setting = self._space.setting(key, state)
             size += self._weights[key] * _bits_per_weight(setting) / 8
             size += _BYTES_PER_CAST if setting.precision == "weight-only" else 0
-            work += self._work[key] * _SLOWDOWN[setting.precision]
+            time += self._time(key, setting.precision)
             ops += _activation_type(setting) != _activation_type(self._space.start[key])
         for tensor in dict.fromkeys(tensor for key in keys for tensor in self._tensors[key]):
             casts = self._casts(tensor, state)
             size += casts * _BYTES_PER_CAST
-            work += casts * (PER_OP + 2 * PER_VALUE * tensor.size)
+            time += casts * (PER_OP + 2 * PER_VALUE * tensor.size)
             ops += casts * _CAST_AS_OPS
-        return _Amounts(size, work, ops)
+        return _Amounts(size, time, ops)
+
+    def _time(self, key: str, precision: str) -> float:
+        return self._work[key] * self._space.target.time_of(self._space.ops[key], precision)
 
     def _casts(self, tensor: Tensor, state: State) -> int:
         dtypes = {_activation_type(self._space.setting(key, state)) for key in self._ends(tensor)}

@@ -14,6 +14,7 @@ from quantkit.ops.table import CASTS
 from quantkit.plan.requests import insists_on_integers, io_type, requests_of
 from quantkit.plan.weight_formats import large_constants
 from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
+from quantkit.targets.catalog import target_of
 from quantkit.tasks.calibrated import Calibrated
 
 
@@ -70,6 +71,7 @@ class SearchSpace:
     def __init__(self, calibrated: Calibrated, start: Candidate, freedom: Freedom) -> None:
         recipe = start.recipe
         self._recipe = recipe
+        self.target = target_of(recipe)
         self.io = io_type(recipe)
         self.keeps_integers = insists_on_integers(recipe)
         # Only a default may change. A type or a range that the user gave is what the application relies on.
