@@ -10,9 +10,8 @@ from quantkit.calibration.statistics import Observed, merge_into
 from quantkit.graph.model import Model, Tensor
 from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram
-from quantkit.runtime.program import Entry
+from quantkit.runtime.program import Entry, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Sample
 
 # A longer last axis holds a signal or a vocabulary, whose moments would be costly and of no use.
 _MAX_CHANNELS = 8192

@@ -16,9 +16,8 @@ from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.histogram import Histogram
 from quantkit.progress import progress_bar
-from quantkit.runtime.program import Entry, ProbeOutput, Program, Reduction
+from quantkit.runtime.program import Entry, ProbeOutput, Program, Reduction, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Sample
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,10 @@ from dataclasses import fields, replace
 from typing import Any, TypedDict, Unpack
 
 from quantkit.calibration.statistics import Statistics
-from quantkit.errors import QuantkitWarning, printable
+from quantkit.errors import Notice, QuantkitWarning, printable
 from quantkit.evaluation.budget import Budget
 from quantkit.files import PathLike
 from quantkit.formats.source import ModelLike, Source
-from quantkit.notices import Notice
 from quantkit.paths import check_overwrites
 from quantkit.pipeline import bundles
 from quantkit.pipeline import calibrate as calibrating

@@ -19,7 +19,7 @@ import click
 
 import quantkit
 from quantkit.cli.main import cli
-from quantkit.notices import Kind
+from quantkit.errors import Kind
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 

@@ -8,6 +8,7 @@ layers before as they are now rounded, and keeps one Hessian at a time, which is
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -29,13 +30,9 @@ def _is_out_of_order(fitting: Fitting, weight: Weight) -> bool:
     return len(weight.users) > 1 or weight.users[0].subgraph not in fitting.stateless
 
 
-def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
-    return fit_model(context, current, float_rows, fit_weights, _is_out_of_order)
-
-
 def round_in_order(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
     if any(choice.weights for choice in current.plan.choices.values()):
-        yield from fit_model(context, current, summed_hessians, _round)
+        yield from fit_model(summed_hessians, _round, context, current, statistics)
 
 
 def _round(fitting: Fitting, weight: Weight, hessian: list[HessianBlock]) -> None:
@@ -55,5 +52,5 @@ def _round(fitting: Fitting, weight: Weight, hessian: list[HessianBlock]) -> Non
     weight.spread()
 
 
-GPTQ = Algorithm("compensated rounding", _propose)
+GPTQ = Algorithm("compensated rounding", partial(fit_model, float_rows, fit_weights, wanted=_is_out_of_order))
 GPTQ_IN_ORDER = Algorithm("compensated rounding", round_in_order)

@@ -11,18 +11,13 @@ absorbs part of their error. The new weights are then rounded by GPTQ, giving Q,
 Where the whole refit loses, that last step is tried alone.
 """
 
-from collections.abc import Iterator
+from functools import partial
 
-from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
+from quantkit.algorithms.algorithm import Algorithm, Context
 from quantkit.algorithms.fitting.driver import Fitting, fit_model
 from quantkit.algorithms.fitting.shared import Weight
 from quantkit.algorithms.fitting.solve import correct_biases, fit_weights
 from quantkit.algorithms.fitting.turns import RowsByUser, quantized_rows
-from quantkit.calibration.collect import Collected
-
-
-def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
-    return fit_model(context, current, quantized_rows, _solve)
 
 
 def _solve(fitting: Fitting, weight: Weight, rows: RowsByUser) -> None:
@@ -35,9 +30,7 @@ def _is_feed_forward(context: Context) -> bool:
     return not context.evaluator.reference.is_stateful and all(op.kind != "WHILE" for op in context.model.ops())
 
 
-def _propose_biases(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
-    return fit_model(context, current, quantized_rows, correct_biases)
-
-
-REFIT = Algorithm("refit and compensated rounding", _propose, trusted=_is_feed_forward)
-BIAS_CORRECTION = Algorithm("bias correction", _propose_biases, part_of=REFIT)
+REFIT = Algorithm(
+    "refit and compensated rounding", partial(fit_model, quantized_rows, _solve), trusted=_is_feed_forward
+)
+BIAS_CORRECTION = Algorithm("bias correction", partial(fit_model, quantized_rows, correct_biases), part_of=REFIT)

@@ -19,8 +19,8 @@ from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.measures import error_sums
 from quantkit.ops.table import RESHAPES
+from quantkit.runtime.program import Call, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Call, Sample
 
 # No norm has more ops than this, with its gain and offset.
 _MAX_OPS = 32

@@ -11,9 +11,8 @@ import numpy as np
 from quantkit.data.options import MAX_SAMPLE_RATE
 from quantkit.data.reading import Reading
 from quantkit.data.records import Calls, Unreadable
-from quantkit.errors import QuantkitError
+from quantkit.errors import Kind, QuantkitError
 from quantkit.kernels import Array
-from quantkit.notices import Kind
 from quantkit.runtime.program import Port
 
 try:

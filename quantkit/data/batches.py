@@ -6,10 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.errors import QuantkitError
-from quantkit.notices import Kind, Warn
-from quantkit.runtime.program import Entry
-from quantkit.runtime.sample import Call, Sample
+from quantkit.errors import Kind, QuantkitError, Warn
+from quantkit.runtime.program import Call, Entry, Sample
 
 
 def fixed_batch(entry: Entry) -> int:

@@ -16,11 +16,9 @@ from quantkit.data.label_values import flat_label
 from quantkit.data.normalization import Normalization, looks_like_pixels, takes_reals
 from quantkit.data.records import Calls, Record
 from quantkit.data.signatures import addressed, is_addressed
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import Kind, QuantkitError, Warn, listed
 from quantkit.kernels import Array
-from quantkit.notices import Kind, Warn
-from quantkit.runtime.program import Entry, Program
-from quantkit.runtime.sample import Call, Sample
+from quantkit.runtime.program import Call, Entry, Program, Sample
 
 
 @dataclass(frozen=True)

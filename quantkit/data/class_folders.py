@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from quantkit.data.class_lookup import Classes
 from quantkit.data.listing import File
 from quantkit.data.reading import Reading
-from quantkit.errors import QuantkitError, near_names
-from quantkit.notices import Kind, concerning
+from quantkit.errors import Kind, QuantkitError, concerning, near_names
 from quantkit.runtime.program import Port
 
 

@@ -11,9 +11,8 @@ from quantkit.data.class_lookup import Classes
 from quantkit.data.model_hints import label_file
 from quantkit.data.names import unquoted
 from quantkit.data.ultralytics import exported_settings
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, Warn
 from quantkit.files import PathLike, lines_of
-from quantkit.notices import Warn
 from quantkit.runtime.program import Entry, Program
 
 ClassNames = PathLike | Sequence[str] | Mapping[int, str]

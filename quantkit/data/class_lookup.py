@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from quantkit.data.names import folded
 from quantkit.data.numerals import number
-from quantkit.errors import QuantkitError, near_names
-from quantkit.notices import Warn
+from quantkit.errors import QuantkitError, Warn, near_names
 
 _SYNSET = re.compile(r"(n\d{8})\s+(.+)")
 

@@ -16,11 +16,9 @@ from quantkit.data.reading import Reading
 from quantkit.data.selection import Selector, Supply
 from quantkit.data.sources import open_sources
 from quantkit.data.store import Shelf
-from quantkit.errors import QuantkitError, listed
-from quantkit.notices import Kind, Notice, concerning
+from quantkit.errors import Kind, Notice, QuantkitError, concerning, listed
 from quantkit.progress import progress_bar
-from quantkit.runtime.program import Program
-from quantkit.runtime.sample import Sample
+from quantkit.runtime.program import Program, Sample
 
 STATE_MODES = ("carry", "reset")
 # Ranges hardly move beyond this many samples, and the time grows with each.

@@ -7,9 +7,8 @@ import numpy as np
 
 from quantkit.data.class_lookup import Classes
 from quantkit.data.numerals import NO_VALUE
-from quantkit.errors import QuantkitError
+from quantkit.errors import Kind, QuantkitError
 from quantkit.kernels import Array
-from quantkit.notices import Kind
 
 _NUMBERS_AS_NAMES = "Some class names are numbers, and labels that are numbers were taken as class indices."
 _GIVE_TEXT = "If they are names, give them as text or in a CSV file."

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantkit.data.names import unquoted
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import Kind, QuantkitError, Warn, concerning, listed
 from quantkit.files import check_decoded, lines_of
-from quantkit.notices import Kind, Warn, concerning
 
 KINDS = {
     **dict.fromkeys((".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp"), "photos"),

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quantkit.errors import Kind, Notice, concerning
 from quantkit.kernels import Array
-from quantkit.notices import Kind, Notice, concerning
-from quantkit.runtime.sample import Sample
+from quantkit.runtime.program import Sample
 
 # A smaller input may be a setting, such as a sample rate, which is rightly constant.
 _MIN_VALUES = 4

@@ -15,8 +15,7 @@ from quantkit.data.listing import File, kind_of, names_under
 from quantkit.data.reading import Reading
 from quantkit.data.ultralytics import exported_settings
 from quantkit.data.yolo import yolo_reader
-from quantkit.errors import QuantkitError
-from quantkit.notices import Kind, concerning
+from quantkit.errors import Kind, QuantkitError, concerning
 from quantkit.runtime.annotations import Photo
 
 Annotator = Callable[[int, Photo], Photo]

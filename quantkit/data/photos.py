@@ -17,9 +17,8 @@ from quantkit.data.normalization import Normalization, chosen_normalization, tak
 from quantkit.data.photo_resizer import PhotoResizer
 from quantkit.data.reading import Reading
 from quantkit.data.records import Record, Unreadable
-from quantkit.errors import QuantkitError
+from quantkit.errors import Kind, QuantkitError
 from quantkit.kernels import Array
-from quantkit.notices import Kind
 from quantkit.runtime.annotations import Photo
 from quantkit.runtime.program import Port
 

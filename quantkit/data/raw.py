@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.data.arrays import StoredArray, reading_errors
-from quantkit.errors import QuantkitError
+from quantkit.errors import Kind, QuantkitError, Warn
 from quantkit.kernels import Array
-from quantkit.notices import Kind, Warn
 from quantkit.runtime.program import Port
 
 # The start of a file shows its type as well as the whole, which may be larger than memory.

@@ -10,8 +10,7 @@ from quantkit.data.input_order import supplied
 from quantkit.data.model_hints import InputHints, input_hints
 from quantkit.data.options import Samples
 from quantkit.data.signatures import which_signature
-from quantkit.errors import QuantkitError, listed
-from quantkit.notices import Warn
+from quantkit.errors import QuantkitError, Warn, listed
 from quantkit.runtime.program import Entry, Port, Program
 
 

@@ -16,8 +16,8 @@ from quantkit.data.binding import Binder, is_sequence
 from quantkit.data.records import Record, Records, RecordStream, Unreadable
 from quantkit.data.store import Kept, Shelf
 from quantkit.errors import QuantkitError
+from quantkit.runtime.program import Sample
 from quantkit.runtime.runner import map_in_order
-from quantkit.runtime.sample import Sample
 
 Positions = Sequence[int] | None
 """Rising positions in a source, or None for all."""

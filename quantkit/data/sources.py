@@ -23,8 +23,7 @@ from quantkit.data.records import LABEL_KEYS, Records, RecordStream
 from quantkit.data.scripts import SCRIPT, call_function
 from quantkit.data.signatures import entry_with_inputs
 from quantkit.data.table_samples import read_rows
-from quantkit.errors import QuantkitError, listed
-from quantkit.notices import Kind
+from quantkit.errors import Kind, QuantkitError, listed
 from quantkit.runtime.program import Entry, Port
 
 _TABLES = (".csv", ".tsv", ".tab")

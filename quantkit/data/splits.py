@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from quantkit.data.store import Subset
-from quantkit.notices import Kind, Notice
-from quantkit.runtime.sample import Sample
+from quantkit.errors import Kind, Notice
+from quantkit.runtime.program import Sample
 
 # How many samples each effort keeps for each entry point. A fit's time grows with them, and its gain levels off.
 KEPT = {"fast": 8, "balanced": 256, "best": 512}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.runtime.sample import Call, Sample
+from quantkit.runtime.program import Call, Sample
 from quantkit.runtime.worker import wire
 
 # A stream is kept as sequences of this many calls, each of which then starts from the initial state. Longer pieces

@@ -18,9 +18,8 @@ from quantkit.data.records import Record, Records
 from quantkit.data.stray_rows import TOTAL, closing_totals, looks_like_header
 from quantkit.data.table_labels import column_labels
 from quantkit.data.tables import TOP_ROWS, Table, delimiter_of, no_rows, read_table
-from quantkit.errors import QuantkitError, listed, writing_scratch
+from quantkit.errors import Kind, QuantkitError, concerning, listed, writing_scratch
 from quantkit.kernels import Array
-from quantkit.notices import Kind, concerning
 from quantkit.runtime.program import Port
 
 _log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from quantkit.graph.model import Model, Op, Tensor
 from quantkit.ops.table import CASTS
 from quantkit.plan.advice import Adviser
 from quantkit.results.diagnosis import Diagnosis, Distribution, LayerError
+from quantkit.runtime.program import Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Sample
 
 # Enough to rank layers. Each one more costs a run of every variant of the model.
 DIAGNOSIS_SAMPLES = 32

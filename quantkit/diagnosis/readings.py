@@ -12,9 +12,8 @@ from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
-from quantkit.runtime.program import Entry
+from quantkit.runtime.program import Entry, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Sample
 
 # A longer last axis holds positions or classes rather than channels, and one row of it would be too much to keep.
 _MAX_CHANNELS = 16_384

@@ -23,8 +23,8 @@ from quantkit.kernels.symmetric import as_rows
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS, TABLE
 from quantkit.results.diagnosis import Sensitivity
+from quantkit.runtime.program import Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Sample
 
 # In multiply-adds: about half a minute of one core.
 _WORK = 8e11

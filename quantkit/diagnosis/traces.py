@@ -17,8 +17,8 @@ from quantkit.kernels.measures import error_sums
 from quantkit.ops.table import TABLE
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.visibility import softmax_margin, visible_ranges
+from quantkit.runtime.program import Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Sample
 
 # The values kept of each model, which bounds the memory, and the least and most for one tensor and sample.
 _VALUES_IN_ALL = 12_000_000

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantkit.errors import Finding, Kind
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import Aligned
 from quantkit.evaluation.observations import Observations, other_classes
 from quantkit.evaluation.output_parts import Key
-from quantkit.notices import Finding, Kind
 from quantkit.plan.advice import FLOAT_PORTS, TUNE, Adviser, Remedy
 
 # In percent, for an output that may be an embedding, whose largest value changes place easily.

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import Notice, QuantkitError, listed
 from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL, NEEDS_LABELS, Budget, room_of
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.judges.judge import Evidence
 from quantkit.evaluation.sentences import task_sentences
 from quantkit.kernels.measures import Z_95
-from quantkit.notices import Notice
 from quantkit.results.comparison import Comparison, Metric
 from quantkit.results.tuning import Check
 from quantkit.spelling import spelled

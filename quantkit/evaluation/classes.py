@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.errors import Kind, Notice
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import LOGIT, PROBABILITY, threshold_of
 from quantkit.evaluation.output_parts import Key, is_numeric
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95
-from quantkit.notices import Kind, Notice
 from quantkit.results.comparison import AccuracyChange
 from quantkit.runtime.program import Entry
 

@@ -19,9 +19,8 @@ from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums
 from quantkit.progress import progress_bar
-from quantkit.runtime.program import Program
+from quantkit.runtime.program import Program, Sample
 from quantkit.runtime.runner import Outputs, Runner, shards_of
-from quantkit.runtime.sample import Sample
 from quantkit.runtime.worker import wire
 
 # Reference outputs that would take more disk than this are computed again for each candidate.

@@ -7,9 +7,8 @@ import numpy as np
 
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
-from quantkit.runtime.program import Entry, Port, Program
+from quantkit.runtime.program import Call, Entry, Port, Program, Sample
 from quantkit.runtime.runner import Outputs
-from quantkit.runtime.sample import Call, Sample
 
 _Test = Callable[[Port, Port], bool]
 

@@ -16,9 +16,8 @@ from quantkit.evaluation.parts import WHOLE, Part, grid_parts, joined_parts, lis
 from quantkit.graph.model import Model, Subgraph
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums
-from quantkit.runtime.program import Entry, Program
+from quantkit.runtime.program import Entry, Program, Sample
 from quantkit.runtime.runner import Outputs
-from quantkit.runtime.sample import Sample
 
 _log = logging.getLogger(__name__)
 

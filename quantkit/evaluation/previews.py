@@ -9,7 +9,7 @@ from quantkit.evaluation.agreement import Seen
 from quantkit.evaluation.detection.detector import Detector
 from quantkit.kernels import Array
 from quantkit.results.comparison import DrawnBox
-from quantkit.runtime.sample import Sample
+from quantkit.runtime.program import Sample
 
 THUMBNAIL_SIDE = 128
 # Boxes and masks need a larger picture to be seen on.

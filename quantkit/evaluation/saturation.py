@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.errors import Finding, Kind, Notice, merged
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.matching import align
 from quantkit.graph.model import Edges, Model, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 from quantkit.kernels.measures import sum_of_squares
-from quantkit.notices import Finding, Kind, Notice, merged
 from quantkit.ops.table import RESHAPES
 from quantkit.runtime.program import Program
 

@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import Notice, QuantkitError
 from quantkit.evaluation.classes import Classification, ClassScores
 from quantkit.evaluation.detection.detector import BoxLayout, find_detector
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared, Evaluator
 from quantkit.evaluation.metrics.spec import MetricSpec, Survey, with_interval
 from quantkit.evaluation.output_parts import Key
-from quantkit.notices import Notice
 from quantkit.results.comparison import Metric
 
 TOP1 = "top1"

@@ -1,7 +1,7 @@
 """Metadata entries that refer to tensors or ops by index, and so are wrong in any rewritten copy of a model."""
 
+from quantkit.errors import Kind, Notice
 from quantkit.graph.model import Model
-from quantkit.notices import Kind, Notice
 
 # Each entry's name, with what its loss means. Runtimes trust these entries, so a stale one is worse than none.
 _HOLDING_INDICES = {

@@ -14,8 +14,7 @@ import numpy as np
 from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
-from quantkit.runtime.program import Entry, Port
-from quantkit.runtime.sample import Call
+from quantkit.runtime.program import Call, Entry, Port
 
 
 @dataclass(frozen=True)

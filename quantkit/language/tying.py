@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable
 
 from quantkit.analysis.sharing import weight_readers
-from quantkit.errors import listed
+from quantkit.errors import Kind, Notice, listed
 from quantkit.graph.model import Model, Op
-from quantkit.notices import Kind, Notice
 from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Choice, Plan
 

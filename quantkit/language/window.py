@@ -15,7 +15,7 @@ from quantkit.language.decoder import Decoder, causal_mask
 from quantkit.language.shortening import shortened
 from quantkit.language.vectorize import NotVectorizable, Vectorizer
 from quantkit.passes.inlining import inline_composites
-from quantkit.runtime.sample import Call, Sample
+from quantkit.runtime.program import Call, Sample
 
 _NAME = "window"
 # The most logits that one window gives back. A row has up to 262,144, so not every position can be judged.

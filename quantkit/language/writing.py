@@ -11,9 +11,8 @@ from quantkit.kernels import Array
 from quantkit.language.decoder import Decoder
 from quantkit.progress import progress_bar
 from quantkit.results.comparison import Continuation
-from quantkit.runtime.program import Program
+from quantkit.runtime.program import Program, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Sample
 
 _PROMPTS = ("The capital of France is", "Once upon a time, there was", "To make a cup of tea, first")
 # Enough for a phrase that shows whether the model still makes sense.

@@ -1,13 +1,17 @@
-"""Ops with constant weights, seen through their spec in the op table."""
+"""Ops with constant weights, the forms that those can take, and the runtimes that run each form."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
-from quantkit.graph.model import Edges, Op, Tensor
-from quantkit.ops.spec import WeightSpec
-from quantkit.ops.table import weight_spec
+from quantkit.graph.codes import PACKED_BITS
+from quantkit.graph.model import FLOAT, Edges, Op, Tensor
+from quantkit.ops.spec import Form, Support, WeightSpec
+from quantkit.ops.table import DEEP_INT16_DENSE, DEQUANTIZED, weight_spec
+
+Granularity = Literal["channel", "tensor", "block"]
 
 
 @dataclass(frozen=True)
@@ -61,3 +65,31 @@ def layer_of(op: Op, edges: Edges | None = None) -> Layer | None:
     are_constants = weights.data is not None and (bias is None or bias.data is not None)
     has_channels = weights.size > 0 and spec.axis < len(weights.shape)
     return Layer(op, spec, weights) if are_constants and has_channels else None
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    bits: int = 8
+    granularity: Granularity = "channel"
+    block_size: int = 0
+
+
+def support_of(layer: Layer, precision: str, form: WeightFormat) -> Support:
+    """The runtimes that run the layer with such weights, at a precision that is a scheme's name."""
+    if precision == "weight-only":
+        return getattr(DEQUANTIZED[form.bits], form.granularity)
+    forms = layer.spec.forms.get((FLOAT if precision == "dynamic" else precision, form.bits), Form())
+    is_int16_dense = (layer.op.kind, precision, form) == ("FULLY_CONNECTED", "int16", WeightFormat(8, "channel"))
+    if is_int16_dense and len(layer.op.output.shape) != 2:
+        return DEEP_INT16_DENSE
+    if (precision, form.granularity) == ("dynamic", "tensor") and is_grouped(layer.op):
+        return Support()
+    return getattr(forms, form.granularity)
+
+
+def stored_format(weights: Tensor) -> WeightFormat | None:
+    """The format of weights that the source file had already quantized, if integer ops can take it."""
+    table = weights.quantization
+    if weights.dtype not in ("int8", *PACKED_BITS) or table is None or table.details or table.zero_points.any():
+        return None
+    return WeightFormat(PACKED_BITS.get(weights.dtype, 8), "channel" if len(table.scales) > 1 else "tensor")

@@ -4,8 +4,7 @@ from collections.abc import Container
 
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.model import UNSTAMPED, Model, Op, Tensor
-from quantkit.ops.forms import WeightFormat, stored_format, support_of
-from quantkit.ops.layers import is_grouped, layer_of
+from quantkit.ops.layers import WeightFormat, is_grouped, layer_of, stored_format, support_of
 from quantkit.ops.recurrent import LSTM
 from quantkit.ops.releases import stamp_min_runtime_version
 from quantkit.ops.table import DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, TABLE

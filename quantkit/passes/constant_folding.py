@@ -12,8 +12,8 @@ from quantkit.ops.table import CASTS
 from quantkit.passes.settings import PassSettings
 from quantkit.passes.sinking import sink_constants
 from quantkit.passes.unpacking import unpack_constants
+from quantkit.runtime.program import Call, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Call, Sample
 
 _log = logging.getLogger(__name__)
 

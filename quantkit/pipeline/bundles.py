@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from quantkit.errors import InternalError, QuantkitError, writing_scratch
+from quantkit.errors import InternalError, Kind, Notice, QuantkitError, writing_scratch
 from quantkit.formats.source import Source
-from quantkit.notices import Kind, Notice
 from quantkit.plan.requests import io_type
 from quantkit.recipe import Recipe
 from quantkit.results.comparison import Comparison

@@ -5,8 +5,8 @@ from typing import Any
 
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Statistics
+from quantkit.errors import Notice
 from quantkit.formats.source import Source
-from quantkit.notices import Notice
 from quantkit.preparation import prepare
 from quantkit.recipe import Recipe
 from quantkit.runtime.runner import Runner

@@ -5,13 +5,13 @@ from typing import Any
 
 from quantkit.data.store import Store
 from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
+from quantkit.errors import Notice
 from quantkit.evaluation.budget import Budget
 from quantkit.files import PathLike
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import export_program, source_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
-from quantkit.notices import Notice
 from quantkit.passes.splitting import split_outputs
 from quantkit.pipeline.reporting import ops_in, try_diagnosis
 from quantkit.plan.advice import Adviser, recipe_like

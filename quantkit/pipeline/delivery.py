@@ -4,9 +4,9 @@ import mmap
 from pathlib import Path
 
 from quantkit.algorithms.algorithm import Candidate
+from quantkit.errors import Kind, Notice
 from quantkit.formats.programs import export_program
 from quantkit.language.tying import untied_warnings
-from quantkit.notices import Kind, Notice
 from quantkit.passes.composites import restore_composites
 from quantkit.pipeline.inspect import describe_ops, describe_ports
 from quantkit.pipeline.start import Prepared

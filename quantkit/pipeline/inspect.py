@@ -7,8 +7,7 @@ from quantkit.formats.source import Source
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Edges, Model, Op
-from quantkit.ops.forms import WeightFormat
-from quantkit.ops.layers import layer_of
+from quantkit.ops.layers import WeightFormat, layer_of
 from quantkit.passes.constant_folding import needs_arithmetic
 from quantkit.passes.shapes import lacks_shapes
 from quantkit.plan.plan import Choice

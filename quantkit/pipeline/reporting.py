@@ -5,11 +5,10 @@ from typing import TypeVar
 
 from quantkit.data.store import Subset
 from quantkit.diagnosis.diagnose import diagnose
-from quantkit.errors import QuantkitError
+from quantkit.errors import Kind, Notice, QuantkitError
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import Source, open_source
 from quantkit.graph.model import Model
-from quantkit.notices import Kind, Notice
 from quantkit.ops.table import CASTS
 from quantkit.pipeline.inspect import inspect
 from quantkit.plan.advice import Adviser

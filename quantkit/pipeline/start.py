@@ -6,11 +6,10 @@ from typing import Any
 
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Statistics, observations_for
-from quantkit.errors import QuantkitError
+from quantkit.errors import Kind, Notice, QuantkitError
 from quantkit.formats.programs import export_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
-from quantkit.notices import Kind, Notice
 from quantkit.ops.table import CASTS
 from quantkit.passes.requantizing import weights_to_expand
 from quantkit.passes.sizes import Resizing, find_free_axes

@@ -4,12 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from quantkit.data.splits import SearchSplits
-from quantkit.errors import QuantkitError
+from quantkit.errors import Kind, Notice, QuantkitError
 from quantkit.evaluation.budget import NEEDS_LABELS, Budget
 from quantkit.evaluation.check import check_budgets
 from quantkit.evaluation.sentences import doubts, sentence
 from quantkit.formats.source import Source
-from quantkit.notices import Kind, Notice
 from quantkit.pipeline.delivery import deliver
 from quantkit.pipeline.reporting import with_reports
 from quantkit.pipeline.start import calibrate_task, prepare_task

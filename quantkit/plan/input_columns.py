@@ -5,12 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from quantkit.errors import listed
+from quantkit.errors import Kind, Notice, listed
 from quantkit.kernels import Array
-from quantkit.notices import Kind, Notice
 from quantkit.plan.advice import Adviser
-from quantkit.runtime.program import Entry, Port
-from quantkit.runtime.sample import Sample
+from quantkit.runtime.program import Entry, Port, Sample
 
 # A column whose values all lie within this many steps keeps under 2 of its 8 bits.
 _MIN_STEPS = 4

@@ -7,7 +7,7 @@ from quantkit.graph import codes
 from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
 from quantkit.ops import recurrent
-from quantkit.ops.forms import stored_format
+from quantkit.ops.layers import stored_format
 from quantkit.ops.table import CASTS, COMPARISONS, TABLE, WRONG_IN_INTEGERS
 from quantkit.plan.decisions import Decision, Situation
 from quantkit.plan.nodes import Network, Node

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from quantkit.errors import Notice
 from quantkit.kernels.affine import Affine
-from quantkit.notices import Notice
-from quantkit.ops.forms import WeightFormat
+from quantkit.ops.layers import WeightFormat
 from quantkit.plan.reasons import Cause, Ground, Reason
 
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from quantkit.errors import QuantkitError, indented, listed
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.model import Op
-from quantkit.ops.forms import Granularity, WeightFormat
-from quantkit.ops.layers import Layer
+from quantkit.ops.layers import Granularity, Layer, WeightFormat
 from quantkit.ops.table import WEIGHT_AXES
 from quantkit.plan.advice import NO_CALIBRATION, Adviser, Remedy
 from quantkit.plan.plan import Choice, Plan

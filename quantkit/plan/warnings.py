@@ -1,9 +1,8 @@
 """What the user should know about a plan."""
 
 from quantkit.analysis.parts import output_parts
-from quantkit.errors import shortened
+from quantkit.errors import Finding, Kind, Notice, merged, shortened
 from quantkit.graph.model import Tensor
-from quantkit.notices import Finding, Kind, Notice, merged
 from quantkit.plan.advice import FLOAT_PORTS, Adviser, Remedy
 from quantkit.plan.decisions import Decision
 from quantkit.plan.nodes import Network, Node

@@ -4,8 +4,7 @@ import numpy as np
 
 from quantkit.graph.model import Op, Tensor
 from quantkit.ops import recurrent
-from quantkit.ops.forms import Granularity, WeightFormat, stored_format
-from quantkit.ops.layers import Layer
+from quantkit.ops.layers import Granularity, Layer, WeightFormat, stored_format
 from quantkit.ops.table import DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, MIN_BLOCKWISE_SHAPE, SPLIT_BYTES
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.plan import Choice

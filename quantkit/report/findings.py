@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from quantkit.errors import Notice, without_samples
 from quantkit.evaluation.check import Verdict, verdict_of
-from quantkit.notices import Notice, without_samples
 from quantkit.results.comparison import Comparison
 from quantkit.results.diagnosis import Diagnosis
 from quantkit.results.model import OpInfo, QuantizedModel

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, ClassVar
 
-from quantkit.notices import Notice
+from quantkit.errors import Notice
 
 
 class Result:

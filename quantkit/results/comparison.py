@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
+from quantkit.errors import Notice
 from quantkit.kernels import Array
-from quantkit.notices import Notice
 from quantkit.results.base import Warned
 from quantkit.results.diagnosis import Diagnosis
 

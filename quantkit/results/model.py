@@ -4,9 +4,9 @@ import mmap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from quantkit.errors import Kind, Notice
 from quantkit.files import PathLike, replacing
 from quantkit.formats.c_array import write_c_array
-from quantkit.notices import Kind, Notice
 from quantkit.passes.splitting import SplitOutput
 from quantkit.recipe import Recipe
 from quantkit.results.base import Result, Warned

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from quantkit.errors import Notice
 from quantkit.files import PathLike
 from quantkit.kernels import Array
-from quantkit.notices import Notice
 from quantkit.recipe import Recipe
 from quantkit.results import comparison
 from quantkit.results.base import Warned

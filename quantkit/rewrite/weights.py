@@ -12,8 +12,7 @@ from quantkit.graph.model import FLOAT, UNSTAMPED, Op, Quantization, Tensor
 from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
 from quantkit.kernels import symmetric as arithmetic
-from quantkit.ops.forms import WeightFormat, support_of
-from quantkit.ops.layers import Layer
+from quantkit.ops.layers import Layer, WeightFormat, support_of
 from quantkit.ops.table import WEIGHT_AXES
 from quantkit.plan.plan import Choice
 from quantkit.plan.weight_formats import BIAS_TYPES, large_constants

@@ -18,9 +18,8 @@ from quantkit.files import PathLike
 from quantkit.kernels import Array
 from quantkit.runtime import process
 from quantkit.runtime.pool import DEFAULT_KIND, WorkerKind, WorkerPool
-from quantkit.runtime.program import Entry, Program
+from quantkit.runtime.program import Entry, Program, Sample
 from quantkit.runtime.remote import Remote
-from quantkit.runtime.sample import Sample
 
 DEFAULT_TIMEOUT = 120.0
 """Seconds for one call. Less would cut off large models on slow machines, and more would hide a hang for longer."""

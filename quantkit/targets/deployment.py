@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from quantkit.errors import Notice
 from quantkit.graph.model import Model
-from quantkit.notices import Notice
-from quantkit.runtime.program import Program
+from quantkit.runtime.program import Program, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Sample
 
 
 @dataclass(frozen=True)

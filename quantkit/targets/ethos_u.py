@@ -5,11 +5,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import Kind, Notice, QuantkitError, listed
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
 from quantkit.graph.model import Edges, Model, Op
-from quantkit.notices import Kind, Notice
 from quantkit.ops.table import COMPARISONS, TABLE
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner

@@ -1,10 +1,10 @@
 """The last changes to a quantized model before it is written for its target."""
 
+from quantkit.errors import Notice
 from quantkit.formats.index_metadata import dropped_metadata_notices
 from quantkit.graph.in_place import copy_before_overwriting
 from quantkit.graph.model import Model
 from quantkit.graph.rewriting import apply_rules
-from quantkit.notices import Notice
 from quantkit.ops.versions import stamp_versions
 from quantkit.passes.dynamic_shapes import DYNAMIC_SHAPE_RULES
 from quantkit.targets.missing import refuse_missing_ops

@@ -8,18 +8,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.errors import RuntimeFailure, listed
+from quantkit.errors import Kind, Notice, RuntimeFailure, listed
 from quantkit.formats.programs import export_program
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Op
 from quantkit.kernels.measures import error_sums
-from quantkit.notices import Kind, Notice
-from quantkit.ops.forms import WeightFormat
-from quantkit.ops.layers import Layer
+from quantkit.ops.layers import Layer, WeightFormat
 from quantkit.ops.table import CONVOLUTIONS, TABLE
-from quantkit.runtime.program import Program
+from quantkit.runtime.program import Call, Program, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Call, Sample
 from quantkit.targets import gpu_rewrites
 from quantkit.targets.deployment import Deployment, Examination, TrialRun
 from quantkit.targets.runtimes import moved_to

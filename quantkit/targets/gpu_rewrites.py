@@ -9,8 +9,7 @@ from quantkit.graph import codes
 from quantkit.graph.build import Builder
 from quantkit.graph.model import UNSTAMPED, Edges, Op, Tensor
 from quantkit.graph.rewriting import Rewrite, rule
-from quantkit.ops.forms import stored_format
-from quantkit.ops.layers import layer_of
+from quantkit.ops.layers import layer_of, stored_format
 from quantkit.ops.table import ARITHMETIC, EXTREMES
 
 

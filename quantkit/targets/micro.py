@@ -2,15 +2,13 @@
 
 import numpy as np
 
-from quantkit.errors import listed
+from quantkit.errors import Kind, Notice, listed
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
 from quantkit.graph.model import UNSTAMPED, Model, Op, Quantization
 from quantkit.graph.rewriting import Rewrite, rule
-from quantkit.notices import Kind, Notice
 from quantkit.ops import recurrent
-from quantkit.ops.forms import WeightFormat, stored_format
-from quantkit.ops.layers import Layer
+from quantkit.ops.layers import Layer, WeightFormat, stored_format
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.targets import vendor_kernels

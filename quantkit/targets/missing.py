@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from quantkit.errors import QuantkitError, indented, listed
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.model import Edges, Model, Op, reachable
-from quantkit.ops.forms import stored_format, support_of
-from quantkit.ops.layers import layer_of
+from quantkit.ops.layers import layer_of, stored_format, support_of
 from quantkit.ops.table import CASTS, DEQUANTIZED, FLOAT16
 from quantkit.targets.catalog import alternatives
 from quantkit.targets.target import Target

@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
-from quantkit.errors import listed
+from quantkit.errors import Kind, Notice, listed
 from quantkit.graph.build import options_table
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.model import UNSTAMPED, Model, Op
 from quantkit.graph.rewriting import Rewrite, rule
-from quantkit.notices import Kind, Notice
-from quantkit.ops.forms import stored_format
-from quantkit.ops.layers import is_grouped, layer_of
+from quantkit.ops.layers import is_grouped, layer_of, stored_format
 from quantkit.ops.table import CONVOLUTIONS
 
 

@@ -3,10 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
+from quantkit.errors import Kind, Notice
 from quantkit.graph.model import Op
-from quantkit.notices import Kind, Notice
-from quantkit.ops.forms import Granularity, WeightFormat
-from quantkit.ops.layers import Layer
+from quantkit.ops.layers import Granularity, Layer, WeightFormat
 from quantkit.targets.deployment import Deployment, Examination, TrialRun
 from quantkit.targets.placement import place_ops
 from quantkit.targets.plain_layers import unfuse_activation, ungroup

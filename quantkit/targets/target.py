@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+from quantkit.errors import Kind, Notice
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.graph.rewriting import RewriteRule
-from quantkit.notices import Kind, Notice
-from quantkit.ops.forms import WeightFormat, support_of
-from quantkit.ops.layers import Layer
+from quantkit.ops.layers import Layer, WeightFormat, support_of
 from quantkit.ops.releases import Release, highest_version
 from quantkit.ops.spec import Support
 from quantkit.ops.table import TABLE

@@ -24,8 +24,7 @@ from quantkit.graph.constants import stored_values
 from quantkit.graph.model import UNSTAMPED, Op, Quantization, Tensor
 from quantkit.graph.rewriting import Rewrite, on_integers, rule
 from quantkit.kernels.symmetric import as_rows
-from quantkit.ops.forms import WeightFormat
-from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.layers import Layer, WeightFormat, layer_of
 from quantkit.targets.integer_ops import finish_as, reshaped, stored_like
 from quantkit.targets.plain_layers import unfuse_activation, ungroup
 from quantkit.targets.transposes import MAX_AXES, transpose_steps

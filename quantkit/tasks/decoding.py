@@ -13,7 +13,7 @@ from quantkit.data.documents import Document, read_documents
 from quantkit.data.splits import SearchSplits, Splits, with_check
 from quantkit.data.store import Kept, Subset
 from quantkit.data.tokenizer import Tokenizer, load_tokenizer
-from quantkit.errors import QuantkitError
+from quantkit.errors import Kind, Notice, QuantkitError
 from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.programs import export_program
@@ -26,9 +26,7 @@ from quantkit.language.tying import tunable_layers
 from quantkit.language.vectorize import NotVectorizable
 from quantkit.language.window import stepwise_sample, window_of, window_sample
 from quantkit.language.writing import Writer, own_text, speeds
-from quantkit.notices import Kind, Notice
-from quantkit.runtime.program import Program
-from quantkit.runtime.sample import Sample
+from quantkit.runtime.program import Program, Sample
 from quantkit.tasks.task import SampleStream, SearchNeeds, Task, Tryout
 
 _log = logging.getLogger(__name__)

@@ -13,14 +13,12 @@ from quantkit.data.encoders import encoded
 from quantkit.data.feed import CALIBRATION_SAMPLES, Feed
 from quantkit.data.splits import ENOUGH_TO_SEARCH, KEPT, MAX_HELD, MIN_CHECKED, SearchSplits, Splits, split_for_search
 from quantkit.data.store import Kept, Store, Subset
-from quantkit.errors import listed
+from quantkit.errors import Kind, Notice, listed
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.matching import align
 from quantkit.graph.model import Model
-from quantkit.notices import Kind, Notice
 from quantkit.progress import progress_bar
-from quantkit.runtime.program import Program
-from quantkit.runtime.sample import Sample
+from quantkit.runtime.program import Program, Sample
 from quantkit.tasks.task import SampleStream, SearchNeeds, Task
 
 _log = logging.getLogger(__name__)

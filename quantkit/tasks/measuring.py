@@ -3,13 +3,13 @@
 import os
 from dataclasses import replace
 
+from quantkit.errors import Kind, Notice
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.check import check_budgets
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.judges.judge import Question
 from quantkit.evaluation.sentences import doubts, sentence
 from quantkit.graph.model import Model
-from quantkit.notices import Kind, Notice
 from quantkit.plan.advice import Adviser
 from quantkit.results.comparison import Comparison
 from quantkit.runtime.program import Program

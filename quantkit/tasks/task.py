@@ -10,17 +10,16 @@ from quantkit.algorithms.efforts import Effort
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.data.splits import Splits
 from quantkit.data.store import Subset
+from quantkit.errors import Notice
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.judges import judge_for
 from quantkit.evaluation.judges.judge import Judge
 from quantkit.evaluation.matching import with_real_values
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
-from quantkit.notices import Notice
 from quantkit.recipe import Recipe
-from quantkit.runtime.program import Program
+from quantkit.runtime.program import Program, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Sample
 
 
 class SearchNeeds(NamedTuple):

@@ -20,9 +20,8 @@ from quantkit.passes.sizes import DYNAMIC_SIZE
 from quantkit.plan.advice import NO_CALIBRATION, Adviser
 from quantkit.plan.requests import quantizes_activations
 from quantkit.recipe import Recipe
-from quantkit.runtime.program import Port, Program
+from quantkit.runtime.program import Call, Port, Program, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Call, Sample
 
 # An error spells a line break in the runtime's words as an escape.
 _MISSING_OP = re.compile(r"unresolved custom op: ([^\s]+?)\.(?:\s|\\n|$|See)|\((Flex\w+)\) failed")

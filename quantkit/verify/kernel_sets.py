@@ -1,24 +1,23 @@
 """Runs a result without XNNPACK too, as applications do that turn it off or whose build of the runtime lacks it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from quantkit.data.store import Subset
-from quantkit.errors import QuantkitError, RuntimeFailure
+from quantkit.errors import Kind, Notice, QuantkitError, RuntimeFailure
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.observations import FAR_BELOW_DB
 from quantkit.graph.model import Model, Op, reachable
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95, decibels, error_sums
-from quantkit.notices import Kind, Notice
 from quantkit.ops.layers import layer_of
 from quantkit.plan.work import multiplications
-from quantkit.runtime.program import Program
+from quantkit.runtime.program import Program, Sample
 from quantkit.runtime.runner import Outputs, Runner
-from quantkit.runtime.sample import Sample
+from quantkit.targets.deployment import Deployment, Examination
 
 # The builtin kernels are slow, and a fault of theirs shows on nearly any sample. All are run only if these differ.
 _FIRST_SAMPLES = 4
@@ -32,25 +31,17 @@ _MAX_WORK = 1e11
 _BLOCKS_SLOWDOWN = 100
 
 
-@dataclass(frozen=True)
-class KernelSets:
-    """What running on both sets found."""
-
-    names: tuple[str, ...]
-    xnnpack_only: tuple[str, ...] = ()
-    warnings: tuple[Notice, ...] = ()
-
-
 def verify_without_xnnpack(
     evaluator: Evaluator, held: Subset, program: Program, graph: Model, made_up: Sequence[Sample]
-) -> KernelSets:
+) -> Examination:
     """`program` has run with XNNPACK. It is judged on the held-out samples, or on `made_up` if those are given."""
     slow = {number for number, entry in enumerate(program.entries) if _work(graph, entry.subgraph) > _MAX_WORK}
     skipped = tuple(program.entries[number].signature or "" for number in sorted(slow))
     samples = [sample for sample in made_up if slow.isdisjoint(sample.entries)]
     held = Subset([] if made_up else [item for item in held.items if slow.isdisjoint(item.sample.entries)])
+    only_xnnpack = Deployment(kernel_sets=("xnnpack",), xnnpack_only=skipped)
     if not samples and not len(held):
-        return KernelSets(("xnnpack",), skipped)
+        return Examination(only_xnnpack)
     try:
         loss = (
             _loss_against_float(evaluator, program, graph, held)
@@ -63,11 +54,10 @@ def verify_without_xnnpack(
                 *failure.args,
                 "That was without XNNPACK, where the float model runs, so nothing was written. Please report this.",
             ) from failure
-        return KernelSets(
-            ("xnnpack",),
-            warnings=(Notice(Kind.KERNELS, "The result runs only with XNNPACK, as the float model does."),),
-        )
-    return KernelSets(("xnnpack", "builtin"), skipped, (Notice(Kind.KERNELS, loss),) if loss else ())
+        warning = Notice(Kind.KERNELS, "The result runs only with XNNPACK, as the float model does.")
+        return Examination(replace(only_xnnpack, xnnpack_only=()), (warning,))
+    both = replace(only_xnnpack, kernel_sets=("xnnpack", "builtin"))
+    return Examination(both, (Notice(Kind.KERNELS, loss),) if loss else ())
 
 
 def _work(graph: Model, subgraph: int) -> int:

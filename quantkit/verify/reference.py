@@ -3,14 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from quantkit.errors import RuntimeFailure
+from quantkit.errors import Kind, Notice, RuntimeFailure
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
-from quantkit.notices import Kind, Notice
-from quantkit.runtime.program import Program
+from quantkit.runtime.program import Program, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Sample
 from quantkit.targets.catalog import find_target
 from quantkit.targets.missing import can_load
 from quantkit.targets.runtimes import INEXACT_RUNTIMES

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from quantkit.errors import RuntimeFailure, listed
-from quantkit.notices import Kind, Notice
+from quantkit.errors import Kind, Notice, RuntimeFailure, listed
 from quantkit.passes.sizes import Resizing, Shape, shapes_at
 from quantkit.passes.splitting import SplitOutput
 from quantkit.runtime.program import Program

@@ -3,9 +3,8 @@
 import logging
 from dataclasses import dataclass, replace
 
-from quantkit.errors import QuantkitError, RuntimeFailure, listed
+from quantkit.errors import Kind, Notice, QuantkitError, RuntimeFailure, listed
 from quantkit.graph.model import Model
-from quantkit.notices import Kind, Notice
 from quantkit.plan.advice import Adviser
 from quantkit.plan.plan import Plan
 from quantkit.results.comparison import Comparison
@@ -67,7 +66,8 @@ def verify(calibrated: Calibrated, quantized: Program, graph: Model, adviser: Ad
         # What a GPU does not take falls to the CPU.
         on_cpu = replace(tryout.whole, runtime="litert", python="") if located.runtime == "gpu" else tryout.whole
         found = verify_without_xnnpack(calibrated.evaluator, held, on_cpu, graph, tryout.calls)
-        deployment = replace(deployment, kernel_sets=found.names, xnnpack_only=found.xnnpack_only)
+        ran = found.deployment
+        deployment = replace(deployment, kernel_sets=ran.kernel_sets, xnnpack_only=ran.xnnpack_only)
         warnings += found.warnings
     return Verified(comparison, deployment, warnings)
 

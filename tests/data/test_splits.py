@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from quantkit.data.splits import KEPT, MAX_HELD, Splits, split_for_search
 from quantkit.data.store import Store
-from quantkit.runtime.sample import Call, Sample
+from quantkit.runtime.program import Call, Sample
 
 # Drawn from few values, so that samples repeat within a set and across the sets.
 VALUES = st.lists(st.tuples(st.integers(0, 1), st.integers(0, 400)), min_size=1, max_size=600)

@@ -1,7 +1,7 @@
 import numpy as np
 
 from quantkit.data.store import Store
-from quantkit.runtime.sample import Call, Sample
+from quantkit.runtime.program import Call, Sample
 
 
 def numbers(samples):

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from quantkit.graph import codes
 from quantkit.graph.model import Quantization
 from quantkit.kernels.affine import Range, covering
-from quantkit.ops.forms import WeightFormat
-from quantkit.ops.layers import layer_of
+from quantkit.ops.layers import WeightFormat, layer_of
 from quantkit.ops.table import ARITHMETIC, COMPARISONS, EXTREMES, SELECTS
 from quantkit.passes.substitution import MEDIAPIPE_TRANSPOSE_CONV
 from quantkit.rewrite.casts import retype

@@ -8,8 +8,8 @@ from quantkit.formats.exporter import model_bytes
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import open_source
 from quantkit.graph.in_place import OVERWRITERS, VIEWS, safe_in_place
+from quantkit.runtime.program import Call, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Call, Sample
 from tests.builder import Net, kinds, load, normal, quantization, tracking, worst_sqnr
 from tests.pipeline.random_graphs import PIECES, SHAPE
 from tests.runtimes import on

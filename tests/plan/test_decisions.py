@@ -7,7 +7,7 @@ import quantkit
 from quantkit.calibration.statistics import observations_for
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Tensor
-from quantkit.ops.forms import WeightFormat
+from quantkit.ops.layers import WeightFormat
 from quantkit.plan.planner import Planner
 from quantkit.plan.reasons import Reason
 from quantkit.preparation import prepare

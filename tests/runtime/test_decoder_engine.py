@@ -11,7 +11,7 @@ import quantkit
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import open_source
 from quantkit.language.decoder import find_decoder
-from quantkit.runtime.sample import Sample
+from quantkit.runtime.program import Sample
 from quantkit.runtime.worker.decoder import DecoderEngine
 from quantkit.runtime.worker.loaded import Loaded
 from tests.builder import load, serialize, sqnr

@@ -10,8 +10,8 @@ from quantkit import QuantkitError
 from quantkit.errors import RuntimeFailure
 from quantkit.formats.programs import export_program
 from quantkit.graph.model import Edges
+from quantkit.runtime.program import Call, Sample
 from quantkit.runtime.runner import Runner
-from quantkit.runtime.sample import Call, Sample
 from quantkit.targets.micro_ops import PLAIN_KERNELS, READ_AT_LOAD, loading_limits
 from tests.builder import Net, assemble, kinds, load, normal, tracking
 from tests.runtimes import python_for

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from quantkit.algorithms.algorithm import Candidate, Context
 from quantkit.algorithms.fitting.shared import Skips, Weight, weights_of
+from quantkit.calibration.collect import Collected
 from quantkit.graph.model import Model, Subgraph, reachable
 from quantkit.graph.pages import Spill
 from quantkit.progress import progress_bar
@@ -37,13 +38,14 @@ class Fitting:
 
 
 def fit_model(
-    context: Context,
-    current: Candidate,
     source: Callable[[Fitting, Sequence[Weight]], Turns[_Data]],
     solve: Callable[[Fitting, Weight, _Data], None],
+    context: Context,
+    current: Candidate,
+    statistics: Collected,
     wanted: Callable[[Fitting, Weight], bool] = lambda fitting, weight: True,
 ) -> Iterator[Candidate]:
-    """Yields a fitted copy of the candidate, unless it has no weight that is wanted."""
+    """Given a source and a solver, it is an algorithm's `propose`. It yields nothing if no weight is wanted."""
     quantized = current.quantized.copy()
     view = context.evaluator.view(quantized)
     called = {call.entry for item in context.fitting_samples.items for call in item.sample.calls}

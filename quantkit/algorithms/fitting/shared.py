@@ -10,8 +10,7 @@ from quantkit.analysis.sharing import weight_readers
 from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
 from quantkit.ops import recurrent
-from quantkit.ops.forms import WeightFormat
-from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.layers import Layer, WeightFormat, layer_of
 from quantkit.plan.plan import Plan
 from quantkit.results.model import Skipped
 

@@ -13,9 +13,8 @@ from quantkit.evaluation.detection.grids import Declared, Grid, as_grid, find_gr
 from quantkit.evaluation.detection.lists import CONFIDENT, DetectionList, find_list
 from quantkit.kernels import Array
 from quantkit.kernels.boxes import corners_of, suppress
-from quantkit.runtime.program import Entry
+from quantkit.runtime.program import Entry, Sample
 from quantkit.runtime.runner import Outputs
-from quantkit.runtime.sample import Sample
 
 _log = logging.getLogger(__name__)
 

@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import Notice, QuantkitError
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator, FindParts
 from quantkit.evaluation.scoring import TaskScores
 from quantkit.graph.model import Model
-from quantkit.notices import Notice
 from quantkit.plan.advice import Adviser
 from quantkit.runtime.program import Program
 

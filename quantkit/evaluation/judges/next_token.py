@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from quantkit.errors import Kind, Notice
 from quantkit.evaluation.evaluator import Compared, Evaluator
 from quantkit.evaluation.judges.judge import Evidence, Judge, Question
 from quantkit.evaluation.output_parts import OutputParts
@@ -14,7 +15,6 @@ from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.divergence import divergence_sums, log_probabilities
 from quantkit.kernels.measures import ErrorSums, decibels, error_sums
-from quantkit.notices import Kind, Notice
 from quantkit.plan.advice import TUNE, Adviser
 from quantkit.results.comparison import Card, Closeness, OutputError
 from quantkit.runtime.program import Program

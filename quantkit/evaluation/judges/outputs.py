@@ -1,6 +1,6 @@
 """Judges any model by the SQNR of its outputs' parts, and by the classes, detections and metrics that they give."""
 
-from quantkit.errors import QuantkitError
+from quantkit.errors import Finding, Kind, Notice, QuantkitError, merged
 from quantkit.evaluation import alarms
 from quantkit.evaluation.agreement import Agreement
 from quantkit.evaluation.budget import NEEDS_LABELS
@@ -13,7 +13,6 @@ from quantkit.evaluation.saturation import Saturation
 from quantkit.evaluation.scoring import Scoring, require_values
 from quantkit.graph.model import Model
 from quantkit.kernels.measures import worst_db
-from quantkit.notices import Finding, Kind, Notice, merged
 from quantkit.results.comparison import Card, Closeness
 from quantkit.runtime.program import Program
 

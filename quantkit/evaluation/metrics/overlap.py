@@ -10,15 +10,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from quantkit.data.mask_files import mask_on_grid
-from quantkit.errors import QuantkitError, listed
+from quantkit.errors import Kind, Notice, QuantkitError, listed
 from quantkit.evaluation.detection.grids import photo_size
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import LOGIT, PROBABILITY, MaskForm, mask_form, threshold_of
 from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Survey
 from quantkit.evaluation.output_parts import Key
 from quantkit.kernels import Array
-from quantkit.notices import Kind, Notice
-from quantkit.runtime.sample import Sample
+from quantkit.runtime.program import Sample
 
 # Datasets mark the pixels that nobody labelled with this. Here they become negative.
 _VOID = 255
@@ -177,15 +176,9 @@ class _Overlap:
 
     def add(self, compared: Compared) -> None:
         for call in [compared] if compared.sample.labelled else compared.by_call():
-            self._add_call(call)
-
-    def _add_call(self, compared: Compared) -> None:
-        for (entry, place), output in self._outputs.items():
-            if (
-                entry == compared.sample.entry
-                and compared.expected[-1][place].shape == compared.actual[-1][place].shape
-            ):
-                output.add(compared.sample, compared.expected[-1][place], compared.actual[-1][place])
+            for (entry, place), output in self._outputs.items():
+                if entry == call.sample.entry and call.expected[-1][place].shape == call.actual[-1][place].shape:
+                    output.add(call.sample, call.expected[-1][place], call.actual[-1][place])
 
     def scores(self) -> list[Score]:
         everything = np.ones(GROUPS, bool)

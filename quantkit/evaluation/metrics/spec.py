@@ -7,16 +7,16 @@ from typing import Protocol
 
 import numpy as np
 
+from quantkit.errors import Notice
 from quantkit.evaluation.detection.detector import Detector
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.masks import MaskForm
 from quantkit.evaluation.output_parts import Key, OutputParts
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95
-from quantkit.notices import Notice
 from quantkit.results.comparison import Metric
+from quantkit.runtime.program import Sample
 from quantkit.runtime.runner import Outputs
-from quantkit.runtime.sample import Sample
 
 # The samples are dealt into this many groups. More give a steadier interval, and each costs one more scoring.
 GROUPS = 20
