@@ -39,6 +39,10 @@ def as_flags() -> Iterator[None]:
         _on_command_line = before
 
 
+def flag(argument: str) -> str:
+    return f"--{argument.replace('_', '-')}"
+
+
 def spelled(text: str) -> str:
     """The text as the user should read it. In Python, --scheme int16 becomes `scheme="int16"`."""
     if _on_command_line:
@@ -60,11 +64,11 @@ def _in_prose(found: re.Match[str]) -> str:
     return f"`{_argument(name, found['value'] or '')}`"
 
 
-def _argument(flag: str, text: str = "") -> str:
-    name = flag.removeprefix("no-")
+def _argument(option: str, text: str = "") -> str:
+    name = option.removeprefix("no-")
     text = text.strip()
     if name in SWITCHES.split():
-        value = str(name == flag)
+        value = str(name == option)
     elif _NUMBERS.fullmatch(text):
         value = f"({text})" if "," in text else text
     elif "=" in text:

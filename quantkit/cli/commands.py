@@ -7,11 +7,11 @@ import click
 
 from quantkit import api, demo
 from quantkit.cli.comparing import compare, show_comparison
-from quantkit.cli.language import each_member, member_option
 from quantkit.cli.options import (
     choice,
     data_options,
     json_option,
+    member_option,
     recipe_options,
     report_options,
     required,
@@ -20,7 +20,7 @@ from quantkit.cli.options import (
 )
 from quantkit.cli.outputs import C_SOURCE, OUTPUT
 from quantkit.cli.summaries import show_inspection, show_quantized
-from quantkit.cli.terminal import show, show_json
+from quantkit.cli.terminal import each_member, show, show_json
 from quantkit.files import together
 
 

@@ -6,10 +6,9 @@ import click
 
 from quantkit import api
 from quantkit.cli.exit_codes import MISSED_BUDGET
-from quantkit.cli.language import each_member, show_continuations
 from quantkit.cli.layers import show_diagnosis
 from quantkit.cli.options import data_options, report_options, required, run_options, runtime_python_option
-from quantkit.cli.terminal import say, show, show_json, show_table
+from quantkit.cli.terminal import each_member, say, show, show_json, show_table
 from quantkit.evaluation.detection.detector import KINDS, ORDERS, UNITS
 from quantkit.evaluation.metrics import METRICS
 from quantkit.evaluation.sentences import task_sentences
@@ -71,4 +70,8 @@ def show_comparison(comparison: Comparison) -> None:
     show_table(("", "Float", "Quantized"), figure_rows(comparison), numeric=[1, 2])
     for sentence in task_sentences(comparison):
         show(sentence)
-    show_continuations(comparison.continuations)
+    for continuation in comparison.continuations:
+        show(f"After {continuation.prompt!r}:")
+        if continuation.float_text is not None:
+            show(f"  float      {continuation.float_text!r}")
+        show(f"  quantized  {continuation.quantized_text!r}")

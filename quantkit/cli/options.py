@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from quantkit.cli.language import member_option, tokenizer_option
 from quantkit.cli.outputs import OUTPUT
 from quantkit.cli.sample_options import sample_options
 from quantkit.data.feed import CALIBRATION_SAMPLES
 from quantkit.recipe import CHOICES
 from quantkit.runtime.cluster import dask_executor
 from quantkit.runtime.runner import DEFAULT_TIMEOUT
+from quantkit.spelling import flag
 from quantkit.targets.catalog import builtin_targets
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -28,7 +28,7 @@ def stacked(*decorators: Decorator) -> Decorator:
 
 
 def choice(name: str, help: str, default: str | None = None) -> Decorator:
-    return click.option(f"--{name.replace('_', '-')}", type=click.Choice(CHOICES[name]), default=default, help=help)
+    return click.option(flag(name), type=click.Choice(CHOICES[name]), default=default, help=help)
 
 
 def target_option(help: str, default: str | None = None) -> Decorator:
@@ -65,6 +65,9 @@ runtime_python_option = click.option(
     "--runtime-python", metavar="PATH", help="Run the quantized model with this Python's copy of the runtime."
 )
 
+member_option = click.option(
+    "--member", multiple=True, metavar="NAME", help="Work on this model of a bundle. May be repeated.  [default: all]"
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 run_options = stacked(
@@ -89,7 +92,11 @@ report_options = stacked(
 
 data_options = stacked(
     sample_options,
-    tokenizer_option,
+    click.option(
+        "--tokenizer",
+        metavar="FILE",
+        help="A tokenizer.json or SentencePiece model, to read text as samples.  [default: the bundle's]",
+    ),
     member_option,
     click.option(
         "--samples",

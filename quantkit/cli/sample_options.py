@@ -17,6 +17,7 @@ from quantkit.data.options import (
     Arguments,
     Samples,
 )
+from quantkit.spelling import flag
 
 SOURCE_FORM = "[SIGNATURE/][INPUT=]PATH"
 
@@ -98,7 +99,7 @@ def sample_options(command: Callable[..., Any]) -> Callable[..., Any]:
         options = {field.name: others.pop(field.name) for field in fields(Samples) if field.name != "source"}
         given = [name for name, value in options.items() if value is not None]
         if given and not data:
-            raise click.UsageError(f"--{given[0].replace('_', '-')} describes samples. Give them with --data.")
+            raise click.UsageError(f"{flag(given[0])} describes samples. Give them with --data.")
         return command(*args, data=Samples(Arguments(data), **options) if data else None, **others)
 
     for option in reversed(_OPTIONS):

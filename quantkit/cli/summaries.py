@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from quantkit.cli.comparing import show_comparison
 from quantkit.cli.deployment import show_deployment
-from quantkit.cli.language import each_member
-from quantkit.cli.terminal import show, show_table
+from quantkit.cli.terminal import each_member, show, show_table
 from quantkit.errors import listed, shortened
 from quantkit.report.tables import RESCUE_HEADERS, kinds, rescue_rows
 from quantkit.report.wording import size_text

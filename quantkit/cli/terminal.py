@@ -5,15 +5,18 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from quantkit.errors import printable
 from quantkit.progress import bars_cleared
+from quantkit.results.comparison import Comparison
+from quantkit.results.model import Inspection, QuantizedModel
 
 # A pipe has no width to fit, and wrapped cells would defeat grep.
 _PIPE_WIDTH = 10_000
+_Result = TypeVar("_Result", Comparison, Inspection, QuantizedModel)
 
 
 def _encodable(text: str) -> str:
@@ -82,3 +85,13 @@ def showing_log() -> Iterator[None]:
     finally:
         logger.removeHandler(printer)
         logger.setLevel(usual_level)
+
+
+def each_member(result: _Result) -> Iterator[_Result]:
+    """The result for each model of a bundle, after a line with its name. Any other result comes alone."""
+    if not result.members:
+        yield result
+    for name, member in result.members.items():
+        show(f"== {name} ==")
+        yield member
+        show()

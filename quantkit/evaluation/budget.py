@@ -13,6 +13,7 @@ from quantkit.evaluation.metrics import metric_specs
 from quantkit.evaluation.metrics.spec import MetricSpec
 from quantkit.kernels.measures import decibels
 from quantkit.results.tuning import Check
+from quantkit.spelling import flag
 
 NEEDS_LABELS = "--max-drop needs labels and an output of class scores, or a --metric. Add one, or use --min-sqnr."
 # With fewer samples, their spread says too little about the spread of others.
@@ -85,7 +86,3 @@ def room_of(check: Check) -> float:
 
 def is_within(check: Check) -> bool:
     return room_of(check) >= 0
-
-
-def flag(budget: str) -> str:
-    return f"--{budget.replace('_', '-')}"

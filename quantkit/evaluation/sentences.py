@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from quantkit.errors import Kind, Notice
-from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL, flag, is_within
+from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL, is_within
 from quantkit.evaluation.scoring import TOP1
 from quantkit.kernels.measures import Z_95
 from quantkit.results.comparison import AccuracyChange, Comparison, DetectionAgreement, Metric
 from quantkit.results.tuning import Check
-from quantkit.spelling import spelled
+from quantkit.spelling import flag, spelled
 
 _SAMPLES = {
     "": "samples",

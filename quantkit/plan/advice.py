@@ -9,6 +9,7 @@ from quantkit.graph.model import Model
 from quantkit.ops.layers import layer_of
 from quantkit.plan.requests import io_type, main_precision
 from quantkit.recipe import INTEGER_SCHEMES, MIXED, Recipe
+from quantkit.spelling import flag
 from quantkit.targets.catalog import option_owners, target_of
 
 Remedy = Mapping[str, Any] | str
@@ -34,14 +35,14 @@ class Adviser:
     def open(self, *remedies: Remedy) -> list[str]:
         """In words, those that would change something and would not be refused."""
         words = (remedy if isinstance(remedy, str) else self._flags(remedy) for remedy in remedies)
-        return [text for text in dict.fromkeys(words) if text and not any(flag in text for flag in self.given)]
+        return [text for text in dict.fromkeys(words) if text and not any(given in text for given in self.given)]
 
     def _flags(self, wanted: Mapping[str, Any]) -> str:
         changes = {name: value for name, value in wanted.items() if not self._has(name, value)}
         stale: dict[str, Any] = dict.fromkeys(("profile", *option_owners())) if "target" in changes else {}
         if not changes or any(_conflicts(replace(self.recipe, **stale | changes))):
             return ""
-        return " and ".join(_flag(name, value) for name, value in changes.items())
+        return " and ".join(_setting(name, value) for name, value in changes.items())
 
     def _has(self, name: str, value: Any) -> bool:
         if name == "effort":  # Advice is only ever to do more than the least.
@@ -49,11 +50,10 @@ class Adviser:
         return bool(value == (io_type(self.recipe) if name == "io" and value else getattr(self.recipe, name)))
 
 
-def _flag(name: str, value: Any) -> str:
-    flag = f"--{name.replace('_', '-')}"
+def _setting(name: str, value: Any) -> str:
     if value is None or value is False:
-        return f"leaving out {flag}"
-    return flag if value is True else f"{flag} {value}"
+        return f"leaving out {flag(name)}"
+    return flag(name) if value is True else f"{flag(name)} {value}"
 
 
 def recipe_like(quantized: Model) -> Recipe:

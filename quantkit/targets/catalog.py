@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from quantkit import targets
 from quantkit.errors import QuantkitError, listed
+from quantkit.spelling import flag
 from quantkit.targets.profiled import profiled_target
 from quantkit.targets.profiles import parse_profile, read_profile
 from quantkit.targets.target import Target
@@ -98,6 +99,5 @@ def target_of(recipe: TargetSettings) -> Target:
     options = {name: value for name in option_owners() if (value := getattr(recipe, name)) is not None}
     for name in options:
         if name not in target.options:
-            flag = f"--{name.replace('_', '-')}"
-            raise QuantkitError(f"{flag} does nothing for {target.name}. Add --target {option_owners()[name]}.")
+            raise QuantkitError(f"{flag(name)} does nothing for {target.name}. Add --target {option_owners()[name]}.")
     return target.configure(target, options) if options else target
