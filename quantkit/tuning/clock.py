@@ -7,6 +7,9 @@ from time import monotonic
 
 from quantkit.errors import QuantkitError
 
+# The time that must be left: one more full evaluation, and part of another for the check and the verification.
+_RESERVED_EVALUATIONS = 1.5
+
 
 class Clock:
     """Without `seconds` there is no limit."""
@@ -25,8 +28,8 @@ class Clock:
         yield
         self._longest = max(self._longest, monotonic() - start)
 
-    def too_late_for(self, evaluations: float) -> bool:
-        """Whether so many more full evaluations would pass the limit."""
-        late = monotonic() + evaluations * self._longest > self._end
+    def is_late(self) -> bool:
+        """Whether the search must stop now, to end in time."""
+        late = monotonic() + _RESERVED_EVALUATIONS * self._longest > self._end
         self.cut_short |= late
         return late

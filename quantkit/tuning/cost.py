@@ -34,7 +34,7 @@ class _Amounts(NamedTuple):
 
 class Costs:
     def __init__(self, space: SearchSpace, network: Network, start_bytes: int) -> None:
-        self.start_bytes = start_bytes
+        self._start_bytes = start_bytes
         self._space = space
         self._network = network
         self._work = {key: op_work(op) for key, op in space.ops.items()}
@@ -57,9 +57,6 @@ class Costs:
         """The starting model costs 1."""
         return 1 + self.change(State(), state).cost
 
-    def size(self, state: State) -> float:
-        return self.start_bytes + self.change(State(), state).size_bytes
-
     def change(self, before: State, after: State) -> Price:
         changed = sorted(raised_ops(before ^ after))
         first = self._amounts(before, changed)
@@ -67,7 +64,8 @@ class Costs:
         size = second.size - first.size
         time = second.time - first.time
         ops_share = (second.ops - first.ops) / len(self._work)
-        return Price((size / self.start_bytes + time / self._time_unit + ops_share) / 3, size, time / self._start_time)
+        cost = (size / self._start_bytes + time / self._time_unit + ops_share) / 3
+        return Price(cost, size, time / self._start_time)
 
     def _amounts(self, state: State, keys: list[str]) -> _Amounts:
         """Of these ops, and of the casts on their tensors."""

@@ -9,7 +9,7 @@ from quantkit.tuning.search import FullEvaluation, Search
 from quantkit.tuning.sensitivities import Origin
 from quantkit.tuning.space import State, raised_ops
 
-# With more regions than this, their gains are forecast instead of measured, which bounds the proxy evaluations.
+# With more regions than this, their gains come from the sensitivities, which bounds the proxy evaluations.
 _MAX_MEASURED = 8
 # If the sensitivities add up to less than this share of the error, which is 6 dB short, its cause lies elsewhere.
 _MIN_EXPLAINED = 0.25
@@ -24,20 +24,19 @@ def describe_regions(search: Search, chosen: FullEvaluation) -> tuple[Region, ..
 
 
 def _region(search: Search, chosen: FullEvaluation, keys: list[str], measured: bool) -> Region:
-    assert search.forecast is not None
-    whole = search.by_proxy(chosen.state)
     without = State(change for change in chosen.state if change.at not in keys)
     if measured:
-        lowered_db = search.by_proxy(without).sqnr_db
+        gain_db = search.proxy_db(chosen.state) - search.proxy_db(without)
     else:
-        lowered_db = worst_db(whole.ratios + search.forecast.removed(without, chosen.state))
+        removed = [item for item in search.sensitivities if item.remains_in(without) != item.remains_in(chosen.state)]
+        gain_db = chosen.sqnr_db - worst_db(chosen.errors.ratios + sum(item.ratios for item in removed))
     price = search.costs.change(without, chosen.state)
     precisions = dict.fromkeys(search.space.setting(key, chosen.state).precision for key in keys)
     return Region(
         at=tuple(dict.fromkeys(at for key in keys for at in search.space.addresses(key))),
         name=search.space.ops[keys[0]].name,
         precisions=tuple(precisions),
-        gain_db=whole.sqnr_db - lowered_db,
+        gain_db=gain_db,
         added_bytes=round(price.size_bytes),
         added_time=100 * price.time_share,
     )
@@ -45,9 +44,9 @@ def _region(search: Search, chosen: FullEvaluation, keys: list[str], measured: b
 
 def name_limit(search: Search, chosen: FullEvaluation, goal_db: float) -> str:
     """The largest cause of the error that is left in the worst part, as a sentence with a remedy."""
-    errors = chosen.judgement.errors
+    errors = chosen.errors
     part = errors.worst
-    left = [item for item in search.sensitivities if not (item.needs and item.needs <= chosen.state)]
+    left = [item for item in search.sensitivities if item.remains_in(chosen.state)]
     if sum(item.ratios[part] for item in left) < _MIN_EXPLAINED * errors.ratios[part]:
         return (
             "Rounding tensors and weights one at a time does not explain the rest. It may arise inside a kernel, or in "

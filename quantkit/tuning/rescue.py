@@ -1,13 +1,11 @@
 """Rescues a model that came out ruined: `tune`'s search, with a default budget and a fixed amount of work."""
 
 import logging
-from dataclasses import dataclass, replace
-
-import numpy as np
+import math
+from dataclasses import replace
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.evaluation.errors import Errors
-from quantkit.graph.model import Model
 from quantkit.plan.reasons import Reason
 from quantkit.progress import progress_bar
 from quantkit.recipe import MIXED
@@ -15,9 +13,10 @@ from quantkit.results.model import Rescue
 from quantkit.spelling import spelled
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tuning.clock import Clock
+from quantkit.tuning.margins import sqnr_margin_db
 from quantkit.tuning.regions import describe_regions, name_limit
 from quantkit.tuning.search import FullEvaluation, Search, SearchSettings
-from quantkit.tuning.space import WIDE_INTERFACE, Freedom, State
+from quantkit.tuning.space import WIDE_INTERFACE, Freedom
 
 logger = logging.getLogger(__name__)
 
@@ -27,26 +26,14 @@ RUINED_DB = 15.0
 SOUND_DB = 20.0
 # A model that has a wide region anyway pays little for moving that region's edges.
 WIDE_REGION_DB = 25.0
-# The decibels that one unit of cost must gain, below SOUND_DB and above it. Raising every op costs about 0.7, which a
-# ruined model should pay for 7 dB, and a sound one only for far more.
-_DB_PER_COST_WHEN_UNSOUND = 10.0
-_DB_PER_COST_WHEN_SOUND = 30.0
-# The room left for sampling error: this many standard errors, within these limits in decibels.
-_STANDARD_ERRORS = 2.0
-_ROOM_DB = (0.5, 3.0)
+# The decibels that one unit of cost must gain. Raising every op costs about 0.7, and so must gain 7 dB.
+_DB_PER_COST = 10.0
 # Every full evaluation runs on these samples, so more of them cost time and steady the SQNR only a little.
 _SEARCH_SAMPLES = 200
 # Fewer than 8 bits are asked for to save space. Wider weights for the layers that need them may add this share.
 _MAX_GROWTH = 0.125
 # The user did not ask for a search, so it does about half of the work of `tune`'s.
-_QUICK_SEARCH = SearchSettings(rounds_to_save=1, max_rounds=3, lowerings=8, sensitivity_work=4e11)
-
-
-@dataclass(frozen=True)
-class _Judgement:
-    errors: Errors
-    size_bytes: int
-    slack_db: float
+_QUICK_SEARCH = SearchSettings(max_rounds=3, rounds_to_save=1, sensitivity_work=4e11)
 
 
 def rescue(calibrated: Calibrated, start: Candidate) -> tuple[Candidate, Rescue | None]:
@@ -56,22 +43,22 @@ def rescue(calibrated: Calibrated, start: Candidate) -> tuple[Candidate, Rescue 
     samples = calibrated.samples.kept[:_SEARCH_SAMPLES]
     evaluator = calibrated.evaluator.on(samples)
 
-    def judge(model: Model) -> _Judgement:
-        evaluation = evaluator.evaluate(model)
+    def evaluate(candidate: Candidate) -> FullEvaluation:
+        evaluation = evaluator.evaluate(candidate.quantized)
         errors = evaluation.errors.against_variation()
-        return _Judgement(errors, evaluation.size_bytes, _slack_db(errors, len(calibrated.samples.held), goal))
+        # The samples that weights were fitted to may flatter the model, so the held-out ones must also pass alone.
+        sqnr_db = min(errors.sqnr_db, errors[: len(calibrated.samples.held)].sqnr_db)
+        return FullEvaluation(candidate, errors, evaluation.size_bytes, sqnr_db - sqnr_margin_db(errors) - goal)
 
-    first = FullEvaluation(State(), start, judge(start.quantized))
+    first = evaluate(start)
     # The held-out samples are few, and two hard ones can decide their figure. So all samples must confirm it.
-    if not _is_below_mark(first.judgement.errors, goal):
+    if not _is_below_mark(first.errors, goal):
         logger.info("All the samples together give %.1f dB, so there is no rescue.", first.sqnr_db)
         return start, None
 
     logger.info("The worst part is at %.1f dB. Searching for regions to raise, to reach %g dB.", first.sqnr_db, goal)
     with progress_bar("Rescuing", None, evaluator.runner.progress, "trials") as advance:
-        search = Search(
-            calibrated, start.recipe, samples, judge, _search_settings(first, goal), Clock(None), advance, first
-        )
+        search = Search(calibrated, first, samples, evaluate, _search_settings(first), Clock(None), advance)
         chosen = search.best()
         regions = describe_regions(search, chosen)
     reached = chosen.sqnr_db >= goal
@@ -121,25 +108,12 @@ def _is_below_mark(errors: Errors, goal: float) -> bool:
     return errors.sqnr_db < mark or bool(errors.collapsed.any())
 
 
-def _slack_db(errors: Errors, held_out: int, goal: float) -> float:
-    """The first `held_out` samples were not fitted to. The rest may flatter the model, so both sets must pass."""
-    room = float(np.clip(errors.margin_db(_STANDARD_ERRORS), *_ROOM_DB))
-    return min(errors.sqnr_db, errors[:held_out].sqnr_db) - room - goal
-
-
-def _search_settings(first: FullEvaluation, goal: float) -> SearchSettings:
-    def worth(sqnr_db: float, cost: float) -> float:
-        """In decibels of an unsound model."""
-        sound = SOUND_DB + _ROOM_DB[1]
-        beyond = float(np.clip(sqnr_db, sound, goal + _ROOM_DB[1])) - sound
-        gain = min(sqnr_db, sound) + beyond * _DB_PER_COST_WHEN_UNSOUND / _DB_PER_COST_WHEN_SOUND
-        return gain - _DB_PER_COST_WHEN_UNSOUND * cost
-
+def _search_settings(first: FullEvaluation) -> SearchSettings:
     # The mixed scheme promises int8 layers, and gives that up only to save a ruined model.
-    keeps_layers = first.candidate.recipe.scheme == MIXED and not _is_below_mark(first.judgement.errors, SOUND_DB)
+    keeps_layers = first.candidate.recipe.scheme == MIXED and not _is_below_mark(first.errors, SOUND_DB)
     return replace(
         _QUICK_SEARCH,
         freedom=Freedom(layers=not keeps_layers, weights=not keeps_layers, interface=True),
-        max_size=int(first.size_bytes * (1 + _MAX_GROWTH)) if first.candidate.recipe.weight_bits < 8 else None,
-        worth=worth,
+        max_size=first.size_bytes * (1 + _MAX_GROWTH) if first.candidate.recipe.weight_bits < 8 else math.inf,
+        db_per_cost=_DB_PER_COST,
     )

@@ -1,58 +1,46 @@
-"""Walks from the starting model to the cheapest one that meets a budget on the search's samples.
+"""Finds the cheapest model that meets a budget on the search's samples. Both `tune` and the rescue use it.
 
-A forecast orders the precision changes. Proxy evaluations say how far along that order to go, and which changes to
-undo. A few full evaluations, of models made as `quantize` makes them, correct the proxy.
-Both `tune` and the rescue use it.
+1. Measure the error that each rounding causes.
+2. Order the precision changes by the error that they remove for their cost, which gives a path of states.
+3. Bisect the path with proxy evaluations, for the first state that is expected to meet the budget.
+4. Evaluate that state in full. Unless it passes narrowly, correct what the proxy must reach and go back to 3.
+
+A proxy evaluation rounds the weights to nearest, keeps the starting model's equalization and runs a few samples. A full
+evaluation makes the model as `quantize` does, and runs all the search's samples.
 """
 
 import bisect
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.data.store import Subset
+from quantkit.diagnosis.attribution import Weigh
 from quantkit.evaluation.errors import Errors
-from quantkit.graph.model import Model
+from quantkit.evaluation.evaluator import Evaluator
 from quantkit.kernels.measures import worst_db
-from quantkit.recipe import Recipe
+from quantkit.plan.work import model_work
 from quantkit.results.tuning import Trial
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.cost import Costs
-from quantkit.tuning.forecast import Forecast
 from quantkit.tuning.importance import ImportanceSampler
-from quantkit.tuning.proxy import Proxy, ProxyEvaluation
+from quantkit.tuning.path import greedy_path
 from quantkit.tuning.sensitivities import RoundingSensitivity, measure_sensitivities
-from quantkit.tuning.space import ChangeKind, Freedom, PrecisionChange, SearchSpace, State, raised_ops
+from quantkit.tuning.space import DYNAMIC_DENSE, Freedom, SearchSpace, State, raised_ops
 
 logger = logging.getLogger(__name__)
 
-# A model this near the budget is not worth another round to make cheaper.
-_CLOSE_ENOUGH_DB = 0.5
-# A change is undone on trial if the forecast misses the goal by no more than this.
-_FORECAST_DOUBT_DB = 0.3
-# The time that must be left: one more full evaluation, and part of another for the check and the verification.
-_RESERVED_EVALUATIONS = 1.5
-# Most searches end within the first few states of the path, so that is where the proxy looks first.
-_FIRST_PROBE = 8
-
-
-class Judgement(Protocol):
-    """How a model did on the search's samples."""
-
-    @property
-    def errors(self) -> Errors: ...
-
-    @property
-    def size_bytes(self) -> int: ...
-
-    @property
-    def slack_db(self) -> float:
-        """About how much more error it could have and still meet the budget; negative if it misses."""
+# Models that differ by less than this count as equally accurate. Another seed can move an SQNR by more.
+TOLERANCE_DB = 0.5
+# In multiply-adds for one proxy evaluation: about a second of one core. The bounds on its samples keep a large model's
+# figure steady and a small model's search quick.
+_PROXY_WORK = 3e10
+_MIN_PROXY_SAMPLES = 16
+_MAX_PROXY_SAMPLES = 48
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,285 +48,165 @@ class SearchSettings:
     """What a search may change, what it must keep to, and how much work it may do."""
 
     freedom: Freedom = field(default_factory=Freedom)
-    on_accuracy: bool = True
-    """False if the size is the only budget, so that the search fills it."""
-    max_size: int | None = None
-    worth: Callable[[float, float], float] | None = None
-    """Rates a model by its SQNR and its cost. With it, the search may stop short of a dear budget."""
-    rounds_to_save: int = 4
-    """After so many full evaluations it stops looking for a cheaper one that passes."""
+    max_size: float = math.inf
+    db_per_cost: float = 0.0
+    """What one unit of cost must gain. Above 0, the search stops short of a budget that costs more than that."""
     max_rounds: int = 7
-    lowerings: int = 16
-    """How many proxy evaluations each round may spend on undoing changes."""
+    """Each takes one full evaluation, which is most of the search's time."""
+    rounds_to_save: int = 4
+    """After so many, a model that passes ends the search even if a cheaper one might."""
     sensitivity_work: float = 1e12
     """In multiply-adds. This is about a minute of one core."""
 
 
 @dataclass(frozen=True, eq=False)
 class FullEvaluation:
-    state: State
     candidate: Candidate
-    judgement: Judgement
+    errors: Errors
+    size_bytes: int
+    slack_db: float
+    """About how much more error it could have and still meet the budget; negative if it misses."""
+    state: State = frozenset()
 
     @property
     def sqnr_db(self) -> float:
-        return self.judgement.errors.sqnr_db
-
-    @property
-    def size_bytes(self) -> int:
-        return self.judgement.size_bytes
+        return self.errors.sqnr_db
 
 
 class Search:
     def __init__(
         self,
         calibrated: Calibrated,
-        recipe: Recipe,
+        start: FullEvaluation,
         samples: Subset,
-        judge: Callable[[Model], Judgement],
+        evaluate: Callable[[Candidate], FullEvaluation],
         settings: SearchSettings,
         clock: Clock,
         advance: Callable[[int], object],
-        start: FullEvaluation | None = None,
     ) -> None:
-        """`judge` measures on `samples`. `start` is the model that the recipe gives, if that is at hand."""
+        """`evaluate` measures on `samples`, and gave `start`. `advance` counts the trials."""
         self.calibrated = calibrated
-        self._recipe = recipe
-        self._judge = judge
+        self.space = SearchSpace(calibrated, start.candidate, settings.freedom)
+        self.costs = Costs(self.space, start.candidate.planner.network, start.size_bytes)
+        self._start = start
+        self._evaluate = evaluate
         self._settings = settings
         self._clock = clock
         self._advance = advance
-        self._by_proxy: dict[State, ProxyEvaluation] = {}
-        self._in_full: dict[State, FullEvaluation] = {start.state: start} if start else {}
-        self._trials: list[tuple[State, ProxyEvaluation | FullEvaluation]] = list(self._in_full.items())
-        self._start = self._evaluate_in_full(State())
-        self._sampler = ImportanceSampler(calibrated.evaluator, samples, self._start.judgement.errors)
-        self.space = SearchSpace(calibrated, self._start.candidate, settings.freedom)
-        self.costs = Costs(self.space, self._start.candidate.planner.network, self._start.size_bytes)
+        self._sampler = ImportanceSampler(calibrated.evaluator, samples, start.errors)
+        self._evaluated = {start.state: start}
+        self._trials: dict[tuple[State, bool], Trial] = {}
+        self._record(start.state, start.size_bytes, start.sqnr_db, in_full=True)
 
-    def best(self, better_than: FullEvaluation | None = None, by_db: float = 0.0) -> FullEvaluation:
-        """The cheapest model that passes on the search's samples, or else the best of those that fit the size."""
-        if not self._fits(self._start):
-            return self._start
-        if not self._settings.on_accuracy:
-            self._fill_size()
-            return self._best_short_of_budget()
+    def best(self, min_sqnr_db: float = -math.inf) -> FullEvaluation:
+        """The cheapest model that meets the budget and has this SQNR, or else the closest that fits the size."""
 
         def slack(model: FullEvaluation) -> float:
-            lead = model.sqnr_db - better_than.sqnr_db - by_db if better_than else math.inf
-            return min(model.judgement.slack_db, lead)
+            return min(model.slack_db, model.sqnr_db - min_sqnr_db)
 
-        self._close_in(better_than or self._start, slack)
-        passing = [model for model in self._in_full.values() if slack(model) >= 0 and self._fits(model)]
-        return min(passing, key=lambda model: self.costs.of(model.state), default=self._best_short_of_budget())
-
-    def by_proxy(self, state: State) -> ProxyEvaluation:
-        if state not in self._by_proxy:
-            self._by_proxy[state] = self._proxy.measure(self.space.recipe(state))
-            self._note(state, self._by_proxy[state], "A proxy evaluation")
-        return self._by_proxy[state]
-
-    @cached_property
-    def sensitivities(self) -> list[RoundingSensitivity]:
-        work = self._settings.sensitivity_work
-        return measure_sensitivities(
-            self.calibrated.task, self._proxy.basis, self.space, self._sampler, work, self._is_late
-        )
-
-    @cached_property
-    def forecast(self) -> Forecast | None:
-        """None if no change is open."""
-        return Forecast(self.sensitivities, self.costs) if any(item.needs for item in self.sensitivities) else None
+        if not self._fitting():
+            return self._start
+        self._run_rounds(slack)
+        if passing := [model for model in self._fitting() if slack(model) >= 0]:
+            return min(passing, key=lambda model: self.costs.of(model.state))
+        return max(self._fitting(), key=lambda model: (self._worth(model.slack_db, model.state), model.sqnr_db))
 
     def tradeoff(self, chosen: FullEvaluation) -> tuple[Trial, ...]:
         """Every model that was measured, in order."""
-        return tuple(
-            Trial(
-                raised_ops=len(raised_ops(state)),
-                size_bytes=model.size_bytes,
-                cost=self.costs.of(state),
-                sqnr_db=model.sqnr_db,
-                finished=isinstance(model, FullEvaluation),
-                chosen=model is chosen,
-            )
-            for state, model in self._trials
-        )
-
-    def _evaluate_in_full(self, state: State) -> FullEvaluation:
-        if state not in self._in_full:
-            recipe = self.space.recipe(state) if state else self._recipe
-            with self._clock.timing_evaluation():
-                candidate = self.calibrated.quantized(recipe)
-                self._in_full[state] = FullEvaluation(state, candidate, self._judge(candidate.quantized))
-            self._note(state, self._in_full[state], "A full evaluation")
-        return self._in_full[state]
-
-    def _note(self, state: State, model: ProxyEvaluation | FullEvaluation, title: str) -> None:
-        logger.info("%s with %d op(s) raised gives %.1f dB.", title, len(raised_ops(state)), model.sqnr_db)
-        self._trials.append((state, model))
-        self._advance(1)
+        return tuple(replace(trial, chosen=key == (chosen.state, True)) for key, trial in self._trials.items())
 
     @cached_property
-    def _proxy(self) -> Proxy:
-        widest = self.space.recipe(self.space.all_activations())
-        return Proxy(self.calibrated.task.view(self.calibrated.model), self._start.candidate, self._sampler, widest)
+    def sensitivities(self) -> list[RoundingSensitivity]:
+        start = self._unfitted(State())
+        work = self._settings.sensitivity_work
+        return measure_sensitivities(self.calibrated.task, start, self.space, self._sampler, work, self._clock.is_late)
 
-    def _is_late(self) -> bool:
-        return self._clock.too_late_for(_RESERVED_EVALUATIONS)
+    def proxy_db(self, state: State) -> float:
+        if (state, False) not in self._trials:
+            evaluator, weigh = self._proxy
+            evaluation = evaluator.evaluate(self._unfitted(state).quantized)
+            self._record(state, evaluation.size_bytes, worst_db(weigh(evaluation.errors)), in_full=False)
+        return self._trials[state, False].sqnr_db
 
-    def _fits(self, model: FullEvaluation) -> bool:
-        return self._settings.max_size is None or model.size_bytes <= self._settings.max_size
-
-    def _best_short_of_budget(self) -> FullEvaluation:
-        fitting = [model for model in self._in_full.values() if self._fits(model)]
-        if worth := self._settings.worth:
-            return max(fitting, key=lambda model: worth(model.sqnr_db, self.costs.of(model.state)))
-        return max(fitting, key=lambda model: (model.judgement.slack_db, model.sqnr_db))
-
-    def _close_in(self, latest: FullEvaluation, slack: Callable[[FullEvaluation], float]) -> None:
+    def _run_rounds(self, slack: Callable[[FullEvaluation], float]) -> None:
         """Evaluates models in full until one passes and is not much better than it needs to be."""
-        if slack(latest) >= 0 or self._is_late() or not (forecast := self.forecast):
+        failing = [model for model in self._fitting() if slack(model) < 0]
+        if not failing or self._clock.is_late() or not any(item.needs for item in self.sensitivities):
             return
-        size_limit = self._settings.max_size
-        path = forecast.path(size_limit)
-        # The proxy's figures for the best model that failed, and for the worst that passed.
-        failed = -math.inf
-        passed = math.inf
-        for done in range(self._settings.max_rounds):
-            proxy_db = self.by_proxy(latest.state).sqnr_db
-            room = slack(latest)
-            if size_limit and not self._fits(latest):
-                size_limit = min(size_limit, self._corrected_size_limit(latest))
-                path = forecast.path(size_limit)
-            elif room >= 0:
-                passed = min(passed, proxy_db)
-            else:
-                failed = max(failed, proxy_db)
-
-            has_passed = passed < math.inf
-            is_near = 0 <= room < _CLOSE_ENOUGH_DB or passed - failed < _CLOSE_ENOUGH_DB
-            if (has_passed and (is_near or done >= self._settings.rounds_to_save)) or self._is_late():
+        latest = max(failing, key=lambda model: model.sqnr_db)
+        spare_bytes = self._settings.max_size - self._start.size_bytes
+        path = greedy_path(self.sensitivities, self.costs, spare_bytes)
+        for rounds in range(self._settings.max_rounds):
+            if (excess := latest.size_bytes - self._settings.max_size) > 0:
+                # The estimate of the size was too low, so the next one must be lower by as much.
+                spare_bytes = min(spare_bytes, self.costs.change(State(), latest.state).size_bytes - excess)
+                path = greedy_path(self.sensitivities, self.costs, spare_bytes)
+            # The proxy's figures for the best model that failed, and for the worst that passed.
+            failed = max(self.proxy_db(model.state) for model in self._fitting() if slack(model) < 0)
+            passed = min((self.proxy_db(m.state) for m in self._fitting() if slack(m) >= 0), default=math.inf)
+            is_narrow = 0 <= slack(latest) < TOLERANCE_DB or passed - failed < TOLERANCE_DB
+            if (passed < math.inf and (is_narrow or rounds >= self._settings.rounds_to_save)) or self._clock.is_late():
                 return
-            wanted = _next_goal(proxy_db - room, failed, passed, done)
-            state, goal = self._aim(path, wanted, latest.sqnr_db - proxy_db)
-            state = self._lowered(forecast, state, goal)
-            is_the_end = has_passed or state == path[-1] or goal < wanted
-            if state in self._in_full and is_the_end:
+            goal = _next_goal(self.proxy_db(latest.state) - slack(latest), failed, passed)
+            state = self._choose(path, goal)
+            if state in self._evaluated:
                 return
-            latest = self._evaluate_in_full(state)
+            with self._clock.timing_evaluation():
+                candidate = self.calibrated.quantized(self.space.recipe(state))
+                latest = self._evaluated[state] = replace(self._evaluate(candidate), state=state)
+            self._record(state, latest.size_bytes, latest.sqnr_db, in_full=True)
 
-    def _aim(self, path: list[State], goal: float, lead_db: float) -> tuple[State, float]:
-        """The state to try next, and the SQNR that its proxy must keep while changes are undone.
+    def _choose(self, path: list[State], goal: float) -> State:
+        """The first state whose proxy reaches the goal, or else the last, unless an earlier one is worth more."""
 
-        That is the first state to reach the goal, or else the last, unless an earlier one is worth more. A full
-        evaluation is expected to be `lead_db` better than the proxy.
-        """
-        state = self._first_reaching(path, goal)
-        if (worth := self._settings.worth) is None:
-            return state, goal
+        def reaches(state: State) -> bool:
+            return not self._clock.is_late() and self.proxy_db(state) >= goal
 
-        def rating(place: int) -> float:
-            return worth(self.by_proxy(path[place]).sqnr_db + lead_db, self.costs.of(path[place]))
+        last = bisect.bisect_left(path, True, hi=len(path) - 1, key=reaches)
+        state = path[last]
+        if self._settings.db_per_cost:
+            # The first steps of the path gain most, so it is sampled most densely there.
+            places = sorted({0, last, *(2**power for power in range(last.bit_length()))})
+            shortlist = [path[place] for place in places]
+            state = max(shortlist, key=lambda state: self._worth(self.proxy_db(state) - goal, state))
+            if not reaches(state):
+                # It stops short, so dynamic layers need only keep about what it has.
+                goal = self.proxy_db(state) - TOLERANCE_DB
+        dynamic = state | {DYNAMIC_DENSE}
+        return dynamic if self.costs.of(dynamic) < self.costs.of(state) and reaches(dynamic) else state
 
-        last = path.index(state)
-        # A state that reaches the goal wins unless stopping short is worth clearly more.
-        best = _highest(rating, last)
-        if best == last or (self.by_proxy(state).sqnr_db >= goal and rating(last) >= rating(best) - _CLOSE_ENOUGH_DB):
-            best = last
-        reached = self.by_proxy(path[best]).sqnr_db
-        return path[best], goal if reached >= goal else reached - _FORECAST_DOUBT_DB
+    def _worth(self, slack_db: float, state: State) -> float:
+        """In decibels. Accuracy beyond the budget is worth nothing."""
+        return min(slack_db, 0) - self._settings.db_per_cost * self.costs.of(state)
 
-    def _first_reaching(self, path: list[State], goal: float) -> State:
-        """The last state if none does. Cheap states come first, so the steps double before they halve."""
+    def _fitting(self) -> list[FullEvaluation]:
+        return [model for model in self._evaluated.values() if model.size_bytes <= self._settings.max_size]
 
-        def reaches(place: int) -> bool:
-            no_time_to_look = path[place] not in self._by_proxy and self._is_late()
-            return no_time_to_look or self.by_proxy(path[place]).sqnr_db >= goal
+    def _unfitted(self, state: State) -> Candidate:
+        """Fitted weights cancel the error of the layers before them, and would hide what raising those gains."""
+        start = self._start.candidate
+        return Candidate.planned(start.planner, self.space.recipe(state), start.range_method)
 
-        last = len(path) - 1
-        low = 0
-        high = min(_FIRST_PROBE, last)
-        while high < last and not reaches(high):
-            low = high + 1
-            high = min(2 * high, last)
-        if high == last and not reaches(last):
-            return path[last]
-        return path[bisect.bisect_left(range(high), True, low, key=reaches)]
+    @cached_property
+    def _proxy(self) -> tuple[Evaluator, Weigh]:
+        sample_work = model_work(self.calibrated.task.view(self.calibrated.model)) * self._sampler.calls
+        return self._sampler.draw(min(max(int(_PROXY_WORK / sample_work), _MIN_PROXY_SAMPLES), _MAX_PROXY_SAMPLES))
 
-    def _lowered(self, forecast: Forecast, state: State, goal: float) -> State:
-        """Undoes whatever the goal can do without, first what saves most for the SQNR that it loses."""
-        if self._is_late() or self.by_proxy(state).sqnr_db < goal:
-            return state
-        tried: set[State] = set()
-        for _ in range(self._settings.lowerings):
-            now = self.by_proxy(state)
-            offers = []
-            for step in self._steps_down(state):
-                lower = _stepped_down(forecast, state, step)
-                expected = worst_db(now.ratios + forecast.removed(lower, state))
-                saved = -self.costs.change(state, lower).cost
-                if step not in tried and saved > 0 and expected >= goal - _FORECAST_DOUBT_DB:
-                    # The hundredth of a decibel ranks the steps that lose nothing by what they save.
-                    offers.append((saved / (now.sqnr_db - expected + 0.01), step))
-            if not offers or self._is_late():
-                break
-            _, step = max(offers, key=lambda offer: offer[0])
-            tried.add(step)
-            lower = _stepped_down(forecast, state, step)
-            if self.by_proxy(lower).sqnr_db >= goal:
-                state = lower
-        return state
-
-    def _steps_down(self, state: State) -> list[State]:
-        """Each is a change to undo, or dense layers to make dynamic."""
-        undone = [State([change]) for change in sorted(state) if change.kind is not ChangeKind.DYNAMIC]
-        dense = [key for key in sorted(raised_ops(state)) if self.space.may_be_dynamic(key, state)]
-        each_dynamic = [State([PrecisionChange(key, ChangeKind.DYNAMIC)]) for key in dense]
-        return [*undone, State().union(*each_dynamic), *each_dynamic]
-
-    def _fill_size(self) -> None:
-        """Takes as many changes as the size allows."""
-        size_limit = self._settings.max_size
-        for _ in range(self._settings.rounds_to_save):
-            if self._is_late() or not self.forecast:
-                return
-            path = self.forecast.path(size_limit)
-            for state in path[:: max(len(path) // 4, 1)]:  # For the trade-off that the user is shown.
-                if not self._is_late():
-                    self.by_proxy(state)
-            model = self._evaluate_in_full(path[-1])
-            if self._fits(model):
-                return
-            size_limit = self._corrected_size_limit(model)
-
-    def _corrected_size_limit(self, too_large: FullEvaluation) -> int:
-        """The estimated size to aim at, now that a real file has shown how far off the estimate is."""
-        assert self._settings.max_size is not None
-        return int(self.costs.size(too_large.state)) - (too_large.size_bytes - self._settings.max_size)
+    def _record(self, state: State, size_bytes: int, sqnr_db: float, in_full: bool) -> None:
+        count = len(raised_ops(state))
+        self._trials[state, in_full] = Trial(
+            raised_ops=count, size_bytes=size_bytes, cost=self.costs.of(state), sqnr_db=sqnr_db, finished=in_full
+        )
+        logger.info(
+            "A %s evaluation with %d op(s) raised gives %.1f dB.", "full" if in_full else "proxy", count, sqnr_db
+        )
+        self._advance(1)
 
 
-def _stepped_down(forecast: Forecast, state: State, step: State) -> State:
-    return forecast.without(state, step) if step <= state else state | step
+def _next_goal(estimate: float, failed: float, passed: float) -> float:
+    """What the proxy must reach next: a little above the estimate, or midway if that is outside the bracket.
 
-
-def _next_goal(estimate: float, failed: float, passed: float, rounds: int) -> float:
-    """What the proxy should reach. `estimate` is its figure at which the last full evaluation would just pass."""
-    if passed == math.inf:
-        # Each failure aims further past the mark, so that a few rounds are sure to reach it.
-        return max(estimate, failed) + _CLOSE_ENOUGH_DB / 2 * 2**rounds
-    goal = max(estimate, failed) + _CLOSE_ENOUGH_DB / 2
-    return goal if failed < estimate and goal < passed else (failed + passed) / 2
-
-
-def _highest(rating: Callable[[int], float], last: int) -> int:
-    """About where from 0 to `last` the rating peaks: the best power of two, then the best in the gaps beside it."""
-    tried = sorted({0, last, *(2**power for power in range(last.bit_length()))})
-    while True:
-        best = max(tried, key=rating)
-        index = tried.index(best)
-        beside = tried[max(index - 1, 0) : index + 2]
-        # Within an eighth of its place is near enough, since the lowerings trim what is left.
-        fresh = {(best + other) // 2 for other in beside if abs(other - best) > max(best // 8, 1)}
-        if not fresh:
-            return best
-        tried = sorted({*tried, *fresh})
+    `estimate` is the proxy's figure at which the latest model would just pass.
+    """
+    goal = max(estimate, failed) + TOLERANCE_DB / 2
+    return goal if passed == math.inf or (failed < estimate and goal < passed) else (failed + passed) / 2

@@ -41,6 +41,9 @@ class RoundingSensitivity:
     needs: State | None
     """None or empty if no change that is allowed removes it."""
 
+    def remains_in(self, state: State) -> bool:
+        return not (self.needs and self.needs <= state)
+
 
 @dataclass(frozen=True)
 class _Share:
@@ -110,7 +113,7 @@ def _layers(start: Candidate, space: SearchSpace) -> Iterator[_Measurement]:
             share = _Share(Origin.ACTIVATIONS, layer.data.name, 1.0, space.exact_inputs(op))
             yield partial(list, [DynamicRounding(key)]), [share]
         if key in twins and (stored := narrow_constants(op, twins[key], edges)):
-            yield partial(_rounded_constants, op, twins[key], stored), list(_weight_shares(op, space))
+            yield partial(_rounded_constants, key, stored), list(_weight_shares(op, space))
 
 
 def _weight_shares(op: Op, space: SearchSpace) -> Iterator[_Share]:
@@ -128,9 +131,5 @@ def _weight_shares(op: Op, space: SearchSpace) -> Iterator[_Share]:
     yield _Share(Origin.WEIGHTS, op.name, left, None)
 
 
-def _rounded_constants(op: Op, twin: Op, stored: dict[int, Tensor]) -> list[FakeQuantization]:
-    values = {position: real_values(tensor) for position, tensor in stored.items()}
-    layer = layer_of(op)
-    if layer and layer.spec.bias is not None and (bias := twin.optional(layer.spec.bias)) and bias.data is not None:
-        values[layer.spec.bias] = real_values(bias)  # Fitting adjusts the bias to the rounded weights.
-    return [RoundedConstants(op.key, values)]
+def _rounded_constants(key: str, stored: dict[int, Tensor]) -> list[FakeQuantization]:
+    return [RoundedConstants(key, {position: real_values(tensor) for position, tensor in stored.items()})]

@@ -23,20 +23,21 @@ class ChangeKind(IntEnum):
     WEIGHTS_8_BITS = auto()
     ACTIVATIONS = auto()
     """To float, or to int16 where float is not an option."""
-    DYNAMIC = auto()
-    """A dense layer with float activations becomes dynamic, which is quicker than weight-only and less exact."""
     FLOAT_WEIGHTS = auto()
     INTERFACE = auto()
     """The model's integer inputs and outputs become int16."""
+    DYNAMIC = auto()
+    """The dense layers that were raised to weight-only become dynamic, which is quicker and less exact."""
 
 
 class PrecisionChange(NamedTuple):
     at: str
-    """The op's key."""
+    """The op's key, or empty for a change to the whole model."""
     kind: ChangeKind
 
 
 WIDE_INTERFACE = PrecisionChange("", ChangeKind.INTERFACE)
+DYNAMIC_DENSE = PrecisionChange("", ChangeKind.DYNAMIC)
 _WEIGHT_BITS = {4: ChangeKind.WEIGHTS_4_BITS, 8: ChangeKind.WEIGHTS_8_BITS}
 
 State = frozenset[PrecisionChange]
@@ -44,7 +45,7 @@ State = frozenset[PrecisionChange]
 
 
 def raised_ops(state: State) -> set[str]:
-    return {change.at for change in state - {WIDE_INTERFACE}}
+    return {change.at for change in state if change.at}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,10 +117,6 @@ class SearchSpace:
         keys = own | {key for key in alike if self.start[key].precision in narrow}
         return State(PrecisionChange(key, ChangeKind.ACTIVATIONS) for key in keys) if keys <= self._free else None
 
-    def all_activations(self) -> State:
-        """Every op's activations raised as far as they may be, and no weights."""
-        return State().union(*filter(None, (self.wide_activations([op]) for op in self.ops.values())))
-
     def exact_inputs(self, op: Op) -> State | None:
         """What it takes for a layer that starts as dynamic to stop rounding its input; None if that cannot be."""
         return State([PrecisionChange(op.key, ChangeKind.ACTIVATIONS)]) if op.key in self._free else None
@@ -142,12 +139,6 @@ class SearchSpace:
             }
         return steps
 
-    def may_be_dynamic(self, key: str, state: State) -> bool:
-        """Only dense layers have a dynamic kernel that is both fast and finer than static int8."""
-        was_integer = self.start[key].precision in INTEGER_SCHEMES
-        is_dense = self.ops[key].kind == "FULLY_CONNECTED"
-        return is_dense and was_integer and self.setting(key, state).precision == "weight-only"
-
     def setting(self, key: str, state: State) -> Setting:
         start = self.start[key]
         bits = max((bits for bits, kind in _WEIGHT_BITS.items() if (key, kind) in state), default=start.bits)
@@ -159,7 +150,9 @@ class SearchSpace:
             return Setting("int16", bits)
         if not has_weights(self.ops[key]):
             return Setting("float", None)
-        return Setting("dynamic" if (key, ChangeKind.DYNAMIC) in state else "weight-only", bits or 8)
+        # Only dense layers have a dynamic kernel that is both fast and finer than static int8.
+        may_be_dynamic = self.ops[key].kind == "FULLY_CONNECTED" and start.precision in INTEGER_SCHEMES
+        return Setting("dynamic" if may_be_dynamic and DYNAMIC_DENSE in state else "weight-only", bits or 8)
 
     def recipe(self, state: State, notes: Mapping[str, str] | None = None) -> Recipe:
         """The recipe with a rule for each raised op. `notes` go into those rules, by their address."""

@@ -40,6 +40,13 @@ def test_a_higher_budget_raises_more_and_still_holds():
     assert 31 <= worst_sqnr(FAULTY, lower.to_bytes(), FRESH) < 45 <= worst_sqnr(FAULTY, higher.to_bytes(), FRESH)
 
 
+def test_raised_dense_layers_are_dynamic_only_where_the_budget_allows():
+    model = planted.chain(depth=3)
+    loose, tight = (set(raised(tuned(model, min_sqnr=limit)).values()) for limit in (37, 43))
+    assert "dynamic" in loose and "weight-only" not in loose
+    assert "weight-only" in tight and "dynamic" not in tight
+
+
 def test_weights_go_to_float_only_where_they_are_the_fault():
     model = planted.chain(planted.weight_outliers, at=2, depth=6)
     result = tuned(model, min_sqnr=27)
