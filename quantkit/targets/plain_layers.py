@@ -3,6 +3,8 @@
 No weight and no scale changes, so this costs no accuracy.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from quantkit.graph import codes
@@ -31,17 +33,22 @@ def ungroup(op: Op, build: Rewrite) -> None:
 def _grouped_as_depthwise(layer: Layer, build: Rewrite) -> None:
     """With one input channel in each group it is a depthwise layer, which is far cheaper than a split."""
     op = layer.op
-    table = layer.weights.quantization
-    assert table is not None
+    assert layer.bias is not None
     multiplier = layer.channels // layer.data.shape[-1]
-    weights = stored_like(
-        build, layer.weights, stored_values(layer.weights).transpose(3, 1, 2, 0), widen=multiplier > 1
-    )
-    scales = np.broadcast_to(table.scales, layer.channels).copy()
-    weights.quantization = Quantization(scales, np.broadcast_to(table.zero_points, layer.channels).copy(), axis=3)
+    filters = stored_values(layer.weights).transpose(3, 1, 2, 0)
+    weights = _by_channel(stored_like(build, layer.weights, filters, widen=multiplier > 1), axis=3)
+    bias = _by_channel(layer.bias, axis=0)
     options = op.options | {"depthMultiplier": multiplier}
     options.pop("quantizedBiasType", None)
-    build.add(new_op(op.key, "DEPTHWISE_CONV_2D", [layer.data, weights, layer.bias], op.outputs, **options))
+    build.add(new_op(op.key, "DEPTHWISE_CONV_2D", [layer.data, weights, bias], op.outputs, **options))
+
+
+def _by_channel(constant: Tensor, axis: int) -> Tensor:
+    """With a single scale repeated. XNNPACK refuses a layer whose bias has fewer scales than its weights."""
+    table = constant.quantization
+    assert table is not None
+    scales, zero_points = (np.resize(values, constant.shape[axis]) for values in (table.scales, table.zero_points))
+    return replace(constant, quantization=Quantization(scales, zero_points, axis))
 
 
 def _split_groups(layer: Layer, build: Rewrite) -> None:

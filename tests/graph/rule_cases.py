@@ -284,7 +284,7 @@ def ungroup(case):
     groups, inputs_each = case.pick(2, 3, 11, 21), case.size(1, 3)
     x = case.quantized(case.image(groups * inputs_each), "int8", "int16")
     bits = case.pick(8, 4) if case.dtype == "int8" else 8
-    granularity = case.pick("channel", "tensor") if inputs_each > 1 else "channel"
+    granularity = case.pick("channel", "tensor")
     weights = case.weights((groups * case.size(1, 3), 3, 3, inputs_each), bits, granularity)
     return case.with_bias(case.conv(x, weights=weights, stride=case.size(1, 2), activation=case.clamp()))
 
