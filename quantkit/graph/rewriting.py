@@ -67,8 +67,6 @@ class RewriteRule:
     when: Callable[[Op], bool] = lambda op: True
     accepts: Callable[[Op, Sequence[Op]], bool] = lambda op, parts: True
     """May refuse the ops that were built, for instance because the target lacks one."""
-    prunes: Container[str] | None = None
-    """The kinds of op that are pruned if it leaves them unread. None means every op that has no side effect."""
 
     def where(self, condition: Callable[[Op], bool]) -> "RewriteRule":
         """The same rule, for only those of its ops that meet the condition."""
@@ -168,7 +166,7 @@ class _Driver:
         for part in parts:
             self._edges.add(part)
         self._keys |= _keys_of(parts)
-        self._prune([tensor for old in replaced for tensor in old.operands], applied.prunes)
+        self._prune([tensor for old in replaced for tensor in old.operands])
         _log.debug("%s %s becomes %s", op.type, op.name, ", ".join(part.type for part in parts) or "nothing")
         return parts
 
@@ -176,11 +174,11 @@ class _Driver:
         self._edges.remove(op)
         self._gone.add(op)
 
-    def _prune(self, tensors: list[Tensor], kinds: Container[str] | None) -> None:
+    def _prune(self, tensors: list[Tensor]) -> None:
         """Remove the writers of those tensors that nothing reads any more, and then their writers."""
         while tensors:
             writer = self._edges.producer.get(tensors.pop())
-            if writer is None or _has_side_effects(writer) or (kinds is not None and writer.kind not in kinds):
+            if writer is None or _has_side_effects(writer):
                 continue
             if not any(self._edges.consumers[result] or result in self._edges.outputs for result in writer.outputs):
                 self._remove(writer)

@@ -7,7 +7,7 @@ from quantkit.ops.table import SELECTS
 _FILLS = ("FILL", "ZEROS_LIKE")
 
 
-@rule(*SELECTS, scope="fill", when=lambda op: op.output.is_float, prunes=(*_FILLS, "SHAPE"))
+@rule(*SELECTS, scope="fill", when=lambda op: op.output.is_float)
 def broadcast_fills(op: Op, build: Rewrite) -> None:
     """A tensor that is filled with one value can be that value, if the condition has the whole shape."""
     if not op.output.shape or op.input(0).free_dimensions != op.output.free_dimensions:

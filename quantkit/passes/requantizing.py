@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing
 
 from quantkit.graph.constants import real_values, storage_key
-from quantkit.graph.model import FLOAT, Edges, Model, Op, Tensor
+from quantkit.graph.model import FLOAT, UNSTAMPED, Edges, Model, Op, Tensor
 from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
 from quantkit.ops.table import weight_spec
@@ -58,7 +58,7 @@ def expand_weights(model: Model, settings: PassSettings) -> None:
                 continue
             op.inputs[position] = weights
             op.options.pop("asymmetricQuantizeInputs", None)
-            op.version = 1  # A layer gets the version that it needs when it is quantized.
+            op.version = UNSTAMPED
             if not op.output.is_float:
                 (dequantize,) = edges.consumers[op.output]
                 op.outputs = dequantize.outputs

@@ -8,11 +8,11 @@ import numpy as np
 from quantkit.graph import constants
 from quantkit.graph.build import new_op
 from quantkit.graph.constants import storage_key
-from quantkit.graph.model import FLOAT, UNSTAMPED, Op, Quantization, Tensor
+from quantkit.graph.model import FLOAT, Op, Quantization, Tensor
 from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
 from quantkit.kernels import symmetric as arithmetic
-from quantkit.ops.layers import Layer, WeightFormat, support_of
+from quantkit.ops.layers import Layer, WeightFormat
 from quantkit.ops.table import WEIGHT_AXES
 from quantkit.plan.plan import Choice
 from quantkit.plan.weight_formats import BIAS_TYPES, large_constants
@@ -124,7 +124,7 @@ class WeightStore:
         elif layer.data.affine:
             stored = self._with_room_for(bias, layer, form)
         if choice.precision == "weight-only":
-            op.inputs[layer.spec.position] = self._expand(stored, support_of(layer, "weight-only", form).version)
+            op.inputs[layer.spec.position] = self._expand(stored)
             return
         op.inputs[layer.spec.position] = stored
         if choice.precision == "dynamic" and op.kind == "FULLY_CONNECTED":
@@ -133,8 +133,6 @@ class WeightStore:
             op.options["asymmetricQuantizeInputs"] = True
         if choice.precision != "dynamic" or (layer.spec.needs_bias and not layer.bias):
             set_bias(Layer(op, layer.spec, stored), bias)
-        # With one channel, only the plan knows that the one scale is a scale per channel.
-        op.version = support_of(layer, choice.precision, form).version
 
     def narrow_constants(self, op: Op, layer: Layer | None, choice: Choice) -> None:
         """Store the large constants of an op that computes in float as integers or float16, behind a DEQUANTIZE."""
@@ -202,10 +200,9 @@ class WeightStore:
             release_pages(source.values)
         return self._stored[source, "float16"]
 
-    def _expand(self, stored: Tensor, version: int = UNSTAMPED) -> Tensor:
+    def _expand(self, stored: Tensor) -> Tensor:
         """The output of a DEQUANTIZE of the constant, which all its readers share."""
         if stored not in self._expanded:
             self._expanded[stored] = stored.derive(FLOAT, dtype=FLOAT, data=None, quantization=None)
             self._ops.append(new_op(f"{stored.key}/cast", "DEQUANTIZE", [stored], [self._expanded[stored]]))
-            self._ops[-1].version = version
         return self._expanded[stored]

@@ -8,7 +8,7 @@ from quantkit.graph.model import Op
 from quantkit.graph.rewriting import Rewrite, rule
 
 
-@rule("CONCATENATION", scope="update", prunes=("SLICE", "CONCATENATION", "RESHAPE", "PACK"))
+@rule("CONCATENATION", scope="update")
 def stack_update(join: Op, build: Rewrite) -> None:
     """For stack[:step], row and stack[step + 1:], which together have the stack's own shape."""
     if len(join.inputs) != 3 or join.options.get("axis", 0) or join.activation:
