@@ -26,8 +26,6 @@ class SearchSplits:
     """The further samples of `tune`."""
 
     search: Subset = field(default_factory=Subset)
-    unfitted: int = 0
-    """How many of those, from the first on, no weight is fitted to."""
     check: Subset = field(default_factory=Subset)
     checked_on: str = "calibration"
     """As in the result: validation, held-out, or calibration if the search's own samples must do."""
@@ -97,12 +95,10 @@ def split_for_search(
 
 
 def with_check(splits: Splits, search: Subset, unfitted: int, check: Subset, is_validation: bool) -> Splits:
-    """With no samples for the final check, it takes the search's."""
+    """With no samples for the final check, it takes the search's first ones, to which no weight is fitted."""
     checked_on = "calibration" if not len(check) else "validation" if is_validation else "held-out"
     checked = check if len(check) else search[:unfitted]
-    return replace(
-        splits, tuning=replace(splits.tuning, search=search, unfitted=unfitted, check=checked, checked_on=checked_on)
-    )
+    return replace(splits, tuning=replace(splits.tuning, search=search, check=checked, checked_on=checked_on))
 
 
 def _prefixes(sample: Sample) -> list[bytes]:

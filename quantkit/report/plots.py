@@ -142,7 +142,7 @@ def histogram(layer: LayerError) -> Markup | None:
 def _style(trial: Trial) -> str:
     if trial.chosen:
         return "chosen"
-    return "total" if trial.finished else "draft"
+    return "total" if trial.finished else "proxy"
 
 
 def tradeoff(tuned: TunedModel) -> Markup:
@@ -157,5 +157,5 @@ def tradeoff(tuned: TunedModel) -> Markup:
     ends = (min(costs) - 0.01, max(costs) + 0.01)
     limits = [check.limit for check in tuned.checks if check.budget == "min_sqnr"]
     budgets = [_Mark("budget", [(cost, limit) for cost in ends]) for limit in limits]
-    marks = [*budgets, dots("draft", 4), dots("total", 5), dots("chosen", 8)]
+    marks = [*budgets, dots("proxy", 4), dots("total", 5), dots("chosen", 8)]
     return _draw("Accuracy against cost", marks, _WIDE, ("Cost: size and latency, 1 at the start", "SQNR (dB)"))

@@ -51,7 +51,7 @@ class Trial:
     sqnr_db: float
     """Of the worst output or part, on the search's samples."""
     finished: bool
-    """Whether it had every accuracy technique. Drafts have no refitted weights, so they score lower."""
+    """True for a full evaluation. A proxy evaluation has no refitted weights, so it scores lower."""
     chosen: bool = False
     """Whether it is the result."""
 

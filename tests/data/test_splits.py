@@ -46,4 +46,4 @@ def test_the_final_check_has_no_sample_that_anything_else_has_seen(calibrated, s
     if fresh:
         assert contents(tuning.check) <= fresh
         assert contents(tuning.check).isdisjoint(contents(tuning.search))
-    assert set(tuning.search[: tuning.unfitted].items).isdisjoint(splits.fit.items)
+    assert set(tuning.check.items).isdisjoint(splits.fit.items)

@@ -42,7 +42,7 @@ def test_one_nan_scores_the_same_whoever_asks(start):
     figures = {
         "a technique's error": decibels(errors.mean_ratio),
         "a budget": errors.sqnr_db,
-        "a draft of the search": worst_db(errors.shares().sum(axis=0)),
+        "a proxy evaluation": worst_db(errors.shares().sum(axis=0)),
         "a layer's sensitivity": worst_db(in_a_batch.errors.ratios),
         "compare": quantkit.compare(scaled(1), broken, samples).sqnr_db,
     }

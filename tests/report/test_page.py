@@ -119,7 +119,7 @@ def test_the_trade_off(browser, made, tmp_path):
     )
     opened = shown(browser, tmp_path, findings_of(tuned))
     assert opened.inner_text("h1") == "The budget was missed"
-    assert [opened.locator(f"#tradeoff .{kind} circle").count() for kind in ("draft", "total", "chosen")] == [3, 1, 1]
+    assert [opened.locator(f"#tradeoff .{kind} circle").count() for kind in ("proxy", "total", "chosen")] == [3, 1, 1]
     assert "It came within 6 dB." in tuned._repr_html_()
 
 
