@@ -10,7 +10,7 @@ from quantkit.cli.outputs import OUTPUT
 from quantkit.cli.sample_options import sample_options
 from quantkit.data.feed import CALIBRATION_SAMPLES
 from quantkit.recipe import CHOICES
-from quantkit.runtime.cluster import dask_executor
+from quantkit.runtime.remote import dask_executor
 from quantkit.runtime.runner import DEFAULT_TIMEOUT
 from quantkit.spelling import flag
 from quantkit.targets.catalog import builtin_targets

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from quantkit.data.constant_inputs import is_constant, parse_constant
 from quantkit.data.input_order import supplied
+from quantkit.data.joining import is_constant, parse_constant
 from quantkit.data.scripts import SCRIPT
 from quantkit.errors import QuantkitError, listed
 from quantkit.runtime.program import Entry

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.data.class_lookup import Classes
-from quantkit.data.model_hints import label_file
+from quantkit.data.model_hints import exported_settings, label_file
 from quantkit.data.names import unquoted
-from quantkit.data.ultralytics import exported_settings
 from quantkit.errors import QuantkitError, Warn
 from quantkit.files import PathLike, lines_of
 from quantkit.runtime.program import Entry, Program

@@ -1,14 +1,19 @@
-"""One source for each input, joined row by row."""
+"""One source for each input, joined row by row. A source may be a constant, such as a sample rate."""
 
 import itertools
+import numbers
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from quantkit.data.records import LABEL_KEYS, LABELS, Calls, Record, Records, RecordStream, Unreadable
 from quantkit.errors import QuantkitError, listed
+from quantkit.kernels import Array
+from quantkit.runtime.program import Port
 
 
 def side_by_side(parts: Mapping[str, Records | RecordStream]) -> Records | RecordStream:
@@ -85,3 +90,41 @@ def _only_array(record: Record, name: str) -> tuple[Any, Any]:
         raise QuantkitError(f"{record.name} holds {listed(candidates)}; none is named {name}. Rename the right one.")
     label = value.get(LABELS) if record.label is None and name != LABELS else record.label
     return value[name if name in value else candidates[0]], label
+
+
+def is_constant(source: Any) -> bool:
+    """Whether an input's source is a single number."""
+    return isinstance(source, numbers.Real) or getattr(source, "shape", None) == ()
+
+
+def parse_constant(text: str) -> int | float | None:
+    """The number in `--data INPUT=NUMBER`, or None if the text is no number."""
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    # A float would round a large whole number, such as a seed.
+    return int(text) if text.removeprefix("-").isdecimal() and abs(value) < 2**64 else value
+
+
+def filled(value: Any, port: Port) -> Array:
+    """The input, with this value in every place. Binding checks that the input's type can hold it."""
+    return np.full(port.shape, np.asarray(value))
+
+
+def with_constants(
+    records: Records | RecordStream, name: str, constants: Mapping[str, Array]
+) -> Records | RecordStream:
+    """Adds the constants to every call of the records, whose own values are by input or else for the input `name`."""
+
+    def completed(value: Any) -> dict[str, Any]:
+        return {**(value if isinstance(value, Mapping) else {name: value}), **constants}
+
+    def record_with_constants(record: Record) -> Record:
+        if isinstance(record.value, Calls):
+            return replace(record, value=Calls(map(completed, record.value.calls), record.value.label))
+        return replace(record, value=completed(record.value))
+
+    if isinstance(records, RecordStream):
+        return replace(records, records=map(record_with_constants, records.records))
+    return replace(records, read=lambda row: record_with_constants(records.read(row)))

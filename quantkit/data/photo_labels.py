@@ -12,8 +12,8 @@ from quantkit.data.coco import read_coco
 from quantkit.data.file_labels import FileLabels
 from quantkit.data.labels import annotation_path
 from quantkit.data.listing import File, kind_of, names_under
+from quantkit.data.model_hints import exported_settings
 from quantkit.data.reading import Reading
-from quantkit.data.ultralytics import exported_settings
 from quantkit.data.yolo import yolo_reader
 from quantkit.errors import Kind, QuantkitError, concerning
 from quantkit.runtime.annotations import Photo

@@ -10,9 +10,8 @@ from typing import Any
 from quantkit.data import arrays, listing
 from quantkit.data.arguments import by_entry
 from quantkit.data.class_lookup import Classes
-from quantkit.data.constant_inputs import filled, is_constant, with_constants
 from quantkit.data.folders import read_files
-from quantkit.data.joining import side_by_side
+from quantkit.data.joining import filled, is_constant, side_by_side, with_constants
 from quantkit.data.labels import label_path, with_labels
 from quantkit.data.normalization import Normalization, chosen_normalization, takes_reals
 from quantkit.data.objects import is_array, read_object

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +16,6 @@ from quantkit.data.input_order import supplied
 from quantkit.data.numerals import is_number
 from quantkit.data.reading import Reading
 from quantkit.data.records import Record, Records
-from quantkit.data.stray_rows import TOTAL, closing_totals, looks_like_header
 from quantkit.data.table_labels import column_labels
 from quantkit.data.tables import TOP_ROWS, Table, delimiter_of, no_rows, read_table
 from quantkit.errors import Kind, QuantkitError, concerning, listed, writing_scratch
@@ -25,6 +25,15 @@ from quantkit.runtime.program import Port
 _log = logging.getLogger(__name__)
 _Shaper = Callable[[Array], Any]
 """Makes a record's value from the rows of one sample."""
+TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean)\W*", re.IGNORECASE)
+# With fewer rows than this to compare with, an ordinary row too often stands out or adds up by chance.
+_MIN_ROWS = 4
+# A first row stands out if it lies this many times the others' range from their median, in every column.
+_MIN_HEADER_DISTANCE = 2
+# A longer run of rows with such a word is a category, as in a table that is sorted by rating.
+_MAX_TOTALS = 3
+# Spreadsheets round a total as they do its terms, so the two agree only to about this share.
+_SUM_TOLERANCE = 1e-4
 
 
 def read_rows(path: Path, reading: Reading) -> Records:
@@ -151,3 +160,25 @@ def _fit(count: int, port: Port) -> tuple[int, _Shaper] | None:
     if count and free.count(-1) == 1 and count % math.prod(size for size in free if size != -1) == 0:
         return 1, lambda rows: rows.reshape(free)
     return None
+
+
+def closing_totals(values: Array, named_totals: list[int]) -> int:
+    """How many of the last rows are totals: the only rows that are so named, or one that adds up the others."""
+    if 0 < len(named_totals) <= _MAX_TOTALS and named_totals[0] == len(values) - len(named_totals) > 0:
+        return len(named_totals)
+    last = values[-1]
+    adds_up = np.count_nonzero(last) > 1 and np.allclose(last, values[:-1].sum(axis=0), rtol=_SUM_TOLERANCE, atol=0)
+    return int(len(values) > _MIN_ROWS and adds_up)
+
+
+def looks_like_header(top: Array) -> bool:
+    """Whether the first of these rows is unlike the rest in the way that years, wavelengths or channel numbers are."""
+    first, below = top[0], top[1:]
+    if len(below) >= _MIN_ROWS:
+        distances = np.abs(first - np.median(below, axis=0))
+        if (distances > _MIN_HEADER_DISTANCE * np.ptp(below, axis=0)).all():
+            return True
+    steps = np.diff(top, axis=1)
+    is_even = [row.size > 1 and row[0] > 0 and np.allclose(row, row[0]) for row in steps]
+    counts_from_zero = np.array_equal(first, np.arange(len(first)))
+    return bool(is_even[0] and (counts_from_zero or not any(is_even[1:])))

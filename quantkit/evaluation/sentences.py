@@ -77,15 +77,11 @@ def _advice(check: Check, count: int, checked_on: str) -> str:
 
 def _change_sentence(change: AccuracyChange) -> str:
     """What happened to top-1, and whether chance explains it."""
+    counts = f"({change.lost} lost, {change.gained} gained)"
+    interval = f"{counts}. The 95% interval is {change.low:+.2f} to {change.high:+.2f}"
     if not change.points:
-        return (
-            f"Top-1 is unchanged ({change.lost} lost, {change.gained} gained). "
-            f"The 95% interval is {change.low:+.2f} to {change.high:+.2f} points."
-        )
-    return (
-        f"Top-1 changed by {change.points:+.2f} points ({change.lost} lost, {change.gained} gained). "
-        f"The 95% interval is {change.low:+.2f} to {change.high:+.2f}, so that is {_reading(change.low, change.high)}."
-    )
+        return f"Top-1 is unchanged {interval} points."
+    return f"Top-1 changed by {change.points:+.2f} points {interval}, so that is {_reading(change.low, change.high)}."
 
 
 def _reading(least_gain: float, most_gain: float) -> str:

@@ -25,8 +25,7 @@ from quantkit.algorithms.equalization.channel_flow import (
 )
 from quantkit.algorithms.equalization.factor_limits import factor_limits
 from quantkit.algorithms.equalization.gains import insert_gains
-from quantkit.algorithms.equalization.noise import noise_terms
-from quantkit.algorithms.equalization.sensitivity import activities, sensitivities
+from quantkit.algorithms.equalization.noise import activities, noise_terms, sensitivities
 from quantkit.algorithms.range_search import missing_histograms, with_histograms
 from quantkit.analysis.gates import gate_floors
 from quantkit.analysis.sharing import weight_readers

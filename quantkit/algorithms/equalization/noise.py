@@ -1,13 +1,21 @@
-"""The terms of the noise estimate that equalization minimizes: one for each rounded tensor and each layer's weights."""
+"""The estimate of the noise at the outputs, which equalization minimizes. It takes all noise as independent.
+
+Each rounded tensor and each layer's weights give a term, weighed by the output error that a unit of noise there causes.
+"""
 
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from quantkit.algorithms.equalization.channel_flow import ChannelFlow, reads_channels, width
-from quantkit.algorithms.equalization.sensitivity import USUAL_ACTIVITY
-from quantkit.calibration.statistics import Channels
-from quantkit.graph.model import Subgraph, Tensor
+from quantkit.algorithms.equalization.channel_flow import (
+    ChannelFlow,
+    constant_operand,
+    input_channel_of,
+    reads_channels,
+    width,
+)
+from quantkit.calibration.statistics import Channels, Observed
+from quantkit.graph.model import Op, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine, step_count
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise
@@ -16,6 +24,10 @@ from quantkit.ops.layers import Layer, layer_of
 from quantkit.ops.table import RESHAPES
 from quantkit.plan.plan import Plan
 
+# The share of the values that a RELU lets through, where it was not measured.
+USUAL_ACTIVITY = 0.5
+# A channel that never fired on the samples may yet do so.
+_MIN_ACTIVITY = 0.02
 # A channel that was nearly silent on the samples may not stay so. It counts as this share of the widest.
 _MIN_SHARE = 0.02
 # GPTQ later removes about half of the weights' noise.
@@ -24,6 +36,74 @@ _WEIGHT_NOISE_LEFT = 0.5
 _MAX_WEIGHT_ROWS = 256
 # These ops share their input's scale, so they round nothing anew.
 _KEEP_THE_GRID = (*RESHAPES, "PAD", "PADV2", "MAX_POOL_2D", "CONCATENATION")
+
+
+def activities(flow: ChannelFlow, channels: Mapping[str, Channels]) -> dict[Tensor, Array]:
+    """How often each channel is past its RELU, if its values are half of a bell curve when it is."""
+    found = {}
+    for op in flow.subgraph.ops:
+        if op.activation and (seen := channels.get(op.output.key)):
+            share = np.pi / 2 * seen.mean**2 / np.maximum(seen.mean**2 + seen.variance, 1e-30)
+            found[op.output] = np.clip(share, _MIN_ACTIVITY, 1)
+    return found
+
+
+def sensitivities(
+    flow: ChannelFlow, observed: Mapping[str, Observed], active: Mapping[Tensor, Array]
+) -> dict[Tensor, Array]:
+    """By tensor and channel. They are carried back from the outputs, as squared gradients would be."""
+    found: dict[Tensor, Array] = {}
+
+    def add(tensor: Tensor, amount: Array | float) -> None:
+        if width(tensor):
+            found[tensor] = found.get(tensor, np.zeros(width(tensor))) + amount
+
+    for tensor in flow.subgraph.outputs:
+        add(tensor, 1 / _energy(tensor, observed))  # Outputs count alike, whatever their units.
+    for op in reversed(flow.subgraph.ops):
+        role = flow.roles.get(op)
+        at_output = next((found[tensor] for tensor in op.outputs if tensor in found), None)
+        if at_output is None:
+            at_output = np.ones(width(op.output) if role else 1)
+        elif op.activation:
+            at_output = at_output * active.get(op.output, USUAL_ACTIVITY)
+
+        if role == "layer" and (layer := layer_of(op)) and reads_channels(layer):
+            add(layer.data, _through_weights(layer, at_output))
+        elif role == "gain" and (place := constant_operand(op)) is not None:
+            gains = op.input(place).values.reshape(-1).astype(np.float64)
+            amounts = at_output * gains**2
+            add(op.input(1 - place), amounts if width(op.input(1 - place)) == len(gains) else amounts.mean())
+        else:
+            linked = dict(flow.links.get(op, []))
+            for tensor in op.operands:
+                add(tensor, at_output[linked[tensor]] * _noise_left(op) if tensor in linked else at_output.mean())
+    return found
+
+
+def _noise_left(op: Op) -> float:
+    """The share of independent noise that survives the op. An average of n values keeps 1/n of it."""
+    if op.kind not in ("MEAN", "AVERAGE_POOL_2D"):
+        return 1
+    return min(op.output.size / max(op.input(0).size, 1), 1)
+
+
+def _energy(tensor: Tensor, observed: Mapping[str, Observed]) -> float:
+    """The sum of squares of an output on a usual sample, or 1 if that is not known."""
+    if not (seen := observed.get(tensor.key)):
+        return 1.0
+    values, counts = seen.histogram.finite_values()
+    mean_square = counts @ values**2 / counts.sum() if counts.sum() else np.square(seen.range.peak)
+    energy = tensor.size * float(mean_square)
+    return energy if 0 < energy < np.inf else 1.0
+
+
+def _through_weights(layer: Layer, at_output: Array) -> Array:
+    weights = layer.weights.values
+    if layer.op.kind == "DEPTHWISE_CONV_2D":
+        return np.bincount(input_channel_of(layer), np.square(weights).sum(axis=(0, 1, 2)) * at_output)
+    by_tap = weights.reshape(len(weights), -1, weights.shape[-1])
+    return at_output @ np.einsum("otc,otc->oc", by_tap, by_tap)
 
 
 def noise_terms(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantkit.data.class_lists import own_class_names
-from quantkit.data.ultralytics import exported_settings
+from quantkit.data.model_hints import exported_settings
 from quantkit.kernels import Array
 from quantkit.runtime.program import Entry, Program
 
