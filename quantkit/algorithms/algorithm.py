@@ -1,6 +1,6 @@
-"""The one signature of an algorithm: from the best model so far to candidates that may be better."""
+"""The one signature of an algorithm: from the best model so far to a candidate that may be better."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,12 +105,9 @@ class Context:
         samples = self.samples.fit[: 2 * self.workload.sample_count(self.model)]
         return samples if len(samples) >= _ENOUGH_FOR_RANGES else self.samples.kept
 
-    def collect(self, model: Model, requests: Sequence[Request], samples: Subset | None = None) -> Collected:
-        """One pass, by default over the statistics samples. With no requests there is none."""
-        if not requests:
-            return {}
-        samples = self.statistics_samples if samples is None else samples
-        return collect(model, requests, samples, self.runner, self.evaluator.reference.entries)
+    def collect(self, model: Model, requests: Sequence[Request], samples: Subset) -> Collected:
+        """One pass, or none if there are no requests."""
+        return collect(model, requests, samples, self.runner, self.evaluator.reference.entries) if requests else {}
 
     def difference(self, before: Model, after: Model, count: int) -> Errors:
         """Between two float models that should compute the same, on so many samples."""
@@ -130,14 +127,8 @@ class Declined(Exception):
 class Algorithm:
     name: str
     """As the summary shows it."""
-    propose: Callable[[Context, Candidate, Collected], Iterator[Candidate]]
-    """It must not change the candidate that it is given. It yields nothing if the model has no use for it."""
-    statistics: Callable[[Candidate], Iterable[Request]] = lambda current: ()
-    """What it needs to know of the candidate's float model. The answers are `propose`'s last argument."""
-    samples: Callable[[Context], Subset] = lambda context: context.statistics_samples
-    """The samples to take those statistics on."""
-    applies: Callable[[Context, Candidate], bool] = lambda context, current: True
-    """A test that is made first, for an algorithm whose statistics are dear."""
+    propose: Callable[[Context, Candidate], Candidate | None]
+    """It must not change the candidate that it is given. It returns None if the model has no use for it."""
     part_of: "Algorithm | None" = None
     """An earlier algorithm that includes this one. If that was kept, this is not tried."""
     trusted: Callable[[Context], bool] = lambda context: False

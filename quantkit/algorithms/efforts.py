@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from quantkit.algorithms.algorithm import Algorithm, Workload
-from quantkit.algorithms.equalization.algorithm import EQUALIZATION, EQUALIZATION_BY_ACTIVITY
+from quantkit.algorithms.equalization.algorithm import EQUALIZATION
 from quantkit.algorithms.equalization.gates_and_norms import THROUGH_GATES_AND_NORMS
 from quantkit.algorithms.gptq import GPTQ, GPTQ_IN_ORDER
 from quantkit.algorithms.range_search import RANGE_SEARCH
@@ -12,15 +12,8 @@ from quantkit.algorithms.rotation.algorithm import ROTATION
 
 
 @dataclass(frozen=True)
-class Rivals:
-    """Variants of one step. The rest of the list runs after each and after none, and the best end result is kept."""
-
-    algorithms: tuple[Algorithm, ...]
-
-
-@dataclass(frozen=True)
 class Effort:
-    steps: tuple[Algorithm | Rivals, ...]
+    steps: tuple[Algorithm, ...]
     workload: Workload
     never_behind: str | None = None
     """A cheaper effort whose result is made too, and kept unless this one's is at least as good."""
@@ -30,16 +23,13 @@ class Effort:
 
 # Scales come first, since changing them would undo a fit. GPTQ alone serves the layers that the refit cannot reach
 # in order, and gives the refit a better model to start from.
-_FITTING = (GPTQ, REFIT, BIAS_CORRECTION)
+_EQUALIZING = (THROUGH_GATES_AND_NORMS, replace(EQUALIZATION, part_of=THROUGH_GATES_AND_NORMS))
+_STEPS = (*_EQUALIZING, RANGE_SEARCH, GPTQ, REFIT, BIAS_CORRECTION)
 
 EFFORTS = {
-    "balanced": Effort(
-        (THROUGH_GATES_AND_NORMS, replace(EQUALIZATION, part_of=THROUGH_GATES_AND_NORMS), RANGE_SEARCH, *_FITTING),
-        Workload(activations=3.4e8, rows=8192, row_values=2e6, products=2e10, replays=2),
-    ),
+    "balanced": Effort(_STEPS, Workload(activations=3.4e8, rows=8192, row_values=2e6, products=2e10, replays=2)),
     "best": Effort(
-        # The error right after equalization does not predict the error after fitting.
-        (THROUGH_GATES_AND_NORMS, Rivals((EQUALIZATION, EQUALIZATION_BY_ACTIVITY)), RANGE_SEARCH, *_FITTING),
+        _STEPS,
         Workload(activations=1.5e9, rows=32768, row_values=1e7, products=1e11, replays=8, ridges=(0.01, 1, 10)),
         never_behind="balanced",
     ),

@@ -7,7 +7,6 @@ settles: those in loops and stateful models, and those that several layers share
 layers before as they are now rounded, and keeps one Hessian at a time, which is all that a large decoder can afford.
 """
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -18,7 +17,6 @@ from quantkit.algorithms.fitting.rounding import DAMPING_OF_TABLES, round_with_g
 from quantkit.algorithms.fitting.shared import Skip, Weight
 from quantkit.algorithms.fitting.solve import fit_weights
 from quantkit.algorithms.fitting.turns import float_rows, summed_hessians
-from quantkit.calibration.collect import Collected
 from quantkit.kernels.gptq import HessianBlock, damped_cholesky, importance_of
 from quantkit.rewrite.weights import set_weights
 
@@ -30,9 +28,9 @@ def _is_out_of_order(fitting: Fitting, weight: Weight) -> bool:
     return len(weight.users) > 1 or weight.users[0].subgraph not in fitting.stateless
 
 
-def round_in_order(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
-    if any(choice.weights for choice in current.plan.choices.values()):
-        yield from fit_model(summed_hessians, _round, context, current, statistics)
+def round_in_order(context: Context, current: Candidate) -> Candidate | None:
+    has_integer_weights = any(choice.weights for choice in current.plan.choices.values())
+    return fit_model(summed_hessians, _round, context, current) if has_integer_weights else None
 
 
 def _round(fitting: Fitting, weight: Weight, hessian: list[HessianBlock]) -> None:

@@ -1,14 +1,14 @@
 """Tries an effort's algorithms in turn, and keeps or drops each by the error on held-out samples."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 import numpy as np
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Declined
-from quantkit.algorithms.efforts import Effort, Rivals
-from quantkit.calibration.collect import Collected
+from quantkit.algorithms.efforts import Effort
 from quantkit.data.splits import Splits
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
@@ -67,79 +67,37 @@ def improve(
     start = judge(evaluator, plain)
     logger.info("With nearest rounding, the held-out samples give %.1f dB.", start.mean_db)
 
-    def results_of(effort: str, kept: Splits) -> list[Judged]:
+    def result_of(effort: str, kept: Splits) -> Judged:
         context = Context(planner.model, recipe, kept, evaluator, efforts[effort].workload)
-        return list(_run(context, efforts[effort].steps, start))
+        return reduce(partial(_try, context), efforts[effort].steps, start)
 
     # BLAS gives other bits with another number of threads. A step that overflows is dropped like any that loses.
     with threadpool_limits(1), np.errstate(all="ignore"):
-        finalists = results_of(recipe.effort, samples)
-        cheaper = efforts[recipe.effort].never_behind
-        floor = results_of(cheaper, samples.at_effort(cheaper))[0] if cheaper else None
-    best = _choose(evaluator.on(samples.fit), finalists, floor)
+        best = result_of(recipe.effort, samples)
+        if cheaper := efforts[recipe.effort].never_behind:
+            best = _better(evaluator.on(samples.kept), result_of(cheaper, samples.at_effort(cheaper)), best)
     return replace(best.candidate, errors=best.errors)
 
 
-def _run(context: Context, steps: Sequence[Algorithm | Rivals], current: Judged) -> Iterator[Judged]:
-    """The end result of the steps, or several where they have rivals."""
-    for place, step in enumerate(steps):
-        if isinstance(step, Rivals):
-            yield from _run_rivals(context, step, steps[place + 1 :], current)
-            return
-        kept = {done.name for done in current.candidate.steps if done.kept}
-        is_done = step.part_of is not None and step.part_of.name in kept
-        if not is_done and step.applies(context, current.candidate):
-            current = _try(context, step, current, _statistics(context, [step], current.candidate))
-    yield current
-
-
-def _run_rivals(context: Context, rivals: Rivals, rest: Sequence[Algorithm | Rivals], start: Judged) -> list[Judged]:
-    statistics = _statistics(context, rivals.algorithms, start.candidate)
-    place = len(start.candidate.steps)
-    ends: list[Judged] = []
-    dropped: tuple[Step, ...] = ()
-    for algorithm in rivals.algorithms:
-        tried = _try(context, algorithm, start, statistics, keep_anyway=True)
-        step = tried.candidate.steps[place:]
-        dropped = step or dropped
-        if step and step[0].kept:
-            ends += _run(context, rest, tried)
-
-    (without,) = _run(context, rest, start)
-    if ends:
-        # Where the step is left out, its gain is what it did to the end result.
-        gain_db = max(end.mean_db for end in ends) - without.mean_db
-        dropped = (Step(rivals.algorithms[0].name, False, gain_db),)
-    steps = without.candidate.steps
-    return [without.after([*steps[:place], *dropped, *steps[place:]]), *ends]
-
-
-def _statistics(context: Context, algorithms: Sequence[Algorithm], current: Candidate) -> Collected:
-    """All that the algorithms need, in one pass."""
-    requests = [request for algorithm in algorithms for request in algorithm.statistics(current)]
-    return context.collect(current.planner.model, requests, algorithms[0].samples(context))
-
-
-def _try(
-    context: Context, algorithm: Algorithm, current: Judged, statistics: Collected, keep_anyway: bool = False
-) -> Judged:
-    """The algorithm's best candidate if that is kept, and otherwise the current model."""
+def _try(context: Context, current: Judged, algorithm: Algorithm) -> Judged:
+    """The algorithm's candidate if that is kept, and otherwise the current model."""
+    if algorithm.part_of and any(s.kept and s.name == algorithm.part_of.name for s in current.candidate.steps):
+        return current
     try:
-        candidates = algorithm.propose(context, current.candidate, statistics)
-        judged = (judge(context.evaluator, candidate) for candidate in candidates)
-        best = min(judged, key=lambda item: item.errors.mean_ratio, default=None)
+        candidate = algorithm.propose(context, current.candidate)
     except Declined as reason:
         logger.info("%s: not tried, since %s.", algorithm.name, reason)
         return current.after([*current.candidate.steps, Step(algorithm.name, False, 0.0, (Skipped(str(reason)),))])
-    if best is None:
+    if candidate is None:
         logger.info("%s: the model has no use for it.", algorithm.name)
         return current
 
-    gains = best.errors.mean_ratio < current.errors.mean_ratio
-    kept = keep_anyway or gains or (algorithm.trusted(context) and _loses_by_chance(best, current))
-    step = Step(algorithm.name, kept, best.mean_db - current.mean_db, best.candidate.skipped)
+    judged = judge(context.evaluator, candidate)
+    gains = judged.errors.mean_ratio < current.errors.mean_ratio
+    kept = gains or (algorithm.trusted(context) and _loses_by_chance(judged, current))
+    step = Step(algorithm.name, kept, judged.mean_db - current.mean_db, judged.candidate.skipped)
     logger.info("%s: %+.1f dB, %s.", step.name, step.gain_db, "kept" if kept else "dropped")
-    return (best if kept else current).after([*current.candidate.steps, step])
+    return (judged if kept else current).after([*current.candidate.steps, step])
 
 
 def _loses_by_chance(candidate: Judged, current: Judged) -> bool:
@@ -150,17 +108,12 @@ def _loses_by_chance(candidate: Judged, current: Judged) -> bool:
     return is_small and bool(losses.sum() < _STANDARD_ERRORS * standard_error)
 
 
-def _choose(fitted: Evaluator, finalists: list[Judged], floor: Judged | None) -> Judged:
-    """The finalist with the least error on all the samples, among those not behind the floor on the held-out ones.
+def _better(on_all: Evaluator, floor: Judged, other: Judged) -> Judged:
+    """The other one only if it is not behind on the held-out samples, and has less error on all the samples.
 
-    A few hard samples make most of the error, so the held-out ones alone would choose largely by chance. The others
-    flatter every finalist about equally, since all were fitted to them.
+    A few hard samples make most of the error, so the held-out ones alone would choose largely by chance. The rest
+    flatter both about equally, since both were fitted to them.
     """
-    if floor is not None:
-        finalists = [floor, *(item for item in finalists if item.errors.sqnr_db >= floor.errors.sqnr_db)]
-    if len(finalists) == 1:
-        return finalists[0]
-    ratios = [item.errors.joined(fitted.evaluate(item.candidate.quantized).errors).mean_ratio for item in finalists]
-    for item, ratio in zip(finalists, ratios, strict=True):
-        logger.info("A finalist gives %.1f dB on the held-out samples, and %.1f on all.", item.mean_db, decibels(ratio))
-    return finalists[int(np.argmin(ratios))]
+    if other.errors.sqnr_db < floor.errors.sqnr_db:
+        return floor
+    return min(floor, other, key=lambda item: on_all.evaluate(item.candidate.quantized).errors.mean_ratio)

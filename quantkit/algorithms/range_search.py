@@ -8,44 +8,35 @@ minimizes
 `calibration/ranges.py` does that search. It can lose where the rare values are the ones that matter.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
-from quantkit.calibration.collect import Collected
 from quantkit.calibration.observers import Request, SampledHistogram
+from quantkit.data.store import Subset
 from quantkit.plan.planner import Planner
 from quantkit.recipe import INTEGER_SCHEMES
 
 
-def missing_histograms(planner: Planner, keys: Iterable[str]) -> list[Request]:
-    """For those of the tensors that were seen, but have no histogram."""
+def with_histograms(context: Context, planner: Planner, keys: Iterable[str], samples: Subset) -> Planner:
+    """Collects one for each of those tensors that was seen, and has none."""
     seen = ((key, planner.observed.get(key)) for key in keys)
-    return [Request(key, SampledHistogram()) for key, found in seen if found and not found.histogram.bins.size]
-
-
-def with_histograms(planner: Planner, histograms: Collected) -> Planner:
+    requests = [Request(key, SampledHistogram()) for key, found in seen if found and not found.histogram.bins.size]
+    histograms = context.collect(planner.model, requests, samples)
     added = {key: replace(planner.observed[key], histogram=found) for (key, _), found in histograms.items()}
     return Planner(planner.model, {**planner.observed, **added}, planner.gains)
 
 
-def _statistics(current: Candidate) -> list[Request]:
-    """A histogram costs far more than a range, so only the tensors that are rounded get one."""
+def _propose(context: Context, current: Candidate) -> Candidate | None:
     plan = current.plan
+    if not plan.written or context.recipe.ranges is not None:
+        return None
+    # A histogram costs far more than a range, so only the tensors that are rounded get one.
     integer = {key for key, choice in plan.choices.items() if choice.precision in INTEGER_SCHEMES}
     read = (tensor.key for op in current.planner.model.ops() if op.key in integer for tensor in op.operands)
-    return missing_histograms(current.planner, dict.fromkeys([*plan.written, *read]))
+    # The extremes are known from all the samples, and the shape between them shows on a few.
+    planner = with_histograms(context, current.planner, dict.fromkeys([*plan.written, *read]), context.fitting_samples)
+    return Candidate.planned(planner, context.recipe, "mse")
 
 
-def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
-    yield Candidate.planned(with_histograms(current.planner, statistics), context.recipe, "mse")
-
-
-def _applies(context: Context, current: Candidate) -> bool:
-    return bool(current.plan.written) and context.recipe.ranges is None
-
-
-# The extremes are known from all the samples, and the shape between them shows on a few.
-RANGE_SEARCH = Algorithm(
-    "ranges of least error", _propose, _statistics, samples=lambda context: context.fitting_samples, applies=_applies
-)
+RANGE_SEARCH = Algorithm("ranges of least error", _propose)

@@ -8,15 +8,7 @@ from typing import Any
 
 import click
 
-from quantkit.data.options import (
-    DECIMAL_MARKS,
-    PRESETS,
-    RESIZE_MODES,
-    YOLO_MISSING,
-    YOLO_POINTS,
-    Arguments,
-    Samples,
-)
+from quantkit.data.options import DECIMAL_MARKS, PRESETS, RESIZE_MODES, YOLO_MISSING, YOLO_POINTS, Arguments, Samples
 from quantkit.spelling import flag
 
 SOURCE_FORM = "[SIGNATURE/][INPUT=]PATH"

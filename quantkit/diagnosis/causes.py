@@ -99,12 +99,7 @@ def activation_cause(traces: Mapping[Tensor, Trace], ops: Sequence[Op], fixed: b
             )
     bits = np.iinfo(trace.grid.dtype).bits
     fact = f"{next(iter(rounded)).name} " + ("has the scale that its kernel demands" if fixed else "fills its range")
-    return Cause(
-        FEW_BITS,
-        f"{fact}, but the outputs depend on it more finely than {bits} bits allow.",
-        (TUNE,),
-        wider,
-    )
+    return Cause(FEW_BITS, f"{fact}, but the outputs depend on it more finely than {bits} bits allow.", (TUNE,), wider)
 
 
 def _waste(trace: Trace) -> float:

@@ -60,11 +60,6 @@ class Errors:
     def __getitem__(self, samples: slice | Array) -> "Errors":
         return replace(self, table=self.table[samples])
 
-    def joined(self, other: "Errors") -> "Errors":
-        """With the rows of more samples."""
-        seen = [(ours[0] | theirs[0], ours[1] | theirs[1]) for ours, theirs in zip(self.seen, other.seen, strict=True)]
-        return replace(self, table=np.concatenate([self.table, other.table]), seen=seen)
-
     def against_variation(self) -> "Errors":
         """The same errors, but the signal of a part that is mostly an offset is its variation around its mean.
 

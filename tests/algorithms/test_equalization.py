@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.algorithms.equalization.algorithm import EQUALIZATION, equalize
+from quantkit.algorithms.equalization.algorithm import equalize, requests_for
 from quantkit.api import running
 from quantkit.calibration.collect import collect
 from quantkit.formats.exporter import model_bytes
@@ -72,7 +72,11 @@ def equalized(model, samples):
         start = stages.calibrated(source.content, samples, runner)
         plain = stages.rounded_to_nearest(start)
         statistics = collect(
-            start.model, EQUALIZATION.statistics(plain), start.samples.fit, runner, start.evaluator.reference.entries
+            start.model,
+            requests_for(plain.planner, plain.plan),
+            start.samples.fit,
+            runner,
+            start.evaluator.reference.entries,
         )
         return equalize(plain.planner, plain.plan, statistics, len(start.samples.fit))
 

@@ -96,10 +96,8 @@ def test_a_trusted_step_is_dropped_only_for_a_loss_beyond_chance(proposed, trust
         start.samples.held.items[0].sample.calls[0].inputs[0][0, 0] = 2
         plain = stages.rounded_to_nearest(start)
         current = judge(start.evaluator, replace(plain, quantized=load(off_by(0.01))))
-        algorithm = Algorithm(
-            "step", lambda *_: iter([replace(plain, quantized=load(proposed))]), trusted=lambda _: trusted
-        )
-        (step,) = _try(stages.context_of(start), algorithm, current, {}).candidate.steps
+        algorithm = Algorithm("step", lambda *_: replace(plain, quantized=load(proposed)), trusted=lambda _: trusted)
+        (step,) = _try(stages.context_of(start), current, algorithm).candidate.steps
     assert step.gain_db < 0
     assert step.outcome == outcome
 

@@ -9,9 +9,7 @@ so each channel can be stretched to fill the range while the float function stay
 the ranges alone. Here it minimizes an estimate of the noise at the outputs, from activations and weights together.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -25,8 +23,8 @@ from quantkit.algorithms.equalization.channel_flow import (
 )
 from quantkit.algorithms.equalization.factor_limits import factor_limits
 from quantkit.algorithms.equalization.gains import insert_gains
-from quantkit.algorithms.equalization.noise import activities, noise_terms, sensitivities
-from quantkit.algorithms.range_search import missing_histograms, with_histograms
+from quantkit.algorithms.equalization.noise import noise_terms, sensitivities
+from quantkit.algorithms.range_search import with_histograms
 from quantkit.analysis.gates import gate_floors
 from quantkit.analysis.sharing import weight_readers
 from quantkit.calibration.collect import Collected
@@ -83,41 +81,27 @@ def requests_for(planner: Planner, plan: Plan) -> list[Request]:
     return [request for request in needed if (seen := planner.observed.get(request.tensor)) and not seen.channels]
 
 
-def _statistics(current: Candidate) -> list[Request]:
-    return requests_for(current.planner, current.plan)
-
-
-def _propose(context: Context, current: Candidate, statistics: Collected, *, by_activity: bool) -> Iterator[Candidate]:
-    return equalized_candidates(context, current.planner, current.plan, statistics, by_activity)
-
-
-def equalized_candidates(
-    context: Context, planner: Planner, plan: Plan, statistics: Collected, by_activity: bool = False
-) -> Iterator[Candidate]:
-    """One, or none if no channel can take a factor."""
-    samples = len(context.statistics_samples)
-    equalized = equalize(planner, plan, statistics, samples, by_activity) if plan.written else None
+def equalized_candidate(context: Context, planner: Planner, plan: Plan) -> Candidate | None:
+    """None if no channel can take a factor."""
+    samples = context.statistics_samples
+    statistics = context.collect(planner.model, requests_for(planner, plan), samples)
+    equalized = equalize(planner, plan, statistics, len(samples)) if plan.written else None
     if equalized is None:
-        return
+        return None
     # The source will not do as the reference: if it came with dynamic layers, it rounds its activations.
     difference = context.difference(planner.model, equalized.model, _SAME_FUNCTION_SAMPLES)
     if decibels(difference.mean_ratio) < _SAME_FUNCTION_DB:
         raise Declined("it would have changed the float model's outputs")
 
     if clips_ranges(context.recipe):
-        requests = missing_histograms(equalized, equalized.observed)
-        equalized = with_histograms(equalized, context.collect(equalized.model, requests))
-    yield Candidate.planned(equalized, context.recipe, context.recipe.ranges or "minmax")
+        equalized = with_histograms(context, equalized, equalized.observed, samples)
+    return Candidate.planned(equalized, context.recipe, context.recipe.ranges or "minmax")
 
 
-def equalize(
-    planner: Planner, plan: Plan, statistics: Collected, samples: int, by_activity: bool = False
-) -> Planner | None:
+def equalize(planner: Planner, plan: Plan, statistics: Collected, samples: int) -> Planner | None:
     """A planner for the equalized model. The factors are known, so its ranges follow from the channels' own.
 
-    `samples` is how many the statistics were taken on. `by_activity` favours the channels that are most often past
-    their RELU, and leaves no room for values beyond the samples'. That can lose much on new samples, so it serves only
-    as a rival whose end result is measured.
+    `samples` is how many the statistics were taken on.
     """
     scalable = Scalable.of(planner.model, plan)
     exact = _known_channels(scalable, planner, statistics)
@@ -129,14 +113,13 @@ def equalize(
     for flow in scalable.flows:
         _hide_shut_gates(flow, channels)
         offsets = centre_channels(flow, channels)
-        active = activities(flow, channels) if by_activity else {}
-        sensitivity = sensitivities(flow, planner.observed, active)
-        terms = list(noise_terms(flow, channels, plan, sensitivity, active))
-        factors = balance(terms, *factor_limits(flow, channels, None if by_activity else samples)).astype(np.float32)
+        sensitivity = sensitivities(flow, planner.observed)
+        terms = list(noise_terms(flow, channels, plan, sensitivity))
+        factors = balance(terms, *factor_limits(flow, channels, samples)).astype(np.float32)
         _apply(flow, factors)
         for tensor in (tensor for tensor in flow.numbers if tensor.key in exact):
             change = offsets.get(tensor, 0.0), factors[flow.of(tensor)]
-            held = seen.held_channels if not by_activity and (seen := observed.get(tensor.key)) else None
+            held = seen.held_channels if (seen := observed.get(tensor.key)) else None
             observed[tensor.key] = _mapped(exact[tensor.key], held, *change)
     gains = {**planner.gains, **{op.key: precision for op, precision in scalable.gains.items()}}
     return Planner(scalable.model, observed, gains)
@@ -202,7 +185,8 @@ def _scale_constant(op: Op, position: int, multiplier: Array) -> None:
         op.inputs[position] = replace(constant, key=f"{op.key}/equalized{position}", data=constant.values * multiplier)
 
 
-EQUALIZATION = Algorithm(
-    "channel equalization", partial(_propose, by_activity=False), _statistics, trusted=lambda context: True
-)
-EQUALIZATION_BY_ACTIVITY = replace(EQUALIZATION, propose=partial(_propose, by_activity=True))
+def _propose(context: Context, current: Candidate) -> Candidate | None:
+    return equalized_candidate(context, current.planner, current.plan)
+
+
+EQUALIZATION = Algorithm("channel equalization", _propose, trusted=lambda context: True)

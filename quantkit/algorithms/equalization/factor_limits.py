@@ -19,18 +19,15 @@ _RELU6_HEADROOM = 1.1
 _PEAK_MARGIN = 4.0
 
 
-def factor_limits(flow: ChannelFlow, channels: Mapping[str, Channels], samples: int | None) -> tuple[Array, Array]:
-    """The lowest and the highest that each factor may be.
-
-    `samples` is how many the statistics were taken on. With None, each channel is believed to have shown its peak.
-    """
+def factor_limits(flow: ChannelFlow, channels: Mapping[str, Channels], samples: int) -> tuple[Array, Array]:
+    """The lowest and the highest that each factor may be. `samples` is how many the statistics were taken on."""
     lowest = np.full(flow.count, 1 / _MAX_FACTOR)
     highest = np.full(flow.count, _MAX_FACTOR)
     unobserved = [numbers for tensor, numbers in flow.numbers.items() if tensor.key not in channels]
     pinned = [np.array([FIXED]), *unobserved]
     for op in flow.roles:
         if op.activation == codes.RELU6 and (seen := channels.get(op.output.key)):
-            peaks = seen.high if samples is None else _likely_peaks(seen, samples * op.output.size // len(seen.high))
+            peaks = _likely_peaks(seen, samples * op.output.size // len(seen.high))
             room = _RELU6_CEILING / np.maximum(_RELU6_HEADROOM * peaks, 1e-9)
             np.minimum.at(highest, flow.of(op.output), np.maximum(room, 1))
             # Shrinking a channel lifts its ceiling, which matters only if it was seen to come near.

@@ -3,17 +3,16 @@
 The rewrites add roundings, and gain little until the channels are equalized, so the two are judged together.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context
-from quantkit.algorithms.equalization.algorithm import equalized_candidates, requests_for
+from quantkit.algorithms.equalization.algorithm import equalized_candidate
 from quantkit.algorithms.equalization.gate_layers import add_gate_layers
 from quantkit.algorithms.equalization.integer_norms import write_norm
 from quantkit.algorithms.equalization.stream_layers import add_stream_layers, fuse_channel_arithmetic
 from quantkit.analysis.norm_probe import ProbedNorm, probe_norms
 from quantkit.analysis.norms import ROOTS
 from quantkit.calibration.calibrator import Calibrator
-from quantkit.calibration.collect import Collected
 from quantkit.graph.model import Model, Op, Subgraph
 from quantkit.graph.rewriting import Rewrite, apply_rules, rule
 from quantkit.kernels.affine import Range
@@ -25,16 +24,16 @@ from quantkit.targets.catalog import target_of
 from quantkit.targets.target import Target
 
 
-def _propose(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
+def _propose(context: Context, current: Candidate) -> Candidate | None:
     model = _rewritten(context, current) if current.plan.written else None
     if model is None:
-        return
+        return None
     known = current.planner.observed
     calibrator = Calibrator(model, context.runner, context.evaluator.reference.entries, channels=True)
     new = calibrator.statistics(context.statistics_samples, known=known)
     planner = Planner(model, {**known, **new}, current.planner.gains)
     plan = planner.plan(context.recipe, current.range_method)
-    yield from equalized_candidates(context, planner, plan, context.collect(model, requests_for(planner, plan)))
+    return equalized_candidate(context, planner, plan)
 
 
 def _rewritten(context: Context, current: Candidate) -> Model | None:

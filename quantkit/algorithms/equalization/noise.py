@@ -24,10 +24,8 @@ from quantkit.ops.layers import Layer, layer_of
 from quantkit.ops.table import RESHAPES
 from quantkit.plan.plan import Plan
 
-# The share of the values that a RELU lets through, where it was not measured.
-USUAL_ACTIVITY = 0.5
-# A channel that never fired on the samples may yet do so.
-_MIN_ACTIVITY = 0.02
+# The share of the values that a RELU lets through.
+_ACTIVITY = 0.5
 # A channel that was nearly silent on the samples may not stay so. It counts as this share of the widest.
 _MIN_SHARE = 0.02
 # GPTQ later removes about half of the weights' noise.
@@ -38,19 +36,7 @@ _MAX_WEIGHT_ROWS = 256
 _KEEP_THE_GRID = (*RESHAPES, "PAD", "PADV2", "MAX_POOL_2D", "CONCATENATION")
 
 
-def activities(flow: ChannelFlow, channels: Mapping[str, Channels]) -> dict[Tensor, Array]:
-    """How often each channel is past its RELU, if its values are half of a bell curve when it is."""
-    found = {}
-    for op in flow.subgraph.ops:
-        if op.activation and (seen := channels.get(op.output.key)):
-            share = np.pi / 2 * seen.mean**2 / np.maximum(seen.mean**2 + seen.variance, 1e-30)
-            found[op.output] = np.clip(share, _MIN_ACTIVITY, 1)
-    return found
-
-
-def sensitivities(
-    flow: ChannelFlow, observed: Mapping[str, Observed], active: Mapping[Tensor, Array]
-) -> dict[Tensor, Array]:
+def sensitivities(flow: ChannelFlow, observed: Mapping[str, Observed]) -> dict[Tensor, Array]:
     """By tensor and channel. They are carried back from the outputs, as squared gradients would be."""
     found: dict[Tensor, Array] = {}
 
@@ -66,7 +52,7 @@ def sensitivities(
         if at_output is None:
             at_output = np.ones(width(op.output) if role else 1)
         elif op.activation:
-            at_output = at_output * active.get(op.output, USUAL_ACTIVITY)
+            at_output = at_output * _ACTIVITY
 
         if role == "layer" and (layer := layer_of(op)) and reads_channels(layer):
             add(layer.data, _through_weights(layer, at_output))
@@ -107,16 +93,12 @@ def _through_weights(layer: Layer, at_output: Array) -> Array:
 
 
 def noise_terms(
-    flow: ChannelFlow,
-    channels: Mapping[str, Channels],
-    plan: Plan,
-    sensitivity: Mapping[Tensor, Array],
-    active: Mapping[Tensor, Array],
+    flow: ChannelFlow, channels: Mapping[str, Channels], plan: Plan, sensitivity: Mapping[Tensor, Array]
 ) -> Iterator[ActivationNoise | WeightNoise]:
     for tensor, affine in _rounded_tensors(flow.subgraph, plan).items():
         if affine and tensor in sensitivity and (seen := channels.get(tensor.key)):
             steps = step_count("int8" if affine.dtype == "int8" else "int16")
-            per_step = sensitivity[tensor] * active.get(tensor, 1) / steps**2
+            per_step = sensitivity[tensor] / steps**2
             yield ActivationNoise(flow.of(tensor), _reach(seen.high), _reach(-seen.low), per_step)
     for op, role in flow.roles.items():
         layer = layer_of(op)
@@ -155,5 +137,5 @@ def _weight_noise(
     sizes = np.abs(as_rows(layer.weights.values, 0)[::stride])
     peaks = sizes.reshape(-1, taps, width(layer.data)).max(axis=1)
     # A symmetric range is twice its peak wide, and the noise goes with the square of that.
-    weight = 4 * _WEIGHT_NOISE_LEFT * stride * taps * (USUAL_ACTIVITY if layer.op.activation else 1)
+    weight = 4 * _WEIGHT_NOISE_LEFT * stride * taps * (_ACTIVITY if layer.op.activation else 1)
     yield WeightNoise(flow.of(layer.data), peaks, seen.variance, per_step[::stride] * weight)

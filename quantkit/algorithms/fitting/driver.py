@@ -1,13 +1,12 @@
 """The one loop that fits weights. A source gives each weight its data in turn, and a solver fits it to that."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from quantkit.algorithms.algorithm import Candidate, Context
 from quantkit.algorithms.fitting.shared import Skips, Weight, weights_of
-from quantkit.calibration.collect import Collected
 from quantkit.graph.model import Model, Subgraph, reachable
 from quantkit.graph.pages import Spill
 from quantkit.progress import progress_bar
@@ -42,10 +41,9 @@ def fit_model(
     solve: Callable[[Fitting, Weight, _Data], None],
     context: Context,
     current: Candidate,
-    statistics: Collected,
     wanted: Callable[[Fitting, Weight], bool] = lambda fitting, weight: True,
-) -> Iterator[Candidate]:
-    """Given a source and a solver, it is an algorithm's `propose`. It yields nothing if no weight is wanted."""
+) -> Candidate | None:
+    """Given a source and a solver, it is an algorithm's `propose`. It returns None if no weight is wanted."""
     quantized = current.quantized.copy()
     view = context.evaluator.view(quantized)
     called = {call.entry for item in context.fitting_samples.items for call in item.sample.calls}
@@ -55,11 +53,11 @@ def fit_model(
         found = weights_of(fitting.model, quantized, current.plan, fitting.skips, reached)
         weights = [weight for weight in found if wanted(fitting, weight)]
         if not weights:
-            return
+            return None
         count = sum(len(weight.users) for weight in weights)
         bar = progress_bar("Fitting", count, context.runner.progress, "layers")
         with bar as advance, closing(source(fitting, weights)) as turns:
             for weight, data in turns:
                 solve(fitting, weight, data)
                 advance(1)
-    yield replace(current, quantized=quantized, skipped=fitting.skips.listed())
+    return replace(current, quantized=quantized, skipped=fitting.skips.listed())

@@ -10,13 +10,11 @@ so it is judged together with the GPTQ that follows it.
 """
 
 import logging
-from collections.abc import Iterator
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Declined
 from quantkit.algorithms.gptq import round_in_order
 from quantkit.algorithms.rotation.folding import rotate
 from quantkit.algorithms.rotation.stream import NotRotatable
-from quantkit.calibration.collect import Collected
 from quantkit.plan.planner import Planner
 
 logger = logging.getLogger(__name__)
@@ -25,9 +23,9 @@ logger = logging.getLogger(__name__)
 _SAME_FUNCTION_KL = 1e-4
 
 
-def _propose_rotated(context: Context, current: Candidate, statistics: Collected) -> Iterator[Candidate]:
+def _propose_rotated(context: Context, current: Candidate) -> Candidate | None:
     if all(choice.weights is None for choice in current.plan.choices.values()):
-        return  # float16 has range to spare, and gains nothing.
+        return None  # float16 has range to spare, and gains nothing.
     try:
         rotated = rotate(current.planner.model, context.recipe.seed, context.runner.scratch_file())
     except NotRotatable as reason:
@@ -39,7 +37,7 @@ def _propose_rotated(context: Context, current: Candidate, statistics: Collected
         raise Declined(f"it would change the float model's results, by a KL of {divergence:.2g}")
     # The layer before a tied head is tiny, and all of the head's input passes through it. So it stays float.
     planner = Planner(rotated.model, {}, dict.fromkeys(rotated.added, "float"))
-    yield from round_in_order(context, Candidate.planned(planner, context.recipe, current.range_method), statistics)
+    return round_in_order(context, Candidate.planned(planner, context.recipe, current.range_method))
 
 
 ROTATION = Algorithm("rotation and compensated rounding", _propose_rotated)
