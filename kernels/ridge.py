@@ -3,8 +3,6 @@
 The change D of the weights that best predicts a residual R from rows of inputs X solves (X' X + damping) D = X' R.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from quantkit.kernels import Array
@@ -27,20 +25,12 @@ def cholesky_solve(cholesky: Array, right: Array) -> Array:
     return x
 
 
-def best_step(changes: Iterable[Array], inputs: Array, residual: Array, slopes: Array) -> Array | float:
-    """Of these changes of weights, the one that best predicts the residual, shortened to where it does so best.
+def best_length(change: Array, inputs: Array, residual: Array, slopes: Array) -> np.float32:
+    """The share of a change of weights, from 0 to 1, that best predicts the residual.
 
-    The rows must be ones that the changes were not solved on. `slopes` says how much of a change reaches each output.
+    The rows must be ones that the change was not solved on. `slopes` says how much of it reaches each output.
     """
-    best: Array | float = 0.0
-    best_gain = 0.0
-    for change in changes:
-        effect = inputs @ change
-        along = float((effect * residual).sum())
-        size = float((np.square(effect) * slopes).sum())
-        length = min(along / size, 1.0) if along > 0 and size > 0 else 0.0
-        gain = 2 * length * along - length**2 * size
-        if gain > best_gain:
-            best = change * np.float32(length)
-            best_gain = gain
-    return best
+    effect = inputs @ change
+    along = float((effect * residual).sum())
+    size = float((np.square(effect) * slopes).sum())
+    return np.float32(min(along / size, 1.0) if along > 0 and size > 0 else 0.0)

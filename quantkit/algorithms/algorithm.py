@@ -64,8 +64,6 @@ class Workload:
     """The most multiplications for a layer's Hessian."""
     replays: int
     """How often a stateful or looping model is run again while it is fitted, to see what the fits so far changed."""
-    ridges: tuple[float, ...] = ()
-    """Further dampings to try in a refit, for each weight per row of data."""
 
     def sample_count(self, model: Model) -> int:
         per_sample = sum(tensor.size for op in model.ops() for tensor in op.outputs)

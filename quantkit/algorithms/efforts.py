@@ -30,7 +30,7 @@ EFFORTS = {
     "balanced": Effort(_STEPS, Workload(activations=3.4e8, rows=8192, row_values=2e6, products=2e10, replays=2)),
     "best": Effort(
         _STEPS,
-        Workload(activations=1.5e9, rows=32768, row_values=1e7, products=1e11, replays=8, ridges=(0.01, 1, 10)),
+        Workload(activations=1.5e9, rows=32768, row_values=1e7, products=1e11, replays=8),
         never_behind="balanced",
     ),
 }

@@ -5,7 +5,6 @@ import math
 import threading
 import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from quantkit import archives
 from quantkit.data.records import LABEL_KEYS, Record, Records
 from quantkit.errors import QuantkitError, listed
 from quantkit.kernels import Array
@@ -22,18 +22,7 @@ from quantkit.kernels import Array
 MAX_UNPACKED_BYTES = 64 << 30
 MAX_BYTES_AT_ONCE = 2 << 30
 # What numpy and zipfile raise on a damaged file. A .npy header is parsed as Python, hence the syntax errors.
-_DAMAGE = (
-    ValueError,
-    EOFError,
-    OSError,
-    SyntaxError,
-    RuntimeError,
-    TypeError,
-    lzma.LZMAError,
-    tokenize.TokenError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+_DAMAGE = (*archives.DAMAGE, OSError, TypeError, SyntaxError, lzma.LZMAError, tokenize.TokenError)
 
 
 @contextmanager

@@ -111,29 +111,17 @@ def uncompared(errors: Errors, reached: Iterable[Key]) -> Iterator[Finding]:
         name = errors.parts.name(key)
         sums = errors.of(key)
         if calls := int(sums.not_finite):
-            yield Finding(
-                Kind.DAMAGE,
-                "In {} was NaN or infinite in the quantized model only.",
-                f"{calls} call(s) the output {name}",
-            )
+            text = "In {} was NaN or infinite in the quantized model only."
+            yield Finding(Kind.DAMAGE, text, f"{calls} call(s) the output {name}")
         if calls := int(sums.other_shape):
-            yield Finding(
-                Kind.NO_GROUNDS,
-                "In {} had another shape, so those were not compared.",
-                f"{calls} call(s) the output {name}",
-            )
+            text = "In {} had another shape, so those were not compared."
+            yield Finding(Kind.NO_GROUNDS, text, f"{calls} call(s) the output {name}")
         if not sums.values and not sums.other_shape:
-            yield Finding(
-                Kind.NO_GROUNDS,
-                "The float model's output {} was always empty or not finite, so it was not compared.",
-                name,
-            )
+            text = "The float model's output {} was always empty or not finite, so it was not compared."
+            yield Finding(Kind.NO_GROUNDS, text, name)
         elif samples := int(errors.float_nan[:, errors.parts.of_output[key]].any(axis=1).sum()):
-            yield Finding(
-                Kind.NO_GROUNDS,
-                "The FLOAT model gives NaN in {}. Those values were not compared. Check the samples' range.",
-                f"{name} on {samples} of {len(errors)} samples",
-            )
+            text = "The FLOAT model gives NaN in {}. Those values were not compared. Check the samples' range."
+            yield Finding(Kind.NO_GROUNDS, text, f"{name} on {samples} of {len(errors)} samples")
 
 
 def no_grounds(seen: Observations) -> Iterator[Finding]:

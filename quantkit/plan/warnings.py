@@ -58,13 +58,7 @@ def _never_ran(node: Node) -> Finding:
 
 def _float_port(tensor: Tensor, network: Network) -> Finding:
     if tensor in network.inputs:
-        return Finding(
-            Kind.INTERFACE,
-            "The input {} stays float32, because it becomes an index, which a scale would change.",
-            tensor.name,
-        )
-    return Finding(
-        Kind.INTERFACE,
-        "The output {} stays float32, because the type has too few values for its whole numbers.",
-        tensor.name,
-    )
+        text = "The input {} stays float32, because it becomes an index, which a scale would change."
+    else:
+        text = "The output {} stays float32, because the type has too few values for its whole numbers."
+    return Finding(Kind.INTERFACE, text, tensor.name)

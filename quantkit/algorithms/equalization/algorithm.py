@@ -15,13 +15,8 @@ import numpy as np
 
 from quantkit.algorithms.algorithm import Algorithm, Candidate, Context, Declined
 from quantkit.algorithms.equalization.centring import centre_channels
-from quantkit.algorithms.equalization.channel_flow import (
-    ChannelFlow,
-    constant_operand,
-    input_channel_of,
-    reads_channels,
-)
 from quantkit.algorithms.equalization.factor_limits import factor_limits
+from quantkit.algorithms.equalization.flow import ChannelFlow, constant_operand, input_channel_of, reads_channels
 from quantkit.algorithms.equalization.gains import insert_gains
 from quantkit.algorithms.equalization.noise import noise_terms, sensitivities
 from quantkit.algorithms.range_search import with_histograms

@@ -2,12 +2,7 @@
 
 import numpy as np
 
-from quantkit.algorithms.equalization.channel_flow import (
-    ChannelFlow,
-    constant_operand,
-    input_channel_of,
-    reads_channels,
-)
+from quantkit.algorithms.equalization.flow import ChannelFlow, constant_operand, input_channel_of, reads_channels
 from quantkit.calibration.statistics import Channels
 from quantkit.graph import codes
 from quantkit.graph.model import Edges, Op, Tensor

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quantkit.algorithms.equalization.channel_flow import FIXED, ChannelFlow
+from quantkit.algorithms.equalization.flow import FIXED, ChannelFlow
 from quantkit.calibration.statistics import Channels
 from quantkit.graph import codes
 from quantkit.kernels import Array

@@ -6,7 +6,7 @@ Neither can pass a factor on, but one more wide MUL beside the cast can undo it.
 
 import numpy as np
 
-from quantkit.algorithms.equalization.channel_flow import ChannelFlow, constant_operand, reads_channels, width
+from quantkit.algorithms.equalization.flow import ChannelFlow, constant_operand, reads_channels, width
 from quantkit.graph.build import new_op
 from quantkit.graph.model import FLOAT, Edges, Op, Tensor
 from quantkit.kernels.affine import Affine

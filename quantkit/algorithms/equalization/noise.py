@@ -7,13 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from quantkit.algorithms.equalization.channel_flow import (
-    ChannelFlow,
-    constant_operand,
-    input_channel_of,
-    reads_channels,
-    width,
-)
+from quantkit.algorithms.equalization.flow import ChannelFlow, constant_operand, input_channel_of, reads_channels, width
 from quantkit.calibration.statistics import Channels, Observed
 from quantkit.graph.model import Op, Subgraph, Tensor
 from quantkit.kernels import Array

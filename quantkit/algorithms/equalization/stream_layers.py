@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from quantkit.algorithms.equalization.channel_flow import constant_operand
+from quantkit.algorithms.equalization.flow import constant_operand
 from quantkit.analysis.streams import is_residual_sum, sums_before
 from quantkit.graph.channelwise import can_be_rows, channelwise
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor

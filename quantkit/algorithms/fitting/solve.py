@@ -1,7 +1,6 @@
 """The solvers that fit one Weight, and its users' biases, to rows of data."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -17,7 +16,7 @@ from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.constants import real_values
 from quantkit.kernels import Array
 from quantkit.kernels.gptq import HessianBlock, damped_cholesky, hessian_blocks, transposed
-from quantkit.kernels.ridge import best_step, cholesky_solve
+from quantkit.kernels.ridge import best_length, cholesky_solve
 from quantkit.kernels.symmetric import BIAS_LIMIT, as_rows, from_rows
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import MAX_MULTIPLIER
@@ -122,10 +121,7 @@ def _fit(context: Context, weight: Weight, rows: Sequence[Rows]) -> Skip | None:
     factors = [damped_cholesky(block.matrix, damping) for block in blocks]
     # A refit of a tied table would change what its lookups give, which the layers before were fitted to.
     if rows[0].wanted is not None and not weight.tables:
-        other_factors = (
-            [damped_cholesky(block.matrix, ridge * scarcity) for block in blocks] for ridge in context.workload.ridges
-        )
-        weights = weights + _refit(parts, weights, checking, blocks, itertools.chain([factors], other_factors))
+        weights = weights + _refit(parts, weights, checking, blocks, factors)
 
     # The biases get room to double, since they are not final. Weighing the scales by the Hessian, as for a decoder,
     # loses as often as it gains on small CNNs.
@@ -141,13 +137,9 @@ def _fit(context: Context, weight: Weight, rows: Sequence[Rows]) -> Skip | None:
 
 
 def _refit(
-    parts: Sequence[_Centred],
-    weights: Array,
-    checking: Array,
-    blocks: Sequence[HessianBlock],
-    dampings: Iterator[list[Array]],
+    parts: Sequence[_Centred], weights: Array, checking: Array, blocks: Sequence[HessianBlock], factors: Sequence[Array]
 ) -> Array | float:
-    """The change of the weights. Each damping comes as the Cholesky factor of every block."""
+    """The change of the weights. `factors` are the blocks' Cholesky factors."""
     correlations = []
     slope_sums = []
     checking_residuals = []
@@ -165,13 +157,11 @@ def _refit(
     correlation = reduce(np.add, correlations) * ((1 + _PRIOR_SHARE) * count)
     correlation /= reduce(np.add, slope_sums) + _PRIOR_SHARE * count
 
-    def solved(factors: list[Array]) -> Array:
-        change = np.empty_like(correlation)
-        for block, factor in zip(blocks, factors, strict=True):
-            change[:, block.inputs] = cholesky_solve(factor, correlation[:, block.inputs])
-        return change
-
-    return best_step(map(solved, dampings), checking, _pooled(checking_residuals), _pooled(checking_slopes))
+    change = np.empty_like(correlation)
+    for block, factor in zip(blocks, factors, strict=True):
+        change[:, block.inputs] = cholesky_solve(factor, correlation[:, block.inputs])
+    length = best_length(change, checking, _pooled(checking_residuals), _pooled(checking_slopes))
+    return change * length if length else 0.0  # A change that is not finite has no length, and must leave no NaN.
 
 
 def _correlation(rows: Rows, residual: Array) -> Array:
