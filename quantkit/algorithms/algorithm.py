@@ -77,8 +77,6 @@ class Workload:
 
 @dataclass(frozen=True)
 class Context:
-    """What an algorithm works with."""
-
     model: Model
     """The simplified float model, before any algorithm changed it."""
     recipe: Recipe

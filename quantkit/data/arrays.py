@@ -75,7 +75,6 @@ class StoredArray:
 
 
 def whole(array: StoredArray | Array) -> Array:
-    """All of an array, in memory."""
     return array.whole() if isinstance(array, StoredArray) else array
 
 

@@ -39,14 +39,11 @@ def labels_by_folder(files: Sequence[File], reading: Reading) -> Sequence[int | 
         )
     if len(strays) < len(folders):
         names = [folder or "." for folder in strays]
-        reading.warn(
-            Kind.LABELS,
-            f"The model has no class for {len(names)} folder(s), so no labels were used.{concerning(names)}",
-        )
+        text = f"The model has no class for {len(names)} folder(s), so no labels were used.{concerning(names)}"
+        reading.warn(Kind.LABELS, text)
     elif one_per_class:
-        reading.warn(
-            Kind.LABELS, "The folders look like classes. To measure accuracy, give their order with --class-names."
-        )
+        text = "The folders look like classes. To measure accuracy, give their order with --class-names."
+        reading.warn(Kind.LABELS, text)
     return unlabelled
 
 

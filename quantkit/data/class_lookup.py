@@ -46,7 +46,6 @@ class Classes:
         return {value: index for value, index in values if value is not None}
 
     def knows(self, name: str) -> bool:
-        """Whether any class has this name."""
         loose = loose_name(name)
         return loose in self._spellings.loose or loose in self._spellings.aliases
 

@@ -93,7 +93,6 @@ def _only_array(record: Record, name: str) -> tuple[Any, Any]:
 
 
 def is_constant(source: Any) -> bool:
-    """Whether an input's source is a single number."""
     return isinstance(source, numbers.Real) or getattr(source, "shape", None) == ()
 
 

@@ -41,9 +41,8 @@ def flat_label(label: Array, class_counts: Collection[int], classes: Classes, wh
 
 def _of_names(values: list[Any], classes: Classes, where: str) -> Array | None:
     if not classes.names and not all(value.isdecimal() for value in values if isinstance(value, str)):
-        classes.warn(
-            Kind.LABELS, "The labels are names, so they were not used. To measure accuracy, give --class-names."
-        )
+        text = "The labels are names, so they were not used. To measure accuracy, give --class-names."
+        classes.warn(Kind.LABELS, text)
         return None
     return np.array([np.nan if is_missing(value, classes) else classes.index(str(value), where) for value in values])
 

@@ -135,10 +135,8 @@ def in_list(path: Path, warn: Warn) -> list[File]:
     if not names:
         return []
     if others:
-        warn(
-            Kind.LEFT_OUT,
-            f"{len(others)} line(s) of the list name no sample file and were left out.{concerning(others)}",
-        )
+        text = f"{len(others)} line(s) of the list name no sample file and were left out.{concerning(others)}"
+        warn(Kind.LEFT_OUT, text)
     for root in (path.parent, Path()):
         if any(os.path.exists(root / name) for name in names):
             return of_one_kind([File(root, name) for name in names], str(path), warn)

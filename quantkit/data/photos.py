@@ -155,10 +155,8 @@ def _normalization(reading: Reading, blue_first: bool) -> Normalization | None:
     chosen = chosen_normalization(reading.options, blue_first)
     if not takes_reals(port):
         if chosen:
-            reading.warn(
-                Kind.SETTINGS,
-                f"The input {port.name} takes {port.dtype} pixels as they are, so they were not normalized.",
-            )
+            text = f"The input {port.name} takes {port.dtype} pixels as they are, so they were not normalized."
+            reading.warn(Kind.SETTINGS, text)
         return None
     if chosen and (advice := chosen.advice_for_pixels()):
         reading.warn(Kind.SAMPLES, advice)

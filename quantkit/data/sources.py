@@ -104,9 +104,8 @@ def _open(reading: Reading) -> SampleSource:
     else:
         records = with_labels(read_object(data), reading)
     if reading.input is None and (options.resize or options.bgr or options.antialias is False):
-        reading.warn(
-            Kind.SETTINGS, "Only photo files are resized or turned to BGR; these samples were used as they are."
-        )
+        text = "Only photo files are resized or turned to BGR; these samples were used as they are."
+        reading.warn(Kind.SETTINGS, text)
     normalizations = {}
     if normalization := chosen_normalization(options):
         normalizations[None if reading.input is None else reading.port.name] = normalization

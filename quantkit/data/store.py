@@ -29,7 +29,6 @@ class Kept:
     spilled_to: Path | None = None
 
     def load(self) -> Sample:
-        """The sample with its inputs."""
         if self.spilled_to is None:
             return self.sample
         with self.spilled_to.open("rb") as file:

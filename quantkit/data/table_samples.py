@@ -52,10 +52,8 @@ def read_rows(path: Path, reading: Reading) -> Records:
     if not count:
         raise QuantkitError(f"{path} has {left} rows, but one sample takes {window}. Give a longer recording.")
     if left:
-        reading.warn(
-            Kind.LEFT_OUT,
-            f"The last {left} row(s) do not fill a window of {window} and were left out." + concerning([path.name]),
-        )
+        text = f"The last {left} row(s) do not fill a window of {window} and were left out." + concerning([path.name])
+        reading.warn(Kind.LEFT_OUT, text)
     if not table.header and options.header is None and looks_like_header(values[:TOP_ROWS]):
         reading.warn(
             Kind.SAMPLES,
@@ -90,10 +88,8 @@ def _values_of(table: Table, columns: list[int], label_column: int | None, readi
         raise no_rows(table.path)
     values = np.memmap(spill, np.float64, "r").reshape(-1, len(columns))
     if totals := closing_totals(values, named_totals):
-        reading.warn(
-            Kind.LEFT_OUT,
-            f"The last {totals} row(s) are totals of the others, and were left out." + concerning([table.path.name]),
-        )
+        text = f"The last {totals} row(s) are totals of the others, and were left out." + concerning([table.path.name])
+        reading.warn(Kind.LEFT_OUT, text)
         values = values[:-totals]
     if label_column is None:
         return values, []

@@ -113,7 +113,6 @@ class Table:
         raise QuantkitError(f"Line {line} of {self.path} has {found} in the column {self.name(column)}. {problem}.")
 
     def numbers(self, line: int, cells: list[str], columns: Sequence[int]) -> Array:
-        """The values of these columns in one row."""
         if self.decimal == ".":
             with suppress(ValueError):  # Plain numbers are by far the most common, and ten times as quick.
                 values = np.array([float(cells[column]) for column in columns])

@@ -83,7 +83,6 @@ def rank(
 
 
 def _roundings(pair: Pair, traces: Mapping[Tensor, Trace], group: _RankedGroup) -> list[FakeQuantization]:
-    """The fake quantizations of a group's activations."""
     found: list[FakeQuantization] = [
         Rounding(tensor.key, trace.grid, trace.channels)
         for tensor in group.tensors

@@ -54,7 +54,6 @@ class Part:
         return _as_slice(self.columns)
 
     def of(self, value: Array) -> Array:
-        """The part's values."""
         if self.axis is None or self.axis >= value.ndim:
             return value
         where = self._slice or [column for column in self.columns if column < value.shape[self.axis]]

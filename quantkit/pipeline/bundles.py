@@ -39,13 +39,9 @@ def with_fixed_ports(models: Models, recipe: Recipe) -> Recipe:
 
 def quantize_each(models: Models, data: Any, quantize: Callable[[Source, Any], QuantizedModel]) -> QuantizedModel:
     """A model of a bundle that cannot be quantized stays as it is, with a warning that says why."""
-
-    def quantize_one(name: str, own: Any) -> QuantizedModel:
-        return quantize(models.source(name), own)
-
     if models.bundle is None:
-        return quantize_one("", data)
-    results, notes = _each(models, data, quantize_one, "was left as it is")
+        return quantize(models.source(""), data)
+    results, notes = _each(models, data, lambda name, own: quantize(models.source(name), own), "was left as it is")
     return bundled(models, results, notes)
 
 

@@ -53,9 +53,8 @@ def try_diagnosis(
     try:
         return diagnose(runner, model, quantized, samples, adviser), []
     except QuantkitError as error:
-        return None, [
-            Notice(Kind.REPORT, f"The layers could not be measured, so there is no plot or overlay of them: {error}")
-        ]
+        text = f"The layers could not be measured, so there is no plot or overlay of them: {error}"
+        return None, [Notice(Kind.REPORT, text)]
 
 
 def ops_in(source: Source) -> tuple[OpInfo, ...]:

@@ -44,7 +44,6 @@ def op_groups(ops: Sequence[OpInfo]) -> list[OpGroup]:
 
 
 def rescue_rows(rescue: Rescue) -> list[tuple[str, ...]]:
-    """A row for each region."""
     return [
         (
             region.name,

@@ -92,8 +92,7 @@ def _examine(board: vela.Board, trial: TrialRun) -> Examination:
     deployment = Deployment(arena_bytes=on_micro.deployment.arena_bytes)
     if not vela.is_installed():
         text = f"Vela is not installed, so which ops the NPU takes was NOT CHECKED. {install_hint('ethos-u')}"
-        warning = Notice(Kind.NOT_CHECKED, text)
-        return Examination(deployment, (warning, *on_micro.warnings))
+        return Examination(deployment, (Notice(Kind.NOT_CHECKED, text), *on_micro.warnings))
     compiled, on_cpu = vela.compile_for_npu(Path(trial.program.path), trial.runner.scratch_file(), board)
     if stranded := _needing_the_npu(compiled):
         raise QuantkitError(

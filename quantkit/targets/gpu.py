@@ -56,9 +56,8 @@ def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, 
         text = f"{not_run} LiteRT's CompiledModel cannot load a fused recurrent op's state tensors."
         return program, [Notice(Kind.NOT_CHECKED, text)]
     if any(entry.caches for entry in program.entries):
-        return program, [
-            Notice(Kind.NOT_CHECKED, f"{not_run} quantkit cannot keep a decoder's caches on the accelerator.")
-        ]
+        text = f"{not_run} quantkit cannot keep a decoder's caches on the accelerator."
+        return program, [Notice(Kind.NOT_CHECKED, text)]
     try:
         _run_one_op(runner)
     except RuntimeFailure as failure:

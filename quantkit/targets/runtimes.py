@@ -37,7 +37,6 @@ _REQUIREMENTS = {
 
 
 def install_hint(extra: str) -> str:
-    """A sentence on how to install an extra."""
     if extra == "tflite-runtime":
         return (
             f"Run `pip install {_REQUIREMENTS[extra]}` in an environment of its own, and give it as --runtime-python."

@@ -27,9 +27,8 @@ def reference_beside(
     on the samples, or on made-up inputs if there are none. Those are all positive, and so can hide a wrong kernel.
     """
     if quantized.runtime in INEXACT_RUNTIMES:
-        return reference, [
-            Notice(Kind.NOT_CHECKED, f"The float model ran on the CPU, and the quantized one on {quantized.runtime}.")
-        ]
+        text = f"The float model ran on the CPU, and the quantized one on {quantized.runtime}."
+        return reference, [Notice(Kind.NOT_CHECKED, text)]
     moved = replace(reference, runtime=quantized.runtime, python=quantized.python)
     if moved == reference:
         return moved, []
@@ -37,8 +36,7 @@ def reference_beside(
     if may_run and _agree(runner, reference, moved, list(samples) or made_up_samples(reference)):
         return moved, []
     text = f"{moved.runtime} cannot run the float model correctly, so that ran on litert. The latencies do not compare."
-    note = Notice(Kind.NOT_CHECKED, text)
-    return reference, [note]
+    return reference, [Notice(Kind.NOT_CHECKED, text)]
 
 
 def _agree(runner: Runner, first: Program, second: Program, samples: list[Sample]) -> bool:

@@ -102,8 +102,6 @@ def _run_on_made_up_inputs(task: Task, quantized: Program) -> tuple[Tryout, list
                 failure, "It was given made-up inputs. If the model needs real ones, add --data."
             ) from failure
         text = f"The result was NOT RUN, because the runtime lacks the custom op {name}. Test it yourself."
-        warning = Notice(Kind.NOT_CHECKED, text)
-        return Tryout(program, program, program, None), [warning]
+        return Tryout(program, program, program, None), [Notice(Kind.NOT_CHECKED, text)]
     text = "Accuracy was NOT CHECKED, because there were no samples. Run `quantkit compare` with some."
-    warning = Notice(Kind.NOT_CHECKED, text)
-    return Tryout(program, program, program, samples[0], tuple(samples)), [warning]
+    return Tryout(program, program, program, samples[0], tuple(samples)), [Notice(Kind.NOT_CHECKED, text)]

@@ -148,7 +148,6 @@ def _from_file(mask: Array, form: MaskForm) -> Array:
 
 
 def _find_masks(survey: Survey) -> dict[Key, MaskForm]:
-    """The outputs that could be masks."""
     found = {}
     for sample, outputs in survey.answers:
         entry = survey.parts.entries[sample.entry]
