@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.data.photos import opened
 from quantkit.data.records import Unreadable
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
@@ -37,6 +36,8 @@ def _nearest(photo: Photo, axis: int, cells: int, pixels: int) -> Array:
 
 def _read_mask(path: Path) -> Array:
     """The class of each pixel: its grey value, or its index in the palette."""
+    from quantkit.data.photos import opened  # Every command loads the metrics, and few need Pillow.
+
     try:
         with opened(path) as image:
             # A two-colour file reads as booleans, whose bytes are 0 and 255.

@@ -46,7 +46,9 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
     warnings += column_warnings(program.entries, samples.kept, adviser)
     warnings += untied_warnings(prepared.model, plan) if recipe.rules else []
     if all(op.precision == "float" for op in ops):
-        warnings.append(Notice(Kind.SETTINGS, "Nothing was quantized: the rules keep every op float."))
+        by_search = "to be accurate enough, every op had to be float." + adviser.advice({"scheme": "dynamic"})
+        cause = "the rules keep every op float." if recipe.rules == task.recipe.rules else by_search
+        warnings.append(Notice(Kind.SETTINGS, f"Nothing was quantized: {cause}"))
     if program.metadata and io_type(recipe) != "float":
         text = "The model's metadata still describes float inputs and outputs. Apply the scales yourself."
         warnings.append(Notice(Kind.INTERFACE, text))

@@ -213,5 +213,5 @@ def test_a_failed_diagnosis_costs_neither_model_nor_report(tmp_path, made, monke
 
 
 def test_the_report_libraries_load_only_for_a_report():
-    code = "import sys, quantkit.cli.main; sys.exit(bool({'jinja2', 'leather'} & set(sys.modules)))"
+    code = "import sys, quantkit.cli.main; sys.exit(bool({'jinja2', 'leather', 'PIL'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
