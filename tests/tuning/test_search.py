@@ -162,3 +162,10 @@ def test_when_time_is_up_it_settles_for_the_best_so_far(monkeypatch):
 def test_bad_requests_are_refused(options, message):
     with pytest.raises(quantkit.QuantkitError, match=message):
         tuned(planted.chain(depth=1), **{"data": DATA[:8], **options})
+
+
+def test_a_search_that_leaves_every_op_float_says_so_and_does_not_blame_rules():
+    result = tuned(planted.chain(depth=2), min_sqnr=100)
+    assert {op.precision for op in result.model.ops} == {"float"}
+    (warning,) = (text for text in result.warnings if text.startswith("Nothing was quantized"))
+    assert "had to be float" in warning and 'scheme="dynamic"' in warning
