@@ -41,6 +41,7 @@ class Judged:
         return decibels(self.errors.mean_ratio)
 
     def after(self, steps: Sequence[Step]) -> "Judged":
+        """Takes all the steps so far, since a candidate that was planned anew has none."""
         return replace(self, candidate=replace(self.candidate, steps=tuple(steps), skipped=()))
 
 

@@ -1,13 +1,12 @@
 """Finds the targets that this folder holds, and the one that a user asks for."""
 
-import importlib
-import pkgutil
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
 from quantkit import targets
+from quantkit.discovery import defined_in
 from quantkit.errors import QuantkitError, listed
 from quantkit.spelling import flag
 from quantkit.targets.profiled import profiled_target
@@ -31,12 +30,7 @@ class TargetSettings(Protocol):
 @cache
 def _module_targets() -> dict[str, Target]:
     """The `TARGET` of each module in this folder that defines one."""
-    found: list[Target] = []
-    for entry in pkgutil.iter_modules(targets.__path__):
-        module = importlib.import_module(f"{targets.__name__}.{entry.name}")
-        if hasattr(module, "TARGET"):
-            found.append(module.TARGET)
-    return {target.name: target for target in found}
+    return {target.name: target for target in defined_in(targets.__name__, "TARGET")}
 
 
 @cache

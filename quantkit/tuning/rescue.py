@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 from quantkit.algorithms.algorithm import Candidate
+from quantkit.data.splits import ENOUGH_TO_SEARCH
 from quantkit.evaluation.errors import Errors
 from quantkit.plan.reasons import Reason
 from quantkit.progress import progress_bar
@@ -28,8 +29,6 @@ SOUND_DB = 20.0
 WIDE_REGION_DB = 25.0
 # The decibels that one unit of cost must gain. Raising every op costs about 0.7, and so must gain 7 dB.
 _DB_PER_COST = 10.0
-# Every full evaluation runs on these samples, so more of them cost time and steady the SQNR only a little.
-_SEARCH_SAMPLES = 200
 # Fewer than 8 bits are asked for to save space. Wider weights for the layers that need them may add this share.
 _MAX_GROWTH = 0.125
 # The user did not ask for a search, so it does about half of the work of `tune`'s.
@@ -40,7 +39,7 @@ def rescue(calibrated: Calibrated, start: Candidate) -> tuple[Candidate, Rescue 
     """The model to deliver, with a recipe that makes it. If it needs no rescue, that costs nothing."""
     if (goal := _goal(calibrated, start)) is None:
         return start, None
-    samples = calibrated.samples.kept[:_SEARCH_SAMPLES]
+    samples = calibrated.samples.kept[:ENOUGH_TO_SEARCH]
     evaluator = calibrated.evaluator.on(samples)
 
     def evaluate(candidate: Candidate) -> FullEvaluation:

@@ -1,16 +1,14 @@
 """The measures of a task that `--metric` names. A file here that defines `SPECS` is found without being listed."""
 
-import importlib
-import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
+from quantkit.discovery import defined_in
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.metrics.own import own_metric
 from quantkit.evaluation.metrics.spec import MetricSpec
 
-_MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
-_SPECS: list[MetricSpec] = [spec for module in _MODULES for spec in getattr(module, "SPECS", ())]
+_SPECS: list[MetricSpec] = [spec for specs in defined_in(__name__, "SPECS") for spec in specs]
 METRICS = {spec.name: spec for spec in sorted(_SPECS, key=lambda spec: spec.name)}
 
 
