@@ -1,6 +1,7 @@
 """Calibration: the range of every float activation and, if asked, its channels' moments and its histogram."""
 
-from collections.abc import Collection, Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from quantkit.calibration.collect import Collected, collect
@@ -15,6 +16,8 @@ from quantkit.runtime.runner import Runner
 
 # A longer last axis holds a signal or a vocabulary, whose moments would be costly and of no use.
 _MAX_CHANNELS = 8192
+_LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+_UNSEEN = Observed(Range(math.nan, math.nan))
 
 
 @dataclass
@@ -26,24 +29,47 @@ class Calibrator:
     entries: Sequence[Entry]
     histograms: bool = False
     channels: bool = False
+    known: Collection[str] = ()
+    """The keys of tensors that need no statistics."""
     observed: dict[str, Observed] = field(default_factory=dict)
+    _calls: int = 0
 
     def observe(self, samples: Iterable[Sample], count: int | None = None) -> None:
-        self.observed = self.statistics(samples, count)
+        self.observed = self.statistics(self._counted(samples), count)
+
+    def _counted(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for sample in samples:
+            self._calls += len(sample.calls)
+            yield sample
 
     def observe_held_out(self, samples: Iterable[Sample]) -> None:
         """They widen the ranges too, but their channels' moments are also kept apart.
 
         Equalization fits every channel to its extremes, so only other samples can show how far those are passed.
         """
-        for key, seen in self.statistics(samples).items():
+        for key, seen in self.statistics(self._counted(samples)).items():
             merge_into(self.observed, key, seen)
-            self.observed[key] = replace(self.observed[key], held_channels=seen.channels)
+            self.observed[key] = replace(self.observed[key], held_channels=seen.channels, calls=self._calls)
 
-    def statistics(
-        self, samples: Iterable[Sample], count: int | None = None, known: Collection[str] = ()
-    ) -> dict[str, Observed]:
-        """By tensor key, but for the keys that are `known`. A tensor that was never computed has none."""
+    def set_any_range(self, observed: Mapping[str, Observed], samples: Iterable[Sample]) -> bool:
+        """Whether these samples are among those that saved statistics were taken on, and gave a layer an extreme.
+
+        Other samples reach the same extreme only at an activation's limit, which is a whole number, or in a channel
+        that no input moves, which every sample reaches.
+        """
+        rest = iter(samples)
+        on_one = self.statistics([next(rest)])
+        on_rest = self.statistics(rest)
+        layers = [op.output.key for op in self.model.ops() if op.kind in _LAYERS]
+        for key in (key for key in layers if key in observed and key in on_one):
+            ends = zip(observed[key].range, on_one[key].range, on_rest.get(key, _UNSEEN).range, strict=True)
+            for saved, *own in ends:
+                if saved % 1 and sum(math.isclose(saved, end, rel_tol=1e-6) for end in own) == 1:
+                    return True
+        return False
+
+    def statistics(self, samples: Iterable[Sample], count: int | None = None) -> dict[str, Observed]:
+        """By tensor key. A tensor that was never computed has none."""
         model = self.model.copy()
         floats = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors() if tensor.is_float]
         activations = [tensor for tensor in floats if tensor.data is None]
@@ -51,7 +77,7 @@ class Calibrator:
         # Equalization weighs the outputs by their energy, which their histograms give.
         outputs = {tensor.key for subgraph in model.entry_subgraphs() for tensor in subgraph.outputs if self.channels}
         keys = [tensor.key for tensor in activations] + sorted(expose_inner_values(model))
-        keys = [key for key in keys if key not in known]
+        keys = [key for key in keys if key not in self.known]
         requests = [Request(key, ChannelMoments() if key in by_channel else MinMax()) for key in keys]
         requests += [Request(key, SampledHistogram()) for key in keys if self.histograms or key in outputs]
         collected = collect(model, requests, samples, self.runner, self.entries, count=count, title="Calibrating")

@@ -60,6 +60,8 @@ class Observed:
     """Of the samples that are not held out. A statistics file does not have them."""
     held_channels: Channels | None = None
     """Of those that are."""
+    calls: int = 0
+    """How many calls of the model those two cover."""
 
     def merge(self, other: "Observed") -> "Observed":
         histogram = self.histogram.merge(other.histogram) if other.histogram.bins.size else self.histogram

@@ -18,16 +18,21 @@ def corners_of(centred: Array) -> Array:
 def _extents(boxes: Array) -> tuple[Array, Array]:
     """The lower and the upper corner, whichever way round they were given."""
     boxes = np.nan_to_num(boxes).astype(np.float64)
-    return np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:]) + _MIN_SIDE
+    return np.minimum(boxes[..., :2], boxes[..., 2:]), np.maximum(boxes[..., :2], boxes[..., 2:]) + _MIN_SIDE
 
 
 def overlaps(first: Array, second: Array) -> Array:
     """The intersection over union (IoU) of every pair, as [first, second]."""
+    return paired_overlaps(first[:, None], second)
+
+
+def paired_overlaps(first: Array, second: Array) -> Array:
+    """The IoU of each box with the one in the same row."""
     first_low, first_high = _extents(first)
     second_low, second_high = _extents(second)
-    sides = np.minimum(first_high[:, None], second_high) - np.maximum(first_low[:, None], second_low)
+    sides = np.minimum(first_high, second_high) - np.maximum(first_low, second_low)
     shared = sides.clip(0).prod(axis=-1)
-    areas = (first_high - first_low).prod(axis=-1)[:, None] + (second_high - second_low).prod(axis=-1)
+    areas = (first_high - first_low).prod(axis=-1) + (second_high - second_low).prod(axis=-1)
     return shared / np.maximum(areas - shared, _MIN_SIDE**2)
 
 

@@ -80,6 +80,7 @@ class Options(SampleOptions, total=False):
     split_outputs: bool | None
     integer_only: bool | None
     effort: str | None
+    task: str | None
     rescue: bool | None
     ranges: str | None
     weight_bits: int | None
@@ -108,6 +109,7 @@ def quantize(
     iterable of samples, or a function that returns one, such as TFLiteConverter's `representative_dataset`.
     `report` is an HTML file to write, and `explorer` a JSON file of each layer's error for Model Explorer.
     The report shows pictures and names of samples only with `report_samples`.
+    A damaged model is returned all the same, with `damaged` set.
     Bad input raises QuantkitError. Each of the result's warnings is also issued as a QuantkitWarning.
     """
     settings = recipe_from(recipe, options, Options)
@@ -148,7 +150,8 @@ def tune(
 ) -> TunedModel:
     """Find the cheapest quantization that meets the budgets. If none does, the result is the closest, and not `met`.
 
-    `max_drop` is in points of top-1, or in the units of `metric`. That is mae, rmse, iou, map, or a function
+    `max_drop` is in points of top-1, or in the units of `metric`. That is mae, rmse, iou, map, cosine,
+    recall, or a function
     `metric(outputs, labels)`, which gets a dict of outputs and a label for each sample and returns a score; higher is
     better. `box_layout` and `max_kl` are as for `compare`. `max_size` is in bytes and `time_limit` in seconds.
     The budgets are checked on `validation`, or else on some of `data` that is set aside.
@@ -192,6 +195,7 @@ def compare(
     data: Any,
     *,
     layers: bool = False,
+    task: str | None = None,
     metric: str | Metric | Sequence[str | Metric] | None = None,
     box_layout: str | None = None,
     min_sqnr: float | None = None,
@@ -207,15 +211,17 @@ def compare(
     """Run both models on the samples. The quantized one may come from any tool.
 
     `layers` adds a diagnosis: the error of each layer, and those that harm the outputs most, with causes and remedies.
-    `metric` adds mae, rmse, iou, map or your own function, as for `tune`; `max_drop` then applies to the first one.
+    `task` says what the outputs hold, if that is not recognized rightly.
+    `metric` adds a named metric or your own function, as for `tune`; `max_drop` then applies to the first one.
     `box_layout` says how a detector's outputs are laid out, if they are not recognized rightly.
     `max_kl` is the budget of a language model: the KL divergence of its next token, in nats.
     A budget that is not met is named in the result's `missed`.
     `runtime` is litert, tflite-runtime, tensorflow or micro; `runtime_python` finds it in another environment.
     `report`, `report_samples` and `explorer` are as for `quantize`. Either file implies `layers`.
     """
-    recipe = recipe_from(None, options, SampleOptions)
     made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
+    task = made.recipe.task if task is None and isinstance(made, QuantizedModel) else task
+    recipe = recipe_from(Recipe(task=task), options, SampleOptions)
     asked = comparing.Comparing(
         recipe=recipe,
         budget=Budget(min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, metric=metric, box_layout=box_layout),

@@ -30,6 +30,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "ranges": METHODS,
     "weight_bits": (8, 4, 2),
     "state": STATE_MODES,
+    "task": ("classes", "ranking", "detections", "masks", "keypoints", "embedding", "tokens", "signal"),
     "integer_only": (False, True),
     "per_tensor": (False, True),
     "split_outputs": (False, True),
@@ -126,8 +127,10 @@ class Recipe:
     """Whether an op that would stay float is an error."""
     effort: str = "balanced"
     """How much work goes into accuracy: fast, balanced or best."""
+    task: str | None = None
+    """What the outputs hold, and so how they are judged. Unset, it is recognized."""
     rescue: bool = True
-    """Whether a model that comes out ruined has the regions that cause it raised to a higher precision."""
+    """Whether the regions that ruin a model, and light ops at its ends that do much harm, get a higher precision."""
     ranges: str | None = None
     """Unset, the held-out samples decide between mse and minmax."""
     weight_bits: int = 8
@@ -139,7 +142,7 @@ class Recipe:
     samples: int | None = None
     """How many samples to use; 0 for all. Unset, it is at most 500."""
     seed: int = 0
-    """Chooses those samples, and the ones that are held out."""
+    """Chooses those samples, and the ones that are held out or set aside."""
     state: str | None = None
     """Whether a stateful model's state is to carry from sample to sample, or reset."""
     feedback: Mapping[str, str] = field(default_factory=dict)

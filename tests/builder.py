@@ -1,15 +1,19 @@
 """Tiny models made in memory, and a way to run them that shares no code with quantkit's workers."""
 
+from unittest import mock
+
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import quantkit
+from quantkit.calibration.statistics import Observed, merge_into
 from quantkit.formats.exporter import model_bytes
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
 from quantkit.graph import codes
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Model, Signature, Tensor, reachable
+from quantkit.tasks import direct
 
 CASTS = ("QUANTIZE", "DEQUANTIZE")
 
@@ -230,7 +234,21 @@ def quantized(model, *inputs, **options):
 def quantization(model, *inputs, **options):
     graph = load(model).subgraphs[0]
     data = {tensor.name: values for tensor, values in zip(graph.inputs, inputs, strict=False)}
-    return quantkit.quantize(model, data or None, **{"effort": "fast", "jobs": 1, **options})
+    with ranges_from_every_sample():
+        return quantkit.quantize(model, data or None, **{"effort": "fast", "jobs": 1, **options})
+
+
+def ranges_from_every_sample():
+    """A test of rounding runs on its few calibration samples. Those that are set aside would clip, and hide that."""
+    calibrate = direct._calibrate
+
+    def with_those_set_aside(calibrator, store, samples, count, effort):
+        everything = list(samples)
+        calibrate(calibrator, store, everything, count, effort)
+        for key, seen in calibrator.statistics(everything).items():
+            merge_into(calibrator.observed, key, Observed(seen.range))
+
+    return mock.patch.object(direct, "_calibrate", with_those_set_aside)
 
 
 def tracking(float_model, content, *inputs, resize=False):

@@ -22,8 +22,6 @@ from quantkit.runtime.runner import Runner
 # However large the model or the layer, fewer than these would fit noise.
 _MIN_SAMPLES = 48
 _MIN_ROWS = 256
-# With fewer samples to fit to, ranges are taken over the held-out ones as well.
-_ENOUGH_FOR_RANGES = 96
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,8 +96,7 @@ class Context:
     @property
     def statistics_samples(self) -> Subset:
         """Twice as many, since a pass that only observes costs about half as much as one that fits."""
-        samples = self.samples.fit[: 2 * self.workload.sample_count(self.model)]
-        return samples if len(samples) >= _ENOUGH_FOR_RANGES else self.samples.kept
+        return self.samples.fit[: 2 * self.workload.sample_count(self.model)]
 
     def collect(self, model: Model, requests: Sequence[Request], samples: Subset) -> Collected:
         """One pass, or none if there are no requests."""
@@ -129,3 +126,5 @@ class Algorithm:
     """An earlier algorithm that includes this one. If that was kept, this is not tried."""
     trusted: Callable[[Context], bool] = lambda context: False
     """Whether it nearly always helps such a model. It is then dropped only for a loss beyond chance."""
+    work: float = 1.0
+    """About how long it takes beside the others, for the estimate of the time left."""

@@ -1,9 +1,8 @@
-"""Tries an effort's algorithms in turn, and keeps or drops each by the error on held-out samples."""
+"""Tries an effort's algorithms in turn, and keeps or drops each by the task's measures on held-out samples."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from quantkit.plan.advice import Adviser
 from quantkit.plan.planner import Planner
 from quantkit.plan.reasons import Reason
 from quantkit.plan.refusals import refuse_if_unmet
+from quantkit.progress import time_left_bar
 from quantkit.results.model import Skipped, Step
 from quantkit.rewrite.rewriter import rewrite
 
@@ -38,7 +38,7 @@ class Judged:
 
     @property
     def mean_db(self) -> float:
-        return decibels(self.errors.mean_ratio)
+        return decibels(self.errors.by_task.mean_ratio)
 
     def after(self, steps: Sequence[Step]) -> "Judged":
         """Takes all the steps so far, since a candidate that was planned anew has none."""
@@ -70,7 +70,13 @@ def improve(
 
     def result_of(effort: str, kept: Splits) -> Judged:
         context = Context(planner.model, recipe, kept, evaluator, efforts[effort].workload)
-        return reduce(partial(_try, context), efforts[effort].steps, start)
+        steps = efforts[effort].steps
+        current = start
+        with time_left_bar("Improving", sum(step.work for step in steps), evaluator.runner.progress) as advance:
+            for step in steps:
+                current = _try(context, current, step)
+                advance(step.work)
+        return current
 
     # BLAS gives other bits with another number of threads. A step that overflows is dropped like any that loses.
     with threadpool_limits(1), np.errstate(all="ignore"):
@@ -94,7 +100,7 @@ def _try(context: Context, current: Judged, algorithm: Algorithm) -> Judged:
         return current
 
     judged = judge(context.evaluator, candidate)
-    gains = judged.errors.mean_ratio < current.errors.mean_ratio
+    gains = judged.errors.by_task.mean_ratio < current.errors.by_task.mean_ratio
     kept = gains or (algorithm.trusted(context) and _loses_by_chance(judged, current))
     step = Step(algorithm.name, kept, judged.mean_db - current.mean_db, judged.candidate.skipped)
     logger.info("%s: %+.1f dB, %s.", step.name, step.gain_db, "kept" if kept else "dropped")
@@ -103,7 +109,7 @@ def _try(context: Context, current: Judged, algorithm: Algorithm) -> Judged:
 
 def _loses_by_chance(candidate: Judged, current: Judged) -> bool:
     """A paired test, on what each held-out sample adds to the error."""
-    losses = (candidate.errors.shares() - current.errors.shares()).sum(axis=1)
+    losses = (candidate.errors.by_task.shares() - current.errors.by_task.shares()).sum(axis=1)
     standard_error = losses.std() * np.sqrt(len(losses))
     is_small = current.mean_db - candidate.mean_db < _MAX_DOUBTFUL_LOSS_DB
     return is_small and bool(losses.sum() < _STANDARD_ERRORS * standard_error)
@@ -115,6 +121,6 @@ def _better(on_all: Evaluator, floor: Judged, other: Judged) -> Judged:
     A few hard samples make most of the error, so the held-out ones alone would choose largely by chance. The rest
     flatter both about equally, since both were fitted to them.
     """
-    if other.errors.sqnr_db < floor.errors.sqnr_db:
+    if other.errors.by_task.db < floor.errors.by_task.db:
         return floor
-    return min(floor, other, key=lambda item: on_all.evaluate(item.candidate.quantized).errors.mean_ratio)
+    return min(floor, other, key=lambda item: on_all.evaluate(item.candidate.quantized).errors.by_task.mean_ratio)

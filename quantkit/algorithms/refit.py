@@ -31,6 +31,6 @@ def _is_feed_forward(context: Context) -> bool:
 
 
 REFIT = Algorithm(
-    "refit and compensated rounding", partial(fit_model, quantized_rows, _solve), trusted=_is_feed_forward
+    "refit and compensated rounding", partial(fit_model, quantized_rows, _solve), trusted=_is_feed_forward, work=4
 )
 BIAS_CORRECTION = Algorithm("bias correction", partial(fit_model, quantized_rows, correct_biases), part_of=REFIT)

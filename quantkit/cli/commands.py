@@ -7,6 +7,7 @@ import click
 
 from quantkit import api, demo
 from quantkit.cli.comparing import compare, show_comparison
+from quantkit.cli.exit_codes import DAMAGED
 from quantkit.cli.options import (
     choice,
     data_options,
@@ -35,8 +36,8 @@ from quantkit.files import together
 @run_options
 def quantize(
     model: str, output: str, c_array: str | None, save_recipe: str | None, as_json: bool, **options: Any
-) -> None:
-    """Quantize MODEL, verify the result and write it."""
+) -> int:
+    """Quantize MODEL, verify the result and write it. If that is damaged, it is written and the exit code is 1."""
     with together():
         result = api.quantize(model, **options)
         result.save(output)
@@ -48,6 +49,7 @@ def quantize(
         show_json({"output": output, **result.to_dict()})
     else:
         show_quantized(result, output)
+    return DAMAGED if result.damaged else 0
 
 
 @click.command()

@@ -7,12 +7,13 @@ import click
 from quantkit import api
 from quantkit.cli.exit_codes import MISSED_BUDGET
 from quantkit.cli.layers import show_diagnosis
-from quantkit.cli.options import data_options, report_options, required, run_options, runtime_python_option
+from quantkit.cli.options import data_options, report_options, required, run_options, runtime_python_option, task_option
 from quantkit.cli.terminal import each_member, say, show, show_json, show_table
+from quantkit.evaluation.check import verdict_of
 from quantkit.evaluation.detection.detector import KINDS, ORDERS, UNITS
 from quantkit.evaluation.metrics import METRICS
-from quantkit.evaluation.sentences import task_sentences
-from quantkit.report.wording import OUTPUT_HEADERS, figure_rows, output_rows
+from quantkit.evaluation.sentences import task_sentence, task_sentences
+from quantkit.report.wording import FIGURE_HEADERS, OUTPUT_HEADERS, figure_rows, output_rows
 from quantkit.results.comparison import Comparison
 from quantkit.targets.runtimes import RUNTIMES
 
@@ -40,8 +41,9 @@ max_kl_option = click.option(
     "--metric",
     type=click.Choice(list(METRICS)),
     multiple=True,
-    help="For regression, masks or detections. May be repeated.",
+    help="For regression, masks, detections, embeddings or ranked lists. May be repeated.",
 )
+@task_option
 @box_layout_option
 @click.option("--runtime", type=click.Choice(RUNTIMES), default="litert", help="Where to run.  [default: litert]")
 @runtime_python_option
@@ -66,10 +68,11 @@ def compare(float_model: str, quantized_model: str, data: Any, as_json: bool, **
 
 def show_comparison(comparison: Comparison) -> None:
     """The table of outputs, the table of figures, and what they say of the task."""
-    show_table(OUTPUT_HEADERS, output_rows(comparison), numeric=[1, 2, 3])
-    show_table(("", "Float", "Quantized"), figure_rows(comparison), numeric=[1, 2])
-    for sentence in task_sentences(comparison):
+    show_table(OUTPUT_HEADERS, output_rows(comparison), numeric=[1, 2, 3, 4])
+    show_table(FIGURE_HEADERS, figure_rows(comparison), numeric=[1, 2, 3])
+    for sentence in (task_sentence(comparison), *task_sentences(comparison)):
         show(sentence)
+    show(f"{verdict_of(comparison, ()).headline}.")
     for continuation in comparison.continuations:
         show(f"After {continuation.prompt!r}:")
         if continuation.float_text is not None:

@@ -68,6 +68,7 @@ runtime_python_option = click.option(
 member_option = click.option(
     "--member", multiple=True, metavar="NAME", help="Work on this model of a bundle. May be repeated.  [default: all]"
 )
+task_option = choice("task", "What the outputs hold, and so how they are judged.  [default: recognized]")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 run_options = stacked(
@@ -121,6 +122,7 @@ recipe_options = stacked(
     ),
     click.option("--integer-only", is_flag=True, default=None, help="Fail if any op would stay float."),
     choice("effort", "How much work goes into accuracy.  [default: balanced]"),
+    task_option,
     click.option("--rescue/--no-rescue", default=None, help="Raise the regions that ruin a model.  [default: rescue]"),
     choice("ranges", "How ranges are chosen.  [default: by measurement]"),
     choice("weight_bits", "Bits per weight.  [default: 8]"),

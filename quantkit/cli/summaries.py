@@ -9,13 +9,26 @@ from quantkit.cli.terminal import each_member, show, show_table
 from quantkit.errors import listed, shortened
 from quantkit.report.tables import RESCUE_HEADERS, kinds, rescue_rows
 from quantkit.report.wording import size_text
-from quantkit.results.model import Inspection, OpInfo, PortInfo, QuantizedModel, Rescue
+from quantkit.results.model import MOSTLY_INTEGER, Inspection, OpInfo, PortInfo, QuantizedModel, Rescue
 
 
 def show_quantized(result: QuantizedModel, path: str) -> None:
-    show(f"Wrote {path}: {size_text(result.size_bytes)}, from {size_text(result.float_bytes)}.")
+    show(f"Wrote {path}: {size_text(result.size_bytes)}, from {size_text(result.float_bytes)}.{_surprises(result)}")
     for model in each_member(result):
         _show_one_model(model)
+
+
+def _surprises(result: QuantizedModel) -> str:
+    """How the file differs from what was asked for, as sentences to append."""
+    found = []
+    rescue = result.rescue
+    if rescue and rescue.scheme:
+        found.append(" It is a dynamic-range model, not int8.")
+    elif rescue and rescue.regions and rescue.integer_work is not None and rescue.integer_work < MOSTLY_INTEGER:
+        found.append(f" Only {rescue.integer_work:.0f}% of its arithmetic has integer activations.")
+    if result.damaged:
+        found.append(" It is DAMAGED.")
+    return "".join(found)
 
 
 def _show_one_model(result: QuantizedModel) -> None:
@@ -38,17 +51,22 @@ def _show_one_model(result: QuantizedModel) -> None:
     if result.steps:
         rows = [(step.name, f"{step.gain_db:+.1f}", step.outcome) for step in result.steps]
         show_table(("Technique", "Gain (dB)", ""), rows, numeric=[1])
-    if result.rescue and result.rescue.regions:
+    if result.rescue and (result.rescue.regions or result.rescue.scheme):
         _show_rescue(result.rescue)
+    if result.rescue_skipped:
+        show(f"The rescue was skipped: {result.rescue_skipped}.")
     if result.comparison:
-        show(f"Checked on {result.comparison.samples} of the calibration samples, with {result.comparison.runtime}:")
+        which = "that were set aside" if result.comparison.held_out else "that also set the ranges"
+        show(f"Checked on {result.comparison.samples} sample(s) {which}, with {result.comparison.runtime}:")
         show_comparison(result.comparison)
     show_deployment(result.deployment)
 
 
 def _show_rescue(rescue: Rescue) -> None:
-    show(f"Rescued from {rescue.before_db:.1f} to {rescue.after_db:.1f} dB. --no-rescue leaves these ops as they were:")
-    show_table(RESCUE_HEADERS, ((shortened(name), *rest) for name, *rest in rescue_rows(rescue)), numeric=[1, 3, 4, 5])
+    show(f"Rescued from a model in which {rescue.before.clause}. --no-rescue gives that model.")
+    rows = [(shortened(name), *rest) for name, *rest in rescue_rows(rescue)]
+    if rows:
+        show_table(RESCUE_HEADERS, rows, numeric=[1, 3, 4, 5])
 
 
 def show_inspection(inspection: Inspection) -> None:

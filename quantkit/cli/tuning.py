@@ -127,12 +127,12 @@ def _show_search(result: TunedModel, recipe: str, tradeoff: str) -> None:
             trial.raised_ops,
             size_text(trial.size_bytes),
             f"{trial.cost:.2f}",
-            f"{trial.sqnr_db:.1f}",
+            f"{trial.sqnr_db - result.tradeoff[0].sqnr_db:+.1f}",
             "chosen" if trial.chosen else "",
         )
         for trial in finished
     ]
-    show_table(("Ops raised", "Size", "Cost", "SQNR in the search (dB)", ""), rows, numeric=range(4))
+    show_table(("Ops raised", "Size", "Cost", "SQNR gained (dB)", ""), rows, numeric=range(4))
     if raised := [op for op in result.model.ops if op.at in result.raised]:
         ops = [(op.at, op.type, op.precision, op.weight_bits, op.name) for op in raised]
         show_table(("Raised", "Op", "Precision", "Weight bits", "Name"), ops, numeric=[3])

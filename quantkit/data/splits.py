@@ -2,23 +2,34 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from quantkit.data.store import Subset
+from quantkit.data.store import Kept, Store, Subset
 from quantkit.errors import Kind, Notice
+from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
 from quantkit.runtime.program import Sample
 
 # How many samples each effort keeps for each entry point. A fit's time grows with them, and its gain levels off.
-KEPT = {"fast": 8, "balanced": 256, "best": 512}
+KEPT = {"fast": 32, "balanced": 256, "best": 512}
 # One in this many of the default effort's is held out from fitting.
 _HELD_SHARE = 4
 MAX_HELD = KEPT["balanced"] // _HELD_SHARE
+# One in this many of all samples is set aside for the figures, up to a number that gives them a useful interval.
+ASIDE_SHARE = 4
+MAX_ASIDE = 64
 # Every model of a search runs on its samples, so more of them cost time and steady the SQNR only a little.
 ENOUGH_TO_SEARCH = 200
 # The final check gets this many of the spare samples before the search gets any.
 MIN_CHECKED = 128
+
+
+def aside_count(total: int) -> int:
+    """If a quarter would give no interval, half as many do, since the ranges of so few samples need each one."""
+    quarter = total // ASIDE_SHARE
+    return min(quarter, MAX_ASIDE) if quarter >= MIN_SAMPLES_TO_TELL else max(quarter // 2, min(quarter, 2))
 
 
 @dataclass(frozen=True)
@@ -40,21 +51,48 @@ class SearchSplits:
 
 @dataclass(frozen=True)
 class Splits:
+    aside: Subset = field(default_factory=Subset)
+    """These give the figures. They set no range and choose nothing."""
     held: Subset = field(default_factory=Subset)
-    """No weight is fitted to these. When nothing is fitted, they are all that were kept."""
+    """These choose among techniques, and no weight is fitted to them. When nothing is fitted, they are all the rest."""
     fit: Subset = field(default_factory=Subset)
     tuning: SearchSplits = field(default_factory=SearchSplits)
     read: int = 0
     available: int | None = None
     held_out: bool = True
-    """False if the held samples are so few that they alone set the ranges, which then fit them too well."""
+    """False if the figures come from samples that set the ranges too, which then fit them too well."""
     warnings: tuple[Notice, ...] = ()
 
     @classmethod
-    def of(cls, kept: Subset, effort: str, max_held: int | None = None) -> "Splits":
-        """Every effort that fits holds out the same samples, so that their figures compare."""
-        count = min(_count_at(kept, "balanced") // _HELD_SHARE, max_held or len(kept))
-        return cls(kept[:count], kept[count:]) if count and effort != "fast" else cls(kept)
+    def of(cls, kept: Subset, aside_counts: Mapping[int, int], effort: str, max_held: int | None = None) -> "Splits":
+        """`aside_counts` says how many of the first samples of each entry point are set aside.
+
+        Every effort sets aside the same samples, and every one that fits holds out the same, so that they compare.
+        """
+        wanted = Counter(aside_counts)
+        aside: list[Kept] = []
+        rest: list[Kept] = []
+        for item in kept.items:
+            (aside if wanted[item.sample.entry] > 0 else rest).append(item)
+            wanted[item.sample.entry] -= 1
+        others = Subset(rest)
+        count = min(_count_at(others, "balanced") // _HELD_SHARE, max_held or len(rest))
+        if effort == "fast" or not aside:
+            return cls(Subset(aside), others[: _count_at(others, effort)])
+        return cls(Subset(aside), others[: max(count, 1)], others[max(count, 1) :])
+
+    @classmethod
+    def from_store(cls, store: Store, effort: str) -> "Splits":
+        counts = {entry: max(aside_count(count), store.hidden[entry]) for entry, count in store.counts.items()}
+        return cls.of(store.subset(), counts, effort)
+
+    @property
+    def checked(self) -> Subset:
+        """The samples that the result is measured on. An entry point with none set aside has only its others."""
+        if len(self.tuning.check):
+            return self.tuning.check
+        covered = {item.sample.entry for item in self.aside.items}
+        return self.aside + Subset([item for item in self.kept.items if item.sample.entry not in covered])
 
     @property
     def kept(self) -> Subset:
@@ -75,20 +113,22 @@ def split_for_search(
 ) -> Splits:
     """Adds the samples for a search, and those for a final check that nothing else has seen.
 
-    `calibration` set the ranges, and `everything` may hold more. Samples are told apart by content, since data repeats.
+    `calibration` was read to calibrate, and `everything` may hold more. Samples are told apart by content, since data
+    repeats.
     """
     kept = _digests(splits.kept)
-    seen = kept | _digests(calibration)
-    spare = _without(everything, seen)
+    aside = _digests(splits.aside) - kept
+    seen = (kept | _digests(calibration)) - aside
+    spare = _without(splits.aside, seen) + _without(everything, seen | aside)
     if validation is None:
         check = spare[: max(len(spare) // 2, MIN_CHECKED)]
     else:
-        check = _without(validation, seen)
+        check = _without(validation, seen | aside)
         if repeats := len(validation) - len(check):
             text = f"{repeats} validation sample(s) are calibration samples too, so they were left out."
             warning = Notice(Kind.LEFT_OUT, text)
             splits = replace(splits, tuning=replace(splits.tuning, warnings=(*splits.tuning.warnings, warning)))
-    unfitted = (splits.held + _without(calibration, kept) + _without(spare, _digests(check)))[:max_search]
+    unfitted = (splits.held + _without(calibration, kept | aside) + _without(spare, _digests(check)))[:max_search]
     # If the search has few samples, those that weights are fitted to are better than none.
     search = unfitted + splits.fit[: max(ENOUGH_TO_SEARCH - len(unfitted), 0)]
     return with_check(splits, search, len(unfitted), check, validation is not None)

@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -100,9 +100,20 @@ class Store:
 
     `capacity` is for each entry point. A sample counts for the one that it calls last. Of those, the `hold_back` that
     rank first are not handed on, unless later ones push them out of that rank.
+
+    No call can be taken out of a stream, since the state runs through it. So with `hide_every`, every such piece of it
+    ranks first, and its calls are handed on as not to be observed.
     """
 
-    def __init__(self, capacity: int, seed: int, new_file: Callable[[], Path], hold_back: int = 0) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        seed: int,
+        new_file: Callable[[], Path],
+        hold_back: int = 0,
+        hide_every: int = 0,
+        max_hidden: int = 0,
+    ) -> None:
         self._capacity = capacity
         self._hold_back = hold_back
         self._waiting: dict[int, list[_Ranked]] = defaultdict(list)
@@ -110,24 +121,34 @@ class Store:
         self._shelf = Shelf(new_file)
         self._heaps: dict[int, list[_Ranked]] = defaultdict(list)
         self._arrivals = 0
+        self._hide_every = hide_every
+        self._max_hidden = max_hidden
+        self.counts: Counter[int] = Counter()
+        """How many samples, or pieces of a stream, each entry point has had."""
+        self.hidden: Counter[int] = Counter()
 
     def passing(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Hand every sample on, keeping some. Those of a stream are first joined into sequences."""
         piece: Sample | None = None
         for sample in samples:
             if piece is not None and (piece.entry != sample.entry or len(piece.calls) >= _STREAM_PIECE):
-                self._offer(piece)
+                self._offer(piece, self._is_hidden(piece.entry))
                 piece = None
             if sample.in_stream:
                 earlier_calls = piece.calls if piece else ()
                 piece = replace(sample, calls=earlier_calls + sample.calls, in_stream=False, continues=False)
-                yield sample
+                yield replace(sample, observed=False) if self._is_hidden(sample.entry) else sample
             elif (ranked := self._offer(sample)) and self._hold_back:
                 yield from self._no_longer_waiting(ranked)
             else:
                 yield sample
         if piece is not None:
-            self._offer(piece)
+            self._offer(piece, self._is_hidden(piece.entry))
+
+    def _is_hidden(self, entry: int) -> bool:
+        """Of the piece that is being joined."""
+        number = self.counts[entry] + 1
+        return 0 < number <= self._hide_every * self._max_hidden and number % self._hide_every == 0
 
     def _no_longer_waiting(self, ranked: _Ranked) -> Iterator[Sample]:
         waiting = self._waiting[ranked.kept.sample.entry]
@@ -147,9 +168,11 @@ class Store:
                 by_turn[turn, entry] = ranked.kept
         return Subset([by_turn[key] for key in sorted(by_turn)])
 
-    def _offer(self, sample: Sample) -> _Ranked | None:
+    def _offer(self, sample: Sample, ranks_first: bool = False) -> _Ranked | None:
         """Keep the sample if there is room, or if its hash is lower than the highest one that is kept."""
-        negated_hash = -self._hash(sample)
+        self.counts[sample.entry] += 1
+        self.hidden[sample.entry] += ranks_first
+        negated_hash = self.counts[sample.entry] if ranks_first else -self._hash(sample)
         heap = self._heaps[sample.entry]
         if len(heap) == self._capacity:
             if negated_hash <= heap[0].negated_hash:

@@ -8,11 +8,12 @@ import numpy as np
 from quantkit.errors import Finding, Kind
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import Aligned
+from quantkit.evaluation.measures import SIGNAL
 from quantkit.evaluation.observations import Observations, other_classes
 from quantkit.evaluation.output_parts import Key
 from quantkit.plan.advice import FLOAT_PORTS, TUNE, Adviser, Remedy
 
-# In percent, for an output that may be an embedding, whose largest value changes place easily.
+# In percent, for an output that may be a regression's, whose largest value changes place easily.
 _MIN_AGREEMENT_IF_UNSURE = 60.0
 # A part that is this many times smaller than its output gets few steps from a scale that they share.
 _MUCH_SMALLER = 16.0
@@ -57,8 +58,8 @@ _COLLAPSED = _Alarm(
 )
 _DISAGREE = _Alarm("The two models DISAGREE: {}.", _FIND_AND_RAISE)
 _MAY_DISAGREE = (
-    "If the output holds class scores, the two models DISAGREE: {}. Give labels to see what that costs. For an "
-    "embedding or a regression, it does not matter."
+    "If the output holds class scores, the two models DISAGREE: {}. Give labels or `--task classes` to see what that "
+    "costs. For a regression, it does not matter."
 )
 _AT_CHANCE = (
     "The FLOAT model is no better than chance on the labels ({}), so these figures cannot show a loss. The likely "
@@ -75,15 +76,26 @@ _CONSTANT = "The figures prove NOTHING, since {}. Check that the samples differ,
 
 
 def damage(seen: Observations, aligned: Aligned, inputs_saturate: bool, adviser: Adviser) -> Iterator[Finding]:
-    for part, finding in seen.far_parts():
-        yield _cause(seen.errors, part, aligned, inputs_saturate).about(finding, adviser)
+    for column, finding in seen.far_columns():
+        yield _cause(seen.errors, column, aligned, inputs_saturate).about(finding, adviser)
     for part, subject in seen.flattened_parts():
         yield (_OFFSET if seen.errors.mostly_offset[part] else _COLLAPSED).about(subject, adviser)
     for finding in seen.changed_answers():
         yield _DISAGREE.about(finding, adviser)
 
 
-def _cause(errors: Errors, part: int, aligned: Aligned, inputs_saturate: bool) -> _Alarm:
+def _noisiest_part(errors: Errors, column: int) -> int:
+    """Of those that a column of the task's losses is taken from."""
+    parts = errors.parts
+    if column < len(parts):
+        return column
+    answer = [answer for answer in parts.answers for _ in answer.gauges][column - len(parts)]
+    read = (part for place in answer.places for part in parts.of_output[answer.entry, place])
+    return max(read, key=lambda part: errors.ratios[part])
+
+
+def _cause(errors: Errors, column: int, aligned: Aligned, inputs_saturate: bool) -> _Alarm:
+    part = _noisiest_part(errors, column)
     total = errors.total
     if total.not_finite[part]:
         return _NOT_FINITE
@@ -93,14 +105,14 @@ def _cause(errors: Errors, part: int, aligned: Aligned, inputs_saturate: bool) -
     step = aligned.program.entries[entry].outputs[aligned.output_order[entry][place]].scale
     sizes = np.maximum(np.abs(errors.lowest), np.abs(errors.highest))
     is_dwarfed = sizes[errors.parts.of_output[key]].max() >= _MUCH_SMALLER * sizes[part]
-    by_rounding = total.noise[part] <= total.values[part] * step**2 * _ROUNDING_NOISE
-    if is_dwarfed and (errors.collapsed[part] or by_rounding):
+    by_rounding = 0 < total.noise[part] <= total.values[part] * step**2 * _ROUNDING_NOISE
+    if is_dwarfed and (errors.has_few_levels[part] or by_rounding):
         return _SHARED_SCALE
     if inputs_saturate:
         return _SATURATED
     if by_rounding:
         return _COARSE_OUTPUT
-    noise = np.sort(errors.by_sample.noise[:, part])[::-1]
+    noise = np.sort(errors.by_task.losses[:, column])[::-1]
     few = int(_FEW_SAMPLES * len(noise))
     return _HARD_SAMPLES if noise[:few].sum() >= _THEIR_SHARE * noise.sum() else _INSIDE
 
@@ -130,7 +142,9 @@ def no_grounds(seen: Observations) -> Iterator[Finding]:
         if metric.float_at_chance:
             subject = f"its {metric.title} is {metric.value_text(metric.float_value)}"
             yield Finding(Kind.NO_GROUNDS, _BOXES_AT_CHANCE if seen.detections else _AT_CHANCE, subject)
-    if (classifier := seen.scores.classifier) and classifier[1].is_flat and not classifier[1].are_surely_classes:
+    classifier = seen.scores.classifier
+    is_unknown = classifier and seen.errors.parts.task_of(classifier[0]) == SIGNAL
+    if classifier and is_unknown and classifier[1].is_flat and not classifier[1].are_surely_classes:
         for finding in other_classes(classifier[1], _MIN_AGREEMENT_IF_UNSURE):
             yield Finding(Kind.NO_GROUNDS, _MAY_DISAGREE, finding)
     if seen.nothing_detected:

@@ -11,13 +11,10 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation.detection.detector import BoxLayout
 from quantkit.evaluation.metrics import metric_specs
 from quantkit.evaluation.metrics.spec import MetricSpec
-from quantkit.kernels.measures import decibels
 from quantkit.results.tuning import Check
 from quantkit.spelling import flag
 
 NEEDS_LABELS = "--max-drop needs labels and an output of class scores, or a --metric. Add one, or use --min-sqnr."
-# With fewer samples, their spread says too little about the spread of others.
-MIN_SAMPLES_TO_TELL = 20
 # A figure that equals its limit meets it, whatever the rounding of the sums behind it.
 _ROUNDING = 1e-9
 _ACCURACY_LIMITS = ("min_sqnr", "max_drop", "max_kl")
@@ -70,13 +67,6 @@ class Budget:
     def needs_classes(self) -> bool:
         """Whether it limits the drop of top-1."""
         return self.max_drop is not None and not self.specs
-
-    @property
-    def accepted_db(self) -> float:
-        """The largest error that the user has said will do, in the decibels of the judge's loss."""
-        if self.max_kl is not None:
-            return decibels(self.max_kl)
-        return math.inf if self.min_sqnr is None else self.min_sqnr
 
 
 def room_of(check: Check) -> float:

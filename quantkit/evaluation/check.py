@@ -5,17 +5,21 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from quantkit.errors import Notice, QuantkitError, listed
-from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL, NEEDS_LABELS, Budget, room_of
-from quantkit.evaluation.errors import Errors
+from quantkit.evaluation.budget import NEEDS_LABELS, Budget, room_of
 from quantkit.evaluation.judges.judge import Evidence
-from quantkit.evaluation.sentences import task_sentences
-from quantkit.kernels.measures import Z_95
+from quantkit.evaluation.sentences import closeness_sentence, task_sentences
+from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
 from quantkit.results.comparison import Comparison, Metric
 from quantkit.results.tuning import Check
 from quantkit.spelling import spelled
 
 # An interval that allows a larger drop than this, in points, has not shown that accuracy is kept.
 _SMALL_DROP = 2.0
+_HEADLINES = {
+    "close": "The answers stay close to the float model's",
+    "noisy": "The answers follow the float model's, with some noise",
+    "unsure": "No verdict: the samples are too few to rule out damage",
+}
 
 
 def check_budgets(budget: Budget, evidence: Evidence, in_sample: bool = False) -> tuple[Check, ...]:
@@ -35,10 +39,12 @@ def _figures(budget: Budget, evidence: Evidence) -> Iterator[Check]:
     """Each budget's value and margin, with no verdict yet."""
     errors = evidence.errors
     if budget.min_sqnr is not None:
-        worst = errors.parts.title(errors.worst)
-        yield replace(_unjudged("min_sqnr", budget.min_sqnr, errors.sqnr_db, errors.margin_db(Z_95)), worst=worst)
+        worst = errors.parts.title(errors.by_sqnr.worst)
+        yield replace(_unjudged("min_sqnr", budget.min_sqnr, errors.sqnr_db, errors.by_sqnr.margin_db), worst=worst)
     if budget.max_kl is not None:
-        yield _unjudged("max_kl", budget.max_kl, *_ratio_and_margin(errors))
+        losses = errors.by_task
+        divergence, most = (float(means[losses.worst]) for means in (losses.means, losses.bounds[1]))
+        yield _unjudged("max_kl", budget.max_kl, divergence, most - divergence)
     if budget.max_drop is not None:
         metric = evidence.scores.main if evidence.scores else None
         if metric is None:
@@ -51,11 +57,6 @@ def _figures(budget: Budget, evidence: Evidence) -> Iterator[Check]:
 
 def _unjudged(budget: str, limit: float, value: float, margin: float) -> Check:
     return Check(budget=budget, limit=float(limit), value=value, margin=margin, verdict="")
-
-
-def _ratio_and_margin(errors: Errors) -> tuple[float, float]:
-    ratio = 10 ** (-errors.sqnr_db / 10)
-    return ratio, ratio * (10 ** (errors.margin_db(Z_95) / 10) - 1)
 
 
 def _objection(check: Check, evidence: Evidence) -> str:
@@ -103,19 +104,21 @@ def verdict_of(
 
 
 def _by_figures(comparison: Comparison) -> Verdict:
-    closeness = comparison._closeness
-    detail = next(iter(task_sentences(comparison)), closeness.detail)
+    closeness = closeness_sentence(comparison)
+    detail = next(iter(task_sentences(comparison)), closeness)
     by_labels = None if comparison.float_at_chance else _by_labels(comparison, detail)
     if by_labels and by_labels.tone == "bad":
         return by_labels
     if comparison.far:
         return Verdict("bad", "The quantized model is far from the float model", "The warnings below give the cause.")
     if not comparison.held_out:
-        reason = "The same few samples set the ranges and the figures."
+        reason = "The same samples set the ranges and the figures."
         return Verdict("fair", "No verdict: nothing was held out", reason)
     if comparison.float_at_chance:
-        return Verdict("fair", "No verdict: the float model is no better than chance", closeness.detail)
-    return by_labels or Verdict("good" if closeness.is_close else "fair", closeness.headline, detail)
+        return Verdict("fair", "No verdict: the float model is no better than chance", closeness)
+    if by_labels and comparison.samples >= MIN_SAMPLES_TO_TELL:
+        return by_labels
+    return Verdict("good" if comparison.verdict == "close" else "fair", _HEADLINES[comparison.verdict], detail)
 
 
 def _by_labels(comparison: Comparison, detail: str) -> Verdict | None:

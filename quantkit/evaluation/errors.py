@@ -6,9 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from quantkit.evaluation.losses import Column, Losses
+from quantkit.evaluation.measures import SIGNAL, SQNR
 from quantkit.evaluation.output_parts import Key, OutputParts
 from quantkit.kernels import Array
-from quantkit.kernels.measures import WORST_RATIO, ErrorSums, worst_db
+from quantkit.kernels.measures import ErrorSums
 
 # A part is mostly an offset if its variation has less than this share of its power: a standard deviation under a
 # tenth of its size. With more variation than that, the plain SQNR is within 20 dB of the truth.
@@ -49,6 +51,8 @@ class Errors:
     parts: OutputParts
     table: Array
     """[sample, part], of ROW."""
+    tallies: Array
+    """[sample, gauge, 2]: the loss and its weight, for the gauges of all answers in order."""
     seen: Sequence[tuple[frozenset[float], frozenset[float]]]
     """For each part: some distinct values of the reference and of the other model. A slice keeps all samples'."""
     without_offsets: bool = False
@@ -58,7 +62,7 @@ class Errors:
         return len(self.table)
 
     def __getitem__(self, samples: slice | Array) -> "Errors":
-        return replace(self, table=self.table[samples])
+        return replace(self, table=self.table[samples], tallies=self.tallies[samples])
 
     def against_variation(self) -> "Errors":
         """The same errors, but the signal of a part that is mostly an offset is its variation around its mean.
@@ -101,41 +105,58 @@ class Errors:
         whole = (sums.signal.sum(), sums.noise.sum(), sums.values.sum(), sums.not_finite.max(), sums.other_shape.max())
         return ErrorSums(*map(float, whole))
 
+    @cached_property
+    def by_sqnr(self) -> Losses:
+        """With a column for each part."""
+        sums = self.by_sample
+        # A reference that is always zero is judged by the mean squared error.
+        weights = np.where(self.total.signal > 0, sums.signal, sums.values)
+        broken = (sums.not_finite > 0) | ((sums.other_shape > 0) & (self.total.values == 0))
+        columns = [Column(SIGNAL, SQNR, self.parts.title(part)) for part in range(len(self.parts))]
+        return Losses(columns, sums.noise, weights, broken, self.parts.judged)
+
+    @cached_property
+    def by_task(self) -> Losses:
+        """The task's measures, and the SQNR of the plain signals against their variation. NaN counts in any part."""
+        signals = self.against_variation().by_sqnr
+        answers = self.parts.answers
+        columns = [Column(answer.task, gauge, answer.output) for answer in answers for gauge in answer.gauges]
+        losses, weights = np.moveaxis(self.tallies, -1, 0)
+        counted = self.parts.signals | (signals.counted & signals.broken.any(axis=0)) | self._unanswered
+        return Losses(
+            [*signals.columns, *columns],
+            np.hstack([signals.losses, losses]),
+            np.hstack([signals.weights, weights]),
+            np.hstack([signals.broken, np.zeros(losses.shape, bool)]),
+            np.concatenate([counted, np.ones(len(columns), bool)]),
+        )
+
+    @property
+    def _unanswered(self) -> Array:
+        """The parts whose answer these samples never gave, as photos with no object do. The SQNR then stands in."""
+        found = np.zeros(len(self.parts), bool)
+        first = 0
+        for answer in self.parts.answers:
+            found[sorted(answer.parts)] = not self.tallies[:, first, 1].any()
+            first += len(answer.gauges)
+        return found & self.parts.judged
+
     @property
     def ratios(self) -> Array:
         """Noise over signal for each part; 0 for those that are not judged."""
-        return self.total.noise_ratio * self.parts.judged
-
-    def shares(self, scale: Array | None = None) -> Array:
-        """[sample, part]: what each sample adds to `ratios`, or to ratios over another signal than its own."""
-        noise = self.by_sample.noise / (self.total.scale if scale is None else scale)
-        return np.where(self.by_sample.not_finite > 0, WORST_RATIO, noise) * self.parts.judged
+        return self.by_sqnr.ratios
 
     @property
     def sqnr_db(self) -> float:
         """Of the worst part."""
-        return worst_db(self.ratios)
+        return self.by_sqnr.db
 
-    def margin_db(self, standard_errors: float) -> float:
-        """How far so many standard errors of the choice of samples would lower `sqnr_db`.
-
-        The ratio of two sums varies as the sum of each sample's noise less its expected share.
-        """
-        signal = np.where(self.total.signal > 0, self.by_sample.signal, self.by_sample.values)
-        residuals = self.shares() - self.ratios * signal / self.total.scale
-        standard_error = np.sqrt(np.square(residuals).sum(axis=0) * len(self) / max(len(self) - 1, 1))
-        return self.sqnr_db - worst_db(self.ratios + standard_errors * standard_error)
-
-    @property
-    def worst(self) -> int:
-        """The number of the worst part."""
-        return int(np.where(self.parts.judged, self.ratios, -1).argmax())
-
-    @property
-    def mean_ratio(self) -> float:
-        """Noise over signal, averaged over the parts that ran. The worst counts most, and none is ignored."""
-        ran = self.parts.judged & (self.total.values + self.total.other_shape > 0)
-        return float(self.ratios[ran].mean()) if ran.any() else 0.0
+    def low_db(self, parts: Sequence[int]) -> float | None:
+        """The low end of the interval for the SQNR of some parts together. None if the samples are too few."""
+        sums = ErrorSums(*(field[:, parts].sum(axis=1, keepdims=True) for field in self._measured))
+        weights = sums.signal if sums.signal.any() else sums.values
+        broken = (sums.not_finite > 0) | ((sums.other_shape > 0) & (not sums.values.any()))
+        return Losses([Column(SIGNAL, SQNR, "")], sums.noise, weights, broken, np.ones(1, bool)).low_db
 
     @property
     def float_not_finite(self) -> Array:
@@ -197,8 +218,13 @@ class Errors:
         return np.array([[min(len(values), LEVELS_KEPT) for values in both] for both in self.seen]).reshape(-1, 2)
 
     @cached_property
-    def collapsed(self) -> Array:
+    def has_few_levels(self) -> Array:
         """Which parts have only a few distinct values left, and suffer from it."""
         before, after = self.levels.T
         is_few = (after > 0) & (after <= _FEW_LEVELS) & (2 * after <= before)
         return is_few & (self.against_variation().ratios > _COLLAPSED_RATIO)
+
+    @property
+    def collapsed(self) -> Array:
+        """Those of them that are plain signals. A confident classifier may well give only zeros and ones."""
+        return self.has_few_levels & self.parts.signals

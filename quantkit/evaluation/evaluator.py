@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+from quantkit.evaluation.answers import find_answers
+from quantkit.evaluation.answers.outputs import FloatOutputs
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import Aligned, align, with_real_values
 from quantkit.evaluation.output_parts import Key, OutputParts, find_parts
@@ -19,14 +21,14 @@ from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums
 from quantkit.progress import progress_bar
-from quantkit.runtime.program import Program, Sample
+from quantkit.runtime.program import Entry, Program, Sample
 from quantkit.runtime.runner import Outputs, Runner, shards_of
 from quantkit.runtime.worker import wire
 
 # Reference outputs that would take more disk than this are computed again for each candidate.
 _CACHE_BYTES = 2 << 30
 # The parts of the outputs are found from the first samples, whose outputs are all in memory at once.
-_SURVEY_SAMPLES = 32
+SURVEY_SAMPLES = 32
 _SURVEY_BYTES = 16 << 20
 
 _Predictions = Iterator[tuple[Sample, list[Outputs]]]
@@ -79,9 +81,19 @@ class Evaluation:
 FindParts = Callable[["Evaluator"], OutputParts]
 
 
-def parts_in(graph: Model) -> FindParts:
-    """Finds the parts of the outputs from the reference's graph and its first few answers."""
-    return lambda evaluator: find_parts(evaluator.reference, graph, evaluator.survey)
+def parts_in(graph: Model, task: str | None = None, trusts_labels: bool = False) -> FindParts:
+    """Finds the outputs' parts and their task, from the reference's graph and its first few answers."""
+
+    def find(evaluator: Evaluator) -> OutputParts:
+        parts = find_parts(evaluator.reference, graph, evaluator.survey)
+        entries = []
+        for number, subgraph in enumerate(graph.entry_subgraphs()):
+            if survey := [(sample, outputs) for sample, outputs in evaluator.survey if number in sample.entries]:
+                entries.append(FloatOutputs(parts, number, subgraph, survey, task is not None, trusts_labels))
+        parts.answers = find_answers(entries, task)
+        return parts
+
+    return find
 
 
 class Evaluator:
@@ -109,7 +121,7 @@ class Evaluator:
         self.reference: Program = reference
         self.view = view
         self._find_parts = parts
-        self._samples = samples
+        self.samples = samples
         self._count = len(samples) if isinstance(samples, Sized) else count
         self._may_cache = isinstance(samples, Sized)
         self._cache: Path | None = None
@@ -124,6 +136,20 @@ class Evaluator:
         reference = reference or self.reference
         return Evaluator(self.runner, reference, samples, parts=lambda _: self.parts, view=self.view)
 
+    def cache_reference(self) -> bool:
+        """Runs the reference if it has not run. Returns whether its outputs are kept."""
+        if self._may_cache and self._cache is None:
+            for _ in self._with_reference([], self.runner.predict):
+                pass
+        return self._cache is not None
+
+    def from_inside(self, samples: Iterable[Sample], entries: Sequence[Entry]) -> "Evaluator":
+        """One for the last ops of a model, whose samples are the cached activations of this one's, in order."""
+        assert self._cache is not None
+        other = self.on(samples, replace(self.reference, entries=tuple(entries)))
+        other._cache = self._cache
+        return other
+
     def like_reference(self, view: Model) -> Program:
         """Another float model's view as a file that is called, and run, as the reference is."""
         program = export_program(view, self.runner, self.reference.title)
@@ -132,18 +158,18 @@ class Evaluator:
     @cached_property
     def survey(self) -> list[tuple[Sample, Outputs]]:
         """The first few samples with the reference's outputs."""
-        if isinstance(self._samples, Sized):
+        if isinstance(self.samples, Sized):
             predictions = self._with_reference([], self.runner.predict)
         else:
-            stream = iter(self._samples)
-            first = list(itertools.islice(stream, _SURVEY_SAMPLES))
-            self._samples = itertools.chain(first, stream)
+            stream = iter(self.samples)
+            first = list(itertools.islice(stream, SURVEY_SAMPLES))
+            self.samples = itertools.chain(first, stream)
             real = [with_real_values(sample, self.reference.entries) for sample in first]
             predictions = self.runner.predict([self.reference], real)
         found: list[tuple[Sample, Outputs]] = []
         room = dict.fromkeys(range(len(self.reference.entries)), _SURVEY_BYTES)
         for sample, (outputs,) in predictions:
-            if len(found) < _SURVEY_SAMPLES and room[sample.entry] > 0:
+            if len(found) < SURVEY_SAMPLES and room[sample.entry] > 0:
                 found.append((sample, outputs))
                 room[sample.entry] -= sum(value.nbytes for values in outputs for value in values)
             elif not self._may_cache:
@@ -161,9 +187,7 @@ class Evaluator:
         A candidate is built when its turn comes, so that only a few are in memory at a time.
         """
         parts = self.parts
-        if self._may_cache and self._cache is None:
-            for _ in self._with_reference([], self.runner.predict):
-                pass
+        self.cache_reference()
         return self.runner.map(lambda build: self._evaluate(build(), parts, (), self._predict_on_one_worker), builders)
 
     def _evaluate(
@@ -187,6 +211,7 @@ class Evaluator:
                 actual = aligned.outputs_like(sample, expected, outputs)
                 pairs = parts.pairs(sample, expected, actual)
                 sums = recorder.add(pairs)
+                recorder.add_answers(sample, expected, actual)
                 for watcher in watchers:
                     watcher.add(Compared(sample, expected, actual, pairs, ErrorSums(*sums.T)))
                 advance(1)
@@ -195,7 +220,7 @@ class Evaluator:
 
     def _with_reference(self, programs: Sequence[Program], predict: _Predict) -> _Predictions:
         """Each sample with the reference's outputs, followed by those of the programs."""
-        samples = (with_real_values(sample, self.reference.entries) for sample in self._samples)
+        samples = (with_real_values(sample, self.reference.entries) for sample in self.samples)
         if self._cache is not None:
             with self._cache.open("rb") as file:
                 for sample, outputs in predict(programs, samples):

@@ -1,6 +1,5 @@
 """What an evaluation showed of a model's outputs: any damage, and any reason why the figures prove nothing."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,16 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.evaluation.classes import ClassScores
+from quantkit.evaluation.closeness import measure_of
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared
+from quantkit.evaluation.measures import DAMAGED_DB
 from quantkit.evaluation.output_parts import Key
 from quantkit.evaluation.scoring import TaskScores
 from quantkit.kernels import Array
-from quantkit.kernels.measures import Z_95, decibels
+from quantkit.kernels.intervals import share_bounds
+from quantkit.kernels.measures import decibels
 from quantkit.results.comparison import DetectionAgreement, OutputError
 
-# Here the error is a sixth of the signal. Classifiers above it seldom lose more than a point or two.
-FAR_BELOW_DB = 15.0
 # In percent. Sound models agree on 90 or more, and the samples must also be enough to rule that out.
 _MIN_AGREEMENT = 80.0
 _SOUND_AGREEMENT = 90.0
@@ -32,20 +32,23 @@ class Observations:
     constant: str
     """Which model gave the same outputs on every call, as a clause. Empty if both varied."""
 
-    def far_parts(self, mark_db: float = FAR_BELOW_DB) -> Iterator[tuple[int, str]]:
-        """Each part of real values with too low an SQNR."""
-        parts = self.errors.parts
-        for part, ratio in enumerate(self.errors.ratios):
-            if decibels(ratio) < mark_db and parts.real[part]:
-                yield part, f"{parts.title(part)} is at {decibels(ratio):.1f} dB"
+    def far_columns(self, mark_db: float = DAMAGED_DB) -> Iterator[tuple[int, str]]:
+        """Each of the task's measures that shows damage, and each plain signal with too low an SQNR."""
+        errors = self.errors
+        for column in errors.by_task.surely_under(mark_db):
+            if column >= len(errors.parts):
+                yield column, measure_of(errors.by_task, column).clause
+            elif errors.parts.real[column] and decibels(errors.ratios[column]) < mark_db:
+                yield column, measure_of(errors.by_sqnr, column).clause
 
-    def flattened_parts(self, mark_db: float = FAR_BELOW_DB) -> Iterator[tuple[int, str]]:
-        """Each part whose SQNR looks sound, though little is left of how it varies."""
+    def flattened_parts(self, mark_db: float = DAMAGED_DB) -> Iterator[tuple[int, str]]:
+        """Each plain signal whose SQNR looks sound, though little is left of how it varies."""
         errors = self.errors
         varying = errors.against_variation().ratios
+        lost = errors.by_task.surely_under(mark_db)
         for part, ratio in enumerate(errors.ratios):
             variation_db = decibels(varying[part])
-            if decibels(ratio) < mark_db or not (variation_db < mark_db or errors.collapsed[part]):
+            if decibels(ratio) < mark_db or not (part in lost or errors.collapsed[part]):
                 continue
             subject = (
                 f"{errors.parts.title(part)}, which runs from {errors.lowest[part]:.6g} to "
@@ -59,10 +62,13 @@ class Observations:
 
     def changed_answers(self) -> Iterator[str]:
         """Classes, indices and detections that differ too often, whatever the SQNR."""
-        for output in self.outputs:
-            if output.identical is not None and output.identical < _MIN_AGREEMENT and not output.holds:
+        parts = self.errors.parts
+        measured = {parts.name(key) for key in parts.of_output if parts.answer_of(key)}
+        for output in (output for output in self.outputs if not output.holds and output.name not in measured):
+            if output.identical is not None and output.identical < _MIN_AGREEMENT:
                 yield f"only {output.identical:.0f}% of {output.name} is the same"
-        if (classifier := self.scores.classifier) and classifier[1].are_surely_classes:
+        classifier = self.scores.classifier
+        if classifier and classifier[1].are_surely_classes and parts.task_of(classifier[0]) != "classes":
             yield from other_classes(classifier[1], _MIN_AGREEMENT)
         if (detections := self.detections) and detections.matched is not None:
             count = detections.float_detections
@@ -79,7 +85,7 @@ class Observations:
 
     def damage(self, mark_db: float) -> Iterator[str]:
         """Each finding as a clause."""
-        yield from (finding for _, finding in self.far_parts(mark_db))
+        yield from (finding for _, finding in self.far_columns(mark_db))
         yield from (f"little variation is left of {subject}" for _, subject in self.flattened_parts(mark_db))
         yield from (f"it disagrees with the float model: {finding}" for finding in self.changed_answers())
 
@@ -92,10 +98,8 @@ def other_classes(classes: ClassScores, least: float) -> Iterator[str]:
 
 def _is_low(percent: float, count: int, least: float) -> bool:
     """Whether it is under `least`, and the top of Wilson's 95% interval is under a sound model's agreement."""
-    share = percent / 100
-    spread = Z_95 * math.sqrt(share * (1 - share) / count + Z_95**2 / (4 * count**2))
-    top = (share + Z_95**2 / (2 * count) + spread) / (1 + Z_95**2 / count)
-    return percent < least and 100 * top < _SOUND_AGREEMENT + least - _MIN_AGREEMENT
+    _, top = share_bounds(percent, count)
+    return percent < least and top < _SOUND_AGREEMENT + least - _MIN_AGREEMENT
 
 
 class Variety:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,10 +12,10 @@ from quantkit.evaluation.detection import splits
 from quantkit.evaluation.detection.grids import Declared, find_grid, photo_size
 from quantkit.evaluation.detection.lists import DetectionList, find_list, paired
 from quantkit.evaluation.matching import holds_reals
+from quantkit.evaluation.measures import SIGNAL, Answer
 from quantkit.evaluation.parts import WHOLE, Part, grid_parts, joined_parts, list_parts, measured_parts, parts_within
 from quantkit.graph.model import Model, Subgraph
 from quantkit.kernels import Array
-from quantkit.kernels.measures import ErrorSums
 from quantkit.runtime.program import Entry, Program, Sample
 from quantkit.runtime.runner import Outputs
 
@@ -26,8 +26,6 @@ _MAX_CALLS = 128
 
 Key = tuple[int, int]
 """An entry point, and a position among its outputs."""
-Loss = Callable[[Array, Array], ErrorSums]
-"""From the float model's values and another's to sums whose noise ratio says how far apart they are."""
 
 
 def is_numeric(value: Array) -> bool:
@@ -49,11 +47,11 @@ class Layout:
 class OutputParts:
     """Figures that are to be added or compared must come from evaluators that share one of these."""
 
-    def __init__(
-        self, entries: Sequence[Entry], layouts: Sequence[Layout] = (), losses: Mapping[Key, Loss] | None = None
-    ) -> None:
-        """Without layouts, each output is one part. With `losses`, only those outputs are judged, each by its own."""
-        self.losses = losses or {}
+    def __init__(self, entries: Sequence[Entry], layouts: Sequence[Layout] = (), only: Collection[Key] = ()) -> None:
+        """Without layouts, each output is one part. With `only`, no other output is judged."""
+        self._only = only
+        self.answers: Sequence[Answer] = ()
+        """What the task reads from the outputs. The parts that none of these judges are plain signals."""
         self.entries = entries
         self.layouts = list(layouts) or [Layout() for _ in entries]
         self.keys: list[Key] = []
@@ -82,9 +80,22 @@ class OutputParts:
 
     def _is_real(self, part: int) -> bool:
         number, place = key = self.keys[part]
-        if self.losses:
-            return key in self.losses
+        if self._only:
+            return key in self._only
         return holds_reals(self.entries[number].outputs[place]) and not self[part].indices
+
+    @property
+    def signals(self) -> Array:
+        """Which parts are judged by their SQNR, for want of a measure of the task."""
+        answered = {part for answer in self.answers for part in answer.parts}
+        return self.judged & np.array([part not in answered for part in range(len(self))], bool)
+
+    def answer_of(self, key: Key) -> Answer | None:
+        return next((answer for answer in self.answers if answer.entry == key[0] and key[1] in answer.places), None)
+
+    def task_of(self, key: Key) -> str:
+        answer = self.answer_of(key)
+        return answer.task if answer else SIGNAL
 
     def name(self, key: Key) -> str:
         """Of an output."""

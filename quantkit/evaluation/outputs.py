@@ -52,6 +52,7 @@ def _part(errors: Errors, part: int) -> PartError:
         axis=found.axis or 0,
         columns=found.columns,
         sqnr_db=decibels(float(errors.measured_total.noise_ratio[part])),
+        sqnr_low_db=errors.low_db([part]),
         variation_sqnr_db=errors.variation_db([part]),
         judged=bool(errors.parts.judged[part] and not errors.faint[part]),
     )
@@ -79,6 +80,7 @@ class OutputFigures:
             output = OutputError(
                 name=errors.parts.name(key),
                 sqnr_db=sums.sqnr_db,
+                sqnr_low_db=errors.low_db(parts),
                 cosine=likeness.cosine(sums),
                 max_error=likeness.largest_error,
                 identical=identical,

@@ -8,6 +8,8 @@ from quantkit.evaluation.errors import LEVELS_KEPT, ROW, Errors
 from quantkit.evaluation.output_parts import Key, OutputParts
 from quantkit.kernels import Array
 from quantkit.kernels.measures import ErrorSums, distinct_values, error_sums
+from quantkit.runtime.program import Sample
+from quantkit.runtime.runner import Outputs
 
 
 class Recorder:
@@ -19,6 +21,7 @@ class Recorder:
         self._earlier = None if any(layout.detections for layout in parts.layouts) else earlier
         self._parts = parts
         self._rows: list[Array] = []
+        self._tallies: list[list[tuple[float, float]]] = []
         self._blank = np.zeros(len(parts), ROW)
         self._blank["lowest"] = np.inf
         self._blank["highest"] = -np.inf
@@ -37,9 +40,17 @@ class Recorder:
         self._rows.append(row)
         return sums
 
+    def add_answers(self, sample: Sample, expected: Outputs, actual: Outputs) -> None:
+        """Take in the same sample by the task's measures."""
+        tallies: list[tuple[float, float]] = []
+        for answer in self._parts.answers:
+            calls = [number for number, call in enumerate(sample.calls) if call.entry == answer.entry]
+            # A model that gives NaN is found by its SQNR.
+            with np.errstate(all="ignore"):
+                tallies += answer.tally([expected[call] for call in calls], [actual[call] for call in calls])
+        self._tallies.append(tallies)
+
     def _measure(self, row: Array, part: int, expected: Array, actual: Array) -> ErrorSums:
-        if loss := self._parts.losses.get(self._parts.keys[part]):
-            return loss(expected, actual)
         where = self._parts[part]
         wanted = where.of(expected).reshape(-1)
         if self._earlier is None:
@@ -53,9 +64,10 @@ class Recorder:
 
     def errors(self) -> Errors:
         table = np.array(self._rows, ROW).reshape(len(self._rows), len(self._parts))
-        return Errors(
-            self._parts, table, tuple((frozenset(first), frozenset(second)) for first, second in self._levels)
-        )
+        gauges = sum(len(answer.gauges) for answer in self._parts.answers)
+        tallies = np.nan_to_num(np.array(self._tallies, np.float64)).reshape(len(table), gauges, 2)
+        seen = tuple((frozenset(first), frozenset(second)) for first, second in self._levels)
+        return Errors(self._parts, table, tallies, seen)
 
 
 def _describe(cell: np.void, values: Array) -> None:

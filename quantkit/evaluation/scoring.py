@@ -71,6 +71,8 @@ class Scoring:
         # Labels of classes that such a metric could not use still say that the model is a classifier.
         if classifier and telling and (not classifier[1].change or any(score.against_labels for score in telling)):
             classifier = None
+        if classifier and self._holds_something_else(*classifier):
+            classifier = None
         warnings = [warning for score in scores for warning in score.warnings]
         if classifier:
             warnings += classifier[1].label_warnings()
@@ -78,6 +80,13 @@ class Scoring:
         unlabelled = sum(self._unlabelled[entry] for entry in self._labelled)
         return TaskScores(
             tuple(with_interval(score, unlabelled) for score in scores), classifier, top1, tuple(warnings)
+        )
+
+    def _holds_something_else(self, key: Key, scores: ClassScores) -> bool:
+        """An embedding's largest value means nothing. Labels overrule a task that was only a guess."""
+        answer = self.survey.parts.answer_of(key)
+        return (
+            answer is not None and answer.task not in ("classes", "tokens") and bool(answer.parts or not scores.change)
         )
 
     def _top1(self, key: Key, scores: ClassScores) -> Metric | None:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from quantkit.errors import Kind, Notice
-from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL, is_within
+from quantkit.errors import Kind, Notice, listed
+from quantkit.evaluation.budget import is_within
+from quantkit.evaluation.measures import SIGNAL
 from quantkit.evaluation.scoring import TOP1
+from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
 from quantkit.kernels.measures import Z_95
 from quantkit.results.comparison import AccuracyChange, Comparison, DetectionAgreement, Metric
 from quantkit.results.tuning import Check
@@ -31,9 +33,11 @@ def sentence(check: Check, count: int, checked_on: str = "") -> str:
     if check.metric:
         found = _change(check.metric)
     elif check.budget == "max_kl":
-        found = f"the KL divergence is {check.value:.4f}, give or take {check.margin:.2g}"
+        found = f"the KL divergence is {check.value:.3g}"
+        found += f", and at most {check.value + check.margin:.3g}" * (count >= MIN_SAMPLES_TO_TELL)
     else:
-        found = f"the worst output, {check.worst}, is at {check.value:.1f} dB, give or take {check.margin:.1f}"
+        found = f"the worst output, {check.worst}, is at {check.value:.1f} dB"
+        found += f", and at least {check.value - check.margin:.1f}" * (count >= MIN_SAMPLES_TO_TELL)
     found = f"on {count} {_SAMPLES[checked_on]} {found}."
     if check.verdict == "met":
         return f"Met {budget}: {found}"
@@ -107,6 +111,23 @@ def _detections_sentence(found: DetectionAgreement) -> str:
         f"The quantized model finds {kept} of the float model's {found.float_detections} detections, "
         f"and {found.gained} other(s). {layout}"
     )
+
+
+def closeness_sentence(comparison: Comparison) -> str:
+    """The figure that the verdict went by."""
+    return f"Against the float model, {comparison._decisive.clause}."
+
+
+def task_sentence(comparison: Comparison) -> str:
+    """What the outputs were taken to hold."""
+    outputs: dict[str, dict[str, None]] = {}
+    for measure in comparison.measures:
+        outputs.setdefault(measure.task, {})[measure.output] = None
+    taken = [f"{task} ({listed(names, 3)})" for task, names in outputs.items()]
+    if not taken:
+        taken = ["signal, which goes by its SQNR" if comparison.task == SIGNAL else comparison.task]
+    advice = " If that is wrong, give --task." if comparison.kl is None else ""
+    return f"Task: {listed(taken)}." + spelled(advice)
 
 
 def task_sentences(comparison: Comparison) -> list[str]:

@@ -61,6 +61,7 @@ def bundled(models: Models, results: Mapping[str, QuantizedModel], notes: Sequen
         size_bytes=len(content),
         float_bytes=models.size_bytes,
         warnings=(*warnings, *notes),
+        damaged=any(result.damaged for result in results.values()),
         members=dict(results) if several else {},
         _content=content,
     )

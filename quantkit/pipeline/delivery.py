@@ -12,7 +12,7 @@ from quantkit.pipeline.inspect import describe_ops, describe_ports
 from quantkit.pipeline.start import Prepared
 from quantkit.plan.input_columns import column_warnings
 from quantkit.plan.requests import io_type, quantizes_activations
-from quantkit.plan.work import int8_work
+from quantkit.plan.work import arithmetic_share
 from quantkit.preparation import runs_composites
 from quantkit.results.model import QuantizedModel
 from quantkit.targets.catalog import target_of
@@ -43,7 +43,6 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
     if verified.deployment.verified_on:
         warnings += resizing_warnings(program, task.runner, prepared.resizings, prepared.split_outputs)
     warnings += target_warnings
-    warnings += column_warnings(program.entries, samples.kept, adviser)
     warnings += untied_warnings(prepared.model, plan) if recipe.rules else []
     if all(op.precision == "float" for op in ops):
         by_search = "to be accurate enough, every op had to be float." + adviser.advice({"scheme": "dynamic"})
@@ -52,6 +51,9 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
     if program.metadata and io_type(recipe) != "float":
         text = "The model's metadata still describes float inputs and outputs. Apply the scales yourself."
         warnings.append(Notice(Kind.INTERFACE, text))
+    # Users may read only the first warning. An input that is rounded away explains any damage, which comes next.
+    warnings.sort(key=lambda warning: warning.kind is not Kind.DAMAGE)
+    warnings = [*column_warnings(program.entries, samples.kept, adviser), *warnings]
     content = _content(Path(program.path))
     return QuantizedModel(
         size_bytes=len(content),
@@ -59,11 +61,12 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
         **describe_ports(program.entries),
         split_outputs=prepared.split_outputs,
         ops=ops,
-        int8_work=int8_work(candidate.planner.model, plan.choices),
+        int8_work=arithmetic_share(candidate.planner.model, plan.choices, ("int8", "dynamic")),
         samples=samples.read,
         samples_available=samples.available,
         steps=tuple(candidate.steps),
         comparison=verified.comparison,
+        damaged=bool(verified.comparison and verified.comparison.far),
         deployment=verified.deployment,
         warnings=tuple(warnings),
         recipe=recipe,

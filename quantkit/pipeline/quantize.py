@@ -3,16 +3,26 @@
 from dataclasses import replace
 from typing import Any
 
+from quantkit.algorithms.algorithm import Candidate
 from quantkit.calibration.statistics import Statistics
+from quantkit.evaluation.closeness import measure_of
 from quantkit.formats.source import Source
 from quantkit.pipeline.delivery import deliver
 from quantkit.pipeline.reporting import with_reports
-from quantkit.pipeline.start import calibrate_task, prepare_task
-from quantkit.recipe import Recipe
+from quantkit.pipeline.start import Prepared, calibrate_task, prepare_task
+from quantkit.plan.work import arithmetic_share
+from quantkit.recipe import INTEGER_SCHEMES, Recipe
 from quantkit.report.files import Reports
 from quantkit.results.model import QuantizedModel, Rescue
 from quantkit.runtime.runner import Runner
-from quantkit.tuning.rescue import rescue
+from quantkit.spelling import spelled
+from quantkit.tasks.calibrated import Calibrated
+from quantkit.tuning.rescue import Rescued, obstacle, rescue
+
+_NO_DAMAGE_SEEN = (
+    "the samples that it goes by showed no such damage. The ones that were set aside are harder, or leave the "
+    "calibrated ranges, so calibrate on more"
+)
 
 
 def quantize(
@@ -20,15 +30,32 @@ def quantize(
 ) -> QuantizedModel:
     prepared = prepare_task(source, data, recipe, runner, has_statistics=stats is not None)
     calibrated = calibrate_task(prepared, "quantkit quantize", stats)
-    candidate = calibrated.quantized(recipe)
-    candidate, rescued = rescue(calibrated, candidate)
-    result = deliver(prepared, calibrated, candidate)
-    if rescued:
-        result = _with_rescue(result, rescued)
+    start = calibrated.quantized(recipe)
+    if rescued := rescue(calibrated, start):
+        return with_reports(_deliver_rescued(prepared, calibrated, start, rescued), calibrated, reports)
+    result = deliver(prepared, calibrated, start)
+    if result.damaged:
+        result = replace(result, rescue_skipped=spelled(obstacle(calibrated, start) or _NO_DAMAGE_SEEN))
     return with_reports(result, calibrated, reports)
 
 
-def _with_rescue(result: QuantizedModel, rescued: Rescue) -> QuantizedModel:
-    raised = {at for region in rescued.regions for at in region.at}
+def _deliver_rescued(prepared: Prepared, calibrated: Calibrated, start: Candidate, rescued: Rescued) -> QuantizedModel:
+    """Both of the rescue's figures come from the samples that were set aside, once it has made its choice."""
+    before = calibrated.checking.evaluate(start.quantized).errors
+    made_from, chosen = rescued.calibrated, rescued.candidate
+    result = deliver(replace(prepared, task=made_from.task, model=made_from.model), made_from, chosen)
+    assert result.comparison
+    outcome = Rescue(
+        goal_db=rescued.goal_db,
+        before_db=before.sqnr_db,
+        after_db=result.comparison.sqnr_db,
+        before=measure_of(before.by_task, before.by_task.worst_smooth),
+        regions=rescued.regions,
+        scheme="" if result.recipe.scheme == start.recipe.scheme else result.recipe.scheme,
+        integer_work=arithmetic_share(chosen.planner.model, chosen.plan.choices, INTEGER_SCHEMES),
+        widened_io=rescued.widened_io,
+        limit=rescued.limit,
+    )
+    raised = {at for region in outcome.regions for at in region.at}
     ops = tuple(replace(op, reason="the rescue raised it") if op.at in raised else op for op in result.ops)
-    return replace(result, ops=ops, rescue=rescued, warnings=(*result.warnings, *rescued.warnings))
+    return replace(result, ops=ops, rescue=outcome, warnings=(*result.warnings, *outcome.warnings))

@@ -29,7 +29,7 @@ def with_reports(result: _Made, calibrated: Calibrated, reports: Reports) -> _Ma
     if not reports.wanted:
         return result
     task = calibrated.task
-    held = calibrated.samples.held
+    held = calibrated.samples.checked
     findings: Findings = findings_of(result)
     problems: list[Notice] = []
     if task.reports_layers and len(held):

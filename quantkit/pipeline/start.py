@@ -7,6 +7,7 @@ from typing import Any
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Statistics, observations_for
 from quantkit.errors import Kind, Notice, QuantkitError
+from quantkit.evaluation.evaluator import SURVEY_SAMPLES
 from quantkit.formats.programs import export_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
@@ -77,6 +78,13 @@ def calibrate_task(
         view = task.view(prepared.model)
         calibrator = Calibrator(view, task.runner, reference.entries, clips_ranges(recipe), recipe.effort != "fast")
     samples = task.read(calibrator, search)
+    if observed and len(samples.aside) and quantizes_activations(recipe):
+        again = Calibrator(task.view(prepared.model), task.runner, reference.entries)
+        # If the statistics were taken on this data, then they were taken on the samples that are set aside too.
+        samples = replace(samples, held_out=not again.set_any_range(observed, samples.aside + samples.kept))
+    # A few held-out samples show too little of the outputs to recognize them, so others then join in.
     evaluator = task.evaluator(reference, prepared.model, samples.held)
+    if len(samples.held) < SURVEY_SAMPLES and len(samples.fit):
+        evaluator = task.evaluator(reference, prepared.model, samples.kept[:SURVEY_SAMPLES]).on(samples.held)
     given = frozenset([command, "--data"] if samples.read else [command])
     return Calibrated(task, prepared.model, calibrator.observed if calibrator else observed, samples, evaluator, given)

@@ -53,7 +53,9 @@ class Planner:
         precisions = self._precisions(recipe, requests)
         scales = Scales()
         if quantizes_activations(recipe):
-            ranges = chosen_ranges(self.network, self.observed, self.exact, precisions.dtypes, requests, method)
+            ranges = chosen_ranges(
+                self.network, self.observed, self.exact, precisions.dtypes, requests, method, recipe.ranges is not None
+            )
             scales = choose_scales(self.model, self.network, recipe, precisions.dtypes, ranges)
         return Plan(
             choices_of(self.model, self.network, requests, precisions),

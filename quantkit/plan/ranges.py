@@ -1,9 +1,11 @@
 """The range to quantize for each tensor: what was seen, less what no consumer can tell apart."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from quantkit.calibration.headroom import with_headroom
 from quantkit.calibration.ranges import choose_range
 from quantkit.calibration.statistics import Observed
 from quantkit.graph.codes import ACTIVATION_LIMITS
@@ -19,6 +21,7 @@ from quantkit.plan.visibility import given_range, visible_ranges
 # A clipped value does more harm than its squared error says, since large values tend to be the ones that matter.
 _CLIP_COST = 4.0
 _RANKING_OPS = ("SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "TOPK_V2")
+_CERTAIN = 0.95
 
 
 def exact_ranges(network: Network, observed: Mapping[str, Observed]) -> dict[str, Range]:
@@ -93,8 +96,13 @@ def chosen_ranges(
     dtypes: Mapping[Node, str],
     requests: Mapping[Op, OpRequest],
     method: str,
+    is_asked_for: bool,
 ) -> dict[str, Range]:
-    """The exact ranges, cut to what their readers can tell apart and then clipped by the method."""
+    """The exact ranges, cut to what their readers can tell apart and then clipped by the method.
+
+    Unless the user asked for that method, a small tensor gets headroom instead.
+    """
+    shared_sizes = {tensor: max(other.size for other in group) for group in network.scale_groups for tensor in group}
     ranges = dict(exact)
     ranked = _ranked_tensors(network)
     # Clipping one value on the way to a variance would misjudge a whole row.
@@ -105,14 +113,41 @@ def chosen_ranges(
         if tensor.key not in ranges or types == {None}:
             continue
         values = ranges[tensor.key].within(visible)
-        own_method = (writer and requests[writer.op].ranges) or method
+        by_rule = writer and requests[writer.op].ranges
+        own_method = by_rule or method
+        steps = step_count("int8" if "int8" in types else "int16")
         if tensor.key in observed and own_method != "minmax" and tensor not in whole:
-            steps = step_count("int8" if "int8" in types else "int16")
             seen = Observed(values, observed[tensor.key].histogram)
             clipped = choose_range(seen, own_method, steps, _CLIP_COST).within(visible)
             values = Range(clipped.low, values.high) if tensor in ranked else clipped
+        # An int16 scale has room of its own.
+        is_open = "int8" in types and not (is_asked_for or by_rule)
+        if is_open and tensor.key in observed and observed[tensor.key].range == exact[tensor.key]:
+            values = _with_room(network, tensor, values, observed, steps, shared_sizes[tensor]).within(visible)
         ranges[tensor.key] = values
     return ranges
+
+
+def _with_room(
+    network: Network, tensor: Tensor, values: Range, observed: Mapping[str, Observed], steps: int, size: int
+) -> Range:
+    """`size` is that of the largest tensor that shares its scale. An end that needs no room stays as it was chosen."""
+    seen = observed[tensor.key]
+    low_values = high_values = float(size)
+    readers = network.readers[tensor]
+    if readers and all(reader.op.kind == "SOFTMAX" for reader in readers) and tensor not in network.outputs:
+        # Only a row's best scores matter, and those not even then if they already give certainty.
+        result = observed.get(readers[0].op.output.key)
+        is_ever_certain = result is None or result.range.high > _CERTAIN
+        low_values = math.inf
+        high_values = math.inf if is_ever_certain else size / max(tensor.shape[-1:] or (1,))
+    room = with_headroom(seen, steps, low_values, high_values)
+    writer = network.writer.get(tensor)
+    room = room.within(Range(*ACTIVATION_LIMITS.get(writer.op.activation, EVERYTHING))) if writer else room
+    return Range(
+        room.low if room.low < seen.range.low else values.low,
+        room.high if room.high > seen.range.high else values.high,
+    )
 
 
 def _ranked_tensors(network: Network) -> set[Tensor]:

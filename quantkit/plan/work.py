@@ -1,6 +1,6 @@
 """Estimates of running time that read no clock, so that what depends on them is reproducible."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from quantkit.graph.model import Model, Op
 from quantkit.ops import recurrent
@@ -10,6 +10,9 @@ from quantkit.plan.plan import Choice
 # In multiply-adds: moving one value through memory, and starting one op.
 PER_VALUE = 8
 PER_OP = 20_000
+# Writing and loading one byte of a model, and one op.
+_LOADING_A_BYTE = 50
+_LOADING_AN_OP = 2_000_000
 
 
 def op_work(op: Op) -> int:
@@ -33,16 +36,26 @@ def multiplications(op: Op) -> int:
     return 0
 
 
-def int8_work(model: Model, choices: Mapping[str, Choice]) -> float | None:
-    """The percentage of a float model's multiplications that a plan gives 8-bit inputs. None if it has none."""
+def arithmetic_share(model: Model, choices: Mapping[str, Choice], precisions: Collection[str]) -> float | None:
+    """The percentage of a float model's multiplications that a plan gives these precisions. None if it has none."""
     counts = [(multiplications(op), choices[op.key].precision) for op in model.ops() if op.key in choices]
+    # A part of the model may have come quantized.
+    counts += [
+        (multiplications(op), op.operands[0].dtype.removeprefix("u"))
+        for op in model.ops()
+        if op.key not in choices and op.operands and op.operands[0].affine
+    ]
     total = sum(count for count, _ in counts)
-    narrow = sum(count for count, precision in counts if precision in ("int8", "dynamic"))
+    narrow = sum(count for count, precision in counts if precision in precisions)
     return 100 * narrow / total if total else None
 
 
 def model_work(model: Model) -> int:
     return max(sum(map(op_work, model.ops())), 1)
+
+
+def loading_work(model: Model) -> int:
+    return _LOADING_A_BYTE * constant_bytes(model) + _LOADING_AN_OP * sum(len(graph.ops) for graph in model.subgraphs)
 
 
 def constant_bytes(model: Model) -> int:

@@ -1,11 +1,20 @@
 """The few figures that stand under a report's verdict."""
 
+from typing import NamedTuple
+
+from quantkit.evaluation.measures import SIGNAL
 from quantkit.report.findings import Findings
-from quantkit.report.wording import latency_text, size_text
-from quantkit.results.comparison import Card, Comparison, Metric
+from quantkit.report.wording import interval_text, latency_text, size_text
+from quantkit.results.comparison import Comparison, Measure, Metric
 
 # Sizes and times within this factor are called the same.
 _ALIKE = 1.05
+
+
+class Card(NamedTuple):
+    title: str
+    value: str
+    note: str
 
 
 def _times(before: float, after: float, less: str, more: str) -> str:
@@ -34,10 +43,20 @@ def cards_of(findings: Findings) -> list[Card]:
     searched = [_metric_card(check.metric) for check in checks if check.metric]
     return [
         *(searched or _task_cards(comparison))[:1],
-        comparison._closeness.card,
+        _measure_card(comparison._decisive, comparison),
         _size_card(comparison.float_bytes, comparison.quantized_bytes),
         _speed_card(comparison),
     ]
+
+
+def _measure_card(measure: Measure, comparison: Comparison) -> Card:
+    """The figure that the verdict went by."""
+    title = measure.title
+    if measure.task == SIGNAL:
+        has_parts = any(output.parts for output in comparison.outputs)
+        title = "Signal to noise" + (", worst part" if has_parts else ", worst output" * (len(comparison.outputs) > 1))
+    note = "too few samples for an interval" if measure.low is None else f"95%: {interval_text(measure)}"
+    return Card(title, measure.value_text(measure.value), note)
 
 
 def _metric_card(metric: Metric) -> Card:

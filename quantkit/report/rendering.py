@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from quantkit.errors import printable, shortened
-from quantkit.evaluation.sentences import task_sentences
+from quantkit.evaluation.sentences import task_sentence, task_sentences
 from quantkit.report import tables, wording
 from quantkit.report.cards import cards_of
 from quantkit.report.findings import Findings, findings_of
@@ -57,7 +57,9 @@ def _templates() -> jinja2.Environment:
         "figure": wording.figure_text,
         "size": wording.size_text,
     }
-    templates.globals.update(wording=wording, task_sentences=task_sentences, tables=tables, version=VERSION)
+    templates.globals.update(
+        wording=wording, task_sentence=task_sentence, task_sentences=task_sentences, tables=tables, version=VERSION
+    )
     return templates
 
 

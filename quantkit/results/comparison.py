@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple
 
 from quantkit.errors import Notice
 from quantkit.kernels import Array
@@ -24,6 +23,8 @@ class PartError:
     """The part's indices along that axis."""
     sqnr_db: float
     """Of this part alone."""
+    sqnr_low_db: float | None
+    """As for an output."""
     variation_sqnr_db: float | None
     """As for an output."""
     judged: bool
@@ -52,6 +53,45 @@ class OutputError:
     """False for indices, classes and counts beside real values. Their SQNR decides nothing."""
     parts: tuple[PartError, ...] = ()
     """Empty unless the output joins unlike things."""
+    sqnr_low_db: float | None = None
+    """The lower end of the SQNR's 95% interval. None if the samples are too few to give one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measure:
+    """How well the quantized model does the task, with the float model's answers as the truth."""
+
+    task: str
+    """What the output was taken to hold, in the words of `task`."""
+    name: str
+    """kl, agreement, overlap, scores, box_iou, mask_iou, distance, cosine or neighbours."""
+    title: str
+    """The same in words."""
+    output: str
+    """The output that it was taken on."""
+    unit: str
+    """% or empty."""
+    value: float
+    """The quantized model's figure."""
+    low: float | None
+    """The lower end of its 95% interval. None if the samples are too few to give one."""
+    high: float | None
+    """The upper end."""
+    limit: float
+    """From this figure on, a model counts as damaged."""
+
+    def value_text(self, value: float) -> str:
+        """A figure of this measure, with its unit."""
+        if self.unit:
+            return f"{value:.1f} dB" if self.unit == "dB" else f"{value:.2f}%"
+        return f"{value:.5f}" if self.name == "cosine" else f"{value:.3g}"
+
+    @property
+    def clause(self) -> str:
+        """The figure, for a sentence."""
+        if self.unit == "dB":
+            return f"{self.output} is at {self.value_text(self.value)}"
+        return f'{self.output} has {self.value_text(self.value)} for "{self.title}"'
 
 
 @dataclass(frozen=True)
@@ -75,7 +115,7 @@ class Metric:
     """A measure of the task, for both models."""
 
     name: str
-    """mae, rmse, iou, map, map50, top1, or the name of your function."""
+    """mae, rmse, iou, map, map50, cosine, recall, top1, or the name of your function."""
     output: str
     """Empty for your own function, which gets all outputs."""
     float_value: float | None
@@ -190,23 +230,6 @@ class Continuation:
     quantized_text: str
 
 
-class Card(NamedTuple):
-    """A figure at the top of a report."""
-
-    title: str
-    value: str
-    note: str
-
-
-class Closeness(NamedTuple):
-    """What the judge's own measure says of the model, apart from labels, budgets and damage."""
-
-    is_close: bool
-    headline: str
-    detail: str
-    card: Card
-
-
 @dataclass(frozen=True, kw_only=True)
 class Comparison(Warned):
     """Shares are in percent. A figure is None where it does not apply, as accuracy without labels."""
@@ -214,19 +237,28 @@ class Comparison(Warned):
     samples: int
     """How many were compared."""
     held_out: bool = True
-    """False if these were all the calibration samples. The figures then flatter the model, and are no verdict."""
+    """False if these samples also set the ranges. The figures then flatter the model, and are no verdict."""
     outputs: tuple[OutputError, ...]
     """The error of each output, and of its parts."""
     sqnr_db: float
     """Of the worst output or part. Indices and booleans count only in a model that gives nothing else."""
+    sqnr_low_db: float | None = None
+    """The lower end of its 95% interval, which allows for rare hard samples. None if the samples are too few."""
     worst: str = ""
     """The name of that output or part, with what it holds."""
+    task: str = "signal"
+    """What the outputs were taken to hold: classes, ranking, detections, masks, keypoints, embedding, tokens or
+    signal. If they hold several things, `measures` names each."""
+    measures: tuple[Measure, ...] = ()
+    """The task's own measures, which need no labels. A plain signal has none, and goes by its SQNR."""
+    verdict: str = "unsure"
+    """By those measures and their intervals: close, noisy, damaged, or unsure if the samples are too few to tell."""
     far: bool = False
-    """Whether anything shows the model to be damaged: low SQNR, lost variation or changed answers. See `warnings`."""
+    """Whether the verdict is that the model is damaged. `warnings` has the cause."""
     float_at_chance: bool = False
     """Whether the float model does no better on the labels than guessing would, so that they show no loss."""
     top1_agreement: float | None = None
-    """How often both models choose the same class. It needs no labels."""
+    """How often both models choose the same class. It needs no labels, and an embedding has none."""
     float_top1: float | None = None
     """The float model's accuracy against the labels."""
     quantized_top1: float | None = None
@@ -275,4 +307,4 @@ class Comparison(Warned):
     """A sentence for each thing that needs attention."""
     diagnosis: Diagnosis | None = None
     """Only with `layers=True`."""
-    _closeness: Closeness = field(repr=False, compare=False)
+    _decisive: Measure = field(repr=False, compare=False)

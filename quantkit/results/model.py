@@ -10,10 +10,12 @@ from quantkit.formats.c_array import write_c_array
 from quantkit.passes.splitting import SplitOutput
 from quantkit.recipe import Recipe
 from quantkit.results.base import Result, Warned
-from quantkit.results.comparison import Comparison
+from quantkit.results.comparison import Comparison, Measure
 from quantkit.targets.deployment import Deployment
 
 _WRITE_BYTES = 1 << 24
+# In percent of the multiplications. A rescue that leaves fewer in integers has changed what kind of model it is.
+MOSTLY_INTEGER = 50.0
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Step:
     kept: bool
     """Whether the result has it."""
     gain_db: float
-    """How much it raised the mean SQNR of the outputs' parts; negative if it lowered it."""
+    """How much it lowered the mean error by the task's measures; negative if it raised that."""
     skipped: tuple[Skipped, ...] = ()
     """The layers that it could not treat."""
 
@@ -98,7 +100,7 @@ class Region:
     precisions: tuple[str, ...]
     """What they have now."""
     gain_db: float
-    """How far the worst part's SQNR would fall without this region, with the other regions kept."""
+    """An estimate of how far the task's worst measure would fall without this region, with the others kept."""
     added_bytes: int
     """An estimate, from the widths of its weights and the casts that it adds."""
     added_time: float
@@ -111,16 +113,22 @@ class Region:
 
 @dataclass(frozen=True, kw_only=True)
 class Rescue:
-    """The search that follows when a model comes out ruined. SQNR is the worst part's, on calibration samples."""
+    """What was raised in a model that fell short. Its figures are from the samples that were set aside."""
 
     goal_db: float
-    """20, or 25 for a model that had a wide region anyway."""
+    """By the task's measures: 20, or 25 for a model that had a wide region anyway."""
     before_db: float
-    """Without the rescue."""
+    """The SQNR without the rescue."""
     after_db: float
-    """With it."""
+    """The SQNR with it, as in the comparison."""
+    before: Measure
+    """The task's worst measure without the rescue. For a plain signal, its name is sqnr and its unit dB."""
     regions: tuple[Region, ...]
     """Empty if no region was worth its cost."""
+    scheme: str
+    """dynamic, if that scheme gave a better file than any regions did. Otherwise it is empty."""
+    integer_work: float | None
+    """The percentage of the multiplications whose activations stay integers from layer to layer."""
     widened_io: bool
     """Whether the inputs and outputs became int16, since 8 bits could not carry them."""
     limit: str
@@ -135,9 +143,15 @@ class Rescue:
                 "type. --io int8 keeps them 8-bit."
             )
             found.append(Notice(Kind.INTERFACE, text))
+        if self.scheme:
+            text = (
+                "The result is a DYNAMIC-RANGE model, with integer weights and float activations. Most layers could "
+                "not keep int8 activations, and this gave the better file. It needs a processor with float "
+                "arithmetic."
+            )
+            found.append(Notice(Kind.PRECISION, text))
         if self.limit:
-            text = f"The rescue ended at {self.after_db:.1f} dB, short of {self.goal_db:g}. {self.limit}"
-            found.append(Notice(Kind.SEARCH, text))
+            found.append(Notice(Kind.SEARCH, f"The rescue fell short of its goal. {self.limit}"))
         return found
 
 
@@ -167,8 +181,12 @@ class QuantizedModel(Warned):
     """The accuracy techniques, in the order that they were tried."""
     rescue: Rescue | None = None
     """None if the model needed none, or if it was not allowed."""
+    rescue_skipped: str = ""
+    """For a damaged model that had no rescue: why not."""
     comparison: Comparison | None
-    """On some of the calibration samples; None if there were none."""
+    """On the samples that were set aside; None if there were no samples."""
+    damaged: bool = False
+    """Whether that comparison, or that of any model of a bundle, found damage. The command then exits with 1."""
     deployment: Deployment
     """What the application must know of its target."""
     warnings: tuple[Notice, ...]

@@ -160,6 +160,8 @@ class Sample:
     """Whether the state carries from sample to sample."""
     continues: bool = False
     """Whether it starts from the state that the previous sample left."""
+    observed: bool = True
+    """False if calibration is to run it only for the state that it leaves."""
     photos: tuple[Photo, ...] = ()
     """One for each row of the last call's batch, if the sample was read from photo files."""
     missing_labels: tuple[bool, ...] = ()
@@ -192,4 +194,4 @@ class Sample:
     @property
     def message(self) -> dict[str, Any]:
         """What a worker is sent. Labels stay in the main process."""
-        return {"calls": [tuple(call) for call in self.calls], "continues": self.continues}
+        return {"calls": [tuple(call) for call in self.calls], "continues": self.continues, "observed": self.observed}

@@ -1,7 +1,8 @@
 """A simplified float model with its statistics and samples, from which any recipe's quantized model can be made."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.algorithms.improve import improve
@@ -11,6 +12,7 @@ from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Model
 from quantkit.plan.advice import Adviser
 from quantkit.plan.planner import Planner
+from quantkit.preparation import prepare
 from quantkit.recipe import Recipe
 from quantkit.tasks.task import Task
 
@@ -26,6 +28,16 @@ class Calibrated:
     """On the held-out samples. Every stage shares it, so that the float model runs on them only once."""
     given: frozenset[str]
     """The command and the flags that the user gave, which no advice should name."""
+
+    @cached_property
+    def checking(self) -> Evaluator:
+        """On the samples that give the figures."""
+        return self.evaluator.on(self.samples.checked)
+
+    def with_scheme(self, scheme: str) -> "Calibrated":
+        """The same model and samples, as a run with a scheme that needs no statistics would have prepared them."""
+        task = replace(self.task, recipe=replace(self.task.recipe, scheme=scheme))
+        return replace(self, task=task, model=prepare(task.model, task.recipe, task.runner), observed={})
 
     def adviser(self, recipe: Recipe) -> Adviser:
         return Adviser(recipe, self.given)

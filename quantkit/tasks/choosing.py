@@ -40,7 +40,7 @@ def choose_task(
     lacks_samples = fits and data is None and (not has_statistics if static else recipe.effort == "best")
     # Samples that spell out every input of a decoder, caches included, are used as for any model.
     if decoder is None or (documents is None and not lacks_samples):
-        return Direct(source, *_linked(source, model, recipe.feedback, runner), recipe, runner, data, fits)
+        return Direct(source, *_linked(source, model, recipe.feedback, runner), recipe, runner, fits, data)
     if static:
         raise _static_refusal(source, recipe)
     _check_context(source, decoder)
@@ -52,7 +52,8 @@ def choose_task(
         usual = FITTED_WINDOWS[recipe.effort] if fits else COMPARED_WINDOWS
         count = usual if recipe.samples is None else recipe.samples
     _log.info("%s is a decoder with %d tokens of context.", source.title, decoder.context)
-    return Decoding(source, *_linked(source, model, decoder.links, runner), recipe, runner, decoder, documents, count)
+    linked = _linked(source, model, decoder.links, runner)
+    return Decoding(source, *linked, recipe, runner, fits, decoder, documents, count)
 
 
 def _linked(source: Source, model: Model, links: Mapping[str, str], runner: Runner) -> tuple[Model, Program]:

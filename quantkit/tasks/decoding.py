@@ -10,16 +10,16 @@ import numpy as np
 from quantkit.algorithms.efforts import DECODER_EFFORTS
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.data.documents import Document, read_documents
-from quantkit.data.splits import SearchSplits, Splits, with_check
+from quantkit.data.splits import ASIDE_SHARE, SearchSplits, Splits, with_check
 from quantkit.data.store import Kept, Subset
 from quantkit.data.tokenizer import Tokenizer, load_tokenizer
 from quantkit.errors import Kind, Notice, QuantkitError
-from quantkit.evaluation.budget import MIN_SAMPLES_TO_TELL
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model, reachable
 from quantkit.kernels import Array
 from quantkit.kernels.divergence import divergence_sums
+from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
 from quantkit.language.corpus import WINDOW_TOKENS, windows_of
 from quantkit.language.decoder import Decoder, find_decoder
 from quantkit.language.tying import tunable_layers
@@ -31,12 +31,13 @@ from quantkit.tasks.task import SampleStream, SearchNeeds, Task, Tryout
 
 _log = logging.getLogger(__name__)
 
-# Candidates differ by tens of percent in KL, which this many windows of the same text tell apart.
+# Candidates differ by tens of percent in KL, which this many windows of the same text tell apart. As many others
+# give the figures.
 _HELD_WINDOWS = 4
 # Time grows in proportion, and 48 windows give the widest layers several rows for each input.
-FITTED_WINDOWS = {"fast": _HELD_WINDOWS, "balanced": _HELD_WINDOWS + 48, "best": _HELD_WINDOWS + 128}
+FITTED_WINDOWS = {"fast": _HELD_WINDOWS, "balanced": 2 * _HELD_WINDOWS + 48, "best": 2 * _HELD_WINDOWS + 128}
 # Writing a window takes ten times as long as fitting to it.
-OWN_WINDOWS = _HELD_WINDOWS + 20
+OWN_WINDOWS = 2 * _HELD_WINDOWS + 18
 # `compare` decodes token by token, so it takes few steps from each of several windows.
 COMPARED_WINDOWS = 8
 _COMPARED_STEPS = 64
@@ -88,8 +89,11 @@ class Decoding(Task):
 
     def read(self, calibrator: Calibrator | None, search: SearchNeeds | None = None) -> Splits:
         kept = self._shuffled(self.windows, self.recipe.seed)
+        effort = self.recipe.effort
+        aside = min(len(kept) // ASIDE_SHARE, _HELD_WINDOWS)
         splits = replace(
-            Splits.of(kept, self.recipe.effort, _HELD_WINDOWS),
+            # With no fit, nothing is chosen, so all the windows can give the figures.
+            Splits(held=kept) if effort == "fast" else Splits.of(kept, {0: aside}, effort, _HELD_WINDOWS),
             tuning=SearchSplits(limit=self.recipe.samples),
             read=len(kept),
             warnings=(Notice(Kind.SAMPLES, _OWN_TEXT),) if self.documents is None else (),

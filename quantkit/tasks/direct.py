@@ -11,7 +11,18 @@ from quantkit.algorithms.efforts import EFFORTS
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.data.encoders import encoded
 from quantkit.data.feed import CALIBRATION_SAMPLES, Feed
-from quantkit.data.splits import ENOUGH_TO_SEARCH, KEPT, MAX_HELD, MIN_CHECKED, SearchSplits, Splits, split_for_search
+from quantkit.data.splits import (
+    ASIDE_SHARE,
+    ENOUGH_TO_SEARCH,
+    KEPT,
+    MAX_ASIDE,
+    MAX_HELD,
+    MIN_CHECKED,
+    SearchSplits,
+    Splits,
+    aside_count,
+    split_for_search,
+)
 from quantkit.data.store import Kept, Store, Subset
 from quantkit.errors import Kind, Notice, listed
 from quantkit.evaluation.evaluator import Evaluator
@@ -28,8 +39,6 @@ _MAX_FOR_SQNR = 1000
 _MAX_FOR_LABELS = 20_000
 # A search keeps its samples on disk, so large inputs get fewer.
 _MAX_SEARCH_BYTES = 2 << 30
-# A search keeps one sample in this many out of calibration, for its final check.
-_ASIDE_SHARE = 4
 # How long the two models are timed. The shorter time keeps small runs quick, at the price of a rough latency.
 _TIMING_SECONDS = 0.3
 _BRIEF_TIMING_SECONDS = 0.02
@@ -38,8 +47,6 @@ _BRIEF_TIMING_SECONDS = 0.02
 @dataclass(frozen=True)
 class Direct(Task):
     data: Any
-    fits: bool
-    """False if it is only compared, which takes all the samples and their labels."""
 
     efforts = EFFORTS
 
@@ -59,19 +66,20 @@ class Direct(Task):
     def _split(self, feed: Feed, samples: Iterable[Sample], calibrator: Calibrator | None) -> Splits:
         """`samples` are the feed's."""
         effort = self.recipe.effort
-        store = self._store(KEPT[effort], MAX_HELD if calibrator and effort != "fast" else 0)
+        store = self._store(KEPT[effort] + MAX_ASIDE, MAX_ASIDE + MAX_HELD if calibrator else 0, hides=True)
         if calibrator:
             _calibrate(calibrator, store, samples, feed.expected, effort)
         else:
             deque(store.passing(samples), maxlen=0)  # Reads them all, so that the store can choose.
-        splits = Splits.of(store.subset(), effort)
-        _log.info("Read %d sample(s): %d to fit to, and %d to check on.", feed.used, len(splits.fit), len(splits.held))
+        splits = Splits.from_store(store, effort)
+        counts = (len(splits.fit), len(splits.held), len(splits.aside))
+        _log.info("Read %d sample(s): %d to fit to, %d to choose by, and %d to check on.", feed.used, *counts)
         warnings = feed.warnings
         entries = enumerate(self.program.entries)
         if idle := [entry.signature for number, entry in entries if not len(splits.kept.of_entry(number))]:
             text = f"There were no samples for the signature(s) {listed(idle)}, so they were not checked."
             warnings.append(Notice(Kind.NOT_CHECKED, text))
-        held_out = not calibrator or len(splits.fit) > 0 or len(splits.held) >= KEPT["fast"]
+        held_out = not calibrator or len(splits.aside) > 0
         return replace(splits, read=feed.used, available=feed.available, held_out=held_out, warnings=tuple(warnings))
 
     def _read_for_search(self, feed: Feed, calibrator: Calibrator | None, search: SearchNeeds) -> Splits:
@@ -104,10 +112,11 @@ class Direct(Task):
         return split_for_search(splits, calibration.subset(), everything, validation, max_search)
 
     def _calibration_count(self, total: int, feed: Feed) -> int:
-        """As many as were asked for, while that leaves some aside."""
+        """As many as were asked for, while a quarter of all stay aside. Calibration sets some aside itself."""
         asked = self.recipe.samples
         wanted = asked or (total if asked == 0 or feed.in_stream else CALIBRATION_SAMPLES)
-        return min(wanted, total - total // _ASIDE_SHARE)
+        counts = range(min(wanted, total), 0, -1)
+        return next((n for n in counts if total - n + aside_count(n) >= total // ASIDE_SHARE), wanted)
 
     def _affordable(self, wanted: int) -> int:
         values = max(sum(math.prod(port.shape) for port in entry.inputs) for entry in self.program.entries)
@@ -123,8 +132,9 @@ class Direct(Task):
                 advance(1)
         return store.subset(), max(counts.values())
 
-    def _store(self, capacity: int, hold_back: int = 0) -> Store:
-        return Store(capacity, self.recipe.seed, self.runner.scratch_file, hold_back)
+    def _store(self, capacity: int, hold_back: int = 0, hides: bool = False) -> Store:
+        hidden = MAX_ASIDE if hides else 0
+        return Store(capacity, self.recipe.seed, self.runner.scratch_file, hold_back, ASIDE_SHARE, hidden)
 
     def stream(self) -> SampleStream:
         feed = self._feed(self.data, self.recipe.samples, annotated=not self.fits)
@@ -139,14 +149,15 @@ class Direct(Task):
 
 
 def _calibrate(calibrator: Calibrator, store: Store, samples: Iterable[Sample], count: int | None, effort: str) -> None:
-    """Which samples are held out is known only at the end, so the store holds back those that may be."""
+    """Which samples are set aside or held out is known only at the end, so the store holds back those that may be."""
     late: list[Kept] = []
 
     def all_but_the_held_out() -> Iterator[Sample]:
         yield from store.passing(samples)
-        splits = Splits.of(store.subset(), effort)
+        splits = Splits.from_store(store, effort)
         held = set(splits.held.items) if len(splits.fit) else set()
-        waiting = store.held_back().items
+        aside = set(splits.aside.items)
+        waiting = [item for item in store.held_back().items if item not in aside]
         late.extend(item for item in waiting if item in held)
         yield from (item.load() for item in waiting if item not in held)
 

@@ -17,8 +17,9 @@ from quantkit.spelling import spelled
 from quantkit.tasks.task import Task
 
 _NOT_HELD_OUT = (
-    "Nothing was held out, so there is NO VERDICT on accuracy: the model was checked on the same {} sample(s) that set "
-    "its ranges, and may do far worse on any other. Calibrate on 100 or more."
+    "Nothing was held out, so there is NO VERDICT on accuracy: the model was checked on {} sample(s) that also set "
+    "its ranges, and may do far worse on any other. Give 100 or more samples, and with --stats other ones than those "
+    "that the statistics were taken on."
 )
 
 
@@ -53,6 +54,6 @@ def measure(
 
 
 def on_calibration_samples(comparison: Comparison) -> Comparison:
-    """For figures from the very samples that alone set the ranges."""
+    """For figures from samples that also set the ranges."""
     warning = Notice(Kind.NO_GROUNDS, _NOT_HELD_OUT.format(comparison.samples))
     return replace(comparison, held_out=False, warnings=(*comparison.warnings, warning))

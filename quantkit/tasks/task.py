@@ -63,6 +63,8 @@ class Task(ABC):
     """That model as a file."""
     recipe: Recipe
     runner: Runner
+    fits: bool
+    """False if it is only compared, which takes all the samples and their labels."""
 
     efforts: ClassVar[Mapping[str, Effort]]
     """The algorithms that improve such a model."""
@@ -79,7 +81,8 @@ class Task(ABC):
         self, reference: Program, graph: Model, samples: Iterable[Sample], count: int | None = None
     ) -> Evaluator:
         """Measures the view of any candidate by the judge's loss. `graph` is the reference's."""
-        return Evaluator(self.runner, reference, samples, count, parts=self.judge.parts(graph), view=self.view)
+        parts = self.judge.parts(graph, self.recipe.task, not self.fits)
+        return Evaluator(self.runner, reference, samples, count, parts=parts, view=self.view)
 
     @abstractmethod
     def read(self, calibrator: Calibrator | None, search: SearchNeeds | None = None) -> Splits:

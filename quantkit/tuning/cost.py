@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from quantkit.algorithms.algorithm import Candidate
 from quantkit.graph.model import Op, Tensor
 from quantkit.plan.nodes import Network
 from quantkit.plan.work import PER_OP, PER_VALUE, op_work
@@ -38,11 +39,19 @@ class Costs:
         self._space = space
         self._network = network
         self._work = {key: op_work(op) for key, op in space.ops.items()}
-        self._start_time = max(sum(self._time(key, space.start[key].precision) for key in space.ops), 1)
+        # Some ops came quantized, or compute in integers anyway.
+        self._fixed_time = sum(
+            op_work(op) * space.target.time_of(op, "int8")
+            for graph in network.subgraphs
+            for op in graph.ops
+            if not (op.float_inputs() or op.float_outputs())
+        )
+        planned = sum(self._time(key, space.start[key].precision) for key in space.ops)
+        self._start_time = max(self._fixed_time + planned, 1)
         all_raised = sum(self._time(key, "int16" if space.keeps_integers else "float") for key in space.ops)
         # Where raising every op would more than double the time, that is the unit. Time would otherwise outweigh any
         # accuracy, and leave a ruined model as it is.
-        self._time_unit = max(self._start_time, all_raised - self._start_time)
+        self._time_unit = max(self._start_time, all_raised - planned)
         self._weights = {key: _weight_count(op) for key, op in space.ops.items()}
         self._tensors: dict[str, list[Tensor]] = {key: [] for key in space.ops}
         for node in network.nodes:
@@ -56,6 +65,13 @@ class Costs:
     def of(self, state: State) -> float:
         """The starting model costs 1."""
         return 1 + self.change(State(), state).cost
+
+    def of_model(self, candidate: Candidate, size_bytes: int) -> float:
+        """Of any quantized form of the model, whatever its scheme: the mean of its shares of the size and the time."""
+        choices = candidate.plan.choices
+        ops = (op for op in candidate.planner.model.ops() if op.key in choices)
+        time = sum(op_work(op) * self._space.target.time_of(op, choices[op.key].precision) for op in ops)
+        return (size_bytes / self._start_bytes + (self._fixed_time + time) / self._time_unit) / 2
 
     def change(self, before: State, after: State) -> Price:
         changed = sorted(raised_ops(before ^ after))

@@ -8,7 +8,6 @@ from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.judges.judge import Evidence, Question
 from quantkit.formats.programs import export_program
-from quantkit.progress import progress_bar
 from quantkit.recipe import Recipe
 from quantkit.results.tuning import Trial
 from quantkit.targets.catalog import target_of
@@ -39,7 +38,7 @@ def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clo
     task = calibrated.task
     samples = calibrated.samples.tuning
     freedom = Freedom(precisions=bool(budget.on_accuracy))
-    settings = SearchSettings(freedom=freedom, max_size=budget.max_size or math.inf)
+    settings = SearchSettings(freedom=freedom, by_task=budget.min_sqnr is None, max_size=budget.max_size or math.inf)
     # The search keeps to the size by itself, so the judge is asked only about accuracy.
     accuracy = replace(budget, max_size=None)
     in_check = in_search = Question(accuracy, calibrated.adviser(recipe))
@@ -47,8 +46,8 @@ def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clo
         # A drop against the float model's answers is many times that against labels, so it would raise ops for nothing.
         # The labelled check then says alone how much less error is needed.
         in_search = replace(in_check, budget=replace(accuracy, max_drop=None, metric=None))
-    searching = task.evaluator(calibrated.evaluator.reference, calibrated.model, samples.search)
-    checking = searching.on(samples.check)
+    searching = calibrated.evaluator.on(samples.search)
+    checking = calibrated.checking
     missed_in_search: dict[Candidate, bool] = {}
 
     def evaluate(candidate: Candidate) -> FullEvaluation:
@@ -56,10 +55,10 @@ def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clo
         missed_in_search[candidate] = misses(evidence, in_search.budget)
         return FullEvaluation(candidate, evidence.errors, evidence.size_bytes, slack_db(evidence, in_search.budget))
 
-    with progress_bar("Searching", None, task.runner.progress, "trials") as advance:
-        with clock.timing_evaluation():
-            start = evaluate(calibrated.quantized(recipe))
-        search = Search(calibrated, start, samples.search, evaluate, settings, clock, advance)
+    with clock.timing_evaluation():
+        start = evaluate(calibrated.quantized(recipe))
+    search = Search(calibrated, start, samples.search, evaluate, settings, clock)
+    with search.showing_progress("Searching"):
         # With the size as its only budget, no model is accurate enough, so the search fills the size.
         chosen = search.best() if budget.on_accuracy else search.best(math.inf)
         evidence = _examine_on_target(task, checking, chosen.candidate, in_check)
@@ -68,8 +67,8 @@ def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clo
             shortfall_db = -slack_db(evidence, accuracy, forgive_chance=not missed_in_search[chosen.candidate])
             if not misses(evidence, accuracy) or shortfall_db <= 0:
                 break
-            better = search.best(chosen.sqnr_db + max(shortfall_db, TOLERANCE_DB))
-            if better.sqnr_db <= chosen.sqnr_db:
+            better = search.best(search.db(chosen) + max(shortfall_db, TOLERANCE_DB))
+            if search.db(better) <= search.db(chosen):
                 break
             chosen = better
             evidence = _examine_on_target(task, checking, chosen.candidate, in_check)

@@ -6,13 +6,12 @@ import numpy as np
 
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.check import check_budgets, drop_of
-from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.judges.judge import Evidence
-from quantkit.kernels.measures import Z_95
+from quantkit.kernels.measures import Z_95, decibels
 from quantkit.results.tuning import Check
 
 # A wider interval than this calls for more samples, not for more float ops.
-_MAX_MARGIN_DB = 3.0
+MAX_MARGIN_DB = 3.0
 # The margin on a drop leaves a tenth of its limit, since only the float model is sure to lose nothing.
 _MAX_MARGIN_SHARE = 0.9
 # A drop is taken to grow with the error's size to this power: between the 1 of changed answers, and the 2 of a smooth
@@ -22,16 +21,10 @@ _DROP_POWER = 1.5
 _LONGEST_STEP_DB = 6.0
 
 
-def sqnr_margin_db(errors: Errors) -> float:
-    """From the SQNR to the low end of its 95% interval."""
-    return min(errors.margin_db(Z_95), _MAX_MARGIN_DB)
-
-
 def slack_db(evidence: Evidence, budget: Budget, forgive_chance: bool = True) -> float:
     """That of the tightest budget on accuracy. It is negative for a damaged model, and otherwise 0 with no budget."""
-    sqnr_slack = evidence.errors.sqnr_db - sqnr_margin_db(evidence.errors) - budget.accepted_db
     slacks = [
-        _drop_slack_db(check, forgive_chance) if check.metric else sqnr_slack
+        _drop_slack_db(check, forgive_chance) if check.metric else _noise_slack_db(check)
         for check in check_budgets(budget, evidence)
     ]
     # Changed answers and collapsed outputs do not say how much less error would mend them, so that is a long step.
@@ -41,6 +34,13 @@ def slack_db(evidence: Evidence, budget: Budget, forgive_chance: bool = True) ->
 
 def misses(evidence: Evidence, budget: Budget) -> bool:
     return any(check.verdict == "missed" for check in check_budgets(budget, evidence))
+
+
+def _noise_slack_db(check: Check) -> float:
+    if check.budget == "min_sqnr":
+        return check.value - min(check.margin, MAX_MARGIN_DB) - check.limit
+    at_least_db = max(decibels(check.value + check.margin), decibels(check.value) - MAX_MARGIN_DB)
+    return at_least_db - decibels(check.limit)
 
 
 def _drop_slack_db(check: Check, forgive_chance: bool) -> float:

@@ -18,8 +18,10 @@ _MIN_COST = 1e-6
 _MIN_GROWTH = 0.01
 
 
-def greedy_path(sensitivities: Sequence[RoundingSensitivity], costs: Costs, spare_bytes: float) -> list[State]:
-    """Ever larger states, from no change to all that fit into the spare bytes. A step removes one rounding."""
+def greedy_path(
+    sensitivities: Sequence[RoundingSensitivity], costs: Costs, spare_bytes: float, base: State
+) -> list[State]:
+    """Ever larger states, from the base to all that fit into the spare bytes. A step removes one rounding."""
     steps = [item.needs for item in sensitivities if item.needs]
     errors = [item.ratios.sum() for item in sensitivities if item.needs]
     by_op: dict[str, set[int]] = defaultdict(set)
@@ -30,7 +32,8 @@ def greedy_path(sensitivities: Sequence[RoundingSensitivity], costs: Costs, spar
     def steps_at(keys: Iterable[str]) -> list[int]:
         return sorted({place for key in keys for place in by_op[key]})
 
-    state = State()
+    state = base
+    spare_bytes -= costs.change(State(), base).size_bytes
     path = [state]
     benefits = np.zeros(len(steps))
     sizes = np.zeros(len(steps))

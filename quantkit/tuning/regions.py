@@ -1,35 +1,37 @@
 """What a rescue did, region by region, and what kept it from doing more."""
 
+from collections.abc import Sequence
+
 from quantkit.errors import shortened
 from quantkit.graph.traversal import connected
 from quantkit.kernels.measures import decibels, worst_db
 from quantkit.plan.advice import FLOAT_PORTS
 from quantkit.results.model import Region
 from quantkit.tuning.search import FullEvaluation, Search
-from quantkit.tuning.sensitivities import Origin
+from quantkit.tuning.sensitivities import Origin, RoundingSensitivity
 from quantkit.tuning.space import State, raised_ops
 
-# With more regions than this, their gains come from the sensitivities, which bounds the proxy evaluations.
-_MAX_MEASURED = 8
 # If the sensitivities add up to less than this share of the error, which is 6 dB short, its cause lies elsewhere.
 _MIN_EXPLAINED = 0.25
 
 
-def describe_regions(search: Search, chosen: FullEvaluation) -> tuple[Region, ...]:
+def describe_regions(
+    search: Search, chosen: FullEvaluation, causes: Sequence[RoundingSensitivity]
+) -> tuple[Region, ...]:
     """Raised ops that share a tensor are one region. They come in running order."""
     raised = raised_ops(chosen.state)
     links = ([key, *(search.costs.neighbours([key]) & raised)] for key in raised)
     groups = connected((key for key in search.space.ops if key in raised), links)
-    return tuple(_region(search, chosen, keys, measured=len(groups) <= _MAX_MEASURED) for keys in groups)
+    return tuple(_region(search, chosen, keys, causes) for keys in groups)
 
 
-def _region(search: Search, chosen: FullEvaluation, keys: list[str], measured: bool) -> Region:
+def _region(search: Search, chosen: FullEvaluation, keys: list[str], causes: Sequence[RoundingSensitivity]) -> Region:
     without = State(change for change in chosen.state if change.at not in keys)
-    if measured:
-        gain_db = search.proxy_db(chosen.state) - search.proxy_db(without)
-    else:
-        removed = [item for item in search.sensitivities if item.remains_in(without) != item.remains_in(chosen.state)]
-        gain_db = chosen.sqnr_db - worst_db(chosen.errors.ratios + sum(item.ratios for item in removed))
+    removed = [item for item in causes if item.remains_in(without) != item.remains_in(chosen.state)]
+    losses = chosen.errors.by_task
+    ratios = losses.ratios * losses.smooth
+    # Roundings that each ruin the model do not add up, so no region is credited with more than the whole gain.
+    gain_db = worst_db(ratios) - max(worst_db(ratios + sum(item.ratios for item in removed)), search.db(search.start))
     price = search.costs.change(without, chosen.state)
     precisions = dict.fromkeys(search.space.setting(key, chosen.state).precision for key in keys)
     return Region(
@@ -43,11 +45,11 @@ def _region(search: Search, chosen: FullEvaluation, keys: list[str], measured: b
 
 
 def name_limit(search: Search, chosen: FullEvaluation, goal_db: float) -> str:
-    """The largest cause of the error that is left in the worst part, as a sentence with a remedy."""
+    """The largest cause of the error that is left in the worst measure, as a sentence with a remedy."""
     errors = chosen.errors
-    part = errors.worst
+    part = errors.by_task.worst_smooth
     left = [item for item in search.sensitivities if item.remains_in(chosen.state)]
-    if sum(item.ratios[part] for item in left) < _MIN_EXPLAINED * errors.ratios[part]:
+    if sum(item.ratios[part] for item in left) < _MIN_EXPLAINED * errors.by_task.ratios[part]:
         return (
             "Rounding tensors and weights one at a time does not explain the rest. It may arise inside a kernel, or in "
             "a part of the model that came quantized. `quantkit compare --layers` shows where it grows."
@@ -62,14 +64,13 @@ def name_limit(search: Search, chosen: FullEvaluation, goal_db: float) -> str:
     by_origin = [[item for item in left if item.origin is origin] for origin in Origin]
     sensitivities = max(filter(None, by_origin), key=lambda group: sum(item.ratios[part] for item in group))
     largest = max(sensitivities, key=lambda item: item.ratios[part])
-    alone_db = decibels(sum(item.ratios[part] for item in sensitivities))
     subject = _SUBJECTS[largest.origin].format(name=shortened(largest.name))
-    limit = f"The limit is {subject}. That alone allows about {alone_db:.0f} dB."
+    limit = f"The limit is {subject}."
     if largest.needs:
         return f"{limit} {_NOT_WORTH_IT}"
     if largest.origin is not Origin.INTERFACE:
         return f"{limit} {_FIXED_BY[largest.origin]}"
-    is_joined = len(errors.parts.of_output[errors.parts.keys[part]]) > 1
+    is_joined = any(len(parts) > 1 for parts in errors.parts.of_output.values())
     adviser = search.calibrated.adviser(chosen.candidate.recipe)
     return limit + adviser.advice(FLOAT_PORTS, {"io": "int16"}, *[{"split_outputs": True}] * is_joined)
 
@@ -82,5 +83,5 @@ _SUBJECTS = {
 _NOT_WORTH_IT = "Raising more would cost much for little gain; `quantkit tune --min-sqnr` pays that price if you ask."
 _FIXED_BY = {
     Origin.ACTIVATIONS: "A rule or the scheme fixes the precision there, or the target has no wider kernel.",
-    Origin.WEIGHTS: "They are as wide as the settings and the target allow.",
+    Origin.WEIGHTS: "No one layer's are to blame, or they are as wide as the settings and the target allow.",
 }

@@ -5,42 +5,54 @@
 3. Bisect the path with proxy evaluations, for the first state that is expected to meet the budget.
 4. Evaluate that state in full. Unless it passes narrowly, correct what the proxy must reach and go back to 3.
 
-A proxy evaluation rounds the weights to nearest, keeps the starting model's equalization and runs a few samples. A full
-evaluation makes the model as `quantize` does, and runs all the search's samples.
+A full evaluation makes the model as `quantize` does, and runs all the search's samples.
 """
 
 import bisect
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.data.store import Subset
-from quantkit.diagnosis.attribution import Weigh
 from quantkit.evaluation.errors import Errors
-from quantkit.evaluation.evaluator import Evaluator
+from quantkit.evaluation.losses import Losses
 from quantkit.kernels.measures import worst_db
-from quantkit.plan.work import model_work
+from quantkit.progress import time_left_bar
 from quantkit.results.tuning import Trial
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.cost import Costs
 from quantkit.tuning.importance import ImportanceSampler
 from quantkit.tuning.path import greedy_path
-from quantkit.tuning.sensitivities import RoundingSensitivity, measure_sensitivities
+from quantkit.tuning.proxies import Proxies
+from quantkit.tuning.sensitivities import (
+    RoundingSensitivity,
+    after_fitting,
+    measure_sensitivities,
+    predicted_ratios,
+    remaining_db,
+    without_float_weights,
+)
 from quantkit.tuning.space import DYNAMIC_DENSE, Freedom, SearchSpace, State, raised_ops
+from quantkit.tuning.work import SearchWork
 
 logger = logging.getLogger(__name__)
 
 # Models that differ by less than this count as equally accurate. Another seed can move an SQNR by more.
 TOLERANCE_DB = 0.5
-# In multiply-adds for one proxy evaluation: about a second of one core. The bounds on its samples keep a large model's
-# figure steady and a small model's search quick.
-_PROXY_WORK = 3e10
-_MIN_PROXY_SAMPLES = 16
-_MAX_PROXY_SAMPLES = 48
+# Dynamic layers have rare large errors that a few samples may miss, so they must save this much of the cost.
+_LEAST_SAVING = 0.01
+# Each decibel of damage counts this many times more than one that only misses the budget.
+_DAMAGE_WEIGHT = 3.0
+# It looks about this many times as far along the path.
+_BEYOND_THE_PREDICTION = 2
+# About so many proxy evaluations go with each full one, and so many samples with each rounding that is ranked.
+_PROXIES_IN_A_ROUND = 4
+_SAMPLES_IN_A_RUN = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +60,26 @@ class SearchSettings:
     """What a search may change, what it must keep to, and how much work it may do."""
 
     freedom: Freedom = field(default_factory=Freedom)
+    by_task: bool = True
+    """Whether it steers by the task's measures, or else by the SQNR."""
     max_size: float = math.inf
     db_per_cost: float = 0.0
     """What one unit of cost must gain. Above 0, the search stops short of a budget that costs more than that."""
+    damaged_under_db: float = math.inf
+    """How far under the budget a model is damaged. A damaged model is no bargain, however cheap."""
+    weights_at_fault_db: float = math.inf
+    """Layers may get float weights only as far as the rounding of weights alone leaves the model under this."""
     max_rounds: int = 7
     """Each takes one full evaluation, which is most of the search's time."""
     rounds_to_save: int = 4
     """After so many, a model that passes ends the search even if a cheaper one might."""
     sensitivity_work: float = 1e12
     """In multiply-adds. This is about a minute of one core."""
+    proxy_work: float = math.inf
+    """Once that is spent, the sum of the sensitivities stands in for a proxy evaluation."""
+
+    def losses(self, errors: Errors) -> Losses:
+        return errors.by_task if self.by_task else errors.by_sqnr
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,10 +91,6 @@ class FullEvaluation:
     """About how much more error it could have and still meet the budget; negative if it misses."""
     state: State = frozenset()
 
-    @property
-    def sqnr_db(self) -> float:
-        return self.errors.sqnr_db
-
 
 class Search:
     def __init__(
@@ -82,125 +101,193 @@ class Search:
         evaluate: Callable[[Candidate], FullEvaluation],
         settings: SearchSettings,
         clock: Clock,
-        advance: Callable[[int], object],
     ) -> None:
-        """`evaluate` measures on `samples`, and gave `start`. `advance` counts the trials."""
+        """`evaluate` measures on `samples`, and gave `start`."""
         self.calibrated = calibrated
         self.space = SearchSpace(calibrated, start.candidate, settings.freedom)
         self.costs = Costs(self.space, start.candidate.planner.network, start.size_bytes)
-        self._start = start
+        self.base = State()
+        """The changes that every state of the path has."""
+        self.start = start
         self._evaluate = evaluate
         self._settings = settings
         self._clock = clock
-        self._advance = advance
-        self._sampler = ImportanceSampler(calibrated.evaluator, samples, start.errors)
+        self._advance: Callable[[float], object] = lambda work: None
+        self._sampler = ImportanceSampler(calibrated.evaluator, samples, start.errors, settings.losses)
+        self._work = SearchWork(calibrated, self._sampler.calls)
         self._evaluated = {start.state: start}
-        self._trials: dict[tuple[State, bool], Trial] = {}
-        self._record(start.state, start.size_bytes, start.sqnr_db, in_full=True)
+        self._order: dict[tuple[State, bool], None] = {(start.state, True): None}
 
-    def best(self, min_sqnr_db: float = -math.inf) -> FullEvaluation:
-        """The cheapest model that meets the budget and has this SQNR, or else the closest that fits the size."""
+    def db(self, model: FullEvaluation) -> float:
+        """By what the search steers by."""
+        return self._settings.losses(model.errors).db
+
+    @contextmanager
+    def showing_progress(self, title: str, ranks: bool = True) -> Iterator[None]:
+        """With an estimate of the time left. `ranks` says whether the roundings are likely to be ranked."""
+        work, settings = self._work, self._settings
+        ranking = min(settings.sensitivity_work, self._ranking_work)
+        proxies = _PROXIES_IN_A_ROUND * (work.planning + work.proxy(self.space, State(), _SAMPLES_IN_A_RUN))
+        a_round = self._full_work + min(proxies, settings.proxy_work)
+        total = ranking + min(settings.rounds_to_save, settings.max_rounds) * a_round if ranks else self._full_work
+        with time_left_bar(title, total, self.calibrated.task.runner.progress) as self._advance:
+            yield
+
+    @property
+    def _ranking_work(self) -> float:
+        return 2 * len(self.space.ops) * (self._work.loading + _SAMPLES_IN_A_RUN * self._work.sample)
+
+    @property
+    def _full_work(self) -> float:
+        return self._work.making + len(self._sampler.samples) * self._work.sample
+
+    def best(self, least_db: float = -math.inf) -> FullEvaluation:
+        """The cheapest model that meets the budget and is this accurate, or else the closest that fits the size."""
 
         def slack(model: FullEvaluation) -> float:
-            return min(model.slack_db, model.sqnr_db - min_sqnr_db)
+            return min(model.slack_db, self.db(model) - least_db)
 
         if not self._fitting():
-            return self._start
+            return self.start
         self._run_rounds(slack)
         if passing := [model for model in self._fitting() if slack(model) >= 0]:
             return min(passing, key=lambda model: self.costs.of(model.state))
-        return max(self._fitting(), key=lambda model: (self._worth(model.slack_db, model.state), model.sqnr_db))
+        return max(self._fitting(), key=lambda model: (self._worth(model.slack_db, model.state), self.db(model)))
+
+    def in_full(self, state: State) -> FullEvaluation:
+        if state not in self._evaluated:
+            with self._clock.timing_evaluation():
+                candidate = self.calibrated.quantized(self.space.recipe(state))
+                self._evaluated[state] = replace(self._evaluate(candidate), state=state)
+            self._order[state, True] = None
+            self._advance(self._full_work)
+            found = self.db(self._evaluated[state])
+            logger.info("A full evaluation with %d op(s) raised gives %.1f dB.", len(raised_ops(state)), found)
+        return self._evaluated[state]
 
     def tradeoff(self, chosen: FullEvaluation) -> tuple[Trial, ...]:
         """Every model that was measured, in order."""
-        return tuple(replace(trial, chosen=key == (chosen.state, True)) for key, trial in self._trials.items())
+        trials = []
+        for state, in_full in self._order:
+            model = self._evaluated[state] if in_full else self.proxies.measured[state]
+            trial = Trial(
+                raised_ops=len(raised_ops(state)),
+                size_bytes=model.size_bytes,
+                cost=self.costs.of(state),
+                sqnr_db=model.errors.sqnr_db if isinstance(model, FullEvaluation) else model.sqnr_db,
+                finished=in_full,
+                chosen=model is chosen,
+            )
+            trials.append(trial)
+        return tuple(trials)
+
+    @cached_property
+    def _measured(self) -> list[RoundingSensitivity]:
+        """With weights rounded to nearest."""
+        start = self.proxies.unfitted(State())
+        work = self._settings.sensitivity_work
+        found = measure_sensitivities(self.calibrated.task, start, self.space, self._sampler, work, self._clock.is_late)
+        self._advance(min(work, self._ranking_work))
+        return found
 
     @cached_property
     def sensitivities(self) -> list[RoundingSensitivity]:
-        start = self._unfitted(State())
-        work = self._settings.sensitivity_work
-        return measure_sensitivities(self.calibrated.task, start, self.space, self._sampler, work, self._clock.is_late)
+        """As they will be in a full evaluation."""
+        is_fitted = len(self.calibrated.samples.fit) > 0
+        found = after_fitting(self._measured) if is_fitted else self._measured
+        return without_float_weights(found, self._settings.weights_at_fault_db)
 
-    def proxy_db(self, state: State) -> float:
-        if (state, False) not in self._trials:
-            evaluator, weigh = self._proxy
-            evaluation = evaluator.evaluate(self._unfitted(state).quantized)
-            self._record(state, evaluation.size_bytes, worst_db(weigh(evaluation.errors)), in_full=False)
-        return self._trials[state, False].sqnr_db
+    def _fitting_gain_db(self, state: State) -> float:
+        """The more of a state's error comes from weights, the more a proxy understates it."""
+        return remaining_db(self.sensitivities, state) - remaining_db(self._measured, state)
+
+    def _proxy_db(self, state: State, goal: float | None = None) -> float:
+        """With a `goal`, it is exact only near that."""
+        gain_db = self._fitting_gain_db(state)
+        found = self.proxies.db(state, None if goal is None else goal - gain_db)
+        self._order |= dict.fromkeys((measured, False) for measured in self.proxies.measured)
+        how = "The sensitivities" if found is None else "A proxy evaluation"
+        if found is None:
+            # Errors add only roughly, so the sum is corrected by the nearest state that was measured.
+            near = min(self.proxies.measured, key=lambda other: len(other ^ state))
+            found = self._predicted_db(state) - self._predicted_db(near) + self.proxies.measured[near].db
+        logger.debug("%s, with %d op(s) raised: %.1f dB.", how, len(raised_ops(state)), found + gain_db)
+        return found + gain_db
+
+    def _predicted_db(self, state: State) -> float:
+        """What a proxy evaluation would give."""
+        assert self.proxies.start_ratios is not None
+        return worst_db(predicted_ratios(self.proxies.start_ratios, self._measured, state))
 
     def _run_rounds(self, slack: Callable[[FullEvaluation], float]) -> None:
         """Evaluates models in full until one passes and is not much better than it needs to be."""
         failing = [model for model in self._fitting() if slack(model) < 0]
         if not failing or self._clock.is_late() or not any(item.needs for item in self.sensitivities):
             return
-        latest = max(failing, key=lambda model: model.sqnr_db)
-        spare_bytes = self._settings.max_size - self._start.size_bytes
-        path = greedy_path(self.sensitivities, self.costs, spare_bytes)
+        latest = min(self._fitting(), key=lambda model: abs(slack(model)))
+        spare_bytes = self._settings.max_size - self.start.size_bytes
+        path = greedy_path(self.sensitivities, self.costs, spare_bytes, self.base)
         for rounds in range(self._settings.max_rounds):
             if (excess := latest.size_bytes - self._settings.max_size) > 0:
                 # The estimate of the size was too low, so the next one must be lower by as much.
                 spare_bytes = min(spare_bytes, self.costs.change(State(), latest.state).size_bytes - excess)
-                path = greedy_path(self.sensitivities, self.costs, spare_bytes)
+                path = greedy_path(self.sensitivities, self.costs, spare_bytes, self.base)
             # The proxy's figures for the best model that failed, and for the worst that passed.
-            failed = max(self.proxy_db(model.state) for model in self._fitting() if slack(model) < 0)
-            passed = min((self.proxy_db(m.state) for m in self._fitting() if slack(m) >= 0), default=math.inf)
+            failed = max(self._proxy_db(model.state) for model in self._fitting() if slack(model) < 0)
+            passed = min((self._proxy_db(m.state) for m in self._fitting() if slack(m) >= 0), default=math.inf)
             is_narrow = 0 <= slack(latest) < TOLERANCE_DB or passed - failed < TOLERANCE_DB
             if (passed < math.inf and (is_narrow or rounds >= self._settings.rounds_to_save)) or self._clock.is_late():
                 return
-            goal = _next_goal(self.proxy_db(latest.state) - slack(latest), failed, passed)
-            state = self._choose(path, goal)
+            state = self._choose(path, _next_goal(self._proxy_db(latest.state) - slack(latest), failed, passed))
             if state in self._evaluated:
                 return
-            with self._clock.timing_evaluation():
-                candidate = self.calibrated.quantized(self.space.recipe(state))
-                latest = self._evaluated[state] = replace(self._evaluate(candidate), state=state)
-            self._record(state, latest.size_bytes, latest.sqnr_db, in_full=True)
+            latest = self.in_full(state)
 
     def _choose(self, path: list[State], goal: float) -> State:
         """The first state whose proxy reaches the goal, or else the last, unless an earlier one is worth more."""
 
         def reaches(state: State) -> bool:
-            return not self._clock.is_late() and self.proxy_db(state) >= goal
+            return not self._clock.is_late() and self._proxy_db(state, goal) >= goal
 
+        def predicted_worth(state: State) -> float:
+            return self._worth(self._predicted_db(state) + self._fitting_gain_db(state) - goal, state)
+
+        if self._settings.db_per_cost:
+            # Far beyond the state that the sensitivities make worth most, none is worth a proxy evaluation.
+            best = max(range(len(path)), key=lambda at: predicted_worth(path[at]))
+            path = path[: _BEYOND_THE_PREDICTION * (best + _BEYOND_THE_PREDICTION)]
         last = bisect.bisect_left(path, True, hi=len(path) - 1, key=reaches)
         state = path[last]
         if self._settings.db_per_cost:
             # The first steps of the path gain most, so it is sampled most densely there.
-            places = sorted({0, last, *(2**power for power in range(last.bit_length()))})
+            places = sorted({0, last, *(2**power for power in range(last.bit_length())), 3 * last // 4})
             shortlist = [path[place] for place in places]
-            state = max(shortlist, key=lambda state: self._worth(self.proxy_db(state) - goal, state))
+            state = max(shortlist, key=lambda state: self._worth(self._proxy_db(state, goal) - goal, state))
             if not reaches(state):
                 # It stops short, so dynamic layers need only keep about what it has.
-                goal = self.proxy_db(state) - TOLERANCE_DB
+                goal = self._proxy_db(state) - TOLERANCE_DB
         dynamic = state | {DYNAMIC_DENSE}
-        return dynamic if self.costs.of(dynamic) < self.costs.of(state) and reaches(dynamic) else state
+        if self.costs.of(dynamic) > self.costs.of(state) - _LEAST_SAVING or self._clock.is_late():
+            return state
+        # No sensitivity tells what dynamic layers lose, so only a measurement can allow them.
+        return dynamic if reaches(dynamic) and dynamic in self.proxies.measured else state
 
     def _worth(self, slack_db: float, state: State) -> float:
+        return self.worth(slack_db, self.costs.of(state))
+
+    def worth(self, slack_db: float, cost: float) -> float:
         """In decibels. Accuracy beyond the budget is worth nothing."""
-        return min(slack_db, 0) - self._settings.db_per_cost * self.costs.of(state)
+        damage_db = min(slack_db + self._settings.damaged_under_db, 0)
+        return min(slack_db, 0) + _DAMAGE_WEIGHT * damage_db - self._settings.db_per_cost * cost
 
     def _fitting(self) -> list[FullEvaluation]:
         return [model for model in self._evaluated.values() if model.size_bytes <= self._settings.max_size]
 
-    def _unfitted(self, state: State) -> Candidate:
-        """Fitted weights cancel the error of the layers before them, and would hide what raising those gains."""
-        start = self._start.candidate
-        return Candidate.planned(start.planner, self.space.recipe(state), start.range_method)
-
     @cached_property
-    def _proxy(self) -> tuple[Evaluator, Weigh]:
-        sample_work = model_work(self.calibrated.task.view(self.calibrated.model)) * self._sampler.calls
-        return self._sampler.draw(min(max(int(_PROXY_WORK / sample_work), _MIN_PROXY_SAMPLES), _MAX_PROXY_SAMPLES))
-
-    def _record(self, state: State, size_bytes: int, sqnr_db: float, in_full: bool) -> None:
-        count = len(raised_ops(state))
-        self._trials[state, in_full] = Trial(
-            raised_ops=count, size_bytes=size_bytes, cost=self.costs.of(state), sqnr_db=sqnr_db, finished=in_full
-        )
-        logger.info(
-            "A %s evaluation with %d op(s) raised gives %.1f dB.", "full" if in_full else "proxy", count, sqnr_db
-        )
-        self._advance(1)
+    def proxies(self) -> Proxies:
+        allowed = self._settings.proxy_work
+        start = self.start.candidate
+        return Proxies(start, self.space, self._sampler, self._work, allowed, lambda work: self._advance(work))
 
 
 def _next_goal(estimate: float, failed: float, passed: float) -> float:

@@ -3,10 +3,12 @@
 Each is measured by putting that one rounding into the float model.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
+
+import numpy as np
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.diagnosis.attribution import Source, affordable, attribute
@@ -15,14 +17,17 @@ from quantkit.diagnosis.stored_constants import narrow_constants
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.kernels import Array
+from quantkit.kernels.measures import decibels
 from quantkit.ops.layers import layer_of
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.tasks.task import Task
 from quantkit.tuning.importance import ImportanceSampler
-from quantkit.tuning.space import WIDE_INTERFACE, SearchSpace, State, has_weights
+from quantkit.tuning.space import WIDE_INTERFACE, ChangeKind, SearchSpace, State, has_weights
 
 # The sampler draws the hardest samples, so more than these would change the ranking little.
 _MAX_SAMPLES = 24
+# Compensated rounding and the refit leave about this share of the error of weights that are rounded to nearest.
+_LEFT_BY_FITTING = 0.25
 
 
 class Origin(Enum):
@@ -37,7 +42,7 @@ class RoundingSensitivity:
     name: str
     """Of the tensor that is rounded, or of the op whose weights are."""
     ratios: Array
-    """What it adds to each output's noise over signal."""
+    """What it adds to the ratio of each measure that the search steers by."""
     needs: State | None
     """None or empty if no change that is allowed removes it."""
 
@@ -70,14 +75,50 @@ def measure_sensitivities(
         return []
     model = task.view(start.planner.model)
     count, runs = affordable(model, len(measurements), sampler.calls, _MAX_SAMPLES, work)
-    evaluator, weigh = sampler.draw(count, sampler.evaluator.like_reference(model))
-    effects = attribute(evaluator, model, [source for source, _ in measurements], runs, weigh, stop)
+    draw = sampler.draw(count, sampler.evaluator.like_reference(model))
+    effects = attribute(draw.evaluator, model, [source for source, _ in measurements], runs, draw.ratios, stop)
     return [
         RoundingSensitivity(share.origin, share.name, share.fraction * effect.ratios, share.needs)
         for (_, shares), effect in zip(measurements, effects, strict=False)
         for share in shares
         if share.fraction
     ]
+
+
+def after_fitting(found: Sequence[RoundingSensitivity]) -> list[RoundingSensitivity]:
+    return [
+        replace(item, ratios=_LEFT_BY_FITTING * item.ratios) if item.origin is Origin.WEIGHTS else item
+        for item in found
+    ]
+
+
+def remaining_db(found: Sequence[RoundingSensitivity], state: State) -> float:
+    """The sum of the errors that a state leaves."""
+    return decibels(sum(float(item.ratios.sum()) for item in found if item.remains_in(state)))
+
+
+def without_float_weights(found: Sequence[RoundingSensitivity], mark_db: float) -> list[RoundingSensitivity]:
+    """Weights stay narrow unless they are the fault: as many as together leave the model above the mark."""
+    spared = list(found)
+    floats = [
+        place
+        for place, item in enumerate(found)
+        if any(change.kind is ChangeKind.FLOAT_WEIGHTS for change in item.needs or ())
+    ]
+    together = 0.0
+    for place in sorted(floats, key=lambda place: found[place].ratios.max()):
+        together += found[place].ratios.max()
+        if decibels(together) < mark_db:
+            break
+        spared[place] = replace(found[place], needs=None)
+    return spared
+
+
+def predicted_ratios(start: Array, sensitivities: Sequence[RoundingSensitivity], state: State) -> Array:
+    """Of a state, if errors add in power. What the sensitivities do not explain of the start's ratios stays."""
+    explained = sum((item.ratios for item in sensitivities), np.zeros_like(start))
+    removed = sum((item.ratios for item in sensitivities if not item.remains_in(state)), np.zeros_like(start))
+    return start - removed * np.minimum(start / np.where(explained > 0, explained, 1), 1)
 
 
 def _activations(start: Candidate, space: SearchSpace) -> Iterator[_Measurement]:

@@ -9,7 +9,7 @@ from quantkit.data.store import Subset
 from quantkit.errors import Kind, Notice, QuantkitError, RuntimeFailure
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
-from quantkit.evaluation.observations import FAR_BELOW_DB
+from quantkit.evaluation.measures import DAMAGED_DB
 from quantkit.graph.model import Model, Op, reachable
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95, decibels, error_sums
@@ -99,7 +99,7 @@ def _loss_against_float(usual: Evaluator, program: Program, graph: Model, held: 
     before, after = (decibels(float(errors.ratios[part])) for errors in (delegated, builtin))
     found = f"{builtin.parts.title(part)} is at {after:.1f} dB without XNNPACK, and at {before:.1f} dB with it"
     # Dynamic layers may differ by design: XNNPACK computes some in float, where the builtin kernels round.
-    if after < FAR_BELOW_DB <= before and not any(map(_is_dynamic, graph.ops())):
+    if after < DAMAGED_DB <= before and not any(map(_is_dynamic, graph.ops())):
         raise QuantkitError(f"The kernels disagree, so nothing was written: {found}. Please report this.")
     return f"The result is LESS ACCURATE WITHOUT XNNPACK: {found}. The other figures hold only with it."
 
@@ -110,7 +110,7 @@ def _worse_parts(delegated: Errors, builtin: Errors, beyond_chance: bool) -> Arr
     is_worse = builtin.ratios > max(allowed * delegated.ratios.max(), 10 ** (-_EXACT_DB / 10))
     if beyond_chance:
         # A paired test, since one sample that lands on the other side of a rounding can make most of the error.
-        losses = builtin.shares() - delegated.shares()
+        losses = builtin.by_sqnr.shares() - delegated.by_sqnr.shares()
         is_worse &= losses.sum(axis=0) > Z_95 * losses.std(axis=0) * np.sqrt(len(losses))
     return is_worse
 
@@ -131,7 +131,7 @@ def _disagreement(runner: Runner, program: Program, samples: Sequence[Sample]) -
         for first, second in zip(*outputs, strict=True)
         if first.dtype.kind == "f" and first.size
     ]
-    if min(figures, default=FAR_BELOW_DB) >= FAR_BELOW_DB:
+    if min(figures, default=DAMAGED_DB) >= DAMAGED_DB:
         return ""
     return (
         f"The result gives OTHER NUMBERS WITHOUT XNNPACK: on a trial input, an output is at {min(figures):.1f} dB "

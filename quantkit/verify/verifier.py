@@ -73,11 +73,11 @@ def verify(calibrated: Calibrated, quantized: Program, graph: Model, adviser: Ad
 
 
 def _measure(calibrated: Calibrated, tryout: Tryout, graph: Model, adviser: Adviser) -> tuple[Comparison, list[Notice]]:
-    """Compare with the float model on the held-out samples."""
-    usual = calibrated.evaluator
-    held = calibrated.samples.held
-    reference, notes = reference_beside(usual.runner, usual.reference, tryout.judged, held[:_AGREEMENT_SAMPLES])
-    evaluator = usual if reference == usual.reference else usual.on(held, reference)
+    """Compare with the float model on the samples that were set aside."""
+    usual = calibrated.checking
+    checked = calibrated.samples.checked
+    reference, notes = reference_beside(usual.runner, usual.reference, tryout.judged, checked[:_AGREEMENT_SAMPLES])
+    evaluator = usual if reference == usual.reference else usual.on(checked, reference)
     try:
         comparison = measure(calibrated.task, evaluator, tryout.whole, graph, adviser, judged=tryout.judged)
     except RuntimeFailure as failure:
@@ -85,7 +85,7 @@ def _measure(calibrated: Calibrated, tryout: Tryout, graph: Model, adviser: Advi
             raise
         advice = adviser.advice("changing that op", {"target": "litert"})
         raise QuantkitError(failure, f"Nothing was written.{advice}") from failure
-    if not calibrated.samples.held_out:
+    if not calibrated.samples.held_out and calibrated.samples.tuning.checked_on == "calibration":
         comparison = on_calibration_samples(comparison)
     return comparison, [*notes, *comparison.warnings]
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ import quantkit
 from quantkit.algorithms.equalization.algorithm import equalize, requests_for
 from quantkit.api import running
 from quantkit.calibration.collect import collect
+from quantkit.data import splits
 from quantkit.formats.exporter import model_bytes
 from quantkit.formats.source import open_source
 from quantkit.graph import codes
@@ -119,7 +122,8 @@ def test_an_equalized_range_has_room_for_the_samples_that_did_not_choose_the_fac
     weights = np.diag(np.geomspace(0.3, 3, 64, dtype="f"))
     model = net.build(net.dense(net.dense(net.input([1, 64]), weights=weights, activation=codes.RELU), 4))
     samples = np.random.default_rng(0).standard_t(3, (64, 64)).astype(np.float32)
-    planner = equalized(model, samples)
+    with mock.patch.object(splits, "aside_count", lambda total: 1):
+        planner = equalized(model, samples)
     first = next(iter(planner.model.ops()))
     hidden = samples @ first.input(1).values.T + first.input(2).values
     assert not np.allclose(first.input(1).values, weights)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from quantkit.algorithms.algorithm import Algorithm
 from quantkit.algorithms.improve import _try, judge
 from quantkit.api import running
 from quantkit.calibration.ranges import METHODS
+from quantkit.data import splits
 from quantkit.formats.source import open_source
 from quantkit.graph import codes
 from tests import stages
@@ -120,7 +122,8 @@ def test_a_hundred_times_more_heavy_tailed_samples_give_no_worse_a_model():
 def test_each_range_method_applies_to_saved_statistics(method):
     model, samples = cnn(), smooth_images(64)
     result = quantkit.quantize(model, stats=quantkit.calibrate(model, samples), ranges=method)
-    assert result.to_bytes() == quantkit.quantize(model, samples, ranges=method, effort="fast").to_bytes()
+    with mock.patch.object(splits, "aside_count", lambda total: 0):
+        assert result.to_bytes() == quantkit.quantize(model, samples, ranges=method, effort="fast").to_bytes()
     assert worst_sqnr(model, result.to_bytes(), smooth_images(32, seed=2)) > 22
 
 

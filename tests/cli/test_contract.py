@@ -101,5 +101,7 @@ def test_integer_ports_are_printed_with_their_scales(capsys):
 
 
 def test_a_result_far_from_the_float_model_is_written_with_a_loud_warning(capsys):
-    assert run([*QUANTIZE.split(), "--io", "int8", "--input-range", "0,0.01"]) == 0
-    assert "FAR FROM" in capsys.readouterr().err
+    assert run([*QUANTIZE.split(), "--io", "int8", "--input-range", "0,0.01"]) == 1
+    printed = capsys.readouterr()
+    assert "FAR FROM" in printed.err and printed.out.splitlines()[0].endswith("It is DAMAGED.")
+    assert Path(printed.out.split()[1].rstrip(":")).stat().st_size

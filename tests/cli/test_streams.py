@@ -124,6 +124,7 @@ def test_a_line_break_in_a_name_stays_text(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", ["Zoë 模型", pytest.param(os.fsdecode(b"caf\xc3\xa9") + "\udce9", marks=on_linux)])
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_paths_in_any_encoding(name, monkeypatch, capsys):
     # pytest would capture the log too, and cannot send such a path between its processes.
     monkeypatch.setattr(logging.getLogger("quantkit"), "propagate", False)

@@ -26,6 +26,7 @@ def int8(model, data=SAMPLES, **options):
     return quantkit.quantize(model, data, **{"effort": "fast", **options}).to_bytes()
 
 
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_error_builds_up_while_each_layers_own_stays_level():
     model = planted.chain(depth=8)
     quantized = int8(model)

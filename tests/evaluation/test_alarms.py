@@ -92,7 +92,7 @@ def test_classes_that_disagree_at_a_high_sqnr():
     logits = 0.5 + X / 100, 0.5 + (X + normal(100, 12, seed=2)) / 100
     found = compare_outputs(*logits, then=lambda net, x: net("SOFTMAX", x, beta=1.0))
     assert found.sqnr_db > 30 and found.top1_agreement < 50
-    assert warned(found, f"only {found.top1_agreement:.0f}% of top-1 classes")
+    assert warned(found, "Same class, near ties forgiven")
     assert "far from" in headline(found)
     # Without labels, logits could be an embedding, and a frame of a spectrum is no row of classes.
     unsure = compare_outputs(*logits)

@@ -51,7 +51,7 @@ def test_indices_that_are_all_one_off_miss_any_sqnr():
     found = compare_outputs(scores, np.roll(scores, 1, axis=1), then=shifted, min_sqnr=30)
     assert found.sqnr_db > 30
     (missed,) = found.missed
-    assert "damaged" in missed and "only 0% of" in missed
+    assert "damaged" in missed and '0.00% for "Same class' in missed
 
 
 def test_a_variation_that_is_lost_in_an_offset_misses_any_sqnr():
@@ -64,7 +64,7 @@ def test_a_kept_score_does_not_excuse_ruined_outputs_unless_their_sqnr_was_accep
     scores = normal(60, 10)
     labels = scores.argmax(axis=1)
     (missed,) = compare_outputs(scores, 2 * scores, labels, max_drop=1).missed
-    assert "damaged" in missed and "0.0 dB" in missed
+    assert "damaged" in missed and "KL divergence" in missed
     assert not compare_outputs(scores, 2 * scores, labels, max_drop=1, min_sqnr=-1).missed
 
 

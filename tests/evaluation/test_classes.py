@@ -110,7 +110,7 @@ def test_every_call_of_a_sequence_counts_against_the_float_model():
     ]
     models = chooser([1, 4], 0), chooser([1, 4], 1)
     found = quantkit.compare(*models, data)
-    assert found.top1_agreement == pytest.approx(20) and warned(found, "only 20% of top-1")
+    assert found.top1_agreement == pytest.approx(20) and warned(found, '20.00% for "Same class')
     assert quantkit.compare(*models, data, metric="mae").metrics[0].quantized_value == pytest.approx(0.8 * 0.5)
 
 

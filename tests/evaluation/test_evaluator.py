@@ -40,9 +40,9 @@ def test_one_nan_scores_the_same_whoever_asks(start):
     assert errors.total.not_finite.tolist() == [1]
     (in_a_batch,) = start.evaluator.evaluate_each([lambda: load(broken)])
     figures = {
-        "a technique's error": decibels(errors.mean_ratio),
+        "a technique's error": decibels(errors.by_task.mean_ratio),
         "a budget": errors.sqnr_db,
-        "a proxy evaluation": worst_db(errors.shares().sum(axis=0)),
+        "a proxy evaluation": worst_db(errors.by_task.shares().sum(axis=0)),
         "a layer's sensitivity": worst_db(in_a_batch.errors.ratios),
         "compare": quantkit.compare(scaled(1), broken, samples).sqnr_db,
     }

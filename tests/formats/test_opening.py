@@ -62,12 +62,14 @@ def test_keras_file_converts_to_the_same_bytes_so_statistics_stay_valid(saved):
     check_two_inputs(quantkit.quantize(folder / "renamed", stats=statistics), values)
 
 
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_saved_model(saved):
     folder, values = saved
     samples = {name: values[name] for name in ("image", "extra")}
     check_two_inputs(quantkit.quantize(folder / "saved", samples, effort="fast"), values)
 
 
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_recurrent_h5_file(saved):
     folder, values = saved
     result = quantkit.quantize(folder / "recurrent.h5", values["steps"], effort="fast")

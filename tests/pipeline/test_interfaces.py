@@ -48,6 +48,7 @@ def test_an_ambiguous_binding_is_refused(tmp_path):
 
 @pytest.mark.parametrize("name", ["same", ""])
 @pytest.mark.parametrize("effort", ["fast", "balanced"])
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_tensors_with_one_name_or_none_have_their_own_statistics(name, effort):
     net = Net()
     small = net.dense(net.input([1, 8]), 8)

@@ -62,6 +62,7 @@ def test_gelu_as_a_product_follows_the_curve(approximate):
     assert worst_sqnr(model, content, samples) > 55
 
 
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_a_variance_that_spans_six_decades_fits_16_bits():
     net = Net()
     model = net.build(net.dense(layer_norm(net, net.input([1, 8, 32])), 8))

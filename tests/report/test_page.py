@@ -58,7 +58,7 @@ def test_the_page_in_a_browser(browser, compared, made):
     verdict, text = seen.page.inner_text("#verdict"), seen.page.inner_text("body")
     for figure in (
         f"{comparison.quantized_top1:.2f}%",
-        f"{comparison.sqnr_db:.1f} dB",
+        f"{comparison.measures[0].value:.3g}",
         f"{made.size_bytes / 1e3:.1f} KB",
     ):
         assert figure in verdict
@@ -145,7 +145,7 @@ def test_the_verdict(compared, changes, tone, words):
 
 def test_results_display_in_a_notebook(compared, made):
     cells = [result._repr_html_() for result in (compared[0], made, quantkit.inspect(hostile_model()))]
-    assert f"{compared[0].sqnr_db:.1f} dB" in cells[0]
+    assert f"{compared[0].sqnr_db:.1f}" in cells[0]
     assert all("&lt;img" in cell and "<img" not in cell and "<script" not in cell for cell in cells)
 
 

@@ -96,6 +96,7 @@ def test_weight_only_depthwise_layer_runs_on_micro(options, least_db):
     assert load(result.to_bytes()).subgraphs[0].ops[0].input(0).dtype == "int8"
 
 
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_vela_compiles_for_the_chosen_board(tmp_path, monkeypatch, capsys):
     python_for("vela")
     monkeypatch.chdir(tmp_path)
@@ -221,6 +222,7 @@ def test_an_op_that_vela_declines_stays_in_a_form_that_micro_runs():
 
 
 @pytest.mark.parametrize("dtype", ["int32", "bool"])
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_a_cast_to_float_compiles_for_the_u85(dtype):
     python_for("vela")
     net = Net()

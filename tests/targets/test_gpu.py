@@ -120,6 +120,7 @@ def cpu_only(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_rewrites_keep_the_function_on_the_cpu(case, cpu_only):
     model, samples, options = built(case)
     content = for_gpu(model, samples, **options).to_bytes()
@@ -142,6 +143,7 @@ def test_rewrites_are_right_on_the_accelerator(case, gpu):
     assert not any("DISAGREE" in warning for warning in result.warnings)
 
 
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_rewrites_keep_sizes_free(cpu_only):
     net = Net()
     image = net.input((1, -1, -1, 4), "image")

@@ -61,13 +61,13 @@ def test_runtime_that_refuses_a_file_gives_its_reason():
 
 @pytest.mark.parametrize("target", ["tflite-runtime", "micro"])
 @pytest.mark.parametrize("kind", ["READ_VARIABLE", "UNIDIRECTIONAL_SEQUENCE_LSTM"])
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_state_starts_afresh_for_each_sample(target, kind):
     model, samples = case(kind)
     sequences = [Calls(list(samples["x0"][start : start + 2])) for start in range(0, 8, 2)]
     result = quantize((model, sequences), target=target, runtime_python=python_for(target))
     assert result.comparison.runtime == target and result.comparison.sqnr_db > 30
-    (warning,) = result.warnings
-    assert "NO VERDICT" in warning  # Four samples are too few to hold any out.
+    assert not result.warnings
 
 
 def test_runtime_python_may_be_a_python_or_its_environment():

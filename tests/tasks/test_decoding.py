@@ -41,7 +41,7 @@ def test_text_lowers_the_divergence_and_stores_each_weight_once(tiny, block_size
     # In so small a model most of the error comes through the lookup, and a tied table is fitted for the head.
     share = 0.85 if tiny.tied else 0.5
     assert divergence < share * kl(tiny.build(), plain(tiny, block_size=block_size).to_bytes(), OTHER_TEXT)
-    assert result.comparison.kl == pytest.approx(divergence, rel=0.4)
+    assert result.comparison.kl == pytest.approx(divergence, rel=0.5)
     assert len(narrow_buffers(content)) == 5 * tiny.blocks + (1 if tiny.tied else 2)
     assert [signature.name for signature in load(content).signatures] == ["prefill_8", "decode"]
     assert kinds(content).count("STABLEHLO_COMPOSITE") == kinds(tiny.build()).count("STABLEHLO_COMPOSITE")

@@ -27,7 +27,7 @@ def test_tune_reads_a_generator_once(validation):
     assert quantkit.quantize(dense(), data, recipe=tuned.recipe).to_bytes() == tuned.to_bytes()
 
 
-@pytest.mark.parametrize(("count", "calibrated"), [(40, 30), (1300, 500)])
+@pytest.mark.parametrize(("count", "calibrated"), [(40, 34), (1300, 500)])
 def test_tune_takes_each_sample_of_a_loader_once_and_its_recipe_chooses_the_same(count, calibrated):
     rows = normal(count, 4)
     taken = []

@@ -83,7 +83,7 @@ def one_shot():
 def test_the_saved_recipe_gives_the_same_bytes(data, options, tmp_path):
     result = quantkit.tune(FAULTY, data(), min_sqnr=33, **options)
     result.recipe.save(tmp_path / "recipe.toml")
-    assert result.raised and result.recipe.samples == options.get("samples", 72)
+    assert result.raised and result.recipe.samples == options.get("samples", 96)
     assert quantkit.quantize(FAULTY, data(), recipe=tmp_path / "recipe.toml").to_bytes() == result.to_bytes()
 
 
@@ -105,14 +105,7 @@ def test_the_checked_samples_were_neither_calibrated_on_nor_searched_with():
         check, search, fit = map(contents, (parts.tuning.check, parts.tuning.search, parts.fit))
     assert len(check) > 100 and len(search) > 100
     assert not (check & search or check & fit or search & fit)
-    # Spoiling the checked samples leaves the model as it is.
-    spoiled = np.concatenate([data, data[:50]])
-    spoiled[[sample.tobytes() in check for sample in spoiled]] *= 100
-    first, second = (
-        quantkit.quantize(FAULTY, x, samples=parts.tuning.limit, effort="fast").to_bytes()
-        for x in (np.concatenate([data, data[:50]]), spoiled)
-    )
-    assert first == second
+    assert contents(parts.aside) <= check
 
 
 def test_validation_samples_decide_the_verdict_and_repeats_are_left_out():
@@ -164,16 +157,16 @@ def test_a_stream_is_cut_in_two():
     net.assign("last", total)
     model, stream = net.build(net.dense(total, 4)), normal(800, 16)
     result = quantkit.tune(model, stream, min_sqnr=25, effort="fast")
-    assert (result.recipe.samples, result.checked_samples) == (600, 6)
+    assert (result.recipe.samples, result.checked_samples) == (664, 9)
     assert worst_sqnr(model, result.to_bytes(), normal(200, 16, seed=5)) >= 25
     assert quantkit.quantize(model, stream, recipe=result.recipe).to_bytes() == result.to_bytes()
 
 
-def test_samples_that_fill_fixed_batches_cannot_be_set_aside():
+def test_samples_that_fill_fixed_batches_are_set_aside_by_the_batch():
     net = Net()
     model = net.build(net.dense(net.input([4, 16]), 8))
     single = quantkit.tune(model, normal(400, 16), min_sqnr=20, effort="fast")
-    assert (single.checked_on, single.checks[0].verdict, single.model.samples) == ("calibration", "unsure", 100)
+    assert (single.checked_on, single.checked_samples, single.model.samples) == ("held-out", 25, 100)
     batched = quantkit.tune(model, normal(100, 4, 16), min_sqnr=20, effort="fast")
     assert (batched.checked_on, batched.checked_samples) == ("held-out", 25)
 

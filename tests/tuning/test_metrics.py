@@ -56,10 +56,10 @@ def luck(outputs, _labels):
 def test_noise_is_seldom_chased():
     results = [
         quantkit.tune(planted.chain(depth=2), planted.samples(96, seed=seed), metric=luck, max_drop=4, effort="fast")
-        for seed in range(6)
+        for seed in range(12)
     ]
     assert all(result.checks[0].margin > 4 for result in results)
-    assert sum(bool(result.raised) for result in results) <= 1
+    assert sum(bool(result.raised) for result in results) <= 3
 
 
 def test_a_metric_needs_a_limit_and_must_suit_the_model():

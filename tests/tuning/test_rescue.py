@@ -95,7 +95,8 @@ def test_a_ruined_model_comes_back_sound(make):
     assert worst_sqnr(model, plain.to_bytes(), samples(256, 2)) < 17
     result = quantkit.quantize(model, samples(192, 1))
     assert worst_sqnr(model, result.to_bytes(), samples(256, 2)) > (22 if make is nested_loops else 20)
-    assert result.rescue.before_db < result.rescue.goal_db <= result.rescue.after_db
+    assert result.rescue.before_db == plain.comparison.sqnr_db < result.rescue.after_db == result.comparison.sqnr_db
+    assert not result.damaged
     assert not result.rescue.limit
 
 

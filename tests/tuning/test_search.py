@@ -36,7 +36,7 @@ def test_a_budget_that_int8_meets_changes_nothing():
 
 def test_a_higher_budget_raises_more_and_still_holds():
     lower, higher = tuned(min_sqnr=31), tuned(min_sqnr=45)
-    assert 2 < len(lower.raised) < len(higher.raised)
+    assert len(lower.raised) > 2 and lower.model.size_bytes < higher.model.size_bytes
     assert 31 <= worst_sqnr(FAULTY, lower.to_bytes(), FRESH) < 45 <= worst_sqnr(FAULTY, higher.to_bytes(), FRESH)
 
 

@@ -79,13 +79,21 @@ def requests_for(planner: Planner, plan: Plan) -> list[Request]:
 def equalized_candidate(context: Context, planner: Planner, plan: Plan) -> Candidate | None:
     """None if no channel can take a factor."""
     samples = context.statistics_samples
-    statistics = context.collect(planner.model, requests_for(planner, plan), samples)
+    requests = requests_for(planner, plan)
+    statistics = context.collect(planner.model, requests, samples)
+    # As in calibration, the held-out samples are observed apart, to show how much room the factors need.
+    calls = sum(len(item.sample.calls) for item in (samples + context.samples.held).items)
+    held = {
+        key: replace(planner.observed[key], held_channels=channels, calls=calls)
+        for (key, _), channels in context.collect(planner.model, requests, context.samples.held).items()
+    }
+    planner = Planner(planner.model, {**planner.observed, **held}, planner.gains) if held else planner
     equalized = equalize(planner, plan, statistics, len(samples)) if plan.written else None
     if equalized is None:
         return None
     # The source will not do as the reference: if it came with dynamic layers, it rounds its activations.
     difference = context.difference(planner.model, equalized.model, _SAME_FUNCTION_SAMPLES)
-    if decibels(difference.mean_ratio) < _SAME_FUNCTION_DB:
+    if decibels(difference.by_sqnr.mean_ratio) < _SAME_FUNCTION_DB:
         raise Declined("it would have changed the float model's outputs")
 
     if clips_ranges(context.recipe):
@@ -114,23 +122,22 @@ def equalize(planner: Planner, plan: Plan, statistics: Collected, samples: int) 
         _apply(flow, factors)
         for tensor in (tensor for tensor in flow.numbers if tensor.key in exact):
             change = offsets.get(tensor, 0.0), factors[flow.of(tensor)]
-            held = seen.held_channels if (seen := observed.get(tensor.key)) else None
-            observed[tensor.key] = _mapped(exact[tensor.key], held, *change)
+            observed[tensor.key] = _mapped(exact[tensor.key], observed.get(tensor.key), *change)
     gains = {**planner.gains, **{op.key: precision for op, precision in scalable.gains.items()}}
     return Planner(scalable.model, observed, gains)
 
 
-def _mapped(fitted: Channels, held: Channels | None, offsets: Array | float, factors: Array) -> Observed:
+def _mapped(fitted: Channels, seen: Observed | None, offsets: Array | float, factors: Array) -> Observed:
     """A tensor's statistics once it is equalized.
 
     The factors bring many channels to the end of the range, and a new sample passes the extreme of one or another.
     The held-out samples had no say in the factors, so they show how much room that needs.
     """
     channels = fitted.mapped(offsets, factors)
-    if held is None or not held.is_finite:
+    if seen is None or seen.held_channels is None or not seen.held_channels.is_finite:
         return Observed(channels.range, channels=channels)
-    held = held.mapped(offsets, factors)
-    return Observed(channels.range.union(held.range), channels=channels, held_channels=held)
+    held = seen.held_channels.mapped(offsets, factors)
+    return Observed(channels.range.union(held.range), channels=channels, held_channels=held, calls=seen.calls)
 
 
 def _known_channels(scalable: Scalable, planner: Planner, statistics: Collected) -> dict[str, Channels]:

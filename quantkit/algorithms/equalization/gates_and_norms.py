@@ -29,9 +29,10 @@ def _propose(context: Context, current: Candidate) -> Candidate | None:
     if model is None:
         return None
     known = current.planner.observed
-    calibrator = Calibrator(model, context.runner, context.evaluator.reference.entries, channels=True)
-    new = calibrator.statistics(context.statistics_samples, known=known)
-    planner = Planner(model, {**known, **new}, current.planner.gains)
+    calibrator = Calibrator(model, context.runner, context.evaluator.reference.entries, channels=True, known=known)
+    calibrator.observe(context.statistics_samples)
+    calibrator.observe_held_out(context.samples.held)
+    planner = Planner(model, {**known, **calibrator.observed}, current.planner.gains)
     plan = planner.plan(context.recipe, current.range_method)
     return equalized_candidate(context, planner, plan)
 

@@ -12,7 +12,6 @@ from functools import partial
 import numpy as np
 
 from quantkit.algorithms.algorithm import Context
-from quantkit.algorithms.fitting.activation_cache import ActivationCache
 from quantkit.algorithms.fitting.rows import (
     RowReader,
     Rows,
@@ -26,6 +25,7 @@ from quantkit.algorithms.fitting.shared import User, Weight
 from quantkit.calibration.collect import collect
 from quantkit.calibration.observers import Request, Values
 from quantkit.data.store import Subset
+from quantkit.evaluation.activation_cache import ActivationCache
 from quantkit.graph.model import Model, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.ops.layers import Layer

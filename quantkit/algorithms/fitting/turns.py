@@ -6,11 +6,11 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from quantkit.algorithms.fitting.activation_cache import ActivationCache
 from quantkit.algorithms.fitting.driver import Fitting, Turns
 from quantkit.algorithms.fitting.row_sources import CachedRows, ReplayedRows
 from quantkit.algorithms.fitting.rows import Rows
 from quantkit.algorithms.fitting.shared import Skip, User, Weight
+from quantkit.evaluation.activation_cache import ActivationCache
 from quantkit.graph.model import Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.gptq import HessianBlock, hessian_parts, ordered_blocks

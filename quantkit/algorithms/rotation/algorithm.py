@@ -31,7 +31,8 @@ def _propose_rotated(context: Context, current: Candidate) -> Candidate | None:
     except NotRotatable as reason:
         raise Declined(str(reason)) from reason
     # Every weight takes part in every token, so one window shows a fault.
-    divergence = context.difference(current.planner.model, rotated.model, 1).mean_ratio
+    losses = context.difference(current.planner.model, rotated.model, 1).by_task
+    divergence = losses.means[losses.worst]
     logger.info("The rotated float model differs from the plain one by a KL of %.1g.", divergence)
     if divergence > _SAME_FUNCTION_KL:
         raise Declined(f"it would change the float model's results, by a KL of {divergence:.2g}")
@@ -40,4 +41,4 @@ def _propose_rotated(context: Context, current: Candidate) -> Candidate | None:
     return round_in_order(context, Candidate.planned(planner, context.recipe, current.range_method))
 
 
-ROTATION = Algorithm("rotation and compensated rounding", _propose_rotated)
+ROTATION = Algorithm("rotation and compensated rounding", _propose_rotated, work=4)

@@ -111,9 +111,7 @@ class Detector:
         """For each photo of the last call's batch."""
         decoded = []
         for found in self.candidates(outputs[-1], least_score):
-            boxes = corners_of(found.boxes) if self.order == "xywh" else found.boxes
-            if self.order == "yxyx":
-                boxes = boxes[:, [1, 0, 3, 2]]
+            boxes = self.corners(found.boxes)
             if self.normalized:
                 boxes = boxes * np.tile(self.input_size(sample), 2)
             found = found._replace(boxes=boxes)
@@ -122,14 +120,23 @@ class Detector:
             decoded.append(found)
         return decoded
 
+    def corners(self, boxes: Array) -> Array:
+        """From boxes as the model gives them to x0, y0, x1, y1, in its own units."""
+        if self.order == "xywh":
+            return corners_of(boxes)
+        return boxes[:, [1, 0, 3, 2]] if self.order == "yxyx" else boxes
+
+    def tables(self, outputs: Sequence[Array]) -> Array:
+        """A grid as [photo, row, column]."""
+        assert isinstance(self.form, Grid)
+        return np.moveaxis(splits.joined(outputs, self.groups[0]), self.form.axis, 2)
+
     def candidates(self, outputs: Sequence[Array], least_score: float) -> list[Detections]:
         """For each photo, before suppression and with the boxes as the model gave them."""
-        joined = _joined(outputs, self.groups)
         if isinstance(self.form, Grid):
-            tables = np.moveaxis(joined[0], self.form.axis, 2)
-            photos = [_from_grid(self.form, table, least_score) for table in tables]
+            photos = [_from_grid(self.form, table, least_score) for table in self.tables(outputs)]
         else:
-            joined = self.form.batched(joined)
+            joined = self.form.batched(_joined(outputs, self.groups))
             batch = len(joined[self.form.boxes.output])
             photos = [Detections(*self.form.read(self.form.rows(joined, item))) for item in range(batch)]
         return [_best(found, least_score) for found in photos]
@@ -139,9 +146,7 @@ def _from_grid(grid: Grid, table: Array, least_score: float) -> Detections:
     """Each class of each row is a candidate of its own, as in YOLO's validation."""
     if grid.has_objectness:
         table = table[table[:, 4] > least_score]
-    scores = table[:, grid.first_class : grid.first_class + grid.classes]
-    if grid.has_objectness:
-        scores = scores * table[:, 4:5]
+    scores = grid.scores(table)
     rows, classes = np.nonzero(scores > least_score)
     return Detections(table[rows, :4], scores[rows, classes], classes)
 
@@ -162,10 +167,12 @@ def find_detector(
     known: Sequence[tuple[DetectionList | None, Declared]],
     survey: Sequence[tuple[Sample, Outputs]],
     asked: BoxLayout | None,
+    is_required: bool = True,
 ) -> Detector | None:
     """`known` has each entry point's list of detections, if it was found to have one, and what its metadata says.
 
-    With `asked`, the user has said that this is a detector, so weaker evidence is enough and none is an error.
+    With `asked`, the user has said that this is a detector, so weaker evidence is enough. To find none is then an
+    error, if one `is_required`.
     """
     for number, entry in enumerate(entries):
         own = [(sample, outputs[-1]) for sample, outputs in survey if sample.entry == number]
@@ -177,7 +184,7 @@ def find_detector(
             found = _with_box_form(found, calls, asked or BoxLayout())
             _log.info("The detector's outputs are read as %s", found.layout)
             return found
-    if asked is None:
+    if asked is None or not is_required:
         return None
     shapes = listed(str(list(port.shape)) for entry in entries for port in entry.outputs)
     wanted = f"fit --box-layout {asked.kind}" if asked.kind else "are a detector's that quantkit can decode"

@@ -34,6 +34,11 @@ class Grid:
     def first_class(self) -> int:
         return 5 if self.has_objectness else 4
 
+    def scores(self, table: Array) -> Array:
+        """From [row, column] to the score of each class in each row."""
+        scores = table[:, self.first_class : self.first_class + self.classes]
+        return scores * table[:, 4:5] if self.has_objectness else scores
+
 
 @dataclass(frozen=True)
 class Declared:
@@ -43,10 +48,12 @@ class Declared:
     """How many class names it lists."""
     names_task: bool = False
     """Whether it has the `task` that Ultralytics writes from YOLOv8 on. Those heads have no objectness."""
+    has_key_points: bool = False
 
     @classmethod
     def of(cls, program: Program, entry: Entry) -> "Declared":
-        return cls(len(own_class_names(program, entry)), "task" in exported_settings(program))
+        settings = exported_settings(program)
+        return cls(len(own_class_names(program, entry)), "task" in settings, settings.get("task") == "pose")
 
     def has_objectness(self, width: int) -> bool | None:
         """For a head with so many columns. None if the metadata does not tell."""

@@ -35,10 +35,10 @@ class Evidence:
     no_grounds: tuple[str, ...] = ()
     """Why good figures would prove nothing."""
     room_db: float
-    """How far the worst part is above the mark at which it counts as damaged."""
+    """How far the task's worst measure is above the mark at which it counts as damaged."""
     scores: TaskScores | None = None
     figures: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of the Comparison: `outputs`, `sqnr_db`, `far`, `_closeness`, and any others that apply."""
+    """Fields of the Comparison: `outputs`, `sqnr_db`, those of `closeness.task_figures`, and any others that apply."""
     warnings: tuple[Notice, ...] = ()
 
 
@@ -47,8 +47,8 @@ class Judge:
     suits: Callable[[Program], bool]
     specificity: int
     """Of the judges that suit a model, the one with the highest is taken."""
-    parts: Callable[[Model], FindParts]
-    """The loss: given the float graph, which parts of the outputs are measured on each sample, and by what."""
+    parts: Callable[[Model, str | None, bool], FindParts]
+    """What is measured on each sample: given the float graph, the user's `task`, and whether labels may be used."""
     examine: Callable[[Evaluator, Model | Program, Question], Evidence]
     """Evaluates a candidate once."""
     budgets: frozenset[str]

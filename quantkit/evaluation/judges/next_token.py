@@ -2,26 +2,29 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
-from quantkit.errors import Kind, Notice
-from quantkit.evaluation.evaluator import Compared, Evaluator
+from quantkit.errors import Kind, Notice, QuantkitError, merged
+from quantkit.evaluation import closeness
+from quantkit.evaluation.answers.outputs import comparable
+from quantkit.evaluation.evaluator import Compared, Evaluator, FindParts
 from quantkit.evaluation.judges.judge import Evidence, Judge, Question
+from quantkit.evaluation.measures import DAMAGED_DB, Answer, Calls, Gauge, Tally
 from quantkit.evaluation.output_parts import OutputParts
 from quantkit.evaluation.outputs import Likeness
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.divergence import divergence_sums, log_probabilities
-from quantkit.kernels.measures import ErrorSums, decibels, error_sums
+from quantkit.kernels.measures import WORST_RATIO, ErrorSums, error_sums
 from quantkit.plan.advice import TUNE, Adviser
-from quantkit.results.comparison import Card, Closeness, OutputError
+from quantkit.results.comparison import OutputError
 from quantkit.runtime.program import Program
 
-# Perplexity grows by a factor of about exp(KL): by 5% at the first of these, and by two thirds at the second.
-_CLOSE_KL = 0.05
-_FAR_KL = 0.5
+# Perplexity grows by a factor of about exp(KL): by two thirds at this mark, and by 5% where a model counts as close.
+_DIVERGENCE = Gauge(name="kl", title="KL divergence of the next token", damaged=0.5)
 # exp() of more would overflow, and a perplexity of e ** 50 says the same.
 _MAX_SURPRISE = 50.0
 # A blind guess is surprised by log(vocabulary) at each token. A working model stays well under this share of that.
@@ -83,57 +86,72 @@ def _surprise(logits: Array, following: Array) -> float:
     return float(np.fmin(surprises, _MAX_SURPRISE).sum(dtype=np.float64))
 
 
+def _parts(graph: Model, task: str | None, trusts_labels: bool) -> FindParts:
+    if task not in (None, "tokens"):
+        raise QuantkitError(f"A language model on text is judged by its tokens, not as --task {task}. Leave that out.")
+    return _logits
+
+
 def _logits(evaluator: Evaluator) -> OutputParts:
-    """The noise ratio of the logits is their KL divergence, and no other output counts."""
+    """No other output counts."""
     entries = evaluator.reference.entries
-    places = ((number, entry.logits) for number, entry in enumerate(entries))
-    return OutputParts(
-        entries, losses={(number, place): divergence_sums for number, place in places if place is not None}
-    )
+    keys = [(number, entry.logits) for number, entry in enumerate(entries) if entry.logits is not None]
+    parts = OutputParts(entries, only=keys)
+    parts.answers = [
+        Answer(
+            task="tokens",
+            entry=number,
+            places=(place,),
+            output=entries[number].outputs[place].name,
+            parts=frozenset(parts.of_output[number, place]),
+            gauges=(_DIVERGENCE,),
+            tally=partial(_tally, place),
+        )
+        for number, place in keys
+    ]
+    return parts
+
+
+def _tally(place: int, expected: Calls, actual: Calls) -> Tally:
+    sums = [divergence_sums(wanted, got) for wanted, got in comparable(place, expected, actual)]
+    return ((sum(one.noise for one in sums), sum(one.values for one in sums)),)
 
 
 def _examine(evaluator: Evaluator, candidate: Model | Program, question: Question) -> Evidence:
     tokens = _NextTokens(evaluator.reference)
     evaluation = evaluator.evaluate(candidate, [tokens], "Comparing")
     errors = evaluation.errors
-    divergence = errors.mean_ratio
-    room_db = errors.sqnr_db - min(decibels(_FAR_KL), question.budget.accepted_db)
+    losses = errors.by_task
     logits = tokens.logits
+    divergence = WORST_RATIO if logits.not_finite else float(losses.means[losses.worst])
+    accepted = question.budget.max_kl
+    mark_db = DAMAGED_DB if accepted is None else min(DAMAGED_DB, _DIVERGENCE.decibels(accepted))
+    is_far = bool(losses.surely_under(DAMAGED_DB))
     output = OutputError(tokens.name, logits.sqnr_db, tokens.likeness.cosine(logits), tokens.likeness.largest_error)
+    low_db = errors.by_sqnr.low_db
     return Evidence(
         errors=errors,
         size_bytes=evaluation.size_bytes,
-        damage=(f"the KL divergence is {divergence:.2f}",) if room_db < 0 else (),
+        damage=(f"the KL divergence is {divergence:.3g}",) if losses.surely_under(mark_db) else (),
         no_grounds=("the float model is near chance on this text",) if tokens.float_near_chance else (),
-        room_db=room_db,
+        room_db=losses.db - mark_db,
         figures={
-            "outputs": (output,),
+            "outputs": (replace(output, sqnr_low_db=low_db),),
             "sqnr_db": output.sqnr_db,
+            "sqnr_low_db": low_db,
             "kl": divergence,
-            "far": divergence > _FAR_KL,
             "float_at_chance": tokens.float_near_chance,
             "tokens": tokens.positions,
             "top1_agreement": 100 * tokens.agreeing / tokens.positions,
             "float_perplexity": tokens.float_perplexity,
             "quantized_perplexity": math.exp(tokens.quantized_surprise / tokens.followed),
-            "_closeness": _closeness(divergence),
+            **closeness.task_figures(losses, is_far),
         },
-        warnings=tuple(_warnings(divergence, tokens, question.adviser)),
+        warnings=(*_warnings(divergence, is_far, tokens, question.adviser), *merged(closeness.doubts(losses))),
     )
 
 
-def _closeness(divergence: float) -> Closeness:
-    is_close = divergence <= _CLOSE_KL
-    headline = "stays close to the float model's" if is_close else "follows the float model's, with some loss"
-    return Closeness(
-        is_close,
-        f"The next token {headline}",
-        f"The KL divergence of the next token is {divergence:.3f}.",
-        Card("KL divergence", f"{divergence:.3f}", "of the next token"),
-    )
-
-
-def _warnings(divergence: float, tokens: _NextTokens, adviser: Adviser) -> Iterator[Notice]:
+def _warnings(divergence: float, is_far: bool, tokens: _NextTokens, adviser: Adviser) -> Iterator[Notice]:
     if tokens.float_near_chance:
         yield Notice(
             Kind.NO_GROUNDS,
@@ -143,16 +161,16 @@ def _warnings(divergence: float, tokens: _NextTokens, adviser: Adviser) -> Itera
         )
     if tokens.logits.not_finite:
         yield Notice(Kind.DAMAGE, "The logits were NaN or infinite in the quantized model only.")
-    elif divergence > _FAR_KL:
+    elif is_far:
         advice = adviser.advice({"block_size": 32}, {"weight_bits": 8}, f"{TUNE} with a limit on the divergence")
-        text = f"The quantized model is FAR FROM the float model: the KL divergence is {divergence:.2f}.{advice}"
+        text = f"The quantized model is FAR FROM the float model: the KL divergence is {divergence:.3g}.{advice}"
         yield Notice(Kind.DAMAGE, text)
 
 
 JUDGE = Judge(
     suits=lambda program: any(entry.logits is not None for entry in program.entries),
     specificity=1,
-    parts=lambda graph: _logits,
+    parts=_parts,
     examine=_examine,
     budgets=frozenset(["max_kl"]),
     other_budgets="A language model on text is judged by the KL divergence of its next token. "

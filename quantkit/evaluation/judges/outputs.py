@@ -1,23 +1,22 @@
-"""Judges any model by the SQNR of its outputs' parts, and by the classes, detections and metrics that they give."""
+"""Judges any model by the measures of its task and the SQNR of its plain signals, and scores it against labels."""
+
+import math
 
 from quantkit.errors import Finding, Kind, Notice, QuantkitError, merged
-from quantkit.evaluation import alarms
+from quantkit.evaluation import alarms, closeness
 from quantkit.evaluation.agreement import Agreement
 from quantkit.evaluation.budget import NEEDS_LABELS
 from quantkit.evaluation.changes import Changes
 from quantkit.evaluation.evaluator import Compared, Evaluator, Watcher, parts_in
 from quantkit.evaluation.judges.judge import Evidence, Judge, Question
-from quantkit.evaluation.observations import FAR_BELOW_DB, Observations, Variety
+from quantkit.evaluation.measures import DAMAGED_DB
+from quantkit.evaluation.observations import Observations, Variety
 from quantkit.evaluation.outputs import OutputFigures
 from quantkit.evaluation.saturation import Saturation
 from quantkit.evaluation.scoring import Scoring, require_values
 from quantkit.graph.model import Model
-from quantkit.kernels.measures import worst_db
-from quantkit.results.comparison import Card, Closeness
 from quantkit.runtime.program import Program
 
-# Above this, the noise is a twentieth of the signal, and it seldom shows in the score of a task.
-_CLOSE_DB = 25.0
 # Some samples may lack a label, but a run that has none should not go through a large test set before it says so.
 _SAMPLES_TO_FIND_A_LABEL = 1000
 _PAIRED_IN_ORDER = "Neither names nor shapes tell {} apart, so they were paired in order."
@@ -66,6 +65,7 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
     misfits = saturation.warnings() if saturation else []
     damage = list(alarms.damage(seen, evaluation.aligned, bool(misfits), question.adviser))
     doubts = [
+        *(closeness.doubts(errors.by_task) if errors.parts.real.any() and not damage else ()),
         *alarms.uncompared(errors, outputs.reached),
         *alarms.no_grounds(seen),
         *(Finding(Kind.NO_GROUNDS, _PAIRED_IN_ORDER, name) for name in evaluation.aligned.guessed),
@@ -73,44 +73,27 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
     warnings = [*misfits, *merged([*damage, *doubts]), *scores.warnings]
     if question.tested_graph and labels.found and not scores.against_labels:
         warnings.append(Notice(Kind.LABELS, _LABELS_DO_NOT_FIT if budget.specs else _LABELS_ARE_NO_CLASSES))
-    mark_db = min(FAR_BELOW_DB, budget.accepted_db)
+    mark_db = DAMAGED_DB if budget.min_sqnr is None else min(DAMAGED_DB, budget.min_sqnr)
     return Evidence(
         errors=errors,
         size_bytes=evaluation.size_bytes,
         damage=tuple(seen.damage(mark_db)),
         no_grounds=tuple(filter(None, [seen.constant, seen.nothing_detected])),
-        room_db=worst_db(errors.against_variation().ratios * errors.parts.real) - mark_db,
+        room_db=errors.by_task.db - mark_db if errors.parts.real.any() or errors.parts.answers else math.inf,
         scores=scores,
         figures={
             "outputs": seen.outputs,
             "sqnr_db": errors.sqnr_db,
-            "worst": errors.parts.title(errors.worst),
-            "far": bool(damage),
+            "sqnr_low_db": errors.by_sqnr.low_db,
+            "worst": errors.parts.title(errors.by_sqnr.worst),
             "float_at_chance": any(metric.float_at_chance for metric in scores.against_labels),
             "metrics": scores.metrics,
             "detections": seen.detections,
             "changed_most": changes.worst(errors, scores.classifier),
-            "_closeness": _closeness(seen),
+            **closeness.task_figures(errors.by_task, bool(damage)),
             **(scores.classifier[1].figures() if scores.classifier else {}),
         },
         warnings=tuple(warnings),
-    )
-
-
-def _closeness(seen: Observations) -> Closeness:
-    errors = seen.errors
-    is_close = errors.sqnr_db >= _CLOSE_DB
-    headline = "stay close to the float model's" if is_close else "follow the float model's, with some noise"
-    title = "Signal to noise"
-    if any(output.parts for output in seen.outputs):
-        title += ", worst part"
-    elif len(seen.outputs) > 1:
-        title += ", worst output"
-    return Closeness(
-        is_close,
-        f"The outputs {headline}",
-        f"{errors.parts.title(errors.worst)} is at {errors.sqnr_db:.1f} dB against the float model.",
-        Card(title, f"{errors.sqnr_db:.1f} dB", "6 dB is one bit"),
     )
 
 

@@ -26,7 +26,7 @@ def observe(models: list[Loaded], samples: list[dict[str, Any]]) -> list[Any]:
     tables: dict[int, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for place, sample in enumerate(samples):
         for (entry, _), outputs in zip(sample["calls"], model.calls(sample)):  # noqa: B905
-            own = model.program["entries"][entry]["reports"]
+            own = model.program["entries"][entry]["reports"] if sample["observed"] else ()
             for position, report in enumerate(own, -len(own)):
                 first_probe = report["probes"][0]
                 reports[first_probe] = report

@@ -32,8 +32,9 @@ class _Stored:
 class ActivationCache:
     """It moves only forward, and sees the weights as they are when it gets to them. The model must be stateless."""
 
-    def __init__(self, subgraph: Subgraph, runner: Runner, samples: Subset) -> None:
+    def __init__(self, subgraph: Subgraph, runner: Runner, samples: Subset, keeps_outputs: bool = False) -> None:
         self._runner = runner
+        self._outputs = subgraph.outputs
         # An op that expands a constant is run again in each piece that needs it.
         self._constant_ops = {
             op.output: op for op in subgraph.ops if op.kind == "DEQUANTIZE" and op.input(0).data is not None
@@ -41,6 +42,7 @@ class ActivationCache:
         self._ops = [op for op in subgraph.ops if not (op.outputs and op.output in self._constant_ops)]
         self._places = {op.key: place for place, op in enumerate(self._ops)}
         self._last_read = {tensor: place for place, op in enumerate(self._ops) for tensor in op.operands}
+        self._last_read |= dict.fromkeys(subgraph.outputs if keeps_outputs else (), len(self._ops) - 1)
         self._done = 0
         # Writing over a file that the system has in memory is several times quicker than writing a new one.
         self._spare: list[Path] = []
@@ -105,6 +107,13 @@ class ActivationCache:
         path = self._runner.scratch_file()
         path.touch()
         return path
+
+    def rest(self) -> Subgraph:
+        """The ops that have yet to run, with the live tensors as their inputs. It must keep the outputs."""
+        ops = self._ops[self._done :]
+        read = dict.fromkeys(tensor for op in ops for tensor in op.operands)
+        constants = [self._constant_ops[tensor] for tensor in read if tensor in self._constant_ops]
+        return Subgraph("rest", "rest", list(self._live), list(self._outputs), [*constants, *ops])
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._live
