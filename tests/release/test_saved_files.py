@@ -90,6 +90,7 @@ def test_recipes_open_whole(path, tmp_path):
 
 
 @each("*.*.toml")
+@pytest.mark.usefixtures("every_sample_sets_ranges")
 def test_recipes_give_each_layer_the_same_precision(path, monkeypatch):
     # The recorded figures are from samples that set the ranges, on which headroom can only cost.
     monkeypatch.setattr("quantkit.plan.ranges.with_headroom", lambda seen, *_: seen.range)
