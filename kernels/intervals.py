@@ -12,8 +12,13 @@ from quantkit.kernels.measures import Z_95
 
 # With fewer samples, their spread says too little about the spread of others.
 MIN_SAMPLES_TO_TELL = 20
-# The sample that was not seen exceeds its fair share by this many times as much as the hardest one that was.
-_UNSEEN = 2.0
+# With a heavy tail it takes this many. The tail is heavy if as few equal samples as the second would vary as much.
+_MIN_SAMPLES_IF_HEAVY = 40
+_MIN_EFFECTIVE_SAMPLES = 6.0
+# The sample that was not seen exceeds its fair share by this many times as much as the third hardest that was. The two
+# hardest are too much a matter of luck to go by.
+_UNSEEN = 7.0
+_RANK = 3
 
 
 def sum_bounds(losses: Array, weights: Array, least_unseen: Array | float = 0.0) -> tuple[Array, Array]:
@@ -26,8 +31,15 @@ def sum_bounds(losses: Array, weights: Array, least_unseen: Array | float = 0.0)
     if count < MIN_SAMPLES_TO_TELL:
         # So few may be alike by chance. At least one of them could have had no loss, or twice as much.
         variance = np.maximum(variance, np.square(total / max(count, 1)))
-    unseen = np.maximum(_UNSEEN * excess.max(axis=0, initial=0), least_unseen)
+    third_hardest = np.sort(excess, axis=0)[-min(_RANK, count)] if count else total
+    unseen = np.maximum(_UNSEEN * third_hardest, least_unseen)
     return _gamma_quantile(total, variance, -Z_95), _gamma_quantile(total + unseen, variance + unseen**2, Z_95)
+
+
+def can_tell(losses: Array, counts: Array) -> Array:
+    """For each column, measured on so many samples: whether those are enough for its bounds to hold."""
+    is_light = np.square(losses.sum(axis=0)) >= _MIN_EFFECTIVE_SAMPLES * np.square(losses).sum(axis=0)
+    return counts >= np.where(is_light, MIN_SAMPLES_TO_TELL, _MIN_SAMPLES_IF_HEAVY)
 
 
 def _gamma_quantile(mean: Array, variance: Array, normal_quantile: float) -> Array:

@@ -1,5 +1,6 @@
 """Tiny models made in memory, and a way to run them that shares no code with quantkit's workers."""
 
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -247,6 +248,7 @@ def ranges_from_every_sample():
         calibrate(calibrator, store, everything, count, effort)
         for key, seen in calibrator.statistics(everything).items():
             merge_into(calibrator.observed, key, Observed(seen.range))
+            calibrator.observed[key] = replace(calibrator.observed[key], held_channels=seen.channels)
 
     return mock.patch.object(direct, "_calibrate", with_those_set_aside)
 

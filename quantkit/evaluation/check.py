@@ -24,15 +24,21 @@ _HEADLINES = {
 
 def check_budgets(budget: Budget, evidence: Evidence, in_sample: bool = False) -> tuple[Check, ...]:
     """One for each budget. Figures are `in_sample` if the model was calibrated on the samples, and never sure then."""
-    can_tell = len(evidence.errors) >= MIN_SAMPLES_TO_TELL and not in_sample
     checks = []
     for check in _figures(budget, evidence):
-        enough = check.metric.samples >= MIN_SAMPLES_TO_TELL and not in_sample if check.metric else can_tell
+        enough = _has_interval(check, evidence) and not in_sample
         is_sure = check.budget == "max_size" or (enough and room_of(check) >= check.margin)
         objection = _objection(check, evidence)
         verdict = "missed" if objection or room_of(check) < 0 else "met" if is_sure else "unsure"
         checks.append(replace(check, verdict=verdict, objection=objection))
     return tuple(checks)
+
+
+def _has_interval(check: Check, evidence: Evidence) -> bool:
+    if check.metric:
+        return check.metric.samples >= MIN_SAMPLES_TO_TELL
+    losses = evidence.errors.by_sqnr if check.budget == "min_sqnr" else evidence.errors.by_task
+    return losses.low_db is not None
 
 
 def _figures(budget: Budget, evidence: Evidence) -> Iterator[Check]:

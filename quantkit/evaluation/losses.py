@@ -9,7 +9,7 @@ import numpy as np
 
 from quantkit.evaluation.measures import Gauge
 from quantkit.kernels import Array
-from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL, sum_bounds
+from quantkit.kernels.intervals import can_tell, sum_bounds
 from quantkit.kernels.measures import WORST_RATIO, decibels, worst_db
 
 # Chance excuses a figure only if it misses the mark by less than this, since those errors did occur. Among too few
@@ -77,9 +77,13 @@ class Losses:
         return int(np.where(self.smooth, self.ratios, -1).argmax())
 
     @cached_property
+    def _counts_events(self) -> Array:
+        return np.array([column.gauge.counts_events for column in self.columns], bool)
+
+    @cached_property
     def smooth(self) -> Array:
         """The columns to choose by. Those that count events serve only where there are no others."""
-        smooth = self.counted & np.array([not column.gauge.counts_events for column in self.columns], bool)
+        smooth = self.counted & ~self._counts_events
         return smooth if smooth.any() else self.counted
 
     @property
@@ -104,14 +108,15 @@ class Losses:
     def bounds(self) -> tuple[Array, Array]:
         """The least and the most that each mean may be. They hold only for the columns that have `enough` samples."""
         # Where no event was seen, the next sample may still be all wrong.
-        events = np.array([column.gauge.counts_events for column in self.columns])
-        least, most = sum_bounds(self.losses, self.weights, events * self._totals / max(len(self), 1))
+        least, most = sum_bounds(self.losses, self.weights, self._counts_events * self._totals / max(len(self), 1))
         return self._means(least), self._means(most)
 
     @cached_property
     def enough(self) -> Array:
         """Which columns had enough samples for an interval."""
-        return ((self.weights > 0) | self.broken).sum(axis=0) >= MIN_SAMPLES_TO_TELL
+        counts = ((self.weights > 0) | self.broken).sum(axis=0)
+        # No event can weigh more than its sample, so those have no tail.
+        return can_tell(self.losses * ~self._counts_events, counts)
 
     @property
     def margin_db(self) -> float:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from quantkit.errors import Kind, Notice, listed
-from quantkit.evaluation.budget import is_within
+from quantkit.evaluation.budget import is_within, room_of
 from quantkit.evaluation.measures import SIGNAL
 from quantkit.evaluation.scoring import TOP1
 from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
@@ -30,14 +30,16 @@ def sentence(check: Check, count: int, checked_on: str = "") -> str:
         if check.objection:
             return f"Missed {budget}, although the file has {check.value:.0f} bytes. {check.objection}"
         return f"Met {budget} with {check.value:.0f} bytes."
+    # A budget that is unsure though its whole interval is within it had too few samples for that interval to hold.
+    is_bounded = count >= MIN_SAMPLES_TO_TELL and not (check.verdict == "unsure" and room_of(check) >= check.margin)
     if check.metric:
         found = _change(check.metric)
     elif check.budget == "max_kl":
         found = f"the KL divergence is {check.value:.3g}"
-        found += f", and at most {check.value + check.margin:.3g}" * (count >= MIN_SAMPLES_TO_TELL)
+        found += f", and at most {check.value + check.margin:.3g}" * is_bounded
     else:
         found = f"the worst output, {check.worst}, is at {check.value:.1f} dB"
-        found += f", and at least {check.value - check.margin:.1f}" * (count >= MIN_SAMPLES_TO_TELL)
+        found += f", and at least {check.value - check.margin:.1f}" * is_bounded
     found = f"on {count} {_SAMPLES[checked_on]} {found}."
     if check.verdict == "met":
         return f"Met {budget}: {found}"

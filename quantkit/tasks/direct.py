@@ -79,7 +79,7 @@ class Direct(Task):
         if idle := [entry.signature for number, entry in entries if not len(splits.kept.of_entry(number))]:
             text = f"There were no samples for the signature(s) {listed(idle)}, so they were not checked."
             warnings.append(Notice(Kind.NOT_CHECKED, text))
-        held_out = not calibrator or len(splits.aside) > 0
+        held_out = not calibrator or len(splits.checked) == len(splits.aside)
         return replace(splits, read=feed.used, available=feed.available, held_out=held_out, warnings=tuple(warnings))
 
     def _read_for_search(self, feed: Feed, calibrator: Calibrator | None, search: SearchNeeds) -> Splits:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from quantkit.algorithms.algorithm import Candidate
+from quantkit.errors import QuantkitError
 from quantkit.plan.planner import Planner
+from quantkit.plan.refusals import refuse_if_unmet
 from quantkit.plan.work import arithmetic_share
 from quantkit.recipe import INTEGER_SCHEMES
 from quantkit.results.model import MOSTLY_INTEGER
@@ -42,9 +44,15 @@ class DynamicRival:
         """None if it is not needed or not allowed, or if it is too far behind for a fit to be worth the time."""
         if not is_mostly_float(chosen) or not _is_allowed(search.calibrated):
             return None
-        rival = cls(search, search.calibrated.with_scheme("dynamic"), evaluate)
-        planner = Planner(rival.calibrated.model, {})
-        unfitted = evaluate(Candidate.planned(planner, rival.calibrated.task.recipe, "minmax"))
+        other = search.calibrated.with_scheme("dynamic")
+        rival = cls(search, other, evaluate)
+        try:
+            candidate = Candidate.planned(Planner(other.model, {}), other.task.recipe, "minmax")
+            refuse_if_unmet(candidate.planner, candidate.plan, other.adviser(candidate.recipe))
+            unfitted = evaluate(candidate)
+        except QuantkitError as refusal:
+            logger.info("The dynamic scheme is no option: %s", refusal)
+            return None
         logger.info("The dynamic scheme gives %.1f dB with nearest rounding.", search.db(unfitted))
         at_best = replace(unfitted, slack_db=unfitted.slack_db + _MOST_FROM_A_FIT_DB)
         return rival if rival._beats(at_best, chosen) else None

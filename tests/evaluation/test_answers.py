@@ -140,6 +140,19 @@ def test_a_depth_map_is_no_mask():
     assert compare_on_photos([depths], [depths]).task == "signal"
 
 
+def test_a_raw_head_is_neither_a_mask_nor_tokens():
+    heads = trained_logits(24, 8, 8, 12)
+    assert compare_on_photos([heads], [heads], then=through_a_layer).task == "signal"
+
+
+def test_a_list_of_any_length_is_a_signal():
+    net = Net()
+    flat = net("RESHAPE", net.input([1, 4, 4, 3]), [48], shape=[48])
+    places = net("WHERE", net("GREATER", flat, 0.0, dtype="bool", shape=[48]), dtype="int64", shape=[1, 1])
+    model = net.build(net("GATHER_ND", flat, places, shape=[1]))
+    assert quantkit.compare(model, model, normal(8, 4, 4, 3), jobs=1).task == "signal"
+
+
 def test_key_points_move_by_a_share_of_their_object():
     points = 10 + 12 * np.random.default_rng(0).random((24, 7, 2))
     points[:, :2] = [[10, 10], [22, 22]]

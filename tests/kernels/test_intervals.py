@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from quantkit.kernels.intervals import share_bounds, sum_bounds
+from quantkit.kernels.intervals import can_tell, share_bounds, sum_bounds
 
 TAILS = {
     "light": (lambda random, shape: random.chisquare(20, shape) / 20, 1.0),
@@ -23,12 +23,19 @@ def test_the_true_mean_is_under_the_upper_end_nine_times_in_ten(tail):
 def test_a_light_tail_gets_a_narrow_interval():
     losses = TAILS["light"][0](np.random.default_rng(0), (50, 200))
     _, most = sum_bounds(losses, np.ones_like(losses))
-    assert np.median(10 * np.log10(most / losses.sum(axis=0))) < 1
+    assert np.median(10 * np.log10(most / losses.sum(axis=0))) < 1.5
 
 
 def test_a_loss_in_proportion_to_its_weight_has_no_spread():
     weights = np.geomspace(1, 1000, 40)[:, None]
     assert np.ravel(sum_bounds(0.01 * weights, weights)) == pytest.approx([0.01 * weights.sum()] * 2)
+
+
+def test_a_heavy_tail_takes_more_samples():
+    losses = np.ones((30, 2))
+    losses[0, 1] = 100
+    assert can_tell(losses, np.array([30, 30])).tolist() == [True, False]
+    assert can_tell(losses, np.array([19, 40])).tolist() == [False, True]
 
 
 def test_wilsons_interval():

@@ -94,7 +94,6 @@ def test_recipes_open_whole(path, tmp_path):
 def test_recipes_give_each_layer_the_same_precision(path, monkeypatch):
     # The recorded figures are from samples that set the ranges, on which headroom can only cost.
     monkeypatch.setattr("quantkit.plan.ranges.with_headroom", lambda seen, *_: seen.range)
-    monkeypatch.setattr("quantkit.data.splits.aside_count", lambda total: 1)
     model, samples = model_and_samples(path)
     recorded = json.loads(path.with_suffix(".json").read_text())
     result = quantkit.quantize(model, samples, recipe=path, jobs=1)
@@ -104,7 +103,7 @@ def test_recipes_give_each_layer_the_same_precision(path, monkeypatch):
     for address, (name, precision, bits) in recorded["layers"].items():
         assert layers[address][:2] == [name, precision]
         assert layers[address][2] == bits or address in pools
-    assert quantkit.compare(model, result, samples, jobs=1).sqnr_db > recorded["sqnr_db"] - 3
+    assert result.comparison.sqnr_db > recorded["sqnr_db"] - 3
 
 
 @each("*.rescued.toml")

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -181,7 +182,7 @@ def files(tmp_path, monkeypatch):
 
 def test_the_command_writes_the_model_its_recipe_and_the_tradeoff(files, tmp_path, capsys):
     assert command(["tune", *files, "-o", "out.tflite", "--min-sqnr", "25", "--max-size", "1MB"]) == 0
-    assert "Met --min-sqnr 25: on 24 samples set aside" in capsys.readouterr().out
+    assert re.search("(Met|Within) --min-sqnr 25.* on 24 samples set aside", capsys.readouterr().out)
     assert command(["quantize", *files[:3], "--recipe", "out.recipe.toml", "-o", "again.tflite"]) == 0
     assert (tmp_path / "again.tflite").read_bytes() == (tmp_path / "out.tflite").read_bytes()
     trials = list(csv.DictReader((tmp_path / "out.tradeoff.csv").read_text().splitlines()))

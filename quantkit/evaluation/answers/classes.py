@@ -94,7 +94,7 @@ def find_tokens(outputs: FloatOutputs) -> Iterator[Answer]:
     for place in outputs.free():
         widths = {value.shape[-1] if value.ndim > 1 else 0 for value in outputs.values(place)}
         width = widths.pop()
-        if not widths and width > 1 and (convert := _form(outputs, place, width, may_be_sigmoids=False)):
+        if not widths and width > 1 and (convert := _form(outputs, place, width, is_flat=False)):
             scores = _Scores.of(outputs, place, width, convert, has_blank=True)
             yield outputs.take("tokens", [place], [DIVERGENCE, AGREEMENT], scores.tally)
 
@@ -104,7 +104,7 @@ def _finite_rows(outputs: FloatOutputs, place: int, width: int) -> Array:
     return rows[np.isfinite(rows.max(axis=1))]
 
 
-def _form(outputs: FloatOutputs, place: int, width: int, may_be_sigmoids: bool = True) -> _ToProbabilities | None:
+def _form(outputs: FloatOutputs, place: int, width: int, is_flat: bool = True) -> _ToProbabilities | None:
     """How the output's rows become probabilities. None if they are not scores of classes."""
     rows = _finite_rows(outputs, place, width)
     if not len(rows):
@@ -113,12 +113,14 @@ def _form(outputs: FloatOutputs, place: int, width: int, may_be_sigmoids: bool =
         return _clipped
     is_known = outputs.is_told or _is_declared(outputs, place, rows)
     if rows.min() >= 0 and rows.max() <= 1:
-        by_sigmoid = may_be_sigmoids and outputs.is_made_by(place, "LOGISTIC") and _are_decided(rows)
+        by_sigmoid = is_flat and outputs.is_made_by(place, "LOGISTIC") and _are_decided(rows)
         return (_clipped if width > 1 else _with_complement) if is_known or by_sigmoid else None
     if width == 1:
         return (lambda logits: softmax(np.concatenate([0 * logits, logits], axis=1))) if is_known else None
     is_named = outputs.is_named(place, "logit")
-    are_logits = is_known or is_named or (outputs.is_linear(place) and look_like_logits(rows))
+    # A detector's raw head has rows with a winner too, but each of its columns matters by itself.
+    may_guess = outputs.is_linear(place) and (is_flat or not outputs.photo)
+    are_logits = is_known or is_named or (may_guess and look_like_logits(rows))
     return softmax if are_logits or are_log_probabilities(rows) else None
 
 

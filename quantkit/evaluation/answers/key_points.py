@@ -26,7 +26,8 @@ def find_key_points(outputs: FloatOutputs) -> Iterator[Answer]:
     for place in outputs.free():
         values = outputs.values(place)
         shape = values[0].shape
-        if any(value.shape[1:] != shape[1:] for value in values) or not (outputs.photo or outputs.is_told):
+        is_steady = len(shape) > 1 and all(value.shape[1:] == shape[1:] for value in values)
+        if not is_steady or not (outputs.photo or outputs.is_told):
             continue
         flat = outputs.flat_width(place)
         # A flat row from 0 to 1 could be any scores, so it takes a name or the user's word.

@@ -14,6 +14,7 @@ from quantkit.kernels import Array
 MASK_IOU = Gauge(name="mask_iou", title="IoU of masks", damaged=0.15, power=2, shown=percent_kept, unit="%")
 # So many pixels of each output are looked at, to tell what they hold.
 _PIXELS = 512
+_MIN_PIXELS = 32 * 32
 # In a mask, nearly all pixels have the class of the next one. A heat map's peaks cover less than the second share.
 _MIN_COHERENCE = 0.85
 _MIN_FOREGROUND = 0.005
@@ -50,7 +51,9 @@ def _holds_classes(outputs: FloatOutputs, place: int, form: MaskForm) -> bool:
         decided = (rows < _UNDECIDED[0]) | (rows > _UNDECIDED[1])
         return bool(rows.min() >= 0 and rows.max() <= 1 and decided.mean() >= _MIN_DECIDED)
     is_declared = outputs.parts.layouts[outputs.number].declared.classes == form.classes
-    are_logits = is_declared or (outputs.is_linear(place) and look_like_logits(rows))
+    # A detector's raw heads and a pose model's heat maps look like logits too, but come with other maps, or are coarse.
+    is_alone = len(outputs.entry.answers) == 1 and values[0].size >= _MIN_PIXELS * rows.shape[1]
+    are_logits = is_declared or (is_alone and outputs.is_linear(place) and look_like_logits(rows))
     return are_logits or are_probabilities(rows) or are_log_probabilities(rows)
 
 
