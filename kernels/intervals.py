@@ -17,7 +17,7 @@ _MIN_SAMPLES_IF_HEAVY = 40
 _MIN_EFFECTIVE_SAMPLES = 6.0
 # The sample that was not seen exceeds its fair share by this many times as much as the third hardest that was. The two
 # hardest are too much a matter of luck to go by.
-_UNSEEN = 7.0
+_UNSEEN = 5.0
 _RANK = 3
 
 

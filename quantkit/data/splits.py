@@ -9,7 +9,6 @@ import numpy as np
 
 from quantkit.data.store import Kept, Store, Subset
 from quantkit.errors import Kind, Notice
-from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
 from quantkit.runtime.program import Sample
 
 # How many samples each effort keeps for each entry point. A fit's time grows with them, and its gain levels off.
@@ -17,9 +16,12 @@ KEPT = {"fast": 32, "balanced": 256, "best": 512}
 # One in this many of the default effort's is held out from fitting.
 _HELD_SHARE = 4
 MAX_HELD = KEPT["balanced"] // _HELD_SHARE
-# One in this many of all samples is set aside for the figures, up to a number that gives them a useful interval.
+# One in this many of a stream's pieces or a text's windows is set aside for the figures. `tune` checks on no fewer.
 ASIDE_SHARE = 4
+# So many samples give the figures a useful interval.
 MAX_ASIDE = 64
+# With fewer samples than this, the ranges need nearly every one of them.
+_FEW_SAMPLES = 80
 # Every model of a search runs on its samples, so more of them cost time and steady the SQNR only a little.
 ENOUGH_TO_SEARCH = 200
 # The final check gets this many of the spare samples before the search gets any.
@@ -27,9 +29,10 @@ MIN_CHECKED = 128
 
 
 def aside_count(total: int) -> int:
-    """If a quarter would give no interval, half as many do, since the ranges of so few samples need each one."""
-    quarter = total // ASIDE_SHARE
-    return min(quarter, MAX_ASIDE) if quarter >= MIN_SAMPLES_TO_TELL else max(quarter // 2, min(quarter, 2))
+    """How many separate samples are set aside. A heavy tail shows only in dozens of them."""
+    if total >= _FEW_SAMPLES:
+        return min(total // 3, MAX_ASIDE)
+    return max(total // 8, min(total // 4, 2))
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class Splits:
 
     @classmethod
     def from_store(cls, store: Store, effort: str) -> "Splits":
-        counts = {entry: max(aside_count(count), store.hidden[entry]) for entry, count in store.counts.items()}
+        counts = {entry: store.hidden[entry] or aside_count(count) for entry, count in store.counts.items()}
         return cls.of(store.subset(), counts, effort)
 
     @property

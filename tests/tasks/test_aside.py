@@ -27,7 +27,7 @@ def input_range(calibrated):
 
 
 @pytest.mark.parametrize("effort", ["fast", "balanced"])
-@pytest.mark.parametrize(("count", "aside"), [(4, 1), (16, 2), (64, 8), (80, 20), (200, 50), (450, 64)])
+@pytest.mark.parametrize(("count", "aside"), [(4, 1), (16, 2), (64, 8), (80, 26), (180, 60), (450, 64)])
 def test_the_ranges_are_those_of_the_other_samples(effort, count, aside):
     # Each sample has a size of its own, and of several seeds one sets aside the largest.
     samples = np.arange(1, count + 1, dtype="f")[:, None] * np.ones(8, "f")

@@ -167,9 +167,9 @@ def test_samples_that_fill_fixed_batches_are_set_aside_by_the_batch():
     net = Net()
     model = net.build(net.dense(net.input([4, 16]), 8))
     single = quantkit.tune(model, normal(400, 16), min_sqnr=20, effort="fast")
-    assert (single.checked_on, single.checked_samples, single.model.samples) == ("held-out", 25, 100)
+    assert (single.checked_on, single.checked_samples, single.model.samples) == ("held-out", 33, 100)
     batched = quantkit.tune(model, normal(100, 4, 16), min_sqnr=20, effort="fast")
-    assert (batched.checked_on, batched.checked_samples) == ("held-out", 25)
+    assert (batched.checked_on, batched.checked_samples) == ("held-out", 33)
 
 
 @pytest.fixture
@@ -182,7 +182,7 @@ def files(tmp_path, monkeypatch):
 
 def test_the_command_writes_the_model_its_recipe_and_the_tradeoff(files, tmp_path, capsys):
     assert command(["tune", *files, "-o", "out.tflite", "--min-sqnr", "25", "--max-size", "1MB"]) == 0
-    assert re.search("(Met|Within) --min-sqnr 25.* on 24 samples set aside", capsys.readouterr().out)
+    assert re.search("(Met|Within) --min-sqnr 25.* on 32 samples set aside", capsys.readouterr().out)
     assert command(["quantize", *files[:3], "--recipe", "out.recipe.toml", "-o", "again.tflite"]) == 0
     assert (tmp_path / "again.tflite").read_bytes() == (tmp_path / "out.tflite").read_bytes()
     trials = list(csv.DictReader((tmp_path / "out.tradeoff.csv").read_text().splitlines()))
