@@ -29,23 +29,25 @@ def measure_of(losses: Losses, column: int) -> Measure:
     )
 
 
-def task_figures(losses: Losses, is_damaged: bool) -> dict[str, Any]:
+def task_figures(losses: Losses, is_damaged: bool, sqnr_low_db: float | None) -> dict[str, Any]:
     """By the names of Comparison's fields."""
     own = [column for column, found in enumerate(losses.columns) if found.task != SIGNAL]
     return {
         "task": losses.columns[own[0]].task if own else SIGNAL,
         "measures": tuple(measure_of(losses, column) for column in own if losses.weights[:, column].any()),
-        "verdict": "damaged" if is_damaged else _verdict(losses),
+        "sqnr_low_db": sqnr_low_db,
+        "verdict": "damaged" if is_damaged else _verdict(losses, sqnr_low_db),
         "far": is_damaged,
         "_decisive": measure_of(losses, losses.worst_smooth),
     }
 
 
-def _verdict(losses: Losses) -> str:
+def _verdict(losses: Losses, sqnr_low_db: float | None) -> str:
     low_db = losses.low_db
     if low_db is None or min(low_db, losses.db) < DAMAGED_DB or len(losses) < MIN_SAMPLES_TO_TELL:
         return "unsure"
-    return "close" if low_db >= CLOSE_DB else "noisy"
+    # If the raw errors have too heavy a tail for these samples, the task's errors may have one that did not show.
+    return "close" if low_db >= CLOSE_DB and sqnr_low_db is not None else "noisy"
 
 
 def doubts(losses: Losses) -> Iterator[Finding]:

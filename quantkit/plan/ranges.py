@@ -1,7 +1,7 @@
 """The range to quantize for each tensor: what was seen, less what no consumer can tell apart."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -151,7 +151,24 @@ def _with_room(
 
 
 def _ranked_tensors(network: Network) -> set[Tensor]:
-    """The tensors whose largest values decide an op's result. Those are rare, and the last that should be clipped."""
+    """The tensors whose largest values decide an op's result. Those are rare, and the last that should be clipped.
+
+    So it is with the logits of the scores that a model gives, since the application keeps the highest.
+    """
+
+    def sources(tensors: Iterable[Tensor]) -> set[Tensor]:
+        return set(closure(tensors, lambda tensor: _same_values(network.writer.get(tensor))))
+
+    answers = sources(network.outputs)
+    scores = [node for node in network.nodes if node.op.kind == "LOGISTIC" and node.op.output in answers]
     rankers = [node for node in network.nodes if node.op.kind in _RANKING_OPS]
-    nodes = closure(rankers, lambda node: (other for other in network.before(node) if moves_values(other.op.kind)))
-    return {tensor for node in nodes for tensor in node.activations}
+    return sources(tensor for node in (*scores, *rankers) for tensor in node.activations)
+
+
+def _same_values(writer: Node | None) -> Sequence[Tensor]:
+    """What it reads, if it only moves those values or multiplies them by positive gains."""
+    if writer is None:
+        return ()
+    constants = [read.tensor.values for read in writer.reads if read.tensor.data is not None]
+    is_gain = writer.op.kind == "MUL" and len(constants) == 1 and bool((constants[0] > 0).all())
+    return writer.activations if is_gain or moves_values(writer.op.kind) else ()

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from quantkit.evaluation.measures import CLOSE_DB
+from quantkit.graph.model import Op
 from quantkit.graph.traversal import closure, connected
 from quantkit.kernels.measures import decibels, worst_db
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.work import PER_OP, multiplications, op_work
 from quantkit.tuning.search import Search
 from quantkit.tuning.sensitivities import Origin, RoundingSensitivity
-from quantkit.tuning.space import SearchSpace, State
+from quantkit.tuning.space import SearchSpace, State, has_weights
 
 logger = logging.getLogger(__name__)
 
@@ -59,11 +60,17 @@ def _light_ends(network: Network, space: SearchSpace) -> list[State]:
     for step in (network.after, network.before):
         for group in _groups_beyond(nodes, heavy, step):
             ops = [op for node in group for op in node.ops if op.key in space.ops]
-            needs = State().union(*filter(None, (space.wide_activations([op]) for op in ops)))
+            needs = State().union(*(_raising(op, space) for op in ops))
             rounds = any(not node.tied or len(node.activations) > 1 for node in group)
             if needs and rounds and sum(map(_work, group)) <= max(_MAX_WORK_SHARE * total, _TRIFLING_WORK):
                 found.append(needs)
     return list(dict.fromkeys(found))
+
+
+def _raising(op: Op, space: SearchSpace) -> State:
+    """A layer of an end has too few weights for narrow ones to save anything, so they go to float as well."""
+    activations = space.wide_activations([op]) or State()
+    return space.wider_weights(op).get(None, activations) if activations and has_weights(op) else activations
 
 
 def _work(node: Node) -> int:

@@ -14,6 +14,7 @@ from quantkit.ops.layers import Layer, layer_of
 from quantkit.plan.plan import Plan
 
 _TYPES = ("int8", "int16", "float")
+_SUFFIX = "/equalized"
 
 
 def insert_gains(flow: ChannelFlow, plan: Plan) -> dict[Op, str]:
@@ -33,6 +34,10 @@ def insert_gains(flow: ChannelFlow, plan: Plan) -> dict[Op, str]:
             gains[ops[-1]] = _TYPES[max(sides)]
     flow.subgraph.ops = ops
     return gains
+
+
+def is_gain(op: Op) -> bool:
+    return op.key.endswith(_SUFFIX)
 
 
 def _readers_across_a_cast(op: Op, edges: Edges, plan: Plan) -> list[Op]:
@@ -56,7 +61,7 @@ def _gain_for(op: Op, readers: list[Op]) -> Op:
     factors = Tensor(f"{scaled.key}/gain", f"{scaled.name}/gain", FLOAT, ones.shape, data=ones)
     for reader in readers:
         reader.inputs = [scaled if item is tensor else item for item in reader.inputs]
-    return new_op(f"{op.key}/equalized", "MUL", [tensor, factors], [scaled])
+    return new_op(op.key + _SUFFIX, "MUL", [tensor, factors], [scaled])
 
 
 def _integer_layer(op: Op, plan: Plan) -> Layer | None:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
+from quantkit.algorithms.equalization.gains import is_gain
 from quantkit.algorithms.fitting.rows import group_count
 from quantkit.analysis.sharing import weight_readers
 from quantkit.graph.codes import ACTIVATION_LIMITS
@@ -13,6 +14,8 @@ from quantkit.ops import recurrent
 from quantkit.ops.layers import Layer, WeightFormat, layer_of
 from quantkit.plan.plan import Plan
 from quantkit.results.model import Skipped
+
+_REARRANGING = ("RESHAPE", "TRANSPOSE", "CONCATENATION")
 
 
 class Skip(Enum):
@@ -54,7 +57,7 @@ class User:
     place: int
     """Its position in the order in which the model's ops first run."""
     reader: str
-    """The kind of the one op that reads its output, if there is just one."""
+    """The kind of the one op that computes with its output, if there is just one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +157,7 @@ def _in_running_order(subgraphs: list[Subgraph]) -> Iterator[tuple[Subgraph, Op]
 
 
 def _reader_kind(tensor: Tensor, edges: Edges) -> str:
-    while (reader := edges.only_consumer(tensor)) and reader.kind == "RESHAPE":
+    """It looks past the ops that rearrange or join values, as those before a detector's sigmoid do."""
+    while (reader := edges.only_consumer(tensor)) and (reader.kind in _REARRANGING or is_gain(reader)):
         tensor = reader.output
     return reader.kind if reader else ""

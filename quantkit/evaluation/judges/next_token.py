@@ -138,14 +138,13 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
         figures={
             "outputs": (replace(output, sqnr_low_db=low_db),),
             "sqnr_db": output.sqnr_db,
-            "sqnr_low_db": low_db,
             "kl": divergence,
             "float_at_chance": tokens.float_near_chance,
             "tokens": tokens.positions,
             "top1_agreement": 100 * tokens.agreeing / tokens.positions,
             "float_perplexity": tokens.float_perplexity,
             "quantized_perplexity": math.exp(tokens.quantized_surprise / tokens.followed),
-            **closeness.task_figures(losses, is_far),
+            **closeness.task_figures(losses, is_far, low_db),
         },
         warnings=(*_warnings(divergence, is_far, tokens, question.adviser), *merged(closeness.doubts(losses))),
     )
