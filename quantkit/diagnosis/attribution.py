@@ -11,7 +11,7 @@ from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluation, Evaluator
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
-from quantkit.plan.work import loading_work, model_work
+from quantkit.plan.work import PER_CALL, loading_work, model_work
 from quantkit.progress import progress_bar
 
 # However large the model, it gets this many samples and runs, or the ranking would say nothing.
@@ -36,7 +36,7 @@ class Effect:
 
 def affordable(model: Model, sources: int, calls: int, most_samples: int, work: float) -> tuple[int, int]:
     """How many samples of so many calls, and how many runs, an amount of work pays for."""
-    per_sample = model_work(model) * calls
+    per_sample = (model_work(model) + PER_CALL) * calls
     per_run = loading_work(model)
     samples = int((work / max(sources, 1) - per_run) / per_sample)
     samples = min(max(samples, _MIN_SAMPLES), most_samples)

@@ -10,6 +10,8 @@ from quantkit.plan.plan import Choice
 # In multiply-adds: moving one value through memory, and starting one op.
 PER_VALUE = 8
 PER_OP = 20_000
+# Sending one call to a worker and measuring its outputs.
+PER_CALL = 3e6
 # Writing and loading one byte of a model, and one op.
 _LOADING_A_BYTE = 50
 _LOADING_AN_OP = 2_000_000

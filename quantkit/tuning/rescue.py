@@ -43,8 +43,8 @@ _ENOUGH_DB = 18.0
 # The held-out samples are few, so others confirm what those show.
 _MAX_SAMPLES = 96
 # As shares of the work of a run with no rescue. Two more models take the rest of twice that work.
-_RANKING_SHARE = 0.35
-_PROXY_SHARE = 0.25
+_RANKING_SHARE = 0.3
+_PROXY_SHARE = 0.15
 _MODELS = 2
 # Of a tiny model it may make more, since starting the program took longer than they do.
 _TINY_MODELS = 4

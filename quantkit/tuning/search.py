@@ -238,10 +238,19 @@ class Search:
             is_narrow = 0 <= slack(latest) < TOLERANCE_DB or passed - failed < TOLERANCE_DB
             if (passed < math.inf and (is_narrow or rounds >= self._settings.rounds_to_save)) or self._clock.is_late():
                 return
-            state = self._choose(path, _next_goal(self._proxy_db(latest.state) - slack(latest), failed, passed))
+            state = self._choose(path, _next_goal(self._just_passing(latest, slack), failed, passed))
             if state in self._evaluated:
                 return
             latest = self.in_full(state)
+
+    def _just_passing(self, latest: FullEvaluation, slack: Callable[[FullEvaluation], float]) -> float:
+        """The proxy's figure at which a model like this one would just pass."""
+        own = self._proxy_db(latest.state)
+        spare = slack(latest)
+        if spare > 0 and [model for model in self._fitting() if slack(model) < 0] == [self.start]:
+            # Fitting may gain far more here than nearer the start, so the line between the two is the safer guide.
+            spare *= min((own - self._proxy_db(self.start.state)) / (spare - slack(self.start)), 1)
+        return own - spare
 
     def _choose(self, path: list[State], goal: float) -> State:
         """The first state whose proxy reaches the goal, or else the last, unless an earlier one is worth more."""

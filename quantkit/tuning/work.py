@@ -1,12 +1,10 @@
 """What the steps of a search take on this computer, in multiply-adds. No clock is read, so results repeat anywhere."""
 
-from quantkit.plan.work import loading_work, model_work, op_work
+from quantkit.plan.work import PER_CALL, loading_work, model_work, op_work
 from quantkit.targets.catalog import find_target
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tuning.space import SearchSpace, State
 
-# Sending one call to a worker and measuring its outputs.
-_PER_CALL = 3e6
 # Planning and rewriting a model take this many times as long as writing and loading it.
 _PLANNING = 3
 # The techniques make and measure so many models, and take so many passes over the samples that they fit to.
@@ -22,7 +20,7 @@ class SearchWork:
         view = calibrated.task.view(calibrated.model)
         samples = calibrated.samples
         self._calls = calls
-        self.sample = (model_work(view) + _PER_CALL) * calls
+        self.sample = (model_work(view) + PER_CALL) * calls
         """Running the float model on one sample."""
         self.loading = loading_work(view)
         self.planning = _PLANNING * self.loading
@@ -38,7 +36,7 @@ class SearchWork:
         """Trials run on LiteRT whatever the target, and its int16 is slow."""
         litert = find_target("litert")
         times = (op_work(op) * litert.time_of(op, space.setting(key, state).precision) for key, op in space.ops.items())
-        return self.loading + samples * (sum(times) / litert.cpu_time["float"] + _PER_CALL) * self._calls
+        return self.loading + samples * (sum(times) / litert.cpu_time["float"] + PER_CALL) * self._calls
 
     @property
     def is_slight(self) -> bool:

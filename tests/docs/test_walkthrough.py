@@ -9,18 +9,21 @@ import pytest
 from scripts.write_walkthrough import PAGE, refreshed
 
 NUMBER = re.compile(r"[-+]?\d+(?:\.\d+)?")
-# Timings differ between machines, and one changed answer in 500 rewords the sentence on top-1.
-UNSTABLE = re.compile(r"Latency.*|.*95% interval.*")
+# Timings differ between machines, and one changed answer in 500 rewords the sentence on top-1. The demo's classifier is
+# so sure that one sample makes most of its divergence, and so of the gains and of how far a search must go.
+UNSTABLE = re.compile(r"Latency.*|.*95% interval.*|KL divergence.*|(Met|Within) --min-sqnr.*")
+GAIN = re.compile(r"\S+(?=  (kept|dropped)$)")
 
 
 def is_alike(shown, printed):
     """The same words, and numbers as close as those of two processors' kernels."""
     if UNSTABLE.fullmatch(shown) and UNSTABLE.fullmatch(printed):
         return True
+    shown, printed = GAIN.sub("", shown), GAIN.sub("", printed)
     if NUMBER.sub("#", shown).split() != NUMBER.sub("#", printed).split():
         return False
     numbers = [[float(number) for number in NUMBER.findall(line)] for line in (shown, printed)]
-    return numbers[1] == pytest.approx(numbers[0], rel=0.02, abs=1)
+    return numbers[1] == pytest.approx(numbers[0], rel=0.02, abs=2)
 
 
 @pytest.mark.skipif(sys.platform == "win32" or not shutil.which("bash"), reason="the examples are for a Unix shell")

@@ -250,6 +250,13 @@ def test_too_few_samples_are_never_green(count, verdict):
     assert ('class="verdict good"' in found._repr_html_()) == (verdict == "close")
 
 
+def test_nor_are_samples_that_give_the_task_an_interval_and_the_sqnr_none():
+    logits = trained_logits(30, 10)
+    shifted = logits + 5 * (np.arange(30) == 0)[:, None] + 1e-2 * np.sign(normal(30, 10, seed=2))
+    found = compare_outputs(0.3 * logits, 0.3 * shifted, then=through_a_layer, task="classes")
+    assert found.measures[0].high < 1e-4 and (found.sqnr_low_db, found.verdict) == (None, "noisy")
+
+
 def test_the_verdict_goes_by_the_interval():
     """One sample in forty makes nearly all of the error."""
     values = np.sign(normal(40, 6))

@@ -35,7 +35,7 @@ def directions(evaluator):
 def examine(evaluator, candidate, question):
     evaluation = evaluator.evaluate(candidate)
     errors = evaluation.errors
-    figures = {"outputs": (), "sqnr_db": errors.sqnr_db, **task_figures(errors.by_task, False)}
+    figures = {"outputs": (), "sqnr_db": errors.sqnr_db, **task_figures(errors.by_task, False, errors.by_sqnr.low_db)}
     return Evidence(errors=errors, size_bytes=evaluation.size_bytes, room_db=errors.by_task.db, figures=figures)
 
 

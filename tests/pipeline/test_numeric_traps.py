@@ -253,6 +253,17 @@ def test_int16_holds_inputs_a_little_beyond_those_of_the_calibration():
     assert tracking(model, quantized(model, samples, scheme="int16"), 1.2 * samples) > 70
 
 
+@pytest.mark.parametrize("gain", [None, 0.5])
+def test_the_highest_scores_of_a_sigmoid_are_never_clipped(gain):
+    net = Net()
+    x = net.input([1, 4000])
+    model = net.build(net("RESHAPE", net("LOGISTIC", net("MUL", x, gain) if gain else x), [1, 4000]))
+    logits = normal(64, 4000) - 4
+    logits[:8, 7] = 5
+    (score,) = run(quantized(model, logits, ranges="percentile"), logits[:1])
+    assert score.max() == pytest.approx(1 / (1 + np.exp(-5 * (gain or 1))), abs=0.01)
+
+
 def test_the_largest_logits_are_never_clipped():
     net = Net()
     model = net.build(net("SOFTMAX", net("RESHAPE", net.input([1, 4000]), [1, 4000]), beta=1.0))

@@ -32,6 +32,18 @@ def test_light_ops_that_make_much_of_the_error_are_raised_in_a_model_that_is_not
     assert quantkit.quantize(model, SAMPLES, recipe=result.recipe).to_bytes() == result.to_bytes()
 
 
+def test_the_few_weights_of_a_layer_that_decodes_stay_exact():
+    """It takes the mean of a distribution over 16 places, as a box head does."""
+    net = Net()
+    features = net.conv(net.conv(net.input([1, 8, 8, 3]), 640, activation=codes.RELU), 16, name="body")
+    mean = net.conv(
+        net("SOFTMAX", features, beta=1.0), weights=np.arange(16, dtype="f").reshape(1, 1, 1, 16), name="end"
+    )
+    places = np.linspace(0, 600, 64, dtype="f").reshape(1, 8, 8, 1)
+    result = quantkit.quantize(net.build(net("SUB", net("ADD", mean, places), net("SUB", places, mean))), SAMPLES)
+    assert precisions(result, "end") == {"float"} and result.int8_work > 99.9
+
+
 @pytest.mark.parametrize("options", [{"integer_only": True}, {"target": "micro"}])
 def test_a_model_for_integers_that_is_not_ruined_stays_int8(options):
     assert precisions(quantkit.quantize(decoded_at_the_end(), SAMPLES, **options)) == {"int8"}
