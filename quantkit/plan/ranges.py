@@ -1,7 +1,7 @@
 """The range to quantize for each tensor: what was seen, less what no consumer can tell apart."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from quantkit.calibration.ranges import choose_range
 from quantkit.calibration.statistics import Observed
 from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.model import Op, Tensor
-from quantkit.graph.traversal import closure
 from quantkit.kernels.affine import EVERYTHING, Range, combined, hull, step_count
 from quantkit.ops.table import TABLE, moves_values
+from quantkit.plan.logits import logits_of_wide_scores, ranked_tensors, with_room_for_certainty
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.requests import OpRequest
 from quantkit.plan.sentinels import saturate_bounds, saturate_sentinels
@@ -20,7 +20,6 @@ from quantkit.plan.visibility import given_range, visible_ranges
 
 # A clipped value does more harm than its squared error says, since large values tend to be the ones that matter.
 _CLIP_COST = 4.0
-_RANKING_OPS = ("SOFTMAX", "LOG_SOFTMAX", "ARG_MAX", "TOPK_V2")
 _CERTAIN = 0.95
 
 
@@ -104,7 +103,8 @@ def chosen_ranges(
     """
     shared_sizes = {tensor: max(other.size for other in group) for group in network.scale_groups for tensor in group}
     ranges = dict(exact)
-    ranked = _ranked_tensors(network)
+    ranked = ranked_tensors(network)
+    scored = logits_of_wide_scores(network, dtypes)
     # Clipping one value on the way to a variance would misjudge a whole row.
     whole = {tensor for node in network.variance_nodes for tensor in (*node.activations, *node.writes)}
     for tensor, visible in visible_ranges(network, dtypes, observed).items():
@@ -124,6 +124,8 @@ def chosen_ranges(
         is_open = "int8" in types and not (is_asked_for or by_rule)
         if is_open and tensor.key in observed and observed[tensor.key].range == exact[tensor.key]:
             values = _with_room(network, tensor, values, observed, steps, shared_sizes[tensor]).within(visible)
+        if is_open and tensor in scored and tensor.key in observed:
+            values = with_room_for_certainty(values).within(visible)
         ranges[tensor.key] = values
     return ranges
 
@@ -148,27 +150,3 @@ def _with_room(
         room.low if room.low < seen.range.low else values.low,
         room.high if room.high > seen.range.high else values.high,
     )
-
-
-def _ranked_tensors(network: Network) -> set[Tensor]:
-    """The tensors whose largest values decide an op's result. Those are rare, and the last that should be clipped.
-
-    So it is with the logits of the scores that a model gives, since the application keeps the highest.
-    """
-
-    def sources(tensors: Iterable[Tensor]) -> set[Tensor]:
-        return set(closure(tensors, lambda tensor: _same_values(network.writer.get(tensor))))
-
-    answers = sources(network.outputs)
-    scores = [node for node in network.nodes if node.op.kind == "LOGISTIC" and node.op.output in answers]
-    rankers = [node for node in network.nodes if node.op.kind in _RANKING_OPS]
-    return sources(tensor for node in (*scores, *rankers) for tensor in node.activations)
-
-
-def _same_values(writer: Node | None) -> Sequence[Tensor]:
-    """What it reads, if it only moves those values or multiplies them by positive gains."""
-    if writer is None:
-        return ()
-    constants = [read.tensor.values for read in writer.reads if read.tensor.data is not None]
-    is_gain = writer.op.kind == "MUL" and len(constants) == 1 and bool((constants[0] > 0).all())
-    return writer.activations if is_gain or moves_values(writer.op.kind) else ()

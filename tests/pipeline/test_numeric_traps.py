@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from quantkit import Recipe, Rule
 from quantkit.graph import codes
 from tests.builder import Net, float_ops, kinds, load, normal, quantization, quantized, run, sqnr, tracking
 
@@ -262,6 +263,19 @@ def test_the_highest_scores_of_a_sigmoid_are_never_clipped(gain):
     logits[:8, 7] = 5
     (score,) = run(quantized(model, logits, ranges="percentile"), logits[:1])
     assert score.max() == pytest.approx(1 / (1 + np.exp(-5 * (gain or 1))), abs=0.01)
+
+
+def test_a_head_that_saw_no_object_can_still_report_one():
+    net = Net()
+    weights = np.full((1, 1, 1, 2), 8, "f")
+    head = net.conv(net.input([1, 16, 16, 2]), weights=weights, bias=np.float32([-11]))
+    model = net.build(net("LOGISTIC", head))
+    # Only one of the two channels is ever high in a place.
+    first = np.random.default_rng(0).uniform(-1, 1, (64, 16, 16, 1))
+    samples = np.concatenate([first, np.roll(first, 1, axis=0).clip(max=1 - first)], axis=-1, dtype="f")
+    content = quantized(model, samples, recipe=Recipe(rules=[Rule(op="LOGISTIC", precision="float")]))
+    assert run(model, samples)[0].max() < 0.05
+    assert run(content, np.ones((1, 16, 16, 2), "f"))[0].min() > 0.9
 
 
 def test_the_largest_logits_are_never_clipped():
