@@ -115,7 +115,8 @@ class Store:
         max_hidden: int = 0,
     ) -> None:
         self._capacity = capacity
-        self._hold_back = hold_back
+        # A sample must be handed on before it is dropped.
+        self._hold_back = min(hold_back, capacity - 1)
         self._waiting: dict[int, list[_Ranked]] = defaultdict(list)
         self._seed = seed
         self._shelf = Shelf(new_file)

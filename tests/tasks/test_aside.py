@@ -40,6 +40,14 @@ def test_the_ranges_are_those_of_the_other_samples(effort, count, aside):
             assert input_range(calibrated) == (min(others), max(others))
 
 
+@pytest.mark.parametrize("effort", ["fast", "balanced", "best"])
+def test_samples_that_wait_on_disk_give_the_same_model(effort, monkeypatch):
+    options = {"effort": effort, "samples": 0, "jobs": 1}
+    in_memory = quantkit.quantize(network(), normal(640, 8), **options)
+    monkeypatch.setattr("quantkit.data.store._MEMORY_BYTES", 0)
+    assert quantkit.quantize(network(), normal(640, 8), **options).to_bytes() == in_memory.to_bytes()
+
+
 def test_the_model_is_the_same_without_them():
     with Runner(jobs=1) as runner:
         calibrated = stages.calibrated(network(), normal(100, 8), runner)
