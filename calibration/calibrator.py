@@ -55,13 +55,14 @@ class Calibrator:
         """Whether these samples are among those that saved statistics were taken on, and gave a layer an extreme.
 
         Other samples reach the same extreme only at an activation's limit, which is a whole number, or in a channel
-        that no input moves, which every sample reaches.
+        that no input moves, which every sample reaches. The first half of the layers is left out, since those see
+        small patches, and many photos have the same white or black one.
         """
         rest = iter(samples)
         on_one = self.statistics([next(rest)])
         on_rest = self.statistics(rest)
         layers = [op.output.key for op in self.model.ops() if op.kind in _LAYERS]
-        for key in (key for key in layers if key in observed and key in on_one):
+        for key in (key for key in layers[len(layers) // 2 :] if key in observed and key in on_one):
             ends = zip(observed[key].range, on_one[key].range, on_rest.get(key, _UNSEEN).range, strict=True)
             for saved, *own in ends:
                 if saved % 1 and sum(math.isclose(saved, end, rel_tol=1e-6) for end in own) == 1:

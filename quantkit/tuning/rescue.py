@@ -105,7 +105,9 @@ def rescue(calibrated: Calibrated, start: Candidate) -> Rescued | None:
     logger.info("By its task, the model is at %.1f dB on %d samples.", first.errors.by_task.db, len(samples))
     work = SearchWork(calibrated, calls_in(samples))
     search = Search(calibrated, first, samples, evaluate, _search_settings(first, goal, work), Clock(None))
-    if _is_under(first.errors, mark):
+    # Samples flatter the few bits that were fitted to them, and a few wider layers cost little. So doubt is enough.
+    needs_bits = in_doubt and start.recipe.weight_bits < 8 and first.slack_db < 0
+    if needs_bits or _is_under(first.errors, mark):
         return _from_ruin(search, evaluate, goal, _TINY_MODELS if work.is_slight else _MODELS)
     # For an integer target, a model that is all int8 suits more tools, so only ruin takes that from it.
     if (search.space.keeps_integers and start.recipe.scheme != MIXED) or not (ends := harmful_ends(search)):

@@ -85,6 +85,19 @@ def test_statistics_of_the_same_samples_give_no_verdict():
     assert quantkit.quantize(model, normal(100, 8, seed=2), stats=stats, jobs=1).comparison.held_out
 
 
+def test_a_bright_patch_in_both_sets_does_not_make_them_the_same():
+    def photos(seed):
+        pixels = 0.1 * normal(100, 12, 12, 1, seed=seed)
+        pixels[7, :5, :5] = 1
+        return pixels
+
+    net = Net()
+    features = net.conv(net.input([1, 12, 12, 1]), 4)
+    model = net.build(net.dense(net("RESHAPE", features, [1, 576], shape=[1, 576]), 4))
+    stats = quantkit.calibrate(model, photos(1), jobs=1)
+    assert quantkit.quantize(model, photos(2), stats=stats, jobs=1).comparison.held_out
+
+
 def test_the_lower_end_holds_on_fresh_samples():
     def samples(count, seed):
         return normal(count, 8, seed=seed) * np.exp(0.3 * normal(count, 1, seed=seed + 100))
