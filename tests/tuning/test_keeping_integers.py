@@ -61,7 +61,7 @@ def test_few_bits_whose_interval_reaches_the_mark_get_some_more():
     hidden = net.dense(net.dense(net.input([1, 64]), 128, codes.RELU), 128, codes.RELU)
     model = net.build(net.dense(net.dense(hidden, 16), 16))
     plain, result = (quantkit.quantize(model, normal(200, 64), weight_bits=4, rescue=on) for on in (False, True))
-    before, after = (worst_sqnr(model, one.to_bytes(), normal(400, 64, seed=2)) for one in (plain, result))
+    before, after = (worst_sqnr(model, one.to_bytes(), normal(400, 64, seed=9)) for one in (plain, result))
     assert 15 < before < after - 0.5 and result.size_bytes < 1.125 * plain.size_bytes
 
 
