@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -32,8 +33,13 @@ def _tree_bytes(root: psutil.Process) -> int:
     return total
 
 
-def cost_of(command: Sequence[object], watch_memory: bool = True) -> Cost:
-    """Watching memory takes a share of a core, so time a command in a run that does not."""
+def cost_of(command: Sequence[object], watch_memory: bool = True, output: Path | None = None) -> Cost:
+    """Watching memory takes a share of a core, so time a command in a run that does not.
+
+    A status of 1 is no failure if `output` was written, since a damaged model is a result to measure too.
+    """
+    if output:
+        output.unlink(missing_ok=True)
     peak = 0
     done = threading.Event()
 
@@ -54,4 +60,6 @@ def cost_of(command: Sequence[object], watch_memory: bool = True) -> Cost:
         seconds = time.perf_counter() - start
         log.seek(0)
         last_words = (log.read().strip().splitlines() or [""])[-1][:LONGEST_FAILURE]
+    if status == 1 and output and output.exists():
+        status = 0
     return Cost(seconds, peak / 2**20, "" if not status else "crashes" if status < 0 else f"fails: {last_words}")

@@ -106,10 +106,13 @@ def rows_for(model: Path, trial: Trial, scratch: Path) -> Iterator[list[object]]
         options = ["--scheme", trial.scheme, "--effort", tool, *data, *trial.flags]
         return [*QUANTKIT, "quantize", model, "-o", scratch / tool, *options]
 
-    first = {tool: cost_of(command(tool)) for tool in trial.tools}
+    first = {tool: cost_of(command(tool), output=scratch / tool) for tool in trial.tools}
     working = [tool for tool in trial.tools if not first[tool].failure]
     # In turns, so that a slow spell of the machine falls on all alike.
-    rounds = [{tool: cost_of(command(tool), watch_memory=False) for tool in working} for _ in range(trial.repeat)]
+    rounds = [
+        {tool: cost_of(command(tool), watch_memory=False, output=scratch / tool) for tool in working}
+        for _ in range(trial.repeat)
+    ]
     for tool in trial.tools:
         start = [model.stem, tool if tool in PEERS else f"quantkit {tool}"]
         comparison = {"error": first[tool].failure} if first[tool].failure else compare(model, scratch / tool, trial)

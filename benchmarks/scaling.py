@@ -27,15 +27,16 @@ from quantkit.runtime.runner import Runner
 _GIGABYTES = 2.5
 
 
-def _quantkit(*arguments: object) -> Cost:
-    cost = cost_of([sys.executable, "-m", "quantkit", *arguments])
+def _quantkit(*arguments: object, output: Path | None = None) -> Cost:
+    cost = cost_of([sys.executable, "-m", "quantkit", *arguments], output=output)
     if cost.failure:
         raise click.ClickException(cost.failure)
     return cost
 
 
 def _quantize(model: Path, scratch: Path, *options: object) -> Cost:
-    return _quantkit("quantize", model, "-o", scratch / "out.tflite", *options)
+    output = scratch / "out.tflite"
+    return _quantkit("quantize", model, "-o", output, *options, output=output)
 
 
 def _growth(title: str, small: Cost, large: Cost) -> str:
