@@ -1,5 +1,6 @@
 """The float model as a recipe needs it, before any statistics or plan."""
 
+import os
 from functools import partial
 
 from quantkit.formats.importer import import_model
@@ -48,6 +49,7 @@ def prepare(original: Model, recipe: Recipe, runner: Runner | None = None, *, fu
         keeps_weights=partial(is_as_asked, recipe),
         allows_replacing=target.allows_replacing,
         runs_natively=lambda kind: precision not in INTEGER_SCHEMES or target.runs_natively(kind, precision),
+        prefers_tables=precision == "int8" and target.accelerated is None and os.environ.get("TAB")!="0",
         target_rules=target.rules_before_planning(precision),
         runner=runner,
     )

@@ -13,17 +13,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.analysis.norms import NORM_MATH, Norm, activations, find_norms
-from quantkit.formats.programs import export_program
+from quantkit.analysis.regions import closed_regions, computed_from, run_region
 from quantkit.graph.channelwise import can_be_rows
-from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor
+from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.kernels.measures import error_sums
 from quantkit.ops.table import RESHAPES
-from quantkit.runtime.program import Call, Sample
 from quantkit.runtime.runner import Runner
 
-# No norm has more ops than this, with its gain and offset.
-_MAX_OPS = 32
 # A fit of two numbers for each channel that explains so many rows is no accident.
 _PROBED_ROWS = 16
 # Rounding in float32 leaves about 120 dB, and another function far less than this.
@@ -58,11 +55,11 @@ def probe_norms(subgraph: Subgraph, runner: Runner) -> Iterator[ProbedNorm]:
         data = _data_of(norm, edges)
         if data is None or not can_be_rows(data):
             continue
-        following = _computed_from(data, edges, places)
+        following = sorted(computed_from(data, edges, _is_plain), key=places.__getitem__)
         # The longest candidate has the gain and the offset in it.
-        for last in reversed(following):
-            ops = _closed_region(last, following, edges) if last.output.shape == data.shape else []
-            if norm.root in ops and (probed := _probed(ops, data, norm.root, edges, runner)):
+        for ops in closed_regions(following, edges):
+            is_candidate = norm.root in ops and ops[-1].output.shape == data.shape
+            if is_candidate and (probed := _probed(ops, data, norm.root, edges, runner)):
                 yield probed
                 break
 
@@ -86,32 +83,6 @@ def _data_of(norm: Norm, edges: Edges) -> Tensor | None:
     return data if data and data.size == rows * data.shape[-1] else None
 
 
-def _computed_from(data: Tensor, edges: Edges, places: dict[Op, int]) -> list[Op]:
-    """The first few plain ops that depend on nothing but the data, in running order."""
-    known = [data]
-    found: list[Op] = []
-    for tensor in known:
-        for op in edges.consumers[tensor]:
-            computed = [operand for operand in op.operands if operand.data is None]
-            if op not in found and len(found) < _MAX_OPS and _is_plain(op) and set(computed) <= set(known):
-                found.append(op)
-                known.append(op.output)
-    return sorted(found, key=places.__getitem__)
-
-
-def _closed_region(last: Op, among: list[Op], edges: Edges) -> list[Op]:
-    """The ops that the last one needs. Empty if anything else reads one of their results."""
-    needed = {last.output}
-    ops = []
-    for op in reversed(among):
-        if op.output in needed:
-            ops.append(op)
-            needed.update(op.operands)
-    inner = [op.output for op in ops[1:]]
-    is_closed = edges.outputs.isdisjoint(inner) and all(set(edges.consumers[t]) <= set(ops) for t in inner)
-    return ops[::-1] if is_closed else []
-
-
 def _epsilon(root: Op, edges: Edges) -> float:
     op = edges.producer[root.input(0)]
     numbers = [tensor.values.item() for tensor in op.operands if tensor.data is not None and tensor.size == 1]
@@ -128,11 +99,7 @@ def _probed(ops: list[Op], data: Tensor, root: Op, edges: Edges, runner: Runner)
     sizes = np.geomspace(max(epsilon, _MIN_VARIANCE) ** 0.5, _MAX_ROW_SIZE, count * data.size // width).reshape(shape)
     inputs = (sizes * (random.normal(size=(count, *data.shape)) + random.normal(size=shape))).astype(np.float32)
 
-    piece = Subgraph("norm", "norm", [data], [ops[-1].output], ops)
-    program = export_program(Model([piece]), runner, "a part of the model")
-    answers = runner.predict([program], [Sample((Call(0, (value,)),)) for value in inputs])
-    outputs = np.reshape([calls[0][0] for _, (calls,) in answers], (-1, width)).astype(np.float64)
-    runner.discard(program)
+    outputs = np.reshape(run_region(ops, data, ops[-1].outputs, list(inputs), runner), (-1, width)).astype(np.float64)
 
     rows = inputs.reshape(-1, width).astype(np.float64)
     for centres in (True, False):

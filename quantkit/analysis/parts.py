@@ -1,7 +1,8 @@
 """The parts of a joined output, such as the boxes and the scores that a detector returns side by side.
 
 An output is joined if a CONCATENATION or a PACK makes it, perhaps through more of those and through ops that only
-move values. So is one whose stretches a constant multiplies by very different factors.
+move values. So is one whose stretches a constant multiplies by very different factors. A reshape can interleave the
+parts, as it does the place and the visibility of each key point. Each stretch is then a part, and they repeat.
 
 A position along an axis is held as a fraction of that axis, which none of these ops changes.
 """
@@ -10,10 +11,13 @@ import itertools
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
+from quantkit.analysis.axes import axis_groups
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
+from quantkit.graph.traversal import connected
 from quantkit.ops.table import CONVOLUTIONS, JOINS, RESHAPES, SLICES
 
 # Real heads nest a few ops deep. The limit keeps a made-up graph from exhausting the stack.
@@ -24,6 +28,8 @@ _LINEAGE_LENGTH = 4
 # such steps than the limit, they are a gain for each channel, and no layout.
 _MIN_STEP_IN_FACTORS = 16
 _MAX_STEPS_IN_FACTORS = 7
+# Interleaved parts are told apart up to this many stretches, which is 64 key points.
+_MAX_STRETCHES = 128
 _LAYERS = (*CONVOLUTIONS, "FULLY_CONNECTED", "TRANSPOSE_CONV", "CONV_3D", "BATCH_MATMUL")
 
 
@@ -36,6 +42,13 @@ class Parts:
     """The length of each part along that axis, in order."""
     alike: bool = False
     """Whether the parts are just more rows of one thing, as the anchors of several feature maps are."""
+    repeats: tuple[tuple[int, int], ...] = ()
+    """Where parts are interleaved: the number of each that holds the same thing as an earlier one, and that one's."""
+
+    @property
+    def kinds(self) -> list[list[int]]:
+        """The numbers of the parts, grouped by what they hold."""
+        return connected(range(len(self.sizes)), self.repeats)
 
     @property
     def bounds(self) -> list[tuple[int, int]]:
@@ -54,6 +67,13 @@ class Segment:
     stop: Fraction = Fraction(1)
 
 
+class Seam(NamedTuple):
+    unlike: bool
+    """Whether unlike things meet there."""
+    period: Fraction = Fraction(0)
+    """If the stretch that starts there holds the same thing as an earlier one, how far back that starts."""
+
+
 def output_parts(subgraph: Subgraph) -> dict[int, Parts]:
     """The parts of each joined float output, by the output's position."""
     tracer = Tracer(subgraph)
@@ -66,21 +86,24 @@ class Tracer:
 
     def __init__(self, subgraph: Subgraph) -> None:
         self.producer = Edges(subgraph).producer
-        self._seams: dict[tuple[Tensor, int], dict[Fraction, bool]] = {}
+        self._seams: dict[tuple[Tensor, int], dict[Fraction, Seam]] = {}
 
     def parts(self, tensor: Tensor) -> Parts | None:
         """Of several axes with seams, it takes one where unlike things meet, and of those the last."""
         seams_by_axis = {axis: seams for axis in range(len(tensor.shape)) if (seams := self.seams(tensor, axis))}
         if not seams_by_axis:
             return None
-        axis = max(seams_by_axis, key=lambda axis: (any(seams_by_axis[axis].values()), axis))
+        unlike = {axis: any(seam.unlike for seam in seams.values()) for axis, seams in seams_by_axis.items()}
+        axis = max(seams_by_axis, key=lambda axis: (unlike[axis], axis))
         seams = seams_by_axis[axis]
         length = tensor.shape[axis]
         ends = [0, *sorted(int(seam * length) for seam in seams), length]
         sizes = tuple(stop - start for start, stop in itertools.pairwise(ends))
         row_length = math.prod(tensor.shape[axis + 1 :])
         holds_rows = axis < len(tensor.shape) - 1 and (length > row_length or len(set(sizes)) == 1)
-        return Parts(axis, sizes, alike=holds_rows and not any(seams.values()))
+        earlier = ((int(at * length), (at - seam.period) * length) for at, seam in sorted(seams.items()) if seam.period)
+        repeats = tuple((ends.index(start), ends.index(int(first))) for start, first in earlier if first in ends)
+        return Parts(axis, sizes, holds_rows and not unlike[axis], repeats)
 
     def sources(self, tensor: Tensor, axis: int) -> list[Segment]:
         """Where the values along the axis come from. It is empty if the tensor's op computes them."""
@@ -89,35 +112,49 @@ class Tracer:
             return []
         if op.kind in JOINS:
             return _joined_sources(op, axis)
-        inner_axis = _input_axis(op, axis)
+        inner_axis = axis_before(op, axis)
         return [] if inner_axis is None else [Segment(op.input(0), inner_axis)]
 
-    def seams(self, tensor: Tensor, axis: int | None, depth: int = 0) -> dict[Fraction, bool]:
-        """Where all rows change from one source to the next, and for each whether unlike things meet there."""
+    def seams(self, tensor: Tensor, axis: int | None, depth: int = 0) -> dict[Fraction, Seam]:
+        """Where all rows change from one source to the next."""
         if axis is None or depth > _MAX_DEPTH:
             return {}
         if (tensor, axis) not in self._seams:
             op = self.producer.get(tensor)
             seams = self._merged_seams(self.sources(tensor, axis), depth)
-            seams |= dict.fromkeys(steps_in_factors(op, axis) if op else (), True)
+            seams |= dict.fromkeys(steps_in_factors(op, axis) if op else (), Seam(True))
+            seams = seams or (self._interleaved_seams(op, axis, depth) if op and op.kind == "RESHAPE" else {})
             length = tensor.shape[axis]
-            self._seams[tensor, axis] = {at: unlike for at, unlike in seams.items() if (at * length).denominator == 1}
+            self._seams[tensor, axis] = {at: seam for at, seam in seams.items() if (at * length).denominator == 1}
         return self._seams[tensor, axis]
 
-    def _merged_seams(self, sources: list[Segment], depth: int) -> dict[Fraction, bool]:
+    def _merged_seams(self, sources: list[Segment], depth: int) -> dict[Fraction, Seam]:
         if not sources:
             return {}
         inner = [self.seams(source.tensor, source.axis, depth + 1) for source in sources]
         if sources[0].stop == 1:  # Each source runs along the whole axis, so a seam must be in all of them.
             common = set(inner[0]).intersection(*inner)
-            return {at: any(seams[at] for seams in inner) for at in common}
+            return {at: max(seams[at] for seams in inner) for at in common}
         merged = {}
         for source, seams in zip(sources, inner, strict=True):
-            for at, unlike in seams.items():
-                merged[source.start + at * (source.stop - source.start)] = unlike
+            span = source.stop - source.start
+            merged |= {source.start + at * span: Seam(unlike, period * span) for at, (unlike, period) in seams.items()}
         for before, after in itertools.pairwise(sources):
-            merged[after.start] = self._lineage(before.tensor) != self._lineage(after.tensor)
+            merged[after.start] = Seam(self._lineage(before.tensor) != self._lineage(after.tensor))
         return merged
+
+    def _interleaved_seams(self, reshape: Op, axis: int, depth: int) -> dict[Fraction, Seam]:
+        """Where the reshape lays rows end to end along the axis, and each row has parts."""
+        source = reshape.input(0)
+        merged = next((axes for axes, into in axis_groups(source, reshape.output) or () if into == [axis]), [])
+        if len(merged) < 2 or reshape.output.free_dimensions[axis] < 0:
+            return {}
+        inner = self.seams(source, merged[-1], depth + 1)
+        rows = math.prod(source.shape[outer] for outer in merged[:-1])
+        if not any(seam.unlike for seam in inner.values()) or rows * (len(inner) + 1) > _MAX_STRETCHES:
+            return {}
+        starts = ((row, at) for row in range(rows) for at in (Fraction(0), *inner) if row or at)
+        return {(row + at) / rows: Seam(True, Fraction(row, rows)) for row, at in starts}
 
     def _lineage(self, tensor: Tensor) -> list[tuple[str, int]]:
         """The last few ops that computed the tensor, back to a layer. Ops that rearrange values do not count."""
@@ -167,7 +204,7 @@ def _joined_sources(op: Op, axis: int) -> list[Segment]:
     return [Segment(tensor, own_axis, ends[place], ends[place + 1]) for place, tensor in enumerate(inputs)]
 
 
-def _input_axis(op: Op, axis: int) -> int | None:
+def axis_before(op: Op, axis: int) -> int | None:
     """The axis of the op's first input that becomes this axis of its output, if the op only moves values."""
     if is_reshape(op):
         return _axis_before_reshape(op.input(0), op.output, axis)

@@ -19,6 +19,7 @@ from quantkit.runtime.worker import wire
 _STREAM_PIECE = 32
 # Samples past this many bytes wait on disk, where reading one back costs far less than running the model on it.
 _MEMORY_BYTES = 32 << 20
+_MAX_COLOURS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,6 +189,9 @@ class Store:
         """A quick checksum of the inputs, mixed with the seed by a real hash."""
         checksum = 0
         for value in sample.arrays():
-            checksum = zlib.crc32(np.ascontiguousarray(value).data, checksum)
+            # A network is then fitted to the same photos, whether its converter put their channels first or last.
+            has_channels_first = value.ndim == 4 and value.shape[1] <= _MAX_COLOURS < value.shape[3]
+            pixels = np.moveaxis(value, 1, 3) if has_channels_first else value
+            checksum = zlib.crc32(np.ascontiguousarray(pixels).data, checksum)
         digest = hashlib.blake2s(f"{self._seed}:{checksum}".encode(), digest_size=8).digest()
         return int.from_bytes(digest)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from quantkit.formats.exporter import write_model
 from quantkit.formats.source import Source
+from quantkit.graph.functions import with_functions_written
 from quantkit.graph.in_place import safe_in_place
 from quantkit.graph.interface import entries_of, holds_state, state_of
 from quantkit.graph.model import Model
@@ -34,7 +35,7 @@ def source_program(source: Source, model: Model, runner: Runner) -> Program:
 
 
 def export_program(model: Model, runner: Runner, title: str) -> Program:
-    model = safe_in_place(model)
+    model = safe_in_place(with_functions_written(model))
     program = _program(model, _written(model, runner), title)
     stand_in = with_stand_ins(model)
     return replace(program, stand_in=_written(stand_in, runner)) if stand_in else program

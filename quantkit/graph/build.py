@@ -36,11 +36,19 @@ class Builder:
 
     def __init__(self, prefix: str, ops: list[Op] | None = None, taken: Container[str] = ()) -> None:
         self._prefix = prefix
+        self._taken = taken
         self._numbers = (number for number in itertools.count() if f"{prefix}/{number}" not in taken)
         self.ops = [] if ops is None else ops
 
     def _key(self) -> str:
         return f"{self._prefix}/{next(self._numbers)}"
+
+    def key_after(self, tensor: Tensor, suffix: str) -> str:
+        """A free key that follows from a tensor's. Saved statistics then fit it, whatever else was rewritten."""
+        key = f"{tensor.key}/{suffix}"
+        while key in self._taken:
+            key += "+"
+        return key
 
     def tensor(self, shape: Sequence[int] = (), dtype: str = FLOAT) -> Tensor:
         key = self._key()
@@ -79,16 +87,17 @@ class Builder:
     def shape_of(self, tensor: Tensor) -> Tensor:
         return self("SHAPE", tensor, shape=[len(tensor.shape)], dtype="int32", outType=codes.TYPE_CODES["int32"])
 
-    def slice(self, source: Tensor, result: Tensor, axis: int | None = None, start: int = 0) -> Op:
+    def slice(self, source: Tensor, result: Tensor, axis: int | None = None, start: int = 0, step: int = 1) -> Op:
         """Add an op that takes the result's length along one axis, if any, and all of the others at whatever size.
 
         It is a STRIDED_SLICE, since LiteRT's SLICE refuses any other output shape than the one that the file stores.
         """
         axes = range(len(source.shape))
         begin = [start if place == axis else 0 for place in axes]
-        end = [first + length for first, length in zip(begin, result.shape, strict=True)]
+        steps = [step if place == axis else 1 for place in axes]
+        end = [begin[place] + steps[place] * (result.shape[place] - 1) + 1 for place in axes]
         whole = sum(1 << place for place in axes if place != axis)
-        return self.op("STRIDED_SLICE", [source, begin, end, [1] * len(axes)], [result], endMask=whole)
+        return self.op("STRIDED_SLICE", [source, begin, end, steps], [result], endMask=whole)
 
     def subgraph(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Subgraph:
         """The ops so far, as a subgraph."""

@@ -67,6 +67,8 @@ class Tensor:
     """The axes that were seen to change when the model's inputs were resized, whatever the file declares."""
     index: int | None = None
     """Its number in its subgraph of the source file, by which the runtime reports on it. A new tensor has none."""
+    part_of: tuple[str, ...] = ()
+    """The keys of the tensors that a rule cut or permuted to make it, nearest first. Their ranges hold its values."""
 
     @property
     def size(self) -> int:
@@ -110,8 +112,21 @@ class Tensor:
 
     def derive(self, suffix: str, **changes: Any) -> "Tensor":
         """A copy whose key and name end in the suffix."""
-        identity: dict[str, Any] = {"key": f"{self.key}/{suffix}", "name": f"{self.name}/{suffix}", "index": None}
-        return replace(self, **identity | changes)
+        identity: dict[str, Any] = {"key": f"{self.key}/{suffix}", "name": f"{self.name}/{suffix}"}
+        return replace(self, **identity | {"index": None, "part_of": ()} | changes)
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """What an elementwise function was seen to compute."""
+
+    ops: tuple["Op", ...]
+    """As the source file spelled it, in running order. Their constants are vectors, and their shapes mean nothing."""
+    inputs: Array
+    results: Array
+    """A row for each input, and a column for each channel."""
+    channels: tuple[int, ...]
+    """The shape that lines those columns up with a tensor. It is empty if there is one for all."""
 
 
 @dataclass(eq=False)
@@ -132,6 +147,8 @@ class Op:
     other_fields: dict[str, Any] = field(default_factory=dict, repr=False)
     formerly: tuple[Identity, ...] = field(default=(), repr=False)
     """The identities of the source's ops that it stands for, by which users know it."""
+    curve: Curve | None = field(default=None, repr=False)
+    """Only for the FUNCTION of graph/functions.py."""
 
     @property
     def identities(self) -> tuple[Identity, ...]:
@@ -152,6 +169,11 @@ class Op:
     def operands(self) -> list[Tensor]:
         """Its inputs, less the optional ones that are absent."""
         return [tensor for tensor in self.inputs if tensor is not None]
+
+    @property
+    def computed(self) -> list[Tensor]:
+        """Its inputs that are no constants, each once."""
+        return [tensor for tensor in dict.fromkeys(self.operands) if tensor.data is None]
 
     @property
     def output(self) -> Tensor:

@@ -8,6 +8,7 @@ A rule looks at one op, and at its neighbours if it needs to. It builds the ops 
 
 The new ops write the old op's output tensors, so no reader changes. A rule never edits an op of the graph. The driver
 puts the new ops where the old one was, passes on its key, records provenance, prunes what is left unread, and logs.
+An op that computes nothing new is given an alias in place of a replacement.
 """
 
 import logging
@@ -35,14 +36,18 @@ class Rewrite(Builder):
         self.shared = shared
         """Constants that earlier rewrites made, by the constant that each replaces, for ops that share weights."""
         self.replaced: list[Op] = []
-        self.origins: dict[Op, Op] = {}
+        self.origins: dict[Op, Sequence[Op]] = {}
+        """The ops that a new one stands for, if those are not all the replaced ones."""
+        self.elsewhere: dict[Op, Sequence[Op]] = {}
+        self.inserted: dict[Op | None, list[Op]] = defaultdict(list)
+        self.aliases: dict[Tensor, Tensor] = {}
         self._op = op
 
     def add(self, *ops: Op, standing_for: Op | None = None) -> None:
         """Add ops that were made elsewhere. A new op stands for all the replaced ops, unless one is named here."""
         self.ops += ops
         if standing_for:
-            self.origins |= dict.fromkeys(ops, standing_for)
+            self.origins |= dict.fromkeys(ops, (standing_for,))
 
     def changed(self, **fields: Any) -> None:
         """Add a copy of the matched op, with these fields changed."""
@@ -51,6 +56,36 @@ class Rewrite(Builder):
     def remove(self, *ops: Op) -> None:
         """Replace these neighbours too. Naming the matched op itself removes it even if nothing is built."""
         self.replaced += ops
+
+    def exchange(self, neighbour: Op, *ops: Op) -> None:
+        """Put these ops where another one is. They stand for it alone."""
+        self.elsewhere[neighbour] = ops
+
+    def insert_after(self, neighbour: Op | None, op: Op) -> None:
+        """Add an op right after another one or its successors. After None, it comes first in the subgraph."""
+        self.inserted[neighbour].append(op)
+
+    def can_alias(self, tensor: Tensor, same: Tensor) -> bool:
+        """An output keeps its name, so the writer of the other tensor must be free to write it."""
+        if (tensor.dtype, tensor.affine) != (same.dtype, same.affine) or tensor.is_variable or same.is_variable:
+            return False
+        outputs = self.edges.outputs
+        is_written = same in self.edges.producer or any(same in op.outputs for op in self.new_ops)
+        is_taken = same in outputs or any(other is same and one in outputs for one, other in self.aliases.items())
+        return tensor not in outputs or (is_written and not is_taken)
+
+    def alias(self, tensor: Tensor, same: Tensor) -> None:
+        """Make one tensor of two that hold the same values. The writer of the first must be among the replaced ops."""
+        self.aliases[tensor] = same
+
+    def pass_through(self, source: Tensor) -> None:
+        """Drop the matched op, whose result equals this tensor, unless the subgraph needs it to write an output."""
+        if self.can_alias(self._op.output, source):
+            self.alias(self._op.output, source)
+
+    @property
+    def new_ops(self) -> list[Op]:
+        return [*self.ops, *(op for ops in (*self.elsewhere.values(), *self.inserted.values()) for op in ops)]
 
 
 RuleFunction = Callable[[Op, Rewrite], None]
@@ -123,6 +158,8 @@ class _Driver:
         self._keys = _keys_of(subgraph.ops)
         self._shared: dict[Tensor, Tensor] = {}
         self._gone: set[Op] = set()
+        self._following: dict[Op | None, list[Op]] = defaultdict(list)
+        """New ops that go right after another, which may be gone by then."""
         self._max_rewrites = _MAX_REWRITES_PER_OP * len(subgraph.ops)
 
     def sweep(self, revisit: bool) -> bool:
@@ -136,11 +173,22 @@ class _Driver:
             if parts is None:
                 done.append(op)
             elif revisit:
-                pending += reversed(parts)
+                pending += [op, *reversed(parts)]
             else:
-                done += parts
-        self._subgraph.ops = [op for op in done if op not in self._gone]
+                done += [*parts, op]
+        self._subgraph.ops = self._in_order(done)
         return self.counts.total() > before
+
+    def _in_order(self, ops: list[Op]) -> list[Op]:
+        """Those that are left, and the new ones that go among them."""
+        pending = [*self._following.pop(None, ()), *ops][::-1]
+        found = []
+        while pending:
+            op = pending.pop()
+            pending += reversed(self._following.pop(op, ()))
+            if op not in self._gone:
+                found.append(op)
+        return found
 
     def _rewrite(self, op: Op) -> list[Op] | None:
         """The ops that replace it, or None if it stays."""
@@ -150,7 +198,7 @@ class _Driver:
             prefix = f"{op.key}/{each.scope}" if each.scope else op.key
             build = Rewrite(op, prefix, self._edges, self._keys, self._shared)
             each.function(op, build)
-            if (build.ops or build.replaced) and each.accepts(op, build.ops):
+            if (build.new_ops or build.replaced or build.aliases) and each.accepts(op, build.new_ops):
                 return self._splice(each, op, build)
         return None
 
@@ -159,16 +207,40 @@ class _Driver:
         if self.counts.total() > self._max_rewrites:
             raise RuntimeError(f"The rule {applied.name} keeps rewriting {op.type} {op.name}.")
         replaced = list(dict.fromkeys([op, *build.replaced]))
-        parts = [_standing_for(part, replaced, build.origins.get(part)) for part in build.ops]
-        _pass_on_key(op, parts)
-        for old in replaced:
+        parts = [_standing_for(part, build.origins.get(part, replaced)) for part in build.ops]
+        _pass_on_key(op, [part for part in parts if op.identities[0] in part.formerly])
+        exchanged = {old: [_standing_for(new, [old]) for new in ops] for old, ops in build.elsewhere.items()}
+        inserted = {old: [_standing_for(new, [op]) for new in ops] for old, ops in build.inserted.items()}
+        added = list(parts)
+        for old, ops in (*inserted.items(), *exchanged.items()):
+            self._following[old][:0] = ops
+            added += ops
+        removed = dict.fromkeys([*replaced, *exchanged])
+        for old in removed:
             self._remove(old)
-        for part in parts:
+        for part in added:
             self._edges.add(part)
-        self._keys |= _keys_of(parts)
-        self._prune([tensor for old in replaced for tensor in old.operands])
+        self._keys |= _keys_of(added)
+        self._merge(build.aliases)
+        self._prune([tensor for old in (*removed, *added) for tensor in (*old.operands, *old.outputs)])
         _log.debug("%s %s becomes %s", op.type, op.name, ", ".join(part.type for part in parts) or "nothing")
         return parts
+
+    def _merge(self, aliases: dict[Tensor, Tensor]) -> None:
+        """Of each pair, the first goes, unless it is an output."""
+        survivors: dict[Tensor, Tensor] = {}
+        for tensor, same in aliases.items():
+            same = survivors.get(same, same)
+            old, new = (same, tensor) if tensor in self._edges.outputs else (tensor, same)
+            survivors[old] = new
+            writer = self._edges.producer.get(old)
+            for op in [*self._edges.consumers[old], *([writer] if writer else [])]:
+                self._edges.remove(op)
+                if op is writer:  # Users know an op by its output's name.
+                    op.formerly = op.identities
+                op.inputs = [new if item is old else item for item in op.inputs]
+                op.outputs = [new if item is old else item for item in op.outputs]
+                self._edges.add(op)
 
     def _remove(self, op: Op) -> None:
         self._edges.remove(op)
@@ -185,9 +257,9 @@ class _Driver:
                 tensors += writer.operands
 
 
-def _standing_for(part: Op, replaced: list[Op], origin: Op | None) -> Op:
+def _standing_for(part: Op, replaced: Sequence[Op]) -> Op:
     """A copy that answers to the replaced ops' identities, so that a recipe's rule for one of them applies to it."""
-    identities = (identity for old in ([origin] if origin else replaced) for identity in old.identities)
+    identities = (identity for old in replaced for identity in old.identities)
     return replace(part, formerly=tuple(dict.fromkeys(identities)))
 
 

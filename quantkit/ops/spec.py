@@ -66,8 +66,8 @@ class OpSpec:
     """Inputs that are int8 even when the data is int16."""
     tied_on: frozenset[str] = frozenset()
     """Runtimes whose kernel does not rescale, though others do."""
-    int16_as: str = ""
-    """The op that its int16 form is written as, if that is another. `int16` then has that op's version."""
+    written_as: Mapping[str, str] = field(default_factory=dict)
+    """By type, the op that it is written as, if that is another. That type's support then has that op's version."""
     xnnpack: bool = True
     """Whether XNNPACK takes its int8 form."""
 

@@ -6,6 +6,7 @@ Letters name runtimes: L is LiteRT, O is tflite-runtime 2.14 and M is TFLite Mic
 from collections.abc import Callable, Sequence
 from math import inf
 
+from quantkit.graph.functions import FUNCTION
 from quantkit.graph.model import Op
 from quantkit.kernels.affine import Affine, Range
 from quantkit.ops.spec import Form, OpSpec, Support, WeightSpec, on
@@ -125,6 +126,12 @@ EXTREMES = ("MAXIMUM", "MINIMUM")
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 CLAMPS = ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1")
 CASTS = ("QUANTIZE", "DEQUANTIZE")
+ELEMENTWISE = (
+    *(*ARITHMETIC, *EXTREMES, *CLAMPS, *COMPARISONS, *SELECTS),
+    *("ABS", "CAST", "CEIL", "COS", "ELU", "EXP", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "GELU", "HARD_SWISH"),
+    *("LEAKY_RELU", "LOG", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "LOGISTIC", "NEG", "POW", "PRELU", "ROUND"),
+    *("RSQRT", "SIGN", "SIN", "SQRT", "SQUARE", "SQUARED_DIFFERENCE", "TANH"),
+)
 CONTROL_FLOW = ("WHILE", "IF")
 VARIABLE_ACCESS = ("READ_VARIABLE", "ASSIGN_VARIABLE")
 
@@ -147,7 +154,7 @@ TABLE: dict[str, OpSpec] = {
     "DIV": OpSpec(on("LM"), xnnpack=False),
     # Only Micro has its int16 kernel, so that form is written as SUB and MUL.
     "SQUARED_DIFFERENCE": OpSpec(
-        on("LOM", 2), on("LOM", 4), least_output_scale=_squared_ratio, int16_as="MUL", xnnpack=False
+        on("LOM", 2), on("LOM", 4), least_output_scale=_squared_ratio, written_as={"int16": "MUL"}, xnnpack=False
     ),
     "MEAN": OpSpec(on("LOM", 2), on("LOM", 3), least_output_scale=_RESCALED),
     "SUM": OpSpec(on("LOM", 2), on("LM"), least_output_scale=_RESCALED),
@@ -177,6 +184,8 @@ TABLE: dict[str, OpSpec] = {
     "RSQRT": OpSpec(on("LOM", 2), on("LM", 3), xnnpack=False),
     "SQRT": OpSpec(on("L", 2), on("L", 2), xnnpack=False),
     "LOG": OpSpec(on("L", 2), on("L", 2), xnnpack=False),
+    # An activation that came in pieces. Its int8 form is a table of 256 results.
+    FUNCTION: OpSpec(on("LOM", 2), written_as={"int8": "GATHER"}, xnnpack=False),
     "ARG_MAX": OpSpec(on("LOM", 2), xnnpack=False),
     "ARG_MIN": OpSpec(on("LOM", 2), xnnpack=False),
     # Fixed output scale. Beyond its visible range, LOGISTIC or TANH is within half a step of its limit.

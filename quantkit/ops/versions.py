@@ -64,6 +64,8 @@ def _for_options(op: Op) -> int:
             needs = {3: len(op.inputs) == 4, 4: op.activation}
         case "MUL":
             needs = {3: _scales_up(op)}
+        case "TRANSPOSE" | "STRIDED_SLICE":
+            needs = {4: len(op.input(0).shape) > 4}
         case "CAST":
             needs = {3: op.input(0).dtype == "int8"}
         case "QUANTIZE":

@@ -11,7 +11,7 @@ from functools import partial
 from quantkit.graph.model import Model, Op
 from quantkit.graph.rewriting import apply_rules
 from quantkit.passes import fusion, gates, masks, pools, substitution, trained
-from quantkit.passes.constant_folding import fold_constants
+from quantkit.passes.canonical import canonicalize
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs
 from quantkit.passes.requantizing import expand_weights
 from quantkit.passes.screening import screen_options, screen_weights
@@ -29,8 +29,10 @@ ACTIVATION_RULES = (
     substitution.division,
     substitution.square,
     substitution.negation,
+    substitution.dense_as_matmul,
     gates.gate_as_product,
     masks.broadcast_fills,
+    masks.fill_as_broadcast,
     masks.cast_as_comparison,
 )
 """They serve only a model that will have integer activations."""
@@ -52,7 +54,12 @@ def _substitute(model: Model, settings: PassSettings) -> None:
 
 
 def _fuse(model: Model, settings: PassSettings) -> None:
-    rules = [fusion.fuse_bias, fusion.fuse_activation] if settings.fuses_activations else [fusion.fuse_bias]
+    rules = [fusion.flat_bias, fusion.fuse_bias]
+    # Signatures share their weights, and those that changed in one would be stored twice.
+    if settings.canonical and settings.integers and len(model.entry_subgraphs()) == 1:
+        rules += [fusion.fuse_gain, fusion.fuse_factor]
+    if settings.fuses_activations:
+        rules.append(fusion.fuse_activation)
     apply_rules(model, rules, repeat=True)
 
 
@@ -64,8 +71,7 @@ PASSES: tuple[Callable[[Model, PassSettings], object], ...] = (
     # The later passes read options, and trust them.
     lambda model, settings: screen_options(model),
     expand_weights,
-    # The rules look for constants.
-    fold_constants,
+    canonicalize,
     _substitute,
     # Substitution makes new layers, so their weights are checked and their biases fused after it.
     lambda model, settings: screen_weights(model),

@@ -25,6 +25,13 @@ def _fill_value(tensor: Tensor, build: Rewrite) -> Tensor | None:
     return None if value.data is None else value
 
 
+@rule("FILL", when=lambda op: op.output.is_float and op.input(1).data is not None)
+def fill_as_broadcast(op: Op, build: Rewrite) -> None:
+    """A recurrent layer's first state is filled to the size of the batch. BROADCAST_TO does that in integers too."""
+    broadcast = build.op("BROADCAST_TO", [op.input(1), op.input(0)], op.outputs)
+    broadcast.version = 2  # No runtime has a version 1, which a new op otherwise has while it is calibrated.
+
+
 @rule("CAST", scope="")
 def cast_as_comparison(op: Op, build: Rewrite) -> None:
     """A float is true unless it is zero."""

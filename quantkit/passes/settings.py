@@ -12,6 +12,8 @@ from quantkit.runtime.runner import Runner
 class PassSettings:
     integers: bool = True
     """Whether some activations will be quantized. If only weights are, the ops that have none stay as they are."""
+    canonical: bool = True
+    """Whether the graph is brought into one form, whichever converter wrote it."""
     fuses_activations: bool = True
     """Saved statistics leave activations unfused, so that they hold a range for both sides of each."""
     keep_composite: Callable[[Op], bool] = lambda composite: False
@@ -19,10 +21,12 @@ class PassSettings:
     keeps_weights: Callable[[Tensor], bool] = lambda weights: True
     """Chooses, among the weights that came quantized, those that keep their integers."""
     runner: Runner | None = None
-    """Does the arithmetic on constants. Without one, that arithmetic stays in the model."""
+    """Does the arithmetic on constants, and runs regions to see what they compute. Without one, both stay."""
     allows_replacing: Callable[[str, Collection[str]], bool] = lambda kind, replacements: True
     """Whether the target lets an op be written as these others for the sake of accuracy."""
     runs_natively: Callable[[str], bool] = lambda kind: True
     """Whether the target has this kind of op in the integer type that was asked for."""
+    prefers_tables: bool = True
+    """Whether a table of an activation's results suits the target better than a few more of its usual ops."""
     target_rules: Sequence[RewriteRule] = ()
     """The target's own rewrites, which come last."""

@@ -1,17 +1,19 @@
 """Makes each part of a joined output an output of its own, so that each can have its own scale."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from dataclasses import dataclass
 
-from quantkit.analysis.parts import Parts, Segment, Tracer, is_reshape, output_parts
+import numpy as np
+
+from quantkit.analysis.parts import Parts, output_parts
 from quantkit.graph.build import Builder
 from quantkit.graph.interface import entries_of, position_of
-from quantkit.graph.model import Model, Op, Subgraph, Tensor
-from quantkit.ops.table import JOINS, RESHAPES, SLICES
+from quantkit.graph.model import Edges, Model, Subgraph, Tensor
+from quantkit.ops.table import ELEMENTWISE, JOINS, RESHAPES, SLICES
+from quantkit.passes.cutting import Cutter, piece_of
 
 # The ops that can lie between the parts and their joined output, and so are left with no reader.
-_JOINING = (*JOINS, *RESHAPES, *SLICES, "TRANSPOSE", "GATHER", "MUL")
+_JOINING = (*JOINS, *RESHAPES, *SLICES, "TRANSPOSE", "GATHER", *ELEMENTWISE)
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,28 @@ def _part_names(name: str, count: int, taken: set[str]) -> list[str]:
 
 
 def _cut(subgraph: Subgraph, position: int, parts: Parts) -> list[Tensor]:
-    """Add the ops that compute each part of an output without joining it to the others."""
+    """Add the ops that compute each part of an output without joining it to the others.
+
+    Interleaved parts that hold the same thing are computed together, and cut apart last.
+    """
     output = subgraph.outputs[position]
-    tracer = Tracer(subgraph)
-    length = output.shape[parts.axis]
-    pieces = []
-    for number, (start, stop) in enumerate(parts.bounds):
-        cutter = _Cutter(tracer, Builder(f"{output.key}/output{position}/part{number}", subgraph.ops))
-        pieces.append(cutter.output(output, parts.axis, Fraction(start, length), Fraction(stop, length)))
-    return pieces
+    edges = Edges(subgraph)
+    taken = {tensor.key for tensor in subgraph.tensors()}
+    build = Builder(f"{output.key}/output{position}", subgraph.ops, taken)
+    cutter = Cutter(edges, build)
+    pieces: dict[int, Tensor] = {}
+    for numbers in parts.kinds:
+        places = np.concatenate([np.arange(*parts.bounds[number]) for number in numbers])
+        together = cutter.tensor(piece_of(output, parts.axis, places))
+        start = 0
+        for number in numbers:
+            stretch = piece_of(together, parts.axis, range(start, start + parts.sizes[number]))
+            start += parts.sizes[number]
+            piece = cutter.sliced(stretch) if len(numbers) > 1 else together
+            # It needs a tensor of its own, which can be named without renaming one of the source file's.
+            is_own = piece.key not in taken and piece.data is None and piece not in pieces.values()
+            pieces[number] = piece if is_own else cutter.reshaped(piece, build.like(piece))
+    return [pieces[number] for number in range(len(parts.sizes))]
 
 
 def _replace_outputs(model: Model, subgraph: Subgraph, pieces: dict[int, list[Tensor]]) -> None:
@@ -94,96 +109,3 @@ def _replace_outputs(model: Model, subgraph: Subgraph, pieces: dict[int, list[Te
             names = _part_names(name, len(pieces[position]), taken) if position in pieces else [name]
             named |= {new: starts[position] + number for number, new in enumerate(names)}
         signature.outputs = named
-
-
-class _Cutter:
-    """Repeats the ops that join an output, for one part's values alone."""
-
-    def __init__(self, tracer: Tracer, build: Builder) -> None:
-        self._tracer = tracer
-        self._build = build
-        self._made: set[Tensor] = set()
-
-    def output(self, tensor: Tensor, axis: int, start: Fraction, stop: Fraction) -> Tensor:
-        """A tensor of the part's own, which can be named without renaming one of the source file's."""
-        piece = self._piece(tensor, axis, start, stop)
-        return piece if piece in self._made else self._reshaped(piece, self._shrunk(tensor, axis, stop - start))
-
-    def _piece(self, tensor: Tensor, axis: int | None, start: Fraction, stop: Fraction) -> Tensor:
-        """A stretch of the tensor along one axis."""
-        if axis is None or stop - start == 1:
-            return tensor
-        result = self._shrunk(tensor, axis, stop - start)
-        if not self._can_follow(tensor, axis, {start, stop}):
-            return self._sliced(tensor, axis, start, result)
-        op = self._tracer.producer[tensor]
-        if op.kind == "MUL":
-            return self._repeated(op, [self._factor(item, op, axis, start, stop) for item in op.operands], result)
-        sources = [
-            source for source in self._tracer.sources(tensor, axis) if source.start < stop and start < source.stop
-        ]
-        inputs = [self._piece_of(source, start, stop) for source in sources]
-        if op.kind == "CONCATENATION" and len(inputs) == 1:
-            return inputs[0]
-        if (op.kind == "PACK" and len(inputs) == 1 and result.dimensions.count(-1) < 2) or is_reshape(op):
-            return self._reshaped(inputs[0], result)
-        return self._repeated(op, inputs, result)
-
-    def _can_follow(self, tensor: Tensor, axis: int, ends: set[Fraction]) -> bool:
-        """Whether the stretch can be made from stretches of the inputs of the tensor's op."""
-        if ends <= {0, 1, *self._tracer.seams(tensor, axis)}:
-            return True
-        sources = self._tracer.sources(tensor, axis)
-        if len(sources) == 1 and sources[0].axis is not None:  # A reshape may have merged several axes into this one.
-            length = sources[0].tensor.shape[sources[0].axis]
-            return all((end * length).denominator == 1 for end in ends)
-        return bool(sources)
-
-    def _piece_of(self, source: Segment, start: Fraction, stop: Fraction) -> Tensor:
-        span = source.stop - source.start
-        own_start = (max(start, source.start) - source.start) / span
-        own_stop = (min(stop, source.stop) - source.start) / span
-        return self._piece(source.tensor, source.axis, own_start, own_stop)
-
-    def _factor(self, operand: Tensor, product: Op, axis: int, start: Fraction, stop: Fraction) -> Tensor:
-        """The stretch of either operand of a MUL by a constant."""
-        if operand.data is None:
-            return self._piece(operand, axis, start, stop)
-        factors = operand.data.reshape(-1)[int(start * operand.size) : int(stop * operand.size)]
-        axes_inside = len(product.output.shape) - axis - 1
-        return self._build.constant(factors.reshape(-1, *[1] * axes_inside))
-
-    def _sliced(self, tensor: Tensor, axis: int, start: Fraction, result: Tensor) -> Tensor:
-        """A stretch of a tensor that one op computes whole."""
-        self._build.slice(tensor, result, axis, int(start * tensor.shape[axis]))
-        self._made.add(result)
-        return result
-
-    def _shrunk(self, tensor: Tensor, axis: int, share: Fraction) -> Tensor:
-        """A new tensor like this one, with only a share of one axis."""
-
-        def shorter(sizes: tuple[int, ...]) -> tuple[int, ...]:
-            return (*sizes[:axis], int(sizes[axis] * share), *sizes[axis + 1 :])
-
-        result = self._build.tensor(shorter(tensor.shape))
-        result.name = f"{tensor.name}/part"
-        result.shape_signature = tensor.shape_signature and shorter(tensor.shape_signature)
-        result.free_axes = tensor.free_axes
-        return result
-
-    def _reshaped(self, source: Tensor, result: Tensor) -> Tensor:
-        if result.dimensions.count(-1) > 1:  # Only a part that needs no change of shape has several unknown sizes.
-            self._build.op("CONCATENATION", [source], [result])
-        else:
-            self._build.op("RESHAPE", [source, list(result.dimensions)], [result])
-        self._made.add(result)
-        return result
-
-    def _repeated(self, op: Op, inputs: list[Tensor], result: Tensor) -> Tensor:
-        settings = [] if op.kind in (*JOINS, "MUL") else op.inputs[1:]
-        options = op.options | ({"valuesCount": len(inputs)} if op.kind == "PACK" else {})
-        twin = replace(op, key=f"{result.key}/op", inputs=[*inputs, *settings], outputs=[result], options=options)
-        twin.formerly = op.identities
-        self._build.ops.append(twin)
-        self._made.add(result)
-        return result

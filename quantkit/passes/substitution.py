@@ -43,6 +43,23 @@ def matmul_as_dense(op: Op, build: Rewrite) -> None:
     build.op("FULLY_CONNECTED", [data, transposed, None], op.outputs, keepNumDims=True)
 
 
+@rule("FULLY_CONNECTED", when=on_floats)
+def dense_as_matmul(op: Op, build: Rewrite) -> None:
+    """Converters write an attention's products as dense layers, whose integer kernels need constant weights."""
+    data, weights = op.input(0), op.input(1)
+    writer = build.edges.producer.get(weights)
+    is_plain = not (op.optional(2) or op.activation) and weights.is_float and len(weights.shape) == 2
+    if writer is None or writer.kind == "DEQUANTIZE" or not is_plain or data.shape[-1:] != weights.shape[-1:]:
+        return
+    if len(data.shape) == len(op.output.shape) > 1:
+        build.op("BATCH_MATMUL", [data, weights], op.outputs, adjY=True)
+    elif op.output.dimensions[-1] > 0 and len(data.shape) > 2:
+        product = op.output.derive("product", shape=(*data.shape[:-1], weights.shape[0]), free_axes=data.free_axes)
+        product.shape_signature = data.shape_signature and (*data.dimensions[:-1], weights.shape[0])
+        build.op("BATCH_MATMUL", [data, weights], [product], adjY=True)
+        build.op("RESHAPE", [product, [-1, weights.shape[0]]], op.outputs)
+
+
 @rule("GATHER", scope="", when=on_floats)
 def gather_as_lookup(op: Op, build: Rewrite) -> None:
     """EMBEDDING_LOOKUP can have a scale per row; GATHER has one for the whole table."""

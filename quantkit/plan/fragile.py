@@ -12,6 +12,7 @@ from quantkit.graph.model import Tensor
 from quantkit.graph.traversal import closure
 from quantkit.ops.table import JOINS, moves_values
 from quantkit.plan.decisions import Decision, Situation
+from quantkit.plan.ends import light_ends
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Reason, because
 
@@ -65,6 +66,21 @@ def attention(situation: Situation) -> Iterator[Decision]:
             products = [found for found in later if found.op.kind == "BATCH_MATMUL"]
             values = closure(products, lambda found: filter(is_light, network.before(found)))
             yield Decision(earlier | later | values, "float", because(Reason.ATTENTION))
+
+
+def decoding(situation: Situation) -> Iterator[Decision]:
+    """The light ops after the last layers, if they place boxes or key points by constants such as anchors.
+
+    A step of 8 bits is then a pixel or more. Only the mixed scheme asks for this; under int8 the rescue measures it.
+    """
+    network = situation.network
+
+    def places(node: Node) -> bool:
+        return node.op.kind in ("ADD", "SUB", "MUL") and any(read.tensor.data is not None for read in node.reads)
+
+    for group in light_ends(network.nodes, network.before) if situation.mixes else ():
+        if any(places(node) and node.op.key not in situation.gains for node in group):
+            yield Decision(group, "float", because(Reason.DECODING))
 
 
 def low_logarithms(situation: Situation) -> Iterator[Decision]:

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from quantkit.graph import codes
+from quantkit.graph.functions import FUNCTION, results_on_grid
 from quantkit.graph.model import Op
-from quantkit.kernels.affine import Range
+from quantkit.kernels.affine import Range, covering
 from quantkit.ops import recurrent
 from quantkit.ops.layers import stored_format
 from quantkit.ops.table import CASTS, COMPARISONS, TABLE, WRONG_IN_INTEGERS
@@ -16,6 +19,8 @@ from quantkit.targets.target import Target
 
 # Scales are float32, and kernels multiply two of them, so a range beyond this is as good as infinite.
 MAX_RANGE = 1e30
+# If one step of its input can move a function by this share of its range, the result has only three bits.
+_MAX_TABLE_STEP = 1 / 8
 _WHOLE_TYPES = ("bool", "int8", "uint8", "int16", "int32", "int64")
 
 
@@ -100,9 +105,16 @@ def _range_obstacle(node: Node, ranges: Mapping[str, Range]) -> Reason | None:
             return Reason.DIVISOR_CROSSES_ZERO
         if op.input(1).data is not None:  # The passes made a MUL of every other division by a constant.
             return Reason.DIVISION_BY_ZERO
+    if op.kind == FUNCTION and _outruns_a_table(op, ranges[op.input(0).key]):
+        return Reason.COARSE_TABLE
     if op.kind == recurrent.LSTM and ranges[recurrent.inner_key(op.output.key, "cell")].peak > recurrent.MAX_CELL:
         return Reason.LSTM_CELL_SIZE
     return None
+
+
+def _outruns_a_table(function: Op, inputs: Range) -> bool:
+    results = results_on_grid(function, covering(inputs, "int8"))
+    return bool(np.abs(np.diff(results)).max() > _MAX_TABLE_STEP * np.ptp(results))
 
 
 def _stored_weights_obstacle(node: Node, dtype: str, target: Target) -> Reason | None:

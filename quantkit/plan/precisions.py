@@ -40,6 +40,7 @@ RULES: tuple[WideningRule, ...] = (
     fragile.loop_counters,
     fragile.normalizations,
     fragile.attention,
+    fragile.decoding,
     fragile.low_logarithms,
     fragile.small_values,
     fragile.uneven_parts,

@@ -44,6 +44,7 @@ class Reason(Enum):
     INFINITE_VALUES = Ground.KERNEL, "it reads or writes values that are infinite, or nearly so"
     DIVISOR_CROSSES_ZERO = Ground.KERNEL, "its divisor crosses zero, which is an error in the integer kernel"
     EMPTY_SUM = Ground.KERNEL, "its input may be empty, and the integer kernel then leaves its output unwritten"
+    COARSE_TABLE = Ground.KERNEL, "it changes too fast over its input's range for a table of 256 results"
     DIVISION_BY_ZERO = Ground.KERNEL, "it divides by zero"
     STORED_FORM = (
         Ground.KERNEL,
@@ -63,6 +64,7 @@ class Reason(Enum):
     LOOP_COUNTER = Ground.ACCURACY, "it decides when a loop ends, which rounding could change or prevent"
     NORMALIZATION = Ground.ACCURACY, "it is part of a normalization, whose variance 8 bits cannot carry"
     ATTENTION = Ground.ACCURACY, "it is part of an attention, whose scores 8 bits cannot carry"
+    DECODING = Ground.ACCURACY, "it decodes the answers, whose places 8 bits cannot carry"
     LOW_LOGARITHMS = Ground.ACCURACY, "its outputs go below {lowest}, where the integer kernel stops"
     SMALL_VALUES = Ground.ACCURACY, "{kind} needs small values that 8 bits would round away"
     UNEVEN_PARTS = Ground.ACCURACY, "it joins output parts of very different size, which keep their own scales this way"

@@ -2,6 +2,7 @@
 
 from quantkit.errors import Notice
 from quantkit.formats.index_metadata import dropped_metadata_notices
+from quantkit.graph.functions import write_function
 from quantkit.graph.in_place import copy_before_overwriting
 from quantkit.graph.model import Model
 from quantkit.graph.rewriting import apply_rules
@@ -13,6 +14,7 @@ from quantkit.targets.target import Target
 
 def finish_for_target(model: Model, target: Target) -> list[Notice]:
     """Apply the target's rewrites in place, and refuse a model that it still cannot load. Returns warnings."""
+    apply_rules(model, [write_function])
     apply_rules(model, target.quantized_rules)
     if target.resizes:
         apply_rules(model, DYNAMIC_SHAPE_RULES)

@@ -1,8 +1,8 @@
 """The ops that TFLite Micro has, and the types and operands that it takes them with. The tests run these claims."""
 
+from quantkit.analysis.axes import depends_on_values
 from quantkit.graph.codes import SHAPE_READERS
 from quantkit.graph.model import Edges, Op, Tensor
-from quantkit.graph.traversal import walk
 from quantkit.ops.table import CASTS, COMPARISONS, CONTROL_FLOW, VARIABLE_ACCESS
 
 _MICRO_OPS = """
@@ -59,7 +59,7 @@ def loading_limits(op: Op, edges: Edges) -> str:
     for position in READ_AT_LOAD.get(op.kind, ()):
         if (operand := op.optional(position)) and operand.data is None:
             return f"the runtime needs its input {position} to be a constant"
-    if (size := op.optional(_SIZES.get(op.kind))) and not op.output.is_static and _depends_on_values(size, edges):
+    if (size := op.optional(_SIZES.get(op.kind))) and not op.output.is_static and depends_on_values(size, edges):
         return "the size of its result changes from call to call, and the runtime fixes every size as it loads"
     return ""
 
@@ -73,12 +73,3 @@ def _typed(op: Op) -> list[Tensor]:
     values = op.input(0) if op.kind in (*COMPARISONS, "ARG_MAX", "ARG_MIN") else op.output
     indices = op.operands[1:] if op.kind in ("GATHER", "GATHER_ND") else op.outputs
     return [values, *(tensor for tensor in indices if tensor.dtype == "int64")]
-
-
-def _depends_on_values(tensor: Tensor, edges: Edges) -> bool:
-    """Whether it is computed from more than constants and shapes."""
-
-    def sources(found: Tensor) -> list[Tensor]:
-        return [] if (op := edges.producer.get(found)) and op.kind in SHAPE_READERS else edges.sources(found)
-
-    return any(found.data is None and not edges.sources(found) for found in walk([tensor], sources))

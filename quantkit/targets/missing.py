@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from quantkit.errors import QuantkitError, indented, listed
 from quantkit.graph.codes import PACKED_BITS
+from quantkit.graph.functions import FUNCTION
 from quantkit.graph.model import Edges, Model, Op, reachable
 from quantkit.ops.layers import layer_of, stored_format, support_of
 from quantkit.ops.table import CASTS, DEQUANTIZED, FLOAT16
@@ -24,7 +25,7 @@ def refuse_missing_ops(model: Model, target: Target, final: bool = True) -> None
         )
     ops = [op for subgraph in reachable(model.entry_subgraphs()) for op in subgraph.ops]
     if not final:
-        ops = [op for op in ops if op.kind not in ("FAKE_QUANT", *CASTS) and not layer_of(op)]
+        ops = [op for op in ops if op.kind not in ("FAKE_QUANT", FUNCTION, *CASTS) and not layer_of(op)]
     edges = Edges(*model.subgraphs)
     missing = _missing(ops, target, edges)
     if missing:

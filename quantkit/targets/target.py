@@ -137,7 +137,7 @@ class Target:
 
     def _has(self, kind: str, dtype: str) -> bool:
         spec = TABLE[kind]
-        written = spec.int16_as if dtype == "int16" and spec.int16_as else kind
+        written = spec.written_as.get(dtype, kind)
         return kind in self.compiled_away.get(dtype, ()) or self.runs(written, spec.support(dtype))
 
     def op_refusal(self, op: Op, dtype: str) -> str:

@@ -181,7 +181,7 @@ def _computes_wide(start: Candidate) -> bool:
     inner = {
         key: choice
         for key, choice in start.plan.choices.items()
-        if key not in at_the_end and choice.reason is not Reason.UNEVEN_PARTS
+        if key not in at_the_end and choice.reason not in (Reason.UNEVEN_PARTS, Reason.DECODING)
     }
     return replace(start.plan, choices=inner).has_wide_region
 

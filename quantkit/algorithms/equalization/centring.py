@@ -27,7 +27,7 @@ def centre_channels(flow: ChannelFlow, channels: dict[str, Channels]) -> dict[Te
                 alone = all(_absorbs(flow, reader) for reader in edges.consumers[op.output])
                 offsets[op.output] = (seen.low + seen.high) / 2 if alone else seen.mean
             _add_to_bias(layer, restored - offsets.get(op.output, 0))
-        elif carried := [offsets[tensor] for tensor, _ in flow.links.get(op, []) if tensor in offsets]:
+        elif carried := [offsets[link.source] for link in flow.links.get(op, []) if link.source in offsets]:
             offsets[op.output] = np.sum(carried, axis=0)
     for tensor, offset in offsets.items():
         channels[tensor.key] = channels[tensor.key].mapped(offset)

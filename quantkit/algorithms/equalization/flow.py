@@ -5,10 +5,11 @@ through. Number 0 stands for the channels that must keep a factor of 1.
 """
 
 from collections.abc import Collection, Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from quantkit.analysis.axes import cut_of, partial_axes
 from quantkit.analysis.gates import SQUASHES, gate_of
 from quantkit.graph import codes
 from quantkit.graph.codes import SHAPE_READERS
@@ -16,7 +17,7 @@ from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.graph.traversal import DisjointSets
 from quantkit.kernels import Array
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import EXTREMES, PADS, POOLS, REDUCTIONS, RESHAPES, RESIZES
+from quantkit.ops.table import EXTREMES, PADS, POOLS, REDUCTIONS, RESHAPES, RESIZES, SLICES
 
 FIXED = 0
 _POINTWISE = ("RELU", "LEAKY_RELU", "PRELU", "ABS")
@@ -26,11 +27,18 @@ _HOMOGENEOUS = (codes.NO_ACTIVATION, codes.RELU, codes.RELU6)
 
 Role = Literal["layer", "gain", "passes"]
 """How an op takes part: through its weights, through a constant multiplier, or by passing factors on."""
-Link = tuple[Tensor, slice]
-"""An input, and the output channels that its channels become."""
 _ALL_CHANNELS = slice(None)
 # Converters write an infinite padding as a number beyond this, such as the lowest float32.
 _AS_GOOD_AS_INFINITE = 1e30
+
+
+class Link(NamedTuple):
+    """These channels of an op's input become those of one of its outputs."""
+
+    source: Tensor
+    result: Tensor
+    read: slice = _ALL_CHANNELS
+    written: slice = _ALL_CHANNELS
 
 
 def width(tensor: Tensor) -> int:
@@ -80,7 +88,7 @@ class ChannelFlow:
 
     def _scalable_by(self, op: Op) -> set[Tensor]:
         """Notes the op's role, and returns those of its tensors that may take factors as far as it is concerned."""
-        if len(op.outputs) != 1 or not width(op.output):
+        if not op.outputs or not all(map(width, op.outputs)):
             return set()
         outputs = {op.output} if op.activation in _HOMOGENEOUS else set()
         if (layer := layer_of(op)) and self._can_scale_weights(layer):
@@ -94,7 +102,7 @@ class ChannelFlow:
         if links := list(_links(op, self._gates)):
             self.roles[op] = "passes"
             self.links[op] = links
-            return {op.output, *(tensor for tensor, _ in links)}
+            return {*op.outputs, *(link.source for link in links)}
         return set()
 
     def _can_scale_weights(self, layer: Layer) -> bool:
@@ -111,10 +119,10 @@ class ChannelFlow:
 
         sets = DisjointSets[int]()
         linked: set[int] = set()
-        for op, links in self.links.items():
-            for tensor, part in links:
-                linked.update(spans[tensor], spans[op.output])
-                for first, second in zip(spans[tensor], spans[op.output][part], strict=True):
+        for links in self.links.values():
+            for source, result, read, written in links:
+                linked.update(spans[source], spans[result])
+                for first, second in zip(spans[source][read], spans[result][written], strict=True):
                     sets.union(first, second)
         roots = np.arange(count)
         roots[list(linked)] = list(map(sets.find, linked))
@@ -144,29 +152,42 @@ def _links(op: Op, gates: Collection[Tensor]) -> Iterator[Link]:
     first = op.input(0) if op.inputs else op.output
     last_axes = {-1, len(first.shape) - 1}
     argument = op.input(1).data if op.optional(1) else None
-    if op.kind in (*POOLS, *RESIZES, *_POINTWISE, *RESHAPES) and _keeps_width(op, 0):
-        yield first, _ALL_CHANNELS
+    if op.kind in (*POOLS, *RESIZES, *_POINTWISE, *RESHAPES, "TILE") and _keeps_width(op, 0):
+        yield Link(first, op.output)
+    elif (cut := cut_of(op)) and cut.axis == len(cut.source.shape) - 1:
+        if width(cut.source) and [len(places) for places in cut.places] == list(map(width, op.outputs)):
+            for places, result in zip(cut.places, op.outputs, strict=True):
+                yield Link(cut.source, result, read=slice(places.start, places.stop, places.step))
+    elif cut and all(width(result) == width(cut.source) for result in op.outputs):
+        yield from (Link(cut.source, result) for result in op.outputs)
+    elif op.kind in SLICES and _keeps_width(op, 0):
+        partial = partial_axes(op)
+        if partial is not None and last_axes.isdisjoint(partial):
+            yield Link(first, op.output)
+    elif op.kind == "TRANSPOSE" and argument is not None and _keeps_width(op, 0):
+        if argument[-1] in last_axes:
+            yield Link(first, op.output)
     elif op.kind in REDUCTIONS and argument is not None and _keeps_width(op, 0):
         if last_axes.isdisjoint(argument.reshape(-1).tolist()):
-            yield first, _ALL_CHANNELS
+            yield Link(first, op.output)
     elif op.kind in PADS and argument is not None and width(first):
         if _pads_neutrally(op):
             before = int(argument[-1, 0])
-            yield first, slice(before, before + width(first))
+            yield Link(first, op.output, written=slice(before, before + width(first)))
     elif op.kind == "CONCATENATION" and all(map(width, op.operands)):
         joins_channels = op.options.get("axis", 0) in last_axes
         ends = np.cumsum([width(tensor) for tensor in op.operands]).tolist()
         for tensor, end in zip(op.operands, ends, strict=True):
-            yield tensor, slice(end - width(tensor), end) if joins_channels else _ALL_CHANNELS
+            yield Link(tensor, op.output, written=slice(end - width(tensor), end) if joins_channels else _ALL_CHANNELS)
     elif op.kind in ("ADD", "SUB", *EXTREMES):
         places = [place for place in (0, 1) if place != constant_operand(op)]
         if _keeps_width(op, *places):
-            yield from ((op.input(place), _ALL_CHANNELS) for place in places)
+            yield from (Link(op.input(place), op.output) for place in places)
     elif op.kind == "MUL" and first is not op.input(1):
         # The larger side carries the factor. The other, a gate or a number, keeps a factor of 1.
         data = max(op.operands, key=lambda tensor: (tensor.data is None, tensor.size, tensor not in gates))
         if width(data) == width(op.output):
-            yield data, _ALL_CHANNELS
+            yield Link(data, op.output)
 
 
 def _pads_neutrally(op: Op) -> bool:

@@ -15,7 +15,7 @@ from quantkit.kernels.affine import Affine, step_count
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise
 from quantkit.kernels.symmetric import as_rows, levels
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import RESHAPES
+from quantkit.ops.table import RESHAPES, SLICES, SPLITS
 from quantkit.plan.plan import Plan
 
 # The share of the values that a RELU lets through.
@@ -27,7 +27,7 @@ _WEIGHT_NOISE_LEFT = 0.5
 # Of a layer with more output channels, an even subset stands for all.
 _MAX_WEIGHT_ROWS = 256
 # These ops share their input's scale, so they round nothing anew.
-_KEEP_THE_GRID = (*RESHAPES, "PAD", "PADV2", "MAX_POOL_2D", "CONCATENATION")
+_KEEP_THE_GRID = (*RESHAPES, *SLICES, *SPLITS, "TILE", "TRANSPOSE", "PAD", "PADV2", "MAX_POOL_2D", "CONCATENATION")
 
 
 def sensitivities(flow: ChannelFlow, observed: Mapping[str, Observed]) -> dict[Tensor, Array]:
@@ -55,9 +55,13 @@ def sensitivities(flow: ChannelFlow, observed: Mapping[str, Observed]) -> dict[T
             amounts = at_output * gains**2
             add(op.input(1 - place), amounts if width(op.input(1 - place)) == len(gains) else amounts.mean())
         else:
-            linked = dict(flow.links.get(op, []))
-            for tensor in op.operands:
-                add(tensor, at_output[linked[tensor]] * _noise_left(op) if tensor in linked else at_output.mean())
+            links = flow.links.get(op, [])
+            for source, result, read, written in links:
+                amounts = np.zeros(width(source))
+                amounts[read] = (at_output if len(op.outputs) == 1 else found.get(result, amounts[read]))[written]
+                add(source, amounts * _noise_left(op))
+            for tensor in (tensor for tensor in op.operands if all(tensor is not link.source for link in links)):
+                add(tensor, at_output.mean())
     return found
 
 
@@ -110,8 +114,8 @@ def _rounded_tensors(subgraph: Subgraph, plan: Plan) -> dict[Tensor, Affine | No
             read = plan.read.get((op.key, position))
             if not grids.get(tensor) or (read and read.dtype == "int8"):
                 grids[tensor] = read
-        if op.kind in _KEEP_THE_GRID and op.outputs:
-            grids[op.output] = None
+        if op.kind in _KEEP_THE_GRID:
+            grids |= dict.fromkeys(op.outputs)
     return grids
 
 

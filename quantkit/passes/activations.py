@@ -1,0 +1,136 @@
+"""Gives an activation that was written in pieces the best form that the target has.
+
+Each piece would round its result, and some need ranges that no integer type has: the EXP in a softplus spans all
+decades. So the region is run, and what it computes decides its form:
+
+1. A known activation becomes its builtin, or its usual product.
+2. Any other becomes one FUNCTION op, which in int8 is a table.
+3. Where a table would not do, softplus and mish become close approximations whose pieces are all of ordinary size.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from quantkit.analysis.elementwise import Prober, channel_shape, functions_starting_with, on_rows
+from quantkit.graph.build import Builder, new_op
+from quantkit.graph.functions import FUNCTION
+from quantkit.graph.model import Curve, Op, Tensor
+from quantkit.graph.rewriting import Rewrite, RewriteRule, rule
+from quantkit.kernels import Array
+from quantkit.ops.table import CLAMPS, ELEMENTWISE, EXTREMES
+from quantkit.passes.activation_forms import Form, candidates, scaled
+from quantkit.passes.gates import as_product
+from quantkit.passes.settings import PassSettings
+
+# They lie 1.6% apart, and closer around zero, up to about 100,000.
+_INPUTS = (0.02 * np.sinh(np.linspace(-16, 16, 2049))).astype(np.float32)
+_LARGE = int(np.searchsorted(_INPUTS, 20))
+# Beyond this, a spelling with EXP may overflow although its function does not.
+_MUST_BE_FINITE = np.abs(_INPUTS) <= 30
+# A steeper function, such as a logarithm near zero, needs a finer input than a table has. The planner sees to those.
+_MAX_SLOPE = 16.0
+_USUAL_INPUTS = np.linspace(-8, 8, 33, dtype=np.float32)
+# An inner value that is this many times larger than the input and the result costs four bits.
+_MAX_GROWTH = 16.0
+# Their integer kernels round as evenly as a layer does.
+_STEADY = (
+    *(*CLAMPS, *EXTREMES, "ADD", "SUB", "MUL", "NEG", "SQUARE", "ABS"),
+    *("LOGISTIC", "TANH", "ELU", "GELU", "HARD_SWISH", "LEAKY_RELU", "PRELU"),
+)
+
+
+def activation_rule(prober: Prober, settings: PassSettings) -> RewriteRule:
+    @rule(*ELEMENTWISE, scope="activation")
+    def activation_in_pieces(op: Op, build: Rewrite) -> None:
+        if not all(tensor.is_float for tensor in op.computed):
+            return
+        regions = [ops for ops in functions_starting_with(op, build.edges) if ops[-1].output.is_float]
+        for ops in (ops for ops in regions if not all(map(_is_linear, ops))):
+            parts = _best_form(ops, prober, settings)
+            if parts == [] and build.can_alias(ops[-1].output, op.computed[0]):
+                build.alias(ops[-1].output, op.computed[0])
+            elif parts:
+                build.add(*parts)
+            else:
+                continue
+            build.remove(*ops)
+            return
+
+    return activation_in_pieces
+
+
+def _is_linear(op: Op) -> bool:
+    factors = {"MUL": op.operands, "DIV": op.operands[1:]}.get(op.kind, ())
+    is_scaling = any(tensor.data is not None for tensor in factors)
+    return not op.activation and (op.kind in ("ADD", "SUB", "NEG") or is_scaling)
+
+
+def _is_steady(op: Op) -> bool:
+    constant = op.input(1).data if op.kind in ("DIV", "POW") else None
+    return op.kind in _STEADY or (constant is not None and (op.kind == "DIV" or bool((constant == 2).all())))
+
+
+def _best_form(ops: list[Op], prober: Prober, settings: PassSettings) -> list[Op] | None:
+    """None if the region is best left as it is."""
+    probed = prober.values(ops, _INPUTS)
+    channels = channel_shape(ops)
+    if probed is None or channels is None or not np.isfinite(probed[0][_MUST_BE_FINITE]).all():
+        return None
+    (results,) = probed
+    forms = list(candidates(_INPUTS, results, channels))
+    # A converter may have moved a factor of the function into the next layer.
+    forms += [scaled(form, results[_LARGE, 0] / form.values[_LARGE, 0]) for form in forms[1:]]
+    form = next((form for form in forms if _explains(form, results)), None)
+    parts = _written(form, ops) if form else []
+    is_fragile = not all(map(_is_steady, ops)) or _grows_inside(ops, prober)
+    if form and (form.is_exact or not settings.prefers_tables) and all(_runs(part, settings) for part in parts):
+        return parts if is_fragile or len(parts) < len(ops) else None
+    # A factor for each channel at either end would make the table that many times larger.
+    has_shorter = bool(channels) and (_is_linear(ops[-1]) or (_is_linear(ops[0]) and _is_chain(ops)))
+    if not is_fragile or has_shorter or not _is_gentle(results):
+        return None
+    function = new_op(ops[-1].key, FUNCTION, ops[0].computed, ops[-1].outputs)
+    function.curve = Curve(tuple(on_rows(ops)), _INPUTS, results, channels)
+    return [function]
+
+
+def _is_chain(ops: list[Op]) -> bool:
+    """Whether only the first op reads the region's input, so that the rest are a function on their own."""
+    return all(ops[0].computed[0] not in op.operands for op in ops[1:])
+
+
+def _explains(form: Form, results: Array) -> bool:
+    """Only float32's rounding is forgiven, so that a small number which guards a later LOG or DIV is never lost."""
+    tolerance = 1e-4 * np.abs(form.values) + 1e-6 * np.abs(_INPUTS[:, None])
+    return bool(((np.abs(results - form.values) <= tolerance) | ~np.isfinite(results)).all())
+
+
+def _written(form: Form, ops: list[Op]) -> list[Op]:
+    result = ops[-1].output
+    build = Builder(f"{ops[-1].key}/{form.name}")
+
+    def step(kind: str, *operands: Any, **options: Any) -> Tensor:
+        return build.op(kind, operands, [result.derive(f"{form.name}{len(build.ops)}")], **options).output
+
+    form.write(step, ops[0].computed[0])
+    if build.ops:
+        build.ops[-1].outputs = [result]
+        build.ops[-1].key = ops[-1].key
+    return build.ops
+
+
+def _runs(op: Op, settings: PassSettings) -> bool:
+    """Whether the target has it, or the product that it would then be written as."""
+    return settings.runs_natively(op.kind) or all(settings.runs_natively(part.kind) for part in as_product(op) or [op])
+
+
+def _grows_inside(ops: list[Op], prober: Prober) -> bool:
+    peaks = [np.abs(values.astype(np.float64)).max() for values in prober.values(ops, _USUAL_INPUTS, inner=True) or ()]
+    return bool(peaks) and not max(peaks) <= _MAX_GROWTH * max(_USUAL_INPUTS[-1], peaks[-1])
+
+
+def _is_gentle(results: Array) -> bool:
+    with np.errstate(invalid="ignore"):
+        slopes = np.abs(np.diff(results, axis=0)) / np.diff(_INPUTS)[:, None]
+    return 0 < slopes[np.isfinite(slopes)].max() <= _MAX_SLOPE
