@@ -3,9 +3,12 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from quantkit.analysis.gates import gate_floors
 from quantkit.calibration.statistics import Observed
 from quantkit.graph.model import Op, Tensor
+from quantkit.kernels import Array
 from quantkit.kernels.affine import EVERYTHING, Range, hull
 from quantkit.ops.recurrent import inner_key
 from quantkit.ops.table import SOFTMAX_PEAK, TABLE, moves_values
@@ -29,12 +32,20 @@ def visible_ranges(
     for tensor in reversed(network.activations):
         readers = network.readers[tensor]
         if (floors := gate_floors(tensor, network.edges)) is not None:
-            visible[tensor] = Range(float(floors.min()), math.inf)
+            visible[tensor] = Range(_lowest_open(floors, observed.get(tensor.key)), math.inf)
         elif tensor in network.outputs or not readers:
             visible[tensor] = EVERYTHING
         else:
             visible[tensor] = hull(_visible_to(reader, dtypes.get(reader), visible, observed) for reader in readers)
     return visible
+
+
+def _lowest_open(floors: Array, seen: Observed | None) -> float:
+    """The lowest value at which a gate is still open. A channel that never comes near its floor needs no room for it."""
+    if seen is None or seen.channels is None or not seen.channels.is_finite:
+        return float(floors.min())
+    lows = np.minimum(seen.channels.low, (seen.held_channels or seen.channels).low)
+    return float(np.maximum(floors, lows).min())
 
 
 def _visible_to(

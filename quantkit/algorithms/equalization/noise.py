@@ -15,7 +15,7 @@ from quantkit.kernels.affine import Affine, step_count
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise
 from quantkit.kernels.symmetric import as_rows, levels
 from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import RESHAPES, SLICES, SPLITS
+from quantkit.ops.table import ELEMENTWISE, RESHAPES, SLICES, SPLITS
 from quantkit.plan.plan import Plan
 
 # The share of the values that a RELU lets through.
@@ -54,6 +54,10 @@ def sensitivities(flow: ChannelFlow, observed: Mapping[str, Observed]) -> dict[T
             gains = op.input(place).values.reshape(-1).astype(np.float64)
             amounts = at_output * gains**2
             add(op.input(1 - place), amounts if width(op.input(1 - place)) == len(gains) else amounts.mean())
+        elif (slopes := _squared_slopes(op, observed)) is not None:
+            for tensor, squares in zip(op.operands, slopes, strict=True):
+                amounts = at_output * squares
+                add(tensor, amounts if width(tensor) == len(amounts) else amounts.mean())
         else:
             links = flow.links.get(op, [])
             for source, result, read, written in links:
@@ -63,6 +67,25 @@ def sensitivities(flow: ChannelFlow, observed: Mapping[str, Observed]) -> dict[T
             for tensor in (tensor for tensor in op.operands if all(tensor is not link.source for link in links)):
                 add(tensor, at_output.mean())
     return found
+
+
+def _squared_slopes(op: Op, observed: Mapping[str, Observed]) -> list[Array] | None:
+    """For each operand of a product or a sigmoid, about the mean square of the result's derivative, by channel."""
+
+    def moments(tensor: Tensor) -> tuple[Array, Array] | None:
+        if tensor.data is not None:
+            return (tensor.data.reshape(1), np.square(tensor.data.reshape(1))) if tensor.size == 1 else None
+        seen = observed.get(tensor.key)
+        channels = seen.channels if seen and seen.channels and seen.channels.is_finite else None
+        return channels and (channels.mean, channels.mean**2 + channels.variance)
+
+    if op.kind == "MUL" and (first := moments(op.input(0))) and (second := moments(op.input(1))):
+        return [second[1], first[1]]
+    if op.kind == "LOGISTIC" and (result := moments(op.output)):
+        return [np.square(result[0] - result[1])]
+    if op.kind in ELEMENTWISE and len(op.computed) == 1 and width(op.computed[0]) == width(op.output) > 0:
+        return [np.ones(1)] * len(op.operands)
+    return None
 
 
 def _noise_left(op: Op) -> float:
