@@ -81,6 +81,8 @@ class Statistics:
     samples: int
     """How many they were taken on."""
     _tensors: Mapping[str, Observed] = field(repr=False)
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """What was taken from the model's metadata or from a data.yaml, as sentences. They are not saved."""
 
     @property
     def ranges(self) -> dict[str, tuple[float, float]]:

@@ -1,5 +1,7 @@
 """Axis-aligned boxes. Each is a row of two opposite corners, as in x0, y0, x1, y1."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from quantkit.kernels import Array
@@ -36,7 +38,9 @@ def paired_overlaps(first: Array, second: Array) -> Array:
     return shared / np.maximum(areas - shared, _MIN_SIDE**2)
 
 
-def suppress(boxes: Array, classes: Array, least_overlap: float, most: int) -> Array:
+def suppress(
+    boxes: Array, classes: Array, least_overlap: float, most: int, overlaps: Callable[[Array, Array], Array] = overlaps
+) -> Array:
     """Non-maximum suppression within each class, of boxes in order of falling score. Returns the rows that remain."""
     waiting = np.ones(len(boxes), bool)
     kept: list[int] = []

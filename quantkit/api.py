@@ -150,11 +150,11 @@ def tune(
 ) -> TunedModel:
     """Find the cheapest quantization that meets the budgets. If none does, the result is the closest, and not `met`.
 
-    `max_drop` is in points of top-1, or in the units of `metric`. That is mae, rmse, iou, map, cosine,
-    recall, or a function
+    `max_drop` is in points of top-1 or of a detector's mAP, or in the units of `metric`. That is mae, rmse, iou,
+    map, mask_map, oks_map, cosine, recall, or a function
     `metric(outputs, labels)`, which gets a dict of outputs and a label for each sample and returns a score; higher is
     better. `box_layout` and `max_kl` are as for `compare`. `max_size` is in bytes and `time_limit` in seconds.
-    The budgets are checked on `validation`, or else on some of `data` that is set aside.
+    The budgets are checked on `validation`, or on a data.yaml's val photos, or else on some of `data` set aside.
     `report`, `report_samples` and `explorer` are as for `quantize`.
     """
     clock = Clock(time_limit)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.data import listing
+from quantkit.data.data_yaml import label_files, open_data_set
 from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, check_writable
 from quantkit.recipe import Recipe
@@ -87,6 +88,7 @@ def _files_of(value: Any, search_folders: bool) -> Iterator[Path]:
             with suppress(QuantkitError, OSError):  # Its reader will say what is wrong with it.
                 if path.is_file():  # Reading a pipe would empty it.
                     yield from _files_named_by(path)
+                    yield from _files_of_data_set(path) if search_folders else ()
                 elif path.is_dir() and search_folders:
                     files = (path / name for name in listing.names_under(path, warn=lambda kind, text: None))
                     yield from (file for file in files if not _is_earlier_output(file))
@@ -113,6 +115,17 @@ def _paths_in(text: str) -> list[Path]:
     scripts = [tail.rpartition(":")[0] for tail in tails]
     candidates = map(os.path.expanduser, tails + scripts)
     return [Path(candidate) for candidate in candidates if os.path.exists(candidate)]
+
+
+def _files_of_data_set(path: Path) -> Iterator[Path]:
+    """The lists, photos and labels that a data.yaml stands for."""
+    if data_set := open_data_set(path):
+        for split in ("train", "val"):
+            with suppress(QuantkitError):  # One split may be missing.
+                yield from data_set.located(split, warn=lambda kind, text: None)
+                photos = data_set.photos(split, warn=lambda kind, text: None)
+                yield from (file.path for file in photos)
+                yield from filter(None, label_files(photos))
 
 
 def _files_named_by(path: Path) -> Iterator[Path]:

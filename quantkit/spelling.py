@@ -17,8 +17,8 @@ OF_VERBS = """
 _FLAGS = "|".join(sorted(f"{SWITCHES} {OF_SAMPLES} {OF_VERBS}".split(), key=len, reverse=True))
 _CHOICES = """
     balanced best caffe classes clip cosine detections dynamic embedding empty ethos-u fast float gpu imagenet iou
-    keypoints letterbox litert mae map masks micro mixed outlines ranking recall rmse signal tflite-runtime tokens
-    unlabelled weight-only
+    keypoints letterbox litert mae map mask_map masks micro mixed oks_map outlines ranking recall rmse signal
+    tflite-runtime tokens unlabelled weight-only
 """
 # The word after a flag is its value if it is a choice, has a digit or starts with a capital. Any other is prose.
 _VALUE = rf"(?:{'|'.join(_CHOICES.split())})(?![\w-])|[a-z-]*\d(?:[\w.,-]*\w)?|[A-Z](?:[\w./=]*\w)?"

@@ -62,9 +62,12 @@ def calibrate(model: str, output: str, data: Any, as_json: bool, **options: Any)
     statistics = api.calibrate(model, required(data), **options)
     statistics.save(output)
     if as_json:
-        show_json({"output": output, "samples": statistics.samples, "tensors": len(statistics.ranges)})
+        counts = {"samples": statistics.samples, "tensors": len(statistics.ranges)}
+        show_json({"output": output, **counts, "notes": statistics.notes})
     else:
         show(f"Wrote {output}: {len(statistics.ranges)} tensors over {statistics.samples} samples.")
+        for note in statistics.notes:
+            show(note)
 
 
 @click.command()

@@ -34,7 +34,9 @@ max_kl_option = click.option(
 @click.argument("float_model", metavar="FLOAT")
 @click.argument("quantized_model", metavar="QUANTIZED")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Exit 1 if any output, or any part of one, is below this.")
-@click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if top-1, or the --metric, gets worse by more.")
+@click.option(
+    "--max-drop", type=float, metavar="POINTS", help="Exit 1 if top-1, mAP or the --metric gets worse by more."
+)
 @max_kl_option
 @click.option("--layers", is_flag=True, help="Find the layers that lose accuracy, and why.")
 @click.option(
@@ -57,6 +59,8 @@ def compare(float_model: str, quantized_model: str, data: Any, as_json: bool, **
         show_json(comparison.to_dict())
     else:
         for one in each_member(comparison):
+            for note in one.notes:
+                show(note)
             show(f"Compared on {one.samples} samples with {one.runtime}:")
             show_comparison(one)
             if one.diagnosis and options["layers"]:

@@ -37,8 +37,8 @@ _OPTIONS = (
         "--data",
         multiple=True,
         metavar=SOURCE_FORM,
-        help="Samples: a folder of photos, audio or arrays, a list of paths, a CSV, .npy or .npz file, or "
-        "file.py:function. Repeat it for each input or signature. INPUT=NUMBER sets an input for all samples.",
+        help="Samples: a folder of photos, audio or arrays, a list of paths, a YOLO data.yaml, a CSV, .npy or .npz "
+        "file, or file.py:function. Repeat it for each input or signature. INPUT=NUMBER sets an input for all samples.",
     ),
     click.option(
         "--labels",
@@ -70,13 +70,21 @@ _OPTIONS = (
     click.option("--mean", metavar="M[,M,M]", callback=_numbers, help="Subtract this; photos run from 0 to 255."),
     click.option("--std", metavar="S[,S,S]", callback=_numbers, help="Then divide by this."),
     click.option(
-        "--resize", type=click.Choice(RESIZE_MODES), help="How photos get the input's size.  [default: stretch]"
+        "--resize",
+        type=click.Choice(RESIZE_MODES),
+        help="How photos get the input's size.  [default: the model's, or stretch]",
     ),
-    click.option("--pad-value", type=int, metavar="0..255", help="The grey that a letterbox pads with.  [default: 0]"),
+    click.option(
+        "--pad-value",
+        type=int,
+        metavar="0..255",
+        help="The grey that a letterbox pads with.  [default: the model's, or 0]",
+    ),
     click.option(
         "--antialias/--no-antialias",
         default=None,
-        help="Smooth photos as they shrink, like Pillow, or not, like TensorFlow and OpenCV.  [default: antialias]",
+        help="Smooth photos as they shrink, like Pillow, or not, like TensorFlow and OpenCV.  "
+        "[default: the model's, or antialias]",
     ),
     click.option("--bgr", is_flag=True, default=None, help="The model takes blue first."),
     click.option("--sample-rate", type=int, metavar="HZ", help="The rate of the model's audio."),

@@ -39,6 +39,8 @@ def _show_one_model(result: QuantizedModel) -> None:
     if result.samples:
         more = result.samples_available and result.samples_available > result.samples
         show(f"Samples: {result.samples}" + (f" of {result.samples_available}; --samples 0 uses all." if more else "."))
+    for note in result.notes:
+        show(note)
     show()
     _show_reasons("Not as asked", [op for op in result.ops if op.reason])
     if any(port.scale for port in (*result.inputs, *result.outputs)):

@@ -56,8 +56,14 @@ def _files_beside(output: str, arguments: Mapping[str, Any]) -> dict[str, str]:
     "-o", "--output", type=OutputFile(_files_beside), required=True, metavar="OUT", help="The quantized .tflite."
 )
 @click.option("--min-sqnr", type=float, metavar="DB", help="The least SQNR of any output, or any part of one.")
-@click.option("--max-drop", type=float, metavar="POINTS", help="The most that top-1, or the --metric, may get worse.")
-@click.option("--metric", type=click.Choice(list(METRICS)), help="What --max-drop is about.  [default: top-1]")
+@click.option(
+    "--max-drop", type=float, metavar="POINTS", help="The most that top-1, mAP or the --metric may get worse."
+)
+@click.option(
+    "--metric",
+    type=click.Choice(list(METRICS)),
+    help="What --max-drop is about.  [default: top-1, or a detector's mAP]",
+)
 @box_layout_option
 @max_kl_option
 @click.option("--max-size", metavar="SIZE", callback=_bytes, help="The largest file, such as 250KB or 1.5MiB.")
@@ -65,7 +71,7 @@ def _files_beside(output: str, arguments: Mapping[str, Any]) -> dict[str, str]:
     "--validation",
     multiple=True,
     metavar=SOURCE_FORM,
-    help="Samples for the final check, prepared like --data.  [default: some of --data, set aside]",
+    help="Samples for the final check, prepared like --data.  [default: a data.yaml's val, or some of --data]",
 )
 @click.option("--validation-labels", metavar="FILE", help="As --labels, for those samples.")
 @click.option("--time-limit", type=float, metavar="SECONDS", help="Then settle for the best model so far.")

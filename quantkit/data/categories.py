@@ -74,6 +74,8 @@ class CategoryList:
         ids = {loose_name(name): category for category, name in self.names.items()}
         listed = max(self.class_names, default=-1) + 1
         found = [ids.get(loose_name(self.class_names.get(index, "")), -1) for index in range(listed)]
+        if self.names == self.class_names:  # Two classes may have one name.
+            found = self._known(list(range(listed)))
         # Label files often start with a background class, which the model's outputs leave out.
         if found[:1] == [-1] and (listed - 1 == count or (count is None and listed in (81, 91))):
             return found[1:]

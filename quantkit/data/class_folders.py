@@ -6,7 +6,6 @@ from quantkit.data.class_lookup import Classes
 from quantkit.data.listing import File
 from quantkit.data.reading import Reading
 from quantkit.errors import Kind, QuantkitError, concerning, near_names
-from quantkit.runtime.program import Port
 
 
 def labels_by_folder(files: Sequence[File], reading: Reading) -> Sequence[int | None]:
@@ -15,7 +14,7 @@ def labels_by_folder(files: Sequence[File], reading: Reading) -> Sequence[int | 
     outputs = reading.program.entries[reading.number or 0].outputs
     unlabelled = [None] * len(files)
     # A detector or a segmenter has a label file too, but no one class for each photo.
-    if not classes.given and not _is_classifier(outputs):
+    if not reading.is_classifier and (reading.data_set or not classes.given):
         return unlabelled
     folder_of_file = [file.name.rpartition("/")[0] for file in files]
     folders = sorted(set(folder_of_file))
@@ -45,11 +44,6 @@ def labels_by_folder(files: Sequence[File], reading: Reading) -> Sequence[int | 
         text = "The folders look like classes. To measure accuracy, give their order with --class-names."
         reading.warn(Kind.LABELS, text)
     return unlabelled
-
-
-def _is_classifier(outputs: Sequence[Port]) -> bool:
-    """Whether the model has a single output, which is one row of scores for each sample."""
-    return len(outputs) == 1 and sum(size > 1 for size in outputs[0].shape[1:]) < 2
 
 
 def _class_in(folder: str, classes: Classes) -> int | None:

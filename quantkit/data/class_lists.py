@@ -1,6 +1,5 @@
 """Lists of class names, in the user's files and in those that are packed in a model."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.data.class_lookup import Classes
-from quantkit.data.model_hints import exported_settings, label_file
+from quantkit.data.model_hints import label_file
 from quantkit.data.names import unquoted
+from quantkit.data.structured import YAML_SUFFIXES, read_structured
+from quantkit.data.ultralytics import export_of
 from quantkit.errors import QuantkitError, Warn
 from quantkit.files import PathLike, lines_of
 from quantkit.runtime.program import Entry, Program
@@ -17,7 +18,7 @@ from quantkit.runtime.program import Entry, Program
 ClassNames = PathLike | Sequence[str] | Mapping[int, str]
 
 _NUMBERED = re.compile(r"(\d{1,9})[\s:,;]+(.+)")
-_STRUCTURED = (".yaml", ".yml", ".json")
+_STRUCTURED = (*YAML_SUFFIXES, ".json")
 # More than any model has. Lists as long as the highest index are built from these names.
 _MAX_CLASSES = 1 << 24
 
@@ -39,8 +40,8 @@ def read_classes(given: ClassNames | None, own: dict[int, str], warn: Warn) -> C
 def own_class_names(program: Program, entry: Entry) -> dict[int, str]:
     """The names in the settings that Ultralytics appends, or in the model's label file. Empty if it has neither."""
     # The settings come first, since older exports also declare that file as their label file.
-    if settings := exported_settings(program):
-        return _by_index(settings["names"])
+    if (names := export_of(program).names) is not None:
+        return names_by_index(names)
     # The user cannot save this file again, so a bad byte in it must not stop the run.
     return _listed_names(lines_of(label_file(program, entry) or b"", errors="replace"))
 
@@ -50,7 +51,7 @@ def names_in_file(path: Path) -> dict[int, str]:
     if path.suffix.lower() not in _STRUCTURED:
         return _listed_names(lines_of(path))
     content = _structured(path)
-    if names := _by_index(content.get("names", content) if isinstance(content, dict) else content):
+    if names := names_by_index(content.get("names", content) if isinstance(content, dict) else content):
         return names
     raise QuantkitError(
         f"{path} holds no class names. Give it an entry `names` with a list of them, or with a name for each index."
@@ -65,18 +66,10 @@ def settings_beside(given: ClassNames | None) -> dict[str, Any]:
 
 
 def _structured(path: Path) -> Any:
-    import yaml
-
-    text = "".join(lines_of(path))
-    try:
-        # BaseLoader builds only text, lists and dicts. So nothing is run, and the classes `no` and `007` stay as typed.
-        return json.loads(text) if path.suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        cause = " ".join(str(error).replace(' in "<unicode string>",', " at").split())
-        raise QuantkitError(f"Cannot read the class names in {path}: {cause}") from error
+    return read_structured(path, f"the class names in {path}", is_json=path.suffix.lower() == ".json")
 
 
-def _by_index(names: Any) -> dict[int, str]:
+def names_by_index(names: Any) -> dict[int, str]:
     """From a list of names, or a mapping from index to name. Empty for anything else."""
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else ())
     if all(_is_index(str(index)) and isinstance(name, str | int | float) for index, name in pairs):

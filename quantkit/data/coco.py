@@ -1,4 +1,4 @@
-"""Boxes from a COCO JSON file: https://cocodataset.org/#format-data."""
+"""Boxes, outlines and key points from a COCO JSON file: https://cocodataset.org/#format-data."""
 
 import json
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from quantkit.data.categories import CategoryList
 from quantkit.errors import QuantkitError
 from quantkit.files import open_text
-from quantkit.runtime.annotations import Objects
+from quantkit.runtime.annotations import Objects, Outline, stacked_keypoints
 
 # How far a photo's aspect ratio may be from the labelled one. Scaling a photo rounds its sides to whole pixels.
 _ASPECT_TOLERANCE = 0.05
@@ -40,15 +40,23 @@ class CocoImage:
                 f"{self.file_name} is {photo_size[0]} by {photo_size[1]} pixels, but was labelled at "
                 f"{self.size[0]:g} by {self.size[1]:g}. Give the photos that were labelled, turned the same way."
             )
-        boxes = self.objects.boxes * np.tile(scale, 2)
-        return replace(self.objects, boxes=boxes, areas=self.objects.areas * scale.prod())
+        objects = self.objects
+        return replace(
+            objects,
+            boxes=objects.boxes * np.tile(scale, 2),
+            areas=objects.areas * scale.prod(),
+            keypoints=None if objects.keypoints is None else objects.keypoints * [*scale, 1],
+            outlines=tuple(
+                [part * scale for part in one] if isinstance(one, list) else one for one in objects.outlines
+            ),
+        )
 
 
-def read_coco(path: Path, class_names: dict[int, str]) -> list[CocoImage]:
+def read_coco(path: Path, class_names: dict[int, str], with_outlines: bool = False) -> list[CocoImage]:
     """Every image in the file. `class_names` are the model's, if they are known."""
     try:
         with open_text(path) as file:
-            content = json.load(file, object_hook=_without_outlines)
+            content = json.load(file, object_hook=_with_outline if with_outlines else _without_outlines)
     except (ValueError, RecursionError) as error:
         raise QuantkitError(f"Cannot read {path} as JSON: {error}.") from error
     try:
@@ -72,6 +80,24 @@ def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
+def _with_outline(entry: dict[str, Any]) -> dict[str, Any]:
+    """Arrays take far less memory than lists of numbers."""
+    if "segmentation" in entry:
+        entry["segmentation"] = _outline(entry["segmentation"])
+    return entry
+
+
+def _outline(segmentation: Any) -> Outline | None:
+    """A polygon of fewer than three points covers nothing."""
+    if isinstance(segmentation, dict) and {"size", "counts"} <= segmentation.keys():
+        return segmentation
+    try:
+        polygons = [np.array(numbers, float).reshape(-1, 2) for numbers in segmentation or ()]
+    except (TypeError, ValueError) as error:
+        raise ValueError("a segmentation is neither a list of polygons nor run lengths") from error
+    return [polygon for polygon in polygons if len(polygon) >= 3 and np.isfinite(polygon).all()] or None
+
+
 def _image(image: dict[str, Any], annotations: list[dict[str, Any]], categories: CategoryList) -> CocoImage:
     boxes = np.zeros((len(annotations), 4))
     for row, annotation in enumerate(annotations):
@@ -83,6 +109,7 @@ def _image(image: dict[str, Any], annotations: list[dict[str, Any]], categories:
         boxes[row] = box
     box_areas = boxes[:, 2] * boxes[:, 3]
     boxes[:, 2:] += boxes[:, :2]
+    points = [np.array(one.get("keypoints") or (), float).reshape(-1, 3) for one in annotations]
     objects = Objects(
         boxes,
         category_ids=np.array([int(one["category_id"]) for one in annotations], np.int64),
@@ -90,6 +117,8 @@ def _image(image: dict[str, Any], annotations: list[dict[str, Any]], categories:
         crowd=np.array([int(one.get("iscrowd") or 0) for one in annotations], bool),
         image_id=image["id"],
         categories=categories,
+        keypoints=stacked_keypoints(points) if any(map(len, points)) else None,
+        outlines=tuple(one.get("segmentation") for one in annotations),
     )
     size = (float(image["width"]), float(image["height"])) if image.get("width") and image.get("height") else None
     return CocoImage(str(image["file_name"]), size, objects)

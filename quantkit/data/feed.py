@@ -10,6 +10,7 @@ from typing import Any
 
 from quantkit.data import batches
 from quantkit.data.binding import Binder
+from quantkit.data.data_yaml import Split
 from quantkit.data.oddities import Oddities
 from quantkit.data.options import Samples
 from quantkit.data.reading import Reading
@@ -32,7 +33,7 @@ class Feed:
 
     `limit` is the number of samples that the user asked for, or 0 for all, and `default_limit` stands in for it.
     `available` and `expected` count the samples in the data and those that will be given, where that is known ahead.
-    Without `annotated`, labels that are boxes or masks are never opened.
+    Without `annotated`, labels that are boxes or masks are never opened. `split` is the part of a data.yaml to read.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Feed:
         default_limit: int | None = None,
         seed: int = 0,
         annotated: bool = True,
+        split: Split = "train",
     ) -> None:
         if state not in (None, *STATE_MODES):
             raise QuantkitError(f"state must be one of {listed(STATE_MODES)}, not {state!r}.")
@@ -54,6 +56,7 @@ class Feed:
             for port in entry.inputs:
                 port.check_feedable()
         self.warnings: list[Notice] = []
+        self.notes: list[str] = []
         self._program = program
         self._unreadable: dict[str, None] = {}  # A set that keeps its order.
         self._oddities: list[Notice] = []
@@ -61,7 +64,8 @@ class Feed:
         self._supplies: list[Supply] = []
         with ExitStack() as files:
             only_entry = 0 if len(program.entries) == 1 else None
-            reading = Reading(Samples(None).around(data), program, files, self._warn, only_entry, annotated=annotated)
+            reading = Reading(Samples(None).around(data), program, files, self._warn, only_entry)
+            reading = replace(reading, annotated=annotated, split=split, note=self._note)
             for source in open_sources(reading):
                 binder = Binder(program, source.number, source.classes, source.normalizations, self._warn)
                 self._supplies.append(self._selector.supply(source.records, binder))
@@ -123,6 +127,10 @@ class Feed:
             self._warn(Kind.LEFT_OUT, left_out)
         if not self.used:
             raise QuantkitError("There are no samples in the data. Give at least one; a hundred or more is better.")
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def _warn(self, kind: Kind, text: str) -> None:
         if (notice := Notice(kind, text)) not in self.warnings:

@@ -49,9 +49,9 @@ def is_system_file(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
-def in_folder(root: Path, labels: Path | None, warn: Warn) -> list[File]:
-    """The sample files in a folder and its subfolders. `labels` is a file or folder to leave out."""
-    names = names_under(root, warn)
+def in_folder(root: Path, labels: Path | None, warn: Warn, only: str | None = None) -> list[File]:
+    """The sample files in a folder and its subfolders, or `only` one kind. `labels` is a file or folder to omit."""
+    names = [name for name in names_under(root, warn) if only is None or kind_of(name) in (only, None)]
     if labels is not None:
         names = _without_labels(names, root, labels)
     if other := [name for name in names if name.lower().endswith(_OTHER_MEDIA)]:

@@ -1,16 +1,12 @@
-"""What a model says about its samples: in its TFLITE_METADATA, or in the settings that Ultralytics appends to it.
+"""What a model says about its samples in its TFLITE_METADATA.
 
 The metadata's generated reader ships only with large packages, so the few fields that matter are read by number.
 """
 
-import ast
 import itertools
-import json
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from flatbuffers import number_types
 from flatbuffers.table import Table
@@ -32,9 +28,7 @@ _NORMALIZATION_MEAN = 0
 _NORMALIZATION_STD = 1
 _AUDIO_SAMPLE_RATE = 0
 _LABEL_FILE_TYPES = (2, 3)  # TENSOR_AXIS_LABELS and TENSOR_VALUE_LABELS.
-# Older releases of Ultralytics wrote a Python dict, which is parsed as a literal and never run.
-_OLDER_FILES = ("temp_meta.txt", "meta.txt")
-_DAMAGE = (struct.error, IndexError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+_DAMAGE = (struct.error, IndexError, ValueError, TypeError, RecursionError, MemoryError)
 
 
 @dataclass(frozen=True)
@@ -119,17 +113,3 @@ def _tables(table: Table, field: int) -> Iterator[Table]:
 def _floats(table: Table, field: int) -> tuple[float, ...]:
     offset = table.Offset(_slot(field))
     return tuple(table.GetVectorAsNumpy(number_types.Float32Flags, offset).tolist()) if offset else ()
-
-
-def exported_settings(program: Program) -> dict[str, Any]:
-    """Ultralytics' `names`, `task`, `kpt_shape` and others. Empty if the model has none, or if they are damaged."""
-    for name, content in program.attachments:
-        settings = None
-        with suppress(*_DAMAGE):
-            if name == "metadata.json":
-                settings = json.loads(content)
-            elif name in _OLDER_FILES:
-                settings = ast.literal_eval(content.decode())
-        if isinstance(settings, dict) and "names" in settings:
-            return settings
-    return {}

@@ -70,9 +70,9 @@ class Samples:
     normalize: str | None = None
     """A usual mean and std for photos, by name: 0..1, -1..1, 0..255, imagenet, caffe or clip."""
     resize: Literal["stretch", "crop", "letterbox"] | None = None
-    """How a photo gets the input's size. The default is to stretch."""
+    """How a photo gets the input's size. The default is what the model's metadata implies, or else to stretch."""
     pad_value: int | None = None
-    """The grey, from 0 to 255, that a letterbox pads with. The default is black; YOLO uses 114."""
+    """The grey, from 0 to 255, that a letterbox pads with. The default is black, or 114 for YOLO's."""
     antialias: bool | None = None
     """Whether photos are smoothed as they shrink, as in Pillow (the default), or not, as in TensorFlow and OpenCV."""
     bgr: bool | None = None

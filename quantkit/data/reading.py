@@ -1,11 +1,13 @@
 """The context of a reader: the model, and the options of one source."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 from quantkit.data.class_lists import own_class_names, read_classes
 from quantkit.data.class_lookup import Classes
+from quantkit.data.data_yaml import DataSet, Split
 from quantkit.data.input_order import supplied
 from quantkit.data.model_hints import InputHints, input_hints
 from quantkit.data.options import Samples
@@ -31,6 +33,12 @@ class Reading:
     """The values of the other inputs that are the same in every sample."""
     annotated: bool = True
     """Whether boxes and masks are wanted. If not, labels of those kinds are never opened."""
+    split: Split = "train"
+    """The part to read of a data set that has several."""
+    data_set: DataSet | None = None
+    """If the source is one."""
+    note: Callable[[str], None] = lambda text: None
+    """Takes a sentence for the summary, on what was taken from the model or the data set."""
 
     def of(self, part: Any, **changes: Any) -> "Reading":
         """The context of a part of this source, or of what it turned out to stand for."""
@@ -68,7 +76,15 @@ class Reading:
         """What the model's metadata says about that input."""
         return input_hints(self.program, self.entry, self.position)
 
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the model has a single output, which is one row of scores for each sample."""
+        outputs = self.program.entries[self.number or 0].outputs
+        return len(outputs) == 1 and sum(size > 1 for size in outputs[0].shape[1:]) < 2
+
     def classes(self) -> Classes:
-        """The user's class names, or else the model's own."""
+        """The user's class names, or else the model's own, or else the data set's."""
         own = own_class_names(self.program, self.program.entries[self.number or 0])
+        if self.data_set and not own:
+            own = self.data_set.names
         return read_classes(self.options.class_names, own, self.warn)

@@ -10,6 +10,8 @@ from typing import Any
 from quantkit.data import arrays, listing
 from quantkit.data.arguments import by_entry
 from quantkit.data.class_lookup import Classes
+from quantkit.data.data_yaml import describe, open_data_set
+from quantkit.data.defaults import with_defaults
 from quantkit.data.folders import read_files
 from quantkit.data.joining import filled, is_constant, side_by_side, with_constants
 from quantkit.data.labels import label_path, with_labels
@@ -90,14 +92,17 @@ def _open(reading: Reading) -> SampleSource:
     if isinstance(data, Mapping) and not all(is_array(part) or _is_values(part) for part in data.values()):
         return _by_input(data, reading)
     records: Records | RecordStream
+    reading = replace(reading, data_set=open_data_set(data))
     files = _files(data, reading)
+    are_photos = bool(files) and listing.kind_of(files[0].name) == "photos"
+    reading = with_defaults(reading, are_photos)
     is_table = not files and _is_path(data) and Path(data).suffix.lower() in _TABLES + listing.LIST_SUFFIXES
     if (options.columns or options.drop_columns) and not is_table and reading.input is None:
         reading.warn(Kind.SETTINGS, "Only a table has columns to choose or drop; these samples were used whole.")
     if files:
         _log.info("Found %d file(s) of %s.", len(files), listing.kind_of(files[0].name))
         records = read_files(files, reading)
-        if listing.kind_of(files[0].name) == "photos":  # These are normalized as they are decoded.
+        if are_photos:  # These are normalized as they are decoded.
             return SampleSource(reading.number, records, reading.classes(), photos=True)
     elif _is_path(data):
         records = with_labels(_read_file(Path(os.path.expanduser(data)), reading), reading)
@@ -121,6 +126,10 @@ def _is_values(data: Any) -> bool:
 
 def _files(data: Any, reading: Reading) -> list[listing.File]:
     """The files of a source that has one for each sample; else none."""
+    if reading.data_set:
+        files = reading.data_set.photos(reading.split, reading.warn)
+        reading.note(describe(reading.data_set, reading.split, len(files)))
+        return files
     if isinstance(data, list | tuple) and not _is_values(data):
         files = [listing.File(Path(), Path(item).as_posix()) for item in data if listing.kind_of(str(item))]
         return listing.of_one_kind(files, "the list", reading.warn)
@@ -150,8 +159,8 @@ def _read_file(path: Path, reading: Reading) -> Records:
     if suffix in _TABLES + listing.LIST_SUFFIXES:
         return read_rows(path, reading)
     raise QuantkitError(
-        f"Cannot read samples from {path}. Give a folder, a .txt list of paths, a .csv, .tsv, .npy, .npz or .bin "
-        "file, or file.py:function."
+        f"Cannot read samples from {path}. Give a folder, a .txt list of paths, a data.yaml, a .csv, .tsv, .npy, "
+        ".npz or .bin file, or file.py:function."
     )
 
 

@@ -65,6 +65,7 @@ class Splits:
     held_out: bool = True
     """False if the figures come from samples that set the ranges too, which then fit them too well."""
     warnings: tuple[Notice, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, kept: Subset, aside_counts: Mapping[int, int], effort: str, max_held: int | None = None) -> "Splits":

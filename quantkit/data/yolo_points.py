@@ -4,7 +4,6 @@ Both are a class and a series of fractions, and nothing marks which. All files o
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,13 +18,12 @@ _MARGIN = 0.15
 _MIN_LEAD = 0.15
 
 
-def kind_of_points(lines: Sequence[Array], keypoint_shape: Any, task: Any) -> str | None:
+def kind_of_points(lines: Sequence[Array], shape: tuple[int, int] | None, task: str) -> str | None:
     """OUTLINES or KEYPOINTS, or None if both readings fit. `lines` are without their class.
 
-    `keypoint_shape` and `task` are Ultralytics' settings of those names, or None.
+    `shape` and `task` are Ultralytics' `kpt_shape` and `task`, where they are known.
     """
     lengths = set(map(len, lines))
-    shape = _shape(keypoint_shape)
     if shape and lengths == {4 + shape[0] * shape[1]}:
         return KEYPOINTS
     if all(map(_has_visibilities, lines)) and any(2 in line[6::3] or _fits_a_pose(line, 3) for line in lines):
@@ -34,29 +32,23 @@ def kind_of_points(lines: Sequence[Array], keypoint_shape: Any, task: Any) -> st
         return OUTLINES
     if lengths.pop() % 2:
         return KEYPOINTS
+    if task in ("segment", "obb"):
+        return OUTLINES
     lead = np.mean([_fits_a_pose(line, 2) for line in lines]) - np.mean([_fits_an_outline(line) for line in lines])
     if abs(lead) >= _MIN_LEAD:
         return KEYPOINTS if lead > 0 else OUTLINES
-    return {"pose": KEYPOINTS, "segment": OUTLINES, "obb": OUTLINES}.get(str(task))
+    return KEYPOINTS if task == "pose" else None
 
 
-def keypoints_in(line: Array, keypoint_shape: Any) -> Array:
+def keypoints_in(line: Array, shape: tuple[int, int] | None) -> Array:
     """Rows of x, y and visibility, from the numbers after a box. A point of two numbers counts as visible."""
     after = line[4:]
-    shape = _shape(keypoint_shape)
     if shape and len(after) == shape[0] * shape[1]:
         width = shape[1]
     else:
         width = 3 if _has_visibilities(line) or (len(after) % 2 and len(after) % 3 == 0) else 2
     points = after[: len(after) // width * width].reshape(-1, width)  # A detector's score may follow them.
     return points if width == 3 else np.column_stack([points, 2 * _is_placed(points)])
-
-
-def _shape(setting: Any) -> tuple[int, int] | None:
-    """The number of key points, and of numbers for each."""
-    texts = list(map(str, setting)) if isinstance(setting, list | tuple) else []
-    is_valid = len(texts) == 2 and texts[0].isdecimal() and texts[1] in ("2", "3")
-    return (int(texts[0]), int(texts[1])) if is_valid else None
 
 
 def _has_visibilities(line: Array) -> bool:

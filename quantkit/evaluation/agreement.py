@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.evaluation.detection.detector import Detections, Detector
+from quantkit.evaluation.detection.detections import Detections
+from quantkit.evaluation.detection.detector import Detector
 from quantkit.evaluation.detection.lists import CONFIDENT, NO_PARTNER, SAME_OBJECT
 from quantkit.evaluation.evaluator import Compared
 from quantkit.kernels import Array
-from quantkit.kernels.boxes import overlaps, partners
+from quantkit.kernels.boxes import partners
 from quantkit.results.comparison import DetectionAgreement
 
 # A partner may be this much less confident, so that a score that slips just under the mark is not a lost object.
@@ -26,7 +27,7 @@ class Seen(NamedTuple):
 def _partners(own: Detections, other: Detections) -> Array:
     """For each confident detection, the other model's row. They come first, since the scores fall."""
     confident = own.where(own.scores >= CONFIDENT)
-    likeness = overlaps(confident.boxes, other.boxes) * (confident.classes[:, None] == other.classes)
+    likeness = confident.overlaps(other) * (confident.classes[:, None] == other.classes)
     return partners(likeness, SAME_OBJECT)
 
 

@@ -14,7 +14,9 @@ from quantkit.evaluation.metrics.spec import MetricSpec
 from quantkit.results.tuning import Check
 from quantkit.spelling import flag
 
-NEEDS_LABELS = "--max-drop needs labels and an output of class scores, or a --metric. Add one, or use --min-sqnr."
+NEEDS_LABELS = (
+    "--max-drop needs labels and an output of class scores or detections, or a --metric. Add one, or use --min-sqnr."
+)
 # A figure that equals its limit meets it, whatever the rounding of the sums behind it.
 _ROUNDING = 1e-9
 _ACCURACY_LIMITS = ("min_sqnr", "max_drop", "max_kl")
@@ -64,8 +66,8 @@ class Budget:
         return limits | {"metric"} if self.specs else limits
 
     @property
-    def needs_classes(self) -> bool:
-        """Whether it limits the drop of top-1."""
+    def needs_labels(self) -> bool:
+        """Whether it limits the drop of top-1 or of a detector's own score, which need labels."""
         return self.max_drop is not None and not self.specs
 
 

@@ -102,7 +102,15 @@ class Changes:
     def _with_drawings(self, shown: ChangedSample, compared: Compared, row: int) -> ChangedSample:
         if self._agreement and row < len(self._agreement.latest):
             before, after = self._agreement.latest[row]
-            draw = partial(previews.drawn_boxes, self._agreement.detector, compared.sample, row)
+            detector = self._agreement.detector
+            draw = partial(previews.drawn_boxes, detector, compared.sample, row)
+            if prototypes := detector.prototypes:
+                size = detector.input_size(compared.sample)
+                first, second = (
+                    previews.drawn_masks(seen.detections, prototypes.maps(outputs[-1], row), size)
+                    for seen, outputs in ((before, compared.expected), (after, compared.actual))
+                )
+                shown = replace(shown, _masks=(first, second))
             lost = int(before.alone.sum())
             return replace(shown, lost=lost, gained=int(after.alone.sum()), _boxes=(draw(before), draw(after)))
         if (masks := self._masks(compared)) and row < len(masks[0]):

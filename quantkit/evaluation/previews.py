@@ -6,7 +6,9 @@ import numpy as np
 
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.agreement import Seen
+from quantkit.evaluation.detection.detections import Detections
 from quantkit.evaluation.detection.detector import Detector
+from quantkit.evaluation.detection.extras import VISIBLE, instance_mask
 from quantkit.kernels import Array
 from quantkit.results.comparison import DrawnBox
 from quantkit.runtime.program import Sample
@@ -38,15 +40,38 @@ def thinned(image: Array, side: int) -> Array:
 
 def drawn_boxes(detector: Detector, sample: Sample, row: int, seen: Seen) -> tuple[DrawnBox, ...]:
     """One model's detections in one photo of the batch."""
-    boxes, scores, classes = seen.detections
-    corners = (boxes / np.tile(detector.input_size(sample), 2)).clip(0, 1)
+    found = seen.detections
+    size = detector.input_size(sample)
+    edges = (found.boxes / np.tile(size, 2)).clip(0, 1).tolist()
     names = _class_names(detector, sample, row)
     return tuple(
-        DrawnBox(*box, score=score, class_index=index, class_name=names.get(index, ""), alone=alone)
-        for box, score, index, alone in zip(
-            corners.tolist(), scores.tolist(), classes.tolist(), seen.alone.tolist(), strict=True
+        DrawnBox(
+            *edges[at],
+            score=float(found.scores[at]),
+            class_index=index,
+            class_name=names.get(index, ""),
+            alone=bool(seen.alone[at]),
+            corners=() if found.corners is None else tuple(map(tuple, (found.corners[at] / size).tolist())),
+            points=() if found.points is None else _visible(found.points[at] / [*size, 1]),
         )
+        for at, index in enumerate(found.classes.tolist())
     )
+
+
+def _visible(points: Array) -> tuple[tuple[int, float, float], ...]:
+    return tuple((number, x, y) for number, (x, y, confidence) in enumerate(points.tolist()) if confidence >= VISIBLE)
+
+
+def drawn_masks(found: Detections, maps: Array, input_size: tuple[int, int]) -> Array:
+    """One model's masks in one picture. A pixel is one more than the class of the best detection on it, or else 0."""
+    factor = DRAWING_SIDE / max(input_size)
+    width, height = (max(round(side * factor), 1) for side in input_size)
+    extent = np.array([0, 0, width, height])
+    classes = np.zeros((height, width), np.int64)
+    for at in reversed(range(len(found.boxes))):
+        mask = instance_mask(maps, found.rest[at], found.boxes[at] * factor, extent, (width, height))
+        classes[mask > 0] = found.classes[at] + 1
+    return classes
 
 
 def _class_names(detector: Detector, sample: Sample, row: int) -> dict[int, str]:

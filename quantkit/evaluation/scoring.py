@@ -1,4 +1,4 @@
-"""Scores two models at their task: top-1, and the metrics that were asked for. `compare` and `tune` share it."""
+"""Scores two models at their task: top-1, and the metrics that were asked for or else a detector's own."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from quantkit.errors import Notice, QuantkitError
 from quantkit.evaluation.classes import Classification, ClassScores
-from quantkit.evaluation.detection.detector import BoxLayout, find_detector
+from quantkit.evaluation.detection.detector import BoxLayout
+from quantkit.evaluation.detection.finding import find_detector
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared, Evaluator
 from quantkit.evaluation.metrics.spec import MetricSpec, Survey, with_interval
+from quantkit.evaluation.metrics.task_score import TaskScore
 from quantkit.evaluation.output_parts import Key
 from quantkit.results.comparison import Metric
 
@@ -42,12 +44,19 @@ class TaskScores:
 class Scoring:
     """Give it to one evaluation. A metric that makes no sense for the model is refused before that starts."""
 
-    def __init__(self, evaluator: Evaluator, specs: Sequence[MetricSpec], layout: BoxLayout | None) -> None:
+    def __init__(
+        self, evaluator: Evaluator, specs: Sequence[MetricSpec], layout: BoxLayout | None, limits_drop: bool
+    ) -> None:
+        """`limits_drop` says that a budget needs a score."""
         parts = evaluator.parts
-        if layout is None and any(spec.needs_detector for spec in specs):
+        needs_detector = layout is not None or any(spec.needs_detector for spec in specs)
+        # Labels of objects say as much as a flag does that this is a detector.
+        if layout is None and (needs_detector or any(sample.has_objects for sample, _ in evaluator.survey)):
             layout = BoxLayout()
         known = [(entry.detections, entry.declared) for entry in parts.layouts]
-        self.survey = Survey(parts, evaluator.survey, find_detector(parts.entries, known, evaluator.survey, layout))
+        detector = find_detector(parts.entries, known, evaluator.survey, layout, needs_detector)
+        self.survey = Survey(parts, evaluator.survey, detector)
+        self._task_score = TaskScore(self.survey, limits_drop) if detector and not specs else None
         self.classification = Classification(parts.entries)
         self.masks = next((spec.masks(self.survey) for spec in specs if spec.masks), {})
         self._specs = specs
@@ -62,10 +71,13 @@ class Scoring:
         self.classification.add(compared)
         for scorer in self._scorers:
             scorer.add(compared)
+        if self._task_score:
+            self._task_score.add(compared)
 
     def results(self) -> TaskScores:
         by_spec = [scorer.scores() for scorer in self._scorers]
         scores = [score for found in by_spec for score in found]
+        scores += self._task_score.scores() if self._task_score else []
         telling = [s for spec, found in zip(self._specs, by_spec, strict=True) if spec.rules_out_classes for s in found]
         classifier = self.classification.classifier()
         # Labels of classes that such a metric could not use still say that the model is a classifier.
@@ -73,7 +85,8 @@ class Scoring:
             classifier = None
         if classifier and self._holds_something_else(*classifier):
             classifier = None
-        warnings = [warning for score in scores for warning in score.warnings]
+        warnings = list(dict.fromkeys(warning for score in scores for warning in score.warnings))
+        warnings += self._task_score.warnings if self._task_score else []
         if classifier:
             warnings += classifier[1].label_warnings()
         top1 = self._top1(*classifier) if classifier else None

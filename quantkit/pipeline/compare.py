@@ -53,7 +53,7 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     reference, notes = reference_beside(runner, task.driven(_split_like(task, quantized), task.model), quantized)
     adviser = _adviser(graph, asked)
 
-    samples, expected, sample_warnings = task.stream()
+    samples, expected, sample_warnings, sample_notes = task.stream()
     store = Store(DIAGNOSIS_SAMPLES, asked.recipe.seed, runner.scratch_file)
     diagnoses = asked.layers or (asked.reports.wanted if task.reports_layers else asked.reports.explorer)
     evaluator = task.evaluator(reference, task.model, store.passing(samples) if diagnoses else samples, expected)
@@ -65,7 +65,7 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
         inputs = (runner, task.view(task.model), task.view(graph), task.to_diagnose(store.subset()), adviser)
         diagnosis, problems = (diagnose(*inputs), []) if asked.layers else try_diagnosis(*inputs)
     warnings = (*sample_warnings, *notes, *comparison.warnings, *problems)
-    comparison = replace(comparison, diagnosis=diagnosis, warnings=warnings)
+    comparison = replace(comparison, diagnosis=diagnosis, warnings=warnings, notes=sample_notes)
 
     if asked.reports.wanted:
         ops = asked.made.ops if asked.made else ops_in(other)

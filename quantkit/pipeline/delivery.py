@@ -64,6 +64,7 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
         int8_work=arithmetic_share(candidate.planner.model, plan.choices, ("int8", "dynamic")),
         samples=samples.read,
         samples_available=samples.available,
+        notes=samples.notes,
         steps=tuple(candidate.steps),
         comparison=verified.comparison,
         damaged=bool(verified.comparison and verified.comparison.far),

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from quantkit.data.data_yaml import validation_in
 from quantkit.data.splits import SearchSplits
 from quantkit.errors import Kind, Notice, QuantkitError
 from quantkit.evaluation.budget import NEEDS_LABELS, Budget
@@ -44,8 +45,9 @@ def tune(
         raise QuantkitError("--max-size alone chooses each layer's bits. Add --weight-bits 4, or --min-sqnr.")
     prepared = prepare_task(source, data, recipe, runner)
     prepared.task.judge.check_applies(budget)
+    validation = validation_in(data) if validation is None else validation
     calibrated = calibrate_task(prepared, "quantkit tune", search=SearchNeeds(validation, budget.max_drop is not None))
-    if budget.needs_classes:
+    if budget.needs_labels:
         _require_labels(calibrated.samples.tuning)
     # This search takes the rescue's place, also when the recipe is used again.
     recipe = replace(recipe, rescue=False, samples=calibrated.samples.tuning.limit)

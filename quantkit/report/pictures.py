@@ -29,8 +29,17 @@ def backdrop(values: Array) -> str:
 def masked(values: Array | None, mask: Array) -> str:
     """The photo in grey, with a colour for each class but the background."""
     classes, places = np.unique(mask, return_inverse=True)
-    palette = np.array([colorsys.hsv_to_rgb((0.5 + number * _HUE_STEP) % 1, 0.85, 255) for number in classes.tolist()])
+    palette = np.array([_colour(number) for number in classes.tolist()])
     return _tinted(values, mask != 0, palette[places.reshape(mask.shape)], _MASK_OPACITY)
+
+
+def point_colour(number: int) -> str:
+    """For CSS. A key point has the same colour in both models' pictures."""
+    return "#{:02x}{:02x}{:02x}".format(*map(round, _colour(number)))
+
+
+def _colour(number: int) -> tuple[float, float, float]:
+    return colorsys.hsv_to_rgb((0.5 + number * _HUE_STEP) % 1, 0.85, 255)
 
 
 def mask_changes(values: Array | None, first: Array, second: Array) -> str:

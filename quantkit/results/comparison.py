@@ -115,7 +115,8 @@ class Metric:
     """A measure of the task, for both models."""
 
     name: str
-    """mae, rmse, iou, map, map50, cosine, recall, top1, or the name of your function."""
+    """mae, rmse, iou, cosine, recall, top1, or the name of your function. Or map, mask_map or oks_map, each also
+    with 50 after it."""
     output: str
     """Empty for your own function, which gets all outputs."""
     float_value: float | None
@@ -191,6 +192,10 @@ class DrawnBox:
     class_name: str
     alone: bool
     """Whether the other model lacks it."""
+    corners: tuple[tuple[float, float], ...] = ()
+    """Of an oriented box, as such shares."""
+    points: tuple[tuple[int, float, float], ...] = ()
+    """The key points that it is confident of: each one's number, and where it lies."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -270,7 +275,7 @@ class Comparison(Warned):
     quantized_top5: float | None = None
     """The same for the quantized model."""
     metrics: tuple[Metric, ...] = ()
-    """Those that `metric` asked for."""
+    """Those that `metric` asked for. Without any, a detector with labels gets its task's own, the main one first."""
     detections: DetectionAgreement | None = None
     """For a detector whose layout was recognized."""
     changed_most: tuple[ChangedSample, ...] = field(default=(), repr=False)
@@ -305,6 +310,8 @@ class Comparison(Warned):
     """A sentence for each budget that was missed."""
     warnings: tuple[Notice, ...] = ()
     """A sentence for each thing that needs attention."""
+    notes: tuple[str, ...] = ()
+    """What was taken from the model's metadata or from a data.yaml, as sentences."""
     diagnosis: Diagnosis | None = None
     """Only with `layers=True`."""
     _decisive: Measure = field(repr=False, compare=False)

@@ -177,6 +177,8 @@ class QuantizedModel(Warned):
     """How many were read."""
     samples_available: int | None
     """How many there were, if that is known."""
+    notes: tuple[str, ...] = ()
+    """What was taken from the model's metadata or from a data.yaml, as sentences."""
     steps: tuple[Step, ...]
     """The accuracy techniques, in the order that they were tried."""
     rescue: Rescue | None = None

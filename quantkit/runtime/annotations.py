@@ -1,8 +1,9 @@
 """What is known about a photo: where it lies in the model's input, and the objects or the mask that label it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -23,9 +24,14 @@ class Placement:
         """Corners (x0, y0, x1, y1) in the photo's pixels, moved to the input's."""
         return boxes * np.tile(self.scale, 2) + np.tile(self.offset, 2)
 
-    def to_photo(self, boxes: Array) -> Array:
-        """Corners (x0, y0, x1, y1) in the input's pixels, moved to the photo's."""
-        return (boxes - np.tile(self.offset, 2)) / np.tile(self.scale, 2)
+    def to_photo(self, points: Array) -> Array:
+        """Corners (x0, y0, x1, y1) or points (x, y) in the input's pixels, moved to the photo's."""
+        pairs = points.shape[-1] // 2
+        return (points - np.tile(self.offset, pairs)) / np.tile(self.scale, pairs)
+
+
+Outline = list[Array] | dict[str, Any]
+"""An object's polygons, each as rows of x and y in the photo's pixels. Or COCO's run lengths over the whole photo."""
 
 
 class Categories(Protocol):
@@ -53,6 +59,18 @@ class Objects:
     categories: Categories
     keypoints: Array | None = None
     """For poses: [object, point, 3] with x and y in the photo's pixels, and a visibility that is 0 if unlabelled."""
+    sigmas: tuple[float, ...] = ()
+    """For poses: how far people differ in placing each point, if the labels say."""
+    outlines: tuple[Outline | None, ...] = ()
+    """For masks and oriented boxes. It may be empty, or have None for an object that has only a box."""
+
+
+def stacked_keypoints(poses: Sequence[Array]) -> Array:
+    """As `Objects` holds them. An object with fewer points than the others is filled up with unlabelled ones."""
+    keypoints = np.zeros((len(poses), max(map(len, poses), default=0), 3))
+    for row, points in enumerate(poses):
+        keypoints[row, : len(points)] = points
+    return keypoints
 
 
 @dataclass(frozen=True)

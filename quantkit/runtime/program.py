@@ -182,6 +182,11 @@ class Sample:
         """Whether it has a label of any kind: a class, values, boxes or a mask."""
         return self.label is not None or any(photo.labelled for photo in self.photos)
 
+    @property
+    def has_objects(self) -> bool:
+        """Whether labels of objects cover any of its photos."""
+        return any(photo.objects for photo in self.photos)
+
     def arrays(self) -> Iterator[Array]:
         """Every input of every call."""
         return (value for call in self.calls for value in call.inputs)

@@ -9,6 +9,7 @@ from typing import Any
 
 from quantkit.algorithms.efforts import EFFORTS
 from quantkit.calibration.calibrator import Calibrator
+from quantkit.data.data_yaml import Split
 from quantkit.data.encoders import encoded
 from quantkit.data.feed import CALIBRATION_SAMPLES, Feed
 from quantkit.data.splits import (
@@ -53,15 +54,23 @@ class Direct(Task):
     def read(self, calibrator: Calibrator | None, search: SearchNeeds | None = None) -> Splits:
         if self.data is None:
             return Splits()
-        feed = self._feed(self.data, self.recipe.samples, annotated=search is not None)
+        feed = self._feed(self.data, self.recipe.samples, annotated=search is not None, split="train")
         return self._read_for_search(feed, calibrator, search) if search else self._split(feed, feed, calibrator)
 
-    def _feed(self, data: Any, limit: int | None, annotated: bool) -> Feed:
+    def _feed(self, data: Any, limit: int | None, annotated: bool, split: Split) -> Feed:
         """`annotated` says that boxes or masks will be needed. Otherwise their files are not even opened."""
         data = encoded(data, self.source, self.program)
         default = CALIBRATION_SAMPLES if self.fits else None
-        state, seed = self.recipe.state, self.recipe.seed
-        return Feed(data, self.program, state=state, limit=limit, default_limit=default, seed=seed, annotated=annotated)
+        return Feed(
+            data,
+            self.program,
+            state=self.recipe.state,
+            limit=limit,
+            default_limit=default,
+            seed=self.recipe.seed,
+            annotated=annotated,
+            split=split,
+        )
 
     def _split(self, feed: Feed, samples: Iterable[Sample], calibrator: Calibrator | None) -> Splits:
         """`samples` are the feed's."""
@@ -80,7 +89,8 @@ class Direct(Task):
             text = f"There were no samples for the signature(s) {listed(idle)}, so they were not checked."
             warnings.append(Notice(Kind.NOT_CHECKED, text))
         held_out = not calibrator or len(splits.checked) == len(splits.aside)
-        return replace(splits, read=feed.used, available=feed.available, held_out=held_out, warnings=tuple(warnings))
+        splits = replace(splits, read=feed.used, available=feed.available, held_out=held_out)
+        return replace(splits, warnings=tuple(warnings), notes=tuple(feed.notes))
 
     def _read_for_search(self, feed: Feed, calibrator: Calibrator | None, search: SearchNeeds) -> Splits:
         """Calibration takes the samples that `quantize` would with a lower `samples`, so a recipe can repeat it."""
@@ -91,9 +101,10 @@ class Direct(Task):
         warnings: list[Notice] = []
         if search.validation is not None:
             count = self._affordable(_MAX_FOR_LABELS)
-            given = self._feed(search.validation, count, annotated=True)
+            given = self._feed(search.validation, count, annotated=True, split="val")
             validation, _ = self._all_of(given, count)
             warnings = given.warnings
+            feed.notes += [note for note in given.notes if note not in feed.notes]
         everything = Subset()
         # Single samples that fill a fixed batch give other batches at each count, so none can be set aside.
         if not feed.stacks and (validation is None or not feed.takes_all):
@@ -137,8 +148,10 @@ class Direct(Task):
         return Store(capacity, self.recipe.seed, self.runner.scratch_file, hold_back, ASIDE_SHARE, hidden)
 
     def stream(self) -> SampleStream:
-        feed = self._feed(self.data, self.recipe.samples, annotated=not self.fits)
-        return SampleStream(feed, feed.expected, feed.warnings)
+        feed = self._feed(
+            self.data, self.recipe.samples, annotated=not self.fits, split="train" if self.fits else "val"
+        )
+        return SampleStream(feed, feed.expected, feed.warnings, tuple(feed.notes))
 
     def speed(self, evaluator: Evaluator, quantized: Program, graph: Model, thorough: bool) -> dict[str, Any]:
         programs = [evaluator.reference, align(evaluator.reference, quantized).program]

@@ -35,6 +35,7 @@ class SampleStream(NamedTuple):
     expected: int | None
     warnings: list[Notice]
     """Complete once the samples have been read."""
+    notes: tuple[str, ...] = ()
 
 
 class Tryout(NamedTuple):

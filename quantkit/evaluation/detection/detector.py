@@ -1,37 +1,35 @@
-"""Recognizes how a detector's outputs are laid out, and decodes them into boxes."""
+"""How a detector's outputs are laid out, and how they are decoded into objects."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.detection import splits
-from quantkit.evaluation.detection.grids import Declared, Grid, as_grid, find_grid, guess_grid, photo_size
-from quantkit.evaluation.detection.lists import CONFIDENT, DetectionList, find_list
+from quantkit.evaluation.detection.detections import Detections
+from quantkit.evaluation.detection.extras import KeyPoints, Prototypes
+from quantkit.evaluation.detection.grids import Grid, photo_size
+from quantkit.evaluation.detection.lists import DetectionList
 from quantkit.kernels import Array
-from quantkit.kernels.boxes import corners_of, suppress
+from quantkit.kernels.boxes import corners_of
+from quantkit.kernels.polygons import turned, upright
 from quantkit.runtime.program import Entry, Sample
 from quantkit.runtime.runner import Outputs
 
-_log = logging.getLogger(__name__)
-
 KINDS = ("yolov5", "yolov8", "rows", "postprocess")
-ORDERS = ("xyxy", "yxyx", "xywh")
+ORIENTED = "xywhr"
+ORDERS = ("xyxy", "yxyx", "xywh", ORIENTED)
 UNITS = ("pixels", "normalized")
+NO_PHOTO = (1, 1)
+"""Stands for the input's size where no input is a photo."""
 # As in YOLOv5's own validation. COCO counts 100 detections for each photo.
 _SUPPRESSING_OVERLAP = 0.6
 _MAX_DETECTIONS = 100
+# Oriented boxes are mostly for aerial photos, which hold far more objects.
+_MAX_ORIENTED = 300
 # Only the best candidates go to suppression, which bounds its time. The rest score too low to move mAP much.
 _MAX_CANDIDATES = 3000
-# Normalized boxes can stick out of the photo, but most of their coordinates are under this.
-_LARGEST_NORMALIZED = 2.0
-# A photo with no confident box still shows the boxes' form in this many of its best.
-_MIN_BOXES = 10
-# If the last two numbers are under the first two in more boxes than this, they are sizes and not a second corner.
-_MAX_INVERTED = 0.1
 
 
 @dataclass(frozen=True)
@@ -57,18 +55,6 @@ class BoxLayout:
         return cls(*(found[0] if found else None for found in chosen))
 
 
-class Detections(NamedTuple):
-    """The objects found in one photo, in order of falling score."""
-
-    boxes: Array
-    """Rows of x0, y0, x1, y1, in the pixels of the model's input."""
-    scores: Array
-    classes: Array
-
-    def where(self, chosen: Array) -> "Detections":
-        return Detections(self.boxes[chosen], self.scores[chosen], self.classes[chosen])
-
-
 @dataclass(frozen=True)
 class Detector:
     """How to read one entry point's outputs."""
@@ -81,6 +67,20 @@ class Detector:
     """Of those groups. A grid is in the first."""
     order: str = "xyxy"
     normalized: bool = False
+    has_sizes: bool = True
+    """False for a grid whose boxes still need decoding."""
+    prototypes: Prototypes | None = None
+    key_points: KeyPoints | None = None
+
+    @property
+    def is_oriented(self) -> bool:
+        """Whether each box has an angle, which is the first column after its scores."""
+        return self.order == ORIENTED
+
+    @property
+    def most(self) -> int:
+        """How many detections of a photo count."""
+        return _MAX_ORIENTED if self.is_oriented else _MAX_DETECTIONS
 
     @property
     def layout(self) -> str:
@@ -105,26 +105,29 @@ class Detector:
 
     def input_size(self, sample: Sample) -> tuple[int, int]:
         """The width and height. If no input is a photo, boxes stay in the model's own units."""
-        return photo_size(self.ports, sample.calls[-1].inputs) or (1, 1)
+        return photo_size(self.ports, sample.calls[-1].inputs) or NO_PHOTO
 
     def decode(self, sample: Sample, outputs: Outputs, least_score: float) -> list[Detections]:
         """For each photo of the last call's batch."""
-        decoded = []
-        for found in self.candidates(outputs[-1], least_score):
-            boxes = self.corners(found.boxes)
-            if self.normalized:
-                boxes = boxes * np.tile(self.input_size(sample), 2)
-            found = found._replace(boxes=boxes)
-            if isinstance(self.form, Grid):
-                found = found.where(suppress(boxes, found.classes, _SUPPRESSING_OVERLAP, _MAX_DETECTIONS))
-            decoded.append(found)
+        decoded = [self.placed(found, self.input_size(sample)) for found in self.candidates(outputs[-1], least_score)]
+        if isinstance(self.form, Grid):
+            return [found.suppressed(_SUPPRESSING_OVERLAP, self.most) for found in decoded]
         return decoded
 
-    def corners(self, boxes: Array) -> Array:
-        """From boxes as the model gives them to x0, y0, x1, y1, in its own units."""
-        if self.order == "xywh":
-            return corners_of(boxes)
-        return boxes[:, [1, 0, 3, 2]] if self.order == "yxyx" else boxes
+    def placed(self, found: Detections, input_size: tuple[int, int]) -> Detections:
+        """From coordinates as the model gives them to the input's pixels."""
+        boxes = found.boxes
+        if self.order in ("xywh", ORIENTED):
+            boxes = corners_of(boxes)
+        elif self.order == "yxyx":
+            boxes = boxes[:, [1, 0, 3, 2]]
+        if self.normalized:
+            boxes = boxes * np.tile(input_size, 2)
+        if self.is_oriented:
+            corners = turned(boxes, np.nan_to_num(found.rest[:, 0], posinf=0, neginf=0))
+            return found._replace(boxes=upright(corners), corners=corners)
+        points = self.key_points.placed(found.rest, input_size) if self.key_points else None
+        return found._replace(boxes=boxes, points=points)
 
     def tables(self, outputs: Sequence[Array]) -> Array:
         """A grid as [photo, row, column]."""
@@ -134,12 +137,10 @@ class Detector:
     def candidates(self, outputs: Sequence[Array], least_score: float) -> list[Detections]:
         """For each photo, before suppression and with the boxes as the model gave them."""
         if isinstance(self.form, Grid):
-            photos = [_from_grid(self.form, table, least_score) for table in self.tables(outputs)]
-        else:
-            joined = self.form.batched(_joined(outputs, self.groups))
-            batch = len(joined[self.form.boxes.output])
-            photos = [Detections(*self.form.read(self.form.rows(joined, item))) for item in range(batch)]
-        return [_best(found, least_score) for found in photos]
+            return [_from_grid(self.form, table, least_score) for table in self.tables(outputs)]
+        joined = self.form.batched([splits.joined(outputs, group) for group in self.groups])
+        batch = len(joined[self.form.boxes.output])
+        return [_from_list(self.form, self.form.rows(joined, item), least_score) for item in range(batch)]
 
 
 def _from_grid(grid: Grid, table: Array, least_score: float) -> Detections:
@@ -148,94 +149,18 @@ def _from_grid(grid: Grid, table: Array, least_score: float) -> Detections:
         table = table[table[:, 4] > least_score]
     scores = grid.scores(table)
     rows, classes = np.nonzero(scores > least_score)
-    return Detections(table[rows, :4], scores[rows, classes], classes)
+    has_box = np.asarray(np.isfinite(table[:, :4]).all(axis=1))
+    best = _best(scores[rows, classes], has_box[rows])
+    rows, classes = rows[best], classes[best]
+    return Detections(table[rows, :4], scores[rows, classes], classes, table[rows, grid.first_extra :])
 
 
-def _best(found: Detections, least_score: float) -> Detections:
-    usable = found.where(
-        (found.scores > least_score) & np.isfinite(found.scores) & np.isfinite(found.boxes).all(axis=1)
-    )
-    return usable.where(np.argsort(-usable.scores, kind="stable")[:_MAX_CANDIDATES])
+def _from_list(form: DetectionList, rows: dict[int, Array], least_score: float) -> Detections:
+    found = Detections(*form.read(rows), form.rest(rows))
+    return found.where(_best(found.scores, (found.scores > least_score) & np.isfinite(found.boxes).all(axis=1)))
 
 
-def _joined(outputs: Sequence[Array], groups: Sequence[Sequence[int]]) -> list[Array]:
-    return [splits.joined(outputs, group) for group in groups]
-
-
-def find_detector(
-    entries: Sequence[Entry],
-    known: Sequence[tuple[DetectionList | None, Declared]],
-    survey: Sequence[tuple[Sample, Outputs]],
-    asked: BoxLayout | None,
-    is_required: bool = True,
-) -> Detector | None:
-    """`known` has each entry point's list of detections, if it was found to have one, and what its metadata says.
-
-    With `asked`, the user has said that this is a detector, so weaker evidence is enough. To find none is then an
-    error, if one `is_required`.
-    """
-    for number, entry in enumerate(entries):
-        own = [(sample, outputs[-1]) for sample, outputs in survey if sample.entry == number]
-        if not own:
-            continue
-        calls = [outputs for _, outputs in own]
-        size = photo_size(entry, own[0][0].calls[-1].inputs)
-        if found := _find_form(number, entry, *known[number], calls, size, asked):
-            found = _with_box_form(found, calls, asked or BoxLayout())
-            _log.info("The detector's outputs are read as %s", found.layout)
-            return found
-    if asked is None or not is_required:
-        return None
-    shapes = listed(str(list(port.shape)) for entry in entries for port in entry.outputs)
-    wanted = f"fit --box-layout {asked.kind}" if asked.kind else "are a detector's that quantkit can decode"
-    raise QuantkitError(
-        f"No outputs of this model {wanted}, so mAP makes no sense for it. Their shapes are {shapes}. The layouts are "
-        f"{listed(KINDS)}, each with scores from 0 to 1. For any other, give your own function as `metric` in Python."
-    )
-
-
-def _find_form(
-    number: int,
-    entry: Entry,
-    known: DetectionList | None,
-    declared: Declared,
-    calls: Sequence[Sequence[Array]],
-    size: tuple[int, int] | None,
-    asked: BoxLayout | None,
-) -> Detector | None:
-    kind = asked.kind if asked else None
-    groups = splits.output_groups(entry)
-    joined = [_joined(outputs, groups) for outputs in calls]
-    if kind not in ("yolov5", "yolov8"):
-        if known:
-            return Detector(number, entry, tuple((place,) for place in range(len(entry.outputs))), known)
-        may_be_hidden = kind is not None or len(groups) < len(entry.outputs)
-        if may_be_hidden and (found := find_list(None, joined, is_certain=kind is not None)):
-            return Detector(number, entry, groups, found)
-        if kind:
-            return None
-    for place, group in enumerate(groups):
-        values = [outputs[place] for outputs in joined]
-        grid = find_grid(values, size, declared)
-        if kind and (grid is None or grid.has_objectness != (kind == "yolov5")):
-            grid = as_grid(values, has_objectness=kind == "yolov5", axis=grid.axis if grid else None)
-        elif asked and not grid:
-            grid = guess_grid(values, declared)
-        if grid:
-            return Detector(number, entry, (group,), grid)
-    return None
-
-
-def _with_box_form(detector: Detector, calls: Sequence[Sequence[Array]], asked: BoxLayout) -> Detector:
-    """Settle the order and the unit of the coordinates, from the best boxes of some calls."""
-    photos = [found for outputs in calls for found in detector.candidates(outputs, least_score=0)]
-    boxes = np.concatenate([found.boxes[: max((found.scores >= CONFIDENT).sum(), _MIN_BOXES)] for found in photos])
-    if isinstance(detector.form, Grid) or (
-        len(boxes) and (boxes[:, 2:] < boxes[:, :2]).any(axis=1).mean() > _MAX_INVERTED
-    ):
-        order = "xywh"
-    else:
-        order = "yxyx" if detector.form.y_first else "xyxy"
-    normalized = not len(boxes) or np.percentile(np.abs(boxes), 75) <= _LARGEST_NORMALIZED
-    unit = asked.unit or ("normalized" if normalized else "pixels")
-    return replace(detector, order=asked.order or order, normalized=unit == "normalized")
+def _best(scores: Array, is_usable: Array) -> Array:
+    """Positions in order of falling score."""
+    usable = np.flatnonzero(is_usable & np.isfinite(scores))
+    return usable[np.argsort(-scores[usable], kind="stable")[:_MAX_CANDIDATES]]

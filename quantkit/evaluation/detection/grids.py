@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantkit.data.class_lists import own_class_names
-from quantkit.data.model_hints import exported_settings
+from quantkit.data.ultralytics import DETECTOR_TASKS, export_of
 from quantkit.kernels import Array
 from quantkit.runtime.program import Entry, Program
 
@@ -18,6 +18,8 @@ _COCO_WIDTH_WITH_OBJECTNESS = 85
 _HIGH_SCORE = 0.25
 # The median centre is halfway across the photo. This share of the way leaves room for a few stray boxes.
 _MIN_MIDDLE = 0.15
+LARGEST_NORMALIZED = 2.0
+"""Normalized boxes can stick out of the photo, but most of their coordinates are under this."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,13 @@ class Grid:
     def first_class(self) -> int:
         return 5 if self.has_objectness else 4
 
+    @property
+    def first_extra(self) -> int:
+        return self.first_class + self.classes
+
     def scores(self, table: Array) -> Array:
         """From [row, column] to the score of each class in each row."""
-        scores = table[:, self.first_class : self.first_class + self.classes]
+        scores = table[:, self.first_class : self.first_extra]
         return scores * table[:, 4:5] if self.has_objectness else scores
 
 
@@ -46,18 +52,23 @@ class Declared:
 
     classes: int = 0
     """How many class names it lists."""
-    names_task: bool = False
-    """Whether it has the `task` that Ultralytics writes from YOLOv8 on. Those heads have no objectness."""
-    has_key_points: bool = False
+    task: str = ""
+    """In Ultralytics' words. It writes one from YOLOv8 on, and those heads have no objectness."""
+    keypoint_shape: tuple[int, int] | None = None
+    lists_detections: bool = False
 
     @classmethod
     def of(cls, program: Program, entry: Entry) -> "Declared":
-        settings = exported_settings(program)
-        return cls(len(own_class_names(program, entry)), "task" in settings, settings.get("task") == "pose")
+        export = export_of(program)
+        return cls(len(own_class_names(program, entry)), export.task, export.keypoint_shape, export.lists_detections)
+
+    @property
+    def is_detector(self) -> bool:
+        return self.task in DETECTOR_TASKS
 
     def has_objectness(self, width: int) -> bool | None:
         """For a head with so many columns. None if the metadata does not tell."""
-        if self.names_task:
+        if self.task:
             return False
         return {4: False, 5: True}.get(width - self.classes) if self.classes else None
 
@@ -103,7 +114,7 @@ def guess_grid(
         has_objectness = is_constant_one or (objectness_is_likely and _starts_with_objectness(scores))
     classes = grid.classes - has_objectness
     # Key points and angles after the classes may lie from 0 to 1 as well.
-    if declared.names_task and declared.classes:
+    if declared.task and declared.classes:
         classes = min(classes, declared.classes)
     return replace(grid, has_objectness=has_objectness, classes=classes)
 

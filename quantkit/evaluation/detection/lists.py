@@ -79,6 +79,11 @@ class DetectionList:
         classes = np.nan_to_num(rows[self.classes.output][:, self.classes.column], posinf=0, neginf=0)
         return boxes, scores, np.rint(classes).astype(np.int64)
 
+    def rest(self, rows: dict[int, Array]) -> Array:
+        """The columns that follow those in the boxes' output, such as key points."""
+        beside = [field.column for field in (self.scores, self.classes) if field and field.output == self.boxes.output]
+        return rows[self.boxes.output][:, max([self.boxes.column + 3, *beside]) + 1 :]
+
 
 def _as_table(value: Array) -> Array:
     return value.reshape(*value.shape[:2], int(np.prod(value.shape[2:])))

@@ -45,12 +45,12 @@ class _Labels:
 def _examine(evaluator: Evaluator, candidate: Model | Program, question: Question) -> Evidence:
     budget = question.budget
     reference = evaluator.reference
-    scoring = Scoring(evaluator, budget.specs, budget.layout)
+    scoring = Scoring(evaluator, budget.specs, budget.layout, limits_drop=budget.max_drop is not None)
     outputs = OutputFigures()
     agreement = Agreement(scoring.survey.detector) if scoring.survey.detector else None
     variety = Variety()
     changes = Changes(scoring, agreement)
-    labels = _Labels(budget.needs_classes and len(reference.entries) == 1)
+    labels = _Labels(budget.needs_labels and len(reference.entries) == 1)
     saturation = None
     if question.tested_graph and isinstance(candidate, Program):
         saturation = Saturation(reference, candidate, question.tested_graph)
@@ -71,7 +71,8 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
         *(Finding(Kind.NO_GROUNDS, _PAIRED_IN_ORDER, name) for name in evaluation.aligned.guessed),
     ]
     warnings = [*misfits, *merged([*damage, *doubts]), *scores.warnings]
-    if question.tested_graph and labels.found and not scores.against_labels:
+    was_skipped = any(warning.kind is Kind.NOT_CHECKED for warning in scores.warnings)
+    if question.tested_graph and labels.found and not scores.against_labels and not was_skipped:
         warnings.append(Notice(Kind.LABELS, _LABELS_DO_NOT_FIT if budget.specs else _LABELS_ARE_NO_CLASSES))
     mark_db = DAMAGED_DB if budget.min_sqnr is None else min(DAMAGED_DB, budget.min_sqnr)
     return Evidence(

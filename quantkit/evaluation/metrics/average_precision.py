@@ -1,101 +1,130 @@
-"""COCO's mean average precision (mAP) over IoU 0.5 to 0.95, and at 0.5 alone (Lin et al., 2014), by pycocotools."""
+"""COCO's mean average precision (mAP) over overlaps of 0.5 to 0.95, and at 0.5 alone: of boxes, masks or poses."""
 
-import contextlib
-import copy
 import functools
 import importlib.util
-import io
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.errors import QuantkitError
-from quantkit.evaluation.detection.detector import Detections
+from quantkit.errors import Kind, Notice, QuantkitError, listed
+from quantkit.evaluation.detection.coco_evaluator import Row, evaluated
+from quantkit.evaluation.detection.detector import Detector
 from quantkit.evaluation.detection.lists import CONFIDENT, SAME_OBJECT
+from quantkit.evaluation.detection.shapes import Masks, Poses, Shape, boxes_of, photo_boxes
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.metrics.spec import GROUPS, MetricSpec, Score, Survey
 from quantkit.kernels import Array
 from quantkit.kernels.boxes import overlaps
-from quantkit.runtime.annotations import Photo
+from quantkit.runtime.annotations import Categories, Objects, Placement
+from quantkit.runtime.program import Sample
+from quantkit.runtime.runner import Outputs
 
 # As in YOLO's validation. Even very unsure detections add a little recall at the end of each curve.
 _MIN_SCORE = 0.001
-_MAX_DETECTIONS = 100
 # Wrongly decoded boxes or shifted classes still hit an object now and then, but stay under this mAP50.
 _CHANCE_MAP50 = 2.0
 
 
-class _Truth(NamedTuple):
+class _Found(NamedTuple):
+    """One model's detections in one photo."""
+
     boxes: Array
+    scores: Array
     classes: Array
-    crowd: Array
+    rows: list[Row]
+
+    def numbered(self, category_ids: Array | None) -> list[Row]:
+        """With the labels' category ids, or else the model's own classes."""
+        categories = self.classes if category_ids is None else self.categories(category_ids)
+        return [
+            row | {"category_id": category, "score": score}
+            for row, category, score in zip(self.rows, categories.tolist(), self.scores.tolist(), strict=True)
+        ]
+
+    def categories(self, category_ids: Array) -> Array:
+        is_known = (self.classes >= 0) & (self.classes < len(category_ids))
+        return np.where(is_known, category_ids[self.classes * is_known], -1)
 
 
 class _Scene(NamedTuple):
     """One photo: the truth and both models' detections, in the same pixels."""
 
-    truth: _Truth
-    expected: Detections
-    actual: Detections
+    truth: list[Row]
+    expected: _Found
+    actual: _Found
+    merits: list[float]
+    """How much of the truth the float model finds under each numbering of its classes."""
 
 
-class _AveragePrecision:
-    """Scores against the photos' boxes. If no photo has any, the float model's confident detections are the truth."""
+class AveragePrecision:
+    """Scores against the photos' labels. If no photo has any, the float model's confident detections are the truth."""
 
-    def __init__(self, survey: Survey) -> None:
-        if importlib.util.find_spec("pycocotools") is None:
-            raise QuantkitError('--metric map needs pycocotools. From a clone of quantkit: pip install ".[detection]"')
+    def __init__(self, shape_of: Callable[[Detector], Shape], survey: Survey) -> None:
         assert survey.detector
         self._detector = survey.detector
+        self._shape = shape_of(survey.detector)
+        if importlib.util.find_spec("pycocotools") is None:
+            raise QuantkitError('mAP needs pycocotools. From a clone of quantkit: pip install ".[detection]"')
         self._labelled: list[_Scene] = []
         self._unlabelled: list[_Scene] = []
+        self._categories: Categories | None = None
         self._numberings: list[Array] = []
         """The ways to give the model's classes the labels' category ids."""
 
     def add(self, compared: Compared) -> None:
         for call in [compared] if compared.sample.labelled else compared.by_call():
-            self._add_call(call)
+            if call.sample.entry == self._detector.entry:
+                self._add_call(call)
 
     def _add_call(self, compared: Compared) -> None:
         sample = compared.sample
-        if sample.entry != self._detector.entry:
-            return
-        expected = self._detector.decode(sample, compared.expected, _MIN_SCORE)
-        actual = self._detector.decode(sample, compared.actual, _MIN_SCORE)
-        photos: Sequence[Photo | None] = sample.photos or [None] * len(expected)
-        for photo, wanted, got in zip(photos, expected, actual, strict=False):
-            if photo and (objects := photo.objects):
-                truth = _Truth(objects.boxes, objects.category_ids, objects.crowd)
-                self._numberings = self._numberings or objects.categories.numberings(self._detector.classes)
-                self._labelled.append(_Scene(truth, _in_photo(wanted, photo), _in_photo(got, photo)))
+        pairs = zip(self._found(sample, compared.expected), self._found(sample, compared.actual), strict=False)
+        for item, (wanted, got) in enumerate(pairs):
+            if sample.photos and (objects := sample.photos[item].objects):
+                truth = self._truth(objects, sample.photos[item].placement)
+                merits = [_merit(objects, wanted, ids) for ids in self._numberings]
+                self._labelled.append(_Scene(truth, wanted, got, merits))
             else:
-                confident = wanted.where(wanted.scores >= CONFIDENT)
-                truth = _Truth(confident.boxes, confident.classes, np.zeros(len(confident.boxes), bool))
-                self._unlabelled.append(_Scene(truth, wanted, got))
+                confident = [row for row in wanted.numbered(None) if row["score"] >= CONFIDENT]
+                truth = [self._shape.as_truth(row) | {"iscrowd": False} for row in confident]
+                self._unlabelled.append(_Scene(truth, wanted, got, []))
 
-    def _numbered_as_the_labels(self) -> list[_Scene]:
-        """Of several numberings, that under which the float model finds most is taken. A wrong one finds little."""
-        scenes = self._labelled
+    def _found(self, sample: Sample, outputs: Outputs) -> Iterator[_Found]:
+        """For each photo of the batch."""
+        size = self._detector.input_size(sample)
+        decoded = self._detector.decode(sample, outputs, _MIN_SCORE)
+        as_it_is = Placement(size, size, (1, 1), (0, 0))
+        placements = [photo.placement for photo in sample.photos] or [as_it_is] * len(decoded)
+        for item, (found, placement) in enumerate(zip(decoded, placements, strict=False)):
+            rows = self._shape.of_detections(found, placement, outputs[-1], item)
+            yield _Found(photo_boxes(found, placement), found.scores, found.classes, rows)
 
-        def merit(ids: Array) -> float:
-            return sum(_found(scene.truth, _renumbered(scene.expected, ids)) for scene in scenes)
-
-        ids = max(self._numberings, key=merit) if len(self._numberings) > 1 else self._numberings[0]
-        return [_Scene(truth, _renumbered(wanted, ids), _renumbered(got, ids)) for truth, wanted, got in scenes]
+    def _truth(self, objects: Objects, placement: Placement) -> list[Row]:
+        if self._categories is None:
+            self._categories = objects.categories
+            self._numberings = objects.categories.numberings(self._detector.classes)
+        rows = self._shape.of_objects(objects, placement)
+        return [
+            row | {"category_id": category, "iscrowd": crowd}
+            for row, category, crowd in zip(rows, objects.category_ids.tolist(), objects.crowd.tolist(), strict=True)
+        ]
 
     def scores(self) -> list[Score]:
         against_labels = bool(self._labelled)
-        scenes = self._numbered_as_the_labels() if against_labels else self._unlabelled
+        scenes = self._labelled or self._unlabelled
         truths = [scene.truth for scene in scenes]
-        if all(truth.crowd.all() for truth in truths):
+        if not any(not row["iscrowd"] and row.get("num_keypoints") != 0 for truth in truths for row in truth):
             source = "The labels hold no object" if against_labels else "The float model finds no object"
             raise QuantkitError(
-                f"{source} in these {len(scenes)} photos, so there is no mAP. Check the photos, their labels and "
-                "their preprocessing."
+                f"{source} in these {len(scenes)} photos, so there is no {self._shape.title}. Check the photos, their "
+                "labels and their preprocessing."
             )
-        quantized = _evaluated(truths, [scene.actual for scene in scenes])
-        original = _evaluated(truths, [scene.expected for scene in scenes]) if against_labels else None
+        # Of several numberings, that under which the float model finds most is taken. A wrong one finds little.
+        ids = self._numberings[np.sum([scene.merits for scene in scenes], axis=0).argmax()] if against_labels else None
+        evaluate = functools.partial(evaluated, truths, configure=self._shape.configure)
+        quantized = evaluate([scene.actual.numbered(ids) for scene in scenes])
+        original = evaluate([scene.expected.numbered(ids) for scene in scenes]) if against_labels else None
 
         def figures(which: int, groups: Array) -> tuple[float, float]:
             chosen = tuple(groups.tolist())
@@ -103,8 +132,8 @@ class _AveragePrecision:
 
         return [
             Score(
-                name=title.lower(),
-                title=title,
+                name=self._shape.name + suffix,
+                title=self._shape.title + suffix,
                 output=self._detector.output,
                 unit="%",
                 against_labels=against_labels,
@@ -112,80 +141,27 @@ class _AveragePrecision:
                 left_out=len(self._unlabelled),
                 figures=functools.partial(figures, which),
                 float_at_chance=figures(1, np.ones(GROUPS, bool))[0] < _CHANCE_MAP50,
+                warnings=() if ids is None else tuple(self._unpaired(truths, ids)),
             )
-            for which, title in enumerate(("mAP", "mAP50"))
+            for which, suffix in enumerate(("", "50"))
         ]
 
-
-def _in_photo(found: Detections, photo: Photo) -> Detections:
-    """Undo the resize."""
-    return found._replace(boxes=photo.placement.to_photo(found.boxes).clip(0, np.tile(photo.placement.photo_size, 2)))
-
-
-def _renumbered(found: Detections, category_ids: Array) -> Detections:
-    found = found.where((found.classes >= 0) & (found.classes < len(category_ids)))
-    return found._replace(classes=category_ids[found.classes])
+    def _unpaired(self, truths: Sequence[list[Row]], ids: Array) -> Iterator[Notice]:
+        assert self._categories
+        if unpaired := sorted({row["category_id"] for truth in truths for row in truth} - set(ids.tolist())):
+            names = listed(self._categories.names.get(category, category) for category in unpaired)
+            text = f"The model has no class for the labels' {names}, so those count as missed."
+            yield Notice(Kind.LABELS, f"{text} If it has them under other names, give --class-names.")
 
 
-def _found(truth: _Truth, found: Detections) -> float:
+def _merit(objects: Objects, found: _Found, category_ids: Array) -> float:
     """The sum of the scores with which the labelled objects were detected."""
-    hits = (overlaps(truth.boxes, found.boxes) >= SAME_OBJECT) & (truth.classes[:, None] == found.classes)
+    is_same_class = objects.category_ids[:, None] == found.categories(category_ids)
+    hits = (overlaps(objects.boxes, found.boxes) >= SAME_OBJECT) & is_same_class
     return float((hits * found.scores).max(axis=1, initial=0).sum())
 
 
-def _evaluated(
-    truths: Sequence[_Truth], detections: Sequence[Detections]
-) -> Callable[[tuple[bool, ...]], tuple[float, float]]:
-    """Match the detections with the truth once. The function returned gives mAP and mAP50 for any groups of photos."""
-    from pycocotools.cocoeval import COCOeval
-
-    categories = np.unique(np.concatenate([truth.classes for truth in truths])).tolist()
-    true_rows = [_rows(truth.boxes, truth.classes, "iscrowd", truth.crowd) for truth in truths]
-    found_rows = [_rows(found.boxes, found.classes, "score", found.scores) for found in detections]
-    with contextlib.redirect_stdout(io.StringIO()):  # It prints its progress.
-        evaluation = COCOeval(_dataset(true_rows, categories), _dataset(found_rows, categories), "bbox")
-        # Only the main figure is needed, and not those for each size of object or for fewer detections.
-        evaluation.params.areaRng = [[-np.inf, np.inf]]
-        evaluation.params.maxDets = [_MAX_DETECTIONS]
-        evaluation.evaluate()
-
-    @functools.cache
-    def figures(groups: tuple[bool, ...]) -> tuple[float, float]:
-        subset = copy.copy(evaluation)
-        subset.evalImgs = [one if one and groups[one["image_id"] % GROUPS] else None for one in evaluation.evalImgs]
-        with contextlib.redirect_stdout(io.StringIO()):
-            subset.accumulate()
-        precision = subset.eval["precision"][..., 0, 0]  # By IoU threshold, recall and class.
-        precision = precision[..., precision[0, 0] >= 0]  # A class with no object has -1.
-        return (100 * float(precision.mean()), 100 * float(precision[0].mean())) if precision.size else (np.nan, np.nan)
-
-    return figures
-
-
-def _rows(boxes: Array, classes: Array, field: str, values: Array) -> list[dict[str, Any]]:
-    """One photo's boxes as COCO annotations, each with one more field."""
-    sides = (boxes[:, 2:] - boxes[:, :2]).tolist()
-    return [
-        {"bbox": [*corner, *side], "area": side[0] * side[1], "category_id": category, field: value}
-        for corner, side, category, value in zip(
-            boxes[:, :2].tolist(), sides, classes.tolist(), values.tolist(), strict=True
-        )
-    ]
-
-
-def _dataset(photos: Sequence[list[dict[str, Any]]], categories: list[int]) -> Any:
-    from pycocotools.coco import COCO
-
-    annotations = [row | {"image_id": number} for number, rows in enumerate(photos) for row in rows]
-    dataset = COCO()
-    dataset.dataset = {
-        "images": [{"id": number} for number in range(len(photos))],
-        "categories": [{"id": category} for category in categories],
-        # An id of 0 would be read as no match.
-        "annotations": [row | {"id": number} for number, row in enumerate(annotations, 1)],
-    }
-    dataset.createIndex()
-    return dataset
-
-
-SPECS = [MetricSpec("map", _AveragePrecision, needs_detector=True)]
+BOX_MAP = MetricSpec("map", functools.partial(AveragePrecision, boxes_of), needs_detector=True)
+MASK_MAP = MetricSpec("mask_map", functools.partial(AveragePrecision, Masks), needs_detector=True)
+OKS_MAP = MetricSpec("oks_map", functools.partial(AveragePrecision, Poses), needs_detector=True)
+SPECS = [BOX_MAP, MASK_MAP, OKS_MAP]
