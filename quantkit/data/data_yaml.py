@@ -52,10 +52,12 @@ class DataSet:
                 f"{self.path} has no entry `{split}`, which names the photos to {_PURPOSES[split]}. Add it, as in "
                 f"`{split}: images/{split}`, or give a folder of photos as --data."
             )
-        tried = {root: [_under(root, place) for place in places] for root in self._roots()}
+        # The file's own folder comes last, for a set that was moved since `path` was written.
+        beside = Path(os.path.abspath(self.path.parent))
+        tried = {root: [_under(root, place) for place in places] for root in (*self._roots(), beside)}
         for root, paths in tried.items():
             if all(map(os.path.exists, paths)):
-                if os.path.isabs(self._root) and root != Path(os.path.abspath(self._root)):
+                if self._root and root not in self._roots() and root.name != Path(self._root).name:
                     text = f"The `path` in {self.path.name} lacks the {split} photos, so those beside it were used."
                     warn(Kind.SAMPLES, text)
                 return paths
@@ -92,14 +94,10 @@ class DataSet:
         return "" if root in _NOTHING else _as_path(str(root))
 
     def _roots(self) -> list[Path]:
-        """Ultralytics starts a relative `path` from the current folder, or from one named datasets.
-
-        The file's own folder comes last, for a set that was moved since `path` was written.
-        """
+        """Ultralytics starts a relative `path` from the current folder, or from one named datasets."""
         folder = self.path.parent
         starts = [folder, Path(), Path("datasets"), Path("../datasets"), folder / "datasets", folder / ".."]
-        roots = [start / self._root for start in starts] if self._root else []
-        return [Path(os.path.abspath(root)) for root in (*roots, folder)]
+        return [Path(os.path.abspath(start / self._root)) for start in starts] if self._root else []
 
 
 def _as_path(text: str) -> str:

@@ -189,7 +189,9 @@ class Poses(Shape):
             return []
         if objects.keypoints is None or objects.keypoints.shape[1] != self._count:
             count = "none" if objects.keypoints is None else objects.keypoints.shape[1]
-            raise QuantkitError(f"The model has {self._count} key points, and the labels have {count}. Give its own.")
+            raise QuantkitError(
+                f"The model has {self._count} key points, and the labels have {count}. Give labels with its points."
+            )
         if len(objects.sigmas) not in (0, self._count):
             raise QuantkitError(f"`kpt_oks_sigmas` needs {self._count} numbers, one for each key point.")
         self._sigmas = objects.sigmas
