@@ -34,7 +34,7 @@ def root(tmp_path):
             for path in (photo, label):
                 path.parent.mkdir(parents=True, exist_ok=True)
             pixels = np.full((8, 16, 3), 255, np.uint8)
-            pixels[:, 8 + 4 * int(name) :] = 0
+            pixels[:, 8 + 2 * int(name) :] = 0
             Image.fromarray(pixels).save(photo)
             label.write_text(f"{name} 0.5 0.5 0.5 0.5")
     (tmp_path / "set/val.txt").write_text("./images/val/0.png\n./images/val/1.png\n")

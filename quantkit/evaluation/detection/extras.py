@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
 from quantkit.evaluation.detection.grids import LARGEST_NORMALIZED, Declared
 from quantkit.kernels import Array
@@ -83,6 +82,8 @@ def instance_mask(maps: Array, weights: Array, box: Array, extent: Array, size: 
 
     `box` and `extent` are corners in the canvas's pixels: of the detection, and of the input, which the maps cover.
     """
+    from PIL import Image
+
     mask = np.zeros(size[::-1], np.uint8, order="F")  # The order in which COCO counts its run lengths.
     inside = np.concatenate([np.maximum(box[:2], extent[:2]), np.minimum(box[2:], extent[2:])])
     left, top, right, bottom = np.rint(inside.clip(0, size * 2)).astype(int).tolist()

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from quantkit.errors import QuantkitError
 from quantkit.evaluation.detection.coco_evaluator import Row
@@ -158,6 +157,7 @@ def _canvas(placement: Placement) -> tuple[tuple[int, int], Array]:
 
 
 def _run_lengths(outline: Outline, size: tuple[int, int], scale: Array) -> Any:
+    from PIL import Image
     from pycocotools import mask as coding
 
     width, height = size
