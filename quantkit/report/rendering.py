@@ -53,7 +53,8 @@ def _templates() -> jinja2.Environment:
         "short": shortened,
         "short_names": with_short_names,
         "with_code": with_code,
-        "spelled": spelled,
+        # Jinja applies any other filter to a constant only once, and the spelling can change between reports.
+        "spelled": jinja2.pass_context(lambda context, text: spelled(text)),
         "figure": wording.figure_text,
         "size": wording.size_text,
     }
