@@ -55,7 +55,7 @@ def write_for_peers(model: Path, path: Path) -> None:
     """The form that the peers need: dense float32 weights, builtin ops and a signature. It is not timed."""
     graph = import_model(open_source(model))
     if any(op.kind in ("DEQUANTIZE", "DENSIFY", "CUSTOM") for op in graph.ops()):
-        graph = run_passes(graph, PassSettings(integers=False, fuses_activations=False))
+        graph = run_passes(graph, PassSettings(integers=False, canonical=False))
     # Given this entry, TensorFlow leaves every weight in float.
     graph.metadata = [entry for entry in graph.metadata if entry[0] != "keep_stablehlo_constant"]
     if not graph.signatures:

@@ -10,6 +10,7 @@ import numpy as np
 from quantkit import archives
 from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, replacing
+from quantkit.graph.model import Model
 from quantkit.kernels import Array
 from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram
@@ -156,8 +157,14 @@ def _parse(item: Mapping[str, str]) -> Observed:
     return Observed(extremes, Histogram(bins, counts))
 
 
-def observations_for(statistics: Statistics, model_sha256: str) -> dict[str, Observed]:
-    """The statistics by tensor key, if they were taken from this model."""
+def observations_for(statistics: Statistics, model_sha256: str, simplified: Model) -> dict[str, Observed]:
+    """The statistics by tensor key, if they were taken from this model.
+
+    A tensor of the simplified model that has none takes those of the tensor that it was permuted or cut from.
+    """
     if statistics.model_sha256 != model_sha256:
         raise QuantkitError("The statistics were taken from another model. Run `quantkit calibrate` on this one.")
-    return dict(statistics._tensors)
+    saved = statistics._tensors
+    tensors = (tensor for subgraph in simplified.subgraphs for tensor in subgraph.tensors())
+    inherited = {tensor.key: saved[key] for tensor in tensors for key in reversed(tensor.part_of) if key in saved}
+    return inherited | dict(saved)

@@ -77,6 +77,7 @@ class Options(SampleOptions, total=False):
     vela_memory_mode: str | None
     io: str | None
     input_range: tuple[float, float] | None
+    cut_at: str | Sequence[str] | None
     split_outputs: bool | None
     integer_only: bool | None
     effort: str | None

@@ -1,6 +1,5 @@
 """The float model as a recipe needs it, before any statistics or plan."""
 
-import os
 from functools import partial
 
 from quantkit.formats.importer import import_model
@@ -28,10 +27,10 @@ def load_model(source: Source, runner: Runner) -> Model:
     return model
 
 
-def prepare(original: Model, recipe: Recipe, runner: Runner | None = None, *, fuse_activations: bool = True) -> Model:
+def prepare(original: Model, recipe: Recipe, runner: Runner | None = None, *, as_spelled: bool = False) -> Model:
     """A simplified copy in the forms that the recipe's target runs well. It computes the same function.
 
-    The runner folds the arithmetic on constants.
+    The runner folds the arithmetic on constants. With `as_spelled`, every activation of the file stays.
     Composites stay whole if no activation is quantized. Otherwise they are inlined, and those that stay float are put
     back at the end.
     """
@@ -44,12 +43,12 @@ def prepare(original: Model, recipe: Recipe, runner: Runner | None = None, *, fu
     precision = main_precision(recipe)
     settings = PassSettings(
         integers=integers,
-        fuses_activations=fuse_activations,
+        canonical=not as_spelled,
         keep_composite=keep,
         keeps_weights=partial(is_as_asked, recipe),
         allows_replacing=target.allows_replacing,
         runs_natively=lambda kind: precision not in INTEGER_SCHEMES or target.runs_natively(kind, precision),
-        prefers_tables=precision == "int8" and target.accelerated is None and os.environ.get("TAB")!="0",
+        prefers_tables=precision == "int8" and target.prefers_tables,
         target_rules=target.rules_before_planning(precision),
         runner=runner,
     )

@@ -121,6 +121,8 @@ class Recipe:
     """Unset, it is float, or the scheme's integer type for micro and ethos-u."""
     input_range: tuple[float, float] | None = None
     """The real values that integer inputs span, if calibration is not to decide that."""
+    cut_at: tuple[str, ...] = ()
+    """Tensors at which the model is to end, by their names or their ops' addresses."""
     split_outputs: bool = False
     """Whether each part of a joined output, such as boxes beside scores, becomes an output of its own."""
     integer_only: bool = False
@@ -172,6 +174,10 @@ class Recipe:
         object.__setattr__(self, "rules", tuple(self.rules))
         if not isinstance(self.feedback, Mapping) or not all(isinstance(n, str) for n in self.feedback.values()):
             raise QuantkitError("feedback must map the names of outputs to the names of inputs.")
+        names = [self.cut_at] if isinstance(self.cut_at, str) else self.cut_at
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            raise QuantkitError("cut_at must be a list of the names of tensors.")
+        object.__setattr__(self, "cut_at", tuple(names))
         if self.input_range is not None:
             object.__setattr__(self, "input_range", _checked_range(self.input_range))
 

@@ -10,8 +10,8 @@ OF_SAMPLES = """
     sample-rate std yolo-missing yolo-points
 """
 OF_VERBS = """
-    block-size box-layout data effort explorer feedback input-range io jobs keep-float max-drop max-kl max-size member
-    metric min-sqnr ranges recipe report runtime runtime-python samples scheme seed state stats target time-limit
+    block-size box-layout cut-at data effort explorer feedback input-range io jobs keep-float max-drop max-kl max-size
+    member metric min-sqnr ranges recipe report runtime runtime-python samples scheme seed state stats target time-limit
     task timeout tokenizer validation vela-accelerator vela-config vela-memory-mode vela-system-config weight-bits
 """
 _FLAGS = "|".join(sorted(f"{SWITCHES} {OF_SAMPLES} {OF_VERBS}".split(), key=len, reverse=True))

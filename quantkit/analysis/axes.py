@@ -104,7 +104,9 @@ def axis_groups(source: Tensor, result: Tensor) -> list[tuple[list[int], list[in
             if not left[smaller]:
                 return None
             group[smaller].append(left[smaller].pop(0))
-        free = [any(tensor.free_dimensions[axis] < 0 for axis in axes) for tensor, axes in zip(sides, group, strict=True)]
+        free = [
+            any(tensor.free_dimensions[axis] < 0 for axis in axes) for tensor, axes in zip(sides, group, strict=True)
+        ]
         if free[0] != free[1]:
             return None
         groups.append(group)
@@ -124,9 +126,11 @@ def depends_on_values(tensor: Tensor, edges: Edges) -> bool:
 
 
 def hides_changing_sizes(subgraph: Subgraph) -> bool:
-    """Whether values decide some size, though no tensor declares a size that changes. Older files never do."""
-    if not all(tensor.is_static for tensor in subgraph.tensors()):
+    """Whether the inputs or their values decide some size, though no result declares that. Older files never do."""
+    if not all(tensor.is_static for op in subgraph.ops for tensor in op.outputs):
         return False
+    if not all(tensor.is_static for tensor in subgraph.inputs):
+        return True
     edges = Edges(subgraph)
     sizes = (op.optional(position) for op in subgraph.ops for position in _SIZE_INPUTS.get(op.kind, ()))
     return any(size and depends_on_values(size, edges) for size in sizes)

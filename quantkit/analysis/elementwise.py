@@ -23,7 +23,7 @@ _MAX_CHANNELS = 4096
 
 def functions_starting_with(first: Op, edges: Edges) -> Iterator[list[Op]]:
     """The regions of two ops or more that hold this one and read only its one computed input, the longest first."""
-    if len(first.computed) != 1:
+    if first.kind not in ELEMENTWISE or len(first.computed) != 1:
         return
     (data,) = first.computed
 
@@ -59,7 +59,9 @@ class Prober:
         self._runner = runner
         self._known: dict[Hashable, list[Array] | None] = {}
 
-    def values(self, ops: Sequence[Op], inputs: Array, inner: bool = False, xnnpack: bool = False) -> list[Array] | None:
+    def values(
+        self, ops: Sequence[Op], inputs: Array, inner: bool = False, xnnpack: bool = False
+    ) -> list[Array] | None:
         """What the last op gives, or with `inner` every op: a row for each input, and a column for each channel.
 
         It is None if the constants have no one axis of channels, or the runtime cannot run the ops.

@@ -9,6 +9,7 @@ A position along an axis is held as a fraction of that axis, which none of these
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -49,6 +50,10 @@ class Parts:
     def kinds(self) -> list[list[int]]:
         """The numbers of the parts, grouped by what they hold."""
         return connected(range(len(self.sizes)), self.repeats)
+
+    def places(self, numbers: Sequence[int]) -> tuple[int, ...]:
+        """Where these parts lie along the axis."""
+        return tuple(place for number in numbers for place in range(*self.bounds[number]))
 
     @property
     def bounds(self) -> list[tuple[int, int]]:
@@ -135,7 +140,7 @@ class Tracer:
         if sources[0].stop == 1:  # Each source runs along the whole axis, so a seam must be in all of them.
             common = set(inner[0]).intersection(*inner)
             return {at: max(seams[at] for seams in inner) for at in common}
-        merged = {}
+        merged: dict[Fraction, Seam] = {}
         for source, seams in zip(sources, inner, strict=True):
             span = source.stop - source.start
             merged |= {source.start + at * span: Seam(unlike, period * span) for at, (unlike, period) in seams.items()}
@@ -146,7 +151,8 @@ class Tracer:
     def _interleaved_seams(self, reshape: Op, axis: int, depth: int) -> dict[Fraction, Seam]:
         """Where the reshape lays rows end to end along the axis, and each row has parts."""
         source = reshape.input(0)
-        merged = next((axes for axes, into in axis_groups(source, reshape.output) or () if into == [axis]), [])
+        groups = axis_groups(source, reshape.output) or []
+        merged = [before for axes, into in groups if into == [axis] for before in axes]
         if len(merged) < 2 or reshape.output.free_dimensions[axis] < 0:
             return {}
         inner = self.seams(source, merged[-1], depth + 1)

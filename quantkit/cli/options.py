@@ -118,6 +118,13 @@ recipe_options = stacked(
     choice("io", "The type of inputs and outputs.  [default: float; integer for micro and ethos-u]"),
     click.option("--input-range", metavar="MIN,MAX", callback=_pair, help="The real values that integer inputs span."),
     click.option(
+        "--cut-at",
+        multiple=True,
+        metavar="TENSOR",
+        callback=lambda _context, _parameter, names: names or None,
+        help="End the model at this tensor's name or op's address. May be repeated.",
+    ),
+    click.option(
         "--split-outputs", is_flag=True, default=None, help="Make each part of a joined output an output of its own."
     ),
     click.option("--integer-only", is_flag=True, default=None, help="Fail if any op would stay float."),

@@ -7,6 +7,7 @@ from quantkit.cli.comparing import show_comparison
 from quantkit.cli.deployment import show_deployment
 from quantkit.cli.terminal import each_member, show, show_table
 from quantkit.errors import listed, shortened
+from quantkit.passes.ending import CutOff
 from quantkit.report.tables import RESCUE_HEADERS, kinds, rescue_rows
 from quantkit.report.wording import size_text
 from quantkit.results.model import MOSTLY_INTEGER, Inspection, OpInfo, PortInfo, QuantizedModel, Rescue
@@ -46,6 +47,8 @@ def _show_one_model(result: QuantizedModel) -> None:
     if any(port.scale for port in (*result.inputs, *result.outputs)):
         show("The application must convert: real = scale * (stored - zero point)")
         _show_ports(result.inputs, result.outputs)
+    for cut in result.cut_off:
+        _show_cut(cut)
     for split in result.split_outputs:
         show(f"The output {split.name} is now {listed(split.parts, len(split.parts))}.")
         show(f"To get it back, convert each part to real values, and concatenate them along axis {split.axis}.")
@@ -62,6 +65,15 @@ def _show_one_model(result: QuantizedModel) -> None:
         show(f"Checked on {result.comparison.samples} sample(s) {which}, with {result.comparison.runtime}:")
         show_comparison(result.comparison)
     show_deployment(result.deployment)
+
+
+def _show_cut(cut: CutOff) -> None:
+    counts = Counter(cut.ops)
+    ops = listed((f"{count} {kind}" for kind, count in counts.items()), len(counts))
+    show(f"The model now ends at {listed(cut.reads, len(cut.reads))}.")
+    show(f"The application must compute {listed(cut.gave) or 'the rest'} from that, as these ops did: {ops}.")
+    show(f"`quantkit inspect` on the float model lists them in order, from {cut.first} on.")
+    show()
 
 
 def _show_rescue(rescue: Rescue) -> None:

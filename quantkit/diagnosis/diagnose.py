@@ -26,7 +26,7 @@ _MIDDLE = (0.1, 99.9)
 def diagnose(runner: Runner, model: Model, quantized: Model, samples: Iterable[Sample], adviser: Adviser) -> Diagnosis:
     """The models are as imported, and stay so. The samples come from a Store, and only the first few are used."""
     chosen = list(itertools.islice(samples, DIAGNOSIS_SAMPLES))
-    pair = Pair(model, quantized, adviser)
+    pair = Pair(model, quantized, adviser, runner)
     traces = trace(runner, pair, chosen)
     layers = []
     unmatched = 0

@@ -1,38 +1,52 @@
 """A float model and a quantized one, with their parts matched."""
 
 from quantkit.diagnosis.stored_constants import gains_of, narrow_constants
-from quantkit.diagnosis.twins import match
+from quantkit.diagnosis.twins import Matches, match
 from quantkit.evaluation.matching import align
 from quantkit.graph.constants import real_values
 from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Edges, Model, Op, Tensor
 from quantkit.graph.traversal import connected
 from quantkit.ops.layers import layer_of
-from quantkit.passes import simplify
+from quantkit.passes import run_passes
 from quantkit.passes.inlining import inline_composites, unshare_subgraphs
+from quantkit.passes.settings import PassSettings
 from quantkit.plan.advice import Adviser
 from quantkit.plan.nodes import Network
 from quantkit.runtime.program import Program
+from quantkit.runtime.runner import Runner
 
 # Rounding moves a constant by at most a step, or, in float16, by less than this share of its size.
 _RELATIVE_ROUNDING = 0.01
 
 
+def _agreement(model: Model, matches: Matches) -> int:
+    """The results that have a twin of their shape, less those that have none."""
+    results = (tensor for op in model.ops() for tensor in op.outputs)
+    return sum(
+        1 if tensor in matches.tensors and matches.tensors[tensor].shape == tensor.shape else -1 for tensor in results
+    )
+
+
 class Pair:
     """The float model is simplified as `quantize` would, so that its ops are those that were quantized."""
 
-    def __init__(self, model: Model, quantized: Model, adviser: Adviser) -> None:
+    def __init__(self, model: Model, quantized: Model, adviser: Adviser, runner: Runner) -> None:
         self.adviser = adviser
         self.quantized = quantized.copy()
         inline_composites(self.quantized)
         unshare_subgraphs(self.quantized)
         self.edges = Edges(*self.quantized.subgraphs)
-        self.model = simplify(model, any(t.affine for op in quantized.ops() for t in op.outputs))
-        self.network = Network(self.model)
-        self.entries = entries_of(self.model)
+        self.entries = entries_of(model)
         aligned = align(Program("", self.entries), Program("", entries_of(self.quantized)))
         self.quantized_entries = aligned.program.entries
-        self.matches = match(self.model, self.quantized, aligned)
+        integers = any(t.affine for op in quantized.ops() for t in op.outputs)
+        # Other tools, and earlier releases, leave the graph as its converter spelled it.
+        settings = (PassSettings(integers=integers, runner=runner), PassSettings(integers=integers, canonical=False))
+        forms = [run_passes(model, each) for each in settings]
+        matched = [(form, match(form, self.quantized, aligned)) for form in forms]
+        self.model, self.matches = max(matched, key=lambda pair: _agreement(*pair))
+        self.network = Network(self.model)
         self.constants = {op: narrow_constants(op, twin, self.edges) for op, twin in self.matches.ops.items()}
         self.gains = {
             op: gains_of(layer, other.weights)

@@ -128,19 +128,19 @@ def list_parts(found: DetectionList, position: int, shape: tuple[int, ...]) -> l
 def joined_parts(tracer: Tracer, tensor: Tensor, values: Sequence[Array]) -> list[Part]:
     """The parts that the graph shows. Each is divided further if its own columns are unlike."""
     found = tracer.parts(tensor) if tensor.is_float else None
-    if found is None or found.alike or len(found.sizes) > _MAX_PARTS:
+    if found is None or found.alike or len(found.kinds) > _MAX_PARTS:
         return []
     length = sum(found.sizes)
     if any(value.ndim != len(tensor.shape) or value.shape[found.axis] != length for value in values):
         return []  # The file's shapes are placeholders.
     parts = []
-    for start, stop in found.bounds:
-        if _is_squashed(tracer, tensor, found.axis, Fraction(start + stop, 2 * length)):
-            parts.append(_run(found.axis, start, stop, "scores", probabilities=True))
-        elif values:
-            parts += _divided(_rows(values, found.axis), _run(found.axis, start, stop))
+    for numbers in found.kinds:
+        part = Part(found.axis, found.places(numbers))
+        start, stop = found.bounds[numbers[0]]
+        if len(numbers) == 1 and _is_squashed(tracer, tensor, found.axis, Fraction(start + stop, 2 * length)):
+            parts.append(replace(part, holds="scores", probabilities=True))
         else:
-            parts.append(_run(found.axis, start, stop))
+            parts += _divided(_rows(values, found.axis), part) if values else [part]
     return parts
 
 

@@ -68,7 +68,7 @@ class Tensor:
     index: int | None = None
     """Its number in its subgraph of the source file, by which the runtime reports on it. A new tensor has none."""
     part_of: tuple[str, ...] = ()
-    """The keys of the tensors that a rule cut or permuted to make it, nearest first. Their ranges hold its values."""
+    """The keys of tensors that hold all its values, and that it was made from or stands for. The nearest is first."""
 
     @property
     def size(self) -> int:
@@ -113,7 +113,7 @@ class Tensor:
     def derive(self, suffix: str, **changes: Any) -> "Tensor":
         """A copy whose key and name end in the suffix."""
         identity: dict[str, Any] = {"key": f"{self.key}/{suffix}", "name": f"{self.name}/{suffix}"}
-        return replace(self, **identity | {"index": None, "part_of": ()} | changes)
+        return replace(replace(self, index=None, part_of=()), **identity | changes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -233,6 +233,8 @@ class _Driver:
             same = survivors.get(same, same)
             old, new = (same, tensor) if tensor in self._edges.outputs else (tensor, same)
             survivors[old] = new
+            if new.index is None:  # The file's own tensors have statistics of their own.
+                new.part_of = (old.key, *new.part_of)
             writer = self._edges.producer.get(old)
             for op in [*self._edges.consumers[old], *([writer] if writer else [])]:
                 self._edges.remove(op)

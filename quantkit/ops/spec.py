@@ -68,6 +68,8 @@ class OpSpec:
     """Runtimes whose kernel does not rescale, though others do."""
     written_as: Mapping[str, str] = field(default_factory=dict)
     """By type, the op that it is written as, if that is another. That type's support then has that op's version."""
+    casts_stored: bool = False
+    """Whether its integer form starts with a CAST of the stored integers to int32."""
     xnnpack: bool = True
     """Whether XNNPACK takes its int8 form."""
 

@@ -94,6 +94,8 @@ _LOOKUP = {
 # Constants behind a DEQUANTIZE, by their bits.
 DEQUANTIZED = {8: Form(on("LO", 5), on("LOM", 2)), 4: _both("L", 6), 2: _both("L", 7)}
 FLOAT16 = on("LO", 3)
+CAST_FROM_INT8 = 3
+"""The version of CAST that takes int8."""
 DYNAMIC_LSTM = on("LO", 3)
 # Where a composite may stay a composite.
 COMPOSITES = on("L")
@@ -185,7 +187,7 @@ TABLE: dict[str, OpSpec] = {
     "SQRT": OpSpec(on("L", 2), on("L", 2), xnnpack=False),
     "LOG": OpSpec(on("L", 2), on("L", 2), xnnpack=False),
     # An activation that came in pieces. Its int8 form is a table of 256 results.
-    FUNCTION: OpSpec(on("LOM", 2), written_as={"int8": "GATHER"}, xnnpack=False),
+    FUNCTION: OpSpec(on("LOM", 2), written_as={"int8": "GATHER"}, casts_stored=True, xnnpack=False),
     "ARG_MAX": OpSpec(on("LOM", 2), xnnpack=False),
     "ARG_MIN": OpSpec(on("LOM", 2), xnnpack=False),
     # Fixed output scale. Beyond its visible range, LOGISTIC or TANH is within half a step of its limit.
@@ -237,7 +239,7 @@ TABLE: dict[str, OpSpec] = {
     "BATCH_TO_SPACE_ND": _moves(on("LOM", 2), on("LO", 4)),
     "TOPK_V2": _moves(on("LO", 2), on("LO", 3)),
     # Their quantized kernels are wrong or abort at some scales, so the stored integers are compared as int32.
-    **dict.fromkeys(COMPARISONS, OpSpec(on("LOM"), on("LOM"), tied=True, xnnpack=False)),
+    **dict.fromkeys(COMPARISONS, OpSpec(on("LOM"), on("LOM"), tied=True, casts_stored=True, xnnpack=False)),
     # Only from whole numbers: they become int32 with a scale of 1, which a QUANTIZE rescales.
     "CAST": OpSpec(on("LOM"), on("LOM"), xnnpack=False),
     # These copy bytes. The planner ties each slot and each variable across subgraphs.
@@ -254,7 +256,7 @@ TABLE: dict[str, OpSpec] = {
 FASTER_IN_FLOAT = (
     *CLAMPS,
     *("ABS", "AVERAGE_POOL_2D", "BATCH_MATMUL", "DIV", "HARD_SWISH", "L2_NORMALIZATION", "PRELU", "RSQRT"),
-    "SQUARED_DIFFERENCE",
+    *("SQUARED_DIFFERENCE", FUNCTION),
 )
 
 # The name under which statistics hold the largest score of each row that a SOFTMAX reads.

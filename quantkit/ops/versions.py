@@ -7,7 +7,7 @@ from quantkit.graph.model import UNSTAMPED, Model, Op, Tensor
 from quantkit.ops.layers import WeightFormat, is_grouped, layer_of, stored_format, support_of
 from quantkit.ops.recurrent import LSTM
 from quantkit.ops.releases import stamp_min_runtime_version
-from quantkit.ops.table import DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, TABLE
+from quantkit.ops.table import CAST_FROM_INT8, DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, TABLE
 
 _DEQUANTIZE_BY_TYPE = {"uint8": 1, "int16": 3, "float16": FLOAT16.version}
 
@@ -67,7 +67,7 @@ def _for_options(op: Op) -> int:
         case "TRANSPOSE" | "STRIDED_SLICE":
             needs = {4: len(op.input(0).shape) > 4}
         case "CAST":
-            needs = {3: op.input(0).dtype == "int8"}
+            needs = {CAST_FROM_INT8: op.input(0).dtype == "int8"}
         case "QUANTIZE":
             needs = {2: op.output.dtype == "int16" or op.input(0).dtype == "int32"}
     return max((version for version, needed in needs.items() if needed), default=1)

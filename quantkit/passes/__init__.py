@@ -55,11 +55,11 @@ def _substitute(model: Model, settings: PassSettings) -> None:
 
 def _fuse(model: Model, settings: PassSettings) -> None:
     rules = [fusion.flat_bias, fusion.fuse_bias]
+    if settings.canonical:
+        rules.append(fusion.fuse_activation)
     # Signatures share their weights, and those that changed in one would be stored twice.
     if settings.canonical and settings.integers and len(model.entry_subgraphs()) == 1:
         rules += [fusion.fuse_gain, fusion.fuse_factor]
-    if settings.fuses_activations:
-        rules.append(fusion.fuse_activation)
     apply_rules(model, rules, repeat=True)
 
 
@@ -87,8 +87,3 @@ def run_passes(source: Model, settings: PassSettings) -> Model:
         run(model, settings)
     model.note_removed(source.ops())
     return model
-
-
-def simplify(source: Model, integers: bool = True) -> Model:
-    """All passes, for a model that no recipe comes with."""
-    return run_passes(source, PassSettings(integers=integers))

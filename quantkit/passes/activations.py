@@ -8,6 +8,8 @@ decades. So the region is run, and what it computes decides its form:
 3. Where a table would not do, softplus and mish become close approximations whose pieces are all of ordinary size.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,8 @@ from quantkit.graph.functions import FUNCTION
 from quantkit.graph.model import Curve, Op, Tensor
 from quantkit.graph.rewriting import Rewrite, RewriteRule, rule
 from quantkit.kernels import Array
-from quantkit.ops.table import CLAMPS, ELEMENTWISE, EXTREMES
+from quantkit.kernels.affine import Range, covering
+from quantkit.ops.table import COMPARISONS, ELEMENTWISE
 from quantkit.passes.activation_forms import Form, candidates, scaled
 from quantkit.passes.gates import as_product
 from quantkit.passes.settings import PassSettings
@@ -30,14 +33,12 @@ _LARGE = int(np.searchsorted(_INPUTS, 20))
 _MUST_BE_FINITE = np.abs(_INPUTS) <= 30
 # A steeper function, such as a logarithm near zero, needs a finer input than a table has. The planner sees to those.
 _MAX_SLOPE = 16.0
-_USUAL_INPUTS = np.linspace(-8, 8, 33, dtype=np.float32)
-# An inner value that is this many times larger than the input and the result costs four bits.
-_MAX_GROWTH = 16.0
-# Their integer kernels round as evenly as a layer does.
-_STEADY = (
-    *(*CLAMPS, *EXTREMES, "ADD", "SUB", "MUL", "NEG", "SQUARE", "ABS"),
-    *("LOGISTIC", "TANH", "ELU", "GELU", "HARD_SWISH", "LEAKY_RELU", "PRELU"),
-)
+# What activations usually get. No two neighbours round alike.
+_USUAL_INPUTS = np.linspace(-8, 8, 499, dtype=np.float32)
+# Rounding the result alone costs 0.3 of its steps. The roundings inside may cost about three times that.
+_MAX_ERROR_IN_STEPS = 1.0
+# These have no integer kernels, but are written as ops that do.
+_SUBSTITUTED = ("NEG", "SQUARE")
 
 
 def activation_rule(prober: Prober, settings: PassSettings) -> RewriteRule:
@@ -66,11 +67,6 @@ def _is_linear(op: Op) -> bool:
     return not op.activation and (op.kind in ("ADD", "SUB", "NEG") or is_scaling)
 
 
-def _is_steady(op: Op) -> bool:
-    constant = op.input(1).data if op.kind in ("DIV", "POW") else None
-    return op.kind in _STEADY or (constant is not None and (op.kind == "DIV" or bool((constant == 2).all())))
-
-
 def _best_form(ops: list[Op], prober: Prober, settings: PassSettings) -> list[Op] | None:
     """None if the region is best left as it is."""
     probed = prober.values(ops, _INPUTS)
@@ -83,7 +79,7 @@ def _best_form(ops: list[Op], prober: Prober, settings: PassSettings) -> list[Op
     forms += [scaled(form, results[_LARGE, 0] / form.values[_LARGE, 0]) for form in forms[1:]]
     form = next((form for form in forms if _explains(form, results)), None)
     parts = _written(form, ops) if form else []
-    is_fragile = not all(map(_is_steady, ops)) or _grows_inside(ops, prober)
+    is_fragile = not all(_runs(op, settings) for op in ops) or _is_noisy(ops, prober)
     if form and (form.is_exact or not settings.prefers_tables) and all(_runs(part, settings) for part in parts):
         return parts if is_fragile or len(parts) < len(ops) else None
     # A factor for each channel at either end would make the table that many times larger.
@@ -121,13 +117,35 @@ def _written(form: Form, ops: list[Op]) -> list[Op]:
 
 
 def _runs(op: Op, settings: PassSettings) -> bool:
-    """Whether the target has it, or the product that it would then be written as."""
-    return settings.runs_natively(op.kind) or all(settings.runs_natively(part.kind) for part in as_product(op) or [op])
+    """Whether the target has it, or the ops that it will be written as."""
+    constant = op.input(1).data if op.kind in ("DIV", "POW") else None
+    if op.kind in _SUBSTITUTED or (constant is not None and (op.kind == "DIV" or (constant == 2).all())):
+        return True
+    kinds = [part.kind for part in as_product(op) or [op]]
+    return op.kind not in COMPARISONS and (settings.runs_natively(op.kind) or all(map(settings.runs_natively, kinds)))
 
 
-def _grows_inside(ops: list[Op], prober: Prober) -> bool:
-    peaks = [np.abs(values.astype(np.float64)).max() for values in prober.values(ops, _USUAL_INPUTS, inner=True) or ()]
-    return bool(peaks) and not max(peaks) <= _MAX_GROWTH * max(_USUAL_INPUTS[-1], peaks[-1])
+def _is_noisy(ops: list[Op], prober: Prober) -> bool:
+    """Whether 8 bits for the values inside would do far more harm than 8 bits for the result."""
+    exact = prober.values(ops, _USUAL_INPUTS, inner=True)
+    if exact is None or not all(np.isfinite(values).all() for values in exact):
+        return exact is not None
+    ranges = {op: Range(float(values.min()), float(values.max())) for op, values in zip(ops, exact, strict=True)}
+    rounded = prober.values(_rounded(ops, ranges), _USUAL_INPUTS)
+    error = 0.0 if rounded is None else np.sqrt(np.mean(np.square(rounded[0] - exact[-1], dtype=np.float64)))
+    return not error <= _MAX_ERROR_IN_STEPS * covering(ranges[ops[-1]], "int8").scale
+
+
+def _rounded(ops: list[Op], ranges: Mapping[Op, Range]) -> list[Op]:
+    """With a FAKE_QUANT after each op but the last."""
+    build = Builder("rounded")
+    twins: dict[Tensor, Tensor] = {}
+    for op in ops:
+        build.ops.append(replace(op, inputs=[twins.get(tensor, tensor) for tensor in op.operands]))
+        if op is not ops[-1] and op.output.is_float:
+            low, high = covering(ranges[op], "int8").range
+            twins[op.output] = build("FAKE_QUANT", op.output, min=low, max=high, numBits=8)
+    return build.ops
 
 
 def _is_gentle(results: Array) -> bool:

@@ -1,4 +1,4 @@
-"""Arithmetic with constants, such as a batch norm that the converter left in pieces. Each piece would round once more."""
+"""Arithmetic with constants, such as a batch norm that the converter left in pieces. Each piece rounds again."""
 
 from typing import NamedTuple
 

@@ -1,8 +1,8 @@
 """Brings a graph into one form, whichever converter wrote it. The steps repeat until none changes anything."""
 
 from quantkit.analysis.axes import hides_changing_sizes
-from quantkit.analysis.elementwise import Prober
-from quantkit.graph.model import Model, Subgraph, reachable
+from quantkit.analysis.elementwise import Prober, functions_starting_with
+from quantkit.graph.model import Edges, Model, Subgraph, reachable
 from quantkit.graph.rewriting import RewriteRule, apply_rules
 from quantkit.ops.table import calls_inline
 from quantkit.passes import arithmetic, identities, joins, layout, softmax
@@ -32,6 +32,12 @@ def canonicalize(model: Model, settings: PassSettings) -> None:
     steps = [(subgraph, rules) for subgraph in subgraphs for rules in _steps(model, subgraph, settings, prober)]
     while [subgraph for subgraph, rules in steps if apply_rules(subgraph, rules, repeat=True)]:
         fold_constants(model, settings)
+
+
+def may_need_probes(subgraph: Subgraph) -> bool:
+    """Whether it has two elementwise ops in a row, or a SHAPE, so that the runtime may change its canonical form."""
+    edges = Edges(subgraph)
+    return any(op.kind == "SHAPE" or any(functions_starting_with(op, edges)) for op in subgraph.ops)
 
 
 def _steps(model: Model, subgraph: Subgraph, settings: PassSettings, prober: Prober | None) -> list[list[RewriteRule]]:

@@ -5,7 +5,7 @@ far back as it takes for them to have a tensor of their own.
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     """None for all of the tensor."""
 
 
-def piece_of(tensor: Tensor, axis: int, places: Array | range) -> Piece:
+def piece_of(tensor: Tensor, axis: int, places: Array | Sequence[int]) -> Piece:
     return Piece(tensor) if len(places) == tensor.shape[axis] else Piece(tensor, axis, tuple(map(int, places)))
 
 

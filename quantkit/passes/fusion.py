@@ -45,7 +45,7 @@ def fuse_bias(op: Op, build: Rewrite) -> None:
 
 @rule("MUL")
 def fuse_gain(op: Op, build: Rewrite) -> None:
-    """A factor for each channel belongs in its weights. At the model's end, it may give sizes that no one scale holds."""
+    """A factor for each channel belongs in its weights, unless it gives the model's outputs their unlike sizes."""
     line = line_of(op)
     if line and leads_to_a_layer(op, build.edges):
         _into_layers(op, line, build)
@@ -79,7 +79,7 @@ def _changed(tensor: Tensor, result: Tensor, build: Rewrite) -> Tensor:
 
 
 def _makers(tensor: Tensor, start: int, edges: Edges, depth: int = 0) -> Iterator[tuple[Op, int] | None]:
-    """The ops from the layers to the tensor, each with the first channel that it makes. None marks a way with no layer."""
+    """The ops from the layers to the tensor, each with the first channel that it makes. None marks a dead end."""
     op = edges.producer.get(tensor)
     if op is None or not _has_no_activation(op) or not edges.only_consumer(tensor) or depth > _MAX_DEPTH:
         yield None
@@ -90,7 +90,11 @@ def _makers(tensor: Tensor, start: int, edges: Edges, depth: int = 0) -> Iterato
             yield None
     elif op.kind in SLICES and (partial := partial_axes(op)) is not None and len(op.input(0).shape) - 1 not in partial:
         yield from _makers(op.input(0), start, edges, depth + 1)
-    elif op.kind == "CONCATENATION" and op.options.get("axis") in (-1, len(tensor.shape) - 1) and op.computed == op.operands:
+    elif (
+        op.kind == "CONCATENATION"
+        and op.options.get("axis") in (-1, len(tensor.shape) - 1)
+        and op.computed == op.operands
+    ):
         for part in op.operands:
             yield from _makers(part, start, edges, depth + 1)
             start += part.shape[-1]

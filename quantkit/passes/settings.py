@@ -13,9 +13,7 @@ class PassSettings:
     integers: bool = True
     """Whether some activations will be quantized. If only weights are, the ops that have none stay as they are."""
     canonical: bool = True
-    """Whether the graph is brought into one form, whichever converter wrote it."""
-    fuses_activations: bool = True
-    """Saved statistics leave activations unfused, so that they hold a range for both sides of each."""
+    """Whether the graph is brought into one form, whichever converter wrote it. That includes fusing ops."""
     keep_composite: Callable[[Op], bool] = lambda composite: False
     """Chooses the composites that are not inlined."""
     keeps_weights: Callable[[Tensor], bool] = lambda weights: True

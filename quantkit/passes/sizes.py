@@ -65,6 +65,11 @@ def find_free_axes(model: Model, program: Program, runner: Runner) -> tuple[Resi
     return tuple(found)
 
 
+def with_outputs_of(program: Program, runner: Runner, resizings: Sequence[Resizing]) -> tuple[Resizing, ...]:
+    """The same sizes for a part of the model, which has other outputs."""
+    return tuple(replace(one, outputs=shapes_at(program, runner, one.entry, one.inputs)[0]) for one in resizings)
+
+
 def shapes_at(
     program: Program, runner: Runner, entry: int, inputs: Sequence[Shape], subgraphs: Sequence[int] = ()
 ) -> tuple[dict[str, Shape], list[dict[int, Shape]]]:

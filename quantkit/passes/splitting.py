@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import numpy as np
-
 from quantkit.analysis.parts import Parts, output_parts
 from quantkit.graph.build import Builder
 from quantkit.graph.interface import entries_of, position_of
@@ -80,8 +78,7 @@ def _cut(subgraph: Subgraph, position: int, parts: Parts) -> list[Tensor]:
     cutter = Cutter(edges, build)
     pieces: dict[int, Tensor] = {}
     for numbers in parts.kinds:
-        places = np.concatenate([np.arange(*parts.bounds[number]) for number in numbers])
-        together = cutter.tensor(piece_of(output, parts.axis, places))
+        together = cutter.tensor(piece_of(output, parts.axis, parts.places(numbers)))
         start = 0
         for number in numbers:
             stretch = piece_of(together, parts.axis, range(start, start + parts.sizes[number]))

@@ -29,6 +29,7 @@ def with_fixed_ports(models: Models, recipe: Recipe) -> Recipe:
         return recipe
     changing = [f"--io {recipe.io}"] if recipe.io not in (None, "float") else []
     changing += ["--split-outputs"] if recipe.split_outputs else []
+    changing += ["--cut-at"] if recipe.cut_at else []
     if changing:
         raise QuantkitError(
             f"The runtime of {models.bundle.title} takes only the inputs and outputs that its models have now. Leave "

@@ -9,10 +9,10 @@ from quantkit.errors import Notice
 from quantkit.evaluation.budget import Budget
 from quantkit.files import PathLike
 from quantkit.formats.importer import import_model
-from quantkit.formats.programs import export_program, source_program
+from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
-from quantkit.passes.splitting import split_outputs
+from quantkit.pipeline import outputs
 from quantkit.pipeline.reporting import ops_in, try_diagnosis
 from quantkit.plan.advice import Adviser, recipe_like
 from quantkit.recipe import Recipe
@@ -20,12 +20,10 @@ from quantkit.report.files import Reports
 from quantkit.report.findings import findings_of
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import QuantizedModel
-from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.targets.runtimes import moved_to
 from quantkit.tasks.choosing import choose_task
 from quantkit.tasks.measuring import measure
-from quantkit.tasks.task import Task
 from quantkit.verify.reference import reference_beside
 
 
@@ -50,7 +48,8 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     task.judge.check_applies(asked.budget)
     graph = import_model(other)
     quantized = task.driven(moved_to(source_program(other, graph, runner), asked.runtime, asked.runtime_python), graph)
-    reference, notes = reference_beside(runner, task.driven(_split_like(task, quantized), task.model), quantized)
+    task = outputs.like(task, quantized)
+    reference, notes = reference_beside(runner, task.driven(task.program, task.model), quantized)
     adviser = _adviser(graph, asked)
 
     samples, expected, sample_warnings, sample_notes = task.stream()
@@ -77,11 +76,3 @@ def _adviser(graph: Model, asked: Comparing) -> Adviser:
     given = {"--layers": asked.layers, "--report-samples": asked.reports.shows_samples}
     recipe = asked.made.recipe if asked.made else recipe_like(graph)
     return Adviser(recipe, frozenset(flag for flag in given if given[flag]))
-
-
-def _split_like(task: Task, other: Program) -> Program:
-    """The float model. If the other was made with --split-outputs, the task's graph is split in the same way."""
-    names, own_names = ({port.name for entry in one.entries for port in entry.outputs} for one in (other, task.program))
-    if len(names) > len(own_names) and split_outputs(task.model, fed_back=names):
-        return export_program(task.model, task.runner, task.source.title)
-    return task.program

@@ -6,6 +6,7 @@ from pathlib import Path
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.errors import Kind, Notice
 from quantkit.formats.programs import export_program
+from quantkit.graph.functions import FUNCTION
 from quantkit.language.tying import untied_warnings
 from quantkit.passes.composites import restore_composites
 from quantkit.pipeline.inspect import describe_ops, describe_ports
@@ -31,9 +32,13 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
     samples = calibrated.samples
     model, plan, recipe = candidate.quantized, candidate.plan, candidate.recipe
     adviser = calibrated.adviser(recipe)
+    functions = {op.key for op in model.ops() if op.kind == FUNCTION and op.output.is_float}
     target_warnings = finish_for_target(model, target_of(recipe))
     check_invariants(model, plan)
-    ops = describe_ops(model, dict(plan.choices), {op.key: op.name for op in prepared.model.ops()})
+    # Every op of a function that stays float is listed, with the function's reason.
+    choices = {op.key: plan.choices[at] for op in model.ops() for _, _, at in op.formerly if at in functions}
+    choices |= plan.choices
+    ops = describe_ops(model, choices, {op.key: op.name for op in prepared.model.ops()})
     if quantizes_activations(recipe) and runs_composites(recipe):
         restore_composites(task.model, prepared.model, model)
     program = export_program(model, task.runner, "the quantized model")
@@ -59,6 +64,7 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
         size_bytes=len(content),
         float_bytes=len(task.source.content),
         **describe_ports(program.entries),
+        cut_off=prepared.cut_off,
         split_outputs=prepared.split_outputs,
         ops=ops,
         int8_work=arithmetic_share(candidate.planner.model, plan.choices, ("int8", "dynamic")),

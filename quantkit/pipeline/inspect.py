@@ -8,6 +8,7 @@ from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.ops.layers import WeightFormat, layer_of
+from quantkit.passes.canonical import may_need_probes
 from quantkit.passes.constant_folding import needs_arithmetic
 from quantkit.passes.shapes import lacks_shapes
 from quantkit.plan.plan import Choice
@@ -24,7 +25,7 @@ def inspect(source: Source, recipe: Recipe) -> Inspection:
     """The file as it is, and what would stay float under the recipe."""
     model = import_model(source)
     # Workers take longer to start than most inspections take, so only a model that needs them gets them.
-    if lacks_shapes(model) or any(map(needs_arithmetic, model.subgraphs)):
+    if lacks_shapes(model) or any(needs_arithmetic(graph) or may_need_probes(graph) for graph in model.subgraphs):
         with Runner(jobs=1) as runner:
             model = load_model(source, runner)
             simplified = prepare(model, recipe, runner)

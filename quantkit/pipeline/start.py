@@ -8,13 +8,14 @@ from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Statistics, observations_for
 from quantkit.errors import Kind, Notice, QuantkitError
 from quantkit.evaluation.evaluator import SURVEY_SAMPLES
-from quantkit.formats.programs import export_program
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.ops.table import CASTS
+from quantkit.passes.ending import CutOff
 from quantkit.passes.requantizing import weights_to_expand
-from quantkit.passes.sizes import Resizing, find_free_axes
-from quantkit.passes.splitting import SplitOutput, split_outputs
+from quantkit.passes.sizes import Resizing, find_free_axes, with_outputs_of
+from quantkit.passes.splitting import SplitOutput
+from quantkit.pipeline.outputs import cut_as_asked, split_as_asked
 from quantkit.plan.advice import check_combination
 from quantkit.plan.requests import clips_ranges, is_as_asked, quantizes_activations, requests_of
 from quantkit.preparation import prepare
@@ -26,7 +27,6 @@ from quantkit.tasks.calibrated import Calibrated
 from quantkit.tasks.choosing import choose_task
 from quantkit.tasks.task import SearchNeeds, Task
 
-_NOTHING_TO_SPLIT = "--split-outputs changed nothing, since no output is joined from parts in the graph."
 _ROUNDED_TWICE = (
     "The weights came quantized, and were rounded again to the form that you asked for. The figures are against the "
     "file that you gave, so they leave out the first rounding. A float export is the better start."
@@ -38,6 +38,7 @@ class Prepared:
     task: Task
     model: Model
     """Simplified."""
+    cut_off: tuple[CutOff, ...]
     split_outputs: tuple[SplitOutput, ...]
     resizings: tuple[Resizing, ...]
     """Other input sizes at which the source runs, and so the result must."""
@@ -53,16 +54,17 @@ def prepare_task(source: Source, data: Any, recipe: Recipe, runner: Runner, has_
     if not any(op.kind not in CASTS and (op.float_inputs() or op.float_outputs()) for op in original.ops()):
         raise QuantkitError(f"{source.title} is already fully quantized, or has no float op. Give the float model.")
     resizings = find_free_axes(original, task.program, runner) if target.resizes else ()
-    splits = split_outputs(original, original.links) if recipe.split_outputs else ()
-    if splits:
-        task = replace(task, program=export_program(original, runner, source.title))
+    outputs = cut_as_asked(task)
+    if outputs.cuts:
+        resizings = with_outputs_of(outputs.task.program, runner, resizings)
+    outputs = split_as_asked(outputs)
     model = prepare(original, recipe, runner)
     requests_of(model, recipe)  # A rule that matches nothing fails now, not after calibration.
-    refuse_missing_ops(model, target, final=False)
-    warnings = [Notice(Kind.SETTINGS, _NOTHING_TO_SPLIT)] if recipe.split_outputs and not splits else []
+    refuse_missing_ops(model, target, source=original)
+    warnings = outputs.warnings
     if any(weights_to_expand(original, partial(is_as_asked, recipe))):
         warnings.append(Notice(Kind.PRECISION, _ROUNDED_TWICE))
-    return Prepared(task, model, splits, resizings, tuple(warnings))
+    return Prepared(outputs.task, model, outputs.cuts, outputs.splits, resizings, tuple(warnings))
 
 
 def calibrate_task(
@@ -71,7 +73,7 @@ def calibrate_task(
     """`command` is the one that the user ran."""
     task = prepared.task
     recipe = task.recipe
-    observed = {} if stats is None else observations_for(stats, task.source.sha256)
+    observed = {} if stats is None else observations_for(stats, task.source.sha256, prepared.model)
     reference = task.reference(prepared.model)
     calibrator = None
     if stats is None and quantizes_activations(recipe):

@@ -16,7 +16,7 @@ _TRIFLING_WORK = 1e6
 
 
 def light_ends(nodes: Sequence[Node], step: Callable[[Node], list[Node]]) -> list[list[Node]]:
-    """The connected groups that no walk from a real layer reaches in the direction of `step`, if they do little work."""
+    """The connected groups that no walk from a real layer reaches by `step`, if they do little work."""
     heavy = _real_layers(nodes)
     most = max(_MAX_WORK_SHARE * sum(map(_work, nodes)), _TRIFLING_WORK)
     return [group for group in _groups_beyond(nodes, heavy, step) if sum(map(_work, group)) <= most] if heavy else []

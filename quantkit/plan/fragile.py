@@ -22,6 +22,8 @@ _MAX_RATIO = {"LOG": 32, "DIV": 32, "RSQRT": 64}
 _SPECTROGRAM_RATIO = 1e5
 # A part of a joined output this much narrower than the widest loses three bits.
 _MAX_PART_RATIO = 8
+# Scores have only 256 steps, and most lie in the lowest few. Where a wider join costs nothing, they give up no bit.
+_MAX_SPAN_BESIDE_SCORES = 2
 # The int8 LOG_SOFTMAX has 256 steps of 1/16 below zero.
 _MIN_LOG_SOFTMAX = -16
 
@@ -140,7 +142,17 @@ def uneven_parts(situation: Situation) -> Iterator[Decision]:
 def _is_uneven(join: Node, situation: Situation) -> bool:
     ranges = (situation.range_of(tensor.key) for tensor in join.activations)
     spans = [values.span for values in ranges if values and values.span]
-    return bool(spans) and max(spans) > _MAX_PART_RATIO * min(spans)
+    if not spans:
+        return False
+    is_free = situation.float_io and (situation.mixes or not situation.insists)
+    if is_free and max(spans) > _MAX_SPAN_BESIDE_SCORES and _holds_scores(join, situation.network):
+        return True
+    return max(spans) > _MAX_PART_RATIO * min(spans)
+
+
+def _holds_scores(join: Node, network: Network) -> bool:
+    sources = closure([join], lambda node: network.before(node) if moves_values(node.op.kind) else ())
+    return any(node.op.kind == "LOGISTIC" for node in sources)
 
 
 def _norm_regions(network: Network) -> Iterator[set[Node]]:

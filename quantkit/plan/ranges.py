@@ -11,7 +11,8 @@ from quantkit.calibration.statistics import Observed
 from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.model import Op, Tensor
 from quantkit.kernels.affine import EVERYTHING, Range, combined, hull, step_count
-from quantkit.ops.table import TABLE, moves_values
+from quantkit.ops.layers import layer_of
+from quantkit.ops.table import CLAMPS, TABLE, moves_values
 from quantkit.plan.logits import logits_of_wide_scores, ranked_tensors, with_room_for_certainty
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.requests import OpRequest
@@ -48,6 +49,8 @@ def _fill_new_tensors(network: Network, ranges: dict[str, Range]) -> None:
         sources = [ranges[read.tensor.key] for read in node.reads if read.tensor.key in ranges]
         if node.activations and len(sources) == len(node.reads) and (bounds := _bounds(node.op, sources)):
             _fill(ranges, node.writes, bounds)
+            # A part may have taken the statistics of the whole.
+            ranges |= {tensor.key: ranges[tensor.key].within(bounds) for tensor in node.writes if tensor.part_of}
     for node in network.nodes:
         if node.op.kind == "RESHAPE" and node.op.output.key in ranges:
             _fill(ranges, node.activations, ranges[node.op.output.key])
@@ -59,6 +62,15 @@ def _bounds(op: Op, sources: list[Range]) -> Range | None:
         return hull(sources)
     if op.kind == "LOGISTIC":
         return Range(0.0, 1.0)
+    if op.kind in CLAMPS:
+        return sources[0].within(TABLE[op.kind].visible["int8"])
+    if op.kind == "ABS":
+        return Range(0.0, sources[0].peak)
+    if op.kind == "DEPTHWISE_CONV_2D" and (layer := layer_of(op)) and layer.width == 1:
+        ends = np.multiply.outer(sources[0], layer.weights.values.reshape(-1)) + (
+            layer.bias.values if layer.bias else 0
+        )
+        return Range(float(ends.min()), float(ends.max())).within(Range(*ACTIVATION_LIMITS[op.activation]))
     if op.kind not in ("ADD", "MUL") or len(sources) != 2:
         return None
     limits = Range(*ACTIVATION_LIMITS.get(op.activation, EVERYTHING))

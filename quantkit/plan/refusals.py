@@ -64,7 +64,7 @@ def _refuse_float_ops(choices: dict[Op, Choice], adviser: Adviser) -> None:
         raise QuantkitError(
             f"{flag} cannot be met, since these ops would stay float:",
             *_described(floats, len(floats)),
-            adviser.advice(allowing, "taking those ops out of the model").strip(),
+            adviser.advice(allowing, "ending the model before those ops with --cut-at").strip(),
         )
 
 

@@ -41,7 +41,7 @@ def visible_ranges(
 
 
 def _lowest_open(floors: Array, seen: Observed | None) -> float:
-    """The lowest value at which a gate is still open. A channel that never comes near its floor needs no room for it."""
+    """The lowest value at which a gate is still open. A channel that never nears its floor needs no room for it."""
     if seen is None or seen.channels is None or not seen.channels.is_finite:
         return float(floors.min())
     lows = np.minimum(seen.channels.low, (seen.held_channels or seen.channels).low)

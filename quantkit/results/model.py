@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from quantkit.errors import Kind, Notice
 from quantkit.files import PathLike, replacing
 from quantkit.formats.c_array import write_c_array
+from quantkit.passes.ending import CutOff
 from quantkit.passes.splitting import SplitOutput
 from quantkit.recipe import Recipe
 from quantkit.results.base import Result, Warned
@@ -167,6 +168,8 @@ class QuantizedModel(Warned):
     """Of every signature."""
     outputs: tuple[PortInfo, ...]
     """Of every signature."""
+    cut_off: tuple[CutOff, ...] = ()
+    """What `cut_at` left out, and the application must compute."""
     split_outputs: tuple[SplitOutput, ...] = ()
     """The float model's outputs that `split_outputs` made several of, and how to join each again."""
     ops: tuple[OpInfo, ...] = field(repr=False)

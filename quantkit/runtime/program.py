@@ -116,6 +116,8 @@ class Program:
     """The names and contents of the files appended to it, such as class names."""
     stand_in: str = ""
     """If only TFLite Micro runs the file: a close copy for the other runtimes."""
+    is_cut: bool = False
+    """Whether it ends earlier than the model that its metadata describes."""
 
     @property
     def is_stateful(self) -> bool:

@@ -8,14 +8,16 @@ from quantkit.graph.functions import FUNCTION
 from quantkit.graph.model import Edges, Model, Op, reachable
 from quantkit.ops.layers import layer_of, stored_format, support_of
 from quantkit.ops.table import CASTS, DEQUANTIZED, FLOAT16
+from quantkit.passes.ending import cut_before
 from quantkit.targets.catalog import alternatives
 from quantkit.targets.target import Target
 
 
-def refuse_missing_ops(model: Model, target: Target, final: bool = True) -> None:
+def refuse_missing_ops(model: Model, target: Target, source: Model | None = None) -> None:
     """Raise an error that names each such op, and the targets that have them all.
 
-    Unless the model is final, the ops that quantizing may still replace or remove are let through.
+    A model that is not yet quantized comes with its `source`. The ops that quantizing may still replace or remove are
+    then let through.
     """
     if target.one_signature and len(model.entry_subgraphs()) > 1:
         names = listed(signature.name for signature in model.signatures)
@@ -24,17 +26,17 @@ def refuse_missing_ops(model: Model, target: Target, final: bool = True) -> None
             "Export each as a model of its own."
         )
     ops = [op for subgraph in reachable(model.entry_subgraphs()) for op in subgraph.ops]
-    if not final:
+    if source:
         ops = [op for op in ops if op.kind not in ("FAKE_QUANT", FUNCTION, *CASTS) and not layer_of(op)]
     edges = Edges(*model.subgraphs)
     missing = _missing(ops, target, edges)
     if missing:
         causes = [f"{op.type} {op.name}: {reason}" for op, reason in missing.items()]
         others = [f"--target {other.name}" for other in alternatives() if not _missing(missing, other, edges)]
+        flags = cut_before(source, {at for op in missing for _, _, at in op.identities}) if source else ""
+        remedy = f"Leave them to the application with {flags}" if flags else "Take those ops out of the model"
         raise QuantkitError(
-            f"{target.name} cannot run this model:",
-            *indented(causes),
-            f"Take those ops out of the model, or use {' or '.join(others)}.",
+            f"{target.name} cannot run this model:", *indented(causes), f"{remedy}, or use {' or '.join(others)}."
         )
 
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from quantkit.errors import Kind, Notice
+from quantkit.graph.functions import FUNCTION
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.graph.rewriting import RewriteRule
 from quantkit.ops.layers import Layer, WeightFormat, support_of
 from quantkit.ops.releases import Release, highest_version
 from quantkit.ops.spec import Support
-from quantkit.ops.table import TABLE
+from quantkit.ops.table import CAST_FROM_INT8, TABLE
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.targets.deployment import Examination, TrialRun
@@ -120,6 +121,11 @@ class Target:
     configure: Callable[["Target", Mapping[str, str]], "Target"] = lambda target, options: target
     """Checks the values that the user gave to those, and returns the target that they describe."""
 
+    @property
+    def prefers_tables(self) -> bool:
+        """Whether it looks an activation up in a table more quickly than it runs a few more of its usual ops."""
+        return self.accelerated is None and FUNCTION not in self.faster_in_float
+
     def rules_before_planning(self, precision: str) -> list[RewriteRule]:
         rules = [*self.float_rules, *(self.int8_rules if precision == "int8" else ())]
         if not self.resizes and self.highest_version("DYNAMIC_UPDATE_SLICE"):
@@ -137,6 +143,8 @@ class Target:
 
     def _has(self, kind: str, dtype: str) -> bool:
         spec = TABLE[kind]
+        if spec.casts_stored and self.highest_version("CAST") < CAST_FROM_INT8:
+            return False
         written = spec.written_as.get(dtype, kind)
         return kind in self.compiled_away.get(dtype, ()) or self.runs(written, spec.support(dtype))
 

@@ -9,6 +9,7 @@ from hypothesis.extra.numpy import arrays
 from quantkit.calibration.collect import MERGE
 from quantkit.calibration.observers import ChannelMoments
 from quantkit.calibration.statistics import Observed, Statistics, observations_for
+from quantkit.graph.model import Model
 from quantkit.kernels.affine import Range
 from quantkit.kernels.histogram import Histogram
 
@@ -71,7 +72,9 @@ def statistics_of(run, samples):
 
 
 def summary(statistics):
-    histograms = {key: contents(seen.histogram) for key, seen in observations_for(statistics, "model").items()}
+    histograms = {
+        key: contents(seen.histogram) for key, seen in observations_for(statistics, "model", Model([])).items()
+    }
     return statistics.samples, statistics.ranges, histograms
 
 

@@ -212,6 +212,7 @@ for _kind in COMPARISONS:
     OTHERS[f"{_kind} constant"] = _compare(0.0)
     OTHERS[f"{_kind} constant first"] = _compare(0.0, flipped=True)
 OTHERS |= {
+    "FUNCTION": lambda net, _: net("LOG", net("ADD", net("EXP", net("MUL", net.input((1, 8)), 3.0)), 2.0)),
     "CAST mask": _cast("bool"),
     "LESS infinity": _compare(np.inf),
     "BATCH_MATMUL adjoint": _plain(inputs=((2, 8, 3), (2, 5, 8)), shape=(2, 3, 5), adjX=True, adjY=True),

@@ -81,7 +81,7 @@ def test_every_version_that_the_table_writes_has_a_release_and_loads():
         supports = [row.int8, row.int16, *(s for form in forms for s in (form.channel, form.tensor, form.block))]
         if kind == "UNIDIRECTIONAL_SEQUENCE_LSTM":
             supports.remove(row.int16)  # Only Micro runs that form, and Micro has no releases.
-        if kind != "SQUARED_DIFFERENCE":  # Its int16 version is that of the MUL that it becomes.
+        if not row.written_as:  # Such a version is that of the op that it becomes.
             version = max(support.version for support in supports)
             assert version <= len(FIRST_RELEASES[kind].split()), kind
             Interpreter(model_content=declaring((kind, version)))

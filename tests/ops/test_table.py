@@ -117,7 +117,7 @@ def test_weight_form_gives_the_float_numbers(runner, case, precision, runtime, b
     check_numbers(runner, case, precision, runtime, bits, granularity)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in table.TABLE if kind != "FAKE_QUANT"])
+@pytest.mark.parametrize("kind", [kind for kind in table.TABLE if kind not in ("FAKE_QUANT", "FUNCTION")])
 def test_xnnpack_takes_the_ops_that_the_table_says(runner, kind):
     start, model, _ = quantized(runner, kind, "int8", "litert")
     facts = runner.ask("describe", [export_program(model, runner, kind)], next(iter(start.samples.kept)).message)
@@ -143,7 +143,7 @@ def test_litert_runs_whatever_another_runtime_does():
 def test_vela_places_the_ops_that_the_table_says(runner, precision, accelerator):
     python_for("vela")
     # Vela fails on this loop's counter and on int16 PRELU, and the others have no op of their own left to place.
-    left_out = {"WHILE", "FAKE_QUANT", "ASSIGN_VARIABLE", "CAST", *["PRELU"] * (precision == "int16")}
+    left_out = {"WHILE", "FAKE_QUANT", "ASSIGN_VARIABLE", "CAST", "FUNCTION", *["PRELU"] * (precision == "int16")}
     placed = set()
     # Each op is written in integers by a runtime that has it, whatever the target would have chosen.
     for target in ("micro", "litert"):

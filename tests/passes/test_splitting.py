@@ -94,6 +94,7 @@ HEADS = {
     scaled_by_column: Parts(2, (4, 3)),
     joined_then_scaled: Parts(1, (1, 4, 2)),
     flattened_then_scaled: Parts(1, (5, 7)),
+    interleaved: Parts(1, (4, 3) * 6, repeats=tuple((number, number % 2) for number in range(2, 12))),
     anchors: Parts(1, (4, 2), alike=True),
 }
 
@@ -122,8 +123,8 @@ def test_the_parts_join_to_the_output_that_was(head):
     np.testing.assert_array_equal(np.concatenate([by_name[name] for name in split.parts], split.axis), joined[0])
 
 
-def test_parts_that_alternate_along_one_axis_stay_joined():
-    assert split_outputs(load(detector(interleaved))) == ()
+def test_parts_that_alternate_too_often_stay_joined():
+    assert split_outputs(load(detector(lambda net, x: reshape(net, join(net, 2, boxes(net, x, 65), scores(net, x, 65)), 1, 455)))) == ()
 
 
 def test_an_output_that_is_fed_back_stays_whole():

@@ -24,7 +24,7 @@ def planned(middle, **settings):
     statistics = quantkit.calibrate(model, normal(16, 8), jobs=1)
     recipe = Recipe(**settings)
     graph = prepare(load(model), recipe)
-    plan = Planner(graph, observations_for(statistics, statistics.model_sha256)).plan(recipe)
+    plan = Planner(graph, observations_for(statistics, statistics.model_sha256, graph)).plan(recipe)
     return plan, next(plan.choices[op.key] for op in graph.ops() if op.kind == middle)
 
 

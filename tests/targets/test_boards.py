@@ -204,7 +204,7 @@ def test_an_op_that_micro_lacks_goes_to_the_npu_whole(kind):
 
 def test_what_an_npu_takes_depends_on_which_it_is():
     python_for("vela")
-    network = between_layers(lambda net, x: net("SELECT", np.arange(8)[None] % 2 == 0, x, net("TANH", x)))
+    network = between_layers(lambda net, x: net("SELECT", np.arange(8)[None] % 2 == 0, x, net.dense(x, 8)))
     assert quantize(network, target="ethos-u", vela_accelerator="ethos-u85-256").deployment.unaccelerated == ()
     with pytest.raises(QuantkitError, match=r"SELECT .*no such op"):
         quantize(network, target="ethos-u")

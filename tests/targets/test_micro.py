@@ -135,10 +135,10 @@ def test_a_loop_that_stacks_its_steps_runs_on_micro(monkeypatch):
 
 @pytest.mark.parametrize("target", ["micro", "edge-tpu"])
 def test_a_light_op_between_ops_that_must_be_float_is_float_too(target):
-    """Softplus in pieces. The sum spans three decades, and its logarithm needs the smallest."""
+    """The sum spans three decades, and its logarithm needs the smallest."""
     net = Net()
     x = net.dense(net.input((1, 8)), weights=net.normal(16, 8, scale=0.7))
-    model = net.build(net.dense(net("LOG", net("ADD", net("EXP", x), 1.0)), 4))
+    model = net.build(net.dense(net("LOG", net("ADD", net("EXP", x), net("EXP", net.dense(x, 16)))), 4))
     samples = normal(64, 8)
     result = quantkit.quantize(model, samples, target=target, effort="fast", jobs=1)
     content = result.to_bytes()

@@ -25,7 +25,7 @@ def case(kind):
 
 def ending_in(kind, version=1, **options):
     net = Net()
-    output = net(kind, net.dense(net.input((1, 8)), 8), name="last", **options)
+    output = net(kind, net.dense(net.input((1, 8)), 8), name="last", dtype="int32" if kind == "CAST" else "float32", shape=(1, 8), **options)
     net.ops[-1].version = version
     return net.build(output), normal(8, 8)
 
@@ -143,7 +143,7 @@ def test_tflite_runtime_gets_the_forms_that_it_runs():
 
 def test_micro_keeps_in_integers_what_litert_would_leave_float():
     net = Net()
-    network = net.build(net("TANH", net("SIN", net.dense(net.input((1, 8)), 8)), name="last")), normal(8, 8)
+    network = net.build(net("TANH", net("CUMSUM", net.dense(net.input((1, 8)), 8), 1), name="last")), normal(8, 8)
     assert by_name(quantize(network), "precision")["last"] == "float"
     result = quantize(network, target="micro")
     assert by_name(result, "precision")["last"] == "int8"

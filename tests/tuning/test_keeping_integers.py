@@ -22,14 +22,20 @@ def decoded_at_the_end():
     return net.build(net("SUB", net("ADD", features, places, name="end/1"), net("SUB", places, features, name="end/2")))
 
 
-@pytest.mark.parametrize(("scheme", "wide"), [("int8", "float"), ("mixed", "int16")])
-def test_light_ops_that_make_much_of_the_error_are_raised_in_a_model_that_is_not_ruined(scheme, wide):
+def test_light_ops_that_make_much_of_the_error_are_raised_in_a_model_that_is_not_ruined():
     model = decoded_at_the_end()
-    plain, result = (quantkit.quantize(model, SAMPLES, scheme=scheme, rescue=on) for on in (False, True))
+    plain, result = (quantkit.quantize(model, SAMPLES, rescue=on) for on in (False, True))
     before, after = (worst_sqnr(model, one.to_bytes(), FRESH) for one in (plain, result))
     assert 15 < before < 25 and after > before + 6
-    assert (precisions(result, "end"), result.int8_work) == ({wide}, 100)
+    assert (precisions(result, "end"), result.int8_work) == ({"float"}, 100)
     assert quantkit.quantize(model, SAMPLES, recipe=result.recipe).to_bytes() == result.to_bytes()
+
+
+def test_the_mixed_scheme_decodes_in_int16_with_no_search():
+    model = decoded_at_the_end()
+    result = quantkit.quantize(model, SAMPLES, scheme="mixed", effort="fast")
+    assert (precisions(result, "end"), result.int8_work, result.rescue) == ({"int16"}, 100, None)
+    assert worst_sqnr(model, result.to_bytes(), FRESH) > 30
 
 
 def test_the_few_weights_of_a_layer_that_decodes_stay_exact():

@@ -7,7 +7,7 @@ from quantkit.calibration.statistics import Channels
 from quantkit.graph import codes
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.kernels import Array
-from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.layers import Layer, is_grouped, layer_of
 from quantkit.ops.table import POOLS, RESIZES
 
 _KEEPS_OFFSETS = ("ADD", "RESHAPE", "MEAN", *POOLS, *RESIZES)
@@ -64,6 +64,8 @@ def _response(layer: Layer, offset: Array) -> Array:
     weights = layer.weights.values
     if layer.op.kind == "DEPTHWISE_CONV_2D":
         return weights.sum(axis=(0, 1, 2)) * offset[input_channel_of(layer)]
+    if is_grouped(layer.op):
+        return (weights * offset[input_channel_of(layer)]).sum(axis=(1, 2, 3))
     return weights.reshape(len(weights), -1, len(offset)).sum(axis=1) @ offset
 
 

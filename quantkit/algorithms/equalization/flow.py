@@ -16,8 +16,8 @@ from quantkit.graph.codes import SHAPE_READERS
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.graph.traversal import DisjointSets
 from quantkit.kernels import Array
-from quantkit.ops.layers import Layer, layer_of
-from quantkit.ops.table import EXTREMES, PADS, POOLS, REDUCTIONS, RESHAPES, RESIZES, SLICES
+from quantkit.ops.layers import Layer, is_grouped, layer_of
+from quantkit.ops.table import CONVOLUTIONS, EXTREMES, PADS, POOLS, REDUCTIONS, RESHAPES, RESIZES, SLICES, SPLITS
 
 FIXED = 0
 _POINTWISE = ("RELU", "LEAKY_RELU", "PRELU", "ABS")
@@ -55,13 +55,20 @@ def constant_operand(op: Op) -> int | None:
 
 def reads_channels(layer: Layer) -> bool:
     """Whether each weight meets one channel of the input. A dense layer may flatten its input instead."""
-    if layer.op.kind == "DEPTHWISE_CONV_2D":
+    if layer.op.kind in CONVOLUTIONS:
         return bool(width(layer.data))
     return width(layer.data) == layer.weights.shape[-1]
 
 
 def input_channel_of(layer: Layer) -> Array:
-    """For each index on the weights' last axis, the input channel that it meets."""
+    """For each index on the weights' last axis, the input channel that it meets.
+
+    That depends on the output channel too in a grouped convolution, which gets a row for each.
+    """
+    if is_grouped(layer.op):
+        size = layer.weights.shape[-1]
+        groups = np.arange(layer.channels) * (width(layer.data) // size) // layer.channels
+        return (groups[:, None] * size + np.arange(size))[:, None, None]
     return np.arange(layer.weights.shape[-1]) * width(layer.data) // layer.weights.shape[-1]
 
 
@@ -154,16 +161,8 @@ def _links(op: Op, gates: Collection[Tensor]) -> Iterator[Link]:
     argument = op.input(1).data if op.optional(1) else None
     if op.kind in (*POOLS, *RESIZES, *_POINTWISE, *RESHAPES, "TILE") and _keeps_width(op, 0):
         yield Link(first, op.output)
-    elif (cut := cut_of(op)) and cut.axis == len(cut.source.shape) - 1:
-        if width(cut.source) and [len(places) for places in cut.places] == list(map(width, op.outputs)):
-            for places, result in zip(cut.places, op.outputs, strict=True):
-                yield Link(cut.source, result, read=slice(places.start, places.stop, places.step))
-    elif cut and all(width(result) == width(cut.source) for result in op.outputs):
-        yield from (Link(cut.source, result) for result in op.outputs)
-    elif op.kind in SLICES and _keeps_width(op, 0):
-        partial = partial_axes(op)
-        if partial is not None and last_axes.isdisjoint(partial):
-            yield Link(first, op.output)
+    elif op.kind in (*SLICES, *SPLITS):
+        yield from _links_of_cut(op)
     elif op.kind == "TRANSPOSE" and argument is not None and _keeps_width(op, 0):
         if argument[-1] in last_axes:
             yield Link(first, op.output)
@@ -188,6 +187,21 @@ def _links(op: Op, gates: Collection[Tensor]) -> Iterator[Link]:
         data = max(op.operands, key=lambda tensor: (tensor.data is None, tensor.size, tensor not in gates))
         if width(data) == width(op.output):
             yield Link(data, op.output)
+
+
+def _links_of_cut(op: Op) -> Iterator[Link]:
+    cut = cut_of(op)
+    if cut is None:
+        partial = partial_axes(op) if op.kind in SLICES else None
+        if partial is not None and len(op.input(0).shape) - 1 not in partial and _keeps_width(op, 0):
+            yield Link(op.input(0), op.output)
+        return
+    cuts_channels = cut.axis == len(cut.source.shape) - 1
+    taken = [places if cuts_channels else range(width(cut.source)) for places in cut.places]
+    keeps_last_axis = not cuts_channels or len(op.output.shape) == len(cut.source.shape)
+    if width(cut.source) and keeps_last_axis and list(map(len, taken)) == list(map(width, op.outputs)):
+        for places, result in zip(taken, op.outputs, strict=True):
+            yield Link(cut.source, result, read=slice(places.start, places.stop, places.step))
 
 
 def _pads_neutrally(op: Op) -> bool:

@@ -14,7 +14,7 @@ from quantkit.kernels import Array
 from quantkit.kernels.affine import Affine, step_count
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise
 from quantkit.kernels.symmetric import as_rows, levels
-from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.layers import Layer, is_grouped, layer_of
 from quantkit.ops.table import ELEMENTWISE, RESHAPES, SLICES, SPLITS
 from quantkit.plan.plan import Plan
 
@@ -77,7 +77,7 @@ def _squared_slopes(op: Op, observed: Mapping[str, Observed]) -> list[Array] | N
             return (tensor.data.reshape(1), np.square(tensor.data.reshape(1))) if tensor.size == 1 else None
         seen = observed.get(tensor.key)
         channels = seen.channels if seen and seen.channels and seen.channels.is_finite else None
-        return channels and (channels.mean, channels.mean**2 + channels.variance)
+        return (channels.mean, channels.mean**2 + channels.variance) if channels else None
 
     if op.kind == "MUL" and (first := moments(op.input(0))) and (second := moments(op.input(1))):
         return [second[1], first[1]]
@@ -110,7 +110,16 @@ def _through_weights(layer: Layer, at_output: Array) -> Array:
     if layer.op.kind == "DEPTHWISE_CONV_2D":
         return np.bincount(input_channel_of(layer), np.square(weights).sum(axis=(0, 1, 2)) * at_output)
     by_tap = weights.reshape(len(weights), -1, weights.shape[-1])
-    return at_output @ np.einsum("otc,otc->oc", by_tap, by_tap)
+    return at_output @ _by_input_channel(layer, np.einsum("otc,otc->oc", by_tap, by_tap))
+
+
+def _by_input_channel(layer: Layer, table: Array, stride: int = 1) -> Array:
+    """From a column for each channel of a group to one for each of all. It has every so many output channels."""
+    if not is_grouped(layer.op):
+        return table
+    spread = np.zeros((len(table), width(layer.data)), table.dtype)
+    np.put_along_axis(spread, input_channel_of(layer)[::stride, 0, 0], table, axis=1)
+    return spread
 
 
 def noise_terms(
@@ -154,9 +163,9 @@ def _weight_noise(
     if seen is None or layer.op.kind == "DEPTHWISE_CONV_2D" or not reads_channels(layer):
         return
     stride = -(-layer.channels // _MAX_WEIGHT_ROWS)
-    taps = layer.width // width(layer.data)
+    taps = layer.width // layer.weights.shape[-1]
     sizes = np.abs(as_rows(layer.weights.values, 0)[::stride])
-    peaks = sizes.reshape(-1, taps, width(layer.data)).max(axis=1)
+    peaks = _by_input_channel(layer, sizes.reshape(len(sizes), taps, -1).max(axis=1), stride)
     # A symmetric range is twice its peak wide, and the noise goes with the square of that.
     weight = 4 * _WEIGHT_NOISE_LEFT * stride * taps * (_ACTIVITY if layer.op.activation else 1)
     yield WeightNoise(flow.of(layer.data), peaks, seen.variance, per_step[::stride] * weight)

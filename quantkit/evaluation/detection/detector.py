@@ -132,7 +132,7 @@ class Detector:
     def tables(self, outputs: Sequence[Array]) -> Array:
         """A grid as [photo, row, column]."""
         assert isinstance(self.form, Grid)
-        return np.moveaxis(splits.joined(outputs, self.groups[0]), self.form.axis, 2)
+        return self.form.decoded(np.moveaxis(splits.joined(outputs, self.groups[0]), self.form.axis, 2))
 
     def candidates(self, outputs: Sequence[Array], least_score: float) -> list[Detections]:
         """For each photo, before suppression and with the boxes as the model gave them."""

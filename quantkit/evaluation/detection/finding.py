@@ -116,7 +116,9 @@ def _with_columns(
     rest = np.concatenate([found.rest for found in best])
     is_small = not len(boxes) or np.percentile(np.abs(boxes), 75) <= LARGEST_NORMALIZED
     normalized = asked.unit == "normalized" if asked.unit else bool(is_small)
-    detector = replace(detector, order=asked.order or _order(detector, boxes, rest, declared), normalized=normalized)
+    detector = replace(
+        detector, order=asked.order or _order(detector, calls[0], boxes, rest, declared), normalized=normalized
+    )
     if isinstance(detector.form, Grid):
         has_sizes = (detector.tables(calls[0])[..., 2:4] > 0).mean() >= _MIN_SHARE_WITH_SIZES
         detector = replace(detector, has_sizes=bool(has_sizes))
@@ -129,9 +131,14 @@ def _with_columns(
     return replace(detector, key_points=find_key_points(rest, declared, normalized))
 
 
-def _order(detector: Detector, boxes: Array, rest: Array, declared: Declared) -> str:
+def _order(detector: Detector, call: Sequence[Array], boxes: Array, rest: Array, declared: Declared) -> str:
     if declared.task == "obb":
         return ORIENTED
+    if isinstance(detector.form, Grid):
+        # An end-to-end head has corners before its selection. A size is under its centre in most cells.
+        table = detector.tables(call)
+        if (table[..., 2:4] > table[..., :2]).mean() > 1 - _MAX_INVERTED:
+            return "xyxy"
     is_inverted = len(boxes) and (boxes[:, 2:] < boxes[:, :2]).any(axis=1).mean() > _MAX_INVERTED
     if isinstance(detector.form, Grid) or is_inverted:
         return ORIENTED if not declared.task and is_angle(rest) else "xywh"

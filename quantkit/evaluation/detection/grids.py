@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,6 +18,9 @@ _COCO_WIDTH_WITH_OBJECTNESS = 85
 _HIGH_SCORE = 0.25
 # The median centre is halfway across the photo. This share of the way leaves room for a few stray boxes.
 _MIN_MIDDLE = 0.15
+# A relative box lies within a few cells of its own, and no photo is e to this power times a cell's size.
+_MAX_RELATIVE = 10.0
+_MIN_SHARE_OUTSIDE = 0.02
 LARGEST_NORMALIZED = 2.0
 """Normalized boxes can stick out of the photo, but most of their coordinates are under this."""
 
@@ -31,6 +34,16 @@ class Grid:
     has_objectness: bool
     classes: int
     """Any columns after the class scores are something else, such as key points."""
+    cells: Array | None = field(default=None, compare=False, repr=False)
+    """If the boxes are relative to their cells, as YOLOX's are: each row's column, line and stride."""
+
+    def decoded(self, table: Array) -> Array:
+        """[..., row, column] with the boxes in pixels. A relative box is an offset and the logarithm of a size."""
+        if self.cells is None or table.shape[-2] != len(self.cells):
+            return table
+        sizes = np.exp(np.minimum(table[..., 2:4], _MAX_RELATIVE))
+        boxes = np.concatenate([table[..., :2] + self.cells[:, :2], sizes], axis=-1) * self.cells[:, 2:]
+        return np.concatenate([boxes, table[..., 4:]], axis=-1)
 
     @property
     def first_class(self) -> int:
@@ -60,7 +73,8 @@ class Declared:
     @classmethod
     def of(cls, program: Program, entry: Entry) -> "Declared":
         export = export_of(program)
-        return cls(len(own_class_names(program, entry)), export.task, export.keypoint_shape, export.lists_detections)
+        lists_detections = export.lists_detections and not program.is_cut
+        return cls(len(own_class_names(program, entry)), export.task, export.keypoint_shape, lists_detections)
 
     @property
     def is_detector(self) -> bool:
@@ -91,11 +105,37 @@ def find_grid(values: Sequence[Array], size: tuple[int, int] | None, declared: D
     for axis in (2, 1):
         rows = values[0].shape[3 - axis]
         if rows in cell_counts:
+            cells = _cells(size, _STRIDES[cell_counts.index(rows)])
+            if not declared.task and (relative := _relative_grid(values, axis, cells)):
+                return relative
             # A row for each cell means no objectness, except in YOLOv6 and YOLOX, which mostly have COCO's classes.
             return guess_grid(values, declared, axis, values[0].shape[axis] == _COCO_WIDTH_WITH_OBJECTNESS)
         if rows / _ANCHORS_PER_CELL in cell_counts:
             return as_grid(values, True, axis)
     return None
+
+
+def _cells(size: tuple[int, int], strides: Sequence[int]) -> Array:
+    """The finest map comes first, and each goes line by line."""
+    maps = (
+        (column, line, stride)
+        for stride in strides
+        for line in range(math.ceil(size[1] / stride))
+        for column in range(math.ceil(size[0] / stride))
+    )
+    return np.array(list(maps), np.float32)
+
+
+def _relative_grid(values: Sequence[Array], axis: int, cells: Array) -> Grid | None:
+    """Centres lie around the middle of their cells and often outside them, which normalized ones never do."""
+    if values[0].dtype.kind != "f" or any(value.shape[1:] != values[0].shape[1:] for value in values):
+        return None
+    rows = np.concatenate([np.moveaxis(value, axis, 2).reshape(-1, value.shape[axis]) for value in values])
+    offsets, scores = rows[:, :2], rows[:, 4:]
+    if scores.shape[1] < 2 or not (scores.min() >= 0 and scores.max() <= 1 and np.abs(rows).max() < _MAX_RELATIVE):
+        return None
+    is_relative = 0 < np.median(offsets) < 1 and (offsets < 0).mean() > _MIN_SHARE_OUTSIDE
+    return Grid(axis, True, scores.shape[1] - 1, cells) if is_relative else None
 
 
 def guess_grid(
