@@ -11,7 +11,7 @@ from quantkit.passes import run_passes
 from quantkit.passes.composites import can_stay
 from quantkit.passes.settings import PassSettings
 from quantkit.passes.shapes import correct_shapes
-from quantkit.plan.requests import is_as_asked, main_precision, quantizes_activations
+from quantkit.plan.requests import forbids_float, is_as_asked, main_precision, quantizes_activations
 from quantkit.recipe import INTEGER_SCHEMES, Recipe
 from quantkit.runtime.runner import Runner
 from quantkit.targets.catalog import target_of
@@ -48,6 +48,7 @@ def prepare(original: Model, recipe: Recipe, runner: Runner | None = None, *, as
         keeps_weights=partial(is_as_asked, recipe),
         allows_replacing=target.allows_replacing,
         runs_natively=lambda kind: precision not in INTEGER_SCHEMES or target.runs_natively(kind, precision),
+        forbids_float=forbids_float(recipe),
         prefers_tables=precision == "int8" and target.prefers_tables,
         target_rules=target.rules_before_planning(precision),
         runner=runner,

@@ -146,6 +146,27 @@ class Net(Builder):
         return serialize({signature: self.graph(*outputs)})
 
 
+def reshape(net, x, *shape):
+    return net("RESHAPE", x, list(shape), shape=shape)
+
+
+def join(net, axis, *parts, name=None):
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return net("CONCATENATION", *parts, axis=axis, shape=shape, name=name)
+
+
+def permute(net, x, *order):
+    return net("TRANSPOSE", x, list(order), shape=[x.shape[axis] for axis in order])
+
+
+def take(net, x, axis, start, stop=None, step=1):
+    """A slice along one axis."""
+    shape = list(x.shape)
+    shape[axis] = len(range(shape[axis])[start:stop:step])
+    return net.slice(x, net.tensor(shape), axis, start, step).output
+
+
 def assemble(entries):
     """A model from subgraphs by signature name; None for no signature."""
     signatures = [

@@ -22,7 +22,7 @@ _MAX_CHANNELS = 4096
 
 
 def functions_starting_with(first: Op, edges: Edges) -> Iterator[list[Op]]:
-    """The regions of two ops or more that hold this one and read only its one computed input, the longest first."""
+    """The regions that hold this one and read only its one computed input, the longest first."""
     if first.kind not in ELEMENTWISE or len(first.computed) != 1:
         return
     (data,) = first.computed
@@ -32,7 +32,7 @@ def functions_starting_with(first: Op, edges: Edges) -> Iterator[list[Op]]:
         return op.kind in ELEMENTWISE and is_plain and op.output.shape == data.shape
 
     regions = closed_regions(computed_from(data, edges, is_elementwise), edges)
-    yield from sorted((ops for ops in regions if first in ops and len(ops) > 1), key=len, reverse=True)
+    yield from sorted((ops for ops in regions if first in ops), key=len, reverse=True)
 
 
 def _distinct(values: Array) -> Array:

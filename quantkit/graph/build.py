@@ -43,9 +43,9 @@ class Builder:
     def _key(self) -> str:
         return f"{self._prefix}/{next(self._numbers)}"
 
-    def key_after(self, tensor: Tensor, suffix: str) -> str:
-        """A free key that follows from a tensor's. Saved statistics then fit it, whatever else was rewritten."""
-        key = f"{tensor.key}/{suffix}"
+    def key_after(self, origin: Tensor | Op, suffix: str) -> str:
+        """A free key that follows from another. Saved statistics then fit it, whatever else was rewritten."""
+        key = f"{origin.key}/{suffix}"
         while key in self._taken:
             key += "+"
         return key

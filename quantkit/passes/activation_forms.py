@@ -87,9 +87,10 @@ def _clamped_line(x: Array, results: Array) -> Iterator[Form]:
 
 
 def _softplus(step: Step, data: Tensor) -> Tensor:
-    """relu(x) + a sigmoid(b - c |x|), which is within 0.0007."""
-    logit = step("ADD", step("MUL", step("ABS", data), -0.98589), -0.95202)
-    return step("ADD", step("RELU", data), step("MUL", step("LOGISTIC", logit), 2.4868))
+    """relu(x) + a sigmoid(b - |x|), which is within 0.002. Accelerators take a fused RELU more readily than an ABS."""
+    above, below = (step("MUL", data, sign, fusedActivationFunction=codes.RELU) for sign in (1.0, -1.0))
+    logit = step("SUB", -0.85871, step("ADD", above, below))
+    return step("ADD", above, step("MUL", step("LOGISTIC", logit), 2.32388))
 
 
 def _mish(step: Step, data: Tensor) -> Tensor:

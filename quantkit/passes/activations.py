@@ -10,6 +10,7 @@ decades. So the region is run, and what it computes decides its form:
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ from quantkit.graph.functions import FUNCTION
 from quantkit.graph.model import Curve, Op, Tensor
 from quantkit.graph.rewriting import Rewrite, RewriteRule, rule
 from quantkit.kernels import Array
-from quantkit.kernels.affine import Range, covering
-from quantkit.ops.table import COMPARISONS, ELEMENTWISE
+from quantkit.kernels.affine import EVERYTHING, Range, covering, hull
+from quantkit.ops.table import COMPARISONS, ELEMENTWISE, TABLE
 from quantkit.passes.activation_forms import Form, candidates, scaled
 from quantkit.passes.gates import as_product
 from quantkit.passes.settings import PassSettings
@@ -31,6 +32,7 @@ _INPUTS = (0.02 * np.sinh(np.linspace(-16, 16, 2049))).astype(np.float32)
 _LARGE = int(np.searchsorted(_INPUTS, 20))
 # Beyond this, a spelling with EXP may overflow although its function does not.
 _MUST_BE_FINITE = np.abs(_INPUTS) <= 30
+_OVERFLOW = 1e37
 # A steeper function, such as a logarithm near zero, needs a finer input than a table has. The planner sees to those.
 _MAX_SLOPE = 16.0
 # What activations usually get. No two neighbours round alike.
@@ -47,7 +49,7 @@ def activation_rule(prober: Prober, settings: PassSettings) -> RewriteRule:
         if not all(tensor.is_float for tensor in op.computed):
             return
         regions = [ops for ops in functions_starting_with(op, build.edges) if ops[-1].output.is_float]
-        for ops in (ops for ops in regions if not all(map(_is_linear, ops))):
+        for ops in (ops for ops in regions if _may_gain(ops, settings)):
             parts = _best_form(ops, prober, settings)
             if parts == [] and build.can_alias(ops[-1].output, op.computed[0]):
                 build.alias(ops[-1].output, op.computed[0])
@@ -59,6 +61,10 @@ def activation_rule(prober: Prober, settings: PassSettings) -> RewriteRule:
             return
 
     return activation_in_pieces
+
+
+def _may_gain(ops: list[Op], settings: PassSettings) -> bool:
+    return not all(map(_is_linear, ops)) and (len(ops) > 1 or not _runs(ops[0], settings))
 
 
 def _is_linear(op: Op) -> bool:
@@ -77,14 +83,19 @@ def _best_form(ops: list[Op], prober: Prober, settings: PassSettings) -> list[Op
     forms = list(candidates(_INPUTS, results, channels))
     # A converter may have moved a factor of the function into the next layer.
     forms += [scaled(form, results[_LARGE, 0] / form.values[_LARGE, 0]) for form in forms[1:]]
-    form = next((form for form in forms if _explains(form, results)), None)
+    counts = _before_overflow(ops, prober)
+    form = next((form for form in forms if (_explains(form, results) | ~counts).all()), None)
     parts = _written(form, ops) if form else []
-    is_fragile = not all(_runs(op, settings) for op in ops) or _is_noisy(ops, prober)
+    all_run = all(_runs(op, settings) for op in ops)
     if form and (form.is_exact or not settings.prefers_tables) and all(_runs(part, settings) for part in parts):
-        return parts if is_fragile or len(parts) < len(ops) else None
+        is_better = len(parts) < len(ops) or not all_run or (_is_noisy(ops, prober) and not _is_noisy(parts, prober))
+        return parts if is_better else None
+    # A lone op has no range inside. It is a table only where it cannot be float, as the SIN of a box's angle may be.
+    needs_table = settings.forbids_float if len(ops) == 1 else not all_run or _is_noisy(ops, prober)
     # A factor for each channel at either end would make the table that many times larger.
-    has_shorter = bool(channels) and (_is_linear(ops[-1]) or (_is_linear(ops[0]) and _is_chain(ops)))
-    if not is_fragile or has_shorter or not _is_gentle(results):
+    ends_in_line = _is_linear(ops[-1]) and len(ops[-1].computed) == 1
+    has_shorter = bool(channels) and (ends_in_line or (_is_linear(ops[0]) and _is_chain(ops)))
+    if not needs_table or has_shorter or not _is_gentle(results):
         return None
     function = new_op(ops[-1].key, FUNCTION, ops[0].computed, ops[-1].outputs)
     function.curve = Curve(tuple(on_rows(ops)), _INPUTS, results, channels)
@@ -96,10 +107,16 @@ def _is_chain(ops: list[Op]) -> bool:
     return all(ops[0].computed[0] not in op.operands for op in ops[1:])
 
 
-def _explains(form: Form, results: Array) -> bool:
-    """Only float32's rounding is forgiven, so that a small number which guards a later LOG or DIV is never lost."""
+def _explains(form: Form, results: Array) -> Array:
+    """Where it does. Only float32's rounding is forgiven, so that an epsilon before a LOG or a DIV is never lost."""
     tolerance = 1e-4 * np.abs(form.values) + 1e-6 * np.abs(_INPUTS[:, None])
-    return bool(((np.abs(results - form.values) <= tolerance) | ~np.isfinite(results)).all())
+    return np.abs(results - form.values) <= tolerance
+
+
+def _before_overflow(ops: list[Op], prober: Prober) -> Array:
+    """Where no EXP has overflowed. Beyond that, the spelling no longer gives what its author meant."""
+    powers = (prober.values(ops[: place + 1], _INPUTS) for place, op in enumerate(ops) if op.kind == "EXP")
+    return reduce(np.logical_and, (values[0] < _OVERFLOW for values in powers if values), np.True_)
 
 
 def _written(form: Form, ops: list[Op]) -> list[Op]:
@@ -137,13 +154,15 @@ def _is_noisy(ops: list[Op], prober: Prober) -> bool:
 
 
 def _rounded(ops: list[Op], ranges: Mapping[Op, Range]) -> list[Op]:
-    """With a FAKE_QUANT after each op but the last."""
+    """With a FAKE_QUANT after each op but the last, over as much of its range as its readers tell apart."""
     build = Builder("rounded")
     twins: dict[Tensor, Tensor] = {}
     for op in ops:
         build.ops.append(replace(op, inputs=[twins.get(tensor, tensor) for tensor in op.operands]))
         if op is not ops[-1] and op.output.is_float:
-            low, high = covering(ranges[op], "int8").range
+            readers = (TABLE.get(reader.kind) for reader in ops if op.output in reader.operands)
+            visible = hull(spec.visible.get("int8", EVERYTHING) if spec else EVERYTHING for spec in readers)
+            low, high = covering(ranges[op].within(visible), "int8").range
             twins[op.output] = build("FAKE_QUANT", op.output, min=low, max=high, numBits=8)
     return build.ops
 

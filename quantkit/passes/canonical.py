@@ -35,7 +35,7 @@ def canonicalize(model: Model, settings: PassSettings) -> None:
 
 
 def may_need_probes(subgraph: Subgraph) -> bool:
-    """Whether it has two elementwise ops in a row, or a SHAPE, so that the runtime may change its canonical form."""
+    """Whether the runtime might change its canonical form, which it never does for layers and moves alone."""
     edges = Edges(subgraph)
     return any(op.kind == "SHAPE" or any(functions_starting_with(op, edges)) for op in subgraph.ops)
 

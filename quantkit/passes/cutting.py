@@ -96,7 +96,7 @@ class Cutter:
         if result.dimensions.count(-1) > 1:  # Only a part that needs no change of shape has several unknown sizes.
             self._build.op("CONCATENATION", [source], [result])
         else:
-            self._build.op("RESHAPE", [source, list(result.dimensions)], [result])
+            self._build.op("RESHAPE", [source, _new_shape(result)], [result])
         return result
 
     def _sources(self, op: Op, piece: Piece) -> list[Piece] | None:
@@ -125,9 +125,9 @@ class Cutter:
         if op.kind == "CONCATENATION" and len(inputs) == 1 and not op.activation:
             return inputs[0]
         result = self._shrunk(piece)
-        key = self._build.key_after(result, "op")
+        key = self._build.key_after(op, _digest(piece))
         if is_reshape(op) or (op.kind == "PACK" and len(inputs) == 1 and result.dimensions.count(-1) < 2):
-            twin = new_op(key, "RESHAPE", [inputs[0], self._build.constant(list(result.dimensions))], [result])
+            twin = new_op(key, "RESHAPE", [inputs[0], self._build.constant(_new_shape(result))], [result])
         else:
             others = [] if op.kind in JOINS else op.inputs[len(inputs) :]
             options = op.options | ({"valuesCount": len(inputs)} if op.kind == "PACK" else {})
@@ -144,14 +144,23 @@ class Cutter:
         def shorter(sizes: tuple[int, ...]) -> tuple[int, ...]:
             return (*sizes[:axis], len(places), *sizes[axis + 1 :])
 
-        digest = hashlib.sha256(repr((axis, places)).encode()).hexdigest()[:8]
         return tensor.derive(
             f"from{places[0]}",
-            key=self._build.key_after(tensor, digest),
+            key=self._build.key_after(tensor, _digest(piece)),
             shape=shorter(tensor.shape),
             shape_signature=tensor.shape_signature and shorter(tensor.shape_signature),
             part_of=(tensor.key, *tensor.part_of),
         )
+
+
+def _new_shape(result: Tensor) -> list[int]:
+    """A RESHAPE infers one size. If more are free, `dynamic_reshape` sees to them at the end."""
+    return list(result.free_dimensions if result.free_dimensions.count(-1) < 2 else result.dimensions)
+
+
+def _digest(piece: Piece) -> str:
+    """Keys hold it, so that statistics and recipes name the same piece in every run."""
+    return hashlib.sha256(repr((piece.axis, piece.places)).encode()).hexdigest()[:8]
 
 
 def _parts_by_factor(op: Op, piece: Piece) -> bool:

@@ -44,7 +44,7 @@ def index_rule(prober: Prober) -> RewriteRule:
         count = _count_of_values(data, build.edges, prober) if data and data.dtype in _INDEX_TYPES else None
         if data is None or count is None:
             return
-        for ops in functions_starting_with(op, build.edges):
+        for ops in (ops for ops in functions_starting_with(op, build.edges) if len(ops) > 1):
             results = _results(ops, count, prober)
             formula = next(_formulas(results), None) if results is not None else None
             if formula and _write(formula, ops, build):

@@ -1,5 +1,6 @@
 """Undoes the joins that are cut apart again, and the cuts that are only joined again."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import cache
 
@@ -18,6 +19,8 @@ from quantkit.passes.identities import is_unquantized
 
 # The sides of one box are alike, and need no layers of their own.
 _BOX_SIDES = 4
+# More pieces of one length than this are a series of like things, such as key points.
+_MAX_EQUAL_PIECES = 2
 _MAX_DEPTH = 32
 
 
@@ -34,7 +37,10 @@ def slice_of_join(op: Op, build: Rewrite) -> None:
 @rule(*SLICES, *SPLITS, when=_is_float_cut)
 def slice_of_last_layer(op: Op, build: Rewrite) -> None:
     """A head that computes unlike things in one layer gets a layer, and so a scale, for each."""
-    if not leads_to_a_layer(op, build.edges):
+    cut = cut_of(op)
+    cuts = filter(None, map(cut_of, build.edges.consumers[cut.source] if cut else ()))
+    lengths = Counter(len(places) for each in cuts for places in each.places)
+    if 0 < max(lengths.values(), default=0) <= _MAX_EQUAL_PIECES and not leads_to_a_layer(op, build.edges):
         _read_sources(op, build, cuts_layers=True)
 
 

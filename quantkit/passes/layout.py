@@ -17,6 +17,9 @@ from quantkit.ops.table import ELEMENTWISE
 from quantkit.passes.identities import is_reshape_of, order_of
 from quantkit.passes.permuting import Order, inverse, orders_around, permuted_op, permuted_tensor
 
+# Starting an op takes about as long as moving this many values, so one large transpose beats three small ones.
+_VALUES_PER_OP = 2000
+
 
 def _then(first: Order, second: Order) -> Order:
     return tuple(first[axis] for axis in second)
@@ -88,7 +91,7 @@ class _Region:
                 moves += [(writer.input(0), earlier)] * (self.is_needed_as_it_is(tensor) or bool(onward))
             else:
                 moves += [(tensor, order)] * is_read
-        return sum(tensor.size for source, move in moves if not is_reshape_of(source, move))
+        return sum(tensor.size + _VALUES_PER_OP for source, move in moves if not is_reshape_of(source, move))
 
     def is_needed_as_it_is(self, tensor: Tensor) -> bool:
         """Whether it is an output, or is read by an op outside that is no transpose."""

@@ -24,6 +24,8 @@ class PassSettings:
     """Whether the target lets an op be written as these others for the sake of accuracy."""
     runs_natively: Callable[[str], bool] = lambda kind: True
     """Whether the target has this kind of op in the integer type that was asked for."""
+    forbids_float: bool = False
+    """Whether an op that stays float would be an error."""
     prefers_tables: bool = True
     """Whether a table of an activation's results suits the target better than a few more of its usual ops."""
     target_rules: Sequence[RewriteRule] = ()

@@ -3,12 +3,15 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from quantkit.analysis.axes import hides_changing_sizes
 from quantkit.analysis.parts import Parts, output_parts
 from quantkit.graph.build import Builder
 from quantkit.graph.interface import entries_of, position_of
 from quantkit.graph.model import Edges, Model, Subgraph, Tensor
+from quantkit.graph.rewriting import apply_rules
 from quantkit.ops.table import ELEMENTWISE, JOINS, RESHAPES, SLICES
 from quantkit.passes.cutting import Cutter, piece_of
+from quantkit.passes.joins import slice_of_join
 
 # The ops that can lie between the parts and their joined output, and so are left with no reader.
 _JOINING = (*JOINS, *RESHAPES, *SLICES, "TRANSPOSE", "GATHER", *ELEMENTWISE)
@@ -36,10 +39,12 @@ def split_outputs(model: Model, fed_back: Collection[str] = ()) -> tuple[SplitOu
     done = []
     for entry in entries_of(model):
         subgraph = model.subgraphs[entry.subgraph]
+        before = subgraph.ops
+        # An end-to-end head joins its parts and cuts them apart again, which hides those inside a slice.
+        if not hides_changing_sizes(subgraph):
+            apply_rules(subgraph, [slice_of_join], repeat=True)
         whole = {position_of(name, entry.outputs) for name in fed_back}
         joined = {position: parts for position, parts in output_parts(subgraph).items() if position not in whole}
-        if not joined:
-            continue
         pieces = {position: _cut(subgraph, position, parts) for position, parts in joined.items()}
         tensor_names = {tensor.name for tensor in subgraph.outputs}
         for position, tensors in pieces.items():
@@ -48,7 +53,6 @@ def split_outputs(model: Model, fed_back: Collection[str] = ()) -> tuple[SplitOu
                 piece.name = name
         _replace_outputs(model, subgraph, pieces)
         (split,) = (other for other in entries_of(model) if other.subgraph == entry.subgraph)
-        before = subgraph.ops
         subgraph.prune(lambda op: op.kind in _JOINING)
         model.note_removed(before)
         for position, parts in joined.items():

@@ -24,7 +24,9 @@ def calibrate(source: Source, data: Any, runner: Runner, *, recipe: Recipe) -> t
     copies = _add_new_tensors(model, prepare(task.model, recipe, runner))
     numbers = itertools.count()
     counted = (sample for sample, _ in zip(samples, numbers, strict=False))
-    observed = Calibrator(model, runner, task.program.entries, histograms=True, known=copies).statistics(counted, expected)
+    observed = Calibrator(model, runner, task.program.entries, histograms=True, known=copies).statistics(
+        counted, expected
+    )
     return Statistics(source.sha256, next(numbers), observed, notes), warnings
 
 

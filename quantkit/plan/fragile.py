@@ -3,14 +3,14 @@
 They are a first guess from the graph and the ranges. With samples, the measured error finds what they miss.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from quantkit.analysis.norms import activations, is_plain_math
 from quantkit.analysis.parts import steps_in_factors
 from quantkit.analysis.streams import sums_before
 from quantkit.graph.model import Tensor
 from quantkit.graph.traversal import closure
-from quantkit.ops.table import JOINS, moves_values
+from quantkit.ops.table import JOINS, TABLE, moves_values
 from quantkit.plan.decisions import Decision, Situation
 from quantkit.plan.ends import light_ends
 from quantkit.plan.nodes import Network, Node
@@ -24,6 +24,8 @@ _SPECTROGRAM_RATIO = 1e5
 _MAX_PART_RATIO = 8
 # Scores have only 256 steps, and most lie in the lowest few. Where a wider join costs nothing, they give up no bit.
 _MAX_SPAN_BESIDE_SCORES = 2
+# With a cell beyond this, the TANH's input has lost two bits.
+_MAX_CELL = 4 * TABLE["TANH"].visible["int8"].high
 # The int8 LOG_SOFTMAX has 256 steps of 1/16 below zero.
 _MIN_LOG_SOFTMAX = -16
 
@@ -38,6 +40,23 @@ def loop_counters(situation: Situation) -> Iterator[Decision]:
     tests = [node for node in network.nodes if node.op in network.loop_conditions and is_scalar(node)]
     region = closure(tests, lambda node: filter(is_scalar, network.before(node)))
     yield Decision(region, "float", because(Reason.LOOP_COUNTER))
+
+
+def growing_cells(situation: Situation) -> Iterator[Decision]:
+    """An LSTM's cell in a loop, if it adds up to far more than the TANH that reads it tells apart."""
+    network = situation.network
+
+    def through_light_ops(start: Node, step: Callable[[Node], list[Node]]) -> set[Node]:
+        return closure([start], lambda node: (other for other in step(node) if other.op.kind in ("ADD", "MUL")))
+
+    for slot in (node for node in network.nodes if node.op.kind == "WHILE"):
+        values = situation.range_of(slot.reads[-1].tensor.key)
+        if values is None or values.peak <= _MAX_CELL:
+            continue
+        cycle = through_light_ops(slot, network.after) & through_light_ops(slot, network.before)
+        squashes = {later for node in cycle for later in network.after(node) if later.op.kind == "TANH"}
+        if squashes and len(cycle) > 1:
+            yield Decision(cycle | squashes, "float", because(Reason.GROWING_CELL))
 
 
 def normalizations(situation: Situation) -> Iterator[Decision]:

@@ -38,6 +38,7 @@ RULES: tuple[WideningRule, ...] = (
     economy.masks_and_casts,
     economy.narrow_tables,
     fragile.loop_counters,
+    fragile.growing_cells,
     fragile.normalizations,
     fragile.attention,
     fragile.decoding,

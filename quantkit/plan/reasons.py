@@ -62,6 +62,7 @@ class Reason(Enum):
     LARGE_IDS = Ground.EXACTNESS, "it carries more whole numbers to an output than the integer type has values"
 
     LOOP_COUNTER = Ground.ACCURACY, "it decides when a loop ends, which rounding could change or prevent"
+    GROWING_CELL = Ground.ACCURACY, "it carries a recurrent cell, which grows too large for 8 bits"
     NORMALIZATION = Ground.ACCURACY, "it is part of a normalization, whose variance 8 bits cannot carry"
     ATTENTION = Ground.ACCURACY, "it is part of an attention, whose scores 8 bits cannot carry"
     DECODING = Ground.ACCURACY, "it decodes the answers, whose places 8 bits cannot carry"

@@ -5,17 +5,7 @@ from quantkit.analysis.parts import Parts, output_parts
 from quantkit.formats.exporter import model_bytes
 from quantkit.graph.interface import entries_of
 from quantkit.passes.splitting import split_outputs
-from tests.builder import Net, interpreter, load, normal, run
-
-
-def reshape(net, x, *shape):
-    return net("RESHAPE", x, list(shape), shape=shape)
-
-
-def join(net, axis, *parts, name=None):
-    shape = list(parts[0].shape)
-    shape[axis] = sum(part.shape[axis] for part in parts)
-    return net("CONCATENATION", *parts, axis=axis, shape=shape, name=name)
+from tests.builder import Net, interpreter, join, load, normal, reshape, run
 
 
 def boxes(net, x, rows):
@@ -124,7 +114,12 @@ def test_the_parts_join_to_the_output_that_was(head):
 
 
 def test_parts_that_alternate_too_often_stay_joined():
-    assert split_outputs(load(detector(lambda net, x: reshape(net, join(net, 2, boxes(net, x, 65), scores(net, x, 65)), 1, 455)))) == ()
+    assert (
+        split_outputs(
+            load(detector(lambda net, x: reshape(net, join(net, 2, boxes(net, x, 65), scores(net, x, 65)), 1, 455)))
+        )
+        == ()
+    )
 
 
 def test_an_output_that_is_fed_back_stays_whole():

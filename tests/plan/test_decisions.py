@@ -33,7 +33,7 @@ INSISTING = ({"integer_only": True}, {"rules": (Rule(precision="int8"),)})
 
 @pytest.mark.parametrize("settings", [{}, *INSISTING])
 def test_nothing_overrules_a_missing_kernel(settings):
-    plan, choice = planned("SIN", **settings)
+    plan, choice = planned("ROUND", **settings)
     assert (choice.precision, choice.reason, plan.has_wide_region) == ("float", Reason.NO_KERNEL, True)
 
 

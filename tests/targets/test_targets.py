@@ -25,7 +25,14 @@ def case(kind):
 
 def ending_in(kind, version=1, **options):
     net = Net()
-    output = net(kind, net.dense(net.input((1, 8)), 8), name="last", dtype="int32" if kind == "CAST" else "float32", shape=(1, 8), **options)
+    output = net(
+        kind,
+        net.dense(net.input((1, 8)), 8),
+        name="last",
+        dtype="int32" if kind == "CAST" else "float32",
+        shape=(1, 8),
+        **options,
+    )
     net.ops[-1].version = version
     return net.build(output), normal(8, 8)
 
