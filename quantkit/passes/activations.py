@@ -10,7 +10,6 @@ decades. So the region is run, and what it computes decides its form:
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -116,7 +115,7 @@ def _explains(form: Form, results: Array) -> Array:
 def _before_overflow(ops: list[Op], prober: Prober) -> Array:
     """Where no EXP has overflowed. Beyond that, the spelling no longer gives what its author meant."""
     powers = (prober.values(ops[: place + 1], _INPUTS) for place, op in enumerate(ops) if op.kind == "EXP")
-    return reduce(np.logical_and, (values[0] < _OVERFLOW for values in powers if values), np.True_)
+    return np.all([(values[0] < _OVERFLOW).all(axis=1, keepdims=True) for values in powers if values], axis=0)
 
 
 def _written(form: Form, ops: list[Op]) -> list[Op]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantkit.analysis.axes import cut_of
 from quantkit.analysis.ends import leads_to_a_layer
+from quantkit.analysis.parts import is_reshape
 from quantkit.graph.build import options_table
 from quantkit.graph.model import UNSTAMPED, Edges, Op, Tensor
 from quantkit.graph.rewriting import Rewrite, rule
@@ -44,6 +45,11 @@ def slice_of_last_layer(op: Op, build: Rewrite) -> None:
         _read_sources(op, build, cuts_layers=True)
 
 
+def _can_be_reshaped_to(tensor: Tensor) -> bool:
+    """A RESHAPE infers only one size."""
+    return tensor.free_dimensions.count(-1) < 2
+
+
 def _read_sources(op: Op, build: Rewrite, cuts_layers: bool) -> None:
     cut = cut_of(op)
     edges = build.edges
@@ -63,9 +69,12 @@ def _read_sources(op: Op, build: Rewrite, cuts_layers: bool) -> None:
         is_shared = len(edges.consumers[layer.input(1)]) > 1
         return cuts_layers and not is_shared and layer.output.shape[-1] > _BOX_SIDES
 
-    cutter = Cutter(edges, build, lambda writer: is_only_cut(writer.output), cuts_layer)
+    def may_repeat(writer: Op) -> bool:
+        return is_only_cut(writer.output) and (not is_reshape(writer) or _can_be_reshaped_to(writer.output))
+
+    cutter = Cutter(edges, build, may_repeat, cuts_layer)
     pieces = [piece_of(cut.source, cut.axis, places) for places in cut.places]
-    if not all(map(cutter.parts_from_the_rest, pieces)) or any(t.dimensions.count(-1) > 1 for t in op.outputs):
+    if not all(map(cutter.parts_from_the_rest, pieces)) or not all(map(_can_be_reshaped_to, op.outputs)):
         return
     for piece, result in zip(pieces, op.outputs, strict=True):
         found = cutter.tensor(piece)

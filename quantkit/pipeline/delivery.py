@@ -13,6 +13,7 @@ from quantkit.pipeline.inspect import describe_ops, describe_ports
 from quantkit.pipeline.start import Prepared
 from quantkit.plan.input_columns import column_warnings
 from quantkit.plan.requests import io_type, quantizes_activations
+from quantkit.plan.warnings import no_positive_warnings
 from quantkit.plan.work import arithmetic_share
 from quantkit.preparation import runs_composites
 from quantkit.results.model import QuantizedModel
@@ -48,6 +49,7 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
     if verified.deployment.verified_on:
         warnings += resizing_warnings(program, task.runner, prepared.resizings, prepared.split_outputs)
     warnings += target_warnings
+    warnings += no_positive_warnings(candidate.planner.network, plan, candidate.planner.observed)
     warnings += untied_warnings(prepared.model, plan) if recipe.rules else []
     if all(op.precision == "float" for op in ops):
         by_search = "to be accurate enough, every op had to be float." + adviser.advice({"scheme": "dynamic"})

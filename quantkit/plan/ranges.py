@@ -13,7 +13,7 @@ from quantkit.graph.model import Op, Tensor
 from quantkit.kernels.affine import EVERYTHING, Range, combined, hull, step_count
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CLAMPS, TABLE, moves_values
-from quantkit.plan.logits import logits_of_wide_scores, ranked_tensors, with_room_for_certainty
+from quantkit.plan.logits import logits_of_scores, ranked_tensors, scores_without_positives, with_room_for_certainty
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.requests import OpRequest
 from quantkit.plan.sentinels import saturate_bounds, saturate_sentinels
@@ -116,13 +116,14 @@ def chosen_ranges(
     shared_sizes = {tensor: max(other.size for other in group) for group in network.scale_groups for tensor in group}
     ranges = dict(exact)
     ranked = ranked_tensors(network)
-    scored = logits_of_wide_scores(network, dtypes)
+    scored = logits_of_scores(network, dtypes)
+    faint = scores_without_positives(network, exact)
     # Clipping one value on the way to a variance would misjudge a whole row.
     whole = {tensor for node in network.variance_nodes for tensor in (*node.activations, *node.writes)}
     for tensor, visible in visible_ranges(network, dtypes, observed).items():
         writer = network.writer.get(tensor)
         types = {dtypes.get(node) for node in (writer, *network.readers[tensor]) if node}
-        if tensor.key not in ranges or types == {None}:
+        if tensor.key not in ranges or (types == {None} and tensor not in faint):
             continue
         values = ranges[tensor.key].within(visible)
         by_rule = writer and requests[writer.op].ranges
@@ -137,7 +138,9 @@ def chosen_ranges(
         if is_open and tensor.key in observed and observed[tensor.key].range == exact[tensor.key]:
             values = _with_room(network, tensor, values, observed, steps, shared_sizes[tensor]).within(visible)
         if is_open and tensor in scored and tensor.key in observed:
-            values = with_room_for_certainty(values).within(visible)
+            values = with_room_for_certainty(values, scored[tensor]).within(visible)
+        if tensor in faint and not (is_asked_for or by_rule):
+            values = values.union(Range(0.0, 1.0))
         ranges[tensor.key] = values
     return ranges
 

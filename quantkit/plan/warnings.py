@@ -1,11 +1,16 @@
 """What the user should know about a plan."""
 
+from collections.abc import Mapping
+
 from quantkit.analysis.parts import output_parts
+from quantkit.calibration.statistics import Observed
 from quantkit.errors import Finding, Kind, Notice, merged, shortened
 from quantkit.graph.model import Tensor
 from quantkit.plan.advice import FLOAT_PORTS, Adviser, Remedy
 from quantkit.plan.decisions import Decision
+from quantkit.plan.logits import score_sigmoids
 from quantkit.plan.nodes import Network, Node
+from quantkit.plan.plan import Plan
 from quantkit.plan.precisions import Precisions
 from quantkit.plan.reasons import Reason
 from quantkit.plan.scales import Scales
@@ -17,6 +22,19 @@ def plan_warnings(network: Network, precisions: Precisions, scales: Scales, advi
     notices += [_never_ran(node) for node, cause in precisions.causes.items() if cause.reason is Reason.NEVER_RAN]
     notices += [_float_port(tensor, network) for tensor in scales.float_ports]
     return merged(notices)
+
+
+def no_positive_warnings(network: Network, plan: Plan, observed: Mapping[str, Observed]) -> list[Notice]:
+    """The logits get room for a positive, but the layers before them have never seen one."""
+    sigmoids = score_sigmoids(network)
+    highest = [observed[key].range.high for node in sigmoids if (key := node.op.output.key) in observed]
+    if not plan.written or not highest or max(highest) >= 0.5:
+        return []
+    text = (
+        f"The samples had no positive: no score of {_subject(sigmoids[0])} passed {max(highest):.2g}. A real positive "
+        "may leave the ranges that they gave, and then score too low. Add samples that the model should report."
+    )
+    return [Notice(Kind.SAMPLES, text)]
 
 
 def _subject(node: Node) -> str:

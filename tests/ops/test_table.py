@@ -36,8 +36,9 @@ def runner():
 def calibrated(runner, case, bits, granularity):
     net = Net()
     outputs, samples = add_case(net, case, bits, granularity)
-    # The op is to stay as it is. With int8, some would be rewritten for XNNPACK, and HARD_SWISH has no int16 kernel.
-    as_they_are = Recipe(effort="fast", **({"target": "micro"} if case == "HARD_SWISH" else {"scheme": "int16"}))
+    # The op is to stay as it is. With int8, some would be rewritten for XNNPACK. Two have no int16 kernel.
+    in_int8 = {"HARD_SWISH": {"target": "micro"}, "RELU_0_TO_1": {}}
+    as_they_are = Recipe(effort="fast", **in_int8.get(case, {"scheme": "int16"}))
     start = stages.calibrated(net.build(*outputs), samples, runner, as_they_are)
     return start, Planner(start.model, start.observed), outputs_of(runner, start.evaluator.reference, start)
 

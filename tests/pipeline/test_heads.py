@@ -150,3 +150,33 @@ def test_a_cut_before_the_state_is_written_is_refused():
     net.assign("state", total := net("ADD", x, net.read("state", (1, 8))))
     with pytest.raises(quantkit.QuantkitError, match=r"ASSIGN_VARIABLE .* keeps its state"):
         quantization(net.build(total), normal(8, 8), cut_at="early")
+
+
+@pytest.mark.parametrize("settings", [{"io": "int8"}, {}, {"keep_float": "LOGISTIC"}])
+def test_a_score_that_never_passed_its_threshold_still_can(settings):
+    """An alarm that sounds when all its inputs are high together, which no sample's were."""
+    net = Net()
+    model = net.build(
+        net("LOGISTIC", net.dense(net.input([1, 16]), weights=np.ones((1, 16), "f"), bias=np.float32([-14])))
+    )
+    alarms = np.linspace(1.0, 1.5, 14, dtype="f")[:, None] * np.ones(16, "f")
+    result = quantkit.quantize(model, normal(200, 16).clip(-2, 2), jobs=1, **settings)
+    assert any("had no positive" in warning for warning in result.warnings)
+    np.testing.assert_allclose(run(result.to_bytes(), alarms), run(model, alarms), atol=0.05)
+
+
+def test_a_head_whose_boxes_are_relative_to_their_cells_is_judged_by_its_detections():
+    """As YOLOX's is. The input of 32 pixels has 16, 4 and 1 cells."""
+    net = Net()
+    x = net.input([1, 32, 32, 3])
+    maps = []
+    for stride in (8, 16, 32):
+        cells = net.conv(x, 16, stride=stride, activation=codes.RELU)
+        boxes = net.conv(cells, weights=net.normal(4, 1, 1, 16, scale=0.2), bias=np.float32([0.5, 0.5, 0.3, 0.3]))
+        maps.append(reshape(net, join(net, 3, boxes, net("LOGISTIC", net.conv(cells, 4, 1))), 1, boxes.size // 4, 8))
+    model = net.build(join(net, 1, *maps))
+    result = quantkit.quantize(model, normal(64, 32, 32, 3), jobs=1)
+    measures = {measure.name: measure.value for measure in result.comparison.measures}
+    assert measures["scores"] < 2 and measures["box_iou"] > 95
+    # Boxes of several units would cost the scores beside them two bits.
+    assert "CONCATENATION" in float_ops(result.to_bytes())

@@ -151,9 +151,9 @@ def test_an_input_range_lets_camera_bytes_go_straight_in():
 
 def test_an_op_with_no_integer_kernel_stays_float_with_a_reason():
     net = Net()
-    model, x = net.build(net.dense(net("SIN", net.dense(net.input([1, 8]), 8), name="wave"), 4)), normal(16, 8)
+    model, x = net.build(net.dense(net("ROUND", net.dense(net.input([1, 8]), 8), name="whole"), 4)), normal(16, 8)
     result = quantization(model, x)
-    assert float_ops(result.to_bytes()) == ["SIN"]
-    assert [(op.name, op.reason) for op in result.ops if op.reason] == [("wave", "it has no integer kernel")]
-    with pytest.raises(quantkit.QuantkitError, match="SIN wave"):
+    assert float_ops(result.to_bytes()) == ["ROUND"]
+    assert [(op.name, op.reason) for op in result.ops if op.reason] == [("whole", "it has no integer kernel")]
+    with pytest.raises(quantkit.QuantkitError, match="ROUND whole"):
         quantized(model, x, integer_only=True)
