@@ -79,11 +79,7 @@ def _best_form(ops: list[Op], prober: Prober, settings: PassSettings) -> list[Op
     if probed is None or channels is None or not np.isfinite(probed[0][_MUST_BE_FINITE]).all():
         return None
     (results,) = probed
-    forms = list(candidates(_INPUTS, results, channels))
-    # A converter may have moved a factor of the function into the next layer.
-    forms += [scaled(form, results[_LARGE, 0] / form.values[_LARGE, 0]) for form in forms[1:]]
-    counts = _before_overflow(ops, prober)
-    form = next((form for form in forms if (_explains(form, results) | ~counts).all()), None)
+    form = _known_form(ops, results, channels, prober)
     parts = _written(form, ops) if form else []
     all_run = all(_runs(op, settings) for op in ops)
     if form and (form.is_exact or not settings.prefers_tables) and all(_runs(part, settings) for part in parts):
@@ -101,6 +97,14 @@ def _best_form(ops: list[Op], prober: Prober, settings: PassSettings) -> list[Op
     return [function]
 
 
+def _known_form(ops: list[Op], results: Array, channels: tuple[int, ...], prober: Prober) -> Form | None:
+    forms = list(candidates(_INPUTS, results, channels))
+    # A converter may have moved a factor of the function into the next layer.
+    forms += [scaled(form, results[_LARGE, 0] / form.values[_LARGE, 0]) for form in forms[1:]]
+    is_excused = _overflows(ops, prober) & ~_MUST_BE_FINITE[:, None]
+    return next((form for form in forms if (_explains(form, results) | is_excused).all()), None)
+
+
 def _is_chain(ops: list[Op]) -> bool:
     """Whether only the first op reads the region's input, so that the rest are a function on their own."""
     return all(ops[0].computed[0] not in op.operands for op in ops[1:])
@@ -108,14 +112,16 @@ def _is_chain(ops: list[Op]) -> bool:
 
 def _explains(form: Form, results: Array) -> Array:
     """Where it does. Only float32's rounding is forgiven, so that an epsilon before a LOG or a DIV is never lost."""
-    tolerance = 1e-4 * np.abs(form.values) + 1e-6 * np.abs(_INPUTS[:, None])
+    tolerance = 1e-4 * np.abs(form.values) + 1e-6 * np.abs(_INPUTS[:, None]) * np.minimum(
+        np.abs(form.values[_LARGE]), 1
+    )
     return np.abs(results - form.values) <= tolerance
 
 
-def _before_overflow(ops: list[Op], prober: Prober) -> Array:
-    """Where no EXP has overflowed. Beyond that, the spelling no longer gives what its author meant."""
+def _overflows(ops: list[Op], prober: Prober) -> Array:
+    """Where an EXP does. There, the spelling no longer gives what its author meant."""
     powers = (prober.values(ops[: place + 1], _INPUTS) for place, op in enumerate(ops) if op.kind == "EXP")
-    return np.all([(values[0] < _OVERFLOW).all(axis=1, keepdims=True) for values in powers if values], axis=0)
+    return np.any([(values[0] > _OVERFLOW).any(axis=1, keepdims=True) for values in powers if values], axis=0)
 
 
 def _written(form: Form, ops: list[Op]) -> list[Op]:

@@ -1,5 +1,7 @@
 """Brings a graph into one form, whichever converter wrote it. The steps repeat until none changes anything."""
 
+import logging
+
 from quantkit.analysis.axes import hides_changing_sizes
 from quantkit.analysis.elementwise import Prober, functions_starting_with
 from quantkit.graph.model import Edges, Model, Subgraph, reachable
@@ -10,6 +12,8 @@ from quantkit.passes.activations import activation_rule
 from quantkit.passes.constant_folding import fold_constants
 from quantkit.passes.indices import index_rule
 from quantkit.passes.settings import PassSettings
+
+_log = logging.getLogger(__name__)
 
 _FOR_ANY_SIZES = (identities.idle_op, identities.repeated_reshape, joins.grouped_as_depthwise)
 _FOR_KNOWN_SIZES = (
@@ -44,6 +48,7 @@ def _steps(model: Model, subgraph: Subgraph, settings: PassSettings, prober: Pro
     """Sets of rules, in the order in which each best prepares for the next."""
     activations = [[activation_rule(prober, settings)]] if prober else []
     if hides_changing_sizes(subgraph):
+        _log.info("Subgraph %s does not declare its changing sizes, so its layout stays as it is.", subgraph.key)
         return [[*_FOR_ANY_SIZES], *activations]
     simplifying = [*_FOR_ANY_SIZES, *_FOR_KNOWN_SIZES]
     steps = [simplifying, *activations, [*simplifying, layout.move_transpose]]

@@ -4,17 +4,20 @@ An index has few values. So the ops are run on every one of them, and are replac
 results. Float arithmetic that is off by one for some index, as 41 * (1 / 41) is, stays as it is.
 """
 
-from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.analysis.elementwise import Prober, functions_starting_with
+from quantkit.analysis.elementwise import Prober
+from quantkit.analysis.regions import computed_from
 from quantkit.graph.codes import TYPE_CODES
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.graph.rewriting import Rewrite, RewriteRule, rule
+from quantkit.graph.traversal import walk
 from quantkit.kernels import Array
 from quantkit.ops.table import ELEMENTWISE, RESHAPES, SLICES
+from quantkit.passes.identities import is_unquantized
 
 _INDEX_TYPES = ("int32", "int64")
 # Each of their values is one of their first input's.
@@ -37,20 +40,37 @@ class _Formula(NamedTuple):
         return self.factor * (quotient % self.modulus if self.modulus else quotient) + self.offset
 
 
+_IDENTITY = _Formula(divisor=1, modulus=0, factor=1, offset=0)
+
+
 def index_rule(prober: Prober) -> RewriteRule:
     @rule(*ELEMENTWISE, scope="index")
     def index_arithmetic(op: Op, build: Rewrite) -> None:
-        data = op.computed[0] if len(op.computed) == 1 else None
-        count = _count_of_values(data, build.edges, prober) if data and data.dtype in _INDEX_TYPES else None
-        if data is None or count is None:
-            return
-        for ops in (ops for ops in functions_starting_with(op, build.edges) if len(ops) > 1):
-            results = _results(ops, count, prober)
-            formula = next(_formulas(results), None) if results is not None else None
-            if formula and _write(formula, ops, build):
-                return
+        ops = _function_ending_in(op, build.edges)
+        count = _count_of_values(ops[0].computed[0], build.edges, prober) if len(ops) > 1 else None
+        results = _results(ops, count, prober) if count else None
+        if results is not None and (formula := _formula_of(results)):
+            _write(formula, ops, build)
 
     return index_arithmetic
+
+
+def _function_ending_in(last: Op, edges: Edges) -> list[Op]:
+    """The elementwise ops that lead to it from one tensor of indices, in running order. Other ops may read them too."""
+
+    def is_elementwise(op: Op) -> bool:
+        return op.kind in ELEMENTWISE and is_unquantized(op) and op.output.shape == last.output.shape
+
+    def sources(tensor: Tensor) -> list[Tensor]:
+        writer = edges.producer.get(tensor)
+        return writer.computed if writer and is_elementwise(writer) else []
+
+    earlier = list(islice(walk([last.output], sources), _MAX_DEPTH))
+    starts = [tensor for tensor in earlier if not sources(tensor)]
+    if len(starts) != 1 or starts[0].dtype not in _INDEX_TYPES:
+        return []
+    ops = computed_from(starts[0], edges, lambda op: is_elementwise(op) and op.output in earlier)
+    return ops if ops[-1:] == [last] else []
 
 
 def _count_of_values(index: Tensor, edges: Edges, prober: Prober, depth: int = 0) -> int | None:
@@ -82,39 +102,32 @@ def _results(ops: list[Op], count: int, prober: Prober) -> Array | None:
     return results.astype(np.int64) if are_whole and np.abs(results).max() < 2**30 else None
 
 
-def _formulas(results: Array) -> Iterator[_Formula]:
+def _formula_of(results: Array) -> _Formula | None:
     """The first change gives the divisor and the factor, and the first return to the start the modulus."""
     changes = np.flatnonzero(results != results[0])
     if not len(changes):
-        return
+        return None
     divisor = int(changes[0])
     returns = np.flatnonzero(results[divisor::divisor] == results[0])
     modulus = int(returns[0]) + 1 if len(returns) else 0
     formula = _Formula(divisor, modulus, int(results[divisor] - results[0]), int(results[0]))
-    if np.array_equal(formula.of(np.arange(len(results))), results):
-        yield formula
+    return formula if np.array_equal(formula.of(np.arange(len(results))), results) else None
 
 
-def _write(formula: _Formula, ops: list[Op], build: Rewrite) -> bool:
-    """Returns whether the formula is the better spelling. It is in int32, for which most runtimes have kernels."""
+def _write(formula: _Formula, ops: list[Op], build: Rewrite) -> None:
+    """Only if the ops pass through float, or the formula takes fewer."""
     data, result = ops[0].computed[0], ops[-1].output
-    steps = formula != (1, 0, 1, 0)
-    cost = (formula.divisor > 1) + 3 * bool(formula.modulus) + (formula.factor != 1) + bool(formula.offset)
-    cost += (data.dtype != "int32") + (result.dtype != "int32") if steps else data.dtype != result.dtype
-    has_float = any(op.output.is_float for op in ops[:-1])
-    if not has_float and cost >= len(ops):
-        return False
-    if not cost:
-        if not build.can_alias(result, data):
-            return False
-        build.alias(result, data)
-    else:
-        _compute(formula, data, result, build)
-    build.remove(*ops)
-    return True
+    if formula == _IDENTITY and data.dtype == result.dtype:
+        build.pass_through(data)
+        return
+    _compute(formula, data, result, build)
+    if len(build.ops) >= len(ops) and not any(op.output.is_float for op in ops[:-1]):
+        build.ops.clear()
 
 
 def _compute(formula: _Formula, data: Tensor, result: Tensor, build: Rewrite) -> None:
+    """In int32, for which most runtimes have kernels."""
+
     def step(kind: str, *operands: Tensor | int, dtype: str = "int32", **options: int) -> Tensor:
         found = build.like(result)
         found.dtype = dtype
@@ -124,7 +137,7 @@ def _compute(formula: _Formula, data: Tensor, result: Tensor, build: Rewrite) ->
         types = {"inDataType": TYPE_CODES[tensor.dtype], "outDataType": TYPE_CODES[dtype]}
         return tensor if tensor.dtype == dtype else step("CAST", tensor, dtype=dtype, **types)
 
-    value = data if formula == (1, 0, 1, 0) else cast(data, "int32")
+    value = data if formula == _IDENTITY else cast(data, "int32")
     # DIV rounds towards zero, which for an index is down. TFLite Micro has no FLOOR_DIV or FLOOR_MOD of integers.
     if formula.divisor > 1:
         value = step("DIV", value, formula.divisor)

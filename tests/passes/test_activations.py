@@ -5,7 +5,7 @@ import pytest
 
 import quantkit
 from quantkit.graph import codes
-from tests.builder import Net, float_ops, kinds, normal, permute, quantization, tracking, worst_sqnr
+from tests.builder import Net, float_ops, kinds, normal, permute, quantization, run, tracking, worst_sqnr
 from tests.runtimes import python_for
 
 SLOPES = np.linspace(-0.2, 0.6, 16, dtype="f")
@@ -162,6 +162,12 @@ def test_a_small_number_that_guards_a_later_op_is_kept(canonical):
     x, y = net.input([1, 8]), net.input([1, 8])
     content = net.build(net("DIV", y, net("ADD", net("MUL", net("ADD", x, net("ABS", x)), 0.5), 1e-6)))
     assert worst_sqnr(content, canonical(content)[1], FRESH, FRESH) > 90
+
+
+def test_a_tiny_function_is_not_taken_for_another(canonical):
+    net = Net()
+    content = net.build(net("MUL", net("TANH", net("ABS", net.input([1, 8]))), 1e-8))
+    assert np.allclose(run(canonical(content)[1], FRESH), run(content, FRESH), rtol=1e-4, atol=0)
 
 
 def test_a_lone_sine_is_a_table_only_where_float_is_forbidden():

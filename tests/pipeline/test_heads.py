@@ -69,8 +69,7 @@ def selection(classes=CLASSES):
     whole = net("CAST", places, shape=places.shape)
     quotient = net("FLOOR", net("MUL", whole, 1 / classes))
     rows = net("CAST", quotient, shape=places.shape, dtype="int64")
-    again = net("CAST", places, shape=places.shape)
-    ids = net("SUB", again, net("MUL", net("FLOOR", net("MUL", again, 1 / classes)), float(classes)))
+    ids = net("SUB", whole, net("MUL", quotient, float(classes)))
     chosen = net("GATHER", reshape(net, take(net, table, 2, 0, 4), CELLS, 4), rows, shape=(1, KEPT, 4))
     return net.build(join(net, 2, chosen, reshape(net, best, 1, KEPT, 1), reshape(net, ids, 1, KEPT, 1), name="found"))
 
