@@ -43,19 +43,20 @@ def _is_ordinary(line: Line) -> bool:
 def chain_of_constants(op: Op, build: Rewrite) -> None:
     """Any run of such ops is one MUL and one ADD."""
     line = line_of(op)
-    count = 1
+    chain = [op]
     while line and build.edges.only_consumer(line.source):
         writer = build.edges.producer.get(line.source)
         earlier = line_of(writer)
         if writer is None or earlier is None or writer.activation or not _is_ordinary(earlier):
             break
         line = Line(earlier.source, line.gain * earlier.gain, line.gain * earlier.offset + line.offset)
-        count += 1
+        chain.append(writer)
     if line is None or not _is_ordinary(line):
         return
     steps = [("MUL", line.gain)] * bool((line.gain != 1).any()) + [("ADD", line.offset)] * bool(line.offset.any())
-    if not 0 < len(steps) < count:
+    if not 0 < len(steps) < len(chain):
         return
+    build.remove(*chain)
     value = line.source
     for kind, constant in steps[:-1]:
         value = build.op(kind, [value, constant.astype(np.float32)], [op.output.derive("scaled")]).output

@@ -3,10 +3,10 @@
 import logging
 
 from quantkit.analysis.axes import hides_changing_sizes
-from quantkit.analysis.elementwise import Prober, functions_starting_with
-from quantkit.graph.model import Edges, Model, Subgraph, reachable
+from quantkit.analysis.elementwise import Prober
+from quantkit.graph.model import Model, Subgraph, reachable
 from quantkit.graph.rewriting import RewriteRule, apply_rules
-from quantkit.ops.table import calls_inline
+from quantkit.ops.table import ELEMENTWISE, calls_inline
 from quantkit.passes import arithmetic, identities, joins, layout, softmax
 from quantkit.passes.activations import activation_rule
 from quantkit.passes.constant_folding import fold_constants
@@ -40,8 +40,7 @@ def canonicalize(model: Model, settings: PassSettings) -> None:
 
 def may_need_probes(subgraph: Subgraph) -> bool:
     """Whether the runtime might change its canonical form, which it never does for layers and moves alone."""
-    edges = Edges(subgraph)
-    return any(op.kind == "SHAPE" or any(functions_starting_with(op, edges)) for op in subgraph.ops)
+    return any(op.kind in (*ELEMENTWISE, "SHAPE") for op in subgraph.ops)
 
 
 def _steps(model: Model, subgraph: Subgraph, settings: PassSettings, prober: Prober | None) -> list[list[RewriteRule]]:

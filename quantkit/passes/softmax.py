@@ -12,11 +12,13 @@ def softmax_in_pieces(op: Op, build: Rewrite) -> None:
     if power is None or power.kind != "EXP" or not _reduces_rows(op.input(1), "SUM", power.output, edges):
         return
     scores = power.input(0)
+    pieces = [op, power, edges.producer[op.input(1)]]
     shift = edges.producer.get(scores)
     is_shifted = shift is not None and shift.kind == "SUB" and not shift.activation
     if shift and is_shifted and _reduces_rows(shift.input(1), "REDUCE_MAX", shift.input(0), edges):
         scores = shift.input(0)
-    build.op("SOFTMAX", [scores], op.outputs, beta=1.0)
+        pieces += [shift, edges.producer[shift.input(1)]]
+    build.origins[build.op("SOFTMAX", [scores], op.outputs, beta=1.0)] = pieces
 
 
 def _reduces_rows(result: Tensor, kind: str, source: Tensor, edges: Edges) -> bool:
