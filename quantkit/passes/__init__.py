@@ -1,7 +1,7 @@
 """Passes and rules that keep the float function and make the graph easier to quantize.
 
 A change to one op and its neighbours is a rule, in one of the lists here. Only a change that crosses subgraphs or
-needs the runtime is a pass.
+folds constants is a pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,12 +39,16 @@ ACTIVATION_RULES = (
 
 # These run in integers as they are, so an accelerator that takes them but not their replacements keeps them.
 _OPTIONAL = ("AVERAGE_POOL_2D", "BATCH_MATMUL", "GATHER")
+# These run in float as they are, and their replacements are newer ops, which gain nothing unless they run in integers.
+_ONLY_FOR_INTEGERS = ("FILL", "FULLY_CONNECTED")
 
 
 def _suits_target(settings: PassSettings, op: Op, parts: Sequence[Op]) -> bool:
     kinds = [part.kind for part in parts]
     if op.kind in gates.gate_as_product.types:
         return not settings.runs_natively(op.kind) and all(map(settings.runs_natively, kinds))
+    if op.kind in _ONLY_FOR_INTEGERS:
+        return settings.forbids_float or all(map(settings.runs_natively, kinds))
     return op.kind not in _OPTIONAL or settings.allows_replacing(op.kind, kinds)
 
 

@@ -26,6 +26,9 @@ def idle_op(op: Op, build: Rewrite) -> None:
         is_idle = len(op.inputs if op.kind == "CONCATENATION" else op.outputs) == 1 and not op.activation
     if is_idle:
         build.pass_through(op.input(int(op.kind == "SPLIT")))
+    # An output that repeats an input or another output needs a copy, and a CAST has no integer form that copies.
+    if op.kind == "CAST" and op.input(0).is_float and op.output.is_float and op.output.shape and not build.aliases:
+        build.op("CONCATENATION", op.inputs, op.outputs, axis=0)
 
 
 @rule(*_NEUTRAL, when=lambda op: is_unquantized(op) and not op.activation)

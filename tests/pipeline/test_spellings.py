@@ -37,6 +37,13 @@ def test_first_states_and_idle_casts_need_no_float(batch, target):
         assert tracking(model, content, samples.reshape(-1, 4, 8), resize=True) > 25
 
 
+def test_a_cast_that_only_repeats_an_output_runs_in_integers():
+    net = Net()
+    x = net.dense(net.input([1, 8]), 4, name="first")
+    model, samples = net.build(x, net("CAST", x, name="second")), normal(32, 8)
+    assert tracking(model, quantization(model, samples, integer_only=True).to_bytes(), samples) > 35
+
+
 def test_a_cell_that_grows_large_is_wide():
     model, samples = lstm_in_a_loop(1, forget_bias=5.0), normal(64, 8)
     narrow, wide = (quantization(model, samples, **how) for how in ({"integer_only": True}, {"scheme": "mixed"}))
