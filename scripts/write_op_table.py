@@ -27,7 +27,8 @@ letter on the real runtime. This page is written by `python -m scripts.write_op_
 
 ## Activations
 
-XNNPACK says whether that delegate takes the int8 form. It takes no int16 op.
+XNNPACK says whether that delegate takes the int8 form. It takes no int16 op. FUNCTION is no builtin, but
+[an activation as a table](spellings.md#activations-in-pieces).
 """
 _WEIGHTS = """\
 ## Weights
