@@ -1,7 +1,5 @@
 """Brings a graph into one form, whichever converter wrote it. The steps repeat until none changes anything."""
 
-import logging
-
 from quantkit.analysis.axes import hides_changing_sizes
 from quantkit.analysis.elementwise import Prober
 from quantkit.graph.model import Model, Subgraph, reachable
@@ -12,8 +10,6 @@ from quantkit.passes.activations import activation_rule
 from quantkit.passes.constant_folding import fold_constants
 from quantkit.passes.indices import index_rule
 from quantkit.passes.settings import PassSettings
-
-_log = logging.getLogger(__name__)
 
 _FOR_ANY_SIZES = (identities.idle_op, identities.repeated_reshape, joins.grouped_as_depthwise)
 _FOR_KNOWN_SIZES = (
@@ -43,11 +39,18 @@ def may_need_probes(subgraph: Subgraph) -> bool:
     return any(op.kind in (*ELEMENTWISE, "SHAPE") for op in subgraph.ops)
 
 
+def skipped_notes(model: Model) -> tuple[str, ...]:
+    """Says so if a prepared model has transposes that the rules could not be trusted to move."""
+    unsure = filter(hides_changing_sizes, reachable(model.entry_subgraphs(), calls_inline))
+    count = sum(op.kind == "TRANSPOSE" for subgraph in unsure for op in subgraph.ops)
+    note = f"The file does not declare which sizes change, so {count} TRANSPOSE op(s) stay as they are."
+    return (note,) if count else ()
+
+
 def _steps(model: Model, subgraph: Subgraph, settings: PassSettings, prober: Prober | None) -> list[list[RewriteRule]]:
     """Sets of rules, in the order in which each best prepares for the next."""
     activations = [[activation_rule(prober, settings)]] if prober else []
     if hides_changing_sizes(subgraph):
-        _log.info("Subgraph %s does not declare its changing sizes, so its layout stays as it is.", subgraph.key)
         return [[*_FOR_ANY_SIZES], *activations]
     simplifying = [*_FOR_ANY_SIZES, *_FOR_KNOWN_SIZES]
     steps = [simplifying, *activations, [*simplifying, layout.move_transpose]]

@@ -8,6 +8,7 @@ from quantkit.errors import Kind, Notice
 from quantkit.formats.programs import export_program
 from quantkit.graph.functions import FUNCTION
 from quantkit.language.tying import untied_warnings
+from quantkit.passes.canonical import skipped_notes
 from quantkit.passes.composites import restore_composites
 from quantkit.pipeline.inspect import describe_ops, describe_ports
 from quantkit.pipeline.start import Prepared
@@ -72,7 +73,7 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
         int8_work=arithmetic_share(candidate.planner.model, plan.choices, ("int8", "dynamic")),
         samples=samples.read,
         samples_available=samples.available,
-        notes=samples.notes,
+        notes=(*samples.notes, *skipped_notes(prepared.model)),
         steps=tuple(candidate.steps),
         comparison=verified.comparison,
         damaged=bool(verified.comparison and verified.comparison.far),

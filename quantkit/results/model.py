@@ -181,7 +181,7 @@ class QuantizedModel(Warned):
     samples_available: int | None
     """How many there were, if that is known."""
     notes: tuple[str, ...] = ()
-    """What was taken from the model's metadata or from a data.yaml, as sentences."""
+    """What was taken from the model's metadata or from a data.yaml, and which rewrites were left out, as sentences."""
     steps: tuple[Step, ...]
     """The accuracy techniques, in the order that they were tried."""
     rescue: Rescue | None = None

@@ -165,3 +165,14 @@ def test_random_moves_compute_the_same_at_every_batch_size(canonical, seed):
         samples = normal(1, batch, *source.inputs[0].shape[1:])
         for expected, actual in zip(*(run(one, samples, resize=True) for one in (content, simplified)), strict=True):
             np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_transposes_that_stay_for_undeclared_sizes_are_noted():
+    net = Net()
+    x = net("TANH", channels_first(net, net.conv, net.input([-1, 3, 6, 6]), 4))
+    result = channels_first(net, net.conv, x, 4)
+    for op in net.ops:
+        op.output.shape_signature = None
+    quantized = quantkit.quantize(net.build(result), normal(16, 3, 6, 6), effort="fast")
+    assert kinds(quantized.to_bytes()).count("TRANSPOSE") == 4
+    assert "4 TRANSPOSE op(s) stay as they are" in quantized.notes[0]
