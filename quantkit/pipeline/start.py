@@ -57,10 +57,12 @@ def prepare_task(source: Source, data: Any, recipe: Recipe, runner: Runner, has_
     outputs = cut_as_asked(task)
     if outputs.cuts:
         resizings = with_outputs_of(outputs.task.program, runner, resizings)
+    # Advice must name tensors that --cut-at knows, and a split puts others in their place.
+    unsplit = original.copy() if recipe.split_outputs else original
     outputs = split_as_asked(outputs)
     model = prepare(original, recipe, runner)
     requests_of(model, recipe)  # A rule that matches nothing fails now, not after calibration.
-    refuse_missing_ops(model, target, source=original)
+    refuse_missing_ops(model, target, source=unsplit)
     warnings = outputs.warnings
     if any(weights_to_expand(original, partial(is_as_asked, recipe))):
         warnings.append(Notice(Kind.PRECISION, _ROUNDED_TWICE))

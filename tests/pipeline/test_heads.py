@@ -100,9 +100,10 @@ def test_a_division_that_float_gets_wrong_for_some_index_stays_in_float():
         quantization(selection(classes=41), SAMPLES, integer_only=True)
 
 
-def test_a_target_with_no_selection_names_the_tensor_to_cut_at():
+@pytest.mark.parametrize("split", [False, True])
+def test_a_target_with_no_selection_names_the_tensor_to_cut_at(split):
     with pytest.raises(quantkit.QuantkitError, match=r'(?s)TOPK_V2.*cut_at="table"'):
-        quantization(selection(), SAMPLES, target="micro")
+        quantization(selection(), SAMPLES, target="micro", split_outputs=split)
 
 
 @pytest.mark.parametrize("split", [False, True])
