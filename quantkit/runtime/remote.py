@@ -13,13 +13,14 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, Executor, Future, wait
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
 from quantkit.runtime import process
+from quantkit.runtime.futures import awaited
 from quantkit.runtime.program import Program
 from quantkit.runtime.worker import wire
 
@@ -29,8 +30,6 @@ _ALWAYS_SENT_BYTES = 1 << 20
 _UPLOADS_AT_ONCE = 2
 # Enough for a float model and the candidates that are being compared with it. More would only fill the disk.
 _KEPT_MODELS = 4
-# How soon a waiting thread notices that the command has ended.
-_POLL_SECONDS = 0.2
 # How long to wait for a first worker, which may be starting at the same time as we are.
 _CONNECT_SECONDS = 30
 
@@ -71,21 +70,13 @@ class Remote:
         contents = {program.token: Path(program.loaded_path).read_bytes() for program in attached}
         task = _packed((request, contents))
         try:
-            answer = self._awaited(self._executor.submit(run_task, task))
+            answer = awaited(self._executor.submit(run_task, task), self._abandoned)
         except Exception as error:
             raise QuantkitError(
                 f"The executor failed: {type(error).__name__}: {error}",
                 "Check that its workers are alive, and have this version of quantkit installed.",
             ) from error
         return wire.receive(io.BytesIO(answer))
-
-    def _awaited(self, future: Future[bytes]) -> bytes:
-        while not future.done():
-            if self._abandoned.is_set():
-                future.cancel()
-                raise CancelledError
-            wait([future], _POLL_SECONDS)
-        return future.result()
 
 
 class _ModelCache:

@@ -17,6 +17,7 @@ from quantkit.errors import QuantkitError, writing_scratch
 from quantkit.files import PathLike
 from quantkit.kernels import Array
 from quantkit.runtime import process
+from quantkit.runtime.futures import awaited
 from quantkit.runtime.pool import DEFAULT_KIND, WorkerKind, WorkerPool
 from quantkit.runtime.program import Entry, Program, Sample
 from quantkit.runtime.remote import Remote
@@ -83,9 +84,9 @@ def map_in_order(
         for item in items:
             pending.append(threads.submit(function, item))
             if len(pending) > ahead:
-                yield pending.popleft().result()
+                yield awaited(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield awaited(pending.popleft())
     finally:
         for future in pending:
             future.cancel()

@@ -1,6 +1,11 @@
 """A runtime that aborts or hangs takes only its worker with it."""
 
+import _thread
+import signal
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +15,7 @@ from quantkit.formats.exporter import model_bytes
 from quantkit.graph.model import Quantization
 from quantkit.kernels.affine import Affine
 from quantkit.runtime import process
+from quantkit.runtime.runner import map_in_order
 from tests.builder import Net, load, normal, quantized
 from tests.processes import endless_model
 
@@ -52,3 +58,19 @@ def test_an_error_in_the_users_loader_is_theirs_to_see():
 
     with pytest.raises(KeyError, match="mine"):
         quantkit.quantize(adder(), loader)
+
+
+def test_a_signal_that_wakes_no_thread_still_ends_the_wait():
+    noticed = threading.Event()
+
+    def work(_):
+        time.sleep(0.1)
+        _thread.interrupt_main()  # This marks the signal as pending, and interrupts no system call.
+        return noticed.wait(20)
+
+    before = signal.signal(signal.SIGINT, lambda *_: noticed.set())
+    try:
+        with ThreadPoolExecutor(1) as threads:
+            assert list(map_in_order(threads, 1, work, [None])) == [True]
+    finally:
+        signal.signal(signal.SIGINT, before)

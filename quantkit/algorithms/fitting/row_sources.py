@@ -29,6 +29,7 @@ from quantkit.evaluation.activation_cache import ActivationCache
 from quantkit.graph.model import Model, Subgraph, Tensor
 from quantkit.kernels import Array
 from quantkit.ops.layers import Layer
+from quantkit.runtime.futures import awaited
 
 
 def _rows_per_sample(context: Context, layer: Layer, samples: int) -> int:
@@ -85,7 +86,7 @@ class CachedRows:
         assert self._ahead is not None
         data = user.twin.data
         self._integers.run_before(user.twin.op)
-        floats = self._ahead.result()
+        floats = awaited(self._ahead)
         self._ahead = self._start_next()
         if floats is None or not self._integers.holds(data):
             return None
