@@ -9,16 +9,20 @@ OLD_PYTHON ?= $(PYTHON)
 LEFT_OUT := lint peers tflite-runtime
 DECLARED = $(shell $(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies'])")
 
+# The tests start many processes on every core. None should compile quantkit again, or keep idle BLAS threads spinning.
+unexport PYTHONDONTWRITEBYTECODE
+test test-all: export OPENBLAS_NUM_THREADS := 1
+
 .PHONY: demo test test-all lint docs clean
 
 demo: $(VENV)/.core
 	$(BIN)/quantkit demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 test-all: $(ALL)/.done $(OLD)/.done
-	EXPECT_ALL_EXTRAS=1 TFLITE_RUNTIME_PYTHON=$(OLD)/bin/python $(ALL)/bin/pytest -q -n auto -rfEs
+	EXPECT_ALL_EXTRAS=1 TFLITE_RUNTIME_PYTHON=$(OLD)/bin/python $(ALL)/bin/pytest -q -n auto --dist worksteal -rfEs
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

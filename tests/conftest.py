@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from quantkit.ops.versions import stamp_versions
 from quantkit.pipeline.start import prepare_task
 from quantkit.recipe import Recipe
 from quantkit.runtime.runner import Runner
+from quantkit.tasks import direct
 from tests.builder import ranges_from_every_sample
 
 # Every run draws the same examples, and none is judged by the clock.
@@ -17,6 +19,21 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spare the collector the thousands of tests and their modules, which live as long as the run."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def latency_from_one_call():
+    """No test judges a latency, so none waits for a steady one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(direct, "_TIMING_SECONDS", 0)
+        patch.setattr(direct, "_BRIEF_TIMING_SECONDS", 0)
+        yield
 
 
 @pytest.fixture

@@ -41,7 +41,8 @@ def test_the_mixed_scheme_decodes_in_int16_with_no_search():
 def test_the_few_weights_of_a_layer_that_decodes_stay_exact():
     """It takes the mean of a distribution over 16 places, as a box head does."""
     net = Net()
-    features = net.conv(net.conv(net.input([1, 8, 8, 3]), 640, activation=codes.RELU), 16, name="body")
+    wide = net.conv(net.conv(net.input([1, 8, 8, 3]), 288, activation=codes.RELU), 288, 1, codes.RELU)
+    features = net.conv(wide, 16, 1, name="body")
     mean = net.conv(
         net("SOFTMAX", features, beta=1.0), weights=np.arange(16, dtype="f").reshape(1, 1, 1, 16), name="end"
     )
