@@ -79,11 +79,11 @@ def _place_buffers(head: bytearray, tables: "_Tables", outside: bool) -> list[in
         start = end + _LENGTH_BYTES
         start += -start % ALIGNMENT
         position = len(head) - stub
-        if outside:
-            struct.pack_into("<Q", head, position + Table(head, position).Offset(_OFFSET_FIELD), start)
-        else:
+        if not outside:
             pointer = position + _DATA_FIELD_PLACE
             struct.pack_into("<I", head, pointer, start - _LENGTH_BYTES - pointer)
+        elif data.size:
+            struct.pack_into("<Q", head, position + Table(head, position).Offset(_OFFSET_FIELD), start)
         starts.append(start)
         end = start + data.size
     return starts
@@ -136,7 +136,7 @@ class _Tables:
     def _stub(self, data: Array, outside: bool) -> int:
         """A buffer's table, with a placeholder for where its data lies."""
         if outside:
-            return self._packer.generated(schema.BufferT(offset=1, size=data.size))
+            return self._packer.generated(schema.BufferT(offset=1, size=data.size) if data.size else schema.BufferT([]))
         return self._packer.table((0, OFFSET, 0))
 
     def _named_number(self, name: str, number: int) -> int:
@@ -147,8 +147,8 @@ class _Tables:
         return self._named_number(name, self._buffer(np.frombuffer(content, np.uint8)))
 
     def _buffer(self, data: Array | None) -> int:
-        """Equal contents share one buffer."""
-        if data is None or not data.size:
+        """Equal contents share one buffer. An empty constant needs one too, or LiteRT takes it for an activation."""
+        if data is None:
             return 0
         raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
         candidates = self._alike[raw.size, zlib.crc32(raw[:_FINGERPRINT_BYTES].data)]

@@ -160,3 +160,13 @@ def test_rare_fields_land_where_the_schema_reads_them():
     assert (copy.debugMetadataIndex, first.hasRank, first.isVariable) == (3, True, True)
     assert [(list(item.shape), item.type) for item in first.variantTensors] == [([4, 2], schema.TensorType.INT8)]
     assert (list(second.quantization.zeroPoint), second.quantization.quantizedDimension) == ([1, 2, 3, 4, 2**40], 1)
+
+
+def test_an_empty_constant_stays_a_constant():
+    """It is the shape of a RESHAPE to a scalar. Otherwise LiteRT would plan all that follows again in every call."""
+    net = Net()
+    scalar = net("RESHAPE", net.input([1]), np.zeros(0, np.int32), shape=())
+    runtime = interpreter(model_bytes(load(net.build(net("ADD", scalar, net.input([4]))))), xnnpack=False)
+    runtime.allocate_tensors()
+    # An output has memory before the first call only if no shape before it waits for values.
+    assert runtime.get_tensor(runtime.get_output_details()[0]["index"]).shape == (4,)
