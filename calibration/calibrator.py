@@ -31,6 +31,8 @@ class Calibrator:
     channels: bool = False
     known: Collection[str] = ()
     """The keys of tensors that need no statistics."""
+    xnnpack: bool = True
+    """Without it no worker holds a second, packed copy of the weights."""
     observed: dict[str, Observed] = field(default_factory=dict)
     _calls: int = 0
 
@@ -81,7 +83,9 @@ class Calibrator:
         keys = [key for key in keys if key not in self.known]
         requests = [Request(key, ChannelMoments() if key in by_channel else MinMax()) for key in keys]
         requests += [Request(key, SampledHistogram()) for key in keys if self.histograms or key in outputs]
-        collected = collect(model, requests, samples, self.runner, self.entries, count=count, title="Calibrating")
+        collected = collect(
+            model, requests, samples, self.runner, self.entries, count=count, title="Calibrating", xnnpack=self.xnnpack
+        )
 
         # An empty tensor shows no value, but any range serves it.
         observed = {t.key: Observed(Range(0.0, 0.0)) for t in activations if t.is_static and not t.size}

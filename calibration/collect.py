@@ -42,6 +42,7 @@ def collect(
     *,
     count: int | None = None,
     title: str = "Observing",
+    xnnpack: bool = True,
 ) -> Collected:
     """`entries` say how the samples call the model. `count` is the length of a stream, for the progress bar.
 
@@ -49,6 +50,7 @@ def collect(
     """
     instrumented = instrument(model, requests)
     program = instrumented_program(instrumented, model, runner, entries)
+    program = replace(program, xnnpack=program.xnnpack and xnnpack)
     count = len(samples) if isinstance(samples, Sized) else count
     logger.info("%s: %d request(s) in one pass over %s samples.", title, len(instrumented.numbers), count or "all")
     totals = _totals(instrumented.probes, runner, program, samples, count, title)
@@ -69,6 +71,8 @@ def instrumented_program(instrumented: Instrumented, model: Model, runner: Runne
     for entry in entries:
         # The types and scales are this model's own. Only the way of calling it is taken over.
         own = exported[entry.signature].with_caches([port.name for port in entry.caches])
+        sizes = {port.name: port.shape for port in entry.caches}
+        own = replace(own, caches=tuple(replace(port, shape=sizes[port.name]) for port in own.caches))
         reports = instrumented.reports[own.subgraph]
         with_reports.append(replace(own, feedback=entry.feedback, input_sources=entry.input_sources, reports=reports))
     # The probes' own variables are cleared at each call, so they are not state. XNNPACK gets a growing one wrong.

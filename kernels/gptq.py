@@ -84,6 +84,25 @@ def damped_cholesky(hessian: Array, damping: float) -> Array:
             damping *= 10
 
 
+def solved(block: HessianBlock, cholesky: Array, right: Array) -> Array:
+    """The damped Hessian's inverse times a matrix, for a dense layer. Both have the inputs in the layer's own order."""
+    order = block.inputs - block.inputs.min()
+    inverse = _inverse_of_lower(cholesky[0])
+    result = np.empty_like(right)
+    result[order] = inverse.T @ (inverse @ right[order])
+    return result
+
+
+def _inverse_of_lower(matrix: Array) -> Array:
+    """By halves. numpy has no triangular solver, and its general one takes several times as long."""
+    half = len(matrix) // 2
+    if half < _BATCH:
+        return np.linalg.inv(matrix)
+    first, second = _inverse_of_lower(matrix[:half, :half]), _inverse_of_lower(matrix[half:, half:])
+    below = -second @ (matrix[half:, :half] @ first)
+    return np.block([[first, np.zeros_like(below.T)], [below, second]])
+
+
 def gptq_round(weights: Array, steps: Array, cholesky: Array, levels: tuple[int, int]) -> Array:
     """Rounds one input's weights at a time, moving those still to come so as to cancel the error in the output.
 

@@ -87,6 +87,7 @@ class Options(SampleOptions, total=False):
     weight_bits: int | None
     block_size: int | None
     per_tensor: bool | None
+    cache: str | None
     keep_float: str | Sequence[str] | None
     """Op types, or patterns of op names."""
     runtime_python: PathLike | None
@@ -255,7 +256,7 @@ def inspect(
         with explaining_failures(source, recipe):
             return inspecting.inspect(source, recipe)
 
-    with open_models(model, member) as models:
+    with open_models(model, member, joins=False) as models:
         return bundles.inspect_each(models, inspect_one)
 
 

@@ -29,6 +29,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "effort": ("fast", "balanced", "best"),
     "ranges": METHODS,
     "weight_bits": (8, 4, 2),
+    "cache": INTEGER_SCHEMES,
     "state": STATE_MODES,
     "task": ("classes", "ranking", "detections", "masks", "keypoints", "embedding", "tokens", "signal"),
     "integer_only": (False, True),
@@ -141,6 +142,8 @@ class Recipe:
     """One scale for every so many weights. It needs the dynamic scheme and 4 bits."""
     per_tensor: bool = False
     """Whether all of a layer's weights have one scale, in place of one for each output channel."""
+    cache: str | None = None
+    """int8 or int16, for a language model's caches of keys and values. Unset, they have the activations' type."""
     samples: int | None = None
     """How many samples to use; 0 for all. Unset, it is at most 500."""
     seed: int = 0

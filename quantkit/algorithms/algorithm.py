@@ -106,7 +106,9 @@ class Context:
         """Between two float models that should compute the same, on so many samples."""
         evaluator = self.evaluator
         first, second = (evaluator.like_reference(evaluator.view(model)) for model in (before, after))
-        errors = evaluator.on(iter(self.samples.fit[:count]), first).evaluate(second).errors
+        on_first = evaluator.on((self.samples.fit + self.samples.held)[:count], first)
+        on_first.cache_reference()  # So that no worker holds both models at once.
+        errors = on_first.evaluate(second).errors
         self.runner.discard(first)
         self.runner.discard(second)
         return errors

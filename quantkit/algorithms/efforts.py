@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from quantkit.algorithms.algorithm import Algorithm, Workload
 from quantkit.algorithms.equalization.algorithm import EQUALIZATION
 from quantkit.algorithms.equalization.gates_and_norms import THROUGH_GATES_AND_NORMS
-from quantkit.algorithms.gptq import GPTQ, GPTQ_IN_ORDER
+from quantkit.algorithms.gptq import GPTQ
 from quantkit.algorithms.range_search import RANGE_SEARCH
 from quantkit.algorithms.refit import BIAS_CORRECTION, REFIT
-from quantkit.algorithms.rotation.algorithm import ROTATION
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,3 @@ EFFORTS = {
         never_behind="balanced",
     ),
 }
-
-# A decoder's activations are never static, and the number of windows of text is all that bounds the work.
-_ALL_WINDOWS = replace(EFFORTS["balanced"].workload, activations=1e18)
-_FOR_DECODERS = Effort((ROTATION, replace(GPTQ_IN_ORDER, part_of=ROTATION)), _ALL_WINDOWS, rescues=False)
-DECODER_EFFORTS = dict.fromkeys(EFFORTS, _FOR_DECODERS)

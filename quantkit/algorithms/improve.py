@@ -63,7 +63,10 @@ def improve(
         require_values(evaluator.evaluate(evaluator.reference).errors)
     refuse_if_unmet(planner, plan, adviser)
     plain = Candidate(planner, recipe, plan, rewrite(planner.model, plan), method)
-    if not len(samples.fit):
+    is_blind = bool(len(samples.made_up))
+    if is_blind:
+        samples, evaluator = Splits(held=samples.made_up), evaluator.on(samples.made_up)
+    elif not len(samples.fit):
         return plain
     start = judge(evaluator, plain)
     logger.info("With nearest rounding, the held-out samples give %.1f dB.", start.mean_db)
@@ -83,7 +86,7 @@ def improve(
         best = result_of(recipe.effort, samples)
         if cheaper := efforts[recipe.effort].never_behind:
             best = _better(evaluator.on(samples.kept), result_of(cheaper, samples.at_effort(cheaper)), best)
-    return replace(best.candidate, errors=best.errors)
+    return replace(best.candidate, errors=None if is_blind else best.errors)
 
 
 def _try(context: Context, current: Judged, algorithm: Algorithm) -> Judged:

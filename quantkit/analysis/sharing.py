@@ -38,7 +38,9 @@ def originals(model: Model) -> dict[Tensor, Tensor]:
     """For each float constant that an op reads, the first constant with the same values, in any shape.
 
     A constant that repeats one value, such as an averaging filter, equals another only by chance, so it is its own.
+    The parts of a language model are separate files, and share nothing.
     """
+    parts = {tensor: one.part for one in model.signatures if one.part for tensor in one.subgraph.tensors()}
     operands = dict.fromkeys(tensor for op in model.ops() for tensor in op.operands)
     constants = (tensor for tensor in operands if tensor.data is not None and tensor.size and tensor.is_float)
     by_memory: dict[Hashable, Tensor] = {}
@@ -49,9 +51,9 @@ def originals(model: Model) -> dict[Tensor, Tensor]:
         if head.min() == head.max() and tensor.values.min() == tensor.values.max():
             found[tensor] = tensor
             continue
-        memory = storage_key(tensor)
+        memory = parts.get(tensor), storage_key(tensor)
         if memory not in by_memory:
-            by_memory[memory] = _first_equal(tensor, by_hash[tensor.size, zlib.crc32(head.data)])
+            by_memory[memory] = _first_equal(tensor, by_hash[parts.get(tensor), tensor.size, zlib.crc32(head.data)])
         found[tensor] = by_memory[memory]
     return found
 

@@ -25,8 +25,8 @@ def sums_before(tensors: Iterable[Tensor], edges: Edges, is_sum: Callable[[Op], 
     return closure(writers(tensors), lambda op: writers(activations(op)))
 
 
-def token_stream(ops: Iterable[Op], edges: Edges, width: int) -> set[Tensor]:
-    """The activations that a lookup of this width is joined to by ops that keep each channel apart.
+def token_stream(ops: Iterable[Op], edges: Edges, width: int, embeddings: Iterable[Tensor] = ()) -> set[Tensor]:
+    """The activations that the embeddings, or a lookup of this width, are joined to by ops that keep channels apart.
 
     Those are the stream's sums, and each norm's values from its input to the layers that read it.
     """
@@ -36,7 +36,7 @@ def token_stream(ops: Iterable[Op], edges: Edges, width: int) -> set[Tensor]:
             if op and op.kind in (*MOVES_ROWS, *ARITHMETIC) and not is_square(op):
                 yield from (other for other in (*activations(op), op.output) if has_width(other, width))
 
-    return closure((op.output for op in ops if table_of(op) and has_width(op.output, width)), joined)
+    return closure([*embeddings, *(op.output for op in ops if table_of(op) and has_width(op.output, width))], joined)
 
 
 def has_width(tensor: Tensor, width: int) -> bool:

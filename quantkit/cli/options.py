@@ -135,6 +135,7 @@ recipe_options = stacked(
     choice("weight_bits", "Bits per weight.  [default: 8]"),
     click.option("--block-size", type=int, metavar="N", help="One scale for every N weights."),
     click.option("--per-tensor", is_flag=True, default=None, help="One scale for all of a layer's weights."),
+    choice("cache", "The type of a language model's caches.  [default: that of the activations]"),
     click.option("--keep-float", multiple=True, metavar="PATTERN", help="An op type, or op names with * and ?."),
     click.option("--recipe", metavar="FILE", help="Settings and rules in TOML. Flags override it."),
     click.option("--save-recipe", type=OUTPUT, metavar="FILE", help="Write the recipe that reproduces this run."),

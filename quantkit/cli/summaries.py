@@ -10,13 +10,14 @@ from quantkit.errors import listed, shortened
 from quantkit.passes.ending import CutOff
 from quantkit.report.tables import RESCUE_HEADERS, kinds, rescue_rows
 from quantkit.report.wording import size_text
-from quantkit.results.model import MOSTLY_INTEGER, Inspection, OpInfo, PortInfo, QuantizedModel, Rescue
+from quantkit.results.model import MOSTLY_INTEGER, CacheInfo, Inspection, OpInfo, PortInfo, QuantizedModel, Rescue
 
 
 def show_quantized(result: QuantizedModel, path: str) -> None:
     show(f"Wrote {path}: {size_text(result.size_bytes)}, from {size_text(result.float_bytes)}.{_surprises(result)}")
     for model in each_member(result):
-        _show_one_model(model)
+        # A language model's runtime reads the scales of its dozens of ports itself.
+        _show_one_model(model, shows_ports=result.cache is None)
 
 
 def _surprises(result: QuantizedModel) -> str:
@@ -32,11 +33,13 @@ def _surprises(result: QuantizedModel) -> str:
     return "".join(found)
 
 
-def _show_one_model(result: QuantizedModel) -> None:
+def _show_one_model(result: QuantizedModel, shows_ports: bool) -> None:
     counts = Counter(op.precision for op in result.ops)
     show(f"Ops: {listed(f'{count} {precision}' for precision, count in counts.most_common())}.")
     if result.int8_work is not None and (len(counts) > 1 or result.int8_work < 100):
         show(f"Arithmetic: {result.int8_work:.0f}% of the multiplications are int8.")
+    if result.cache:
+        show(_cache_sentence(result.cache))
     if result.samples:
         more = result.samples_available and result.samples_available > result.samples
         show(f"Samples: {result.samples}" + (f" of {result.samples_available}; --samples 0 uses all." if more else "."))
@@ -44,7 +47,7 @@ def _show_one_model(result: QuantizedModel) -> None:
         show(note)
     show()
     _show_reasons("Not as asked", [op for op in result.ops if op.reason])
-    if any(port.scale for port in (*result.inputs, *result.outputs)):
+    if shows_ports and any(port.scale for port in (*result.inputs, *result.outputs)):
         show("The application must convert: real = scale * (stored - zero point)")
         _show_ports(result.inputs, result.outputs)
     for cut in result.cut_off:
@@ -65,6 +68,14 @@ def _show_one_model(result: QuantizedModel) -> None:
         show(f"Checked on {result.comparison.samples} sample(s) {which}, with {result.comparison.runtime}:")
         show_comparison(result.comparison)
     show_deployment(result.deployment)
+
+
+def _cache_sentence(cache: CacheInfo) -> str:
+    before = f", from {size_text(cache.float_bytes)}" if cache.float_bytes != cache.size_bytes else ""
+    sentence = f"Caches: {size_text(cache.size_bytes)} in {cache.dtype} for {cache.tokens} tokens{before}."
+    if cache.is_slower:
+        return f"{sentence} Decoding is SLOWER on this computer: {cache.slowdown:.2f} times as long as without --cache."
+    return sentence + " Decoding is no slower on this computer than without --cache." * (cache.slowdown is not None)
 
 
 def _show_cut(cut: CutOff) -> None:

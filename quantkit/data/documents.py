@@ -24,17 +24,13 @@ _ARRAYS = (".npy", ".npz")
 # What data sets call their text or their token ids, and the parts of an exchange in the order that they are read.
 _ID_FIELDS = ("input_ids", "tokens", "ids")
 _TEXT_FIELDS = ("text", "content", "sentence", "value", "messages", "conversations")
-_EXCHANGE_FIELDS = (
-    "system",
-    "instruction",
-    "prompt",
-    "question",
-    "input",
-    "output",
-    "completion",
-    "response",
-    "answer",
-)
+_EXCHANGE_FIELDS = {
+    "system": "system",
+    **dict.fromkeys(("instruction", "prompt", "question", "input"), "user"),
+    **dict.fromkeys(("output", "completion", "response", "answer"), "assistant"),
+}
+# Other names of the roles, such as ShareGPT's.
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +40,8 @@ class Document:
     label: Any = None
     is_file: bool = False
     """Whether it is a whole text file, whose lines are an encoder's samples."""
+    turns: tuple[tuple[str, str], ...] = ()
+    """If it is a conversation: each turn's role, such as user or assistant, and its text."""
 
 
 def read_documents(data: Any) -> list[Document] | None:
@@ -134,7 +132,30 @@ def _from_record(record: Any) -> Document | None:
     if content is None:
         content = _text_in(record)
     label = record.get("label") if isinstance(record, Mapping) else None
-    return None if content is None else Document(content, label)
+    turns = _turns_in(record) if isinstance(content, str) else ()
+    return None if content is None else Document(content, label, turns=turns)
+
+
+def _turns_in(record: Any) -> tuple[tuple[str, str], ...]:
+    """Those of a list of messages, or of an exchange such as a prompt with its completion."""
+    if isinstance(record, list):
+        roles = [isinstance(item, Mapping) and (item.get("role") or item.get("from")) for item in record]
+        if not all(isinstance(role, str) for role in roles):
+            return ()
+        pairs = zip(map(str, roles), record, strict=True)
+        return tuple((_ROLES.get(role, role), _text_in(item) or "") for role, item in pairs)
+    if not isinstance(record, Mapping):
+        return ()
+    if whole := [name for name in _TEXT_FIELDS if name in record]:
+        return _turns_in(record[whole[0]])
+    turns: list[tuple[str, str]] = []
+    for role, names in itertools.groupby(_EXCHANGE_FIELDS, _EXCHANGE_FIELDS.__getitem__):
+        values = [record[name] for name in names if record.get(name)]
+        if messages := [turn for value in values for turn in _turns_in(value)]:
+            turns += messages
+        elif text := _text_in(values):
+            turns.append((role, text))
+    return tuple(turns)
 
 
 def _ids_in(record: Any) -> Any:

@@ -59,6 +59,8 @@ class Splits:
     held: Subset = field(default_factory=Subset)
     """These choose among techniques, and no weight is fitted to them. When nothing is fitted, they are all the rest."""
     fit: Subset = field(default_factory=Subset)
+    made_up: Subset = field(default_factory=Subset)
+    """With no samples: inputs that can choose between two models, but give no figure that users could go by."""
     tuning: SearchSplits = field(default_factory=SearchSplits)
     read: int = 0
     available: int | None = None

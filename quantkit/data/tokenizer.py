@@ -3,7 +3,7 @@
 import importlib
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,16 +49,11 @@ def load_tokenizer(file: TokenizerFile) -> Tokenizer:
     if is_json and not library.__version__.startswith("0."):
         raise QuantkitError(f'Using {file.title} needs tokenizers below version 1: pip install "tokenizers<1"')
     try:
-        tokenizer = _from_json(library, text) if is_json else _from_sentencepiece(library, file.content)
+        return _from_json(library, text) if is_json else _from_sentencepiece(library, file.content)
     except Exception as error:  # tokenizers raises nothing more specific.
         raise QuantkitError(
             f"Cannot use {file.title}: it is neither a Hugging Face tokenizer.json nor a SentencePiece model ({error})."
         ) from error
-    if isinstance(file.start, tuple):
-        return replace(tokenizer, start=file.start)
-    if file.start and (start := tokenizer.find(file.start)) is not None:
-        return replace(tokenizer, start=(start,))
-    return tokenizer
 
 
 def _library(name: str, file: TokenizerFile) -> Any:

@@ -15,7 +15,7 @@ from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import Aligned, align, with_real_values
 from quantkit.evaluation.output_parts import Key, OutputParts, find_parts
 from quantkit.evaluation.recording import Recorder
-from quantkit.formats.exporter import model_bytes
+from quantkit.formats.parts import size_of
 from quantkit.formats.programs import export_program
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
@@ -75,7 +75,7 @@ class Evaluation:
     @property
     def size_bytes(self) -> int:
         """Of the candidate's file. If only a view of it ran, that has to be written now."""
-        return self._size if isinstance(self._size, int) else len(model_bytes(self._size))
+        return self._size if isinstance(self._size, int) else size_of(self._size)
 
 
 FindParts = Callable[["Evaluator"], OutputParts]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from quantkit.formats import bundle_litertlm, bundle_task
+from quantkit.formats.language_metadata import LanguageMetadata
 from quantkit.formats.source import TokenizerFile
 
 
@@ -19,6 +20,9 @@ class Bundle(Protocol):
 
     def tokenizer(self) -> TokenizerFile | None:
         """The tokenizer that it holds, if any."""
+
+    def language(self) -> LanguageMetadata:
+        """What it says about its language model."""
 
     def extract(self, name: str, target: BinaryIO) -> None:
         """Copy one model out."""

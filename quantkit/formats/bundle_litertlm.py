@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from quantkit.errors import QuantkitError
+from quantkit.formats.language_metadata import LanguageMetadata, from_litertlm
 from quantkit.formats.source import TokenizerFile
 
 MAGIC = b"LITERTLM"
@@ -121,18 +122,11 @@ class LitertLmBundle:
                 content = zlib.decompressobj().decompress(packed[_TOKENIZER_SIZE.size :], _MAX_TOKENIZER_BYTES)
             except zlib.error as error:
                 raise QuantkitError(f"Cannot unpack {title}. Download the bundle again.") from error
-        return None if content is None else TokenizerFile(title, content, self._start_token())
+        return None if content is None else TokenizerFile(title, content)
 
-    def _start_token(self) -> str | tuple[int, ...] | None:
-        from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-        from litert_lm_builder.runtime.proto import llm_metadata_pb2
-
-        content = self._first(self._schema.AnySectionDataType.LlmMetadataProto)
-        try:
-            start = llm_metadata_pb2.LlmMetadata.FromString(content or b"").start_token
-        except DecodeError as error:
-            raise QuantkitError(f"The metadata in {self.title} is damaged. Download the bundle again.") from error
-        return tuple(start.token_ids.ids) or start.token_str or None
+    def language(self) -> LanguageMetadata:
+        types = self._schema.AnySectionDataType
+        return from_litertlm(self.title, self._first(types.LlmMetadataProto), self._first(types.ExecutorMetadataProto))
 
     def extract(self, name: str, target: BinaryIO) -> None:
         self._copy(self._models[name], target)

@@ -3,6 +3,7 @@
 A member may be a .task itself, as the hand landmarker is inside the gesture recognizer.
 """
 
+import importlib.util
 import io
 import mmap
 import shutil
@@ -14,10 +15,12 @@ from typing import IO, BinaryIO
 
 from quantkit import archives
 from quantkit.errors import QuantkitError
+from quantkit.formats.language_metadata import LanguageMetadata, from_task
 from quantkit.formats.source import TokenizerFile, is_tflite
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _TOKENIZER = "TOKENIZER_MODEL"
+_METADATA = "METADATA"
 # MediaPipe needs 4. A model aligns its weights to 16 bytes from its own start, which only this preserves.
 _ALIGNMENT = 16
 # Padding goes in a member's extra field, under the identifier that Android's zipalign uses for it.
@@ -67,11 +70,19 @@ class TaskBundle:
             ) from error
 
     def tokenizer(self) -> TokenizerFile | None:
-        if _TOKENIZER not in self._archive.namelist():
+        content = self._member(_TOKENIZER)
+        return None if content is None else TokenizerFile(f"the tokenizer in {self.title}", content)
+
+    def language(self) -> LanguageMetadata:
+        """Without the `language` extra there is no tokenizer either, to give the ids of the tokens that it names."""
+        content = self._member(_METADATA) if importlib.util.find_spec("litert_lm_builder") else None
+        return LanguageMetadata() if content is None else from_task(self.title, content)
+
+    def _member(self, name: str) -> bytes | None:
+        if name not in self._archive.namelist():
             return None
         with self._reading():
-            content = archives.read_member(self._archive, self._archive.getinfo(_TOKENIZER))
-        return TokenizerFile(f"the tokenizer in {self.title}", content)
+            return archives.read_member(self._archive, self._archive.getinfo(name))
 
     def extract(self, name: str, target: BinaryIO) -> None:
         for outer, nested in self._nested.items():

@@ -230,7 +230,9 @@ class _Importer:
         subgraph = _at(self._subgraphs, number, "subgraph")
         inputs = self._positions(table.Inputs, table.InputsLength(), self._tensors[number], subgraph.inputs)
         outputs = self._positions(table.Outputs, table.OutputsLength(), self._tensors[number], subgraph.outputs)
-        return Signature(_text(self._counted(table.SignatureKey())), subgraph, inputs, outputs)
+        name = _text(self._counted(table.SignatureKey()))
+        part = next((part for part in self._source.parts if name.startswith(f"{part}/")), "")
+        return Signature(name, subgraph, inputs, outputs, part)
 
     def _positions(self, entry_at: Any, count: int, tensors: list[Tensor], side: list[Tensor]) -> dict[str, int]:
         """Where each of a signature's names lies among the subgraph's inputs, or among its outputs."""

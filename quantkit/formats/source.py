@@ -3,6 +3,7 @@
 import hashlib
 import mmap
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TypeAlias
 
 from quantkit.errors import QuantkitError
 from quantkit.files import PathLike
+from quantkit.formats.language_metadata import LanguageMetadata
 from quantkit.graph.codes import IDENTIFIER
 
 ModelLike: TypeAlias = PathLike | bytes | bytearray | memoryview
@@ -32,8 +34,6 @@ class TokenizerFile:
 
     title: str
     content: bytes = field(repr=False)
-    start: str | tuple[int, ...] | None = None
-    """What a bundle says that every text starts with: a token, or token ids."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,13 @@ class Source:
     """Where the same bytes are on disk, if they are."""
     tokenizer: TokenizerFile | None = None
     """What turns text into its samples: the bundle's, or the one that the user named."""
+    language: LanguageMetadata = field(default_factory=LanguageMetadata)
+    parts: Mapping[str, "Source"] = field(default_factory=dict)
+    """The files that it was joined from, by part, if it is a language model of several."""
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(len(file.content) for file in self.parts.values() or [self])
 
     @cached_property
     def sha256(self) -> str:

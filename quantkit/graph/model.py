@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,8 @@ UNSTAMPED = 0
 """The version of a new op, until ops/versions.py gives it the one that its final types and options need."""
 Identity = tuple[str, str, str]
 """The type, name and key by which users know an op."""
+# The parts that a bundle may keep beside a language model's decoder.
+EMBEDDER, PER_LAYER_EMBEDDER, AUXILIARY = "embedder", "per_layer_embedder", "aux"
 
 
 @dataclass(frozen=True, eq=False)
@@ -263,6 +265,16 @@ class Signature:
     inputs: dict[str, int]
     """Positions among the subgraph's inputs, so replacing a tensor cannot leave a signature stale."""
     outputs: dict[str, int]
+    part: str = ""
+    """In a language model that was joined from several files: the one that it belongs to, if not the decoder's."""
+
+
+class Buffer(NamedTuple):
+    """Memory that a language model's runtime hands to every port that is meant for it, with no conversion."""
+
+    name: str
+    kind: Literal["cache", "state", "passed", "embeddings", "logits"]
+    """A cache has a place for each token, and other state has not. What is passed comes from the auxiliary part."""
 
 
 @dataclass(eq=False)
@@ -277,6 +289,8 @@ class Model:
     """The source file's ops that a pass did away with. A recipe's rules may still name them."""
     links: Mapping[str, str] = field(default_factory=dict, repr=False)
     """From an output's name to the input that shares its buffer, and so takes it on the next call. No file says so."""
+    buffers: Mapping[str, Buffer] = field(default_factory=dict, repr=False)
+    """Only a language model has these. They are by the name of a port, in whichever signature."""
 
     def ops(self) -> Iterator[Op]:
         return (op for subgraph in self.subgraphs for op in subgraph.ops)
@@ -289,6 +303,13 @@ class Model:
     def entry_subgraphs(self) -> list[Subgraph]:
         """The subgraphs that an application calls."""
         return list(dict.fromkeys([self.subgraphs[0], *(signature.subgraph for signature in self.signatures)]))
+
+    def buffer_ports(self) -> Iterator[tuple[Buffer, Tensor]]:
+        """Each input and output that has one of the `buffers`."""
+        for signature in self.signatures:
+            subgraph = signature.subgraph
+            for places, tensors in ((signature.inputs, subgraph.inputs), (signature.outputs, subgraph.outputs)):
+                yield from ((self.buffers[name], tensors[at]) for name, at in places.items() if name in self.buffers)
 
     def copy(self) -> "Model":
         """A copy that shares only constant data."""

@@ -11,13 +11,13 @@ import numpy as np
 
 from quantkit.graph.build import Builder
 from quantkit.graph.model import Op, Subgraph, Tensor
-from quantkit.ops.table import ARITHMETIC, EXTREMES
+from quantkit.ops.table import ARITHMETIC, CASTS, EXTREMES
 
 _log = logging.getLogger(__name__)
 
 # The operand that spells out the output's shape.
 _SHAPE_OPERANDS = {"RESHAPE": 1, "BROADCAST_TO": 1, "SLICE": 2}
-_KEEP_THE_AXIS = ("DYNAMIC_UPDATE_SLICE", "TRANSPOSE", "SOFTMAX", "TANH", "CAST", "EXPAND_DIMS", "SQUEEZE")
+_KEEP_THE_AXIS = ("DYNAMIC_UPDATE_SLICE", "TRANSPOSE", "SOFTMAX", "TANH", "CAST", "EXPAND_DIMS", "SQUEEZE", *CASTS)
 _BROADCASTING = (*ARITHMETIC, *EXTREMES, "SELECT_V2")
 
 
@@ -53,6 +53,8 @@ def _follow(op: Op, long: set[Tensor], context: int, length: int, build: Builder
     """Adapts an op that reads the long axis. Returns False if it is not sure what the op does with that axis."""
     if len(op.outputs) != 1 or any(tensor.shape.count(context) > 1 for tensor in (*op.operands, op.output)):
         return False
+    if op.kind == "SOFTMAX" and op.output.affine:
+        return False  # The integer kernel gives the hidden places some weight, so their number shows in its result.
     if op.kind == "BATCH_MATMUL":
         # The queries meet the keys, which makes the axis, and the scores meet the values, which sums it away.
         sums_it_away = long.issuperset(op.operands)
@@ -70,5 +72,5 @@ def _follow(op: Op, long: set[Tensor], context: int, length: int, build: Builder
     for position, mask in enumerate(op.operands):
         if mask not in long and context in mask.shape:
             cut = _cut(mask.shape, context, length)
-            op.inputs[position] = build("SLICE", mask, [0] * len(cut), cut, shape=cut, dtype=mask.dtype)
+            op.inputs[position] = build.op("SLICE", [mask, [0] * len(cut), cut], [build.like(mask, cut)]).output
     return True

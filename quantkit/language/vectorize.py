@@ -5,7 +5,7 @@ it, and is reshaped when read. So each rule can merge or drop axes, and stay wit
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +18,8 @@ from quantkit.ops.table import JOINS, REDUCTIONS, RESHAPES, ROW_LOOKUPS, SPLITS
 
 _ELEMENTWISE = """
     ABS ADD CAST COS DEQUANTIZE DIV EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD GELU GREATER GREATER_EQUAL HARD_SWISH LESS
-    LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC MAXIMUM MINIMUM MUL NEG NOT_EQUAL POW RELU RELU6 RSQRT
-    SELECT SELECT_V2 SIN SQRT SQUARE SQUARED_DIFFERENCE SUB TANH
+    LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOGISTIC MAXIMUM MINIMUM MUL NEG NOT_EQUAL POW QUANTIZE RELU RELU6
+    RSQRT SELECT SELECT_V2 SIN SQRT SQUARE SQUARED_DIFFERENCE SUB TANH
 """
 
 
@@ -43,7 +43,7 @@ class Vectorizer:
         if not any(tensor in self.stacks for tensor in op.operands):
             self._emit(op, [tensor and self.shared(tensor) for tensor in op.inputs], list(map(self.shared, op.outputs)))
         elif op.kind not in _RULES or not _RULES[op.kind](self, op):
-            self._unroll(op)
+            self.unroll([op], {})
 
     def shared(self, tensor: Tensor) -> Tensor:
         """The new graph's copy of a tensor that is the same for every token."""
@@ -80,6 +80,11 @@ class Vectorizer:
         output.quantization = like.quantization
         return output
 
+    def set_stack(self, old: Tensor, made: Tensor) -> None:
+        """A tensor from `new` takes the key of the one whose values it holds, so that its statistics are that one's."""
+        made.key = old.key
+        self.stacks[old] = made
+
     def again(self, op: Op, inputs: Sequence[Any], shape: Sequence[int], **options: Any) -> Tensor:
         """The same op on other operands. Its output, in this shape, is the stack of the old output."""
         self.stacks[op.output] = replace(op.output, shape=tuple(shape), shape_signature=None)
@@ -95,15 +100,24 @@ class Vectorizer:
         twin.options_table = options_table(op.kind) if options else op.options_table
         self.build.ops.append(twin)
 
-    def _unroll(self, op: Op) -> None:
-        """What has no rule runs once for each token, which is slow but right for any op."""
-        results: list[list[Tensor]] = []
+    def unroll(self, ops: Sequence[Op], carried: Mapping[Tensor, Tensor]) -> None:
+        """Runs the ops once for each token, which is slow but right for any op.
+
+        Each `carried` input starts as zeros, and then has what the token before gave as the output that it maps to.
+        """
+        state = {old: _zeros_like(old) for old in carried}
+        steps: list[dict[Tensor, Tensor]] = []
         for token in range(self.count):
-            results.append([replace(t, key=f"{t.key}/{token}") for t in op.outputs])
-            self._emit(op, [tensor and self._of_token(tensor, token) for tensor in op.inputs], results[-1], f"/{token}")
-        for output, values in zip(op.outputs, zip(*results, strict=True), strict=True):
-            rows = [self.reshape(value, (1, output.size)) for value in values]
-            self.stacks[output] = self.new("CONCATENATION", rows, (self.count, output.size), output, axis=0)
+            own = dict(state)
+            for op in ops:
+                inputs = [tensor and (own.get(tensor) or self._of_token(tensor, token)) for tensor in op.inputs]
+                own |= {tensor: replace(tensor, key=f"{tensor.key}/{token}") for tensor in op.outputs}
+                self._emit(op, inputs, [own[tensor] for tensor in op.outputs], f"/{token}")
+            steps.append(own)
+            state = {old: own[updated] for old, updated in carried.items()}
+        for tensor in steps[0]:
+            rows = [self.reshape(own[tensor], (1, tensor.size)) for own in steps]
+            self.set_stack(tensor, self.new("CONCATENATION", rows, (self.count, tensor.size), tensor, axis=0))
 
     def _of_token(self, tensor: Tensor, token: int) -> Tensor:
         if self.is_shared(tensor):
@@ -111,6 +125,11 @@ class Vectorizer:
         size = (1, tensor.size)
         row = self.new("SLICE", [self.stack(tensor, [tensor.size]), [token, 0], size], size, tensor)
         return self.reshape(row, tensor.shape)
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    zero = tensor.affine.zero_point if tensor.affine else 0
+    return tensor.derive("empty", data=np.full(tensor.shape, zero, tensor.dtype))
 
 
 # Each rule adds the ops for one old op. It returns False, having added nothing, if it does not cover that form.
@@ -223,7 +242,7 @@ def _join(new: Vectorizer, op: Op) -> bool:
     parts = [new.stack(tensor, (outer, tensor.size // outer)) for tensor in op.operands]
     shape = (new.count, outer, op.output.size // outer)
     options = {"axis": 2, "fusedActivationFunction": op.activation}
-    new.stacks[op.output] = new.new("CONCATENATION", parts, shape, op.output, **options)
+    new.set_stack(op.output, new.new("CONCATENATION", parts, shape, op.output, **options))
     return True
 
 
@@ -237,7 +256,7 @@ def _split(new: Vectorizer, op: Op) -> bool:
     start = 0
     for part in op.outputs:
         shape = (new.count, outer, part.size // outer)
-        new.stacks[part] = new.new("SLICE", [whole, [0, 0, start], shape], shape, part)
+        new.set_stack(part, new.new("SLICE", [whole, [0, 0, start], shape], shape, part))
         start += shape[2]
     return True
 
@@ -256,7 +275,9 @@ def _lookup(new: Vectorizer, op: Op) -> bool:
 def _matmul(new: Vectorizer, op: Op) -> bool:
     """The tokens become further rows of the left side, so that the right side, a cache, is read once."""
     left, right = op.operands
-    if not new.is_shared(right) or op.options.get("adjX"):
+    if not new.is_shared(right):
+        return _matmul_of_stacks(new, op)
+    if op.options.get("adjX"):
         return False
     *batch, rows, width = left.shape
     heads = math.prod(batch)
@@ -267,6 +288,16 @@ def _matmul(new: Vectorizer, op: Op) -> bool:
     operands = [new.reshape(by_head, (*batch, new.count * rows, width)), new.shared(right)]
     product = new.again(op, operands, (*op.output.shape[:-2], new.count * rows, channels))
     new.stacks[op.output] = _swap_leading(new, new.reshape(product, (heads, new.count, rows * channels)))
+    return True
+
+
+def _matmul_of_stacks(new: Vectorizer, op: Op) -> bool:
+    """The tokens become a further axis of the batch."""
+    if any(tensor.shape[:-2] != op.output.shape[:-2] for tensor in op.operands):
+        return False
+    batch = math.prod(op.output.shape[:-2])
+    operands = [new.stack(tensor, (batch, *tensor.shape[-2:])) for tensor in op.operands]
+    new.again(op, operands, (new.count, batch, *op.output.shape[-2:]))
     return True
 
 

@@ -6,16 +6,21 @@ and hold the same weight tensors, so what is measured or fitted in it holds for 
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from quantkit.graph.model import Model, Op, Signature, Subgraph, Tensor, reachable
+from quantkit.formats.programs import export_program
+from quantkit.graph.model import Model, Signature, Subgraph, Tensor, reachable
 from quantkit.kernels import Array
-from quantkit.language.decoder import Decoder, causal_mask
+from quantkit.language.chaining import inputs_of, outputs_of
+from quantkit.language.decoder import Decoder
 from quantkit.language.shortening import shortened
-from quantkit.language.vectorize import NotVectorizable, Vectorizer
+from quantkit.language.state import add_step
+from quantkit.language.vectorize import Vectorizer
 from quantkit.passes.inlining import inline_composites
 from quantkit.runtime.program import Call, Sample
+from quantkit.runtime.runner import Runner
 
 _NAME = "window"
 # The most logits that one window gives back. A row has up to 262,144, so not every position can be judged.
@@ -30,70 +35,74 @@ def _judged_positions(decoder: Decoder, length: int) -> range:
 
 def window_sample(decoder: Decoder, tokens: Array) -> Sample:
     """Its label is the token that follows each row of logits, or -1 after the last token."""
-    port = decoder.entries[decoder.decode.entry].inputs[decoder.decode.tokens]
+    port = decoder.entry.inputs[decoder.decode.tokens]
     following = np.append(tokens[1:], -1)[_judged_positions(decoder, len(tokens))]
     return Sample((Call(0, (tokens[None].astype(port.dtype),)),), label=following)
 
 
-def stepwise_sample(decoder: Decoder, tokens: Array, steps: int) -> Sample:
-    """The same tokens as the runtime reads them: the first half by prefill, and then so many one by one."""
-    start = _judged_positions(decoder, len(tokens)).start
+def stepwise_sample(decoder: Decoder, tokens: Array, start: int, steps: int, pad: int | None) -> Sample:
+    """The tokens as the runtime reads them: those before `start` by prefill, and then so many one by one."""
     end = min(start + steps, len(tokens) - 1)
-    calls = (*decoder.prefill(tokens[:start]), *decoder.steps(tokens[start:end], start))
+    calls = (*decoder.prefill(tokens[:start], pad), *decoder.steps(tokens[start:end], start))
     return Sample(calls, label=tokens[start + 1 : end + 1])
 
 
-def window_of(model: Model, decoder: Decoder, length: int) -> Model:
-    """For a float decoder or a quantized one. Raises NotVectorizable."""
-    entry = decoder.entries[decoder.decode.entry]
-    signature = next(signature for signature in model.signatures if signature.name == entry.signature)
-    flat = Model(reachable([signature.subgraph])).copy()
+def flat_step(decoder: Decoder, runner: Runner | None = None) -> Signature:
+    """A copy of the decode signature with no composites. Only caches of dynamic length need the runner."""
+    signature = next(one for one in decoder.model.signatures if one.name == decoder.entry.signature)
+    flat = Model(reachable([signature.subgraph]), [signature]).copy()
     inline_composites(flat)
-    step = flat.subgraphs[0]
-    step.outputs = [step.outputs[signature.outputs[entry.outputs[decoder.logits].name]]]
-    step.prune(lambda _: True)
-    step = shortened(step, [signature.inputs[port.name] for port in entry.caches], decoder.context, length)
-    (logits,) = step.outputs
+    (step,) = flat.signatures
+    if not all(tensor.is_static for tensor in step.subgraph.inputs):
+        assert runner
+        _fix_sizes(flat, decoder, runner)
+    return step
+
+
+def _fix_sizes(flat: Model, decoder: Decoder, runner: Runner) -> None:
+    """Gives every tensor the shape that the runtime computes at the decoder's lengths."""
+    (step,) = flat.signatures
+    inputs = inputs_of(step)
+    for port in (*decoder.entry.inputs, *decoder.entry.caches):
+        inputs[port.name].shape = port.shape
+    program = replace(export_program(flat, runner, "the decoder"), xnnpack=False)
+    (rows,) = runner.ask("shapes", [program], {"subgraphs": [0], "run": True})
+    runner.discard(program)
+    shapes = dict(rows)
+    for index, tensor in enumerate(step.subgraph.tensors()):
+        tensor.shape = tuple(shapes.get(index, tensor.shape))
+        tensor.shape_signature = None
+    for op in (op for op in step.subgraph.ops if op.kind == "SHAPE"):
+        op.output.make_constant(np.array(op.input(0).shape, op.output.dtype))
+    step.subgraph.ops = [op for op in step.subgraph.ops if op.kind != "SHAPE"]
+
+
+def window_of(model: Model, decoder: Decoder, length: int, runner: Runner | None = None) -> Model:
+    """For a float model or a quantized one, and the decoder that was found in it. Raises NotVectorizable."""
+    step = flat_step(decoder, runner)
+    caches = [step.inputs[name] for name in decoder.caches]
+    step = replace(step, subgraph=shortened(step.subgraph, caches, decoder.context, length))
+    name = decoder.entry.outputs[decoder.logits].name
+    logits = outputs_of(step)[name]
 
     new = Vectorizer(_NAME, length)
-    tokens = Tensor(f"{_NAME}/tokens", "tokens", entry.inputs[decoder.decode.tokens].dtype, (1, length))
-    for place, port in enumerate(entry.inputs):
-        if place == decoder.decode.tokens:
-            stack = tokens
-        elif place == decoder.decode.positions:
-            stack = new.build.constant(np.arange(length, dtype=port.dtype))
-        else:
-            stack = new.build.constant(causal_mask(port, np.arange(length)))
-        new.stacks[step.inputs[signature.inputs[port.name]]] = stack
-    for op in step.ops:
-        if op.kind == "DYNAMIC_UPDATE_SLICE" and new.is_shared(op.input(0)) and not new.is_shared(op.input(1)):
-            _write_cache(new, op)
-        else:
-            new.add(op)
+    tokens = Tensor(f"{_NAME}/tokens", "tokens", decoder.entry.inputs[decoder.decode.tokens].dtype, (1, length))
+    calls = decoder.steps(np.zeros(length, np.int64), 0)
+    inputs = inputs_of(step)
+    for place, port in enumerate(decoder.entry.inputs):
+        given = inputs[port.name]
+        values = np.stack([call.inputs[place] for call in calls])
+        fed = given.derive("fed", shape=values.shape, data=given.affine.quantize(values) if given.affine else values)
+        new.stacks[given] = tokens if place == decoder.decode.tokens else fed
+    add_step(new, step, decoder, logits)
 
     judged = _judged_positions(decoder, length)
-    shape = (len(judged), logits.size)
-    output = new.new("SLICE", [new.stack(logits, [logits.size]), [judged.start, 0], shape], shape, logits)
-    output.name = entry.outputs[decoder.logits].name
+    shape = (len(judged), math.prod(logits.shape))
+    output = new.new("SLICE", [new.stack(logits, shape[1:]), [judged.start, 0], shape], shape, logits)
+    output.name = name
     window = Subgraph(_NAME, _NAME, [tokens], [output], new.build.ops)
     window.prune(lambda _: True)
-    if not {new.shared(tensor) for tensor in step.inputs}.isdisjoint(window.tensors()):
-        raise NotVectorizable("it reads a cache before it has written the token's place in it")
-    weights = {tensor.key: tensor for tensor in signature.subgraph.tensors() if tensor.data is not None}
+    constants = (tensor for graph in model.entry_subgraphs() for tensor in graph.tensors() if tensor.data is not None)
+    weights = {tensor.key: tensor for tensor in constants}
     window.substitute({tensor: weights[tensor.key] for tensor in window.tensors() if tensor.key in weights})
     return Model([window], [Signature(_NAME, window, {"tokens": 0}, {output.name: 0})])
-
-
-def _write_cache(new: Vectorizer, op: Op) -> None:
-    """Write every token's entry at once. The causal mask then hides from each token those that come after it."""
-    cache, update = op.input(0), op.input(1)
-    axes = [axis for axis, size in enumerate(cache.shape) if update.shape[axis] != size]
-    if len(axes) != 1 or update.shape[axes[0]] != 1 or cache.shape[axes[0]] < new.count:
-        raise NotVectorizable("it does not write one place of a cache for each token")
-    (axis,) = axes
-    outer = math.prod(cache.shape[:axis])
-    inner = math.prod(cache.shape[axis + 1 :])
-    entries = new.new("TRANSPOSE", [new.stack(update, (outer, inner)), [1, 0, 2]], (outer, new.count, inner), update)
-    padding = [[0, 0], [0, cache.shape[axis] - new.count], [0, 0]]
-    filled = new.new("PAD", [entries, padding], (outer, cache.shape[axis], inner), update)
-    new.build.op("RESHAPE", [filled, np.array(cache.shape, np.int32)], [new.shared(op.output)])

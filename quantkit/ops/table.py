@@ -103,6 +103,8 @@ COMPOSITES = on("L")
 DIRECT_CASTS = {("int8", "int16"): on("LM", 2)}
 # Where int16 FULLY_CONNECTED with a scale per channel is right even if its output has more than two axes.
 DEEP_INT16_DENSE = on("LM", 11)
+# Where that layer is right with an int32 bias too.
+INT32_ACCUMULATOR = on("L", 11)
 # Where a dynamic layer is right even if a row of packed weights ends inside a byte.
 SPLIT_BYTES = on("L")
 # The least outputs and inputs of a FULLY_CONNECTED whose weights have blocks.
@@ -247,6 +249,8 @@ TABLE: dict[str, OpSpec] = {
     "IF": OpSpec(on("LOM"), on("LOM"), xnnpack=False),
     "READ_VARIABLE": OpSpec(on("LOM"), on("LOM")),
     "ASSIGN_VARIABLE": OpSpec(on("LOM"), on("LOM")),
+    # Only one that its target computes whole. Its decomposition stays float, between casts.
+    "STABLEHLO_COMPOSITE": OpSpec(on("L"), on("L"), xnnpack=False),
     # It gives its range to its input and output, and disappears.
     "FAKE_QUANT": OpSpec(on("LOM"), on("LOM"), tied=True),
 }

@@ -60,6 +60,7 @@ def _for_options(op: Op) -> int:
             needs = {2: any(op.options.get(f"dilation{side}Factor", 1) != 1 for side in "HW")}
         case "FULLY_CONNECTED":
             needs = {2: op.options.get("weightsFormat"), 5: op.options.get("keepNumDims"), 6: len(op.inputs) == 2}
+            needs[11] = op.output.dtype == "int16" and op.options.get("quantizedBiasType")
         case "TRANSPOSE_CONV":
             needs = {3: len(op.inputs) == 4, 4: op.activation}
         case "MUL":

@@ -10,6 +10,11 @@ COMPOSITE = "STABLEHLO_COMPOSITE"
 DECOMPOSITION = "decompositionSubgraphIndex"
 
 
+def composite_name(op: Op) -> str:
+    """Such as odml.rms_norm. It is empty for any other op."""
+    return (op.options.get("name") or b"").decode(errors="replace") if op.kind == COMPOSITE else ""
+
+
 def _copy_for(site: Op, subgraph: Subgraph, role: str = "") -> Subgraph:
     """A copy whose keys start with the call site's. Its ops still answer to their addresses in the source."""
     twin = subgraph.copy(lambda key: f"{site.key}{role}/{key}")

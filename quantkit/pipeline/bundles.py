@@ -51,6 +51,10 @@ def bundled(models: Models, results: Mapping[str, QuantizedModel], notes: Sequen
     first = next(iter(results.values()))
     if models.bundle is None:
         return first
+    if models.parts:
+        files = {models.parts.get(part, models.names[0]): file for part, file in first.members.items()}
+        results = files | {name: result for name, result in results.items() if name not in files}
+        first = results[models.names[0]]
     with writing_scratch(), tempfile.TemporaryFile() as file:
         models.bundle.write({name: result._content for name, result in results.items()}, file)
         file.flush()
@@ -73,7 +77,7 @@ def tune_only(models: Models, max_size: int | None, tune: Callable[[Source, int 
     source = models.only("tune")
     if models.bundle is None:
         return tune(source, max_size)
-    others = models.size_bytes - len(source.content) + _MAX_PADDING
+    others = models.size_bytes - source.size_bytes + _MAX_PADDING * (1 + len(models.parts))
     if max_size is not None and max_size <= others:
         raise QuantkitError(f"The rest of {models.bundle.title} alone takes {others} bytes. Allow a larger size.")
     result = tune(source, max_size and max_size - others)
@@ -89,7 +93,8 @@ def compare_each(
     """Models of two bundles are paired by name. A plain model is paired with a bundle's only one."""
 
     def with_tokenizer(source: Source, other: Source, own: Any) -> Comparison:
-        return compare(replace(source, tokenizer=source.tokenizer or other.tokenizer), other, own)
+        language = source.language if floats.bundle else other.language
+        return compare(replace(source, tokenizer=source.tokenizer or other.tokenizer, language=language), other, own)
 
     if not (floats.bundle and others.bundle) or len(floats.bundle.models) == len(others.bundle.models) == 1:
         return with_tokenizer(floats.only("compare"), others.only("compare"), data)

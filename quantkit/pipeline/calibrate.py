@@ -6,7 +6,7 @@ from typing import Any
 
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Statistics
-from quantkit.errors import Notice
+from quantkit.errors import Notice, QuantkitError
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.preparation import prepare
@@ -17,7 +17,13 @@ from quantkit.tasks.choosing import choose_task
 
 def calibrate(source: Source, data: Any, runner: Runner, *, recipe: Recipe) -> tuple[Statistics, list[Notice]]:
     """The statistics, and the warnings about the samples."""
-    task = choose_task(source, data, recipe, runner)
+    # Statistics serve every static scheme, and no model is refused for int16.
+    task = choose_task(source, data, replace(recipe, scheme="int16"), runner)
+    if not task.calibrates_as_it_reads:
+        raise QuantkitError(
+            f"{source.title} is a language model, which is calibrated after it is rotated. Give the text to "
+            "`quantkit quantize` itself."
+        )
     samples, expected, warnings, notes = task.stream()
     # Each target simplifies the model in its own way, so the statistics cover the file's own tensors too.
     model = prepare(task.model, recipe, runner, as_spelled=True)

@@ -48,15 +48,15 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     task.judge.check_applies(asked.budget)
     graph = import_model(other)
     quantized = task.driven(moved_to(source_program(other, graph, runner), asked.runtime, asked.runtime_python), graph)
-    task = outputs.like(task, quantized)
-    reference, notes = reference_beside(runner, task.driven(task.program, task.model), quantized)
+    task = task if task.model.buffers else outputs.like(task, quantized)
+    reference, notes = reference_beside(runner, task.float_program, quantized)
     adviser = _adviser(graph, asked)
 
     samples, expected, sample_warnings, sample_notes = task.stream()
     store = Store(DIAGNOSIS_SAMPLES, asked.recipe.seed, runner.scratch_file)
     diagnoses = asked.layers or (asked.reports.wanted if task.reports_layers else asked.reports.explorer)
     evaluator = task.evaluator(reference, task.model, store.passing(samples) if diagnoses else samples, expected)
-    comparison = measure(task, evaluator, quantized, graph, adviser, asked.budget)
+    comparison = measure(task, evaluator, quantized, graph, other.size_bytes, adviser, asked.budget)
 
     diagnosis = None
     problems: list[Notice] = []
@@ -64,7 +64,7 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
         inputs = (runner, task.view(task.model), task.view(graph), task.to_diagnose(store.subset()), adviser)
         diagnosis, problems = (diagnose(*inputs), []) if asked.layers else try_diagnosis(*inputs)
     warnings = (*sample_warnings, *notes, *comparison.warnings, *problems)
-    comparison = replace(comparison, diagnosis=diagnosis, warnings=warnings, notes=sample_notes)
+    comparison = replace(comparison, diagnosis=diagnosis, warnings=warnings, notes=(*task.notes, *sample_notes))
 
     if asked.reports.wanted:
         ops = asked.made.ops if asked.made else ops_in(other)

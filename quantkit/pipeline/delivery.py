@@ -1,13 +1,21 @@
 """The last stage of `quantize` and `tune`: check the chosen model, write it, run it, and describe it."""
 
 import mmap
+import os
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.errors import Kind, Notice
+from quantkit.formats.importer import import_model
+from quantkit.formats.parts import split
 from quantkit.formats.programs import export_program
+from quantkit.formats.source import Source
 from quantkit.graph.functions import FUNCTION
+from quantkit.graph.model import Model
 from quantkit.language.tying import untied_warnings
+from quantkit.ops.releases import stamp_min_runtime_version
 from quantkit.passes.canonical import skipped_notes
 from quantkit.passes.composites import restore_composites
 from quantkit.pipeline.inspect import describe_ops, describe_ports
@@ -17,10 +25,15 @@ from quantkit.plan.requests import io_type, quantizes_activations
 from quantkit.plan.warnings import no_positive_warnings
 from quantkit.plan.work import arithmetic_share
 from quantkit.preparation import runs_composites
+from quantkit.recipe import Recipe
 from quantkit.results.model import QuantizedModel
+from quantkit.runtime.program import Program
+from quantkit.spelling import spelled
 from quantkit.targets.catalog import target_of
+from quantkit.targets.deployment import Deployment
 from quantkit.targets.finishing import finish_for_target
 from quantkit.tasks.calibrated import Calibrated
+from quantkit.tasks.task import Task
 from quantkit.verify.resizing import resizing_warnings
 from quantkit.verify.verifier import check_invariants, verify
 
@@ -41,10 +54,11 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
     choices = {op.key: plan.choices[at] for op in model.ops() for _, _, at in op.formerly if at in functions}
     choices |= plan.choices
     ops = describe_ops(model, choices, {op.key: op.name for op in prepared.model.ops()})
-    if quantizes_activations(recipe) and runs_composites(recipe):
-        restore_composites(task.model, prepared.model, model)
+    _restore(prepared, model, recipe)
     program = export_program(model, task.runner, "the quantized model")
-    verified = verify(calibrated, program, model, adviser)
+    files = _files(task, model, program)
+    size_bytes = sum(os.path.getsize(file.path) for _, file in files.values())
+    verified = verify(calibrated, program, model, size_bytes, adviser)
 
     warnings = [*prepared.warnings, *samples.warnings, *plan.warnings, *verified.warnings]
     if verified.deployment.verified_on:
@@ -61,27 +75,78 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
         warnings.append(Notice(Kind.INTERFACE, text))
     # Users may read only the first warning. An input that is rounded away explains any damage, which comes next.
     warnings.sort(key=lambda warning: warning.kind is not Kind.DAMAGE)
-    warnings = [*column_warnings(program.entries, samples.kept, adviser), *warnings]
-    content = _content(Path(program.path))
-    return QuantizedModel(
-        size_bytes=len(content),
-        float_bytes=len(task.source.content),
+    if io_type(recipe) != "float":
+        warnings = [*column_warnings(program.entries, samples.kept, adviser), *warnings]
+
+    def without_cache() -> Model:
+        other = Candidate.planned(candidate.planner, replace(recipe, cache=None), candidate.range_method).quantized
+        finish_for_target(other, target_of(recipe))
+        _restore(prepared, other, recipe)
+        return other
+
+    result = QuantizedModel(
+        size_bytes=size_bytes,
+        float_bytes=task.source.size_bytes,
         **describe_ports(program.entries),
         cut_off=prepared.cut_off,
         split_outputs=prepared.split_outputs,
         ops=ops,
         int8_work=arithmetic_share(candidate.planner.model, plan.choices, ("int8", "dynamic")),
+        cache=task.cache_info(model, without_cache),
         samples=samples.read,
         samples_available=samples.available,
-        notes=(*samples.notes, *skipped_notes(prepared.model)),
+        notes=(*map(spelled, task.notes), *samples.notes, *skipped_notes(prepared.model)),
         steps=tuple(candidate.steps),
         comparison=verified.comparison,
         damaged=bool(verified.comparison and verified.comparison.far),
         deployment=verified.deployment,
         warnings=tuple(warnings),
         recipe=recipe,
+        _content=_content(Path(files[""][1].path)),
+    )
+    if len(files) == 1:
+        return result
+    return replace(
+        result, members={part: _member(result, part, task.source.parts[part], *files[part]) for part in files}
+    )
+
+
+def _restore(prepared: Prepared, model: Model, recipe: Recipe) -> None:
+    if quantizes_activations(recipe) and runs_composites(recipe):
+        restore_composites(prepared.task.model, prepared.model, model)
+
+
+def _files(task: Task, model: Model, whole: Program) -> dict[str, tuple[Model, Program]]:
+    """By part. The whole is what is run on the samples, so each file only has to show that it loads."""
+    if not task.source.parts:
+        return {"": (model, whole)}
+    files = {}
+    for part, graph in split(model).items():
+        source = import_model(task.source.parts[part])
+        graph = replace(graph, metadata=source.metadata, description=source.description, attachments=source.attachments)
+        stamp_min_runtime_version(graph)
+        program = export_program(graph, task.runner, f"the quantized {task.source.parts[part].title}")
+        task.runner.ask("forget", [replace(program, xnnpack=False)], None)
+        files[part] = graph, program
+    return files
+
+
+def _member(whole: QuantizedModel, part: str, source: Source, graph: Model, program: Program) -> QuantizedModel:
+    """The result for one part of a language model. What was measured on the whole goes with the decoder."""
+    keys = {op.key for op in graph.ops()}
+    content = _content(Path(program.path))
+    result = replace(
+        whole,
+        size_bytes=len(content),
+        float_bytes=len(source.content),
+        **describe_ports(program.entries),
+        ops=tuple(op for op in whole.ops if op.at in keys),
         _content=content,
     )
+    if not part:
+        return result
+    nothing: dict[str, Any] = dict.fromkeys(("int8_work", "cache", "comparison", "samples_available"))
+    return replace(result, samples=0, notes=(), steps=(), warnings=(), deployment=Deployment(), **nothing)
 
 
 def _content(path: Path) -> bytes | mmap.mmap:

@@ -30,7 +30,7 @@ def quantize(
 ) -> QuantizedModel:
     prepared = prepare_task(source, data, recipe, runner, has_statistics=stats is not None)
     calibrated = calibrate_task(prepared, "quantkit quantize", stats)
-    start = calibrated.quantized(recipe)
+    start = calibrated.quantized(prepared.task.recipe)
     if rescued := rescue(calibrated, start):
         return with_reports(_deliver_rescued(prepared, calibrated, start, rescued), calibrated, reports)
     result = deliver(prepared, calibrated, start)

@@ -1,11 +1,12 @@
 """The first two stages of `quantize` and `tune`: prepare the model, then read the samples and calibrate."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from quantkit.calibration.calibrator import Calibrator
-from quantkit.calibration.statistics import Statistics, observations_for
+from quantkit.calibration.statistics import Observed, Statistics, observations_for
 from quantkit.errors import Kind, Notice, QuantkitError
 from quantkit.evaluation.evaluator import SURVEY_SAMPLES
 from quantkit.formats.source import Source
@@ -17,7 +18,7 @@ from quantkit.passes.sizes import Resizing, find_free_axes, with_outputs_of
 from quantkit.passes.splitting import SplitOutput
 from quantkit.pipeline.outputs import cut_as_asked, split_as_asked
 from quantkit.plan.advice import check_combination
-from quantkit.plan.requests import clips_ranges, is_as_asked, quantizes_activations, requests_of
+from quantkit.plan.requests import clips_ranges, is_as_asked, needs_ranges, quantizes_activations, requests_of
 from quantkit.preparation import prepare
 from quantkit.recipe import Recipe
 from quantkit.runtime.runner import Runner
@@ -50,10 +51,12 @@ def prepare_task(source: Source, data: Any, recipe: Recipe, runner: Runner, has_
     check_combination(recipe)
     target = target_of(recipe)
     task = choose_task(source, data, recipe, runner, has_statistics=has_statistics)
+    recipe = task.recipe
     original = task.model
     if not any(op.kind not in CASTS and (op.float_inputs() or op.float_outputs()) for op in original.ops()):
         raise QuantkitError(f"{source.title} is already fully quantized, or has no float op. Give the float model.")
-    resizings = find_free_axes(original, task.program, runner) if target.resizes else ()
+    # A language model's runtime changes only the sizes that the file declares as free.
+    resizings = find_free_axes(original, task.program, runner) if target.resizes and not original.buffers else ()
     outputs = cut_as_asked(task)
     if outputs.cuts:
         resizings = with_outputs_of(outputs.task.program, runner, resizings)
@@ -75,14 +78,20 @@ def calibrate_task(
     """`command` is the one that the user ran."""
     task = prepared.task
     recipe = task.recipe
-    observed = {} if stats is None else observations_for(stats, task.source.sha256, prepared.model)
+    observed: Mapping[str, Observed] = (
+        {} if stats is None else observations_for(stats, task.source.sha256, prepared.model)
+    )
     reference = task.reference(prepared.model)
     calibrator = None
-    if stats is None and quantizes_activations(recipe):
+    if stats is None and quantizes_activations(recipe) and task.calibrates_as_it_reads:
         view = task.view(prepared.model)
         calibrator = Calibrator(view, task.runner, reference.entries, clips_ranges(recipe), recipe.effort != "fast")
     samples = task.read(calibrator, search)
-    if observed and len(samples.aside) and quantizes_activations(recipe):
+    if stats is not None and not task.calibrates_as_it_reads:
+        raise QuantkitError("A language model is calibrated after it is rotated, so leave out --stats.")
+    if needs_ranges(recipe) and not task.calibrates_as_it_reads:
+        observed = task.observe(prepared.model, samples)
+    elif observed and len(samples.aside) and quantizes_activations(recipe):
         again = Calibrator(task.view(prepared.model), task.runner, reference.entries)
         # If the statistics were taken on this data, then they were taken on the samples that are set aside too.
         samples = replace(samples, held_out=not again.set_any_range(observed, samples.aside + samples.kept))

@@ -50,7 +50,7 @@ def tune(
     if budget.needs_labels:
         _require_labels(calibrated.samples.tuning)
     # This search takes the rescue's place, also when the recipe is used again.
-    recipe = replace(recipe, rescue=False, samples=calibrated.samples.tuning.limit)
+    recipe = replace(prepared.task.recipe, rescue=False, samples=calibrated.samples.tuning.limit)
     outcome = search_and_check(calibrated, recipe, budget, clock)
     model = deliver(prepared, calibrated, outcome.candidate)
     return with_reports(_result(model, outcome, calibrated, budget, clock), calibrated, reports)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from quantkit.calibration.statistics import Observed
 from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
 from quantkit.plan.nodes import Network, Node
@@ -31,6 +32,7 @@ class Situation:
     requests: Mapping[Op, OpRequest]
     ranges: Mapping[str, Range] | None
     """By tensor. It is None before any sample is seen, when only the graph can be judged."""
+    observed: Mapping[str, Observed]
     gains: Mapping[str, str]
     """The ops that an algorithm added to rescale channels, by key, with their precisions."""
     dtypes: Mapping[Node, str]
@@ -52,7 +54,8 @@ class Situation:
 
     @cached_property
     def float_io(self) -> bool:
-        return io_type(self.recipe) == "float"
+        """A language model's ports each have a type of their own."""
+        return io_type(self.recipe) == "float" and not self.network.buffers
 
     def range_of(self, key: str) -> Range | None:
         return self.ranges.get(key) if self.ranges else None

@@ -136,7 +136,8 @@ def small_values(situation: Situation) -> Iterator[Decision]:
 def uneven_parts(situation: Situation) -> Iterator[Decision]:
     """Each op that gives an output parts of very different size, with the ops from it to that output."""
     network = situation.network
-    pending = [network.writer[t] for subgraph in network.entries for t in subgraph.outputs if t in network.writer]
+    answers = (tensor for subgraph in network.entries for tensor in subgraph.outputs if tensor not in network.buffers)
+    pending = [network.writer[tensor] for tensor in answers if tensor in network.writer]
     movers: set[Node] = set()
     joins = []
     while pending:

@@ -21,7 +21,7 @@ from quantkit.plan.nodes import Network, Node, Read
 _MAX_WIDENING = 2.0
 # Fresh inputs leave the calibrated range now and then, and in 16 bits that clipping is most of the error. A quarter
 # more range removes most of it. Twice the range cost 3 dB on a denoiser, whose smallest values need every bit.
-_INT16_HEADROOM = 1.25
+INT16_HEADROOM = 1.25
 # One round settles a graph with no loop. A loop feeds scales back, and could coarsen them for ever.
 _MAX_ROUNDS = 20
 # The algorithms may enlarge a layer's weights after its scales are chosen, so the kernel's limit is kept this far off.
@@ -42,7 +42,7 @@ class _Group:
 
     @property
     def affine(self) -> Affine:
-        room = _INT16_HEADROOM if self.dtype == "int16" else 1
+        room = INT16_HEADROOM if self.dtype == "int16" else 1
         widened = Range(room * self.range.low, room * self.range.high)
         return self.pinned or covering(widened, self.dtype, self.least_scale)
 

@@ -4,7 +4,7 @@ Most ops are a node. A WHILE or IF is one node per slot, and all accesses of a v
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -69,6 +69,9 @@ class Network:
         self.nodes = list(_nodes(self.subgraphs, self.edges))
         self.inputs = {tensor for subgraph in self.entries for tensor in subgraph.inputs}
         self.outputs = {tensor for subgraph in self.entries for tensor in subgraph.outputs}
+        self.buffers = {port: buffer for buffer, port in model.buffer_ports() if port.is_float}
+        """Only a language model has these."""
+        self.parts = {signature.subgraph: signature.part for signature in model.signatures}
         self.writer = {tensor: node for node in self.nodes for tensor in node.writes}
         self.readers: dict[Tensor, list[Node]] = defaultdict(list)
         for node in self.nodes:
@@ -118,6 +121,9 @@ class Network:
     def nodes_of(self, ops: Iterable[Op]) -> set[Node]:
         """For ops that are one node each."""
         return {self._node_of[op] for op in ops}
+
+    def nodes_in(self, ops: Container[Op]) -> list[Node]:
+        return [node for node in self.nodes if node.op in ops]
 
     @cached_property
     def _places(self) -> dict[Node, int]:

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from quantkit.calibration.statistics import Observed
 from quantkit.graph.model import Op
 from quantkit.kernels.affine import Range
 from quantkit.ops.table import CASTS
 from quantkit.passes.trained import cast_affine
-from quantkit.plan import economy, exactness, fragile, obstacles
+from quantkit.plan import decoders, economy, exactness, fragile, obstacles
 from quantkit.plan.decisions import Decision, Situation, WideningRule
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.reasons import Cause, Ground, Reason, because
@@ -32,11 +33,14 @@ def equalizer_gains(situation: Situation) -> Iterator[Decision]:
 # A node keeps the reason of the first rule that makes it float, so the firmest grounds come first.
 RULES: tuple[WideningRule, ...] = (
     equalizer_gains,
+    decoders.embeddings_and_positions,
     exactness.indices,
     obstacles.missing_kernels,
     exactness.large_ids,
     economy.masks_and_casts,
     economy.narrow_tables,
+    decoders.masked_softmax,
+    decoders.loud_activations,
     fragile.loop_counters,
     fragile.growing_cells,
     fragile.normalizations,
@@ -65,11 +69,12 @@ def choose_precisions(
     recipe: Recipe,
     requests: Mapping[Op, OpRequest],
     ranges: Mapping[str, Range] | None,
+    observed: Mapping[str, Observed],
     gains: Mapping[str, str],
 ) -> Precisions:
     """Apply the rules in order. Without ranges, only the graph is judged."""
     result = Precisions({node: dtype for node in network.nodes if (dtype := _asked_type(node, requests))})
-    situation = Situation(network, recipe, requests, ranges, gains, result.dtypes)
+    situation = Situation(network, recipe, requests, ranges, observed, gains, result.dtypes)
     for rule in RULES:
         for decision in list(rule(situation)):
             _apply(decision, situation, result)
@@ -77,6 +82,11 @@ def choose_precisions(
             break
     if situation.mixes:
         _replace_float_with_int16(situation, result)
+    for node, dtype in decoders.cache_updates(network, recipe).items():
+        result.dtypes[node] = dtype
+        result.causes.pop(node, None)
+        if dtype != requests[node.op].precision and not recipe.cache:
+            result.causes[node] = because(Reason.CACHE)
     # A later rule may have widened the nodes of a decision that gave way.
     narrowed = (_still_int8(decision, result) for decision in result.overruled)
     result.overruled = [decision for decision in narrowed if decision.nodes]

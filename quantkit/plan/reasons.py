@@ -13,6 +13,8 @@ class Ground(Enum):
     """No integer kernel can do the op's work. Nothing overrules that."""
     UNSEEN = auto()
     """There is no range to quantize to. Nothing overrules that either."""
+    RUNTIME = auto()
+    """A language model's runtime settles it. Nothing overrules that, and it is no breach of --integer-only."""
     EXACTNESS = auto()
     """Any rounding gives a wrong result, not a noisy one. Only a rule that names a precision overrules it."""
     ACCURACY = auto()
@@ -58,6 +60,10 @@ class Reason(Enum):
 
     NEVER_RAN = Ground.UNSEEN, "it never ran on the samples, so its range is unknown"
 
+    EMBEDDINGS = Ground.RUNTIME, "it gives the embeddings, which the runtime takes as float"
+    POSITIONS = Ground.RUNTIME, "it computes from the positions alone, and must be exact at every one"
+    CACHE = Ground.RUNTIME, "it writes a cache, and has the cache's type"
+
     INDEX = Ground.EXACTNESS, "its values become indices, which rounding would change"
     LARGE_IDS = Ground.EXACTNESS, "it carries more whole numbers to an output than the integer type has values"
 
@@ -66,6 +72,8 @@ class Reason(Enum):
     NORMALIZATION = Ground.ACCURACY, "it is part of a normalization, whose variance 8 bits cannot carry"
     ATTENTION = Ground.ACCURACY, "it is part of an attention, whose scores 8 bits cannot carry"
     DECODING = Ground.ACCURACY, "it decodes the answers, whose places 8 bits cannot carry"
+    MASKED_SOFTMAX = Ground.ACCURACY, "its integer kernel gives some weight to every place that the mask hides"
+    LOUD_ACTIVATIONS = Ground.ACCURACY, "a language model's few huge activations leave 8 bits too little for the rest"
     LOW_LOGARITHMS = Ground.ACCURACY, "its outputs go below {lowest}, where the integer kernel stops"
     SMALL_VALUES = Ground.ACCURACY, "{kind} needs small values that 8 bits would round away"
     UNEVEN_PARTS = Ground.ACCURACY, "it joins output parts of very different size, which keep their own scales this way"
@@ -80,6 +88,7 @@ class Reason(Enum):
     ONLY_8_BITS = Ground.WEIGHTS, "only convolutions, dense layers and lookups take weights of fewer than 8 bits"
     DEPTHWISE_LAYER = Ground.WEIGHTS, "fewer bits would ruin a depthwise layer for little saving"
     FIRST_LAYER = Ground.WEIGHTS, "fewer bits would ruin the first layer for little saving"
+    CHANGE_OF_BASIS = Ground.WEIGHTS, "fewer bits would ruin a layer that only mixes the next one's input"
     TARGET_REFUSES_WEIGHTS = Ground.WEIGHTS, "{refusal}"
     NO_DYNAMIC_KERNEL = Ground.WEIGHTS, "{runtime} has no correct dynamic kernel for it"
     UNEVEN_BLOCKS = Ground.WEIGHTS, "its rows of {width} weights do not divide into even blocks of {block_size}"

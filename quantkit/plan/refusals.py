@@ -11,7 +11,7 @@ from quantkit.ops.table import WEIGHT_AXES
 from quantkit.plan.advice import NO_CALIBRATION, Adviser, Remedy
 from quantkit.plan.plan import Choice, Plan
 from quantkit.plan.planner import Planner
-from quantkit.plan.reasons import TARGET_LACKS, Cause, Reason
+from quantkit.plan.reasons import TARGET_LACKS, Cause, Ground, Reason
 from quantkit.plan.requests import forbids_float, main_precision
 from quantkit.plan.weight_formats import form_refusal
 from quantkit.recipe import INTEGER_SCHEMES
@@ -35,7 +35,7 @@ def refuse_if_unmet(planner: Planner, plan: Plan, adviser: Adviser) -> None:
     _refuse_impossible_weights([layer for layer in layers if layer.weights.is_float], adviser)
     changed = [choice for choice in choices.values() if choice.reason is not Reason.CAME_QUANTIZED]
     main = main_precision(recipe)
-    if main not in INTEGER_SCHEMES and not any(choice.precision == main for choice in changed):
+    if main not in INTEGER_SCHEMES and not recipe.cache and not any(choice.precision == main for choice in changed):
         _refuse_unused_scheme(choices, layers, adviser)
     # Rules that keep ops wide are as much a request as the scheme is, and the searches write such rules.
     if not any(choice.reason is Reason.RULE for choice in changed) and all(c.precision == "float" for c in changed):
@@ -58,7 +58,8 @@ def _refuse_unknown_ranges(choices: dict[Op, Choice], adviser: Adviser) -> None:
 
 
 def _refuse_float_ops(choices: dict[Op, Choice], adviser: Adviser) -> None:
-    if floats := {op: choice for op, choice in choices.items() if choice.precision not in INTEGER_SCHEMES}:
+    free = {op: one for op, one in choices.items() if not one.reason or one.reason.ground is not Ground.RUNTIME}
+    if floats := {op: choice for op, choice in free.items() if choice.precision not in INTEGER_SCHEMES}:
         flag = "--integer-only" if adviser.recipe.integer_only else "--scheme mixed"
         allowing = {"integer_only": False, "scheme": main_precision(adviser.recipe)}
         raise QuantkitError(

@@ -87,6 +87,11 @@ def quantizes_activations(recipe: Recipe) -> bool:
     return any(precision in INTEGER_SCHEMES for precision in precisions)
 
 
+def needs_ranges(recipe: Recipe) -> bool:
+    """Whether any tensor gets a fixed scale."""
+    return quantizes_activations(recipe) or recipe.cache is not None
+
+
 def is_as_asked(recipe: Recipe, weights: Tensor) -> bool:
     """Whether weights that came quantized have as few bits as any setting asks for, and the scales that it names."""
     table = weights.quantization

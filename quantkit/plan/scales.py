@@ -1,15 +1,17 @@
 """Gives every integer port its scale and zero point, the model's inputs and outputs included."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from quantkit.errors import QuantkitError, listed
 from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Model, Tensor
-from quantkit.kernels.affine import Affine, Range, covering
+from quantkit.kernels.affine import Affine, Range, covering, hull
 from quantkit.ops import recurrent
+from quantkit.plan.decoders import buffer_types
 from quantkit.plan.exactness import index_inputs, whole_number_grid, whole_number_outputs
-from quantkit.plan.groups import Groups
+from quantkit.plan.groups import INT16_HEADROOM, Groups
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.obstacles import MAX_RANGE
 from quantkit.plan.requests import io_type
@@ -54,18 +56,38 @@ def choose_scales(
     for tensor, grid in exact_grids.items():
         if grid:
             groups.pin(tensor, grid)
+    buffered = _buffer_grids(network, recipe, ranges)
+    for tensor, grid in buffered.items():
+        groups.pin(tensor, grid)
     groups.join()
     groups.settle()
 
     scales = _of_nodes(groups, dtypes, ranges)
     scales.float_ports = staying
-    at_edge = {tensor: groups.affine(tensor, inner_io).as_type(io) for tensor in ports}
+    at_edge = {tensor: groups.affine(tensor, inner_io).as_type(io) for tensor in ports} | buffered
     for subgraph in network.entries:
         scales.written |= {tensor.key: at_edge[tensor] for tensor in subgraph.inputs if tensor in at_edge}
         for position, tensor in enumerate(subgraph.outputs):
             if tensor in at_edge:
                 scales.read[subgraph.key, position] = at_edge[tensor]
     return scales
+
+
+def _buffer_grids(network: Network, recipe: Recipe, ranges: Mapping[str, Range]) -> dict[Tensor, Affine]:
+    """All the ports of a buffer get the same. Runtimes clear a buffer to zero bytes, so its zero point is 0."""
+    ports = defaultdict(list)
+    for port, dtype in buffer_types(network, recipe).items():
+        ports[network.buffers[port].name, dtype].append(port)
+    grids: dict[Tensor, Affine] = {}
+    for (name, dtype), sharing in ports.items():
+        seen = [ranges[port.key] for port in sharing if port.key in ranges]
+        peak = hull(seen).peak if seen else MAX_RANGE
+        if not peak < MAX_RANGE:
+            raise QuantkitError(f"{name} cannot be {dtype}, since the text gave it no finite range.")
+        peak *= INT16_HEADROOM if dtype == "int16" else 1
+        grid = replace(covering(Range(-peak, peak), dtype), zero_point=0)
+        grids |= dict.fromkeys(sharing, grid)
+    return grids
 
 
 def _exact_grids(network: Network, dtype: str, ranges: Mapping[str, Range]) -> dict[Tensor, Affine | None]:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from quantkit.graph.model import Op, Tensor
+from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.ops import recurrent
-from quantkit.ops.layers import Granularity, Layer, WeightFormat, stored_format
+from quantkit.ops.layers import Granularity, Layer, WeightFormat, layer_of, stored_format
 from quantkit.ops.table import DEQUANTIZED, DYNAMIC_LSTM, FLOAT16, MIN_BLOCKWISE_SHAPE, SPLIT_BYTES
 from quantkit.plan.nodes import Network, Node
 from quantkit.plan.plan import Choice
@@ -26,7 +26,8 @@ def delicate_layers(network: Network) -> dict[Op, Cause]:
     """The layers that keep 8 bits when fewer are asked for."""
     layers = [node.layer for node in network.nodes if node.layer]
     total = sum(layer.weights.size for layer in layers)
-    before_any_layer = set(network.inputs)
+    # Embeddings and caches are no raw inputs.
+    before_any_layer = network.inputs - network.buffers.keys()
     for node in network.nodes:
         if not node.layer and node.activations and before_any_layer.issuperset(node.activations):
             before_any_layer.update(node.writes)
@@ -38,7 +39,18 @@ def delicate_layers(network: Network) -> dict[Op, Cause]:
             causes[layer.op] = because(Reason.DEPTHWISE_LAYER)
         elif layer.data in before_any_layer:
             causes[layer.op] = because(Reason.FIRST_LAYER)
+        elif network.buffers and _feeds_only_layers(layer.op.output, network.edges):
+            causes[layer.op] = because(Reason.CHANGE_OF_BASIS)
     return causes
+
+
+def _feeds_only_layers(tensor: Tensor, edges: Edges) -> bool:
+    """As the small layers of a decoder that was rotated before do."""
+    readers = edges.consumers[tensor]
+    is_read = bool(readers) and tensor not in edges.outputs
+    return is_read and all(
+        _feeds_only_layers(op.output, edges) if op.kind == "RESHAPE" else layer_of(op) for op in readers
+    )
 
 
 def layer_choice(layer: Layer, precision: str, request: OpRequest, delicate: Cause | None = None) -> Choice | None:

@@ -78,6 +78,13 @@ def _pair_rows(comparison: Comparison) -> list[_Row]:
     ]
     if comparison.top1_agreement is not None:
         rows.append(_share_row("Top-1 agreement", comparison.top1_agreement, comparison.samples))
+    if comparison.kl_p99 is not None:
+        rows.append(("KL divergence, 99th percentile", "", f"{comparison.kl_p99:.3g}", ""))
+    if comparison.long_kl is not None:
+        rows.append((f"KL divergence after {comparison.long_tokens} tokens", "", f"{comparison.long_kl:.3g}", ""))
+    if comparison.same_tokens is not None:
+        same = f"{comparison.same_tokens:.0f} of {comparison.answer_tokens:.0f} tokens"
+        rows.append(("Own answers stay the same for", "", same, ""))
     if (found := comparison.detections) and found.matched is not None:
         # The detections of one photo share its fate, so they count as no more than one trial.
         rows.append(_share_row("Detections matched", found.matched, min(found.float_detections, comparison.samples)))

@@ -282,8 +282,19 @@ class Comparison(Warned):
     """Up to eight samples: those whose class or objects changed, then those with the largest error."""
     kl: float | None = None
     """For a language model on text: the mean KL divergence of the next token from the float model's, in nats."""
+    kl_p99: float | None = None
+    """The divergence that only one token in a hundred exceeds."""
     tokens: int | None = None
-    """How many next tokens that is the mean of."""
+    """How many next tokens those are taken over."""
+    long_kl: float | None = None
+    """The mean divergence at the end of windows that are as long as the caches. None if all windows are, or if the
+    float model was too large to be loaded whole."""
+    long_tokens: int | None = None
+    """The length of those windows."""
+    same_tokens: float | None = None
+    """When each model writes its own answer: for how many tokens the two stay the same, on average."""
+    answer_tokens: float | None = None
+    """The mean length of the float model's answers, which is the most that `same_tokens` can be."""
     float_perplexity: float | None = None
     """For a language model: the float model's perplexity on the text."""
     quantized_perplexity: float | None = None

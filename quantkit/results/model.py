@@ -67,6 +67,13 @@ class Skipped:
     """Why, in words."""
     at: tuple[str, ...] = ()
     """The addresses of the ops; empty if the technique could not be applied at all."""
+    what: str = ""
+    """What it left out, in words, if that is no set of ops."""
+
+    @property
+    def subject(self) -> str:
+        """What it left out, for a sentence."""
+        return self.what or f"{len(self.at) or 'all'} op(s)"
 
 
 @dataclass(frozen=True)
@@ -85,7 +92,7 @@ class Step:
     @property
     def outcome(self) -> str:
         """Whether it was kept, and what it left out, in words."""
-        notes = [f"left out {len(part.at) or 'all'} op(s), since {part.reason}" for part in self.skipped]
+        notes = [f"left out {part.subject}, since {part.reason}" for part in self.skipped]
         kept = "kept" if self.gain_db >= 0 else "kept, as it usually helps"
         return "; ".join([kept if self.kept else "dropped", *notes])
 
@@ -157,6 +164,27 @@ class Rescue:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CacheInfo:
+    """A language model's caches of keys and values."""
+
+    dtype: str
+    """As numpy names it."""
+    tokens: int
+    """How many they hold when full. If the application chooses that, the figures are for this many."""
+    size_bytes: int
+    """Of them all, when full."""
+    float_bytes: int
+    """The same in the source file."""
+    slowdown: float | None = None
+    """With `cache`: the time for a token on this computer, over that of the same model without it."""
+
+    @property
+    def is_slower(self) -> bool:
+        """Whether `cache` made decoding slower, by more than two timings differ by chance."""
+        return self.slowdown is not None and self.slowdown > 1.05
+
+
+@dataclass(frozen=True, kw_only=True)
 class QuantizedModel(Warned):
     """A verified model."""
 
@@ -176,6 +204,8 @@ class QuantizedModel(Warned):
     """Each op that had float inputs or outputs, with what became of it."""
     int8_work: float | None = None
     """The percentage of the multiplications in layers and matrix products that have 8-bit inputs."""
+    cache: CacheInfo | None = None
+    """For a language model."""
     samples: int
     """How many were read."""
     samples_available: int | None

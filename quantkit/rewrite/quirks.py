@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from quantkit.graph import codes
-from quantkit.graph.build import new_op, options_table
+from quantkit.graph.build import Builder, new_op, options_table
 from quantkit.graph.codes import TYPE_CODES
+from quantkit.graph.constants import stored_values
 from quantkit.graph.model import UNSTAMPED, Op, Quantization, Tensor
 from quantkit.graph.rewriting import Rewrite, RewriteRule, rule
 from quantkit.kernels.affine import Affine
-from quantkit.ops.table import COMPARISONS, PADS_WRONGLY
+from quantkit.ops.layers import layer_of
+from quantkit.ops.table import COMPARISONS, INT32_ACCUMULATOR, PADS_WRONGLY
+from quantkit.passes.inlining import COMPOSITE, DECOMPOSITION
+from quantkit.rewrite.casts import retype
 
 # With the constant on the right, the rounding of its threshold that changes no answer. On the left it is the opposite.
 _ROUNDS_DOWN = {"GREATER": True, "LESS_EQUAL": True, "LESS": False, "GREATER_EQUAL": False}
@@ -21,6 +26,9 @@ _ACTIVATION_OPS = {codes.RELU: "RELU", codes.RELU_N1_TO_1: "RELU_N1_TO_1", codes
 # The largest divisor is 256 steps, so 64 products of the divisor's and the result's scales give a quarter of the
 # result's step. The rest is a margin for rounding.
 _MIN_DIVIDEND_IN_PRODUCTS = 64.1
+_INT16_LIMIT, _INT32_LIMIT = 2**15, 2**31
+# A sum that leaves the output's range saturates. One that leaves it this many times over may wrap round.
+_OVERFLOW_MARGIN = 8
 
 
 @rule(*COMPARISONS)
@@ -148,6 +156,39 @@ def activation_after_blocks(op: Op, build: Rewrite) -> None:
         build.op(_ACTIVATION_OPS[op.activation], [linear], op.outputs)
 
 
+@rule(COMPOSITE)
+def casts_around_decomposition(op: Op, build: Rewrite) -> None:
+    """A compiler computes the whole function between its rounded ends. This makes a CPU do the same."""
+    body = op.subgraphs[DECOMPOSITION]
+    inner = Builder(f"{body.key}/casts")
+    for place, (real, outer) in enumerate(zip(body.inputs, op.operands, strict=True)):
+        if outer.affine:
+            body.inputs[place] = retype(real.derive("stored"), outer.affine)
+            inner.op("DEQUANTIZE", [body.inputs[place]], [real])
+    inner.ops += body.ops
+    for place, (real, outer) in enumerate(zip(body.outputs, op.outputs, strict=True)):
+        if outer.affine:
+            body.outputs[place] = inner.op("QUANTIZE", [real], [retype(real.derive("stored"), outer.affine)]).output
+    body.ops = inner.ops
+
+
+@rule("FULLY_CONNECTED", when=_is_int16)
+def narrow_accumulator(op: Op, build: Rewrite) -> None:
+    """With an int32 bias LiteRT sums in 32 bits, which is 5 to 40 times as fast. That must not overflow."""
+    layer = layer_of(op)
+    if not (layer and layer.bias and layer.bias.quantization and op.output.affine):
+        return
+    by_range = _OVERFLOW_MARGIN * op.output.affine.range.peak / layer.bias.quantization.scales
+    if (by_range >= _INT32_LIMIT).any():
+        sums = np.abs(stored_values(layer.weights)).sum(axis=1, dtype=np.int64)
+        by_weights = _INT16_LIMIT * sums + np.abs(layer.bias.values)
+        if (np.minimum(by_range, by_weights) >= _INT32_LIMIT).any():
+            return
+    bias = replace(layer.bias, dtype="int32", data=layer.bias.values.astype(np.int32))
+    options = op.options | {"quantizedBiasType": TYPE_CODES["int32"]}
+    build.changed(inputs=[*op.inputs[:2], bias], options=options, options_table=options_table(op.kind))
+
+
 INTEGER_RULES = (
     general_int16_sum,
     subtract_then_square,
@@ -155,10 +196,13 @@ INTEGER_RULES = (
     guarded_division,
     compare_stored_integers,
     cast_to_quantized,
+    casts_around_decomposition,
 )
 """For the ops that a plan makes integer. Ops that came quantized stay as their author wrote them."""
 
 
-def kernel_rules(runtime: str, is_planned_integer: Callable[[Op], bool]) -> list[RewriteRule]:
-    rules = (*INTEGER_RULES, pad_beforehand) if runtime in PADS_WRONGLY.runtimes else INTEGER_RULES
+def kernel_rules(runtime: str, is_planned_integer: Callable[[Op], bool], is_decoder: bool) -> list[RewriteRule]:
+    """The fit of any other model than a decoder changes its biases after this."""
+    rules = [*INTEGER_RULES, *[pad_beforehand] * (runtime in PADS_WRONGLY.runtimes)]
+    rules += [narrow_accumulator] * (is_decoder and runtime in INT32_ACCUMULATOR.runtimes)
     return [activation_after_blocks, *(each.where(is_planned_integer) for each in rules)]

@@ -5,7 +5,7 @@ from contextlib import closing
 from quantkit.graph.codes import SHAPE_READERS
 from quantkit.graph.model import UNSTAMPED, Edges, Model, Op, Subgraph, Tensor
 from quantkit.graph.pages import Spill
-from quantkit.graph.rewriting import apply_rules
+from quantkit.graph.rewriting import RewriteRule, apply_rules
 from quantkit.ops import recurrent
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import CASTS, CLAMPS, TABLE
@@ -27,9 +27,10 @@ def rewrite(float_model: Model, plan: Plan) -> Model:
     """A new model, in which ops and activations keep their keys."""
     model = float_model.copy()
     rounded: Rounded = {}
+    rules = kernel_rules(plan.runtime, lambda op: _is_integer(plan.choices.get(op.key)), bool(model.buffers))
     with closing(Spill()) as spill:
         for subgraph in model.subgraphs:
-            _Rewriter(subgraph, plan, rounded, spill).run()
+            _Rewriter(subgraph, plan, rounded, spill).run(rules)
     if any(choice.precision not in ("float", "float16") for choice in plan.choices.values()):
         model.metadata = [entry for entry in model.metadata if entry[0] != _FLOAT16_HINT]
     stamp_versions(model, {key for key, choice in plan.choices.items() if _is_integer(choice) or choice.weights})
@@ -51,7 +52,7 @@ class _Rewriter:
         self._casts = Casts(plan.runtime)
         self._weights = WeightStore(self._casts.ops, rounded, spill)
 
-    def run(self) -> None:
+    def run(self, rules: list[RewriteRule]) -> None:
         subgraph = self._subgraph
         self._write(subgraph.inputs)
         for op in subgraph.ops:
@@ -59,7 +60,7 @@ class _Rewriter:
         originals = subgraph.outputs
         subgraph.outputs = [self._read(subgraph.key, position, tensor) for position, tensor in enumerate(originals)]
         subgraph.ops = self._casts.ops
-        apply_rules(subgraph, kernel_rules(self._plan.runtime, lambda op: _is_integer(self._plan.choices.get(op.key))))
+        apply_rules(subgraph, rules)
         self._rename_outputs(originals)
         subgraph.prune(lambda op: op.kind in CASTS)
 

@@ -12,6 +12,8 @@ from quantkit.graph.model import FLOAT, Op, Quantization, Tensor
 from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
 from quantkit.kernels import symmetric as arithmetic
+from quantkit.kernels.affine import MIN_SCALE
+from quantkit.kernels.grids import grid_scales
 from quantkit.ops.layers import Layer, WeightFormat
 from quantkit.ops.table import WEIGHT_AXES
 from quantkit.plan.plan import Choice
@@ -29,11 +31,14 @@ def scales_for(
     op: Op, data: Tensor, rows: Array, bias: Array, form: WeightFormat, importance: Array | None = None
 ) -> Array:
     """Weight scales for a layer whose activations already have their final types. `importance` is by input."""
-    blocks = rows.shape[1] // form.block_size if form.granularity == "block" else 1
+    blocks = _block_count(rows, form)
     per_tensor = form.granularity == "tensor"
     # These are the layers of language models, whose large weights must not be clipped blindly.
-    cautious = op.kind in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") and not data.affine and form.bits == 4
-    scales = arithmetic.choose_scales(rows, form.bits, blocks, per_tensor, importance=importance, cautious=cautious)
+    is_dense = op.kind in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
+    cautious = is_dense and not data.affine and form.bits == 4
+    scales = own_grid(rows, form) if is_dense else None
+    if scales is None:
+        scales = arithmetic.choose_scales(rows, form.bits, blocks, per_tensor, importance=importance, cautious=cautious)
     if form.granularity == "block":
         # The file holds float16 and XNNPACK computes with bfloat16, so the scales must be exact in both.
         # This rounds up to the 16 high bits, which is bfloat16.
@@ -43,6 +48,21 @@ def scales_for(
         least = arithmetic.least_scales(bias, data.affine.scale, op.output.affine.scale)
         scales = np.maximum(scales, least.max() if per_tensor else least)
     return scales
+
+
+def _block_count(rows: Array, form: WeightFormat) -> int:
+    return rows.shape[1] // form.block_size if form.granularity == "block" else 1
+
+
+def own_grid(rows: Array, form: WeightFormat) -> Array | None:
+    """The scales at which this form holds the weights as they are, if there are any."""
+    is_whole = form.granularity == "tensor"
+    scales = grid_scales(
+        rows.reshape(1, -1) if is_whole else rows, _block_count(rows, form), arithmetic.levels(form.bits)
+    )
+    if scales is None:
+        return None
+    return np.maximum(np.repeat(scales, len(rows), axis=0) if is_whole else scales, np.float32(MIN_SCALE))
 
 
 def set_weights(
@@ -113,6 +133,7 @@ class WeightStore:
         stored = layer.weights
         assert form is not None
         op.options.pop("quantizedBiasType", None)  # Unset, kernels expect the types that set_bias writes.
+        op.options.pop("asymmetricQuantizeInputs", None)
         bias = bias_of(layer)
         if stored.is_float and not layer.data.affine:
             stored = self._for_float_input(layer, form)

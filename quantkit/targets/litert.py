@@ -10,7 +10,7 @@ from quantkit.targets.xnnpack import XNNPACK_RULES
 def _examine(trial: TrialRun) -> Examination:
     """List the ops of the first subgraph that XNNPACK did not take."""
     positions = trial.facts_from("litert").get("outside_delegate")
-    if positions is None:
+    if positions is None or trial.program.stand_in:
         return Examination()
     outside = [trial.graph.subgraphs[0].ops[position] for position in positions]
     # CALL_ONCE costs nothing after the first call.

@@ -7,6 +7,7 @@ from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
 from quantkit.ops.table import weight_spec
+from quantkit.passes.inlining import COMPOSITE, composite_name
 from quantkit.targets.deployment import CpuOp
 from quantkit.targets.profiles import Limits, Profile
 
@@ -17,7 +18,10 @@ def place_ops(model: Model, profile: Profile) -> tuple[tuple[CpuOp, ...], int]:
     """The ops that fall back to the CPU, and the number of partitions."""
     on_cpu: list[CpuOp] = []
     partitions = 0
-    for subgraph in reachable(model.entry_subgraphs()):
+    # Of a language model, only the decoder has work for it. A composite that it takes needs no decomposition.
+    helpers = {signature.subgraph for signature in model.signatures if signature.part}
+    compiled = [subgraph for subgraph in model.entry_subgraphs() if subgraph not in helpers]
+    for subgraph in reachable(compiled, lambda op: composite_name(op) not in profile.composites):
         refusals = _refusals(subgraph, profile)
         for op, number in _partition_numbers(refusals).items():
             if profile.max_partitions and partitions + number > profile.max_partitions:
@@ -57,7 +61,8 @@ def _refusals(subgraph: Subgraph, profile: Profile) -> dict[Op, str]:
         if op.kind == "DEQUANTIZE" and op.input(0) not in computed and op.input(0) not in producers:
             continue  # Stored weights are expanded at load, and are constants from then on.
         computed.update(op.outputs)
-        limits = profile.ops.get(op.type)
+        is_unknown = op.kind == COMPOSITE and profile.composites and composite_name(op) not in profile.composites
+        limits = None if is_unknown else profile.ops.get(op.type)
         refusals[op] = next(_breaches(op, limits, computed), "") if limits else "the profile does not list this op"
     return refusals
 

@@ -6,6 +6,8 @@ from functools import partial
 from quantkit.errors import Kind, Notice
 from quantkit.graph.model import Op
 from quantkit.ops.layers import Granularity, Layer, WeightFormat
+from quantkit.ops.table import CASTS
+from quantkit.passes.inlining import COMPOSITE
 from quantkit.targets.deployment import Deployment, Examination, TrialRun
 from quantkit.targets.placement import place_ops
 from quantkit.targets.plain_layers import unfuse_activation, ungroup
@@ -19,12 +21,17 @@ def profiled_target(profile: Profile, cpu: Target) -> Target:
         precision: frozenset(kind for kind, limits in profile.ops.items() if precision in limits.precisions)
         for precision in ("float", "int8", "int16")
     }
+    # Every accelerator of integers has float at one end of its casts.
+    computes_float = bool(accelerated["float"] - set(CASTS))
+    takes_integers = COMPOSITE in accelerated["int8"] | accelerated["int16"]
     target = replace(
         cpu,
         name=profile.name,
-        precisions=tuple(precision for precision, kinds in accelerated.items() if kinds),
+        precisions=tuple(precision for precision, kinds in accelerated.items() if kinds - set(CASTS)),
         weight_limits=partial(_weight_limits, profile, cpu),
-        prefers_integers=cpu.prefers_integers or not accelerated["float"],
+        prefers_integers=cpu.prefers_integers or not computes_float,
+        integer_composites=profile.composites if takes_integers else (),
+        decoder_scheme=profile.decoder_scheme,
         accelerated=accelerated,
         release=min(filter(None, (cpu.release, profile.release)), default=None),
         max_versions={kind: limits.max_version for kind, limits in profile.ops.items() if limits.max_version},

@@ -12,6 +12,7 @@ from quantkit.files import PathLike, open_text
 from quantkit.graph.codes import OP_CODES
 from quantkit.ops.releases import Release, parse_release
 from quantkit.ops.spec import RUNTIME_LETTERS
+from quantkit.passes.inlining import COMPOSITE
 
 PROFILE_VERSION = 1
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -20,7 +21,11 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "granularity": ("channel", "tensor", "block"),
 }
 _SWITCHES = ("dynamic_shapes", "fused_activations", "constant_inputs")
-_OWN_KEYS = ("version", "name", "runtime", "ops", "custom_ops", "limits", "max_partitions", "release", "note")
+_OWN_KEYS = (
+    *("version", "name", "runtime", "ops", "custom_ops", "composites", "limits"),
+    *("max_partitions", "release", "decoder_scheme", "note"),
+)
+_DECODER_SCHEMES = ("int16", "mixed", "dynamic")
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,10 @@ class Profile:
     """What runs on the CPU."""
     ops: Mapping[str, Limits]
     """By op type. Any other op falls back to the CPU."""
+    composites: tuple[str, ...]
+    """The names of those that it takes, with the limits of STABLEHLO_COMPOSITE."""
+    decoder_scheme: str
+    """What a language model gets in place of int8."""
     max_partitions: int | None
     release: Release | None
     """That of the TFLite which its compiler reads files with."""
@@ -86,10 +95,15 @@ def _parse(table: Mapping[str, Any], default_name: str) -> Profile:
     runtime = _text("runtime", table.get("runtime", "litert"))
     if runtime not in RUNTIME_LETTERS.values():
         raise QuantkitError(f"runtime must be one of {listed(RUNTIME_LETTERS.values())}, not {runtime!r}.")
+    decoder_scheme = _text("decoder_scheme", table.get("decoder_scheme", ""))
+    if decoder_scheme not in ("", *_DECODER_SCHEMES):
+        raise QuantkitError(f"decoder_scheme must be one of {listed(_DECODER_SCHEMES)}, not {decoder_scheme!r}.")
     return Profile(
         name=_text("name", table.get("name") or default_name),
         runtime=runtime,
         ops=_op_limits(table),
+        composites=tuple(_names("composites", table.get("composites", []))),
+        decoder_scheme=decoder_scheme,
         max_partitions=_count("max_partitions", table["max_partitions"]) if "max_partitions" in table else None,
         release=_release(table["release"]) if "release" in table else None,
         note=_text("note", table.get("note", "")),
@@ -104,6 +118,7 @@ def _op_limits(table: Mapping[str, Any]) -> dict[str, Limits]:
     for name in builtins:
         if name not in OP_CODES:
             raise QuantkitError(f"{name} is not a builtin op. The nearest are {near_names(name.upper(), OP_CODES)}.")
+    builtins = [*builtins, *[COMPOSITE] * bool(table.get("composites"))]
     common = _changed(Limits(), table)
     ops = dict.fromkeys([*builtins, *_names("custom_ops", table.get("custom_ops", []))], common)
 

@@ -72,6 +72,11 @@ class Target:
     compiled_away: Mapping[str, Collection[str]] = field(default_factory=dict)
     """By activation type, those of them that its runtime lacks. Its compiler takes them out of the file."""
 
+    integer_composites: Collection[str] = ()
+    """The names of the composites that it computes whole, between integer ports."""
+    decoder_scheme: str = ""
+    """What a language model gets in place of int8, which would ruin it."""
+
     # What an op costs.
     cpu_time: Mapping[str, float] = field(default_factory=lambda: _LITERT_TIME)
     """By precision, the time that an op takes on its CPU, over its time in int8. Any other precision runs as float."""

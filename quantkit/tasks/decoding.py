@@ -1,136 +1,128 @@
 """The task of a decoder on text. It is fitted and measured through its window, and run token by token."""
 
-import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from quantkit.algorithms.efforts import DECODER_EFFORTS
+from quantkit.algorithms.decoders import decoder_efforts
+from quantkit.algorithms.efforts import Effort
 from quantkit.calibration.calibrator import Calibrator
-from quantkit.data.documents import Document, read_documents
-from quantkit.data.splits import ASIDE_SHARE, SearchSplits, Splits, with_check
+from quantkit.calibration.statistics import Observed, merge_into
+from quantkit.data.documents import Document
+from quantkit.data.splits import Splits
 from quantkit.data.store import Kept, Subset
-from quantkit.data.tokenizer import Tokenizer, load_tokenizer
 from quantkit.errors import Kind, Notice, QuantkitError
+from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.evaluator import Evaluator
+from quantkit.evaluation.judges import judge_for
+from quantkit.evaluation.judges.judge import Judge, Question
+from quantkit.formats.importer import import_model
+from quantkit.formats.language_metadata import LanguageMetadata
 from quantkit.formats.programs import export_program
-from quantkit.graph.model import Model, reachable
+from quantkit.graph.interface import entries_of
+from quantkit.graph.model import Model, Signature, reachable
+from quantkit.graph.stand_ins import needs_stand_ins
 from quantkit.kernels import Array
-from quantkit.kernels.divergence import divergence_sums
-from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
-from quantkit.language.corpus import WINDOW_TOKENS, windows_of
 from quantkit.language.decoder import Decoder, find_decoder
+from quantkit.language.twins import shared_between_twins
 from quantkit.language.tying import tunable_layers
 from quantkit.language.vectorize import NotVectorizable
-from quantkit.language.window import stepwise_sample, window_of, window_sample
-from quantkit.language.writing import Writer, own_text, speeds
+from quantkit.language.window import flat_step, window_of
+from quantkit.language.writing import Writer, answers, own_text
+from quantkit.plan.advice import Adviser
+from quantkit.plan.requests import clips_ranges
+from quantkit.recipe import MIXED
+from quantkit.results.model import CacheInfo
 from quantkit.runtime.program import Program, Sample
+from quantkit.tasks.decoder_checks import cache_sizes, check_window, loading_sample, slowdown
+from quantkit.tasks.decoder_text import COMPARED_WINDOWS, DecoderText, tokens_of
 from quantkit.tasks.task import SampleStream, SearchNeeds, Task, Tryout
 
-_log = logging.getLogger(__name__)
-
-# Candidates differ by tens of percent in KL, which this many windows of the same text tell apart. As many others
-# give the figures.
-_HELD_WINDOWS = 4
-# Time grows in proportion, and 48 windows give the widest layers several rows for each input.
-FITTED_WINDOWS = {"fast": _HELD_WINDOWS, "balanced": 2 * _HELD_WINDOWS + 48, "best": 2 * _HELD_WINDOWS + 128}
-# Writing a window takes ten times as long as fitting to it.
-OWN_WINDOWS = 2 * _HELD_WINDOWS + 18
-# `compare` decodes token by token, so it takes few steps from each of several windows.
-COMPARED_WINDOWS = 8
-_COMPARED_STEPS = 64
 # A diagnosis runs the model once for each layer.
 _DIAGNOSED_WINDOWS = 2
-# The window and the file's own signatures round the same activations, apart from values that lie near a tie.
-_CHECKED_STEPS = 8
-_SAME_MODEL_KL = 0.1
+# The extremes of a decoder's tensors come mostly from its first token, and settle within a few windows.
+_CALIBRATED_WINDOWS = 16
+_CALIBRATED_STEPS = 4
+# `quantize` takes one long window, and judges this many tokens at its end.
+_LONG_STEPS = 128
+# How much of a sample's text the two models go on from.
+_OPENING_TOKENS = 16
 # How many tokens are read without XNNPACK. The second is the first to read the caches.
 _STEPS_ON_OTHER_KERNELS = 2
 # Each token reads every weight, which takes seconds once they do not fit in memory. So `quantize` stops at this size.
-_MAX_TIMED_FLOAT_BYTES = 1 << 30
-_OWN_TEXT = "There were no samples, so the model was fitted to, and checked on, text that the float model wrote."
-_NOT_TIMED = "The float model is too large to load whole here, so it was not timed. `quantkit compare` does that."
+_MAX_LOADED_FLOAT_BYTES = 1 << 30
+_NOT_LOADED = (
+    "The float model is too large to load whole here, so it was not timed, and neither long windows nor the two "
+    "models' own answers were compared. `quantkit compare` does that."
+)
+_STAND_IN = "Only LiteRT-LM has one of the model's custom ops, so it was run with builtin ops in that one's place."
 
 
 @dataclass(frozen=True)
 class Decoding(Task):
     decoder: Decoder
     documents: list[Document] | None
-    """None if the float model is to write the text."""
-    count: int
-    """How many windows to take, or 0 for all."""
+    """None if there is no text."""
 
-    efforts = DECODER_EFFORTS
+    calibrates_as_it_reads = False
     tunes_activations = False
     reports_layers = False
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer | None:
-        """Token ids need no tokenizer, and so none of the optional packages."""
-        try:
-            return load_tokenizer(self.source.tokenizer) if self.source.tokenizer else None
-        except QuantkitError as error:
-            has_words = any(isinstance(document.content, str) for document in self.documents or ())
-            if has_words or not isinstance(error.__cause__, ImportError):
-                raise
-            return None
+    @property
+    def efforts(self) -> Mapping[str, Effort]:
+        return decoder_efforts(self, not self.text.is_random)
+
+    @property
+    def about(self) -> LanguageMetadata:
+        return self.source.language
 
     @cached_property
-    def windows(self) -> Array:
-        """[window, token]"""
-        if self.documents is not None:
-            return windows_of(self.documents, self.decoder, self.tokenizer, self.count, self.recipe.seed)
-        shape = (self.count, min(WINDOW_TOKENS, self.decoder.context))
-        _log.info("There are no samples, so the float model writes %d windows of %d tokens.", *shape)
-        start = self.tokenizer.start if self.tokenizer else ()
-        return own_text(Writer(self.decoder, self.program), self.runner, start, shape, self.recipe.seed)
+    def text(self) -> DecoderText:
+        return DecoderText(self.source, self.decoder, self.recipe, self.fits, self.documents, self._own_text)
+
+    def _own_text(self, shape: tuple[int, int]) -> Array:
+        writer = self._writer(self.decoder, self.float_program)
+        return own_text(writer, self.runner, self.text.format.start, shape, self.recipe.seed)
+
+    def _writer(self, decoder: Decoder, program: Program) -> Writer:
+        return Writer(decoder, program, self.text.format.pad)
+
+    @property
+    def _warnings(self) -> tuple[Notice, ...]:
+        return (*self.text.warnings, *[Notice(Kind.NOT_CHECKED, _STAND_IN)] * needs_stand_ins(self.model))
 
     def read(self, calibrator: Calibrator | None, search: SearchNeeds | None = None) -> Splits:
-        kept = self._shuffled(self.windows, self.recipe.seed)
-        effort = self.recipe.effort
-        aside = min(len(kept) // ASIDE_SHARE, _HELD_WINDOWS)
-        splits = replace(
-            # With no fit, nothing is chosen, so all the windows can give the figures.
-            Splits(held=kept) if effort == "fast" else Splits.of(kept, {0: aside}, effort, _HELD_WINDOWS),
-            tuning=SearchSplits(limit=self.recipe.samples),
-            read=len(kept),
-            warnings=(Notice(Kind.SAMPLES, _OWN_TEXT),) if self.documents is None else (),
-        )
-        if search is None:
-            return splits
-        is_validation = search.validation is not None
-        documents = read_documents(search.validation) if is_validation else self.documents
-        if documents is None:
-            raise QuantkitError("The validation samples must be text or token ids, as the calibration samples are.")
-        return with_check(splits, splits.held, len(splits.held), self._unseen(documents), is_validation)
+        return replace(self.text.splits(search), warnings=self._warnings)
 
-    def _unseen(self, documents: list[Document]) -> Subset:
-        """Enough windows for a final check, none of which is among those that are fitted to or searched with."""
-        count, length = self.windows.shape
-        seed = self.recipe.seed
-        windows = windows_of(documents, self.decoder, self.tokenizer, MIN_SAMPLES_TO_TELL + count, seed, length)
-        seen = {tokens.tobytes() for tokens in self.windows}
-        fresh = np.array([tokens for tokens in windows if tokens.tobytes() not in seen])
-        return self._shuffled(fresh, seed)[:MIN_SAMPLES_TO_TELL]
-
-    def _shuffled(self, windows: Array, seed: int) -> Subset:
-        """So that the first few come from all over the text."""
-        order = np.random.default_rng(seed).permutation(len(windows))
-        return Subset([Kept(window_sample(self.decoder, windows[number])) for number in order])
+    def observe(self, model: Model, samples: Splits) -> Mapping[str, Observed]:
+        """The window shows many texts, and the model's own signatures show the late positions of one."""
+        histograms = clips_ranges(self.recipe) or self.recipe.scheme == MIXED
+        windows = samples.kept[:_CALIBRATED_WINDOWS]
+        view = self.view(model)
+        observed = Calibrator(view, self.runner, entries_of(view), histograms, xnnpack=False).statistics(windows)
+        texts = tokens_of(windows)
+        decoder = self._decoder_in(model)
+        stepwise = Calibrator(decoder.model, self.runner, decoder.entries, xnnpack=False)
+        for key, seen in stepwise.statistics([self.text.long_sample(texts, texts[0], _CALIBRATED_STEPS)]).items():
+            merge_into(observed, key, seen)
+        return shared_between_twins(model, observed)
 
     def view(self, model: Model) -> Model:
         try:
-            return window_of(model, self._decoder_in(model, "The other model"), self.windows.shape[1])
+            return window_of(model, self._decoder_in(model), self.text.windows.shape[1], self.runner)
         except NotVectorizable as error:
             raise QuantkitError(
                 f"{self.source.title} cannot be fitted to text, because {error}. Quantize it with no samples at the "
                 "default effort; `quantkit compare` can still measure the result on text."
             ) from error
 
-    def _decoder_in(self, graph: Model, title: str) -> Decoder:
-        decoder = find_decoder(graph)
+    def step_of(self, model: Model) -> tuple[Decoder, Signature]:
+        decoder = self._decoder_in(model)
+        return decoder, flat_step(decoder, self.runner)
+
+    def _decoder_in(self, graph: Model, title: str = "The other model") -> Decoder:
+        decoder = find_decoder(graph, self.about)
         if decoder is None or decoder.vocabulary != self.decoder.vocabulary:
             raise QuantkitError(f"{title} is not the same decoder as {self.source.title}. Check the two paths.")
         return decoder
@@ -147,46 +139,61 @@ class Decoding(Task):
         return tunable_layers(simplified, {op.key for op in self.view(simplified).ops()})
 
     def driven(self, program: Program, graph: Model) -> Program:
-        return replace(program, entries=self._decoder_in(graph, program.title).entries)
+        decoder = self._decoder_in(graph, program.title)
+        if decoder.model is not graph or (needs_stand_ins(graph) and not program.stand_in):
+            chained = export_program(decoder.model, self.runner, program.title)
+            program = replace(chained, runtime=program.runtime, python=program.python)
+        return replace(program, entries=decoder.entries)
+
+    @cached_property
+    def judge(self) -> Judge:
+        return judge_for(replace(self.program, entries=self.decoder.entries))
 
     def tryout(self, program: Program, graph: Model, held: Subset) -> Tryout:
         window = self._window_program(graph, program.title)
         decoder = self._decoder_in(graph, program.title)
-        self._check_window(decoder, program, window)
+        check_window(self.runner, decoder, program, window, self.text.windows[0], self.text.format.pad)
         # A target examines the first signature alone, and the runtime would pack the weights again for each other one.
         first = graph.subgraphs[0]
         signatures = [signature for signature in graph.signatures if signature.subgraph is first]
         alone = export_program(Model(reachable([first]), signatures), self.runner, program.title)
         examined = replace(alone, runtime=program.runtime, python=program.python)
-        steps = Sample(tuple(decoder.steps(self.windows[0, :_STEPS_ON_OTHER_KERNELS], 0)))
-        # The file has run by now, so a sample with no call is enough to load it.
-        return Tryout(program, window, examined, Sample(()), (steps,))
-
-    def _check_window(self, decoder: Decoder, whole: Program, window: Program) -> None:
-        """All figures come from the window, so the file's own signatures must give the same logits."""
-        stepwise = stepwise_sample(decoder, self.windows[0], _CHECKED_STEPS)
-        assert stepwise.label is not None
-        steps = len(stepwise.label)
-        ((_, (by_call,)),) = self.runner.predict([whole], [stepwise])
-        ((_, (((at_once,),),)),) = self.runner.predict([window], [window_sample(decoder, self.windows[0])])
-        by_step = np.stack([outputs[decoder.logits].reshape(-1) for outputs in by_call[-steps:]])
-        divergence = float(divergence_sums(at_once[:steps], by_step).noise_ratio)
-        if divergence > _SAME_MODEL_KL:
-            raise QuantkitError(
-                f"Prefill and decode do not give the logits that were fitted and measured (KL {divergence:.2g}), so "
-                "nothing was written. Quantize the model with no samples at the default effort, and please report this."
-            )
+        steps = Sample(tuple(decoder.steps(self.text.windows[0, :_STEPS_ON_OTHER_KERNELS], 0)))
+        return Tryout(program, window, examined, loading_sample(alone.entries[0], decoder.context), (steps,))
 
     def stream(self) -> SampleStream:
-        samples = (stepwise_sample(self.decoder, tokens, _COMPARED_STEPS) for tokens in self.windows)
-        return SampleStream(samples, len(self.windows), [])
+        return SampleStream(self.text.stepwise(), len(self.text.windows), list(self._warnings))
 
     def to_diagnose(self, seen: Subset) -> Subset:
-        return self._shuffled(self.windows, 0)[:_DIAGNOSED_WINDOWS]
+        return self.text.shuffled(self.text.windows)[:_DIAGNOSED_WINDOWS]
 
     def speed(self, evaluator: Evaluator, quantized: Program, graph: Model, thorough: bool) -> dict[str, Any]:
-        times_float = thorough or len(self.source.content) <= _MAX_TIMED_FLOAT_BYTES
-        float_writer = Writer(self.decoder, self.program) if times_float else None
-        writer = Writer(self._decoder_in(graph, quantized.title), quantized)
-        figures = speeds(self.runner, float_writer, writer, self.tokenizer, self.windows[0, :1])
-        return figures | {"warnings": () if times_float else (Notice(Kind.NOT_CHECKED, _NOT_TIMED),)}
+        """It also gives what else needs both models' own signatures: their answers, and the long windows."""
+        loads_float = thorough or self.source.size_bytes <= _MAX_LOADED_FLOAT_BYTES
+        float_writer = self._writer(self.decoder, self.float_program) if loads_float else None
+        writer = self._writer(self._decoder_in(graph, quantized.title), quantized)
+        openings = self.text.windows[: COMPARED_WINDOWS if thorough else 1, :_OPENING_TOKENS]
+        figures = answers(self.runner, float_writer, writer, self.text.format, list(openings))
+        if not loads_float:
+            return figures | {"warnings": (Notice(Kind.NOT_CHECKED, _NOT_LOADED),)}
+        if self.text.long_tokens and not thorough:
+            figures |= self._long_check(evaluator, quantized)
+        return figures | {"long_tokens": self.text.long_tokens}
+
+    def _long_check(self, checking: Evaluator, quantized: Program) -> dict[str, Any]:
+        """The windows that give the other figures are short, and some faults show only late in the caches."""
+        sample = self.text.long_sample(self.text.windows, tokens_of(checking.samples)[0], _LONG_STEPS)
+        evaluator = self.evaluator(self.float_program, self.model, Subset([Kept(sample)]))
+        evaluator.cache_reference()  # So that no worker holds both models at once.
+        evidence = self.judge.examine(evaluator, quantized, Question(Budget(), Adviser(self.recipe)))
+        figures = {"long_kl": evidence.figures["long_kl"]}
+        if evidence.damage:
+            text = f"After {self.text.long_tokens} tokens the model is FAR FROM the float one: {evidence.damage[0]}."
+            figures |= {"far": True, "verdict": "damaged", "warnings": (Notice(Kind.DAMAGE, text),)}
+        return figures
+
+    def cache_info(self, graph: Model, without: Callable[[], Model]) -> CacheInfo | None:
+        decoder = self._decoder_in(graph)
+        ratio = slowdown(self.runner, decoder, self._decoder_in(without())) if self.recipe.cache else None
+        # The task's own model may have had its caches widened from float16.
+        return cache_sizes(self._decoder_in(import_model(self.source)), decoder, ratio)

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantkit.algorithms.efforts import EFFORTS
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.data.data_yaml import Split
 from quantkit.data.encoders import encoded
@@ -48,8 +47,6 @@ _BRIEF_TIMING_SECONDS = 0.02
 @dataclass(frozen=True)
 class Direct(Task):
     data: Any
-
-    efforts = EFFORTS
 
     def read(self, calibrator: Calibrator | None, search: SearchNeeds | None = None) -> Splits:
         if self.data is None:

@@ -1,6 +1,5 @@
 """From a task's two files to the Comparison that users read."""
 
-import os
 from dataclasses import replace
 
 from quantkit.errors import Kind, Notice
@@ -28,6 +27,7 @@ def measure(
     evaluator: Evaluator,
     whole: Program,
     graph: Model,
+    size_bytes: int,
     adviser: Adviser,
     budget: Budget | None = None,
     judged: Program | None = None,
@@ -40,16 +40,16 @@ def measure(
     evidence = task.judge.examine(evaluator, judged or whole, question)
     checks = check_budgets(question.budget, evidence)
     speed = task.speed(evaluator, whole, graph, thorough=budget is not None)
+    speed_warnings = speed.pop("warnings", ())
     count = len(evidence.errors)
     return Comparison(
-        **evidence.figures,
+        **{**evidence.figures, **speed},
         samples=count,
-        float_bytes=len(task.source.content),
-        quantized_bytes=os.path.getsize(whole.path),
+        float_bytes=task.source.size_bytes,
+        quantized_bytes=size_bytes,
         runtime=whole.runtime,
         missed=tuple(spelled(sentence(check, count)) for check in checks if check.verdict == "missed"),
-        warnings=(*evidence.warnings, *doubts(checks, count), *speed.pop("warnings", ())),
-        **speed,
+        warnings=(*evidence.warnings, *doubts(checks, count), *speed_warnings),
     )
 
 

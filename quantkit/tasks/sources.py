@@ -13,7 +13,9 @@ from quantkit.data.tokenizer import read_tokenizer
 from quantkit.errors import QuantkitError, listed, writing_scratch
 from quantkit.files import PathLike
 from quantkit.formats.bundle import Bundle, open_bundle
+from quantkit.formats.importer import import_model
 from quantkit.formats.opening import open_model
+from quantkit.formats.parts import joined, part_named
 from quantkit.formats.source import ModelLike, Source, TokenizerFile, open_source
 
 # How both formats' names for a language model end.
@@ -30,6 +32,8 @@ class Models:
     bundle: Bundle | None = None
     size_bytes: int = 0
     """Of the bundle."""
+    parts: dict[str, str] = field(default_factory=dict)
+    """By part, the names of the models that are joined to the language model, and so are not among `names`."""
     _sources: dict[str, Source] = field(default_factory=dict)
 
     def source(self, name: str) -> Source:
@@ -58,9 +62,12 @@ def _is_decoder(name: str) -> bool:
 
 @contextmanager
 def open_models(
-    model: ModelLike, member: str | Sequence[str] | None = None, tokenizer: PathLike | None = None
+    model: ModelLike, member: str | Sequence[str] | None = None, tokenizer: PathLike | None = None, joins: bool = True
 ) -> Iterator[Models]:
-    """`member` chooses among a bundle's models. `tokenizer` takes the place of the bundle's."""
+    """`member` chooses among a bundle's models. `tokenizer` takes the place of the bundle's.
+
+    Unless `joins` is false, the parts of a language model count as one model.
+    """
     wanted = [member] if isinstance(member, str) else list(member or ())
     given = None if tokenizer is None else read_tokenizer(tokenizer)
     with ExitStack() as stack:
@@ -77,7 +84,27 @@ def open_models(
         names = [name for name in bundle.models if name in wanted or not wanted]
         names.sort(key=lambda name: not _is_decoder(name))
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True))
-        yield Models(names, lambda name: _extracted(bundle, name, Path(folder), given), bundle, size)
+        files = Models(names, lambda name: _extracted(bundle, name, Path(folder), given), bundle, size)
+        yield _with_parts_joined(files, Path(folder, "joined.tflite")) if joins and _is_decoder(names[0]) else files
+
+
+def _with_parts_joined(files: Models, path: Path) -> Models:
+    assert files.bundle
+    decoder, *others = files.names
+    named = {part: name for name in others if (part := part_named(name))}
+    # The parts are matched by the names of their ports, which only a signature gives.
+    parts = {part: name for part, name in named.items() if import_model(files.source(name)).signatures}
+    neighbours = tuple(name for name in files.bundle.models if name not in (decoder, *parts.values()))
+
+    def open_one(name: str) -> Source:
+        source = files.source(name)
+        if name != decoder:
+            return source
+        source = replace(source, language=replace(source.language, neighbours=neighbours))
+        return joined(source, {part: files.source(name) for part, name in parts.items()}, path) if parts else source
+
+    names = [name for name in files.names if name not in parts.values()]
+    return Models(names, open_one, files.bundle, files.size_bytes, parts)
 
 
 def _extracted(bundle: Bundle, name: str, folder: Path, tokenizer: TokenizerFile | None) -> Source:
@@ -90,8 +117,8 @@ def _extracted(bundle: Bundle, name: str, folder: Path, tokenizer: TokenizerFile
         source = open_source(path)
     except QuantkitError as error:
         raise QuantkitError(f"{title} is not a TFLite model. Copy or download the bundle again.") from error
-    if tokenizer is None and (_is_decoder(name) or len(bundle.models) == 1):
-        tokenizer = bundle.tokenizer()
+    if _is_decoder(name) or len(bundle.models) == 1:
+        return replace(source, title=title, tokenizer=tokenizer or bundle.tokenizer(), language=bundle.language())
     return replace(source, title=title, tokenizer=tokenizer)
 
 

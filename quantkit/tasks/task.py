@@ -1,13 +1,14 @@
 """What the stages of a verb may ask of a model, so that none of them has to know what kind of model it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from quantkit.algorithms.efforts import Effort
+from quantkit.algorithms.efforts import EFFORTS, Effort
 from quantkit.calibration.calibrator import Calibrator
+from quantkit.calibration.statistics import Observed
 from quantkit.data.splits import Splits
 from quantkit.data.store import Subset
 from quantkit.errors import Notice
@@ -18,6 +19,7 @@ from quantkit.evaluation.matching import with_real_values
 from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.recipe import Recipe
+from quantkit.results.model import CacheInfo
 from quantkit.runtime.program import Program, Sample
 from quantkit.runtime.runner import Runner
 
@@ -67,16 +69,29 @@ class Task(ABC):
     fits: bool
     """False if it is only compared, which takes all the samples and their labels."""
 
-    efforts: ClassVar[Mapping[str, Effort]]
-    """The algorithms that improve such a model."""
+    notes: tuple[str, ...] = field(default=(), kw_only=True)
+    """What was settled in choosing it, as sentences."""
+
+    calibrates_as_it_reads: ClassVar[bool] = True
+    """If not, `observe` gives the statistics."""
     tunes_activations: ClassVar[bool] = True
     """Whether a search may change the precision of activations, or only the width of weights."""
     reports_layers: ClassVar[bool] = True
     """Whether measuring each layer is quick enough for a report to do that unasked."""
 
+    @property
+    def efforts(self) -> Mapping[str, Effort]:
+        """The algorithms that improve such a model."""
+        return EFFORTS
+
+    @cached_property
+    def float_program(self) -> Program:
+        """The float model, set up to be called as its runtime calls it."""
+        return self.driven(self.program, self.model)
+
     @cached_property
     def judge(self) -> Judge:
-        return judge_for(self.driven(self.program, self.model))
+        return judge_for(self.float_program)
 
     def evaluator(
         self, reference: Program, graph: Model, samples: Iterable[Sample], count: int | None = None
@@ -96,6 +111,14 @@ class Task(ABC):
     @abstractmethod
     def speed(self, evaluator: Evaluator, quantized: Program, graph: Model, thorough: bool) -> dict[str, Any]:
         """Times the float model and a driven file, and gives those fields of their Comparison."""
+
+    def observe(self, model: Model, samples: Splits) -> Mapping[str, Observed]:
+        """The statistics of a float model, on samples that were read already."""
+        return Calibrator(self.view(model), self.runner, self.program.entries).statistics(samples.kept)
+
+    def cache_info(self, graph: Model, without: Callable[[], Model]) -> CacheInfo | None:
+        """For a quantized model with caches. `without` makes the same model with no `cache` in its recipe."""
+        return None
 
     def view(self, model: Model) -> Model:
         """What is fitted and measured, for the float model or a quantized one. Its ops keep their keys and weights."""

@@ -24,6 +24,9 @@ _log = logging.getLogger(__name__)
 
 # On how many samples the float model must agree between two runtimes. A wrong kernel shows on nearly any.
 _AGREEMENT_SAMPLES = 2
+_NOT_CHECKED = Notice(
+    Kind.NOT_CHECKED, "Accuracy was NOT CHECKED, because there were no samples. Run `quantkit compare` with some."
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def check_invariants(model: Model, plan: Plan) -> None:
         )
 
 
-def verify(calibrated: Calibrated, quantized: Program, graph: Model, adviser: Adviser) -> Verified:
+def verify(calibrated: Calibrated, quantized: Program, graph: Model, size_bytes: int, adviser: Adviser) -> Verified:
     """Run the result on its target and on the other kernels that it may meet, and let the target examine it."""
     task = calibrated.task
     held = calibrated.samples.held
@@ -53,7 +56,9 @@ def verify(calibrated: Calibrated, quantized: Program, graph: Model, adviser: Ad
     comparison = None
     if len(held):
         tryout = task.tryout(located, graph, held)
-        comparison, notes = _measure(calibrated, tryout, graph, adviser)
+        comparison, notes = _measure(calibrated, tryout, graph, size_bytes, adviser)
+    elif len(calibrated.samples.made_up):
+        tryout, notes = task.tryout(located, graph, calibrated.samples.made_up), [_NOT_CHECKED]
     else:
         tryout, notes = _run_on_made_up_inputs(task, located)
     findings = target.examine(TrialRun(task.runner, tryout.examined, graph, tryout.sample))
@@ -72,14 +77,16 @@ def verify(calibrated: Calibrated, quantized: Program, graph: Model, adviser: Ad
     return Verified(comparison, deployment, warnings)
 
 
-def _measure(calibrated: Calibrated, tryout: Tryout, graph: Model, adviser: Adviser) -> tuple[Comparison, list[Notice]]:
+def _measure(
+    calibrated: Calibrated, tryout: Tryout, graph: Model, size_bytes: int, adviser: Adviser
+) -> tuple[Comparison, list[Notice]]:
     """Compare with the float model on the samples that were set aside."""
     usual = calibrated.checking
     checked = calibrated.samples.checked
     reference, notes = reference_beside(usual.runner, usual.reference, tryout.judged, checked[:_AGREEMENT_SAMPLES])
     evaluator = usual if reference == usual.reference else usual.on(checked, reference)
     try:
-        comparison = measure(calibrated.task, evaluator, tryout.whole, graph, adviser, judged=tryout.judged)
+        comparison = measure(calibrated.task, evaluator, tryout.whole, graph, size_bytes, adviser, judged=tryout.judged)
     except RuntimeFailure as failure:
         if tryout.whole.runtime == usual.reference.runtime:
             raise
@@ -103,5 +110,4 @@ def _run_on_made_up_inputs(task: Task, quantized: Program) -> tuple[Tryout, list
             ) from failure
         text = f"The result was NOT RUN, because the runtime lacks the custom op {name}. Test it yourself."
         return Tryout(program, program, program, None), [Notice(Kind.NOT_CHECKED, text)]
-    text = "Accuracy was NOT CHECKED, because there were no samples. Run `quantkit compare` with some."
-    return Tryout(program, program, program, samples[0], tuple(samples)), [Notice(Kind.NOT_CHECKED, text)]
+    return Tryout(program, program, program, samples[0], tuple(samples)), [_NOT_CHECKED]

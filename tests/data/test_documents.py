@@ -7,9 +7,11 @@ import pytest
 from quantkit import QuantkitError
 from quantkit.data.documents import listed_text, read_documents
 from quantkit.data.tokenizer import Tokenizer, load_tokenizer
+from quantkit.formats.language_metadata import LanguageMetadata
 from quantkit.formats.source import TokenizerFile
 from quantkit.language.corpus import windows_of
 from quantkit.language.decoder import find_decoder
+from quantkit.language.text_format import TextFormat
 from tests.builder import load
 from tests.language.decoders import Tiny, text, token_ids, tokenizer_json
 
@@ -17,7 +19,13 @@ BY_LETTER = Tokenizer(lambda words: [ord(letter) % 90 for letter in words], str,
 
 
 def windows(data, count=0, tokenizer=BY_LETTER):
-    return windows_of(read_documents(data), find_decoder(load(Tiny().build())), tokenizer, count, seed=0)
+    return windows_of(
+        read_documents(data),
+        find_decoder(load(Tiny().build())),
+        TextFormat(tokenizer, LanguageMetadata()),
+        count,
+        seed=0,
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -109,7 +117,6 @@ def test_a_hugging_face_tokenizer():
     pytest.importorskip("tokenizers")
     tokenizer = load_tokenizer(TokenizerFile("it", b"\xef\xbb\xbf" + tokenizer_json(framed=True)))
     assert (tokenizer.encode("ab"), tokenizer.start, tokenizer.end, tokenizer.padding) == ([5, 6], (1,), (2,), 3)
-    assert load_tokenizer(TokenizerFile("it", tokenizer_json(), start="[SEP]")).start == (2,)
     with pytest.raises(QuantkitError, match="neither a Hugging Face"):
         load_tokenizer(TokenizerFile("it", b'{"a": 1}'))
 

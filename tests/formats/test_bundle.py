@@ -66,10 +66,19 @@ def test_a_litertlm_keeps_its_other_sections(tmp_path):
     assert content == rewritten(path, {"prefill_decode": longer})
 
 
-@pytest.mark.parametrize(("start", "read"), [({"token_ids": {"ids": [1]}}, (1,)), ({"token_str": "<s>"}, "<s>")])
+@pytest.mark.parametrize(
+    ("start", "read"), [({"token_ids": {"ids": [1]}}, (1,)), ({"token_str": "<s>"}, "<s>"), (None, ())]
+)
 def test_a_litertlm_gives_its_tokenizer_and_start_token(tmp_path, start, read):
-    with open_bundle(litertlm(tmp_path, FIRST, start)) as (bundle, _):
-        assert (bundle.tokenizer().content, bundle.tokenizer().start) == (tokenizer_json(), read)
+    with open_bundle(litertlm(tmp_path, FIRST, {"start_token": start})) as (bundle, _):
+        assert (bundle.tokenizer().content, bundle.language().start) == (tokenizer_json(), read)
+
+
+@pytest.mark.parametrize(("start", "read"), [(b"\x20\x07", (7,)), (b"\x32\x03<s>", "<s>"), (b"", None)])
+def test_a_task_gives_its_start_and_stop_tokens(start, read):
+    pytest.importorskip("litert_lm_builder")
+    with open_bundle(task({"TF_LITE_PREFILL_DECODE": FIRST, "METADATA": start + b"\x2a\x04</s>"})) as (bundle, _):
+        assert (bundle.language().start, bundle.language().stops) == (read, ("</s>",))
 
 
 @pytest.mark.parametrize("length", [10, 40, 20000, -1])

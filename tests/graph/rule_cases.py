@@ -383,6 +383,14 @@ def subtract_then_square(case):
 
 
 @integers
+def narrow_accumulator(case):
+    width, channels = case.size(1, 64), case.size()
+    x = case.quantized((case.size(), width), "int16")
+    weights = case.weights((channels, width), case.pick(8, 4))
+    return case.with_bias(case("FULLY_CONNECTED", x, weights, None, shape=(x.shape[0], channels)))
+
+
+@integers
 def guarded_division(case):
     """Near zero, a divisor's own rounding is worth many steps of the quotient, so these keep away from it."""
     low, high = case.pick((1, 2), (-4, -2), (10, 15))

@@ -70,7 +70,10 @@ def in_float(model):
 def test_every_rule_has_a_name_of_its_own_and_a_strategy():
     assert len(RULES) == len(all_rules())
     # No runtime runs a FUNCTION to compare with. tests/passes/test_activations.py runs both of its forms.
-    assert set(RULES) == {*FLOAT_CASES, *INTEGER_CASES, "write_function"}
+    # Nor does LiteRT run the delta rule, which tests/language/test_exports.py holds against numpy. The op table's
+    # tests run the composite, whose rule changes only its decomposition.
+    tested_elsewhere = {"write_function", "delta_rule", "casts_around_decomposition"}
+    assert set(RULES) == {*FLOAT_CASES, *INTEGER_CASES, *tested_elsewhere}
 
 
 @pytest.mark.parametrize("name", FLOAT_CASES)

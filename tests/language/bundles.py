@@ -22,17 +22,20 @@ def task_members(content):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
-def litertlm(folder, decoder, start=None, **other_models):
-    """Other models are given by their type, such as AUX."""
+def litertlm(folder, decoder, about=None, running=None, **other_models):
+    """`about` and `running` are fields of its two kinds of metadata. Other models go by their type, such as AUX."""
     builder = pytest.importorskip("litert_lm_builder.litertlm_builder")
-    from litert_lm_builder.runtime.proto import llm_metadata_pb2
+    from litert_lm_builder.runtime.proto import executor_metadata_pb2, llm_metadata_pb2
 
     def saved(name, content):
         (folder / name).write_bytes(content)
         return str(folder / name)
 
-    about = llm_metadata_pb2.LlmMetadata(max_num_tokens=48, start_token=start)
+    about = llm_metadata_pb2.LlmMetadata(max_num_tokens=48, **about or {})
     made = builder.LitertLmFileBuilder().add_llm_metadata(saved("about.pb", about.SerializeToString()))
+    if running:
+        state = executor_metadata_pb2.ExecutorMetadata(llm_executor_metadata=running)
+        made.add_executor_metadata(saved("state.pb", state.SerializeToString()))
     for kind, content in {**other_models, "PREFILL_DECODE": decoder}.items():
         made.add_tflite_model(saved(f"{kind}.tflite", content), builder.TfLiteModelType[kind])
     made.add_hf_tokenizer(saved("tokenizer.json", tokenizer_json()))

@@ -29,7 +29,7 @@ def test_a_prompt_takes_few_calls_and_stays_inside_the_caches(count, lengths):
     calls = find_decoder(load(Tiny(prefill=20).build())).prefill(np.arange(1, count + 1))
     assert [len(call.inputs[1]) for call in calls] == lengths
     assert [token for call in calls for token in call.inputs[0][0] if token] == list(range(1, count + 1))
-    assert [place for call in calls for place in call.inputs[1]] == list(range(sum(lengths)))
+    assert [place for call in calls for place in call.inputs[1]] == [*range(count), *[0] * (sum(lengths) - count)]
 
 
 def test_the_divergence_is_the_mean_over_positions_and_ignores_a_shift():

@@ -1,6 +1,7 @@
 """A small model around each op of the table."""
 
 import numpy as np
+from flatbuffers import flexbuffers
 
 from quantkit.graph import codes
 from quantkit.graph.model import Tensor
@@ -126,6 +127,15 @@ def _if(net, kind):
     return net(kind, net("LESS", net.input([1], dtype="int32"), [6], shape=[1], dtype="bool"), x, **graphs)
 
 
+def _composite(net, kind):
+    x = net.input((1, 8))
+    body = net.function([x], lambda inner, value: [inner("MUL", value, inner("COS", value))])
+    op = net.op(kind, [x], [net.like(x)], decompositionSubgraphIndex=body)
+    op.options |= {"name": b"odml.l2_norm", "compositeAttributes": np.frombuffer(flexbuffers.Dumps({}), np.uint8)}
+    op.options_table = "StableHLOCompositeOptions"
+    return op.output
+
+
 def _variable(net, kind):
     def handle(owner):
         return owner("VAR_HANDLE", dtype="resource", container=b"", sharedName=b"last")
@@ -189,6 +199,7 @@ OTHERS = {
     "CAST": _cast("int32"),
     "WHILE": _while,
     "IF": _if,
+    "STABLEHLO_COMPOSITE": _composite,
     "FAKE_QUANT": _plain(min=-2.0, max=3.0, numBits=8),
 }
 

@@ -38,6 +38,7 @@ def calibrated(runner, case, bits, granularity):
     outputs, samples = add_case(net, case, bits, granularity)
     # The op is to stay as it is. With int8, some would be rewritten for XNNPACK. Two have no int16 kernel.
     in_int8 = {"HARD_SWISH": {"target": "micro"}, "RELU_0_TO_1": {}}
+    in_int8["STABLEHLO_COMPOSITE"] = {"target": "qualcomm-npu"}
     as_they_are = Recipe(effort="fast", **in_int8.get(case, {"scheme": "int16"}))
     start = stages.calibrated(net.build(*outputs), samples, runner, as_they_are)
     return start, Planner(start.model, start.observed), outputs_of(runner, start.evaluator.reference, start)
@@ -145,6 +146,7 @@ def test_vela_places_the_ops_that_the_table_says(runner, precision, accelerator)
     python_for("vela")
     # Vela fails on this loop's counter and on int16 PRELU, and the others have no op of their own left to place.
     left_out = {"WHILE", "FAKE_QUANT", "ASSIGN_VARIABLE", "CAST", "FUNCTION", *["PRELU"] * (precision == "int16")}
+    left_out.add("STABLEHLO_COMPOSITE")
     placed = set()
     # Each op is written in integers by a runtime that has it, whatever the target would have chosen.
     for target in ("micro", "litert"):

@@ -66,11 +66,18 @@ def test_a_decoders_signatures_still_share_their_weights(text):
     model = Tiny(blocks=1).build()
     options = {"scheme": "dynamic", "weight_bits": 4, "block_size": 32, "samples": 8, "jobs": 1}
     direct = quantkit.quantize(model, text, **options)
-    again = quantkit.quantize(quantkit.quantize(model, scheme="dynamic").to_bytes(), text, **options)
+    again = quantkit.quantize(quantkit.quantize(model, scheme="dynamic", effort="fast").to_bytes(), text, **options)
     assert [layer.weights.dtype for layer in layers(again)] == [layer.weights.dtype for layer in layers(direct)]
     assert again.size_bytes < 1.05 * direct.size_bytes
     windows = token_ids(4, 24, seed=2)
     assert kl(model, again.to_bytes(), windows) < 1.5 * kl(model, direct.to_bytes(), windows)
+
+
+def test_the_small_layers_of_a_rotated_decoder_keep_8_bits():
+    rotated = quantkit.quantize(Tiny(blocks=3).build(), scheme="dynamic").to_bytes()
+    again = quantkit.quantize(rotated, scheme="dynamic", weight_bits=4)
+    assert {op.weight_bits for op in again.ops if op.name == "rotated_gain"} == {8}
+    assert {op.weight_bits for op in again.ops if op.name == "logits"} == {4}
 
 
 @pytest.mark.parametrize("options", [{}, {"weight_bits": 4}])

@@ -49,7 +49,9 @@ def check(seed, **options):
 
 
 def test_the_graphs_draw_on_the_whole_table():
-    assert TABLE.keys() - {"FUNCTION"} <= {op.kind for seed in range(150) for op in random_graph(seed).ops()}
+    assert TABLE.keys() - {"FUNCTION", "STABLEHLO_COMPOSITE"} <= {
+        op.kind for seed in range(150) for op in random_graph(seed).ops()
+    }
 
 
 def test_many_of_the_graphs_take_another_size():

@@ -48,10 +48,20 @@ def test_text_lowers_the_divergence_and_stores_each_weight_once(tiny, block_size
     assert kinds(content).count("STABLEHLO_COMPOSITE") == kinds(tiny.build()).count("STABLEHLO_COMPOSITE")
 
 
-def test_a_model_that_cannot_be_rotated_says_why_and_is_still_fitted():
-    rotation, rounding = fitted(Tiny(norm="sandwich")).steps
-    assert not rotation.kept and "gain cannot be folded" in rotation.skipped[0].reason
-    assert rounding.kept and rounding.gain_db > 0.5
+def test_a_stream_that_cannot_be_rotated_says_why_and_the_rest_is_still_turned():
+    result = fitted(Tiny(norm="sandwich"))
+    (step,) = result.steps
+    assert step.kept and step.gain_db > 2
+    assert "left out the stream, since" in step.outcome and "gain cannot be folded" in step.outcome
+
+
+def test_at_8_bits_a_model_is_rotated_with_no_text():
+    tiny = Tiny(tied=False)
+    result = plain(tiny, weight_bits=8)
+    assert [(step.name, step.kept) for step in result.steps] == [("rotation", True)]
+    assert result.comparison is None and "NOT CHECKED" in result.warnings[0]
+    nearest = plain(tiny, weight_bits=8, effort="fast")
+    assert kl(tiny.build(), result.to_bytes(), OTHER_TEXT) < 0.8 * kl(tiny.build(), nearest.to_bytes(), OTHER_TEXT)
 
 
 def test_the_bytes_do_not_depend_on_the_workers():
@@ -89,7 +99,23 @@ def test_compare_gives_the_figures_of_the_next_token(tiny):
     assert comparison.float_perplexity == pytest.approx(np.exp(-p[following].mean()), rel=1e-4)
     assert comparison.quantized_perplexity == pytest.approx(np.exp(-q[following].mean()), rel=0.01)
     assert comparison.top1_agreement == pytest.approx(100 * (p.argmax(axis=1) == q.argmax(axis=1)).mean(), abs=2)
+    assert comparison.kl_p99 == pytest.approx(np.percentile((np.exp(p) * (p - q)).sum(axis=1), 99), rel=0.1)
     assert [output.name for output in comparison.outputs] == ["logits"]
+
+
+def test_compare_counts_how_long_the_two_models_own_answers_stay_the_same():
+    text = token_ids(2, 48)
+    contents = Tiny().build(), plain(Tiny()).to_bytes()
+
+    def answer(content, tokens):
+        for _ in range(32):
+            tokens = [*tokens, logits(content, tokens, prefill=False)[-1].argmax()]
+        return np.array(tokens[16:])
+
+    comparison = quantkit.compare(*contents, text, samples=1, jobs=1)
+    # So short a text is cut into windows of 16 tokens, and one of those is taken.
+    same = [np.argmin([*np.equal(*(answer(one, row) for one in contents)), False]) for row in text.reshape(-1, 16)]
+    assert comparison.answer_tokens == 32 and comparison.same_tokens in same and min(same) < 32
 
 
 def test_compare_finds_the_layer_that_was_narrowed():
@@ -100,7 +126,7 @@ def test_compare_finds_the_layer_that_was_narrowed():
 
 
 @pytest.mark.parametrize("data", [None, TEXT])
-def test_static_activations_are_refused_with_the_scheme_to_use(data):
+def test_static_8_bit_activations_are_refused_with_the_scheme_to_use(data):
     with pytest.raises(QuantkitError, match=r'decoder.*`scheme="dynamic"`'):
         quantkit.quantize(Tiny().build(), data, jobs=1)
 
@@ -123,24 +149,10 @@ def with_dynamic_caches():
     return model_bytes(model)
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda model: quantkit.quantize(model, token_ids(8, 48), scheme="dynamic"),
-        lambda model: quantkit.quantize(model, scheme="dynamic", effort="best"),
-        lambda model: quantkit.tune(model, token_ids(8, 48), scheme="dynamic", max_kl=0.1),
-        lambda model: quantkit.compare(model, model, token_ids(8, 48)),
-    ],
-)
-def test_text_for_caches_of_dynamic_length_gets_a_message(call):
-    with pytest.raises(quantkit.QuantkitError, match=r"caches have a dynamic length.*with no samples"):
-        call(with_dynamic_caches())
-
-
 def test_caches_of_dynamic_length_are_quantized_with_no_samples():
-    result = quantkit.quantize(with_dynamic_caches(), scheme="dynamic")
+    result = quantkit.quantize(with_dynamic_caches(), scheme="dynamic", weight_bits=4)
     assert result.deployment.kernel_sets == ("xnnpack", "builtin")
-    assert {op.weight_bits for op in result.ops if op.type == "FULLY_CONNECTED"} == {8}
+    assert {op.weight_bits for op in result.ops if op.type == "FULLY_CONNECTED"} == {4}
 
 
 def test_caches_too_short_for_a_window_get_a_message():

@@ -1,6 +1,6 @@
 """The one front end of GPTQ: it chooses a weight's scales, and rounds it against a Hessian."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
@@ -31,19 +31,21 @@ def round_with_gptq(
     runner: Runner,
     biases: Sequence[Array],
     importance: Array | None = None,
+    aim: Callable[[Array, slice], Array] | None = None,
 ) -> tuple[Array, Array] | None:
     """The whole numbers of steps for each row of weights, and the scales. None if they are not finite.
 
     `factors` are the blocks' Cholesky factors. The scales leave room for each user's bias, and weigh the error of each
-    input by its `importance`.
+    input by its `importance`. If there is an `aim`, it gives the values to round in place of each piece of the rows.
     """
     groups = len(factors[0])
     stored = np.empty(rows.shape, np.int8 if weight.form else np.float32)
 
     def round_piece(piece: slice) -> Array | None:
-        scales = _scales(weight, rows[piece], [bias[piece] for bias in biases], importance)
+        wanted = aim(rows[piece], piece) if aim else rows[piece]
+        scales = _scales(weight, wanted, [bias[piece] for bias in biases], importance)
         steps = steps_of(weight, scales, rows.shape[1], groups)
-        values = to_grouped(rows[piece], groups)
+        values = to_grouped(wanted, groups)
         rounded = np.empty_like(values)
         for block, factor in zip(blocks, factors, strict=True):
             inputs = block.inputs

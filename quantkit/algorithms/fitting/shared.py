@@ -26,6 +26,7 @@ class Skip(Enum):
     SHARED = "they share their weights, so this step changes only their biases"
     REPEATED = "several blocks use the same weights, so no one Hessian describes their inputs"
     VARYING_SIZE = "their inputs vary in size, and they share weights or lie in a loop or a stateful model"
+    ON_A_GRID = "their weights lie on a grid already, and are stored as they are"
     NO_ROWS = "too few of the samples reach them"
     NOT_FINITE = "their inputs are too large or not finite"
     OVERFLOW = "the fitted values would overflow the kernel"

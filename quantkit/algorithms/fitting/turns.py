@@ -1,24 +1,13 @@
 """The sources of data for a fit. Each says in which order the weights are fitted, and to what."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-
-import numpy as np
+from contextlib import contextmanager
 
 from quantkit.algorithms.fitting.driver import Fitting, Turns
 from quantkit.algorithms.fitting.row_sources import CachedRows, ReplayedRows
 from quantkit.algorithms.fitting.rows import Rows
 from quantkit.algorithms.fitting.shared import Skip, User, Weight
-from quantkit.evaluation.activation_cache import ActivationCache
-from quantkit.graph.model import Subgraph, Tensor
-from quantkit.kernels import Array
-from quantkit.kernels.gptq import HessianBlock, hessian_parts, ordered_blocks
-from quantkit.runtime.runner import Runner
-
-# A decoder parks its attention on a few tokens, such as the first, whose activations are hundreds of times larger.
-# Rows are scaled down to this many times the median length, or those few would be all that the Hessian describes.
-_LONGEST_ROW = 3.0
+from quantkit.graph.model import Subgraph
 
 RowsByUser = dict[User, Rows | None]
 """For some users of a weight. A user has None if no sample reached it."""
@@ -58,54 +47,6 @@ def quantized_rows(fitting: Fitting, weights: Sequence[Weight]) -> Turns[RowsByU
                 stage = replayed[replayed.index(weight) :][:stage_size]
                 replay.run_quantized(fitting.quantized, [each for other in stage for each in other.users])
             yield weight, {each: replay.rows(each) for each in weight.users}
-
-
-def summed_hessians(fitting: Fitting, weights: Sequence[Weight]) -> Turns[list[HessianBlock]]:
-    """The Hessian of each dense layer's input in the view, over all samples. It keeps no rows, so any size will do."""
-    (subgraph,) = fitting.view.entry_subgraphs()
-    ops = {op.key: op for op in subgraph.ops}
-    own = []
-    for weight in sorted(weights, key=lambda weight: weight.users[0].place):
-        op = weight.users[0].twin.op
-        if op.key not in ops:
-            fitting.skips.add(Skip.NO_ROWS, *weight.ops)
-        elif weight.tied or len(weight.users) > 1:
-            fitting.skips.add(Skip.TIED if weight.tied else Skip.REPEATED, *weight.ops)
-        elif op.kind != "FULLY_CONNECTED" or weight.form is None:
-            fitting.skips.add(Skip.NO_SOLVER, *weight.ops)
-        else:
-            own.append((ops[op.key], weight))
-    runner = fitting.context.runner
-    with closing(ActivationCache(subgraph, runner, fitting.context.fitting_samples)) as cache:
-        # Layers that read one tensor, such as a gate and its up projection, have one Hessian.
-        for data, turns in itertools.groupby(own, lambda turn: turn[0].input(0)):
-            readers = list(turns)
-            cache.run_before(readers[0][0])
-            hessian = _summed_hessian(cache, data, runner) if cache.holds(data) else None
-            for _, weight in readers:
-                if hessian:
-                    yield weight, hessian
-                else:
-                    fitting.skips.add(Skip.NOT_FINITE if cache.holds(data) else Skip.NO_ROWS, *weight.ops)
-
-
-def _summed_hessian(cache: ActivationCache, data: Tensor, runner: Runner) -> list[HessianBlock] | None:
-    """None if it is not finite."""
-
-    def of_shard(shard: int) -> list[Array]:
-        rows = np.concatenate([value.reshape(-1, data.shape[-1]) for value in cache.values(data, shard)])
-        lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-        limit = _LONGEST_ROW * np.median(lengths)
-        long = (lengths > limit) & (limit > 0)
-        rows[long] *= (limit / lengths[long])[:, None]
-        return hessian_parts(rows[None])
-
-    shards = runner.map(of_shard, range(len(cache.shard_sizes)))
-    total = next(shards)
-    for parts in shards:
-        for matrix, part in zip(total, parts, strict=True):
-            matrix += part
-    return ordered_blocks(total) if all(np.isfinite(matrix).all() for matrix in total) else None
 
 
 def _replayable(fitting: Fitting, weights: Sequence[Weight]) -> list[Weight]:

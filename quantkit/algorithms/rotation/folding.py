@@ -1,6 +1,7 @@
 """Folds a rotation R of the residual stream, and the norms' gains, into the weights around it.
 
-With rows of activations x, the stream becomes x R:
+An RMS norm without its gain commutes with any orthogonal R, since R keeps each row's length (QuaRot: Ashkboos et al.,
+2024). A few huge channels then become many ordinary ones. With rows of activations x, the stream becomes x R:
 
     a table, or a constant that is added     T -> T R
     a layer that writes it, y = x W'         W -> R' W
@@ -14,29 +15,31 @@ import mmap
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from quantkit.algorithms.rotation.stream import NotRotatable, StreamConstants, stream_constants
 from quantkit.analysis.sharing import originals
 from quantkit.graph.build import new_op
-from quantkit.graph.model import FLOAT, Model, Op, Tensor
+from quantkit.graph.model import EMBEDDER, FLOAT, Model, Op, Signature, Subgraph, Tensor
 from quantkit.graph.pages import release_pages
 from quantkit.graph.rewriting import Rewrite, apply_rules, rule
 from quantkit.kernels import Array
 from quantkit.kernels.hadamard import keeping_means, random_rotation
+from quantkit.language.chaining import EMBEDDINGS, inputs_of
 from quantkit.ops.table import ROW_LOOKUPS
 
 # A table is rotated this many rows at a time, so that it is never in memory whole.
 _CHUNK_ROWS = 4096
 
 
-@dataclass(frozen=True)
-class Rotated:
+class Rotated(NamedTuple):
     model: Model
-    added: tuple[str, ...]
-    """The keys of the layers that were put before tied heads."""
+    added: list[str]
+    """The keys of the layers that were put before tied heads, and after embeddings."""
+    turned: set[str]
+    """The keys of the weights that read the rotated stream."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +54,16 @@ class _Change:
         return None if self.gain is None else self.gain.tobytes(), self.writes
 
 
-def rotate(source: Model, seed: int, scratch: Path) -> Rotated:
-    """A copy that computes the same function. Its new weights are mapped from the scratch file. Raises NotRotatable."""
+def rotate(source: Model, seed: int, scratch: Path, keeps_embeddings: bool = False) -> Rotated:
+    """A copy that computes the same function. Its new weights are mapped from the scratch file. Raises NotRotatable.
+
+    An embedder turns with the decoder, unless other models write embeddings too. One matrix then follows those.
+    """
     model = source.copy()
     width = _table_width(model)
-    streams = [stream_constants(subgraph, width) for subgraph in model.entry_subgraphs()]
+    parts = ("",) if keeps_embeddings else ("", EMBEDDER)
+    ports = {one.subgraph: _embeddings(one) for one in model.signatures if one.part in parts}
+    streams = [stream_constants(subgraph, width, port) for subgraph, port in ports.items()]
     rotation = random_rotation(width, np.random.default_rng(seed))
     if any(stream.takes_means for stream in streams):
         rotation = keeping_means(rotation)
@@ -70,11 +78,34 @@ def rotate(source: Model, seed: int, scratch: Path) -> Rotated:
     for stream in streams:
         for gain in stream.gains:
             gain.data = np.ones(gain.shape, np.float32)
-    return Rotated(model, _add_gain_layers(model, heads, rotation))
+    added = _add_gain_layers(model, heads, rotation)
+    if keeps_embeddings:
+        added += [_turn_embeddings(subgraph, port, rotation) for subgraph, port in ports.items() if port]
+    turned = {layer.weights.key for stream in streams for layer, _ in stream.readers}
+    return Rotated(model, added, turned | {op.input(1).key for op in model.ops() if op.key in added})
+
+
+def _embeddings(signature: Signature) -> Tensor | None:
+    """The port on which the stream goes from the embedder to the decoder."""
+    return signature.subgraph.outputs[0] if signature.part == EMBEDDER else inputs_of(signature).get(EMBEDDINGS)
+
+
+def _turn_embeddings(subgraph: Subgraph, port: Tensor, rotation: Array) -> str:
+    turned = port.derive("turned")
+    subgraph.substitute({port: turned})
+    subgraph.ops.insert(0, _small_layer(f"{port.key}/turn", port, np.ascontiguousarray(rotation.T), turned))
+    return subgraph.ops[0].key
+
+
+def _small_layer(key: str, data: Tensor, values: Array, result: Tensor) -> Op:
+    weights = Tensor(f"{key}/weights", f"{result.name}/weights", FLOAT, values.shape, data=values)
+    return new_op(key, "FULLY_CONNECTED", [data, weights, None], [result], keepNumDims=True)
 
 
 def _table_width(model: Model) -> int:
-    """That of the largest table that is looked up, which is the tokens'."""
+    """That of the embeddings, or else of the largest table that is looked up, which is the tokens'."""
+    if ports := [port for one in model.signatures if not one.part and (port := _embeddings(one))]:
+        return ports[0].shape[-1]
     lookups = (op for op in model.ops() if op.kind in ROW_LOOKUPS)
     tables = [tensor for op in lookups for tensor in op.operands if tensor.data is not None and tensor.is_float]
     if not tables:
@@ -140,7 +171,7 @@ def _write_rotated(values: Array, change: _Change, rotation: Array, file: Binary
         file.write((rows[start : start + _CHUNK_ROWS] @ matrix).data)
 
 
-def _add_gain_layers(model: Model, heads: Mapping[str, Array], rotation: Array) -> tuple[str, ...]:
+def _add_gain_layers(model: Model, heads: Mapping[str, Array], rotation: Array) -> list[str]:
     """Puts a dense layer before each head, and returns the new layers' keys."""
     added = []
 
@@ -149,11 +180,10 @@ def _add_gain_layers(model: Model, heads: Mapping[str, Array], rotation: Array) 
         key = f"{head.key}/gain"
         data = head.input(0)
         values = rotation.T @ (heads[head.key][:, None] * rotation)
-        weights = Tensor(f"{key}/weights", "rotated_gain/weights", FLOAT, values.shape, data=values)
         scaled = data.derive("gain", key=f"{key}/output", name="rotated_gain")
-        build.add(new_op(key, "FULLY_CONNECTED", [data, weights, None], [scaled], keepNumDims=True))
+        build.add(_small_layer(key, data, values, scaled))
         build.changed(inputs=[scaled, *head.inputs[1:]])
         added.append(key)
 
     apply_rules(model, [rotated_gain])
-    return tuple(added)
+    return added

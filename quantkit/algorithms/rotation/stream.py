@@ -36,10 +36,10 @@ class StreamConstants:
     """Whether some op takes the mean over the channels, or adds one number to them all, as a layer norm does."""
 
 
-def stream_constants(subgraph: Subgraph, width: int) -> StreamConstants:
-    """The stream starts at the lookups of this width. Raises NotRotatable."""
+def stream_constants(subgraph: Subgraph, width: int, embeddings: Tensor | None = None) -> StreamConstants:
+    """The stream starts at the lookups of this width. The port of the embeddings may hold it. Raises NotRotatable."""
     flat = replace(subgraph, ops=list(_through_composites(subgraph.ops, {})))
-    return _Checker(flat, width).stream()
+    return _Checker(flat, width, [embeddings] if embeddings else []).stream()
 
 
 def _through_composites(ops: list[Op], same: dict[Tensor, Tensor]) -> Iterator[Op]:
@@ -56,12 +56,13 @@ def _through_composites(ops: list[Op], same: dict[Tensor, Tensor]) -> Iterator[O
 
 
 class _Checker:
-    def __init__(self, flat: Subgraph, width: int) -> None:
+    def __init__(self, flat: Subgraph, width: int, embeddings: list[Tensor]) -> None:
+        self._embeddings = embeddings
         self._flat = flat
         self._width = width
         self._edges = Edges(flat)
         self._found = StreamConstants()
-        self._members = token_stream(flat.ops, self._edges, width)
+        self._members = token_stream(flat.ops, self._edges, width, embeddings)
         # After a norm's gain is taken out, a tensor holds the true values divided by that gain.
         self._gain: dict[Tensor, Array] = dict.fromkeys(self._members, np.ones(width, np.float32))
 
@@ -71,11 +72,13 @@ class _Checker:
     def stream(self) -> StreamConstants:
         if not self._members:
             raise NotRotatable("one of its signatures does not start with a table of tokens")
-        if self._members & {*self._flat.inputs, *self._flat.outputs}:
+        if self._members & {*self._flat.inputs, *self._flat.outputs} - {*self._embeddings}:
             raise NotRotatable("the residual stream is an input or an output of the model")
         for op in self._flat.ops:
             if not self._members.isdisjoint((*op.operands, *op.outputs)):
                 self._take(op)
+        if not all(map(self._has_no_gain, self._embeddings)):
+            raise NotRotatable("its embedder ends with a gain")
         return self._found
 
     def _take(self, op: Op) -> None:

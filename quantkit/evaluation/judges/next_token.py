@@ -1,9 +1,10 @@
 """Judges a language model by its next token: the KL divergence from the float model's, perplexity and agreement."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from quantkit.evaluation.output_parts import OutputParts
 from quantkit.evaluation.outputs import Likeness
 from quantkit.graph.model import Model
 from quantkit.kernels import Array
-from quantkit.kernels.divergence import divergence_sums, log_probabilities
+from quantkit.kernels.divergence import divergence_sums, divergences, log_probabilities
 from quantkit.kernels.measures import WORST_RATIO, ErrorSums, error_sums
 from quantkit.plan.advice import TUNE, Adviser
 from quantkit.results.comparison import OutputError
@@ -29,6 +30,8 @@ _DIVERGENCE = Gauge(name="kl", title="KL divergence of the next token", damaged=
 _MAX_SURPRISE = 50.0
 # A blind guess is surprised by log(vocabulary) at each token. A working model stays well under this share of that.
 _NEAR_CHANCE = 0.75
+LONG_WINDOW = "a window as long as the caches"
+"""The name of such a sample."""
 
 
 @dataclass
@@ -46,6 +49,9 @@ class _NextTokens:
     quantized_surprise: float = 0.0
     logits: ErrorSums = ErrorSums()  # noqa: RUF009
     likeness: Likeness = field(default_factory=Likeness)
+    divergences: list[Array] = field(default_factory=list)
+    long: list[Array] = field(default_factory=list)
+    """Those of the long windows."""
 
     def add(self, compared: Compared) -> None:
         sample = compared.sample
@@ -66,6 +72,8 @@ class _NextTokens:
         self.quantized_surprise += _surprise(actual, following)
         self.logits = ErrorSums(*np.add(self.logits, error_sums(expected, actual)).tolist())
         self.likeness.add(expected, actual)
+        self.divergences.append(np.nan_to_num(divergences(expected, actual), nan=WORST_RATIO, posinf=WORST_RATIO))
+        self.long += self.divergences[-1:] * (sample.name == LONG_WINDOW)
 
     @property
     def float_perplexity(self) -> float:
@@ -139,6 +147,8 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
             "outputs": (replace(output, sqnr_low_db=low_db),),
             "sqnr_db": output.sqnr_db,
             "kl": divergence,
+            "kl_p99": _summary(tokens.divergences, lambda values: np.percentile(values, 99)),
+            "long_kl": _summary(tokens.long, np.mean),
             "float_at_chance": tokens.float_near_chance,
             "tokens": tokens.positions,
             "top1_agreement": 100 * tokens.agreeing / tokens.positions,
@@ -148,6 +158,11 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
         },
         warnings=(*_warnings(divergence, is_far, tokens, question.adviser), *merged(closeness.doubts(losses))),
     )
+
+
+def _summary(divergences: list[Array], function: Callable[[Array], Any]) -> float | None:
+    values = np.concatenate([np.zeros(0), *divergences])
+    return max(float(function(values)), 0.0) if values.size else None
 
 
 def _warnings(divergence: float, is_far: bool, tokens: _NextTokens, adviser: Adviser) -> Iterator[Notice]:

@@ -32,6 +32,8 @@ def suits(program: dict[str, Any]) -> bool:
         and program["xnnpack"]
         and opens_by_path(program["path"])
         and all(port["dtype"] in _BUFFER_TYPES for port in ports)
+        # CompiledModel does not resize a signature by itself.
+        and all(-1 not in port["shape_signature"] for port in ports)
     )
 
 

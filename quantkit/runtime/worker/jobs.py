@@ -95,7 +95,7 @@ def latency(models: list[Loaded], request: dict[str, Any]) -> list[float]:
         list(model.calls(request["sample"]))
     timings: list[list[float]] = [[] for _ in models]
     end = time.perf_counter() + request["seconds"]
-    while not timings[0] or time.perf_counter() < end:
+    while len(timings[0]) < request.get("least_calls", 1) or time.perf_counter() < end:
         for position, model in enumerate(models):
             model.deadline.renew()
             start = time.perf_counter()
