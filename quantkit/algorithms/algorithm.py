@@ -99,8 +99,11 @@ class Context:
         return self.samples.fit[: 2 * self.workload.sample_count(self.model)]
 
     def collect(self, model: Model, requests: Sequence[Request], samples: Subset) -> Collected:
-        """One pass, or none if there are no requests."""
-        return collect(model, requests, samples, self.runner, self.evaluator.reference.entries) if requests else {}
+        """One pass on the reference's kernels, or none if there are no requests."""
+        if not requests:
+            return {}
+        reference = self.evaluator.reference
+        return collect(model, requests, samples, self.runner, reference.entries, xnnpack=reference.xnnpack)
 
     def difference(self, before: Model, after: Model, count: int) -> Errors:
         """Between two float models that should compute the same, on so many samples."""

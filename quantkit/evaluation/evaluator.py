@@ -141,6 +141,7 @@ class Evaluator:
         if self._may_cache and self._cache is None:
             for _ in self._with_reference([], self.runner.predict):
                 pass
+            self.runner.unload(self.reference)
         return self._cache is not None
 
     def from_inside(self, samples: Iterable[Sample], entries: Sequence[Entry]) -> "Evaluator":

@@ -153,7 +153,9 @@ class _Tables:
         raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
         candidates = self._alike[raw.size, zlib.crc32(raw[:_FINGERPRINT_BYTES].data)]
         for number in candidates:
-            if np.array_equal(self.buffers[number - 1], raw):
+            is_same = np.array_equal(self.buffers[number - 1], raw)
+            release_pages(raw)
+            if is_same:
                 return number
         self.buffers.append(raw)
         candidates.append(len(self.buffers))

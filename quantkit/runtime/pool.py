@@ -65,6 +65,13 @@ class WorkerPool:
                 with self._lock:
                     self._free[kind].append(worker)
 
+    def unload(self, program: Program, timeout: float) -> None:
+        """Make the free workers that hold this model let go of it."""
+        with self._lock:
+            for worker in self._free[WorkerKind.running(program)]:
+                if program.loaded_path in worker.loaded:
+                    worker.exchange(process.request_for("forget", [], None, timeout))
+
     def close(self, kill_busy: bool) -> None:
         """Start no more workers. With `kill_busy`, end them all if any is at work, so that no thread waits on one."""
         with self._lock:

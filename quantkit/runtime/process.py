@@ -68,6 +68,8 @@ class Worker:
     def __init__(self, python: str, runtime: str = "litert") -> None:
         self.python = python
         self.runtime = runtime
+        self.loaded: list[str] = []
+        """The paths of the models that it was last asked about, which it keeps."""
         with writing_scratch():
             self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         # Another environment has its own packages, so only our own Python is given our search path.
@@ -108,6 +110,7 @@ class Worker:
         assert self._process.stdin and self._process.stdout
         self._log.seek(0)
         self._log.truncate()
+        self.loaded = [program["path"] for program in request["programs"]]
         try:
             wire.send(self._process.stdin, request)
             return wire.receive(self._process.stdout)

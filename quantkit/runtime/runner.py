@@ -170,8 +170,13 @@ class Runner:
         """A path that no file has yet. Whatever is written there goes when the command ends."""
         return Path(self._scratch.name, f"{next(self._file_numbers)}{suffix}")
 
+    def unload(self, program: Program) -> None:
+        """Free the memory of a model that will not run again soon. A worker keeps its last models otherwise."""
+        self._pool.unload(program, self.timeout)
+
     def discard(self, program: Program) -> None:
-        """Free the disk space of a scratch model. Windows refuses while a worker still has it open."""
+        """Free the memory and disk space of a scratch model. Windows refuses while a busy worker has it open."""
+        self.unload(program)
         with contextlib.suppress(OSError):
             os.unlink(program.path)
 

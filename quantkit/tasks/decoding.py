@@ -187,8 +187,12 @@ class Decoding(Task):
         evaluator.cache_reference()  # So that no worker holds both models at once.
         evidence = self.judge.examine(evaluator, quantized, Question(Budget(), Adviser(self.recipe)))
         figures = {"long_kl": evidence.figures["long_kl"]}
-        if evidence.damage:
-            text = f"After {self.text.long_tokens} tokens the model is FAR FROM the float one: {evidence.damage[0]}."
+        # One window has no interval, so its mean decides.
+        if evidence.room_db < 0:
+            text = (
+                f"After {self.text.long_tokens} tokens the quantized model is FAR FROM the float model: the KL "
+                f"divergence is {figures['long_kl']:.3g}."
+            )
             figures |= {"far": True, "verdict": "damaged", "warnings": (Notice(Kind.DAMAGE, text),)}
         return figures
 

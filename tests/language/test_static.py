@@ -152,14 +152,20 @@ def test_what_cannot_work_is_refused_with_its_cause(call, message):
 
 def test_damage_that_shows_only_late_in_the_caches_is_damage(monkeypatch):
     def late_positions_broken(model, *_):
-        for op in model.ops():
-            if op.kind == "CAST" and op.input(0).name == "input_pos":
-                cap = Tensor(f"{op.key}/cap", "cap", "int32", (), data=np.array(20, np.int32))
-                capped = op.input(0).derive("capped")
-                graph = next(graph for graph in model.subgraphs if op in graph.ops)
-                graph.ops.insert(0, new_op(f"{op.key}/broken", "MINIMUM", [op.input(0), cap], [capped]))
-                op.inputs = [capped]
-                stamp_versions(model)
+        """The first channel's angle is the position. Past 20, it is added to its own cosine."""
+        for graph in model.subgraphs:
+            for op in [op for op in graph.ops if op.kind == "COS"]:
+                angles, broken = op.input(0), op.output
+                limit = Tensor(f"{op.key}/limit", "limit", "float32", (), data=np.float32([20]).reshape(()))
+                cosines, past, excess = (broken.derive(name) for name in ("cosines", "past", "excess"))
+                op.outputs = [cosines]
+                place = graph.ops.index(op) + 1
+                graph.ops[place:place] = [
+                    new_op(f"{op.key}/past", "SUB", [angles, limit], [past]),
+                    new_op(f"{op.key}/excess", "RELU", [past], [excess]),
+                    new_op(f"{op.key}/broken", "ADD", [cosines, excess], [broken]),
+                ]
+        stamp_versions(model)
         return []
 
     monkeypatch.setattr(delivery, "finish_for_target", late_positions_broken)

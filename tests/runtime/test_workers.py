@@ -6,16 +6,19 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import quantkit
 from quantkit.formats.exporter import model_bytes
+from quantkit.formats.programs import export_program
 from quantkit.graph.model import Quantization
 from quantkit.kernels.affine import Affine
 from quantkit.runtime import process
-from quantkit.runtime.runner import map_in_order
+from quantkit.runtime.program import Call, Sample
+from quantkit.runtime.runner import Runner, map_in_order
 from tests.builder import Net, load, normal, quantized
 from tests.processes import endless_model
 
@@ -74,3 +77,15 @@ def test_a_signal_that_wakes_no_thread_still_ends_the_wait():
             assert list(map_in_order(threads, 1, work, [None])) == [True]
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the worker's mapped files from /proc.")
+def test_a_discarded_model_leaves_the_workers_memory():
+    with Runner(jobs=1) as runner:
+        program = export_program(load(adder()), runner, "the model")
+        list(runner.predict([program], [Sample((Call(0, (normal(1, 4),)),))]))
+        (worker,) = runner._pool._workers
+        mapped = Path(f"/proc/{worker._process.pid}/maps")
+        assert program.path in mapped.read_text()
+        runner.discard(program)
+        assert program.path not in mapped.read_text()
