@@ -53,10 +53,21 @@ def embeddings_and_positions(situation: Situation) -> Iterator[Decision]:
         op for graph, part in network.parts.items() if part in (EMBEDDER, PER_LAYER_EMBEDDER) for op in graph.ops
     }
     tables = [node for node in network.nodes if node.layer and node.layer.is_lookup]
-    yield Decision(dict.fromkeys([*tables, *network.nodes_in(embedders)]), "float", because(Reason.EMBEDDINGS))
+    embedding = [node for node in network.nodes if node in tables or node.op in embedders]
+    yield Decision(embedding, "float", because(Reason.EMBEDDINGS))
     readers = (reader for port in network.buffers if port in network.inputs for reader in network.readers[port])
     from_tokens = closure([*tables, *readers, *(node for node in network.nodes if node.layer)], network.after)
     yield Decision([node for node in network.nodes if node not in from_tokens], "float", because(Reason.POSITIONS))
+
+
+def half_ports(situation: Situation) -> Iterator[Decision]:
+    network = situation.network
+    if not network.buffers:
+        return
+    halves = {port for port in network.inputs | network.outputs if port.dtype == "float16"}
+    casts = (node for node in network.nodes if node.op.kind == "CAST")
+    ends = [node for node in casts if not halves.isdisjoint([node.op.input(0), node.op.output])]
+    yield Decision(ends, "float", because(Reason.HALF_PORT))
 
 
 def masked_softmax(situation: Situation) -> Iterator[Decision]:

@@ -4,7 +4,7 @@ Most ops are a node. A WHILE or IF is one node per slot, and all accesses of a v
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -121,9 +121,6 @@ class Network:
     def nodes_of(self, ops: Iterable[Op]) -> set[Node]:
         """For ops that are one node each."""
         return {self._node_of[op] for op in ops}
-
-    def nodes_in(self, ops: Container[Op]) -> list[Node]:
-        return [node for node in self.nodes if node.op in ops]
 
     @cached_property
     def _places(self) -> dict[Node, int]:

@@ -34,6 +34,7 @@ def equalizer_gains(situation: Situation) -> Iterator[Decision]:
 RULES: tuple[WideningRule, ...] = (
     equalizer_gains,
     decoders.embeddings_and_positions,
+    decoders.half_ports,
     exactness.indices,
     obstacles.missing_kernels,
     exactness.large_ids,

@@ -62,6 +62,7 @@ class Reason(Enum):
 
     EMBEDDINGS = Ground.RUNTIME, "it gives the embeddings, which the runtime takes as float"
     POSITIONS = Ground.RUNTIME, "it computes from the positions alone, and must be exact at every one"
+    HALF_PORT = Ground.RUNTIME, "it converts a port that the runtime takes as float16"
     CACHE = Ground.RUNTIME, "it writes a cache, and has the cache's type"
 
     INDEX = Ground.EXACTNESS, "its values become indices, which rounding would change"

@@ -31,7 +31,7 @@ def refuse_if_unmet(planner: Planner, plan: Plan, adviser: Adviser) -> None:
     if not planner.observed:
         _refuse_unknown_ranges(choices, adviser)
     if forbids_float(recipe):
-        _refuse_float_ops(choices, adviser)
+        _refuse_float_ops(choices, adviser, is_decoder=bool(planner.model.buffers))
     _refuse_impossible_weights([layer for layer in layers if layer.weights.is_float], adviser)
     changed = [choice for choice in choices.values() if choice.reason is not Reason.CAME_QUANTIZED]
     main = main_precision(recipe)
@@ -57,15 +57,16 @@ def _refuse_unknown_ranges(choices: dict[Op, Choice], adviser: Adviser) -> None:
         )
 
 
-def _refuse_float_ops(choices: dict[Op, Choice], adviser: Adviser) -> None:
+def _refuse_float_ops(choices: dict[Op, Choice], adviser: Adviser, is_decoder: bool) -> None:
     free = {op: one for op, one in choices.items() if not one.reason or one.reason.ground is not Ground.RUNTIME}
     if floats := {op: choice for op, choice in free.items() if choice.precision not in INTEGER_SCHEMES}:
         flag = "--integer-only" if adviser.recipe.integer_only else "--scheme mixed"
-        allowing = {"integer_only": False, "scheme": main_precision(adviser.recipe)}
+        allowing = {"integer_only": False, "scheme": "int16" if is_decoder else main_precision(adviser.recipe)}
+        cutting = ["ending the model before those ops with --cut-at"] * (not is_decoder)
         raise QuantkitError(
             f"{flag} cannot be met, since these ops would stay float:",
             *_described(floats, len(floats)),
-            adviser.advice(allowing, "ending the model before those ops with --cut-at").strip(),
+            adviser.advice(allowing, *cutting).strip(),
         )
 
 

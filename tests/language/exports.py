@@ -32,6 +32,8 @@ class Export:
     state: str = ""
     """What the first block has in place of attention: conv, recurrent or delta, which is a custom op."""
     half: bool = False
+    """Whether the caches are float16."""
+    logits_type: str = "float32"
     lengths: tuple = (40,)
     """Of the caches. -1 is dynamic."""
     sandwich: bool = False
@@ -344,7 +346,7 @@ class _Graph(Net):
                 hidden = self("ADD", hidden, self.port("per_layer_embeddings", hidden.shape))
             x = self("ADD", x, self.layer(hidden, "down" + block))
         if count == 1:
-            self.give("logits", self.layer(self.norm(x, "last"), "table"))
+            self.give("logits", self.cast(self.layer(self.norm(x, "last"), "table"), export.logits_type))
 
     def embedder(self, table):
         self.give("embeddings", self.lookup("token_ids", table))

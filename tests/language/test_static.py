@@ -86,6 +86,13 @@ def test_on_a_cpu_masks_and_logits_keep_their_types(export, scheme, softmax):
     assert kl_of(export, result.to_bytes()) < (0.02 if scheme == "mixed" else 0.002)
 
 
+def test_float16_logits_are_no_breach_of_the_mixed_scheme():
+    export = Export(half=True, logits_type="float16")
+    result = quantized(export, scheme="mixed", effort="fast")
+    assert (types_of(result)["logits"], types_of(result)["kv_cache_k_0"]) == ("float16", "int16")
+    assert kl_of(export, result.to_bytes()) < 0.02
+
+
 def test_late_positions_are_calibrated_though_the_windows_are_short():
     """The slowest channels of the keys turn by a whole radian only after hundreds of tokens."""
     export = Export(lengths=(400,))
@@ -142,6 +149,10 @@ def dense():
             "Leave out `io=",
         ),
         (lambda: quantkit.quantize(PLAIN.task(MTP_DRAFTER=dense()), TEXT, scheme="int16"), "drafter.*must stay float"),
+        (
+            lambda: quantized(Export(state="delta", lengths=(20,)), scheme="mixed", effort="fast", samples=1),
+            r'gated_delta_update.*\nTry `scheme="int16"`\.$',
+        ),
         (lambda: quantkit.calibrate(PLAIN.task(), TEXT), "calibrated after it is rotated"),
     ],
 )
