@@ -112,6 +112,8 @@ class SearchSpace:
         """What it takes for all of these ops to stop rounding activations coarsely; None if that cannot be."""
         narrow = ("int8",) if self.keeps_integers else INTEGER_SCHEMES
         own = {op.key for op in ops if op.kind not in CASTS and self.start[op.key].precision in narrow}
+        if not own <= self._free:
+            return None
         # A rule for an op that was rewritten as several raises them all.
         alike = {other for key in own for at in self.addresses(key) for other in self._made_from[at]}
         keys = own | {key for key in alike if self.start[key].precision in narrow}
