@@ -34,6 +34,7 @@ from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
 from quantkit.results.model import Skipped
 from quantkit.rewrite.rewriter import rewrite
 from quantkit.rewrite.weights import own_grid
+from quantkit.runtime.runner import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -77,19 +78,23 @@ def _propose_rotated(task: DecoderTask, context: Context, current: Candidate) ->
     # A few small matrices, such as Hadamard's, lie on a grid by their nature.
     if sum(_weights_on_grids(current).values()) > _MAX_SHARE_ON_GRIDS * sum(weights.size for weights in dense):
         raise Declined("the weights lie on a grid already, which a rotation would take them off")
-    seed = context.recipe.seed
+    return _fitted(task, context, current, *rotated(task, model, context.recipe.seed, context.runner))
+
+
+def rotated(task: DecoderTask, model: Model, seed: int, runner: Runner) -> tuple[Model, list[str], list[Skipped]]:
+    """A float model that computes the same, the keys of its new layers, and what could not be turned."""
     skipped = []
     added: list[str] = []
     turned: set[str] = set()
     try:
-        model, added, turned = rotate(model, seed, context.runner.scratch_file(), bool(task.about.neighbours))
+        model, added, turned = rotate(model, seed, runner.scratch_file(), bool(task.about.neighbours))
     except NotRotatable as reason:
         skipped.append(Skipped(f"{reason}, so each layer's input is turned in place of the stream", what="the stream"))
     if not shares_caches(task.about):
         model, after_heads = with_values_turned(model, *task.step_of(model), seed)
         turned |= after_heads
     model, turns = with_inputs_turned(model, task.step_of(model)[1], turned, seed)
-    return _fitted(task, context, current, model, [*added, *turns], skipped)
+    return model, [*added, *turns], skipped
 
 
 def _propose_fitted(task: DecoderTask, context: Context, current: Candidate) -> Candidate | None:

@@ -61,8 +61,11 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     diagnosis = None
     problems: list[Notice] = []
     if diagnoses:
-        inputs = (runner, task.view(task.model), task.view(graph), task.to_diagnose(store.subset()), adviser)
+        made_with = asked.made.recipe if asked.made else replace(adviser.recipe, seed=asked.recipe.seed)
+        model, doubts = task.counterpart(graph, made_with)
+        inputs = (runner, task.view(model), task.view(graph), task.to_diagnose(store.subset()), adviser)
         diagnosis, problems = (diagnose(*inputs), []) if asked.layers else try_diagnosis(*inputs)
+        problems += doubts
     warnings = (*sample_warnings, *notes, *comparison.warnings, *problems)
     comparison = replace(comparison, diagnosis=diagnosis, warnings=warnings, notes=(*task.notes, *sample_notes))
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from quantkit.algorithms.decoders import decoder_efforts
+from quantkit.algorithms.decoders import decoder_efforts, rotated
 from quantkit.algorithms.efforts import Effort
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Observed, merge_into
 from quantkit.data.documents import Document
 from quantkit.data.splits import Splits
 from quantkit.data.store import Kept, Subset
+from quantkit.diagnosis.likeness import has_weights_of
 from quantkit.errors import Kind, Notice, QuantkitError
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.evaluator import Evaluator
@@ -32,7 +33,8 @@ from quantkit.language.window import flat_step, window_of
 from quantkit.language.writing import Writer, answers, own_text
 from quantkit.plan.advice import Adviser
 from quantkit.plan.requests import clips_ranges
-from quantkit.recipe import MIXED
+from quantkit.preparation import prepare
+from quantkit.recipe import MIXED, Recipe
 from quantkit.results.model import CacheInfo
 from quantkit.runtime.program import Program, Sample
 from quantkit.tasks.decoder_checks import cache_sizes, check_window, loading_sample, slowdown
@@ -55,6 +57,10 @@ _MAX_LOADED_FLOAT_BYTES = 1 << 30
 _NOT_LOADED = (
     "The float model is too large to load whole here, so it was not timed, and neither long windows nor the two "
     "models' own answers were compared. `quantkit compare` does that."
+)
+_OTHER_BASIS = (
+    "Most weights are neither the float model's nor a rotation of them with this seed, so the figures of the layers "
+    "mean nothing. If the model was quantized with --seed, give the same one."
 )
 _STAND_IN = "Only LiteRT-LM has one of the model's custom ops, so it was run with builtin ops in that one's place."
 
@@ -107,6 +113,13 @@ class Decoding(Task):
         for key, seen in stepwise.statistics([self.text.long_sample(texts, texts[0], _CALIBRATED_STEPS)]).items():
             merge_into(observed, key, seen)
         return shared_between_twins(model, observed)
+
+    def counterpart(self, graph: Model, recipe: Recipe) -> tuple[Model, tuple[Notice, ...]]:
+        """A file does not say whether it was rotated, but the same seed gives the same rotation."""
+        if has_weights_of(graph, self.model):
+            return self.model, ()
+        model, _, _ = rotated(self, prepare(self.model, recipe, self.runner), recipe.seed, self.runner)
+        return (model, ()) if has_weights_of(graph, model) else (self.model, (Notice(Kind.REPORT, _OTHER_BASIS),))
 
     def view(self, model: Model) -> Model:
         try:
@@ -170,6 +183,8 @@ class Decoding(Task):
     def speed(self, evaluator: Evaluator, quantized: Program, graph: Model, thorough: bool) -> dict[str, Any]:
         """It also gives what else needs both models' own signatures: their answers, and the long windows."""
         loads_float = thorough or self.source.size_bytes <= _MAX_LOADED_FLOAT_BYTES
+        if not thorough:
+            self.runner.unload(evaluator.reference)  # The float window, which a second worker would keep all the while.
         float_writer = self._writer(self.decoder, self.float_program) if loads_float else None
         writer = self._writer(self._decoder_in(graph, quantized.title), quantized)
         openings = self.text.windows[: COMPARED_WINDOWS if thorough else 1, :_OPENING_TOKENS]

@@ -120,6 +120,10 @@ class Task(ABC):
         """For a quantized model with caches. `without` makes the same model with no `cache` in its recipe."""
         return None
 
+    def counterpart(self, graph: Model, recipe: Recipe) -> tuple[Model, tuple[Notice, ...]]:
+        """The float model whose layers match those of one that was quantized with this recipe, and any doubt of it."""
+        return self.model, ()
+
     def view(self, model: Model) -> Model:
         """What is fitted and measured, for the float model or a quantized one. Its ops keep their keys and weights."""
         return model

@@ -106,6 +106,27 @@ def test_a_search_raises_the_weights_of_a_bundle_of_several_parts():
     assert kl_of(export, tuned.to_bytes()) < 0.7 * kl_of(export, smallest.to_bytes())
 
 
+def test_a_search_leaves_an_integer_cache_as_it_is():
+    export = FORMS["gpu"]
+    tuned = quantkit.tune(export.task(), TEXT, max_kl=0.02, cache="int8", effort="fast", **FOUR_BITS)
+    assert tuned.raised and tuned.model.cache.dtype == "int8"
+
+
+@pytest.mark.parametrize(("name", "scheme", "bits"), [("gemma", "dynamic", 2), ("split", "int16", 4)])
+def test_the_layers_of_a_rotated_model_are_compared_in_its_own_basis(name, scheme, bits):
+    bundle = FORMS[name].task()
+    recipe = quantkit.Recipe(scheme=scheme, seed=5, rules=[quantkit.Rule(name="down1", weight_bits=bits)])
+    result = quantkit.quantize(bundle, TEXT, recipe=recipe, jobs=1)
+    assert result.steps[0].kept
+
+    def compared(seed):
+        return quantkit.compare(bundle, result.to_bytes(), TEXT, samples=2, layers=True, seed=seed, jobs=1)
+
+    worst, second, *_ = compared(5).diagnosis.sensitivities
+    assert (worst.name, worst.cause) == ("down1", "few bits") and 10 < worst.sqnr_db < second.sqnr_db - 6
+    assert any("rotation of them with this seed" in warning for warning in compared(0).warnings)
+
+
 def test_a_decoder_without_its_embedder_asks_for_it():
     with pytest.raises(QuantkitError, match=r"takes embeddings.*whole bundle"):
         quantkit.quantize(FORMS["embedder"].task(), TEXT, member="TF_LITE_PREFILL_DECODE", **FOUR_BITS)
