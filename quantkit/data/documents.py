@@ -142,7 +142,7 @@ def _turns_in(record: Any) -> tuple[tuple[str, str], ...]:
         roles = [isinstance(item, Mapping) and (item.get("role") or item.get("from")) for item in record]
         if not all(isinstance(role, str) for role in roles):
             return ()
-        pairs = zip(map(str, roles), record, strict=True)
+        pairs = zip((str(role).strip().lower() for role in roles), record, strict=True)
         return tuple((_ROLES.get(role, role), _text_in(item) or "") for role, item in pairs)
     if not isinstance(record, Mapping):
         return ()

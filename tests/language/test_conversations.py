@@ -24,6 +24,7 @@ TEMPLATE = (
 SPELLINGS = [
     {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": [{"text": "yes"}]}]},
     {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yes"}]},
+    {"messages": [{"role": "User ", "content": "hi"}, {"role": "GPT", "content": "yes"}]},
     [{"role": "user", "content": "hi"}, {"role": "model", "content": "yes"}],
     {"prompt": "hi", "completion": "yes"},
     {"instruction": "hi", "input": "", "output": "yes"},

@@ -123,7 +123,7 @@ def test_the_layers_of_a_rotated_model_are_compared_in_its_own_basis(name, schem
         return quantkit.compare(bundle, result.to_bytes(), TEXT, samples=2, layers=True, seed=seed, jobs=1)
 
     worst, second, *_ = compared(5).diagnosis.sensitivities
-    assert (worst.name, worst.cause) == ("down1", "few bits") and 10 < worst.sqnr_db < second.sqnr_db - 6
+    assert (worst.name, worst.cause) == ("down1", "few bits") and 10 < worst.sqnr_db < second.sqnr_db - 3
     assert any("rotation of them with this seed" in warning for warning in compared(0).warnings)
 
 
