@@ -38,10 +38,15 @@ def _steps(values: Array, levels: tuple[int, int]) -> Array | None:
     peaks = np.abs(values).max(axis=1)
     steps = np.zeros(len(values), np.float32)
     left = np.flatnonzero(peaks)
-    for count in range(-levels[0], 0, -1):
+    counts = np.arange(-levels[0], 0, -1, dtype=np.float32)
+    # Ordinary weights fail every number in their first row, which one step shows.
+    for first in left[:1]:
+        if not _fits(values[first, :_MIN_BLOCK] / (peaks[first] / counts)[:, None], levels).any():
+            return None
+    for count in counts:
         if not left.size:
             break
-        step = peaks[left] / np.float32(count)
+        step = peaks[left] / count
         left_now = np.arange(len(left))
         # A few weights of each row rule out nearly every wrong number.
         for columns in (slice(_MIN_BLOCK), slice(None)):
