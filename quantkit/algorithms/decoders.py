@@ -89,7 +89,7 @@ def rotated(task: DecoderTask, model: Model, seed: int, runner: Runner) -> tuple
     try:
         model, added, turned = rotate(model, seed, runner.scratch_file(), bool(task.about.neighbours))
     except NotRotatable as reason:
-        skipped.append(Skipped(f"{reason}, so each layer's input is turned in place of the stream", what="the stream"))
+        skipped.append(Skipped(f"{reason}; each layer's input is turned instead", what="the stream"))
     if not shares_caches(task.about):
         model, after_heads = with_values_turned(model, *task.step_of(model), seed)
         turned |= after_heads
