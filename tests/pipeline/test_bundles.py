@@ -10,7 +10,7 @@ from quantkit import QuantkitError
 from quantkit.cli.main import run
 from tests.builder import Net, float_ops, normal, tracking
 from tests.language.bundles import litertlm, sections, task, task_members
-from tests.language.decoders import Tiny, kl, text, token_ids
+from tests.language.decoders import Tiny, kl, logits, text, token_ids, tokenizer_json
 
 QUICK = {"effort": "fast", "jobs": 1}
 
@@ -72,7 +72,7 @@ def test_the_commands_name_a_model_before_its_samples(tmp_path, monkeypatch, cap
 
 
 def test_a_language_model_takes_text_with_the_tokenizer_in_its_bundle(tmp_path):
-    pytest.importorskip("tokenizers")
+    tokenizer = pytest.importorskip("tokenizers").Tokenizer.from_str(tokenizer_json().decode())
     tiny = Tiny(tied=False)
     path = litertlm(tmp_path, tiny.build(), AUX=dense(32, 0))
     (tmp_path / "text.txt").write_text(text(1200))
@@ -86,7 +86,12 @@ def test_a_language_model_takes_text_with_the_tokenizer_in_its_bundle(tmp_path):
     comparison = quantkit.compare(path, result, [text(600, 2)], member="prefill_decode", report=report, jobs=1)
     assert 0 < comparison.kl < 0.01
     first = comparison.continuations[0]
-    assert first.float_text and first.float_text[:2] == first.quantized_text[:2]
+    tokens = tokenizer.encode(first.prompt).ids
+    while len(tokens) < tiny.context:
+        tokens.append(int(logits(tiny.build(), tokens, prefill=False)[-1].argmax()))
+    assert first.float_text and tokenizer.decode(tokens).endswith(first.float_text)
+    # A near tie between two tokens can part one pair of answers at once.
+    assert sum(one.float_text[:2] == one.quantized_text[:2] for one in comparison.continuations) >= 2
     assert first.prompt in report.read_text() and "KL divergence" in report.read_text()
 
 
