@@ -19,7 +19,7 @@ demo: $(VENV)/.core
 	$(BIN)/quantkit demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --dist worksteal
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow"
 
 test-all: $(ALL)/.done $(OLD)/.done
 	EXPECT_ALL_EXTRAS=1 TFLITE_RUNTIME_PYTHON=$(OLD)/bin/python $(ALL)/bin/pytest -q -n auto --dist worksteal -rfEs

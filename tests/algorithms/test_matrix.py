@@ -37,6 +37,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("scheme", "bits", "granularity", "effort", "has_samples"), CASES)
+@pytest.mark.slow
 def test_each_combination_gives_a_sound_model_or_a_refusal(scheme, bits, granularity, effort, has_samples):
     model, inputs = tiny_model(), normal(16, 4, 4, 2)
     samples = inputs if has_samples else None

@@ -27,6 +27,7 @@ def is_alike(shown, printed):
 
 
 @pytest.mark.skipif(sys.platform == "win32" or not shutil.which("bash"), reason="the examples are for a Unix shell")
+@pytest.mark.slow
 def test_the_walkthrough_shows_what_its_examples_print(tmp_path):
     page = PAGE.read_text("utf-8")
     today = refreshed(page, tmp_path)

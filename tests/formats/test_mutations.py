@@ -113,6 +113,7 @@ def test_damage_that_the_long_run_found(seed, tmp_path):
     assert outcome(seed, tmp_path / "damaged")[0] is use_a_damaged_model
 
 
+@pytest.mark.slow
 def test_damaged_files(tmp_path):
     seen = set()
     for seed in range(COUNT):

@@ -97,6 +97,7 @@ def test_embeddings_stay_as_they_are_if_another_model_writes_them_too():
     assert kl_of(export, result.to_bytes()) < 1.5 * result.comparison.kl
 
 
+@pytest.mark.slow
 def test_a_search_raises_the_weights_of_a_bundle_of_several_parts():
     export = FORMS["split"]
     smallest = quantkit.quantize(export.task(), TEXT, **FOUR_BITS)
@@ -113,6 +114,7 @@ def test_a_search_leaves_an_integer_cache_as_it_is():
 
 
 @pytest.mark.parametrize(("name", "scheme", "bits"), [("gemma", "dynamic", 2), ("split", "int16", 4)])
+@pytest.mark.slow
 def test_the_layers_of_a_rotated_model_are_compared_in_its_own_basis(name, scheme, bits):
     bundle = FORMS[name].task()
     recipe = quantkit.Recipe(scheme=scheme, seed=5, rules=[quantkit.Rule(name="down1", weight_bits=bits)])

@@ -77,6 +77,7 @@ def test_for_mediatek_the_norms_are_float_composites():
 
 @pytest.mark.parametrize(("scheme", "softmax"), [("int16", "float32"), ("mixed", "int16")])
 @pytest.mark.parametrize("export", [PLAIN, Export(gpu=True, lengths=(24, 40))], ids=["plain", "gpu"])
+@pytest.mark.slow
 def test_on_a_cpu_masks_and_logits_keep_their_types(export, scheme, softmax):
     result = quantized(export, scheme=scheme)
     types = types_of(result)
@@ -103,6 +104,7 @@ def test_late_positions_are_calibrated_though_the_windows_are_short():
 @pytest.mark.parametrize(
     "export", [PLAIN, SPLIT, Export(gpu=True), Export(half=True), Export(sandwich=True)], ids=range(5)
 )
+@pytest.mark.slow
 def test_an_int8_cache_under_dynamic_is_equalized_and_nothing_else_gets_a_scale(export):
     result = quantized(export, scheme="dynamic", cache="int8")
     types = types_of(result)

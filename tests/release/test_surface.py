@@ -25,5 +25,6 @@ def test_flags_and_their_choices(release):
     assert [fact for fact in unlisted if not surface.still_accepted(fact)] == []
 
 
+@pytest.mark.slow
 def test_json_fields_exit_codes_and_files(release, tmp_path):
     assert lost(release / "commands.txt", surface.command_facts(tmp_path, release / "cnn.tflite")) == []

@@ -98,6 +98,7 @@ def test_a_bright_patch_in_both_sets_does_not_make_them_the_same():
     assert quantkit.quantize(model, photos(2), stats=stats, jobs=1).comparison.held_out
 
 
+@pytest.mark.slow
 def test_the_lower_end_holds_on_fresh_samples():
     def samples(count, seed):
         return normal(count, 8, seed=seed) * np.exp(0.3 * normal(count, 1, seed=seed + 100))

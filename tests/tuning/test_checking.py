@@ -34,6 +34,7 @@ def drop(content, x, labels):
     return 100 * np.mean(run(content, x)[0].argmax(-1).reshape(-1) != labels)
 
 
+@pytest.mark.slow
 def test_with_enough_labels_the_budget_holds_on_fresh_samples():
     fresh = labelled(4000, seed=2)
     result = quantkit.tune(classifier(), labelled(3000, seed=1), max_drop=3, effort="fast")

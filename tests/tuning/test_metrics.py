@@ -53,6 +53,7 @@ def luck(outputs, _labels):
     return np.mean([zlib.crc32(next(iter(named.values())).tobytes()) % 100 for named in outputs])
 
 
+@pytest.mark.slow
 def test_noise_is_seldom_chased():
     results = [
         quantkit.tune(planted.chain(depth=2), planted.samples(96, seed=seed), metric=luck, max_drop=4, effort="fast")

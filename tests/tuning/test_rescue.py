@@ -88,6 +88,7 @@ def precisions(result, prefix=""):
 
 
 @pytest.mark.parametrize("make", RUINED)
+@pytest.mark.slow
 def test_a_ruined_model_comes_back_sound(make):
     model, samples = make()
     plain = quantkit.quantize(model, samples(192, 1), rescue=False)
