@@ -59,7 +59,9 @@ def window_length(decoder: Decoder) -> int:
 def long_window(windows: Array, last: Array, text: TextFormat, length: int) -> Array:
     """One window with others before it, so that its last tokens lie at the end of a cache of this length."""
     opening = len(text.start)
-    others = [window[opening:] for window in windows if not np.array_equal(window, last)] or [last[opening:]]
+    others = [window[opening:] for window in windows if not np.array_equal(window, last)]
+    # The second half is judged. A model that had read it before would copy it, and that hides most of its error.
+    others = others or [last[opening : len(last) // 2]]
     before = np.resize(np.concatenate(others), max(length - len(last), 0))
     return np.concatenate([last[:opening], before, last[opening:]])
 

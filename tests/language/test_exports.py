@@ -57,6 +57,17 @@ def test_a_form_is_driven_as_its_runtime_drives_it(name, tmp_path):
     assert (comparison.kl, comparison.long_kl, comparison.long_tokens) == (0, 0, context)
 
 
+@pytest.mark.parametrize("copies", [1, 4])
+def test_a_long_window_never_shows_the_judged_tokens_beforehand(copies):
+    export = Export()
+    tokens = text_of(1, 16)[0]
+    comparison = quantkit.compare(export.task(), export.task(), np.tile(tokens, (copies, 1)), jobs=1)
+    short = (tokens, np.arange(8, 15))
+    long = (np.concatenate([np.tile(tokens[:8], 3), tokens]), np.arange(31, 39))
+    rows = [*[short] * (copies - 1), long]
+    assert comparison.float_perplexity == pytest.approx(perplexity(export, rows), rel=2e-3)
+
+
 @pytest.mark.parametrize("name", FORMS)
 def test_a_form_is_rotated_and_fitted(name, tmp_path):
     export = FORMS[name]
