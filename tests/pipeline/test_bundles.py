@@ -74,13 +74,14 @@ def test_the_commands_name_a_model_before_its_samples(tmp_path, monkeypatch, cap
 def test_a_language_model_takes_text_with_the_tokenizer_in_its_bundle(tmp_path):
     tokenizer = pytest.importorskip("tokenizers").Tokenizer.from_str(tokenizer_json().decode())
     tiny = Tiny(tied=False)
-    path = litertlm(tmp_path, tiny.build(), AUX=dense(32, 0))
+    content = tiny.build()
+    path = litertlm(tmp_path, content, AUX=dense(32, 0))
     (tmp_path / "text.txt").write_text(text(1200))
     result = quantkit.quantize(path, tmp_path / "text.txt", scheme="dynamic", member="prefill_decode", jobs=1)
     changed = [
         new[2] for old, new in zip(sections(path.read_bytes()), sections(result.to_bytes()), strict=True) if old != new
     ]
-    assert len(changed) == 1 and kl(tiny.build(), changed[0], token_ids(2, 24)) < 0.01
+    assert len(changed) == 1 and kl(content, changed[0], token_ids(2, 24)) < 0.01
 
     report = tmp_path / "report.html"
     comparison = quantkit.compare(path, result, [text(600, 2)], member="prefill_decode", report=report, jobs=1)
@@ -88,10 +89,13 @@ def test_a_language_model_takes_text_with_the_tokenizer_in_its_bundle(tmp_path):
     first = comparison.continuations[0]
     tokens = tokenizer.encode(first.prompt).ids
     while len(tokens) < tiny.context:
-        tokens.append(int(logits(tiny.build(), tokens, prefill=False)[-1].argmax()))
+        tokens.append(int(logits(content, tokens, prefill=False)[-1].argmax()))
     assert first.float_text and tokenizer.decode(tokens).endswith(first.float_text)
     # A near tie between two tokens can part one pair of answers at once.
     assert sum(one.float_text[:2] == one.quantized_text[:2] for one in comparison.continuations) >= 2
+    for one in comparison.continuations:
+        second, best = np.sort(logits(content, tokenizer.encode(one.prompt).ids, prefill=False)[-1])[-2:]
+        assert one.float_text[:2] == one.quantized_text[:2] or best - second < 0.1
     assert first.prompt in report.read_text() and "KL divergence" in report.read_text()
 
 
