@@ -74,7 +74,8 @@ def instrumented_program(instrumented: Instrumented, model: Model, runner: Runne
         sizes = {port.name: port.shape for port in entry.caches}
         own = replace(own, caches=tuple(replace(port, shape=sizes[port.name]) for port in own.caches))
         reports = instrumented.reports[own.subgraph]
-        with_reports.append(replace(own, feedback=entry.feedback, input_sources=entry.input_sources, reports=reports))
+        own = replace(own, gives=entry.gives, takes=entry.takes, withheld=entry.withheld)
+        with_reports.append(replace(own, input_sources=entry.input_sources, reports=reports))
     # The probes' own variables are cleared at each call, so they are not state. XNNPACK gets a growing one wrong.
     return replace(program, entries=tuple(with_reports), state=state_of(model), xnnpack=not instrumented.uses_variables)
 

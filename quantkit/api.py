@@ -61,6 +61,8 @@ class SampleOptions(RunOptions, total=False):
     feedback: Mapping[str, str] | None
     tokenizer: PathLike | None
     """A tokenizer.json or SentencePiece model, with which text serves as samples. A bundle has its own."""
+    language: str | None
+    prompt: str | None
     member: str | Sequence[str] | None
     """Which of a bundle's models to work on; all by default."""
 
@@ -125,7 +127,7 @@ def quantize(
         with running(source, settings, options) as runner:
             return quantizing.quantize(source, samples, runner, recipe=settings, stats=statistics, reports=reports)
 
-    with _opened(model, options, reports) as models:
+    with _opened(model, options, settings, data, reports) as models:
         settings = bundles.with_fixed_ports(models, settings)
         result = bundles.quantize_each(models, data, quantize_one)
     warn(result.warnings)
@@ -153,7 +155,7 @@ def tune(
     """Find the cheapest quantization that meets the budgets. If none does, the result is the closest, and not `met`.
 
     `max_drop` is in points of top-1 or of a detector's mAP, or in the units of `metric`. That is mae, rmse, iou,
-    map, mask_map, oks_map, cosine, recall, or a function
+    map, mask_map, oks_map, cosine, recall, wer, cer, or a function
     `metric(outputs, labels)`, which gets a dict of outputs and a label for each sample and returns a score; higher is
     better. `box_layout` and `max_kl` are as for `compare`. `max_size` is in bytes and `time_limit` in seconds.
     The budgets are checked on `validation`, or on a data.yaml's val photos, or else on some of `data` set aside.
@@ -175,7 +177,7 @@ def tune(
                 source, data, runner, recipe=settings, validation=validation, budget=own, clock=clock, reports=reports
             )
 
-    with _opened(model, options) as models:
+    with _opened(model, options, settings, data) as models:
         settings = bundles.with_fixed_ports(models, settings)
         result = bundles.tune_only(models, max_size, tune_one)
     warn(result.warnings)
@@ -185,7 +187,10 @@ def tune(
 def calibrate(model: ModelLike, data: Any, **options: Unpack[SampleOptions]) -> Statistics:
     """Take the range and a histogram of every float tensor, for `quantize(model, stats=...)`."""
     recipe = recipe_from(None, options, SampleOptions)
-    with _opened(model, options) as models, running(source := models.only("calibrate"), recipe, options) as runner:
+    with (
+        _opened(model, options, recipe, data) as models,
+        running(source := models.only("calibrate"), recipe, options) as runner,
+    ):
         statistics, messages = calibrating.calibrate(source, data, runner, recipe=recipe)
     warn(messages)
     return statistics
@@ -223,7 +228,10 @@ def compare(
     """
     made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
     task = made.recipe.task if task is None and isinstance(made, QuantizedModel) else task
-    recipe = recipe_from(Recipe(task=task), options, SampleOptions)
+    prompting = {
+        name: getattr(made.recipe, name) for name in ("language", "prompt") if isinstance(made, QuantizedModel)
+    }
+    recipe = recipe_from(Recipe(task=task, **prompting), options, SampleOptions)
     asked = comparing.Comparing(
         recipe=recipe,
         budget=Budget(min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, metric=metric, box_layout=box_layout),
@@ -240,7 +248,10 @@ def compare(
             return comparing.compare(source, samples, runner, other, asked)
 
     content = made.to_bytes() if isinstance(made, QuantizedModel) else made
-    with _opened(float_model, options, asked.reports) as floats, open_models(content) as others:
+    with (
+        _opened(float_model, options, recipe, data, asked.reports) as floats,
+        open_models(content, links=recipe.feedback, data=data, like=floats) as others,
+    ):
         comparison = bundles.compare_each(floats, others, data, compare_one)
     warn(comparison.warnings)
     return comparison
@@ -287,9 +298,13 @@ def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], al
 
 
 @contextmanager
-def _opened(model: ModelLike, options: Mapping[str, Any], reports: Reports | None = None) -> Iterator[Models]:
+def _opened(
+    model: ModelLike, options: Mapping[str, Any], recipe: Recipe, data: Any, reports: Reports | None = None
+) -> Iterator[Models]:
     """The model, or those of a bundle. A report can show only one."""
-    with open_models(model, options.get("member"), options.get("tokenizer")) as models:
+    with open_models(
+        model, options.get("member"), options.get("tokenizer"), links=recipe.feedback, data=data
+    ) as models:
         if reports and reports.wanted:
             models.check_one("the report")
         yield models

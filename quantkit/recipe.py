@@ -151,7 +151,11 @@ class Recipe:
     state: str | None = None
     """Whether a stateful model's state is to carry from sample to sample, or reset."""
     feedback: Mapping[str, str] = field(default_factory=dict)
-    """From an output's name to the input that takes it on the next call."""
+    """From an output's name to the input that takes it on a later call."""
+    language: str | None = None
+    """For Whisper, the code of the samples' language. Unset, the float model tells that for each sample."""
+    prompt: str | None = None
+    """An encoder-decoder's first tokens, as text or as ids with commas. Plain words follow the usual prompt."""
     rules: tuple[Rule, ...] = ()
     """Settings for single ops."""
     vela_accelerator: str | None = None
@@ -177,6 +181,8 @@ class Recipe:
         object.__setattr__(self, "rules", tuple(self.rules))
         if not isinstance(self.feedback, Mapping) or not all(isinstance(n, str) for n in self.feedback.values()):
             raise QuantkitError("feedback must map the names of outputs to the names of inputs.")
+        if not all(isinstance(text, str | None) for text in (self.language, self.prompt)):
+            raise QuantkitError("language and prompt must be text.")
         names = [self.cut_at] if isinstance(self.cut_at, str) else self.cut_at
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
             raise QuantkitError("cut_at must be a list of the names of tensors.")

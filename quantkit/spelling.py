@@ -6,20 +6,20 @@ from contextlib import contextmanager
 
 SWITCHES = "antialias bgr header integer-only layers per-tensor progress report-samples rescue split-outputs"
 OF_SAMPLES = """
-    antialias bgr class-names columns decimal drop-columns header label-column labels mean normalize pad-value resize
-    sample-rate std yolo-missing yolo-points
+    antialias bgr class-names columns decimal drop-columns features header label-column labels mean normalize pad-value
+    resize sample-rate std yolo-missing yolo-points
 """
 OF_VERBS = """
-    block-size box-layout cache cut-at data effort explorer feedback input-range io jobs keep-float max-drop max-kl
-    max-size member metric min-sqnr ranges recipe report runtime runtime-python samples scheme seed state stats target
-    time-limit task timeout tokenizer validation vela-accelerator vela-config vela-memory-mode vela-system-config
-    weight-bits
+    block-size box-layout cache cut-at data effort explorer feedback input-range io jobs keep-float language max-drop
+    max-kl max-size member metric min-sqnr prompt ranges recipe report runtime runtime-python samples scheme seed state
+    stats target time-limit task timeout tokenizer validation vela-accelerator vela-config vela-memory-mode
+    vela-system-config weight-bits
 """
 _FLAGS = "|".join(sorted(f"{SWITCHES} {OF_SAMPLES} {OF_VERBS}".split(), key=len, reverse=True))
 _CHOICES = """
-    balanced best caffe classes clip cosine detections dynamic embedding empty ethos-u fast float gpu imagenet iou
+    balanced best caffe cer classes clip cosine detections dynamic embedding empty ethos-u fast float gpu imagenet iou
     keypoints letterbox litert mae map mask_map masks mediatek-npu micro mixed oks_map outlines qualcomm-npu
-    ranking recall rmse signal tflite-runtime tokens unlabelled weight-only
+    ranking recall rmse signal tflite-runtime tokens unlabelled weight-only wer whisper
 """
 # The word after a flag is its value if it is a choice, has a digit or starts with a capital. Any other is prose.
 _VALUE = rf"(?:{'|'.join(_CHOICES.split())})(?![\w-])|[a-z-]*\d(?:[\w.,-]*\w)?|[A-Z](?:[\w./=]*\w)?"

@@ -1,5 +1,6 @@
 """The one signature of an algorithm: from the best model so far to a candidate that may be better."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,6 +63,8 @@ class Workload:
     """The most multiplications for a layer's Hessian."""
     replays: int
     """How often a stateful or looping model is run again while it is fitted, to see what the fits so far changed."""
+    cached_bytes: float = math.inf
+    """The most disk space for the activations of a decoder's fit, which then takes fewer samples."""
 
     def sample_count(self, model: Model) -> int:
         per_sample = sum(tensor.size for op in model.ops() for tensor in op.outputs)

@@ -4,7 +4,7 @@ By itself a rotation makes nearest rounding to 4 bits no better, so it is judged
 """
 
 import logging
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -18,6 +18,7 @@ from quantkit.algorithms.gptq import round_in_order
 from quantkit.algorithms.rotation.folding import rotate
 from quantkit.algorithms.rotation.heads import with_values_turned
 from quantkit.algorithms.rotation.inputs import with_inputs_turned
+from quantkit.algorithms.rotation.reweighting import Turned
 from quantkit.algorithms.rotation.stream import NotRotatable
 from quantkit.calibration.observers import ChannelMoments, Request
 from quantkit.calibration.statistics import Observed
@@ -28,6 +29,7 @@ from quantkit.graph.model import Edges, Model, Signature, Tensor
 from quantkit.language.decoder import Decoder
 from quantkit.language.state import entries_key
 from quantkit.ops.layers import layer_of
+from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
 from quantkit.plan.requests import insists_on_integers, main_precision, needs_ranges
 from quantkit.recipe import INTEGER_SCHEMES, Recipe, Rule
@@ -44,17 +46,23 @@ _SAME_FUNCTION_KL = 1e-4
 _PEAK_WINDOWS = 8
 _MAX_SHARE_ON_GRIDS = 0.25
 # The number of windows of text is all that bounds the work.
-_ALL_WINDOWS = replace(EFFORTS["balanced"].workload, activations=1e18)
+ALL_WINDOWS = replace(EFFORTS["balanced"].workload, activations=1e18)
+
+StepOf = Callable[[Model], tuple[Decoder, Signature]]
+"""Gives the decoder in a float model, and its decode step with no composites."""
 
 
 class DecoderTask(Protocol):
     """What these algorithms need to know of how the model is called."""
 
-    @property
-    def about(self) -> LanguageMetadata: ...
+    def rotated(self, model: Model, recipe: Recipe) -> Turned:
+        """For a float model."""
 
-    def step_of(self, model: Model) -> tuple[Decoder, Signature]:
-        """The decoder in a float model, and its decode step with no composites."""
+    def to_fit(self, context: Context) -> Context:
+        """With a view that reads all of a sample's tokens in one call, and samples for that."""
+
+    def equalized(self, context: Context, model: Model, kept: Container[str], skipped: list[Skipped]) -> Model:
+        """A float model whose caches suit the recipe's type. The weights with the `kept` keys stay as they are."""
 
     def observe(self, model: Model, samples: Splits) -> Mapping[str, Observed]:
         """The statistics of a float model."""
@@ -62,13 +70,13 @@ class DecoderTask(Protocol):
 
 def decoder_efforts(task: DecoderTask, has_text: bool) -> dict[str, Effort]:
     name = "rotation and compensated rounding" if has_text else "rotation"
-    rotation = Algorithm(name, partial(_propose_rotated, task), work=4)
-    rounding = Algorithm("compensated rounding", partial(_propose_fitted, task), part_of=rotation)
+    rotation = Algorithm(name, partial(propose_rotated, task), work=4)
+    rounding = Algorithm("compensated rounding", partial(propose_fitted, task), part_of=rotation)
     steps = (rotation, rounding) if has_text else (rotation,)
-    return dict.fromkeys(EFFORTS, Effort(steps, _ALL_WINDOWS, rescues=False))
+    return dict.fromkeys(EFFORTS, Effort(steps, ALL_WINDOWS, rescues=False))
 
 
-def _propose_rotated(task: DecoderTask, context: Context, current: Candidate) -> Candidate | None:
+def propose_rotated(task: DecoderTask, context: Context, current: Candidate, fits: bool = True) -> Candidate | None:
     if all(choice.weights is None for choice in current.plan.choices.values()):
         return None  # float16 has range to spare, and gains nothing.
     model = current.planner.model
@@ -78,31 +86,30 @@ def _propose_rotated(task: DecoderTask, context: Context, current: Candidate) ->
     # A few small matrices, such as Hadamard's, lie on a grid by their nature.
     if sum(_weights_on_grids(current).values()) > _MAX_SHARE_ON_GRIDS * sum(weights.size for weights in dense):
         raise Declined("the weights lie on a grid already, which a rotation would take them off")
-    return _fitted(task, context, current, *rotated(task, model, context.recipe.seed, context.runner))
+    return _planned(task, context, current, task.rotated(model, context.recipe), fits)
 
 
-def rotated(task: DecoderTask, model: Model, seed: int, runner: Runner) -> tuple[Model, list[str], list[Skipped]]:
-    """A float model that computes the same, the keys of its new layers, and what could not be turned."""
+def decoder_rotated(model: Model, about: LanguageMetadata, step_of: StepOf, seed: int, runner: Runner) -> Turned:
     skipped = []
     added: list[str] = []
     turned: set[str] = set()
     try:
-        model, added, turned = rotate(model, seed, runner.scratch_file(), bool(task.about.neighbours))
+        model, added, turned = rotate(model, seed, runner.scratch_file(), bool(about.neighbours))
     except NotRotatable as reason:
         skipped.append(Skipped(f"{reason}; each layer's input is turned instead", what="the stream"))
-    if not shares_caches(task.about):
-        model, after_heads = with_values_turned(model, *task.step_of(model), seed)
+    if not shares_caches(about):
+        model, after_heads = with_values_turned(model, *step_of(model), seed)
         turned |= after_heads
-    model, turns = with_inputs_turned(model, task.step_of(model)[1], turned, seed)
-    return model, [*added, *turns], skipped
+    model, turns = with_inputs_turned(model, step_of(model)[1], turned, seed)
+    return Turned(model, [*added, *turns], skipped)
 
 
-def _propose_fitted(task: DecoderTask, context: Context, current: Candidate) -> Candidate | None:
+def propose_fitted(task: DecoderTask, context: Context, current: Candidate) -> Candidate | None:
     layers = filter(None, map(layer_of, current.planner.model.ops()))
     rounds = any(layer.weights.is_float and current.plan.choices[layer.op.key].weights for layer in layers)
     if not rounds and context.recipe.cache != "int8":
         return None
-    return _fitted(task, context, current, current.planner.model, [], [])
+    return _planned(task, context, current, Turned(current.planner.model, [], []), fits=True)
 
 
 def shares_caches(about: LanguageMetadata) -> bool:
@@ -110,27 +117,27 @@ def shares_caches(about: LanguageMetadata) -> bool:
     return any("mtp" in name.lower() for name in about.neighbours)
 
 
-def _fitted(
-    task: DecoderTask, context: Context, current: Candidate, model: Model, added: Iterable[str], skipped: list[Skipped]
-) -> Candidate:
-    """For a float model that computes what the current one does. `added` are the keys of its new layers."""
+def _planned(task: DecoderTask, context: Context, current: Candidate, turned: Turned, fits: bool) -> Candidate:
+    """For a float model that computes what the current one does."""
     recipe = context.recipe
+    model, added, skipped = turned
     if recipe.cache == "int8":
-        model = _equalized(task, context, model, _weights_on_grids(current), skipped)
+        model = task.equalized(context, model, _weights_on_grids(current), skipped)
     observed = current.planner.observed
     if model is not current.planner.model:
         _check_function(context, current.planner.model, model)
         observed = task.observe(model, context.samples) if needs_ranges(recipe) else {}
     # The new layers are tiny, and whole tensors pass through them. So they get the widest type that is allowed.
     is_static = main_precision(recipe) in INTEGER_SCHEMES and insists_on_integers(recipe)
-    planner = Planner(model, observed, dict.fromkeys(added, "int16" if is_static else "float"))
-    if not len(context.samples.fit):
+    gains = {**current.planner.gains, **dict.fromkeys(added, "int16" if is_static else "float")}
+    planner = Planner(model, observed, gains)
+    if not fits or not len(context.samples.fit):
         return replace(Candidate.planned(planner, recipe, current.range_method), skipped=tuple(skipped))
     plan = planner.plan(recipe, current.range_method)
     # Dynamic layers stand in for static ones during the fit, since their kernels are far quicker.
-    stand_in = Candidate.planned(Planner(model, {}, dict.fromkeys(added, "float")), _dynamic(recipe), "minmax")
-    fitted = round_in_order(context, stand_in) or stand_in
-    quantized = rewrite(_with_weights_of(fitted.quantized, model), plan) if needs_ranges(recipe) else fitted.quantized
+    stand_in = Candidate.planned(Planner(model, {}, dict.fromkeys(gains, "float")), _dynamic(recipe), "minmax")
+    fitted = round_in_order(task.to_fit(context), stand_in) or stand_in
+    quantized = rewrite(_with_weights_of(fitted, model, plan), plan) if needs_ranges(recipe) else fitted.quantized
     return Candidate(planner, recipe, plan, quantized, current.range_method, (*skipped, *fitted.skipped))
 
 
@@ -140,18 +147,24 @@ def _dynamic(recipe: Recipe) -> Recipe:
     def loosened(rule: Rule) -> Rule:
         return replace(rule, precision="dynamic") if rule.precision in INTEGER_SCHEMES else rule
 
+    rules = tuple(map(loosened, recipe.rules))
     scheme = "dynamic" if main_precision(recipe) in INTEGER_SCHEMES else recipe.scheme
-    return replace(recipe, scheme=scheme, cache=None, integer_only=False, rules=tuple(map(loosened, recipe.rules)))
+    return replace(recipe, scheme=scheme, cache=None, integer_only=False, io=None, rules=rules)
 
 
-def _with_weights_of(fitted: Model, model: Model) -> Model:
-    """A copy of the float model whose layers have the fitted model's integers."""
-    edges = Edges(*fitted.subgraphs)
-    stored = {op.key: layer.weights for op in fitted.ops() if (layer := layer_of(op, edges))}
+def _with_weights_of(fitted: Candidate, model: Model, plan: Plan) -> Model:
+    """A copy of the float model whose layers have the fitted model's integers, wherever those suit the plan."""
+    edges = Edges(*fitted.quantized.subgraphs)
+    stored = {op.key: layer.weights for op in fitted.quantized.ops() if (layer := layer_of(op, edges))}
     result = model.copy()
-    for layer in filter(None, map(layer_of, result.ops())):
-        if stored[layer.op.key].quantization:
-            layer.op.inputs[layer.spec.position] = stored[layer.op.key]
+    layers = list(filter(None, map(layer_of, result.ops())))
+    heads = {id(stored[layer.op.key].data) for layer in layers if not layer.is_lookup}
+    for layer in layers:
+        weights, choice = stored[layer.op.key], plan.choices[layer.op.key]
+        # An int8 lookup can read a head's rows too, so that their table is stored once.
+        shares_rows = layer.is_lookup and choice.precision == weights.dtype == "int8" and id(weights.data) in heads
+        if weights.quantization and (shares_rows or fitted.plan.choices[layer.op.key].weights == choice.weights):
+            layer.op.inputs[layer.spec.position] = weights
     return result
 
 
@@ -162,10 +175,10 @@ def _weights_on_grids(current: Candidate) -> dict[str, int]:
     return {weights.key: weights.size for weights, form in forms if form and own_grid(weights.values, form) is not None}
 
 
-def _equalized(
-    task: DecoderTask, context: Context, model: Model, on_grids: Container[str], skipped: list[Skipped]
+def caches_equalized(
+    step_of: StepOf, context: Context, model: Model, on_grids: Container[str], skipped: list[Skipped]
 ) -> Model:
-    decoder, step = task.step_of(model)
+    decoder, step = step_of(model)
     requests = {name: Request(entries_key(name), ChannelMoments()) for name in decoder.caches}
     seen = context.collect(context.evaluator.view(model), [*requests.values()], context.samples.kept[:_PEAK_WINDOWS])
     peaks = {name: np.maximum(seen[one].high, -seen[one].low) for name, one in requests.items() if one in seen}

@@ -22,8 +22,8 @@ class Effort:
 
 # Scales come first, since changing them would undo a fit. GPTQ alone serves the layers that the refit cannot reach
 # in order, and gives the refit a better model to start from.
-_EQUALIZING = (THROUGH_GATES_AND_NORMS, replace(EQUALIZATION, part_of=THROUGH_GATES_AND_NORMS))
-_STEPS = (*_EQUALIZING, RANGE_SEARCH, GPTQ, REFIT, BIAS_CORRECTION)
+EQUALIZING = (THROUGH_GATES_AND_NORMS, replace(EQUALIZATION, part_of=THROUGH_GATES_AND_NORMS))
+_STEPS = (*EQUALIZING, RANGE_SEARCH, GPTQ, REFIT, BIAS_CORRECTION)
 
 EFFORTS = {
     "balanced": Effort(_STEPS, Workload(activations=3.4e8, rows=8192, row_values=2e6, products=2e10, replays=2)),

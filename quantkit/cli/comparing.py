@@ -26,7 +26,10 @@ box_layout_option = click.option(
 
 
 max_kl_option = click.option(
-    "--max-kl", type=float, metavar="NATS", help="For a language model: the most KL divergence of the next token."
+    "--max-kl",
+    type=float,
+    metavar="NATS",
+    help="For a model that writes text: the most KL divergence of the next token.",
 )
 
 
@@ -43,7 +46,7 @@ max_kl_option = click.option(
     "--metric",
     type=click.Choice(list(METRICS)),
     multiple=True,
-    help="For regression, masks, detections, embeddings or ranked lists. May be repeated.",
+    help="For regression, masks, detections, embeddings, ranked lists or transcripts. May be repeated.",
 )
 @task_option
 @box_layout_option

@@ -96,8 +96,12 @@ data_options = stacked(
     click.option(
         "--tokenizer",
         metavar="FILE",
-        help="A tokenizer.json or SentencePiece model, to read text as samples.  [default: the bundle's]",
+        help="A tokenizer.json, SentencePiece model or vocab.json, to read or write text.  [default: the bundle's]",
     ),
+    click.option(
+        "--language", metavar="CODE", help="For Whisper, such as en.  [default: what it hears in each sample]"
+    ),
+    click.option("--prompt", metavar="TEXT", help="An encoder-decoder's first tokens.  [default: the tokenizer's]"),
     member_option,
     click.option(
         "--samples",
@@ -108,7 +112,7 @@ data_options = stacked(
     click.option("--seed", type=int, help="Chooses that subset.  [default: 0]"),
     choice("state", "Whether a stateful model's state carries from sample to sample."),
     click.option(
-        "--feedback", multiple=True, metavar="OUTPUT=INPUT", callback=_feedback, help="Feed an output to the next call."
+        "--feedback", multiple=True, metavar="OUTPUT=INPUT", callback=_feedback, help="Feed an output to a later call."
     ),
 )
 

@@ -43,7 +43,7 @@ _OPTIONS = (
     click.option(
         "--labels",
         metavar="PATH",
-        help="A CSV of file and label, a .npy with one label per sample, a COCO JSON file, or a folder of YOLO text "
+        help="A CSV of file and label or transcript, a .npy with one label per sample, a COCO JSON file, or a folder of YOLO text "
         "files or PNG masks.",
     ),
     click.option(
@@ -88,6 +88,12 @@ _OPTIONS = (
     ),
     click.option("--bgr", is_flag=True, default=None, help="The model takes blue first."),
     click.option("--sample-rate", type=int, metavar="HZ", help="The rate of the model's audio."),
+    click.option(
+        "--features",
+        metavar="KIND[:SETTINGS]",
+        help="What recordings are turned into: whisper, standardized, or log-mel or mfcc with settings, as in "
+        "log-mel:window=400,hop=160,bands=40.  [default: whisper for an input of its shape]",
+    ),
 )
 
 

@@ -1,13 +1,16 @@
-"""WAV and FLAC files, resampled and cut for a waveform input."""
+"""WAV and FLAC files, resampled and cut for an input that takes a waveform or its features."""
 
 import logging
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from quantkit.data.feature_settings import STANDARDIZED, WHISPER, FeatureSettings
+from quantkit.data.features import WHISPER_RATE, Features, features_for, takes_whisper_features
 from quantkit.data.options import MAX_SAMPLE_RATE
 from quantkit.data.reading import Reading
 from quantkit.data.records import Calls, Unreadable
@@ -28,7 +31,13 @@ MAX_SECONDS = 60
 _RATES = range(1, MAX_SAMPLE_RATE + 1)
 # A recorder that writes to a pipe cannot know the length, and puts 2 or 4 GiB, or a little less, in the header.
 _UNKNOWN_LENGTH = 0x7FFF0000
+# As in wav2vec2's own preprocessing.
+_MIN_VARIANCE = 1e-7
 _COMMON_RATES = (8000, 11_025, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
+_CUT = (
+    "Some recordings are longer than the {:.3g} s that the model takes, and were cut there. The rest of their words "
+    "count as errors of both models."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -46,11 +55,21 @@ class Audio:
     """Whether the input takes 16-bit PCM, rather than values from -1 to 1."""
     streaming: bool
     """Whether a file becomes a sequence of calls."""
+    features: Features | None = None
+    standardizes: bool = False
+    """Whether each recording is brought to a mean of 0 and a variance of 1."""
+    on_cut: Callable[[float], None] = lambda seconds: None
+    """Is told if a recording is longer than what is read."""
 
     def read(self, path: Path) -> Array | Calls:
         """The start of a recording as one call's input or, for a streaming model, all of it as a sequence of calls."""
         most = self.length if self.length and not self.streaming else MAX_SECONDS * self.rate
         wave = self._wave(path, most)
+        if self.features:
+            calls = self.features.of(wave[:, 0])
+            return Calls(calls) if self.streaming else calls[0]
+        if self.standardizes:
+            wave = (wave - wave.mean()) / np.sqrt(wave.var() + _MIN_VARIANCE)
         length = self.length or len(wave)
         silence = -len(wave) % length
         wave = np.pad(wave, ((0, silence), (0, 0)))
@@ -85,6 +104,8 @@ class Audio:
             wave = soxr.resample(wave, rate, self.rate)
         if not len(wave):
             raise Unreadable("it is empty")
+        if len(wave) > most:
+            self.on_cut(most / self.rate)
         return wave[:most]
 
     def suspect(self, path: Path) -> bool:
@@ -117,8 +138,14 @@ def _rate_of(path: Path) -> int | None:
 def audio_for(reading: Reading, some_files: list[Path]) -> Audio:
     """How to prepare recordings for the input. `some_files` are opened only to learn their sample rates."""
     port = reading.port
-    length, channels, channels_first = _geometry(port)
-    rate = _model_rate(reading, some_files)
+    settings = _feature_settings(reading)
+    kind = settings and settings.kind
+    rate = WHISPER_RATE if kind == WHISPER else _model_rate(reading, some_files)
+    features = features_for(port, settings, rate) if settings and kind != STANDARDIZED else None
+    if features:
+        length, channels, channels_first = features.frames and features.samples_for(features.frames)[1], 1, False
+    else:
+        length, channels, channels_first = _geometry(port)
     others = [value for value in reading.constants if value in _COMMON_RATES and value != length]
     if others and rate not in others and not reading.options.sample_rate:
         reading.warn(
@@ -130,7 +157,23 @@ def audio_for(reading: Reading, some_files: list[Path]) -> Audio:
     # A fused LSTM has state too, but takes a whole sequence in one call.
     streaming = reading.program.is_stateful and reading.program.state != "tensors"
     _log.info("Audio is read at %d Hz, %s values to a call.", rate, length or "all")
-    return Audio(rate, length, channels, channels_first, integers, streaming)
+
+    def on_cut(seconds: float) -> None:
+        if reading.transcribed and reading.options.labels is not None:
+            reading.warn(Kind.LABELS, _CUT.format(seconds))
+
+    return Audio(rate, length, channels, channels_first, integers, streaming, features, kind == STANDARDIZED, on_cut)
+
+
+def _feature_settings(reading: Reading) -> FeatureSettings | None:
+    given = reading.options.features
+    if given is None and takes_whisper_features(reading.port):
+        reading.note(f"The input {reading.port.name} has the shape of Whisper's features, so the audio became those.")
+        given = WHISPER
+    settings = None if given is None else FeatureSettings.parse(given)
+    if settings and settings.kind == WHISPER and reading.options.sample_rate not in (None, WHISPER_RATE):
+        raise QuantkitError(f"Whisper's features are taken at {WHISPER_RATE} Hz. Leave out --sample-rate.")
+    return settings
 
 
 def _geometry(port: Port) -> tuple[int | None, int, bool]:
@@ -145,8 +188,8 @@ def _geometry(port: Port) -> tuple[int | None, int, bool]:
         case [2, length]:
             return length, 2, True
     raise QuantkitError(
-        f"The input {port.name} takes {list(port.shape_signature)}, which is not a waveform. Compute its "
-        "features, such as a spectrogram, in a function: --data file.py:function."
+        f"The input {port.name} takes {list(port.shape_signature)}, which is not a waveform. Name its "
+        "features with --features, or compute them in a function: --data file.py:function."
     )
 
 

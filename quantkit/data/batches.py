@@ -59,6 +59,8 @@ def _stacked(rows: list[Sample]) -> Sample:
         inputs = tuple(np.concatenate(arrays) for arrays in by_input)
     except ValueError as error:
         raise QuantkitError(f"The samples from {rows[0].name} on differ in shape. Pad them to fill a batch.") from error
+    if any(row.transcript for row in rows):
+        raise QuantkitError("Transcripts are scored one at a time. Export the model with a batch of 1.")
     label = None
     if sizes := [row.label.size for row in rows if row.label is not None]:
         label = np.concatenate([np.full(sizes[0], np.nan) if row.label is None else row.label for row in rows])

@@ -1,6 +1,6 @@
 """Turns a record into samples: calls whose arrays have the shapes and types of the model's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,9 +16,10 @@ from quantkit.data.label_values import flat_label
 from quantkit.data.normalization import Normalization, looks_like_pixels, takes_reals
 from quantkit.data.records import Calls, Record
 from quantkit.data.signatures import addressed, is_addressed
+from quantkit.data.transcripts import transcript_of
 from quantkit.errors import Kind, QuantkitError, Warn, listed
 from quantkit.kernels import Array
-from quantkit.runtime.program import Call, Entry, Program, Sample
+from quantkit.runtime.program import LINKED, Call, Entry, Program, Sample
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Binder:
     normalizations: Mapping[str | None, Normalization]
     """By input name. None stands for the only input that takes real numbers."""
     warn: Warn
+    chain: Sequence[int] = ()
+    """Entry points that feed each other. A sample for the first that names no signature calls them all."""
+    transcribed: bool = False
+    """Whether a label is text to be written, and not a class."""
 
     def bind(self, record: Record) -> list[Sample]:
         """The samples in a record: one, or several if it is a batch for a model that takes one at a time."""
@@ -40,13 +45,15 @@ class Binder:
         number, value = addressed(record.value, self.default_entry, self.program, record.name)
         if isinstance(value, Calls):
             return [self._sequence(value, number, record)]
+        if self.chain and (is_addressed(record.value) or number != self.chain[0]):
+            return replace(self, chain=()).bind(record)
         record = replace(record, value=value)
         entry = self.program.entries[number]
         try:
             return self._samples(record, number, entry)
         except Misfit:
             # It may be one row of a fixed batch, which `batches.filled` will complete.
-            if batches.fixed_batch(entry) > 1 and not self.program.is_stateful:
+            if batches.fixed_batch(entry) > 1 and not (self.program.is_stateful or self.chain[1:]):
                 with suppress(Misfit):
                     return self._samples(record, number, batches.one_at_a_time(entry))
             raise
@@ -89,6 +96,7 @@ class Binder:
             raise QuantkitError(
                 f"{record.name} has more axes than the model's inputs. Put samples on the first axis only."
             )
+        calls += [Call(later, (LINKED,) * len(self.program.entries[later].inputs)) for later in self.chain[1:]]
         return self._labelled(calls, label, record)
 
     def _calls(self, arrays: dict[int, Array], number: int, entry: Entry, where: str) -> list[Call]:
@@ -103,8 +111,8 @@ class Binder:
     def _steps(self, array: Array | None, position: int, entry: Entry, where: str) -> list[Array]:
         """What one input gets at each call, checked and normalized."""
         port = entry.inputs[position]
-        if array is None:  # It is fed back, and starts from zero.
-            return [np.zeros(port.shape, np.float32 if port.scale else port.dtype)]
+        if array is None:
+            return [LINKED]
         normalization = self._normalization(position, entry)
         values = converted(array, port, where, as_real=normalization is not None)
         steps = as_calls(values, port, prefer_steps=self.program.is_stateful)
@@ -129,6 +137,11 @@ class Binder:
 
     def _labelled(self, calls: list[Call], label: Array | None, record: Record) -> Sample:
         """The sample, with the label of its last call in the flat form that metrics take."""
+        self._check_linked(calls, record.name)
+        photos = (record.photo,) if record.photo else ()
+        if self.transcribed:
+            text = transcript_of(label, record.name)
+            return Sample(tuple(calls), None, record.name, photos=photos, missing_labels=(not text,), transcript=text)
         rows = 1
         if label is not None:
             outputs = self.program.entries[calls[-1].entry].outputs
@@ -146,8 +159,20 @@ class Binder:
         missing = (
             (True,) * rows if label is None else tuple(bool(np.isnan(row).all()) for row in label.reshape(rows, -1))
         )
-        photos = (record.photo,) if record.photo else ()
         return Sample(tuple(calls), None if all(missing) else label, record.name, photos=photos, missing_labels=missing)
+
+    def _check_linked(self, calls: list[Call], where: str) -> None:
+        """State starts from zeros, but an input that another signature feeds has no such start."""
+        given: set[str] = set()
+        for call in calls:
+            entry = self.program.entries[call.entry]
+            for position, buffer in entry.from_others.items():
+                if call.inputs[position] is LINKED and buffer not in given:
+                    raise QuantkitError(
+                        f"{where} calls {entry.signature} with no {entry.inputs[position].name}. Give that input, or "
+                        "call the signature that gives it first, in the same quantkit.Calls."
+                    )
+            given.update(buffer for _, buffer in entry.gives)
 
 
 def is_sequence(record: Record) -> bool:

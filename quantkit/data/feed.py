@@ -18,6 +18,7 @@ from quantkit.data.selection import Selector, Supply
 from quantkit.data.sources import open_sources
 from quantkit.data.store import Shelf
 from quantkit.errors import Kind, Notice, QuantkitError, concerning, listed
+from quantkit.graph.links import chain_of
 from quantkit.progress import progress_bar
 from quantkit.runtime.program import Program, Sample
 
@@ -34,6 +35,7 @@ class Feed:
     `limit` is the number of samples that the user asked for, or 0 for all, and `default_limit` stands in for it.
     `available` and `expected` count the samples in the data and those that will be given, where that is known ahead.
     Without `annotated`, labels that are boxes or masks are never opened. `split` is the part of a data.yaml to read.
+    With `transcribed`, labels are text. `complete` adds to the samples what only the model can, such as later calls.
     """
 
     def __init__(
@@ -47,6 +49,8 @@ class Feed:
         seed: int = 0,
         annotated: bool = True,
         split: Split = "train",
+        transcribed: bool = False,
+        complete: Callable[[Iterator[Sample]], Iterator[Sample]] = iter,
     ) -> None:
         if state not in (None, *STATE_MODES):
             raise QuantkitError(f"state must be one of {listed(STATE_MODES)}, not {state!r}.")
@@ -58,16 +62,19 @@ class Feed:
         self.warnings: list[Notice] = []
         self.notes: list[str] = []
         self._program = program
+        self._complete = complete
         self._unreadable: dict[str, None] = {}  # A set that keeps its order.
         self._oddities: list[Notice] = []
         self._selector = Selector(default_limit, seed, _in_stream(program, state), self._unreadable.setdefault)
         self._supplies: list[Supply] = []
         with ExitStack() as files:
-            only_entry = 0 if len(program.entries) == 1 else None
-            reading = Reading(Samples(None).around(data), program, files, self._warn, only_entry)
-            reading = replace(reading, annotated=annotated, split=split, note=self._note)
-            for source in open_sources(reading):
+            chain = chain_of(program.entries)
+            reading = Reading(Samples(None).around(data), program, files, self._warn, next(iter(chain), None))
+            reading = replace(reading, annotated=annotated, transcribed=transcribed, split=split, note=self._note)
+            sources = open_sources(reading)
+            for source in sources:
                 binder = Binder(program, source.number, source.classes, source.normalizations, self._warn)
+                binder = replace(binder, chain=chain if len(sources) == 1 else (), transcribed=transcribed)
                 self._supplies.append(self._selector.supply(source.records, binder))
             self.choose(limit)
             self._files = files.pop_all()  # Nothing failed, so the files stay open until the samples are read.
@@ -104,6 +111,9 @@ class Feed:
         return all(selection.positions is None for selection in self._selections)
 
     def __iter__(self) -> Iterator[Sample]:
+        return self._complete(self._as_read())
+
+    def _as_read(self) -> Iterator[Sample]:
         oddities = Oddities()
         with self._files:
             for supply, selection in zip(self._supplies, self._selections, strict=True):

@@ -26,9 +26,9 @@ class Unpacked(NamedTuple):
 
 
 def supplied(entry: Entry) -> list[int]:
-    """The inputs that samples must give. One that is fed back starts at zero unless it is given."""
-    fed_back = {target for _, target in entry.feedback}
-    return [position for position in range(len(entry.inputs)) if position not in fed_back]
+    """The inputs that samples must give. A linked one may be left out. Samples for a signature with no other give those."""
+    linked = {target for target, _ in entry.takes}
+    return [position for position in range(len(entry.inputs)) if position not in linked] or list(entry.from_others)
 
 
 def unpack(value: Any, entry: Entry, where: str) -> Unpacked:
@@ -97,7 +97,7 @@ def _by_name(value: Mapping[Any, Any], entry: Entry, where: str) -> Unpacked:
     positions |= {name: position for position, name in enumerate(names)}
     label_key = next((key for key in LABEL_KEYS if key in value and key not in positions), None)
     given = {name: array for name, array in value.items() if name != label_key}
-    needed = supplied(entry)
+    needed = supplied(entry) if given or len(entry.takes) < len(entry.inputs) else []
     if len(given) == len(needed) == 1 and next(iter(given)) not in positions:
         positions = dict.fromkeys(given, needed[0])  # The only array is for the only input, whatever its name.
     elif len(set(names)) < len(names):

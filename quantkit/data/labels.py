@@ -15,6 +15,7 @@ from quantkit.data.listing import File, kind_of
 from quantkit.data.reading import Reading
 from quantkit.data.records import LABELS, Record, Records, RecordStream
 from quantkit.data.table_labels import labels_in_order, read_file_labels
+from quantkit.data.transcripts import transcripts_by_file, transcripts_in_order
 from quantkit.errors import QuantkitError, listed
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
@@ -55,6 +56,8 @@ def _by_position(reading: Reading, samples: int | None) -> tuple[Any, int]:
         if LABELS not in named and len(named) != 1:
             raise QuantkitError(f"{path} holds {listed(named)}. Name the array of labels '{LABELS}'.")
         labels = named.get(LABELS, next(iter(named.values())))
+    elif reading.transcribed:
+        labels = transcripts_in_order(path, reading.options.label_column)
     else:
         labels = labels_in_order(path, reading, samples)
     shape = getattr(labels, "shape", None)
@@ -91,6 +94,8 @@ def with_labels(records: Records | RecordStream, reading: Reading) -> Records | 
 
 def labels_of_files(files: Sequence[File], reading: Reading) -> Callable[[int], Any]:
     """A function from a file's position to its label, which is None if a table does not give it one."""
+    if reading.options.labels is None and reading.transcribed:
+        return lambda row: None  # Such folders are named after speakers or chapters.
     if reading.options.labels is None:
         return labels_by_folder(files, reading).__getitem__
     if annotation_path(reading) and (kind_of(files[0].name) == "photos" or not reading.annotated):
@@ -114,4 +119,6 @@ def _by_file_name(files: Sequence[File], reading: Reading) -> FileLabels | None:
     path = label_path(reading)
     if path is None or path.suffix.lower() in _ARRAY_SUFFIXES or annotation_path(reading):
         return None
+    if reading.transcribed:
+        return transcripts_by_file(path, files, reading.options.label_column)
     return read_file_labels(path, files, reading)

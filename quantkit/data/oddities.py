@@ -41,7 +41,7 @@ class Oddities:
         large = [value for value in values if value.size >= _MIN_VALUES]
         if large and all(map(_is_constant, large)):
             self._constant.append(sample.name)
-        if sample.label is not None:
+        if sample.label is not None or sample.transcript is not None:
             self._labelled_entries.add(sample.entry)
         if any(sample.missing_labels):
             self._unlabelled[sample.entry] += sum(sample.missing_labels)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from quantkit.data.feature_settings import FeatureSettings
 from quantkit.errors import QuantkitError, listed
 from quantkit.files import PathLike
 
@@ -49,6 +50,7 @@ class Samples:
     labels: Any = None
     """A CSV of file and label, a .npy file, or a sequence with one label for each sample.
 
+    A label is a class, values, or the text that the model should write.
     For photos it may also be a COCO JSON file, a folder of YOLO text files or a folder of PNG masks.
     """
     class_names: PathLike | Sequence[str] | Mapping[int, str] | None = None
@@ -79,6 +81,8 @@ class Samples:
     """Whether the model takes blue first."""
     sample_rate: int | None = None
     """The rate in Hz that the model's audio has."""
+    features: str | None = None
+    """What recordings are turned into: whisper, standardized, or log-mel or mfcc with settings."""
     yolo_missing: Literal["empty", "unlabelled"] | None = None
     """Whether a photo without a YOLO file has no objects, or is left out of the score. A few count as empty."""
     yolo_points: Literal["outlines", "keypoints"] | None = None
@@ -100,6 +104,8 @@ class Samples:
         _check_numbers("std", self.std, "numbers above zero", above=0)
         if self.pad_value is not None and self.pad_value not in range(256):
             raise QuantkitError(f"pad_value must be a whole number from 0 to 255, not {self.pad_value!r}.")
+        if self.features is not None:
+            FeatureSettings.parse(self.features)
         if self.sample_rate is not None and not 1 <= self.sample_rate <= MAX_SAMPLE_RATE:
             raise QuantkitError(f"The sample rate must be in Hz, such as 16000, not {self.sample_rate}.")
 

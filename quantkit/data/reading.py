@@ -33,6 +33,8 @@ class Reading:
     """The values of the other inputs that are the same in every sample."""
     annotated: bool = True
     """Whether boxes and masks are wanted. If not, labels of those kinds are never opened."""
+    transcribed: bool = False
+    """Whether a label is the text that the model should write, and not a class."""
     split: Split = "train"
     """The part to read of a data set that has several."""
     data_set: DataSet | None = None

@@ -7,13 +7,14 @@ import numpy as np
 
 from quantkit.data.records import LABEL_KEYS
 from quantkit.errors import QuantkitError, listed
-from quantkit.runtime.program import Program
+from quantkit.graph.links import chain_of
+from quantkit.runtime.program import Entry, Program
 
 
 def addressed(value: Any, default: int | None, program: Program, where: str) -> tuple[int, Any]:
     """The entry point and the inputs of a value, which may be a (signature, inputs) pair as TFLiteConverter takes.
 
-    A value that names no signature goes to `default`, or else to the only signature that has its inputs' names.
+    A value that names no signature goes to the only signature that has its inputs' names, or else to `default`.
     """
     if is_addressed(value):
         signature, inputs = value
@@ -23,7 +24,7 @@ def addressed(value: Any, default: int | None, program: Program, where: str) -> 
         if signature not in signatures:
             raise QuantkitError(f"{where} is for the signature {signature}; the model has {listed(signatures)}.")
         return signatures.index(signature), inputs
-    number = entry_with_inputs(value, program) if default is None else default
+    number = entry_for(value, default, program)
     if number is None:
         raise which_signature(program)
     return number, value
@@ -34,13 +35,19 @@ def is_addressed(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str) and not np.isscalar(value[1])
 
 
-def entry_with_inputs(value: Any, program: Program) -> int | None:
-    """The one entry point whose inputs are the keys of this dict, if it is a dict and there is just one."""
-    if not isinstance(value, Mapping):
-        return None
+def entry_for(value: Any, default: int | None, program: Program) -> int | None:
+    """The one entry point whose inputs are the keys of this dict, if nothing firmer than a chain chose the default."""
+    if not isinstance(value, Mapping) or default not in (None, *chain_of(program.entries)[:1]):
+        return default
     given = set(value) - set(LABEL_KEYS)
-    matches = [n for n, entry in enumerate(program.entries) if given == {port.name for port in entry.inputs}]
-    return matches[0] if len(matches) == 1 else None
+    matches = [number for number, entry in enumerate(program.entries) if given in _ways_to_name(entry)]
+    return matches[0] if len(matches) == 1 and default not in matches else default
+
+
+def _ways_to_name(entry: Entry) -> tuple[set[str], set[str]]:
+    """The names of all its inputs, and of those that no other signature feeds."""
+    own = (port for position, port in enumerate(entry.inputs) if position not in entry.from_others)
+    return {port.name for port in entry.inputs}, {port.name for port in own}
 
 
 def which_signature(program: Program) -> QuantkitError:

@@ -22,7 +22,7 @@ from quantkit.data.raw import open_raw
 from quantkit.data.reading import Reading
 from quantkit.data.records import LABEL_KEYS, Records, RecordStream
 from quantkit.data.scripts import SCRIPT, call_function
-from quantkit.data.signatures import entry_with_inputs
+from quantkit.data.signatures import entry_for
 from quantkit.data.table_samples import read_rows
 from quantkit.errors import Kind, QuantkitError, listed
 from quantkit.runtime.program import Entry, Port
@@ -99,6 +99,8 @@ def _open(reading: Reading) -> SampleSource:
     is_table = not files and _is_path(data) and Path(data).suffix.lower() in _TABLES + listing.LIST_SUFFIXES
     if (options.columns or options.drop_columns) and not is_table and reading.input is None:
         reading.warn(Kind.SETTINGS, "Only a table has columns to choose or drop; these samples were used whole.")
+    if options.features and reading.input is None and not (files and listing.kind_of(files[0].name) == "audio"):
+        reading.warn(Kind.SETTINGS, "Only audio files are turned into features; these samples were used as they are.")
     if files:
         _log.info("Found %d file(s) of %s.", len(files), listing.kind_of(files[0].name))
         records = read_files(files, reading)
@@ -166,8 +168,7 @@ def _read_file(path: Path, reading: Reading) -> Records:
 
 def _by_input(given: Mapping[str, Any], reading: Reading) -> SampleSource:
     """One source or constant for each input, joined row by row."""
-    if reading.number is None:
-        reading = replace(reading, number=entry_with_inputs(given, reading.program))
+    reading = replace(reading, number=entry_for(given, reading.number, reading.program))
     ports = {name: port for port in reading.entry.inputs for name in (port.tensor_name, port.name)}
     data = dict(given)
     for key in LABEL_KEYS:

@@ -1,8 +1,9 @@
-"""One interface over Hugging Face's tokenizers and SentencePiece."""
+"""One interface over Hugging Face's tokenizers, SentencePiece, and plain vocabularies of characters."""
 
 import importlib
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, open_text
 from quantkit.formats.source import TokenizerFile
 
-_NAMES_IN_A_FOLDER = ("tokenizer.json", "tokenizer.model", "spiece.model")
+_NAMES_IN_A_FOLDER = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 # A SentencePiece model starts with a line break and a length, which may read as a brace. No quote follows there.
 _JSON_START = re.compile(r'\s*\{\s*"')
+_VOCABULARY_START = re.compile(r'\s*\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\d')
+_SPECIAL = re.compile(r"<.+>|\[.+\]")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Tokenizer:
     decode: Callable[[Sequence[int]], str]
     find: Callable[[str], int | None]
     """The id of one token."""
+    size: int
     start: tuple[int, ...] = ()
     """The special tokens that go before a text, such as <s> or [CLS]."""
     end: tuple[int, ...] = ()
@@ -45,6 +49,8 @@ def load_tokenizer(file: TokenizerFile) -> Tokenizer:
     with open_text(file.content, file.title, errors="replace") as stream:
         text = stream.read()
     is_json = _JSON_START.match(text)
+    if is_json and (ids := _vocabulary_in(text)):
+        return of_characters({number: token for token, number in ids.items()})
     library = _library("tokenizers" if is_json else "sentencepiece", file)
     if is_json and not library.__version__.startswith("0."):
         raise QuantkitError(f'Using {file.title} needs tokenizers below version 1: pip install "tokenizers<1"')
@@ -54,6 +60,38 @@ def load_tokenizer(file: TokenizerFile) -> Tokenizer:
         raise QuantkitError(
             f"Cannot use {file.title}: it is neither a Hugging Face tokenizer.json nor a SentencePiece model ({error})."
         ) from error
+
+
+def _vocabulary_in(text: str) -> dict[str, int]:
+    """Of a vocab.json, as wav2vec2's. It is empty for any other text."""
+    try:
+        content = json.loads(text) if _VOCABULARY_START.match(text) else {}
+    except (ValueError, RecursionError):
+        return {}
+    return content if all(type(number) is int for number in content.values()) else {}
+
+
+def of_characters(tokens: Mapping[int, str]) -> Tokenizer:
+    """For tokens that are letters or pieces of words, by their ids. It can read only text that they spell one by one."""
+    ids = {token: number for number, token in tokens.items()}
+    spelled = {number: _spelling(token) for number, token in tokens.items()}
+    by_letter = {letter: number for number, letter in spelled.items()}
+
+    def encode(text: str) -> list[int]:
+        if any(len(letters) > 1 for letters in by_letter) or not by_letter.keys() >= set(text):
+            raise QuantkitError(f"A plain vocabulary cannot tokenize {text[:40]!r}. Give the model's tokenizer.json.")
+        return [by_letter[letter] for letter in text]
+
+    def decode(numbers: Sequence[int]) -> str:
+        return "".join(spelled.get(number, "") for number in numbers)
+
+    return Tokenizer(encode, decode, ids.get, max(tokens) + 1, padding=ids.get("<pad>", 0))
+
+
+def _spelling(token: str) -> str:
+    if token.lower() in ("|", "<space>"):
+        return " "
+    return "" if _SPECIAL.fullmatch(token) else token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ")
 
 
 def _library(name: str, file: TokenizerFile) -> Any:
@@ -83,6 +121,7 @@ def _from_json(library: Any, text: str) -> Tokenizer:
         encode,
         lambda ids: loaded.decode(list(ids)),
         loaded.token_to_id,
+        loaded.get_vocab_size(),
         start=tuple(framed[:before]),
         end=tuple(framed[before + len(word) :]),
         padding=next((found for found in paddings if found is not None), 0),
@@ -105,6 +144,7 @@ def _from_sentencepiece(library: Any, content: bytes) -> Tokenizer:
         loaded.encode,
         decode,
         find,
+        loaded.vocab_size(),
         start=(loaded.bos_id(),) if loaded.bos_id() >= 0 else (),
         end=(loaded.eos_id(),) if loaded.eos_id() >= 0 else (),
         padding=max(loaded.pad_id(), 0),

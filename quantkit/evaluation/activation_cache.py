@@ -3,9 +3,10 @@
 Running the whole prefix again for each layer would take quadratic time.
 """
 
+import itertools
 import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from quantkit.kernels import Array
 from quantkit.runtime.runner import Runner
 
 # The samples that a worker takes at a time.
-_SHARD_SAMPLES = 12
+SHARD_SAMPLES = 12
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,14 @@ class _Stored:
 class ActivationCache:
     """It moves only forward, and sees the weights as they are when it gets to them. The model must be stateless."""
 
-    def __init__(self, subgraph: Subgraph, runner: Runner, samples: Subset, keeps_outputs: bool = False) -> None:
+    def __init__(
+        self,
+        subgraph: Subgraph,
+        runner: Runner,
+        samples: Subset,
+        keeps_outputs: bool = False,
+        shard_samples: int = SHARD_SAMPLES,
+    ) -> None:
         self._runner = runner
         self._outputs = subgraph.outputs
         # An op that expands a constant is run again in each piece that needs it.
@@ -46,7 +54,7 @@ class ActivationCache:
         self._done = 0
         # Writing over a file that the system has in memory is several times quicker than writing a new one.
         self._spare: list[Path] = []
-        shards = [samples[start : start + _SHARD_SAMPLES] for start in range(0, len(samples), _SHARD_SAMPLES)]
+        shards = [samples[start : start + shard_samples] for start in range(0, len(samples), shard_samples)]
         self.shard_sizes = [len(shard) for shard in shards]
         self._live = {
             tensor: [self._store(tensor, [sample.calls[0].inputs[place] for sample in shard]) for shard in shards]
@@ -85,7 +93,7 @@ class ActivationCache:
         piece = Subgraph("piece", "piece", inputs, outputs, ops)
         program = export_program(Model(reachable([piece])), self._runner, "a part of the model")
 
-        files = [[self._free_file() for _ in self.shard_sizes] for _ in outputs]
+        files = [[self._free_file(count * _bytes_of(tensor)) for count in self.shard_sizes] for tensor in outputs]
 
         def run(shard: int) -> list[_Stored]:
             paths = [by_shard[shard] for by_shard in files]
@@ -101,8 +109,10 @@ class ActivationCache:
         self._runner.discard(program)
         return {tensor: [shard[place] for shard in by_shard] for place, tensor in enumerate(outputs)}
 
-    def _free_file(self) -> Path:
+    def _free_file(self, size: int) -> Path:
+        """A file never shrinks, so the spare one that is nearest in size is taken."""
         if self._spare:
+            self._spare.sort(key=lambda path: -abs(path.stat().st_size - size))
             return self._spare.pop()
         path = self._runner.scratch_file()
         path.touch()
@@ -139,3 +149,23 @@ class ActivationCache:
         self._run_to(len(self._ops), [])
         while self._spare:
             self._spare.pop().unlink()
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    return tensor.size * np.dtype(tensor.dtype).itemsize
+
+
+def bytes_per_sample(subgraph: Subgraph, stops: Collection[str]) -> int:
+    """About how much disk space a cache takes that is run up to the ops with these keys in turn."""
+    last_read = {tensor: place for place, op in enumerate(subgraph.ops) for tensor in op.operands}
+    made = list(subgraph.inputs)
+    before = set(made)
+    files: list[int] = []
+    for place, op in enumerate(subgraph.ops):
+        if op.key in stops:
+            made = [tensor for tensor in made if last_read.get(tensor, -1) >= place]
+            sizes = sorted(map(_bytes_of, before | {*made}), reverse=True)
+            files = list(map(max, itertools.zip_longest(files, sizes, fillvalue=0)))
+            before = set(made)
+        made += op.outputs
+    return sum(files)

@@ -61,9 +61,13 @@ class Budget:
 
     @property
     def on_accuracy(self) -> set[str]:
-        """The fields that ask about accuracy, and were given."""
+        """The fields that ask about accuracy, and were given. A metric of texts counts as text_metric."""
         limits = {name for name in _ACCURACY_LIMITS if getattr(self, name) is not None}
-        return limits | {"metric"} if self.specs else limits
+        return limits | {"text_metric" if spec.reads_text else "metric" for spec in self.specs}
+
+    @property
+    def reads_text(self) -> bool:
+        return any(spec.reads_text for spec in self.specs)
 
     @property
     def needs_labels(self) -> bool:

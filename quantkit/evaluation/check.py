@@ -15,6 +15,7 @@ from quantkit.spelling import spelled
 
 # An interval that allows a larger drop than this, in points, has not shown that accuracy is kept.
 _SMALL_DROP = 2.0
+_FAR = "The quantized model is far from the float model"
 _HEADLINES = {
     "close": "The answers stay close to the float model's",
     "noisy": "The answers follow the float model's, with some noise",
@@ -100,7 +101,8 @@ def verdict_of(
         )
     verdicts = {check.verdict for check in checks}
     if "missed" in verdicts or comparison.missed:
-        return Verdict("bad", "The budget was missed", summary or " ".join(comparison.missed))
+        headline = "The budget was missed" if checks or comparison._has_budget else _FAR
+        return Verdict("bad", headline, summary or " ".join(comparison.missed))
     if "unsure" in verdicts:
         return Verdict("fair", "Within the budget, but on too few samples to be sure", summary)
     verdict = Verdict("good", "The budget is met", summary) if checks else _by_figures(comparison)
@@ -116,7 +118,7 @@ def _by_figures(comparison: Comparison) -> Verdict:
     if by_labels and by_labels.tone == "bad":
         return by_labels
     if comparison.far:
-        return Verdict("bad", "The quantized model is far from the float model", "The warnings below give the cause.")
+        return Verdict("bad", _FAR, "The warnings below give the cause.")
     if not comparison.held_out:
         reason = "The same samples set the ranges and the figures."
         return Verdict("fair", "No verdict: nothing was held out", reason)
@@ -130,19 +132,19 @@ def _by_figures(comparison: Comparison) -> Verdict:
 def _by_labels(comparison: Comparison, detail: str) -> Verdict | None:
     if metric := next((metric for metric in comparison.metrics if metric.float_value is not None), None):
         if metric.unit == "%":
-            return _of_drop(metric.title, drop_of(metric), "points", detail)
+            return _of_drop(metric.title, drop_of(metric), "points", detail, metric.higher_is_better)
         # A metric with units of its own is judged as a share of the float model's figure.
         percent = 100 / (abs(metric.float_value or 0) or abs(metric.quantized_value) or 1)
-        return _of_drop(metric.title, [percent * amount for amount in drop_of(metric)], "percent", detail)
+        return _of_drop(metric.title, [percent * amount for amount in drop_of(metric)], "percent", detail, False)
     if change := comparison.top1_change:
-        return _of_drop("Top-1 accuracy", (-change.points, -change.high, -change.low), "points", detail)
+        return _of_drop("Top-1 accuracy", (-change.points, -change.high, -change.low), "points", detail, True)
     return None
 
 
-def _of_drop(title: str, drops: Sequence[float], unit: str, detail: str) -> Verdict:
+def _of_drop(title: str, drops: Sequence[float], unit: str, detail: str, falls: bool) -> Verdict:
     drop, least, most = drops
     if least > 0:
-        way = "fell" if unit == "points" else "got worse"
+        way = "fell" if falls else "got worse"
         return Verdict("bad" if drop > _SMALL_DROP else "fair", f"{title} {way} by {drop:.2f} {unit}", detail)
     if most <= _SMALL_DROP:
         return Verdict("good", "No measurable loss of accuracy", detail)

@@ -42,6 +42,16 @@ class Losses:
     def __len__(self) -> int:
         return len(self.losses)
 
+    def with_column(self, column: Column, losses: Array, weights: Array) -> "Losses":
+        """One more that counts, from a loss and a weight for each sample."""
+        return Losses(
+            [*self.columns, column],
+            np.column_stack([self.losses, losses]),
+            np.column_stack([self.weights, weights]),
+            np.column_stack([self.broken, np.zeros(len(self), bool)]),
+            np.append(self.counted, True),
+        )
+
     @cached_property
     def _totals(self) -> Array:
         totals = self.weights.sum(axis=0)

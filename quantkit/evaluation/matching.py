@@ -55,10 +55,15 @@ def align(reference: Program, other: Program) -> Aligned:
         outputs, unsure_outputs = _order(entry.outputs, partner.outputs, "outputs")
         for port, place in zip(entry.inputs, inputs, strict=True):
             _check_input(port, partner.inputs[place])
-        feedback = tuple((outputs[source], inputs[target]) for source, target in entry.feedback)
+        linked = replace(
+            partner,
+            gives=tuple((outputs[source], buffer) for source, buffer in entry.gives),
+            takes=tuple((inputs[target], buffer) for target, buffer in entry.takes),
+            withheld=tuple(outputs[place] for place in entry.withheld),
+        )
         sources = tuple(inputs.index(place) for place in range(len(inputs)))
         logits = None if entry.logits is None else outputs[entry.logits]
-        entries.append(replace(partner, feedback=feedback, input_sources=sources, logits=logits))
+        entries.append(replace(linked, input_sources=sources, logits=logits))
         orders.append(outputs)
         guessed += unsure_inputs + unsure_outputs
     return Aligned(replace(other, entries=tuple(entries)), tuple(orders), tuple(guessed))

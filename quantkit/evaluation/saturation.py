@@ -91,7 +91,7 @@ class Saturation:
         for number, (entry, partner) in enumerate(zip(reference.entries, partners, strict=True)):
             graph = model.subgraphs[partner.subgraph]
             edges = Edges(graph)
-            fed_back = {target for _, target in entry.feedback}
+            fed_back = {target for target, _ in entry.takes}
             prefix = f"{entry.signature}/" if len(partners) > 1 else ""
             for tensor, source in zip(graph.inputs, partner.input_sources, strict=True):
                 if source not in fed_back and (found := _calibrated_range(tensor, edges)) and found.span > 0:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quantkit.data.tokenizer import Tokenizer
 from quantkit.errors import Notice, QuantkitError
 from quantkit.evaluation.classes import Classification, ClassScores
 from quantkit.evaluation.detection.detector import BoxLayout
@@ -13,7 +14,7 @@ from quantkit.evaluation.evaluator import Compared, Evaluator
 from quantkit.evaluation.metrics.spec import MetricSpec, Survey, with_interval
 from quantkit.evaluation.metrics.task_score import TaskScore
 from quantkit.evaluation.output_parts import Key
-from quantkit.results.comparison import Metric
+from quantkit.results.comparison import ChangedTranscript, Metric
 
 TOP1 = "top1"
 
@@ -25,6 +26,7 @@ class TaskScores:
     top1: Metric | None
     """In the form of the other metrics, if there were labels of classes."""
     warnings: tuple[Notice, ...]
+    changed: tuple[ChangedTranscript, ...] = ()
 
     @property
     def against_labels(self) -> list[Metric]:
@@ -45,7 +47,12 @@ class Scoring:
     """Give it to one evaluation. A metric that makes no sense for the model is refused before that starts."""
 
     def __init__(
-        self, evaluator: Evaluator, specs: Sequence[MetricSpec], layout: BoxLayout | None, limits_drop: bool
+        self,
+        evaluator: Evaluator,
+        specs: Sequence[MetricSpec],
+        layout: BoxLayout | None,
+        limits_drop: bool,
+        alphabet: Tokenizer | None = None,
     ) -> None:
         """`limits_drop` says that a budget needs a score."""
         parts = evaluator.parts
@@ -55,7 +62,7 @@ class Scoring:
             layout = BoxLayout()
         known = [(entry.detections, entry.declared) for entry in parts.layouts]
         detector = find_detector(parts.entries, known, evaluator.survey, layout, needs_detector)
-        self.survey = Survey(parts, evaluator.survey, detector)
+        self.survey = Survey(parts, evaluator.survey, detector, alphabet)
         self._task_score = TaskScore(self.survey, limits_drop) if detector and not specs else None
         self.classification = Classification(parts.entries)
         self.masks = next((spec.masks(self.survey) for spec in specs if spec.masks), {})
@@ -91,9 +98,9 @@ class Scoring:
             warnings += classifier[1].label_warnings()
         top1 = self._top1(*classifier) if classifier else None
         unlabelled = sum(self._unlabelled[entry] for entry in self._labelled)
-        return TaskScores(
-            tuple(with_interval(score, unlabelled) for score in scores), classifier, top1, tuple(warnings)
-        )
+        metrics = tuple(with_interval(score, unlabelled) for score in scores)
+        changed = next((score.changed for score in scores if score.changed), ())
+        return TaskScores(metrics, classifier, top1, tuple(warnings), changed)
 
     def _holds_something_else(self, key: Key, scores: ClassScores) -> bool:
         """An embedding's largest value means nothing. Labels overrule a task that was only a guess."""

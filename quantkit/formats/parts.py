@@ -1,7 +1,7 @@
-"""Joins the models that make up a language model into one, and splits that again.
+"""Joins the models of a bundle that feed each other into one, and splits that again.
 
-A bundle may keep a decoder's table of tokens in an embedder, and its masks and cache updates in an auxiliary model.
-What passes between them must be rotated and scaled alike, so they are quantized as signatures of one model.
+A bundle may keep a decoder's table of tokens in an embedder, its masks and cache updates in an auxiliary model, or an
+encoder beside it. What passes between them must be rotated and scaled alike, so they are signatures of one model.
 """
 
 from collections.abc import Mapping
@@ -21,13 +21,16 @@ def part_named(name: str) -> str | None:
     return part if part in (EMBEDDER, PER_LAYER_EMBEDDER, AUXILIARY) else None
 
 
+def side_by_side(main: Model, parts: Mapping[str, Model]) -> Model:
+    """Each part's signatures get its name before theirs."""
+    subgraphs = [subgraph for model in (main, *parts.values()) for subgraph in model.subgraphs]
+    own = (replace(one, name=f"{part}/{one.name}", part=part) for part in parts for one in parts[part].signatures)
+    return replace(main, subgraphs=subgraphs, signatures=[*main.signatures, *own])
+
+
 def joined(decoder: Source, parts: Mapping[str, Source], path: Path) -> Source:
     """Written to that path. The decoder's subgraphs come first, and so its ops keep their addresses."""
-    model = import_model(decoder)
-    for part, source in parts.items():
-        other = import_model(source)
-        model.subgraphs += other.subgraphs
-        model.signatures += [replace(signature, name=f"{part}/{signature.name}") for signature in other.signatures]
+    model = side_by_side(import_model(decoder), {part: import_model(source) for part, source in parts.items()})
     with writing_scratch(), path.open("wb") as file:
         write_model(model, file)
     written = open_source(path)

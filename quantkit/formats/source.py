@@ -47,7 +47,7 @@ class Source:
     """What turns text into its samples: the bundle's, or the one that the user named."""
     language: LanguageMetadata = field(default_factory=LanguageMetadata)
     parts: Mapping[str, "Source"] = field(default_factory=dict)
-    """The files that it was joined from, by part, if it is a language model of several."""
+    """The files that it was joined from, by part, if it is several models of a bundle."""
 
     @property
     def size_bytes(self) -> int:

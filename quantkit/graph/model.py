@@ -266,7 +266,7 @@ class Signature:
     """Positions among the subgraph's inputs, so replacing a tensor cannot leave a signature stale."""
     outputs: dict[str, int]
     part: str = ""
-    """In a language model that was joined from several files: the one that it belongs to, if not the decoder's."""
+    """In a model that was joined from several files: the one that it belongs to, if not the first."""
 
 
 class Buffer(NamedTuple):
@@ -288,9 +288,11 @@ class Model:
     removed: tuple[Identity, ...] = field(default=(), repr=False)
     """The source file's ops that a pass did away with. A recipe's rules may still name them."""
     links: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """From an output's name to the input that shares its buffer, and so takes it on the next call. No file says so."""
+    """From an output's name to the input that shares its buffer, and so takes it on a later call. No file says so."""
     buffers: Mapping[str, Buffer] = field(default_factory=dict, repr=False)
     """Only a language model has these. They are by the name of a port, in whichever signature."""
+    decoders: frozenset[str] = frozenset()
+    """Only an encoder-decoder has these: the names of its signatures that read tokens."""
 
     def ops(self) -> Iterator[Op]:
         return (op for subgraph in self.subgraphs for op in subgraph.ops)

@@ -14,7 +14,7 @@ import numpy as np
 
 from quantkit.formats.language_metadata import LanguageMetadata
 from quantkit.graph.interface import entries_of
-from quantkit.graph.model import AUXILIARY, Buffer, Model, reachable
+from quantkit.graph.model import AUXILIARY, Buffer, Model, Subgraph, reachable
 from quantkit.kernels import Array
 from quantkit.language.chaining import EMBEDDINGS, chained, slices_of_caches
 from quantkit.language.feeding import Chunk, Feed, Mask, feeds_of, is_mask, value_of
@@ -118,7 +118,7 @@ def find_decoder(model: Model, about: LanguageMetadata | None = None) -> Decoder
         if not state or not entry.signature:
             continue
         entry = _with_lengths(entry.with_caches(state))
-        caches[number] = _caches(whole, entry, about)
+        caches[number] = caches_of(whole, entry, about)
         # With no metadata a ring buffer passes for other state, and any of its axes may be what a mask covers.
         lengths = {size for port in entry.caches if port.name not in caches[number] for size in port.shape}
         lengths |= {cache.length for cache in caches[number].values()}
@@ -191,20 +191,25 @@ def _logits(outputs: Sequence[Port]) -> int | None:
     return max(rows, key=lambda place: outputs[place].shape[-1], default=None)
 
 
-def _caches(model: Model, entry: Entry, about: LanguageMetadata) -> dict[str, Cache]:
+def caches_of(model: Model, entry: Entry, about: LanguageMetadata) -> dict[str, Cache]:
     """The bundle says along which axis each is written. Failing that the graph does, since layouts differ."""
     stated = {buffer.name: buffer.axis for buffer in about.state}
-    written: dict[tuple[int, ...], int] = {}
-    for op in (op for subgraph in reachable([model.subgraphs[entry.subgraph]]) for op in subgraph.ops):
-        if op.kind == "DYNAMIC_UPDATE_SLICE":
-            pairs = enumerate(zip(op.input(0).shape, op.input(1).shape, strict=False))
-            written |= {op.input(0).shape: axis for axis, (whole, part) in pairs if part < whole}
+    written = cache_axes(model.subgraphs[entry.subgraph])
     found = {}
     for port in entry.caches:
         axis = stated.get(port.name, next(iter(_free_axes(port)), written.get(port.shape)))
         if axis is not None and 0 <= axis < len(port.shape):
             found[port.name] = Cache(axis, port.shape[axis])
     return found
+
+
+def cache_axes(subgraph: Subgraph) -> dict[tuple[int, ...], int]:
+    """By the shape of each tensor that is updated in part, the axis along which that is."""
+    written: dict[tuple[int, ...], int] = {}
+    for op in (op for inner in reachable([subgraph]) for op in inner.ops if op.kind == "DYNAMIC_UPDATE_SLICE"):
+        pairs = enumerate(zip(op.input(0).shape, op.input(1).shape, strict=False))
+        written |= {op.input(0).shape: axis for axis, (whole, part) in pairs if part < whole}
+    return written
 
 
 def _context(entry: Entry, reader: Reader, caches: Mapping[str, Cache]) -> int:

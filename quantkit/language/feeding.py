@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.kernels import Array
-from quantkit.runtime.program import Port
+from quantkit.runtime.program import LINKED, Port
 
 
 class Feed(Enum):
@@ -21,6 +21,8 @@ class Feed(Enum):
     """Which tokens are no padding."""
     SPAN = auto()
     """For the GPU's composites: where the call's tokens start, and twice where they end."""
+    LINKED = auto()
+    """An earlier call's output, which is the same for every token or is state."""
 
 
 _BY_NAME = {"time_step": Feed.START, "valid_mask": Feed.VALID, "param_tensor": Feed.SPAN}
@@ -85,12 +87,15 @@ def _mask(port: Port, length: int, cache_lengths: Collection[int], sliding_windo
 
 
 def value_of(feed: Feed | Mask, port: Port, chunk: Chunk) -> Array:
+    if feed is Feed.LINKED:
+        return LINKED
     offsets = np.arange(len(chunk.tokens))
     if isinstance(feed, Mask):
         allowed = feed.allowed(chunk.start + offsets).reshape(port.shape)
         dtype = "float32" if port.scale else port.dtype
         # A large finite number hides a token as well as -inf does, and gives no NaN where a model multiplies it by 0.
-        return allowed if dtype == "bool" else np.where(allowed, 0, 0.7 * np.finfo(dtype).min).astype(dtype)
+        is_additive = dtype.startswith("float")
+        return (np.where(allowed, 0, 0.7 * np.finfo(dtype).min) if is_additive else allowed).astype(dtype)
     end = chunk.start + chunk.length
     values = {
         Feed.TOKENS: chunk.tokens,

@@ -15,6 +15,7 @@ from quantkit.graph.model import Model, Signature, Subgraph, Tensor, reachable
 from quantkit.kernels import Array
 from quantkit.language.chaining import inputs_of, outputs_of
 from quantkit.language.decoder import Decoder
+from quantkit.language.feeding import Feed
 from quantkit.language.shortening import shortened
 from quantkit.language.state import add_step
 from quantkit.language.vectorize import Vectorizer
@@ -47,15 +48,19 @@ def stepwise_sample(decoder: Decoder, tokens: Array, start: int, steps: int, pad
     return Sample(calls, label=tokens[start + 1 : end + 1])
 
 
-def flat_step(decoder: Decoder, runner: Runner | None = None) -> Signature:
-    """A copy of the decode signature with no composites. Only caches of dynamic length need the runner."""
-    signature = next(one for one in decoder.model.signatures if one.name == decoder.entry.signature)
+def flattened(signature: Signature) -> Signature:
+    """A copy with no composites."""
     flat = Model(reachable([signature.subgraph]), [signature]).copy()
     inline_composites(flat)
-    (step,) = flat.signatures
+    return flat.signatures[0]
+
+
+def flat_step(decoder: Decoder, runner: Runner | None = None) -> Signature:
+    """A copy of the decode signature with no composites. Only caches of dynamic length need the runner."""
+    step = flattened(next(one for one in decoder.model.signatures if one.name == decoder.entry.signature))
     if not all(tensor.is_static for tensor in step.subgraph.inputs):
         assert runner
-        _fix_sizes(flat, decoder, runner)
+        _fix_sizes(Model(reachable([step.subgraph]), [step]), decoder, runner)
     return step
 
 
@@ -89,8 +94,12 @@ def window_of(model: Model, decoder: Decoder, length: int, runner: Runner | None
     tokens = Tensor(f"{_NAME}/tokens", "tokens", decoder.entry.inputs[decoder.decode.tokens].dtype, (1, length))
     calls = decoder.steps(np.zeros(length, np.int64), 0)
     inputs = inputs_of(step)
+    linked = []
     for place, port in enumerate(decoder.entry.inputs):
         given = inputs[port.name]
+        if decoder.decode.feeds[place] is Feed.LINKED:
+            linked.append(new.shared(given))
+            continue
         values = np.stack([call.inputs[place] for call in calls])
         fed = given.derive("fed", shape=values.shape, data=given.affine.quantize(values) if given.affine else values)
         new.stacks[given] = tokens if place == decoder.decode.tokens else fed
@@ -100,9 +109,14 @@ def window_of(model: Model, decoder: Decoder, length: int, runner: Runner | None
     shape = (len(judged), math.prod(logits.shape))
     output = new.new("SLICE", [new.stack(logits, shape[1:]), [judged.start, 0], shape], shape, logits)
     output.name = name
-    window = Subgraph(_NAME, _NAME, [tokens], [output], new.build.ops)
+    window = Subgraph(_NAME, _NAME, [tokens, *linked], [output], new.build.ops)
     window.prune(lambda _: True)
+    return Model([on_weights_of(model, window)], [Signature(_NAME, window, {"tokens": 0}, {output.name: 0})])
+
+
+def on_weights_of(model: Model, window: Subgraph) -> Subgraph:
+    """Makes the window read the model's own constants, so that a fit in it changes the model."""
     constants = (tensor for graph in model.entry_subgraphs() for tensor in graph.tensors() if tensor.data is not None)
     weights = {tensor.key: tensor for tensor in constants}
     window.substitute({tensor: weights[tensor.key] for tensor in window.tensors() if tensor.key in weights})
-    return Model([window], [Signature(_NAME, window, {"tokens": 0}, {output.name: 0})])
+    return window

@@ -42,7 +42,6 @@ class Writer:
             "prompt": Sample(calls).message,
             "steps": [(call.entry, list(call.inputs)) for call in steps],
             "tokens": decoder.decode.tokens,
-            "logits": decoder.logits,
             "seed": seed,
         }
         answer = runner.ask("generate", [replace(self.program, entries=decoder.entries)], request)

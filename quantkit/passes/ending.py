@@ -42,7 +42,7 @@ def cut_at(model: Model, names: Sequence[str]) -> tuple[CutOff, ...]:
         written = {tensor for op in subgraph.ops for tensor in op.outputs}
         if ends := [tensor for tensor in dict.fromkeys(chosen) if tensor in written]:
             port_names = dict(zip(subgraph.outputs, (port.name for port in entry.outputs), strict=True))
-            fed_back = {subgraph.outputs[position] for position, _ in entry.feedback}
+            fed_back = {subgraph.outputs[position] for position, _ in entry.gives}
             rest = _ops_after(subgraph, ends, fed_back)
             reads, gave = _end_before(model, subgraph, ends, rest)
             names_of = (tuple(port_names.get(tensor, tensor.name) for tensor in side) for side in (reads, gave))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from quantkit.analysis.axes import hides_changing_sizes
 from quantkit.analysis.parts import Parts, output_parts
 from quantkit.graph.build import Builder
-from quantkit.graph.interface import entries_of, position_of
+from quantkit.graph.interface import entries_of
+from quantkit.graph.links import position_of
 from quantkit.graph.model import Edges, Model, Subgraph, Tensor
 from quantkit.graph.rewriting import apply_rules
 from quantkit.ops.table import ELEMENTWISE, JOINS, RESHAPES, SLICES
@@ -43,7 +44,7 @@ def split_outputs(model: Model, fed_back: Collection[str] = ()) -> tuple[SplitOu
         # An end-to-end head joins its parts and cuts them apart again, which hides those inside a slice.
         if not hides_changing_sizes(subgraph):
             apply_rules(subgraph, [slice_of_join], repeat=True)
-        whole = {position_of(name, entry.outputs) for name in fed_back}
+        whole = {position for position, _ in entry.gives} | {position_of(name, entry.outputs) for name in fed_back}
         joined = {position: parts for position, parts in output_parts(subgraph).items() if position not in whole}
         pieces = {position: _cut(subgraph, position, parts) for position, parts in joined.items()}
         tensor_names = {tensor.name for tensor in subgraph.outputs}

@@ -44,7 +44,7 @@ class Comparing:
 
 def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Comparing) -> Comparison:
     """`source` is the float model, and `other` the quantized one."""
-    task = choose_task(source, data, asked.recipe, runner, fits=False)
+    task = choose_task(source, data, asked.recipe, runner, fits=False, transcribed=asked.budget.reads_text)
     task.judge.check_applies(asked.budget)
     graph = import_model(other)
     quantized = task.driven(moved_to(source_program(other, graph, runner), asked.runtime, asked.runtime_python), graph)

@@ -42,7 +42,7 @@ def cut_as_asked(task: Task) -> NewOutputs:
 def split_as_asked(outputs: NewOutputs) -> NewOutputs:
     """It changes the task's model."""
     task = outputs.task
-    splits = split_outputs(task.model, task.model.links) if task.recipe.split_outputs else ()
+    splits = split_outputs(task.model) if task.recipe.split_outputs else ()
     return replace(outputs, task=_exported(task, task.program.is_cut), splits=splits) if splits else outputs
 
 

@@ -46,11 +46,13 @@ class Prepared:
     warnings: tuple[Notice, ...]
 
 
-def prepare_task(source: Source, data: Any, recipe: Recipe, runner: Runner, has_statistics: bool = False) -> Prepared:
+def prepare_task(
+    source: Source, data: Any, recipe: Recipe, runner: Runner, has_statistics: bool = False, transcribed: bool = False
+) -> Prepared:
     """It refuses all that can be refused without running the samples."""
     check_combination(recipe)
     target = target_of(recipe)
-    task = choose_task(source, data, recipe, runner, has_statistics=has_statistics)
+    task = choose_task(source, data, recipe, runner, has_statistics=has_statistics, transcribed=transcribed)
     recipe = task.recipe
     original = task.model
     if not any(op.kind not in CASTS and (op.float_inputs() or op.float_outputs()) for op in original.ops()):

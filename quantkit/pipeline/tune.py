@@ -43,7 +43,7 @@ def tune(
         raise QuantkitError("The search needs samples. Give them with --data.")
     if not budget.on_accuracy and recipe.weight_bits == 8:
         raise QuantkitError("--max-size alone chooses each layer's bits. Add --weight-bits 4, or --min-sqnr.")
-    prepared = prepare_task(source, data, recipe, runner)
+    prepared = prepare_task(source, data, recipe, runner, transcribed=budget.reads_text)
     prepared.task.judge.check_applies(budget)
     validation = validation_in(data) if validation is None else validation
     calibrated = calibrate_task(prepared, "quantkit tune", search=SearchNeeds(validation, budget.max_drop is not None))

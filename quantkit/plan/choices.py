@@ -19,7 +19,7 @@ def choices_of(
     model: Model, network: Network, requests: Mapping[Op, OpRequest], precisions: Precisions
 ) -> dict[str, Choice]:
     """By the op's key."""
-    delicate = delicate_layers(network)
+    delicate = delicate_layers(network, requests)
     choices: dict[str, Choice] = {}
     for node in network.nodes:
         if node.op.kind in CASTS:
@@ -61,6 +61,8 @@ def _float_choice(node: Node, request: OpRequest, cause: Cause | None, delicate:
         return float_compute_choice(node, request, request.precision, delicate)
     if cause is None:  # It was asked for integers and no rule objected, so another op of its node was not.
         return Choice("float", cause=because(Reason.SHARED_VARIABLE))
+    if cause.reason is Reason.DECODING_HALF:
+        return replace(float_compute_choice(node, request, "dynamic", delicate), cause=cause)
     if _stores_weights_narrow(node, request, cause):
         return replace(float_compute_choice(node, request, "weight-only", delicate), cause=cause)
     return Choice("float", cause=cause)

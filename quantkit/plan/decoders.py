@@ -60,6 +60,14 @@ def embeddings_and_positions(situation: Situation) -> Iterator[Decision]:
     yield Decision([node for node in network.nodes if node not in from_tokens], "float", because(Reason.POSITIONS))
 
 
+def decoding_half(situation: Situation) -> Iterator[Decision]:
+    """It reads every weight for each token, so dynamic layers are as quick as int8 ones, and keep far more."""
+    if not situation.insists and "float" in situation.target.precisions:
+        narrow = [node for node, dtype in situation.dtypes.items() if dtype == "int8"]
+        own = [node for node in narrow if node.op in situation.network.decoding]
+        yield Decision(own, "float", because(Reason.DECODING_HALF))
+
+
 def half_ports(situation: Situation) -> Iterator[Decision]:
     network = situation.network
     if not network.buffers:
@@ -80,15 +88,21 @@ def masked_softmax(situation: Situation) -> Iterator[Decision]:
 
 def loud_activations(situation: Situation) -> Iterator[Decision]:
     """A few tokens of a decoder are hundreds of times larger than the rest, so int8 is for the exceptions."""
-    if not situation.network.buffers or not situation.mixes:
+    network = situation.network
+    if not (network.buffers or network.decoding) or not situation.mixes:
         return
+
+    def is_table(node: Node) -> bool:
+        """A lookup gives its table's type, which in 16 bits would double the file."""
+        return node.layer is not None and node.layer.is_lookup
 
     def suits_int8(node: Node) -> bool:
         found = [situation.observed.get(tensor.key) for tensor in (*node.activations, *node.writes)]
-        is_inner_layer = node.multiplies and situation.network.outputs.isdisjoint(node.writes)
+        is_inner_layer = node.multiplies and network.outputs.isdisjoint(node.writes)
         return is_inner_layer and all(seen and _int8_db(seen) >= _MIN_INT8_DB for seen in found)
 
-    loud = [node for node, dtype in situation.dtypes.items() if dtype == "int8" and not suits_int8(node)]
+    own = (node for node in situation.dtypes if network.buffers or (node.op in network.decoding and not is_table(node)))
+    loud = [node for node in own if situation.dtypes[node] == "int8" and not suits_int8(node)]
     yield Decision(loud, "int16", because(Reason.LOUD_ACTIVATIONS))
 
 

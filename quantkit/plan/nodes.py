@@ -71,6 +71,9 @@ class Network:
         self.outputs = {tensor for subgraph in self.entries for tensor in subgraph.outputs}
         self.buffers = {port: buffer for buffer, port in model.buffer_ports() if port.is_float}
         """Only a language model has these."""
+        decoders = [signature.subgraph for signature in model.signatures if signature.name in model.decoders]
+        self.decoding = {op for subgraph in reachable(decoders) for op in subgraph.ops}
+        """The ops of an encoder-decoder's second half."""
         self.parts = {signature.subgraph: signature.part for signature in model.signatures}
         self.writer = {tensor: node for node in self.nodes for tensor in node.writes}
         self.readers: dict[Tensor, list[Node]] = defaultdict(list)

@@ -35,6 +35,7 @@ RULES: tuple[WideningRule, ...] = (
     equalizer_gains,
     decoders.embeddings_and_positions,
     decoders.half_ports,
+    decoders.decoding_half,
     exactness.indices,
     obstacles.missing_kernels,
     exactness.large_ids,

@@ -43,13 +43,13 @@ def choose_scales(
     staying = [tensor for tensor in ports if tensor in exact_grids and exact_grids[tensor] is None]
     ports = [tensor for tensor in ports if tensor not in staying]
     groups = Groups(network, dtypes, ranges, target_of(recipe).runtime)
-    fed_back = _fed_back_pairs(model)
-    for output, input_ in fed_back:
+    linked = _linked_pairs(model)
+    for output, input_ in linked:
         if output.key in ranges and input_.key in ranges:
             for dtype in INTEGER_SCHEMES:
                 groups.share(output, input_, dtype)
     if recipe.input_range:
-        states = {input_ for _, input_ in fed_back}
+        states = {input_ for _, input_ in linked}
         for tensor in ports:
             if tensor in network.inputs and tensor not in states:
                 groups.pin(tensor, covering(Range(*recipe.input_range), inner_io))
@@ -108,13 +108,12 @@ def _float_ports(network: Network, io: str, ranges: Mapping[str, Range]) -> list
     return ports
 
 
-def _fed_back_pairs(model: Model) -> list[tuple[Tensor, Tensor]]:
-    """Each output that the caller feeds back, with the input that takes it."""
-    pairs = []
-    for entry in entries_of(model):
-        subgraph = model.subgraphs[entry.subgraph]
-        pairs += [(subgraph.outputs[output], subgraph.inputs[input_]) for output, input_ in entry.feedback]
-    return pairs
+def _linked_pairs(model: Model) -> list[tuple[Tensor, Tensor]]:
+    """Each output that the caller hands on, with each input that takes it."""
+    graphs = [(entry, model.subgraphs[entry.subgraph]) for entry in entries_of(model)]
+    given = [(buffer, graph.outputs[position]) for entry, graph in graphs for position, buffer in entry.gives]
+    taken = [(buffer, graph.inputs[position]) for entry, graph in graphs for position, buffer in entry.takes]
+    return [(output, input_) for buffer, output in given for other, input_ in taken if buffer == other]
 
 
 def _of_nodes(groups: Groups, dtypes: Mapping[Node, str], ranges: Mapping[str, Range]) -> Scales:

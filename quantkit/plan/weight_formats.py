@@ -1,5 +1,7 @@
 """Chooses how each layer's weights are stored."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from quantkit.graph.model import Edges, Op, Tensor
@@ -15,6 +17,8 @@ from quantkit.targets.target import Target
 BIAS_TYPES = {"int8": "int32", "int16": "int64"}
 # Below this share of all weights, narrowing a first or depthwise layer saves too little for the harm it does.
 _SMALL_SHARE = 0.1
+# Layers that only get slower keep 8 bits if they hold less than this share. A larger one is what fewer bits are for.
+_SLOW_SHARE = 0.2
 # A DEQUANTIZE, its tensor and its scales take a few hundred bytes, which a smaller constant would not repay.
 _MIN_CONSTANT_WORTH_A_CAST = 1024
 _FLOAT16_LIMIT = np.finfo(np.float16).max
@@ -22,7 +26,7 @@ _FLOAT16_LIMIT = np.finfo(np.float16).max
 _INTEGER_LIMIT = 1e4
 
 
-def delicate_layers(network: Network) -> dict[Op, Cause]:
+def delicate_layers(network: Network, requests: Mapping[Op, OpRequest]) -> dict[Op, Cause]:
     """The layers that keep 8 bits when fewer are asked for."""
     layers = [node.layer for node in network.nodes if node.layer]
     total = sum(layer.weights.size for layer in layers)
@@ -41,6 +45,10 @@ def delicate_layers(network: Network) -> dict[Op, Cause]:
             causes[layer.op] = because(Reason.FIRST_LAYER)
         elif network.buffers and _feeds_only_layers(layer.op.output, network.edges):
             causes[layer.op] = because(Reason.CHANGE_OF_BASIS)
+    asked = ((layer, requests[layer.op]) for layer in layers if layer.op not in causes)
+    slow = [layer for layer, request in asked if request.target.slow_when_narrow(layer, request.precision)]
+    if sum(layer.weights.size for layer in slow) < _SLOW_SHARE * total:
+        causes |= {layer.op: because(Reason.SLOWER_WHEN_NARROW) for layer in slow}
     return causes
 
 

@@ -37,7 +37,7 @@ class Findings:
         """Without anything of single samples, unless that was asked for."""
         if self.shows_samples:
             return self
-        comparison = self.comparison and replace(self.comparison, changed_most=())
+        comparison = self.comparison and replace(self.comparison, changed_most=(), changed_transcripts=())
         return replace(self, comparison=comparison, warnings=tuple(map(without_samples, self.warnings)))
 
 

@@ -80,6 +80,10 @@ def _pair_rows(comparison: Comparison) -> list[_Row]:
         rows.append(_share_row("Top-1 agreement", comparison.top1_agreement, comparison.samples))
     if comparison.kl_p99 is not None:
         rows.append(("KL divergence, 99th percentile", "", f"{comparison.kl_p99:.3g}", ""))
+    if comparison.worst_step_kl is not None:
+        title = f"KL divergence at position {comparison.worst_step}, the worst"
+        rows.append((title, "", f"{comparison.worst_step_kl:.3g}", ""))
+        rows.append(("Texts that stop early or repeat", "", f"{comparison.stopped_early}, {comparison.repeating}", ""))
     if comparison.long_kl is not None:
         rows.append((f"KL divergence after {comparison.long_tokens} tokens", "", f"{comparison.long_kl:.3g}", ""))
     if comparison.same_tokens is not None:
@@ -112,7 +116,9 @@ def _metric_row(metric: Metric, names_output: bool) -> _Row:
     if metric.output:
         title += f", against {'float' if metric.float_value is None else 'labels'}"
     before = metric.quantized_value - metric.change
-    interval = " to ".join(metric.value_text(before + end) for end in (metric.low, metric.high))
+    ends = [before + end for end in (metric.low, metric.high)]
+    # No error can be negative.
+    interval = " to ".join(metric.value_text(end if metric.higher_is_better else max(end, 0)) for end in ends)
     return title, metric.value_text(metric.float_value), metric.value_text(metric.quantized_value), interval
 
 
@@ -121,11 +127,15 @@ def figure_rows(comparison: Comparison) -> list[_Row]:
     names_output = len(comparison.outputs) > 1 and not comparison.detections
     asked = {(metric.name, metric.output) for metric in comparison.metrics}
     measures = [measure for measure in comparison.measures if (measure.name, measure.output) not in asked]
-    latencies = (latency_text(comparison.float_latency_ms), latency_text(comparison.quantized_latency_ms))
+    latencies = {f"Latency of {one.signature}": (one.float_ms, one.quantized_ms) for one in comparison.latencies}
+    latencies = latencies or {"Latency": (comparison.float_latency_ms, comparison.quantized_latency_ms)}
     return [
         *(_metric_row(metric, names_output) for metric in comparison.metrics),
         *(_measure_row(measure, names_output) for measure in measures),
         *_pair_rows(comparison),
         ("Size", size_text(comparison.float_bytes), size_text(comparison.quantized_bytes), ""),
-        ("Latency, 1 thread", *latencies, ""),
+        *(
+            (f"{title}, 1 thread", latency_text(one), latency_text(other), "")
+            for title, (one, other) in latencies.items()
+        ),
     ]

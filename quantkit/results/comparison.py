@@ -64,7 +64,7 @@ class Measure:
     task: str
     """What the output was taken to hold, in the words of `task`."""
     name: str
-    """kl, agreement, overlap, scores, box_iou, mask_iou, distance, cosine or neighbours."""
+    """kl, agreement, overlap, scores, box_iou, mask_iou, distance, cosine, neighbours or words."""
     title: str
     """The same in words."""
     output: str
@@ -115,7 +115,7 @@ class Metric:
     """A measure of the task, for both models."""
 
     name: str
-    """mae, rmse, iou, cosine, recall, top1, or the name of your function. Or map, mask_map or oks_map, each also
+    """mae, rmse, iou, cosine, recall, wer, cer, top1, or the name of your function. Or map, mask_map or oks_map, each also
     with 50 after it."""
     output: str
     """Empty for your own function, which gets all outputs."""
@@ -236,6 +236,37 @@ class Continuation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChangedTranscript:
+    """A sample for which the two models write different words."""
+
+    name: str
+    """Its file, or its position in the data."""
+    label: str | None
+    """What should be written, if the labels say that."""
+    float_text: str
+    """What the float model wrote."""
+    quantized_text: str
+    """What the quantized model wrote."""
+    changed_words: int
+    """How many were replaced, dropped or added."""
+    fault: str
+    """For an encoder-decoder: stops early, repeats itself, or empty."""
+    _pieces: tuple[tuple[str, str], ...] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Latency:
+    """The median time of one call of a signature, on one thread of this computer."""
+
+    signature: str
+    """Its name."""
+    float_ms: float
+    """In the float model."""
+    quantized_ms: float
+    """In the quantized model."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Comparison(Warned):
     """Shares are in percent. A figure is None where it does not apply, as accuracy without labels."""
 
@@ -280,12 +311,22 @@ class Comparison(Warned):
     """For a detector whose layout was recognized."""
     changed_most: tuple[ChangedSample, ...] = field(default=(), repr=False)
     """Up to eight samples: those whose class or objects changed, then those with the largest error."""
+    changed_transcripts: tuple[ChangedTranscript, ...] = field(default=(), repr=False)
+    """Up to 50 samples: any whose text broke off or repeats itself, then those with the most changed words."""
     kl: float | None = None
-    """For a language model on text: the mean KL divergence of the next token from the float model's, in nats."""
+    """For a model that writes text: the mean KL divergence of the next token from the float model's, in nats."""
     kl_p99: float | None = None
     """The divergence that only one token in a hundred exceeds."""
     tokens: int | None = None
     """How many next tokens those are taken over."""
+    worst_step: int | None = None
+    """For an encoder-decoder: the position, from 0, at which the samples' median divergence is highest."""
+    worst_step_kl: float | None = None
+    """That median."""
+    stopped_early: int | None = None
+    """For how many samples its own text lacks a third of the float model's tokens."""
+    repeating: int | None = None
+    """For how many it repeats itself, where the float model's does not."""
     long_kl: float | None = None
     """The mean divergence at the end of windows that are as long as the caches. None if all windows are, or if the
     float model was too large to be loaded whole."""
@@ -315,14 +356,17 @@ class Comparison(Warned):
     """The median time of one call, or of a language model's token. It is 0 if that model was too large to load."""
     quantized_latency_ms: float
     """The median time of one call on one thread of this computer."""
+    latencies: tuple[Latency, ...] = ()
+    """Of each signature that the samples call, if they call several."""
     runtime: str
     """Where the quantized model ran."""
     missed: tuple[str, ...] = ()
-    """A sentence for each budget that was missed."""
+    """A sentence for each budget that was missed, and for the damage of an encoder-decoder."""
     warnings: tuple[Notice, ...] = ()
     """A sentence for each thing that needs attention."""
     notes: tuple[str, ...] = ()
     """What was taken from the model's metadata or from a data.yaml, as sentences."""
     diagnosis: Diagnosis | None = None
     """Only with `layers=True`."""
+    _has_budget: bool = field(default=True, repr=False, compare=False)
     _decisive: Measure = field(repr=False, compare=False)

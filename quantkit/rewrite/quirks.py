@@ -12,7 +12,8 @@ from quantkit.graph.codes import TYPE_CODES
 from quantkit.graph.constants import stored_values
 from quantkit.graph.model import UNSTAMPED, Op, Quantization, Tensor
 from quantkit.graph.rewriting import Rewrite, RewriteRule, rule
-from quantkit.kernels.affine import Affine
+from quantkit.kernels import Array
+from quantkit.kernels.affine import Affine, Range, covering
 from quantkit.ops.layers import layer_of
 from quantkit.ops.table import COMPARISONS, INT32_ACCUMULATOR, PADS_WRONGLY
 from quantkit.passes.inlining import COMPOSITE, DECOMPOSITION
@@ -189,7 +190,28 @@ def narrow_accumulator(op: Op, build: Rewrite) -> None:
     build.changed(inputs=[*op.inputs[:2], bias], options=options, options_table=options_table(op.kind))
 
 
+@rule("EMBEDDING_LOOKUP", when=lambda op: op.output.dtype == op.input(1).dtype == "int8")
+def scaled_rows(op: Op, build: Rewrite) -> None:
+    """A lookup in integers takes one scale for its table. So each row's own is looked up too, and multiplied in."""
+    ids, table = op.operands
+    if table.quantization is None or len(table.quantization.scales) == 1:
+        return
+    scales = table.quantization.scales[:, None]
+    steps = Affine("int8", 1.0, 0)
+    sizes = covering(Range(0.0, float(scales.max())), "int8")
+
+    def looked_up(name: str, values: Array, affine: Affine) -> Tensor:
+        stored = table.derive(name, shape=values.shape, data=values, quantization=Quantization.of(affine))
+        rows = op.output.derive(name, shape=(ids.size, values.shape[1]), quantization=stored.quantization)
+        rows.shape_signature = rows.shape_signature and (-1, values.shape[1])
+        return build.op("EMBEDDING_LOOKUP", [ids, stored], [rows]).output
+
+    rows = looked_up("steps", table.values, steps)
+    build.op("MUL", [rows, looked_up("scales", sizes.quantize(scales), sizes)], op.outputs)
+
+
 INTEGER_RULES = (
+    scaled_rows,
     general_int16_sum,
     subtract_then_square,
     guarded_logarithm,

@@ -27,7 +27,8 @@ def rewrite(float_model: Model, plan: Plan) -> Model:
     """A new model, in which ops and activations keep their keys."""
     model = float_model.copy()
     rounded: Rounded = {}
-    rules = kernel_rules(plan.runtime, lambda op: _is_integer(plan.choices.get(op.key)), bool(model.buffers))
+    is_decoder = bool(model.buffers or model.decoders)
+    rules = kernel_rules(plan.runtime, lambda op: _is_integer(plan.choices.get(op.key)), is_decoder)
     with closing(Spill()) as spill:
         for subgraph in model.subgraphs:
             _Rewriter(subgraph, plan, rounded, spill).run(rules)

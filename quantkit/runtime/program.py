@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 from quantkit.runtime.annotations import Photo
@@ -14,6 +16,8 @@ _FEEDABLE = {
     *("bool", "string", "float16", "float32", "float64", "complex64", "complex128"),
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
 }
+LINKED = np.zeros(0, np.float32)
+"""Stands in a call for an input that the worker fills from an earlier call, or else with zeros."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,12 @@ class Entry:
     subgraph: int
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    feedback: tuple[tuple[int, int], ...] = ()
-    """Output and input positions: each call's output becomes the next call's input."""
+    gives: tuple[tuple[int, str], ...] = ()
+    """The position of each output that a later call takes, with the name of the buffer in which it waits."""
+    takes: tuple[tuple[int, str], ...] = ()
+    """The same for each input that takes such a buffer. A sample may then hold `LINKED` in its place."""
+    withheld: tuple[int, ...] = ()
+    """The outputs that nobody judges. They come back empty, since they are large."""
     reports: tuple[ProbeOutput, ...] = ()
     """What the last outputs hold, in an instrumented model."""
     input_sources: tuple[int, ...] = ()
@@ -84,6 +92,17 @@ class Entry:
         inputs = tuple(port for port in self.inputs if port.name not in names)
         outputs = tuple(port for port in self.outputs if port.name not in names)
         return replace(self, inputs=inputs, outputs=outputs, caches=(*self.caches, *caches))
+
+    @property
+    def feedback(self) -> tuple[tuple[int, int], ...]:
+        """The output and input positions of its state: each call's output becomes the next call's input."""
+        return tuple((source, target) for source, given in self.gives for target, taken in self.takes if given == taken)
+
+    @property
+    def from_others(self) -> dict[int, str]:
+        """By position, the buffers that it takes and only other signatures give."""
+        state = {target for _, target in self.feedback}
+        return {target: buffer for target, buffer in self.takes if target not in state}
 
     @property
     def answers(self) -> list[int]:
@@ -168,6 +187,10 @@ class Sample:
     """One for each row of the last call's batch, if the sample was read from photo files."""
     missing_labels: tuple[bool, ...] = ()
     """For each row of that batch, whether it lacks its part of `label`."""
+    transcript: str | None = None
+    """The label, if that is the text that the model should write."""
+    written: tuple[int, ...] = ()
+    """For an encoder-decoder: the prompt and what the float model wrote after it. The calls read all but the last."""
 
     @property
     def entry(self) -> int:
@@ -181,8 +204,8 @@ class Sample:
 
     @property
     def labelled(self) -> bool:
-        """Whether it has a label of any kind: a class, values, boxes or a mask."""
-        return self.label is not None or any(photo.labelled for photo in self.photos)
+        """Whether it has a label of any kind: a class, values, text, boxes or a mask."""
+        return self.label is not None or self.transcript is not None or any(photo.labelled for photo in self.photos)
 
     @property
     def has_objects(self) -> bool:
@@ -201,4 +224,6 @@ class Sample:
     @property
     def message(self) -> dict[str, Any]:
         """What a worker is sent. Labels stay in the main process."""
-        return {"calls": [tuple(call) for call in self.calls], "continues": self.continues, "observed": self.observed}
+        calls = [tuple(call) for call in self.calls]
+        rows = len(self.written) - 1 if self.written else None
+        return {"calls": calls, "continues": self.continues, "observed": self.observed, "rows": rows}

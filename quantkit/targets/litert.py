@@ -2,7 +2,7 @@
 
 from quantkit.ops.table import FASTER_IN_FLOAT
 from quantkit.targets.deployment import CpuOp, Deployment, Examination, TrialRun
-from quantkit.targets.pointwise import pointwise_as_dense, slow_convolution_warnings
+from quantkit.targets.pointwise import is_slow_when_narrow, pointwise_as_dense, slow_convolution_warnings
 from quantkit.targets.target import Target
 from quantkit.targets.xnnpack import XNNPACK_RULES
 
@@ -22,6 +22,7 @@ TARGET = Target(
     name="litert",
     runtime="litert",
     faster_in_float=FASTER_IN_FLOAT,
+    slow_when_narrow=is_slow_when_narrow,
     # XNNPACK takes these ops in float and takes no int16 op, so only int8 gains from the rewrites.
     int8_rules=XNNPACK_RULES,
     quantized_rules=(pointwise_as_dense,),

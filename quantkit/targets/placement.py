@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from itertools import dropwhile
 
+from quantkit.formats.parts import part_named
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.constants import real_values
 from quantkit.graph.model import Edges, Model, Op, Subgraph, Tensor, reachable
@@ -18,8 +19,8 @@ def place_ops(model: Model, profile: Profile) -> tuple[tuple[CpuOp, ...], int]:
     """The ops that fall back to the CPU, and the number of partitions."""
     on_cpu: list[CpuOp] = []
     partitions = 0
-    # Of a language model, only the decoder has work for it. A composite that it takes needs no decomposition.
-    helpers = {signature.subgraph for signature in model.signatures if signature.part}
+    # A language model's parts have no work for it. A composite that it takes needs no decomposition.
+    helpers = {signature.subgraph for signature in model.signatures if part_named(signature.part)}
     compiled = [subgraph for subgraph in model.entry_subgraphs() if subgraph not in helpers]
     for subgraph in reachable(compiled, lambda op: composite_name(op) not in profile.composites):
         refusals = _refusals(subgraph, profile)

@@ -65,6 +65,8 @@ class Target:
     """Whether inputs and outputs default to integers, and every op that can be integer is."""
     faster_in_float: Collection[str] = ()
     """The ops whose int8 kernel is so slow that the float kernel and two casts beat it."""
+    slow_when_narrow: Callable[[Layer, str], bool] = lambda layer, precision: False
+    """Whether a layer at a precision (a scheme's name) runs several times slower with fewer than 8 bits."""
     expands_weights_once: bool = True
     """Whether narrow weights of a float op are expanded at load, and so cost no time in each call."""
     accelerated: Mapping[str, Collection[str]] | None = None

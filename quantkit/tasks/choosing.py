@@ -6,16 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 from quantkit.algorithms.decoders import shares_caches
+from quantkit.data.addressing import is_for_others, names_no_signature
 from quantkit.data.documents import listed_text, read_documents
 from quantkit.errors import QuantkitError, listed
+from quantkit.evaluation.transcripts import edit_library
 from quantkit.formats.programs import export_program, source_program
 from quantkit.formats.source import Source
-from quantkit.graph.interface import check_links
+from quantkit.graph.interface import entries_of
+from quantkit.graph.links import check_links, links_by_name
 from quantkit.graph.model import Model
 from quantkit.graph.stand_ins import lacks_stand_in, needs_stand_ins
 from quantkit.language.corpus import SHORTEST_WINDOW
 from quantkit.language.decoder import Decoder, buffers_of, find_decoder, lacks_parts
 from quantkit.language.halves import computes_in_halves, widened
+from quantkit.language.pairing import EncoderDecoder, NotPaired, find_encoder_decoder
 from quantkit.language.vectorize import NotVectorizable
 from quantkit.language.window import window_of
 from quantkit.plan.advice import Adviser
@@ -25,10 +29,12 @@ from quantkit.recipe import INTEGER_SCHEMES, Recipe
 from quantkit.runtime.program import Program
 from quantkit.runtime.runner import Runner
 from quantkit.targets.catalog import target_of
+from quantkit.tasks.alphabets import spells_its_tokens
 from quantkit.tasks.decoder_text import writes_own_text
 from quantkit.tasks.decoding import Decoding
 from quantkit.tasks.direct import Direct
 from quantkit.tasks.task import Task
+from quantkit.tasks.transcribing import Transcribing
 
 _log = logging.getLogger(__name__)
 
@@ -36,16 +42,27 @@ _WIDENED = "The model was exported to compute in float16. It was quantized, and 
 
 
 def choose_task(
-    source: Source, data: Any, recipe: Recipe, runner: Runner, *, fits: bool = True, has_statistics: bool = False
+    source: Source,
+    data: Any,
+    recipe: Recipe,
+    runner: Runner,
+    *,
+    fits: bool = True,
+    has_statistics: bool = False,
+    transcribed: bool = False,
 ) -> Task:
     """`fits` is false if the model is only to be compared with another, whatever the recipe's scheme.
 
-    The task's recipe is the one to go on with.
+    `transcribed` says that a metric of texts was asked for. The task's recipe is the one to go on with.
     """
     model = load_model(source, runner)
-    check_links(model, recipe.feedback)
+    check_links(entries_of(model), recipe.feedback)
     data = listed_text(data) if source.tokenizer else data
     decoder = find_decoder(model, source.language)
+    pair = None if decoder else _pair_to_run(source, model, data, recipe)
+    if not pair and (recipe.language or recipe.prompt) and data is not None:
+        flag = "--language" if recipe.language else "--prompt"
+        raise QuantkitError(f"{flag} is for an encoder-decoder with a tokenizer. Leave it out for {source.title}.")
     # Samples that spell out every input of a decoder, caches included, are used as for any model. So are statistics.
     if decoder and (read_documents(data) is not None or (data is None and fits and not has_statistics)):
         return _decoder_task(source, model, decoder, data, recipe, runner, fits)
@@ -57,12 +74,47 @@ def choose_task(
     if recipe.cache:
         cause = "takes its scales from text, not from other samples" if decoder else "is for a language model's decoder"
         raise QuantkitError(f"--cache {cause}. Leave it out for {source.title}.")
-    return Direct(source, *_linked(source, model, recipe.feedback, runner), recipe, runner, fits, data)
+    if pair:
+        return _paired_task(source, model, pair, data, recipe, runner, fits)
+    model, program = _linked(source, model, recipe.feedback, runner)
+    if transcribed := transcribed or spells_its_tokens(source, program, data):
+        edit_library()  # So that its lack shows before any work.
+    return Direct(source, model, program, recipe, runner, fits, data, transcribed=transcribed)
+
+
+def _pair_to_run(source: Source, model: Model, data: Any, recipe: Recipe) -> EncoderDecoder | None:
+    """None unless the samples are an encoder's alone. Those that spell out the decoder's calls are used as they are."""
+    if data is None or len(model.signatures) < 2:
+        return None
+    needs_pair = names_no_signature(data)
+    try:
+        pair = find_encoder_decoder(model, recipe.feedback)
+    except NotPaired as reason:
+        if needs_pair:
+            raise QuantkitError(f"{source.title} seems to be an encoder-decoder, but {reason}.") from reason
+        return None
+    if pair and needs_pair and not source.tokenizer:
+        raise QuantkitError(f"{source.title} is an encoder-decoder, which needs its tokenizer. Give --tokenizer FILE.")
+    return pair if pair and source.tokenizer and not is_for_others(data, pair.entries, pair.encoder) else None
+
+
+def _paired_task(
+    source: Source, model: Model, pair: EncoderDecoder, data: Any, recipe: Recipe, runner: Runner, fits: bool
+) -> Task:
+    if recipe.cut_at or recipe.split_outputs:
+        raise QuantkitError("An encoder-decoder is judged by its logits. Leave out --cut-at and --split-outputs.")
+    edit_library()
+    readers = frozenset(str(pair.entries[number].signature) for number in (pair.decoder, *pair.others))
+    model = replace(model, links=pair.links, decoders=readers)
+    program = replace(source_program(source, model, runner), entries=pair.entries)
+    task = Transcribing(source, model, program, recipe, runner, fits, data, pair, transcribed=True)
+    return replace(task, notes=(task.description(),))
 
 
 def _linked(source: Source, model: Model, links: Mapping[str, str], runner: Runner) -> tuple[Model, Program]:
     """Every copy of the model then knows which of its ports share a buffer."""
-    model = replace(model, links=links)
+    found = {output: name for output, name in links_by_name(entries_of(model)).items() if name not in links.values()}
+    model = replace(model, links=found | dict(links))
     return model, source_program(source, model, runner)
 
 

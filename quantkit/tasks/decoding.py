@@ -1,18 +1,19 @@
 """The task of a decoder on text. It is fitted and measured through its window, and run token by token."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from quantkit.algorithms.decoders import decoder_efforts, rotated
+from quantkit.algorithms.algorithm import Context
+from quantkit.algorithms.decoders import caches_equalized, decoder_efforts, decoder_rotated
 from quantkit.algorithms.efforts import Effort
+from quantkit.algorithms.rotation.reweighting import Turned
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Observed, merge_into
 from quantkit.data.documents import Document
 from quantkit.data.splits import Splits
 from quantkit.data.store import Kept, Subset
-from quantkit.diagnosis.likeness import has_weights_of
 from quantkit.errors import Kind, Notice, QuantkitError
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.evaluator import Evaluator
@@ -33,12 +34,12 @@ from quantkit.language.window import flat_step, window_of
 from quantkit.language.writing import Writer, answers, own_text
 from quantkit.plan.advice import Adviser
 from quantkit.plan.requests import clips_ranges
-from quantkit.preparation import prepare
 from quantkit.recipe import MIXED, Recipe
-from quantkit.results.model import CacheInfo
+from quantkit.results.model import CacheInfo, Skipped
 from quantkit.runtime.program import Program, Sample
 from quantkit.tasks.decoder_checks import cache_sizes, check_window, loading_sample, slowdown
 from quantkit.tasks.decoder_text import COMPARED_WINDOWS, DecoderText, tokens_of
+from quantkit.tasks.rotated import rotated_like
 from quantkit.tasks.task import SampleStream, SearchNeeds, Task, Tryout
 
 # A diagnosis runs the model once for each layer.
@@ -57,10 +58,6 @@ _MAX_LOADED_FLOAT_BYTES = 1 << 30
 _NOT_LOADED = (
     "The float model is too large to load whole here, so it was not timed, and neither long windows nor the two "
     "models' own answers were compared. `quantkit compare` does that."
-)
-_OTHER_BASIS = (
-    "Most weights are neither the float model's nor a rotation of them with this seed, so the figures of the layers "
-    "mean nothing. If the model was quantized with --seed, give the same one."
 )
 _STAND_IN = "Only LiteRT-LM has one of the model's custom ops, so it was run with builtin ops in that one's place."
 
@@ -115,11 +112,16 @@ class Decoding(Task):
         return shared_between_twins(model, observed)
 
     def counterpart(self, graph: Model, recipe: Recipe) -> tuple[Model, tuple[Notice, ...]]:
-        """A file does not say whether it was rotated, but the same seed gives the same rotation."""
-        if has_weights_of(graph, self.model):
-            return self.model, ()
-        model, _, _ = rotated(self, prepare(self.model, recipe, self.runner), recipe.seed, self.runner)
-        return (model, ()) if has_weights_of(graph, model) else (self.model, (Notice(Kind.REPORT, _OTHER_BASIS),))
+        return rotated_like(self, graph, recipe, self.rotated)
+
+    def rotated(self, model: Model, recipe: Recipe) -> Turned:
+        return decoder_rotated(model, self.about, self.step_of, recipe.seed, self.runner)
+
+    def to_fit(self, context: Context) -> Context:
+        return context
+
+    def equalized(self, context: Context, model: Model, kept: Container[str], skipped: list[Skipped]) -> Model:
+        return caches_equalized(self.step_of, context, model, kept, skipped)
 
     def view(self, model: Model) -> Model:
         try:

@@ -4,7 +4,8 @@ import logging
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from quantkit.calibration.calibrator import Calibrator
@@ -24,12 +25,15 @@ from quantkit.data.splits import (
     split_for_search,
 )
 from quantkit.data.store import Kept, Store, Subset
+from quantkit.data.tokenizer import Tokenizer
 from quantkit.errors import Kind, Notice, listed
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.matching import align
 from quantkit.graph.model import Model
 from quantkit.progress import progress_bar
+from quantkit.results.comparison import Latency
 from quantkit.runtime.program import Program, Sample
+from quantkit.tasks.alphabets import alphabet_of
 from quantkit.tasks.task import SampleStream, SearchNeeds, Task
 
 _log = logging.getLogger(__name__)
@@ -47,6 +51,12 @@ _BRIEF_TIMING_SECONDS = 0.02
 @dataclass(frozen=True)
 class Direct(Task):
     data: Any
+    transcribed: bool = field(default=False, kw_only=True)
+    """Whether its labels are text that it should write."""
+
+    @cached_property
+    def alphabet(self) -> Tokenizer | None:
+        return alphabet_of(self.source, self.program, self.data) if self.transcribed else None
 
     def read(self, calibrator: Calibrator | None, search: SearchNeeds | None = None) -> Splits:
         if self.data is None:
@@ -56,18 +66,30 @@ class Direct(Task):
 
     def _feed(self, data: Any, limit: int | None, annotated: bool, split: Split) -> Feed:
         """`annotated` says that boxes or masks will be needed. Otherwise their files are not even opened."""
-        data = encoded(data, self.source, self.program)
+        program = self.fed_program
+        data = encoded(data, self.source, program)
         default = CALIBRATION_SAMPLES if self.fits else None
         return Feed(
             data,
-            self.program,
+            program,
             state=self.recipe.state,
             limit=limit,
             default_limit=default,
             seed=self.recipe.seed,
             annotated=annotated,
             split=split,
+            transcribed=self.transcribed,
+            complete=self.completed,
         )
+
+    @property
+    def fed_program(self) -> Program:
+        """What the user's samples are for."""
+        return self.program
+
+    def completed(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        """Those samples, with any calls that follow from them."""
+        return samples
 
     def _split(self, feed: Feed, samples: Iterable[Sample], calibrator: Calibrator | None) -> Splits:
         """`samples` are the feed's."""
@@ -153,9 +175,22 @@ class Direct(Task):
     def speed(self, evaluator: Evaluator, quantized: Program, graph: Model, thorough: bool) -> dict[str, Any]:
         programs = [evaluator.reference, align(evaluator.reference, quantized).program]
         seconds = _TIMING_SECONDS if thorough else _BRIEF_TIMING_SECONDS
-        request = {"sample": evaluator.survey[0][0].message, "seconds": seconds}
-        before, after = self.runner.ask("latency", programs, request)
-        return {"float_latency_ms": 1000 * before, "quantized_latency_ms": 1000 * after}
+        latencies = {}
+        for entry, sample in _up_to_each_entry(sample for sample, _ in evaluator.survey).items():
+            before, after = self.runner.ask("latency", programs, {"sample": sample.message, "seconds": seconds})
+            latencies[entry] = Latency(evaluator.reference.entries[entry].signature or "", 1000 * before, 1000 * after)
+        main = latencies[evaluator.survey[0][0].entry]
+        several = tuple(latencies[entry] for entry in sorted(latencies)) if len(latencies) > 1 else ()
+        return {"float_latency_ms": main.float_ms, "quantized_latency_ms": main.quantized_ms, "latencies": several}
+
+
+def _up_to_each_entry(samples: Iterable[Sample]) -> dict[int, Sample]:
+    """For each entry point, the first sample that calls it, up to the last such call."""
+    found: dict[int, Sample] = {}
+    for sample in samples:
+        ends = {call.entry: end for end, call in enumerate(sample.calls, 1)}
+        found = {entry: replace(sample, calls=sample.calls[:end]) for entry, end in ends.items()} | found
+    return found
 
 
 def _calibrate(calibrator: Calibrator, store: Store, samples: Iterable[Sample], count: int | None, effort: str) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from quantkit.errors import Kind, Notice
+from quantkit.errors import Kind, Notice, listed
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.check import check_budgets
 from quantkit.evaluation.evaluator import Evaluator
@@ -36,19 +36,23 @@ def measure(
 
     There is a `budget`, if only an empty one, when the samples are a test set and not those of calibration.
     """
-    question = Question(budget, adviser, graph) if budget else Question(Budget(), adviser)
+    question = Question(budget or Budget(), adviser, graph if budget else None, task.alphabet)
     evidence = task.judge.examine(evaluator, judged or whole, question)
     checks = check_budgets(question.budget, evidence)
     speed = task.speed(evaluator, whole, graph, thorough=budget is not None)
     speed_warnings = speed.pop("warnings", ())
     count = len(evidence.errors)
+    missed = [spelled(sentence(check, count)) for check in checks if check.verdict == "missed"]
+    if budget and evidence.damage and task.judge.damage_fails and not missed:
+        missed.append(f"The model is damaged, since {listed(evidence.damage, 3)}.")
     return Comparison(
         **{**evidence.figures, **speed},
         samples=count,
         float_bytes=task.source.size_bytes,
         quantized_bytes=size_bytes,
         runtime=whole.runtime,
-        missed=tuple(spelled(sentence(check, count)) for check in checks if check.verdict == "missed"),
+        missed=tuple(missed),
+        _has_budget=bool(checks),
         warnings=(*evidence.warnings, *doubts(checks, count), *speed_warnings),
     )
 

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from quantkit.formats.importer import import_model
 from quantkit.formats.opening import open_model
 from quantkit.formats.parts import joined, part_named
 from quantkit.formats.source import ModelLike, Source, TokenizerFile, open_source
+from quantkit.tasks.members import linked_members
 
 # How both formats' names for a language model end.
 _DECODER = "prefill_decode"
@@ -33,13 +34,18 @@ class Models:
     size_bytes: int = 0
     """Of the bundle."""
     parts: dict[str, str] = field(default_factory=dict)
-    """By part, the names of the models that are joined to the language model, and so are not among `names`."""
+    """By part, the names of the models that are joined to the first, and so are not among `names`."""
     _sources: dict[str, Source] = field(default_factory=dict)
 
     def source(self, name: str) -> Source:
         if name not in self._sources:
             self._sources[name] = self.open(name)
         return self._sources[name]
+
+    @property
+    def has_main(self) -> bool:
+        """Whether the first model is the one that samples are for, unless they name another."""
+        return len(self.names) == 1 or bool(self.parts) or _is_decoder(self.names[0])
 
     def check_one(self, purpose: str) -> None:
         """For what takes no more than one model, such as a report."""
@@ -50,8 +56,8 @@ class Models:
             )
 
     def only(self, purpose: str) -> Source:
-        """The language model, or else the one model that there must be."""
-        if not _is_decoder(self.names[0]):
+        """The language model or the joined one, or else the one model that there must be."""
+        if not self.has_main:
             self.check_one(purpose)
         return self.source(self.names[0])
 
@@ -62,11 +68,19 @@ def _is_decoder(name: str) -> bool:
 
 @contextmanager
 def open_models(
-    model: ModelLike, member: str | Sequence[str] | None = None, tokenizer: PathLike | None = None, joins: bool = True
+    model: ModelLike,
+    member: str | Sequence[str] | None = None,
+    tokenizer: PathLike | None = None,
+    joins: bool = True,
+    links: Mapping[str, str] | None = None,
+    data: Any = None,
+    like: Models | None = None,
 ) -> Iterator[Models]:
     """`member` chooses among a bundle's models. `tokenizer` takes the place of the bundle's.
 
-    Unless `joins` is false, the parts of a language model count as one model.
+    Unless `joins` is false, the parts of a language model count as one model. So do models that feed each other, by
+    `links` or by their ports, unless the `data` has samples for any of those by its name. They stay apart too if
+    those of the bundle that this one is to be compared with, and so be `like`, are.
     """
     wanted = [member] if isinstance(member, str) else list(member or ())
     given = None if tokenizer is None else read_tokenizer(tokenizer)
@@ -85,7 +99,39 @@ def open_models(
         names.sort(key=lambda name: not _is_decoder(name))
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True))
         files = Models(names, lambda name: _extracted(bundle, name, Path(folder), given), bundle, size)
-        yield _with_parts_joined(files, Path(folder, "joined.tflite")) if joins and _is_decoder(names[0]) else files
+        path = Path(folder, "joined.tflite")
+        stay_apart = like is not None and like.bundle is not None and not like.parts
+        if joins and not stay_apart and (linked := _linked(files, links or {}, data)):
+            yield _with_members_joined(files, linked, given, path)
+        else:
+            yield _with_parts_joined(files, path) if joins and _is_decoder(names[0]) else files
+
+
+def _linked(files: Models, links: Mapping[str, str], data: Any) -> list[str]:
+    if len(files.names) < 2:
+        return []
+    members = {}
+    for name in files.names:
+        with suppress(QuantkitError):  # A model that cannot be read is reported when its turn comes.
+            members[name] = import_model(files.source(name))
+    linked = linked_members(members, links, pairs_only=_is_decoder(files.names[0]))
+    return linked if _samples_by_model(data, files.names)[0].keys().isdisjoint(linked) else []
+
+
+def _with_members_joined(files: Models, linked: list[str], tokenizer: TokenizerFile | None, path: Path) -> Models:
+    bundle = files.bundle
+    assert bundle
+    main, *others = linked
+
+    def open_one(name: str) -> Source:
+        source = files.source(name)
+        if name != main:
+            return source
+        source = replace(source, tokenizer=tokenizer or bundle.tokenizer(), language=bundle.language())
+        return joined(source, {other: files.source(other) for other in others}, path)
+
+    names = [main, *(name for name in files.names if name not in linked)]
+    return Models(names, open_one, bundle, files.size_bytes, {other: other for other in others})
 
 
 def _with_parts_joined(files: Models, path: Path) -> Models:
@@ -132,16 +178,16 @@ class Assignment(NamedTuple):
 
 
 def assign(models: Models, data: Any) -> list[Assignment]:
-    """Samples that name no model go to the language model, or else to every model."""
+    """Samples that name no model go to the language model or the joined one, or else to every model."""
     own, shared = _samples_by_model(data, models.names)
-    if shared is not None and (_is_decoder(models.names[0]) or len(models.names) == 1):
+    if shared is not None and models.has_main:
         own.setdefault(models.names[0], shared)
         shared = None
     if isinstance(Samples(None).around(shared).source, Iterator):
         raise QuantkitError("An iterator serves only one of a bundle's models. Give a list, or samples by model.")
     return [
-        Assignment(name, own.get(name, shared), name in own or _is_decoder(name) or len(models.names) == 1)
-        for name in models.names
+        Assignment(name, own.get(name, shared), name in own or (models.has_main and not place))
+        for place, name in enumerate(models.names)
     ]
 
 

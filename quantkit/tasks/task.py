@@ -11,6 +11,7 @@ from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Observed
 from quantkit.data.splits import Splits
 from quantkit.data.store import Subset
+from quantkit.data.tokenizer import Tokenizer
 from quantkit.errors import Notice
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.judges import judge_for
@@ -92,6 +93,11 @@ class Task(ABC):
     @cached_property
     def judge(self) -> Judge:
         return judge_for(self.float_program)
+
+    @property
+    def alphabet(self) -> Tokenizer | None:
+        """Spells the characters that the model scores for each frame, if its text is to be compared."""
+        return None
 
     def evaluator(
         self, reference: Program, graph: Model, samples: Iterable[Sample], count: int | None = None

@@ -41,7 +41,7 @@ def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clo
     settings = SearchSettings(freedom=freedom, by_task=budget.min_sqnr is None, max_size=budget.max_size or math.inf)
     # The search keeps to the size by itself, so the judge is asked only about accuracy.
     accuracy = replace(budget, max_size=None)
-    in_check = in_search = Question(accuracy, calibrated.adviser(recipe))
+    in_check = in_search = Question(accuracy, calibrated.adviser(recipe), alphabet=task.alphabet)
     if samples.only_validation_is_labelled:
         # A drop against the float model's answers is many times that against labels, so it would raise ops for nothing.
         # The labelled check then says alone how much less error is needed.

@@ -12,8 +12,8 @@ from tests.builder import Net, interpreter, normal, serialize, sqnr
 from tests.data.feeding import entry, port, program_of, ramp
 
 DECODER = program_of(
-    entry(port("prompt", (1, 4)), port("cache", (1, 3)), signature="prefill", feedback=((0, 1),)),
-    entry(port("cache", (1, 3)), port("token", (1, 1)), signature="decode", feedback=((0, 0),)),
+    entry(port("prompt", (1, 4)), port("cache", (1, 3)), signature="prefill", gives=((0, "c"),), takes=((1, "c"),)),
+    entry(port("cache", (1, 3)), port("token", (1, 1)), signature="decode", gives=((0, "c"),), takes=((0, "c"),)),
 )
 
 

@@ -200,7 +200,7 @@ def test_sequences_are_separate_samples_and_may_be_thinned():
 
 
 def test_an_input_that_is_fed_back_starts_at_zero():
-    model = program_of(entry(port("state", (1, 3)), port("x", (1, 4)), feedback=((0, 0),)))
+    model = program_of(entry(port("state", (1, 3)), port("x", (1, 4)), gives=((0, "s"),), takes=((0, "s"),)))
     samples = list(Feed(X, model))
     np.testing.assert_array_equal(values(samples, 1), X)
     assert not values(samples).any()

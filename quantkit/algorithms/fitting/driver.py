@@ -33,7 +33,8 @@ class Fitting:
     @property
     def stateless(self) -> list[Subgraph]:
         """The float model's entry points in which a layer's input is settled once the layers before it are."""
-        return [] if self.context.evaluator.reference.is_stateful else self.model.entry_subgraphs()
+        are_chained = any(len(item.sample.calls) > 1 for item in self.context.samples.fit.items)
+        return [] if are_chained or self.context.evaluator.reference.is_stateful else self.model.entry_subgraphs()
 
 
 def fit_model(

@@ -9,11 +9,13 @@ from functools import partial
 import numpy as np
 
 from quantkit.algorithms.fitting.driver import Fitting, Turns
+from quantkit.algorithms.fitting.padding import Fill, fill_of, row_weights
 from quantkit.algorithms.fitting.shared import Skip, Weight
 from quantkit.analysis.streams import is_residual_sum
 from quantkit.data.store import Subset
-from quantkit.evaluation.activation_cache import ActivationCache
+from quantkit.evaluation.activation_cache import SHARD_SAMPLES, ActivationCache, bytes_per_sample
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
+from quantkit.graph.traversal import closure
 from quantkit.kernels import Array
 from quantkit.kernels.gptq import HessianBlock, hessian_parts, ordered_blocks
 from quantkit.rewrite.weights import own_grid
@@ -24,6 +26,10 @@ from quantkit.runtime.runner import Runner
 _LONGEST_ROW = 3.0
 # A shared table's Hessian takes a pass of its own. It is damped much, so half of the usual text is enough.
 _HEAD_WINDOWS = 24
+# A thread holds a few copies of one shard's rows.
+_SHARD_ROWS = 4096
+# However little space there is.
+_MIN_SAMPLES = 4
 
 _Rows = Callable[[int], Array]
 """Gives a tensor's rows for one shard of the samples."""
@@ -45,31 +51,45 @@ def summed_moments(fitting: Fitting, weights: Sequence[Weight]) -> Turns[Moments
     """For each dense layer of the view, in running order.
 
     A head that shares the table of tokens goes first, with what it reads in the float model. All other layers make up
-    for that table's errors, so it must not change after them.
+    for that table's errors, so it must not change after them. An encoder's layers, which read no tokens, have a pass of
+    their own: each sample gives them far more rows than it gives the decoder's, and takes as much more space.
     """
     (subgraph,) = fitting.view.entry_subgraphs()
     (exact,) = fitting.context.evaluator.view(fitting.model).entry_subgraphs()
     solvable = _solvable(fitting, weights, {op.key: op for op in subgraph.ops})
     samples = fitting.context.fitting_samples
+    edges = Edges(subgraph)
+    from_tokens = closure(subgraph.inputs[-1:], lambda t: (out for op in edges.consumers[t] for out in op.outputs))
+    late = {op.key for op in subgraph.ops if not from_tokens.isdisjoint(op.operands)}
     if heads := {key: weight for key, weight in solvable.items() if weight.tables}:
-        yield from _in_order(fitting, heads, [exact], samples[:_HEAD_WINDOWS])
-    yield from _in_order(
-        fitting, {key: solvable[key] for key in solvable if key not in heads}, [subgraph, exact], samples
-    )
+        yield from _in_order(fitting, heads, [exact], samples[:_HEAD_WINDOWS], source=-1)
+    for source, reads_tokens in ((0, False), (-1, True)):
+        if own := {key: one for key, one in solvable.items() if key not in heads and (key in late) == reads_tokens}:
+            yield from _in_order(fitting, own, [subgraph, exact], samples, source)
 
 
-def _in_order(fitting: Fitting, weights: dict[str, Weight], graphs: list[Subgraph], samples: Subset) -> Turns[Moments]:
-    """The layers read what the first graph gives them, and should give what they do in the last."""
+def _in_order(
+    fitting: Fitting, weights: dict[str, Weight], graphs: list[Subgraph], samples: Subset, source: int
+) -> Turns[Moments]:
+    """The layers read what the first graph gives them, and should give what they do in the last.
+
+    Their rows follow the steps of the input at the position `source`.
+    """
     runner = fitting.context.runner
+    room = fitting.context.workload.cached_bytes / sum(bytes_per_sample(graph, weights) for graph in graphs)
+    samples = samples[: int(max(min(room, len(samples)), _MIN_SAMPLES))]
+    most_rows = max(op.input(0).size // op.input(1).shape[1] for op in graphs[0].ops if op.key in weights)
+    size = min(max(_SHARD_ROWS // most_rows, 1), SHARD_SAMPLES)
+    shards = [samples[start : start + size] for start in range(0, len(samples), size)]
+    fills = [[fill_of(sample.calls[0].inputs[source]) for sample in shard] for shard in shards]
     with ExitStack() as stack:
-        sides = [
-            _Side(graph, stack.enter_context(closing(ActivationCache(graph, runner, samples)))) for graph in graphs
-        ]
+        caches = (ActivationCache(graph, runner, samples, shard_samples=size) for graph in graphs)
+        sides = [_Side(graph, stack.enter_context(closing(cache))) for graph, cache in zip(graphs, caches, strict=True)]
         # Layers that read one tensor, such as a gate and its up projection, have one Hessian.
         for _, group in itertools.groupby(weights, lambda key: sides[0].ops[key].input(0)):
             keys = list(group)
             values = [side.values_at(keys[0], is_alone=len(keys) == 1) for side in sides]
-            moments = _summed(values[0], values[-1], sides[0].cache.shard_sizes, runner) if all(values) else None
+            moments = _summed(values[0], values[-1], fills, runner) if all(values) else None
             for key in keys:
                 if moments:
                     yield weights[key], moments
@@ -131,16 +151,18 @@ def _stream_of(op: Op, edges: Edges) -> Tensor | None:
     return stream
 
 
-def _summed(rounded: list[_Rows], exact: list[_Rows], shard_sizes: list[int], runner: Runner) -> Moments | None:
-    """Each list has the layer's input, and perhaps the stream. None if the sums are not finite."""
+def _summed(rounded: list[_Rows], exact: list[_Rows], fills: list[list[Fill]], runner: Runner) -> Moments | None:
+    """Each list has the layer's input, and perhaps the stream. `fills` are by shard. None if the sums are not finite."""
     has_stream = len(rounded) == len(exact) == 2
 
     def of_shard(shard: int) -> list[Array]:
         rows, errors = rounded[0](shard), exact[0](shard)
         errors -= rows
         lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-        limit = _LONGEST_ROW * np.median(lengths)
-        shares = (limit / np.maximum(lengths, limit) if limit > 0 else np.ones_like(lengths))[:, None]
+        counts = row_weights(fills[shard], len(rows))
+        limit = _LONGEST_ROW * np.median(lengths[counts > 0])
+        shares = limit / np.maximum(lengths, limit) if limit > 0 else np.ones_like(lengths)
+        shares = (shares * np.sqrt(counts))[:, None]
         rows *= shares
         sums = hessian_parts(rows[None])
         rows *= shares
@@ -148,7 +170,7 @@ def _summed(rounded: list[_Rows], exact: list[_Rows], shard_sizes: list[int], ru
         sums += [own.T @ error for own, error in blocks]
         return [*sums, rows.T @ (exact[1](shard) - rounded[1](shard))] if has_stream else sums
 
-    shards = runner.map(of_shard, range(len(shard_sizes)))
+    shards = runner.map(of_shard, range(len(fills)))
     total = next(shards)
     for parts in shards:
         for matrix, part in zip(total, parts, strict=True):

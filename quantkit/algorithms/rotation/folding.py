@@ -12,17 +12,17 @@ norm's gain, as R' diag(g) R.
 """
 
 import mmap
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from quantkit.algorithms.rotation.ends import add_end_layers, small_layer, stream_start
 from quantkit.algorithms.rotation.stream import NotRotatable, StreamConstants, stream_constants
 from quantkit.analysis.sharing import originals
-from quantkit.graph.build import new_op
-from quantkit.graph.model import EMBEDDER, FLOAT, Model, Op, Signature, Subgraph, Tensor
+from quantkit.graph.model import EMBEDDER, Model, Op, Signature, Subgraph, Tensor
 from quantkit.graph.pages import release_pages
 from quantkit.graph.rewriting import Rewrite, apply_rules, rule
 from quantkit.kernels import Array
@@ -37,7 +37,7 @@ _CHUNK_ROWS = 4096
 class Rotated(NamedTuple):
     model: Model
     added: list[str]
-    """The keys of the layers that were put before tied heads, and after embeddings."""
+    """The keys of the layers that were put before tied heads, and at the ends of a stream."""
     turned: set[str]
     """The keys of the weights that read the rotated stream."""
 
@@ -64,11 +64,34 @@ def rotate(source: Model, seed: int, scratch: Path, keeps_embeddings: bool = Fal
     parts = ("",) if keeps_embeddings else ("", EMBEDDER)
     ports = {one.subgraph: _embeddings(one) for one in model.signatures if one.part in parts}
     streams = [stream_constants(subgraph, width, port) for subgraph, port in ports.items()]
+    rotation = _rotation_for(streams, width, seed)
+    added = _fold(model, streams, rotation, scratch)
+    if keeps_embeddings:
+        added += [_turn_embeddings(subgraph, port, rotation) for subgraph, port in ports.items() if port]
+    return _rotated(model, streams, added)
+
+
+def rotate_signatures(source: Model, names: Collection[str], seed: int, scratch: Path) -> Rotated:
+    """The same for the streams of some signatures, which may start and end anywhere."""
+    model = source.copy()
+    starts = {one.subgraph: stream_start(one.subgraph) for one in model.signatures if one.name in names}
+    width, *others = {start.shape[-1] for start in starts.values()}
+    if others:
+        raise NotRotatable("its signatures share weights, but their streams differ in width")
+    ends = [key for subgraph, start in starts.items() for key in add_end_layers(subgraph, start)]
+    streams = [stream_constants(subgraph, width, start=start) for subgraph, start in starts.items()]
+    return _rotated(model, streams, ends + _fold(model, streams, _rotation_for(streams, width, seed), scratch))
+
+
+def _rotation_for(streams: list[StreamConstants], width: int, seed: int) -> Array:
     rotation = random_rotation(width, np.random.default_rng(seed))
     if any(stream.takes_means for stream in streams):
         rotation = keeping_means(rotation)
-    rotation = rotation.astype(np.float32)
+    return rotation.astype(np.float32)
 
+
+def _fold(model: Model, streams: list[StreamConstants], rotation: Array, scratch: Path) -> list[str]:
+    """Returns the keys of the layers that it put before tied heads."""
     original = originals(model)
     changes: dict[Tensor, _Change] = {}
     heads: dict[str, Array] = {}
@@ -78,9 +101,10 @@ def rotate(source: Model, seed: int, scratch: Path, keeps_embeddings: bool = Fal
     for stream in streams:
         for gain in stream.gains:
             gain.data = np.ones(gain.shape, np.float32)
-    added = _add_gain_layers(model, heads, rotation)
-    if keeps_embeddings:
-        added += [_turn_embeddings(subgraph, port, rotation) for subgraph, port in ports.items() if port]
+    return _add_gain_layers(model, heads, rotation)
+
+
+def _rotated(model: Model, streams: list[StreamConstants], added: list[str]) -> Rotated:
     turned = {layer.weights.key for stream in streams for layer, _ in stream.readers}
     return Rotated(model, added, turned | {op.input(1).key for op in model.ops() if op.key in added})
 
@@ -93,13 +117,8 @@ def _embeddings(signature: Signature) -> Tensor | None:
 def _turn_embeddings(subgraph: Subgraph, port: Tensor, rotation: Array) -> str:
     turned = port.derive("turned")
     subgraph.substitute({port: turned})
-    subgraph.ops.insert(0, _small_layer(f"{port.key}/turn", port, np.ascontiguousarray(rotation.T), turned))
+    subgraph.ops.insert(0, small_layer(f"{port.key}/turn", port, np.ascontiguousarray(rotation.T), turned))
     return subgraph.ops[0].key
-
-
-def _small_layer(key: str, data: Tensor, values: Array, result: Tensor) -> Op:
-    weights = Tensor(f"{key}/weights", f"{result.name}/weights", FLOAT, values.shape, data=values)
-    return new_op(key, "FULLY_CONNECTED", [data, weights, None], [result], keepNumDims=True)
 
 
 def _table_width(model: Model) -> int:
@@ -181,7 +200,7 @@ def _add_gain_layers(model: Model, heads: Mapping[str, Array], rotation: Array) 
         data = head.input(0)
         values = rotation.T @ (heads[head.key][:, None] * rotation)
         scaled = data.derive("gain", key=f"{key}/output", name="rotated_gain")
-        build.add(_small_layer(key, data, values, scaled))
+        build.add(small_layer(key, data, values, scaled))
         build.changed(inputs=[scaled, *head.inputs[1:]])
         added.append(key)
 

@@ -3,11 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
+from typing import NamedTuple
 
 from quantkit.analysis.sharing import originals
 from quantkit.graph.model import Model, Op, Tensor
 from quantkit.graph.pages import Spill, release_pages
 from quantkit.kernels import Array
+from quantkit.results.model import Skipped
+
+
+class Turned(NamedTuple):
+    """A float model that computes the same in another basis."""
+
+    model: Model
+    added: list[str]
+    """The keys of its new layers."""
+    skipped: list[Skipped]
+    """What could not be turned."""
 
 
 class Reweighting:

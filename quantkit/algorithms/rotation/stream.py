@@ -36,10 +36,12 @@ class StreamConstants:
     """Whether some op takes the mean over the channels, or adds one number to them all, as a layer norm does."""
 
 
-def stream_constants(subgraph: Subgraph, width: int, embeddings: Tensor | None = None) -> StreamConstants:
-    """The stream starts at the lookups of this width. The port of the embeddings may hold it. Raises NotRotatable."""
+def stream_constants(
+    subgraph: Subgraph, width: int, embeddings: Tensor | None = None, start: Tensor | None = None
+) -> StreamConstants:
+    """The stream holds the lookups of this width, and any `start` or port of embeddings. Raises NotRotatable."""
     flat = replace(subgraph, ops=list(_through_composites(subgraph.ops, {})))
-    return _Checker(flat, width, [embeddings] if embeddings else []).stream()
+    return _Checker(flat, width, [embeddings] if embeddings else [], start).stream()
 
 
 def _through_composites(ops: list[Op], same: dict[Tensor, Tensor]) -> Iterator[Op]:
@@ -56,13 +58,13 @@ def _through_composites(ops: list[Op], same: dict[Tensor, Tensor]) -> Iterator[O
 
 
 class _Checker:
-    def __init__(self, flat: Subgraph, width: int, embeddings: list[Tensor]) -> None:
+    def __init__(self, flat: Subgraph, width: int, embeddings: list[Tensor], start: Tensor | None) -> None:
         self._embeddings = embeddings
         self._flat = flat
         self._width = width
         self._edges = Edges(flat)
         self._found = StreamConstants()
-        self._members = token_stream(flat.ops, self._edges, width, embeddings)
+        self._members = token_stream(flat.ops, self._edges, width, [*embeddings, *filter(None, [start])])
         # After a norm's gain is taken out, a tensor holds the true values divided by that gain.
         self._gain: dict[Tensor, Array] = dict.fromkeys(self._members, np.ones(width, np.float32))
 

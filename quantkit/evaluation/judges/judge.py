@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from quantkit.data.tokenizer import Tokenizer
 from quantkit.errors import Notice, QuantkitError
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.errors import Errors
@@ -22,6 +23,8 @@ class Question:
     adviser: Adviser
     tested_graph: Model | None = None
     """The candidate's graph, if the samples are a test set. They may then not suit the model, which is checked too."""
+    alphabet: Tokenizer | None = None
+    """Spells the characters that the model scores, if it has those."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,17 +47,19 @@ class Evidence:
 
 @dataclass(frozen=True, kw_only=True)
 class Judge:
-    suits: Callable[[Program], bool]
-    specificity: int
+    suits: Callable[[Program], bool] = lambda program: False
+    specificity: int = 0
     """Of the judges that suit a model, the one with the highest is taken."""
     parts: Callable[[Model, str | None, bool], FindParts]
     """What is measured on each sample: given the float graph, the user's `task`, and whether labels may be used."""
     examine: Callable[[Evaluator, Model | Program, Question], Evidence]
     """Evaluates a candidate once."""
     budgets: frozenset[str]
-    """The fields of a Budget on accuracy that it takes."""
+    """What it takes of a Budget's `on_accuracy`."""
     other_budgets: str
     """The error for any other."""
+    damage_fails: bool = False
+    """Whether damage fails a comparison that has no budget."""
 
     def check_applies(self, budget: Budget) -> None:
         if budget.on_accuracy - self.budgets:

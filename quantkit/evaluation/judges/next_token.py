@@ -11,6 +11,7 @@ import numpy as np
 from quantkit.errors import Kind, Notice, QuantkitError, merged
 from quantkit.evaluation import closeness
 from quantkit.evaluation.answers.outputs import comparable
+from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Compared, Evaluator, FindParts
 from quantkit.evaluation.judges.judge import Evidence, Judge, Question
 from quantkit.evaluation.measures import DAMAGED_DB, Answer, Calls, Gauge, Tally
@@ -35,45 +36,72 @@ LONG_WINDOW = "a window as long as the caches"
 
 
 @dataclass
-class _NextTokens:
-    """Counts over the last rows of logits of each sample, whose label holds the token that follows each, or -1."""
+class Steps:
+    """Counts over rows of logits, each of which is one step of a text."""
 
     reference: Program
     name: str = ""
-    vocabulary: int = 0
     positions: int = 0
     agreeing: int = 0
+    logits: ErrorSums = ErrorSums()  # noqa: RUF009
+    likeness: Likeness = field(default_factory=Likeness)
+    divergences: list[Array] = field(default_factory=list)
+    """For each sample."""
+
+    def add(self, compared: Compared, count: int) -> tuple[Array, Array]:
+        """Takes in a sample's last rows, and returns them for both models."""
+        sample = compared.sample
+        entry = self.reference.entries[sample.entry]
+        assert entry.logits is not None
+        calls = [number for number, call in enumerate(sample.calls) if call.entry == sample.entry]
+        expected, actual = (
+            _rows([outputs[number][entry.logits] for number in calls])[-count:]
+            for outputs in (compared.expected, compared.actual)
+        )
+        self.name = entry.outputs[entry.logits].name
+        self.positions += len(expected)
+        self.agreeing += int((expected.argmax(axis=1) == actual.argmax(axis=1)).sum())
+        self.logits = ErrorSums(*np.add(self.logits, error_sums(expected, actual)).tolist())
+        self.likeness.add(expected, actual)
+        self.divergences.append(np.nan_to_num(divergences(expected, actual), nan=WORST_RATIO, posinf=WORST_RATIO))
+        return expected, actual
+
+    def figures(self, errors: Errors) -> dict[str, Any]:
+        """By the names of Comparison's fields."""
+        logits, losses = self.logits, errors.by_task
+        output = OutputError(self.name, logits.sqnr_db, self.likeness.cosine(logits), self.likeness.largest_error)
+        return {
+            "outputs": (replace(output, sqnr_low_db=errors.by_sqnr.low_db),),
+            "sqnr_db": output.sqnr_db,
+            "kl": WORST_RATIO if logits.not_finite else float(losses.means[losses.worst]),
+            "kl_p99": _summary(self.divergences, lambda values: np.percentile(values, 99)),
+            "tokens": self.positions,
+            "top1_agreement": 100 * self.agreeing / self.positions,
+        }
+
+
+@dataclass
+class _NextTokens:
+    """Counts over the last rows of logits of each sample, whose label holds the token that follows each, or -1."""
+
+    steps: Steps
+    vocabulary: int = 0
     followed: int = 0
     """How many of the positions have a known next token."""
     float_surprise: float = 0.0
     quantized_surprise: float = 0.0
-    logits: ErrorSums = ErrorSums()  # noqa: RUF009
-    likeness: Likeness = field(default_factory=Likeness)
-    divergences: list[Array] = field(default_factory=list)
     long: list[Array] = field(default_factory=list)
-    """Those of the long windows."""
+    """The divergences of the long windows."""
 
     def add(self, compared: Compared) -> None:
-        sample = compared.sample
-        entry = self.reference.entries[sample.entry]
-        following = sample.label
-        assert entry.logits is not None and following is not None
-        calls = [number for number, call in enumerate(sample.calls) if call.entry == sample.entry]
-        expected, actual = (
-            _rows([outputs[number][entry.logits] for number in calls])[-len(following) :]
-            for outputs in (compared.expected, compared.actual)
-        )
-        self.name = entry.outputs[entry.logits].name
+        following = compared.sample.label
+        assert following is not None
+        expected, actual = self.steps.add(compared, len(following))
         self.vocabulary = expected.shape[1]
-        self.positions += len(expected)
-        self.agreeing += int((expected.argmax(axis=1) == actual.argmax(axis=1)).sum())
         self.followed += int((following >= 0).sum())
         self.float_surprise += _surprise(expected, following)
         self.quantized_surprise += _surprise(actual, following)
-        self.logits = ErrorSums(*np.add(self.logits, error_sums(expected, actual)).tolist())
-        self.likeness.add(expected, actual)
-        self.divergences.append(np.nan_to_num(divergences(expected, actual), nan=WORST_RATIO, posinf=WORST_RATIO))
-        self.long += self.divergences[-1:] * (sample.name == LONG_WINDOW)
+        self.long += self.steps.divergences[-1:] * (compared.sample.name == LONG_WINDOW)
 
     @property
     def float_perplexity(self) -> float:
@@ -94,13 +122,13 @@ def _surprise(logits: Array, following: Array) -> float:
     return float(np.fmin(surprises, _MAX_SURPRISE).sum(dtype=np.float64))
 
 
-def _parts(graph: Model, task: str | None, trusts_labels: bool) -> FindParts:
+def parts_by(gauge: Gauge, graph: Model, task: str | None, trusts_labels: bool) -> FindParts:
     if task not in (None, "tokens"):
-        raise QuantkitError(f"A language model on text is judged by its tokens, not as --task {task}. Leave that out.")
-    return _logits
+        raise QuantkitError(f"A model that writes text is judged by its tokens, not as --task {task}. Leave that out.")
+    return partial(_logits, gauge)
 
 
-def _logits(evaluator: Evaluator) -> OutputParts:
+def _logits(gauge: Gauge, evaluator: Evaluator) -> OutputParts:
     """No other output counts."""
     entries = evaluator.reference.entries
     keys = [(number, entry.logits) for number, entry in enumerate(entries) if entry.logits is not None]
@@ -112,7 +140,7 @@ def _logits(evaluator: Evaluator) -> OutputParts:
             places=(place,),
             output=entries[number].outputs[place].name,
             parts=frozenset(parts.of_output[number, place]),
-            gauges=(_DIVERGENCE,),
+            gauges=(gauge,),
             tally=partial(_tally, place),
         )
         for number, place in keys
@@ -126,17 +154,15 @@ def _tally(place: int, expected: Calls, actual: Calls) -> Tally:
 
 
 def _examine(evaluator: Evaluator, candidate: Model | Program, question: Question) -> Evidence:
-    tokens = _NextTokens(evaluator.reference)
+    tokens = _NextTokens(Steps(evaluator.reference))
     evaluation = evaluator.evaluate(candidate, [tokens], "Comparing")
     errors = evaluation.errors
     losses = errors.by_task
-    logits = tokens.logits
-    divergence = WORST_RATIO if logits.not_finite else float(losses.means[losses.worst])
+    figures = tokens.steps.figures(errors)
+    divergence = figures["kl"]
     accepted = question.budget.max_kl
     mark_db = DAMAGED_DB if accepted is None else min(DAMAGED_DB, _DIVERGENCE.decibels(accepted))
     is_far = bool(losses.surely_under(DAMAGED_DB))
-    output = OutputError(tokens.name, logits.sqnr_db, tokens.likeness.cosine(logits), tokens.likeness.largest_error)
-    low_db = errors.by_sqnr.low_db
     return Evidence(
         errors=errors,
         size_bytes=evaluation.size_bytes,
@@ -144,17 +170,12 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
         no_grounds=("the float model is near chance on this text",) if tokens.float_near_chance else (),
         room_db=losses.db - mark_db,
         figures={
-            "outputs": (replace(output, sqnr_low_db=low_db),),
-            "sqnr_db": output.sqnr_db,
-            "kl": divergence,
-            "kl_p99": _summary(tokens.divergences, lambda values: np.percentile(values, 99)),
+            **figures,
             "long_kl": _summary(tokens.long, np.mean),
             "float_at_chance": tokens.float_near_chance,
-            "tokens": tokens.positions,
-            "top1_agreement": 100 * tokens.agreeing / tokens.positions,
             "float_perplexity": tokens.float_perplexity,
             "quantized_perplexity": math.exp(tokens.quantized_surprise / tokens.followed),
-            **closeness.task_figures(losses, is_far, low_db),
+            **closeness.task_figures(losses, is_far, errors.by_sqnr.low_db),
         },
         warnings=(*_warnings(divergence, is_far, tokens, question.adviser), *merged(closeness.doubts(losses))),
     )
@@ -173,7 +194,7 @@ def _warnings(divergence: float, is_far: bool, tokens: _NextTokens, adviser: Adv
             f"{tokens.vocabulary:,} tokens to choose from. These figures then say little. Check that the "
             "tokenizer is the model's own, and that the float model was converted correctly.",
         )
-    if tokens.logits.not_finite:
+    if tokens.steps.logits.not_finite:
         yield Notice(Kind.DAMAGE, "The logits were NaN or infinite in the quantized model only.")
     elif is_far:
         advice = adviser.advice({"block_size": 32}, {"weight_bits": 8}, f"{TUNE} with a limit on the divergence")
@@ -184,7 +205,7 @@ def _warnings(divergence: float, is_far: bool, tokens: _NextTokens, adviser: Adv
 JUDGE = Judge(
     suits=lambda program: any(entry.logits is not None for entry in program.entries),
     specificity=1,
-    parts=_parts,
+    parts=partial(parts_by, _DIVERGENCE),
     examine=_examine,
     budgets=frozenset(["max_kl"]),
     other_budgets="A language model on text is judged by the KL divergence of its next token. "

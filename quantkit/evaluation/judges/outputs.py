@@ -10,10 +10,12 @@ from quantkit.evaluation.changes import Changes
 from quantkit.evaluation.evaluator import Compared, Evaluator, Watcher, parts_in
 from quantkit.evaluation.judges.judge import Evidence, Judge, Question
 from quantkit.evaluation.measures import DAMAGED_DB
+from quantkit.evaluation.metrics import metric_specs
 from quantkit.evaluation.observations import Observations, Variety
 from quantkit.evaluation.outputs import OutputFigures
 from quantkit.evaluation.saturation import Saturation
 from quantkit.evaluation.scoring import Scoring, require_values
+from quantkit.evaluation.transcripts import WER
 from quantkit.graph.model import Model
 from quantkit.runtime.program import Program
 
@@ -45,7 +47,9 @@ class _Labels:
 def _examine(evaluator: Evaluator, candidate: Model | Program, question: Question) -> Evidence:
     budget = question.budget
     reference = evaluator.reference
-    scoring = Scoring(evaluator, budget.specs, budget.layout, limits_drop=budget.max_drop is not None)
+    has_transcripts = question.alphabet and any(sample.transcript for sample, _ in evaluator.survey)
+    specs = budget.specs or (metric_specs(WER) if has_transcripts else ())
+    scoring = Scoring(evaluator, specs, budget.layout, budget.max_drop is not None, question.alphabet)
     outputs = OutputFigures()
     agreement = Agreement(scoring.survey.detector) if scoring.survey.detector else None
     variety = Variety()
@@ -90,6 +94,7 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
             "metrics": scores.metrics,
             "detections": seen.detections,
             "changed_most": changes.worst(errors, scores.classifier),
+            "changed_transcripts": scores.changed,
             **closeness.task_figures(errors.by_task, bool(damage), errors.by_sqnr.low_db),
             **(scores.classifier[1].figures() if scores.classifier else {}),
         },
@@ -102,6 +107,6 @@ JUDGE = Judge(
     specificity=0,
     parts=parts_in,
     examine=_examine,
-    budgets=frozenset(["min_sqnr", "max_drop", "metric"]),
+    budgets=frozenset(["min_sqnr", "max_drop", "metric", "text_metric"]),
     other_budgets="--max-kl is for a language model with text as --data. Use --min-sqnr.",
 )

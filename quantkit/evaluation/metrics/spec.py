@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from quantkit.data.tokenizer import Tokenizer
 from quantkit.errors import Notice
 from quantkit.evaluation.detection.detector import Detector
 from quantkit.evaluation.evaluator import Compared
@@ -14,7 +15,7 @@ from quantkit.evaluation.masks import MaskForm
 from quantkit.evaluation.output_parts import Key, OutputParts
 from quantkit.kernels import Array
 from quantkit.kernels.measures import Z_95
-from quantkit.results.comparison import Metric
+from quantkit.results.comparison import ChangedTranscript, Metric
 from quantkit.runtime.program import Sample
 from quantkit.runtime.runner import Outputs
 
@@ -32,6 +33,7 @@ class Survey:
     answers: Sequence[tuple[Sample, Outputs]]
     """The first few samples, with its outputs."""
     detector: Detector | None
+    alphabet: Tokenizer | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +56,10 @@ class Score:
     The n-th sample that counts belongs to group n % GROUPS.
     """
     float_at_chance: bool = False
+    step: float = 0.0
+    """What one more error would add, if the figure counts those."""
     warnings: tuple[Notice, ...] = ()
+    changed: tuple[ChangedTranscript, ...] = ()
 
 
 class Scorer(Protocol):
@@ -77,6 +82,8 @@ class MetricSpec:
     """Finds the outputs to draw as masks. Shapes alone do not tell a mask from a picture, so a metric must say so."""
     rules_out_classes: bool = True
     """Whether asking for it says that the outputs are not class scores."""
+    reads_text: bool = False
+    """Whether its labels are text that the model should write."""
 
 
 def with_interval(score: Score, unlabelled: int = 0) -> Metric:
@@ -94,7 +101,7 @@ def with_interval(score: Score, unlabelled: int = 0) -> Metric:
     margin = _student_95(groups - 1) * float(np.std(changes)) * math.sqrt(groups - 1) if changes else 0.0
     # The rule of three: where all samples behaved alike, 3 in this many may still behave otherwise.
     if margin <= 1e-9 * abs(after - before):
-        margin = 3 * abs(after - before or before) / max(score.samples, 1)
+        margin = 3 * max(abs(after - before or before) / max(score.samples, 1), score.step)
     return Metric(
         name=score.name,
         output=score.output,

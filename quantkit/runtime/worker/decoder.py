@@ -28,6 +28,8 @@ def suits(program: dict[str, Any]) -> bool:
     ports = [port for entry in entries for side in ("inputs", "outputs", "caches") for port in entry[side]]
     return (
         any(entry["logits"] is not None for entry in entries)
+        # LiteRT-LM runs no encoder-decoder, whose application passes the buffers itself.
+        and not any(entry["takes"] for entry in entries)
         and (program["runtime"], program["python"], program["state"]) == ("litert", "", "none")
         and program["xnnpack"]
         and opens_by_path(program["path"])

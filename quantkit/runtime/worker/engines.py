@@ -103,7 +103,9 @@ class InterpreterEngine:
         # A live runner makes the interpreter refuse direct calls to the first subgraph.
         if not all(map(_by_signature, self._program["entries"])):
             self._runners.clear()
-            self._last_call = lambda: self._interpreter.get_signature_runner(name)(**named)
+            # Through `self` this would be a cycle, which keeps a dropped model in memory until the collector runs.
+            interpreter = self._interpreter
+            self._last_call = lambda: interpreter.get_signature_runner(name)(**named)
         return [results[port["name"]] for port in entry["outputs"]]
 
     def invoke_again(self) -> None:

@@ -107,22 +107,34 @@ def latency(models: list[Loaded], request: dict[str, Any]) -> list[float]:
 def generate(models: list[Loaded], request: dict[str, Any]) -> dict[str, Any]:
     """Let a decoder write. After the calls of the prompt, each step is given the token that the last call chose.
 
-    With no seed it takes the likeliest token. The result has the tokens, and the median seconds of a step.
+    With no seed it takes the likeliest token, at the first steps among their `choices`. It ends at any of the `stops`.
+    A decoder that rereads its text gets all new tokens, from `start` on. The result has the tokens, and the median
+    seconds of a step.
     """
     (model,) = models
-    random = None if request["seed"] is None else np.random.default_rng(request["seed"])
+    random = None if request.get("seed") is None else np.random.default_rng(request["seed"])
+    choices, start = request.get("choices", ()), request.get("start")
     *_, outputs = model.calls(request["prompt"])
-    tokens = []
+    tokens: list[int] = []
     seconds = []
-    for entry, inputs in request["steps"]:
-        logits = outputs[request["logits"]].reshape(-1)
-        # Adding Gumbel noise and taking the largest draws from the softmax.
-        tokens.append(int(np.argmax(logits if random is None else logits + random.gumbel(size=logits.size))))
-        inputs[request["tokens"]] = np.full_like(inputs[request["tokens"]], tokens[-1])
-        start = time.perf_counter()
-        (outputs,) = model.calls({"calls": [(entry, inputs)], "continues": True})
-        seconds.append(time.perf_counter() - start)
-    return {"tokens": tokens, "seconds": float(np.median(seconds))}
+    for step, (entry, values) in enumerate(request["steps"]):
+        scores = outputs[model.program["entries"][entry]["logits"]]
+        logits = scores.reshape(-1, scores.shape[-1])[-1]
+        if step < len(choices):
+            tokens.append(max(choices[step], key=logits.__getitem__))
+        else:
+            # Adding Gumbel noise and taking the largest draws from the softmax.
+            tokens.append(int(np.argmax(logits if random is None else logits + random.gumbel(size=logits.size))))
+            if tokens[-1] in request.get("stops", ()):
+                break
+        inputs = list(values)
+        text = inputs[request["tokens"]] = inputs[request["tokens"]].copy()
+        rows = None if start is None else start + len(tokens)
+        text.flat[start:rows] = tokens[-1:] if start is None else tokens
+        began = time.perf_counter()
+        (outputs,) = model.calls({"calls": [(entry, inputs)], "continues": True, "rows": rows})
+        seconds.append(time.perf_counter() - began)
+    return {"tokens": tokens, "seconds": float(np.median(seconds or [0]))}
 
 
 def describe(models: list[Loaded], sample: dict[str, Any]) -> dict[str, Any]:
