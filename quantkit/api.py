@@ -227,11 +227,9 @@ def compare(
     `report`, `report_samples` and `explorer` are as for `quantize`. Either file implies `layers`.
     """
     made = quantized_model.model if isinstance(quantized_model, TunedModel) else quantized_model
-    task = made.recipe.task if task is None and isinstance(made, QuantizedModel) else task
-    prompting = {
-        name: getattr(made.recipe, name) for name in ("language", "prompt") if isinstance(made, QuantizedModel)
-    }
-    recipe = recipe_from(Recipe(task=task, **prompting), options, SampleOptions)
+    own = made.recipe if isinstance(made, QuantizedModel) else Recipe()
+    inherited = Recipe(task=own.task if task is None else task, language=own.language, prompt=own.prompt)
+    recipe = recipe_from(inherited, options, SampleOptions)
     asked = comparing.Comparing(
         recipe=recipe,
         budget=Budget(min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, metric=metric, box_layout=box_layout),
@@ -302,9 +300,8 @@ def _opened(
     model: ModelLike, options: Mapping[str, Any], recipe: Recipe, data: Any, reports: Reports | None = None
 ) -> Iterator[Models]:
     """The model, or those of a bundle. A report can show only one."""
-    with open_models(
-        model, options.get("member"), options.get("tokenizer"), links=recipe.feedback, data=data
-    ) as models:
+    member, tokenizer = options.get("member"), options.get("tokenizer")
+    with open_models(model, member, tokenizer, links=recipe.feedback, data=data) as models:
         if reports and reports.wanted:
             models.check_one("the report")
         yield models

@@ -29,7 +29,7 @@ max_kl_option = click.option(
     "--max-kl",
     type=float,
     metavar="NATS",
-    help="For a model that writes text: the most KL divergence of the next token.",
+    help="For a model that writes: the most KL divergence of the next token.",
 )
 
 

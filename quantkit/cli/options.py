@@ -98,9 +98,7 @@ data_options = stacked(
         metavar="FILE",
         help="A tokenizer.json, SentencePiece model or vocab.json, to read or write text.  [default: the bundle's]",
     ),
-    click.option(
-        "--language", metavar="CODE", help="For Whisper, such as en.  [default: what it hears in each sample]"
-    ),
+    click.option("--language", metavar="CODE", help="For Whisper, such as en.  [default: heard in each sample]"),
     click.option("--prompt", metavar="TEXT", help="An encoder-decoder's first tokens.  [default: the tokenizer's]"),
     member_option,
     click.option(

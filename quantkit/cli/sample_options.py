@@ -43,8 +43,8 @@ _OPTIONS = (
     click.option(
         "--labels",
         metavar="PATH",
-        help="A CSV of file and label or transcript, a .npy with one label per sample, a COCO JSON file, or a folder of YOLO text "
-        "files or PNG masks.",
+        help="A CSV of file and label or transcript, a .npy with one label per sample, a COCO JSON file, or a "
+        "folder of YOLO text files or PNG masks.",
     ),
     click.option(
         "--class-names", metavar="FILE", help="Class names in the order of the output: one per line, or a data.yaml."

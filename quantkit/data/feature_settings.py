@@ -37,9 +37,7 @@ class FeatureSettings(NamedTuple):
         if unknown := [name for name in given if name not in known]:
             raise QuantkitError(f"{kind} has no setting {unknown[0]}. It takes {listed(known, len(known)) or 'none'}.")
         if missing := [name for name in _REQUIRED[kind] if name not in given]:
-            raise QuantkitError(
-                f"{kind} needs the {listed(missing)} that the model was trained with, as in {_EXAMPLE}."
-            )
+            raise QuantkitError(f"{kind} needs the {listed(missing)} that the model was made for, as in {_EXAMPLE}.")
         library = given.pop("like", LIBROSA)
         if library not in (LIBROSA, TENSORFLOW):
             raise QuantkitError(f"The setting like must be {LIBROSA} or {TENSORFLOW}, not {library!r}.")

@@ -26,7 +26,7 @@ class Unpacked(NamedTuple):
 
 
 def supplied(entry: Entry) -> list[int]:
-    """The inputs that samples must give. A linked one may be left out. Samples for a signature with no other give those."""
+    """The inputs that samples must give. A linked one may be left out, unless the signature has no other."""
     linked = {target for target, _ in entry.takes}
     return [position for position in range(len(entry.inputs)) if position not in linked] or list(entry.from_others)
 

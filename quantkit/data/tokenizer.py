@@ -72,7 +72,7 @@ def _vocabulary_in(text: str) -> dict[str, int]:
 
 
 def of_characters(tokens: Mapping[int, str]) -> Tokenizer:
-    """For tokens that are letters or pieces of words, by their ids. It can read only text that they spell one by one."""
+    """For tokens that are letters or pieces of words, by their ids. Only letters can tokenize a text."""
     ids = {token: number for number, token in tokens.items()}
     spelled = {number: _spelling(token) for number, token in tokens.items()}
     by_letter = {letter: number for number, letter in spelled.items()}

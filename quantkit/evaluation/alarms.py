@@ -9,9 +9,11 @@ from quantkit.errors import Finding, Kind
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.matching import Aligned
 from quantkit.evaluation.measures import SIGNAL
+from quantkit.evaluation.metrics.transcripts import CER, WER
 from quantkit.evaluation.observations import Observations, other_classes
 from quantkit.evaluation.output_parts import Key
 from quantkit.plan.advice import FLOAT_PORTS, TUNE, Adviser, Remedy
+from quantkit.results.comparison import Metric
 
 # In percent, for an output that may be a regression's, whose largest value changes place easily.
 _MIN_AGREEMENT_IF_UNSURE = 60.0
@@ -70,6 +72,10 @@ _BOXES_AT_CHANCE = (
     "The FLOAT model finds next to none of the labelled objects ({}), so these figures cannot show a loss. The likely "
     "causes are wrong normalization (--mean, --std), a wrong --box-layout, or labels that number the classes "
     "differently (--class-names)."
+)
+_TEXT_AT_CHANCE = (
+    "The FLOAT model writes next to nothing of the labels ({}), so these figures cannot show a loss. The likely causes "
+    "are wrong --features, the tokenizer of another model, a wrong prompt, or labels that belong to other samples."
 )
 _NOTHING_DETECTED = "The figures say little, since {}. Check their preprocessing, or use samples with objects in them."
 _CONSTANT = "The figures prove NOTHING, since {}. Check that the samples differ, and their preprocessing."
@@ -136,12 +142,15 @@ def uncompared(errors: Errors, reached: Iterable[Key]) -> Iterator[Finding]:
             yield Finding(Kind.NO_GROUNDS, text, f"{name} on {samples} of {len(errors)} samples")
 
 
+def at_chance(metrics: Iterable[Metric], has_detections: bool = False) -> Iterator[Finding]:
+    for metric in (metric for metric in metrics if metric.float_at_chance):
+        text = _TEXT_AT_CHANCE if metric.name in (WER, CER) else _BOXES_AT_CHANCE if has_detections else _AT_CHANCE
+        yield Finding(Kind.NO_GROUNDS, text, f"its {metric.title} is {metric.value_text(metric.float_value)}")
+
+
 def no_grounds(seen: Observations) -> Iterator[Finding]:
     """Reasons why good figures would prove nothing."""
-    for metric in seen.scores.against_labels:
-        if metric.float_at_chance:
-            subject = f"its {metric.title} is {metric.value_text(metric.float_value)}"
-            yield Finding(Kind.NO_GROUNDS, _BOXES_AT_CHANCE if seen.detections else _AT_CHANCE, subject)
+    yield from at_chance(seen.scores.against_labels, bool(seen.detections))
     classifier = seen.scores.classifier
     is_unknown = classifier and seen.errors.parts.task_of(classifier[0]) == SIGNAL
     if classifier and is_unknown and classifier[1].is_flat and not classifier[1].are_surely_classes:

@@ -14,8 +14,8 @@ from quantkit.graph.interface import entries_of
 from quantkit.graph.model import Edges, Model, Op, Signature, Subgraph, Tensor, reachable
 from quantkit.graph.traversal import closure
 from quantkit.language.decoder import Decoder, Reader, caches_of
+from quantkit.language.encoder_decoder import EncoderDecoder
 from quantkit.language.feeding import Feed
-from quantkit.language.pairing import EncoderDecoder
 from quantkit.language.window import flattened, on_weights_of, window_of
 from quantkit.runtime.program import Call, Sample
 from quantkit.runtime.runner import Runner
@@ -89,7 +89,7 @@ def _handed_over(source: Tensor, port: Tensor) -> Op:
 
 
 def _on_demand(ops: Sequence[Op], tokens: Tensor, outputs: Sequence[Tensor]) -> list[Op]:
-    """The ops that the outputs need. One that does not depend on the tokens waits for the first that does and reads it."""
+    """The ops that the outputs need. One that reads no tokens waits until one that does needs it."""
     edges = Edges(Subgraph(_NAME, _NAME, [], [], list(ops)))
     places = {op: place for place, op in enumerate(ops)}
     needed = closure(outputs, edges.sources)

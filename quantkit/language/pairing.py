@@ -1,33 +1,23 @@
-"""Recognizes an encoder-decoder by its signatures, and turns a sample and some tokens into the calls that read them.
-
-The encoder is called once for each sample. The decoder takes some of its outputs and some tokens, and scores the next
-token. With caches it takes one token in each call. Without them it reads the whole text so far again, padded.
-"""
+"""Recognizes an encoder-decoder by its signatures, and finds what feeds each input of its decoder."""
 
 import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
-
-import numpy as np
+from dataclasses import replace
 
 from quantkit.graph.interface import entries_of
 from quantkit.graph.links import qualified, with_links
 from quantkit.graph.model import Edges, Model, Subgraph, Tensor
 from quantkit.graph.traversal import closure
-from quantkit.kernels import Array
 from quantkit.language.decoder import cache_axes
-from quantkit.language.feeding import Chunk, Feed, Mask, value_of
-from quantkit.runtime.program import Call, Entry, Port
+from quantkit.language.encoder_decoder import EncoderDecoder, Feeds
+from quantkit.language.feeding import Feed, Mask
+from quantkit.runtime.program import Entry, Port
 
 # How many tokens a decoder is given if the application chooses that. Every such model in use has this many positions.
 _FREE_LENGTH = 128
-
-Feeds = tuple[Feed | Mask | int, ...]
-"""What each input of a signature takes. A number is the position of an input that the encoder takes too."""
 
 
 class NotPaired(Exception):
@@ -35,68 +25,6 @@ class NotPaired(Exception):
 
     signatures: tuple[str, ...] = ()
     """The names of what seem to be its two halves."""
-
-
-@dataclass(frozen=True)
-class EncoderDecoder:
-    links: Mapping[str, str]
-    entries: tuple[Entry, ...]
-    """With those links. Of the two halves, only the logits come back."""
-    encoder: int
-    decoder: int
-    feeds: Feeds
-    """The decoder's."""
-    context: int
-    """How many tokens the decoder can read."""
-    others: Mapping[int, Feeds]
-    """By entry point, further signatures that read tokens, such as a prefill."""
-
-    @property
-    def entry(self) -> Entry:
-        """The decoder's."""
-        return self.entries[self.decoder]
-
-    @property
-    def tokens(self) -> int:
-        """Where they are among the decoder's inputs."""
-        return self.feeds.index(Feed.TOKENS)
-
-    @property
-    def vocabulary(self) -> int:
-        assert self.entry.logits is not None
-        return self.entry.outputs[self.entry.logits].shape[-1]
-
-    @property
-    def rereads(self) -> bool:
-        """Whether the decoder takes the whole text in each call."""
-        return math.prod(self.entry.inputs[self.tokens].shape) > 1
-
-    @cached_property
-    def from_encoder(self) -> dict[int, int]:
-        """From the position of each of the decoder's inputs that the encoder feeds to that of the encoder's output."""
-        given = {buffer: position for position, buffer in self.entries[self.encoder].gives}
-        return {position: given[buffer] for position, buffer in self.entry.takes if buffer in given}
-
-    def calls(self, inputs: tuple[Array, ...], tokens: Sequence[int]) -> tuple[Call, ...]:
-        """For the encoder's inputs and the tokens that the decoder is to read."""
-        if self.rereads:
-            return Call(self.encoder, inputs), self.step(inputs, tokens, 0)
-        return Call(self.encoder, inputs), *(self.step(inputs, [token], at) for at, token in enumerate(tokens))
-
-    def step(self, inputs: tuple[Array, ...], tokens: Sequence[int], start: int) -> Call:
-        return self._call(self.decoder, self.feeds, inputs, tokens, start)
-
-    def other_calls(self, inputs: tuple[Array, ...], tokens: Sequence[int]) -> tuple[Call, ...]:
-        """They go before the decoder's, which write over whatever these put in the caches."""
-        return tuple(self._call(entry, feeds, inputs, tokens, 0) for entry, feeds in self.others.items())
-
-    def _call(self, number: int, feeds: Feeds, inputs: tuple[Array, ...], tokens: Sequence[int], start: int) -> Call:
-        """No token sees a later one, so the padding can pass for text."""
-        ports = self.entries[number].inputs
-        length = math.prod(ports[feeds.index(Feed.TOKENS)].shape)
-        chunk = Chunk(np.pad(tokens, (0, length))[:length], start, length)
-        pairs = zip(feeds, ports, strict=True)
-        return Call(number, tuple(inputs[f] if isinstance(f, int) else value_of(f, port, chunk) for f, port in pairs))
 
 
 def find_encoder_decoder(model: Model, stated: Mapping[str, str]) -> EncoderDecoder | None:
@@ -144,7 +72,9 @@ def _paired(
     for number in (first, second, *others):
         unjudged = (at for at in range(len(linked[number].outputs)) if at != linked[number].logits)
         linked[number] = replace(linked[number], withheld=tuple(unjudged))
-    return EncoderDecoder(links, tuple(linked), first, second, feeds, _context(model, decoder, tokens, feeds), others)
+    context = _context(model, decoder, tokens, feeds)
+    takes_text = _token_input(model.subgraphs[encoder.subgraph])[0] is not None
+    return EncoderDecoder(links, tuple(linked), first, second, feeds, context, others, takes_text)
 
 
 def _is_free(entry: Entry) -> bool:
@@ -215,18 +145,13 @@ def _found_links(encoder: Entry, decoder: Entry, logits: int) -> dict[str, str]:
         if len(givers) == len(takers) and len({entry.signature for entry, _ in givers}) == 1:
             givers.sort(key=lambda giver: _by_number(giver[1]))
             pairs += [(*giver, taker) for giver, taker in zip(givers, takers, strict=True)]
-    # A bare name links any further signature that reads tokens too, but must not reach the encoder.
-    return {
-        _source(entry, port, other): qualified(decoder, other)
-        if any(_same(other, p) for p in encoder.inputs)
-        else other.name
-        for entry, port, other in pairs
-    }
-
-
-def _source(entry: Entry, output: Port, input_: Port) -> str:
-    """A prefill gives its caches under the same names as the decoder does."""
-    return output.name if output.name == input_.name else qualified(entry, output)
+    links = {}
+    # Bare names link any further signature that reads tokens too, such as a prefill, but must not reach the encoder.
+    for entry, output, input_ in pairs:
+        source = output.name if output.name == input_.name else qualified(entry, output)
+        is_ambiguous = any(_same(input_, port) for port in encoder.inputs)
+        links[source] = qualified(decoder, input_) if is_ambiguous else input_.name
+    return links
 
 
 def _by_number(port: Port) -> tuple[list[int], list[str]]:
@@ -255,11 +180,8 @@ def _shared_inputs(encoder: Entry, decoder: Entry, encoder_tokens: int | None) -
         fitting = [(at, other) for at, other in offered if other.shape_signature == port.shape_signature]
         fitting = [(at, other) for at, other in fitting if other.dtype == port.dtype]
         by_name = [at for at, other in fitting if other.name == port.name] or [at for at, _ in fitting]
-        if (
-            len(by_name) == 1
-            and not re.search("decoder|pos", port.name.lower())
-            and position not in dict(decoder.takes)
-        ):
+        is_own = re.search("decoder|pos", port.name.lower()) or position in dict(decoder.takes)
+        if len(by_name) == 1 and not is_own:
             found[position] = by_name[0]
     named = {at: source for at, source in found.items() if re.search("encoder|cross", decoder.inputs[at].name.lower())}
     return named or found

@@ -22,17 +22,13 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.choices)
 
-    @property
-    def is_open(self) -> bool:
-        return any(len(tokens) > 1 for tokens in self.choices)
-
 
 def prompt_for(text: TextFormat, vocabulary: int, language: str | None, given: str | None) -> Prompt:
     """`language` and `given` are the user's --language and --prompt."""
     tokenizer = text.tokenizer
     assert tokenizer
     whole, words = _parsed(given, tokenizer)
-    choices = [(token,) for token in whole or _usual_start(text)]
+    choices: list[tuple[int, ...]] = [(token,) for token in whole or _usual_start(text)]
     if not whole and choices[0] == (tokenizer.find(_WHISPER_START),) and (len(choices) == 1 or language):
         choices[1:] = _whisper_settings(tokenizer, vocabulary, language)
     elif language:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from quantkit.data.tokenizer import Tokenizer
 from quantkit.kernels import Array
-from quantkit.language.pairing import EncoderDecoder
+from quantkit.language.encoder_decoder import EncoderDecoder
 from quantkit.language.prompts import Prompt
 from quantkit.runtime.program import Program, Sample
 from quantkit.runtime.runner import Runner

@@ -127,15 +127,12 @@ def figure_rows(comparison: Comparison) -> list[_Row]:
     names_output = len(comparison.outputs) > 1 and not comparison.detections
     asked = {(metric.name, metric.output) for metric in comparison.metrics}
     measures = [measure for measure in comparison.measures if (measure.name, measure.output) not in asked]
-    latencies = {f"Latency of {one.signature}": (one.float_ms, one.quantized_ms) for one in comparison.latencies}
-    latencies = latencies or {"Latency": (comparison.float_latency_ms, comparison.quantized_latency_ms)}
+    timed = {f"Latency of {one.signature}": (one.float_ms, one.quantized_ms) for one in comparison.latencies}
+    timed = timed or {"Latency": (comparison.float_latency_ms, comparison.quantized_latency_ms)}
     return [
         *(_metric_row(metric, names_output) for metric in comparison.metrics),
         *(_measure_row(measure, names_output) for measure in measures),
         *_pair_rows(comparison),
         ("Size", size_text(comparison.float_bytes), size_text(comparison.quantized_bytes), ""),
-        *(
-            (f"{title}, 1 thread", latency_text(one), latency_text(other), "")
-            for title, (one, other) in latencies.items()
-        ),
+        *((f"{title}, 1 thread", latency_text(old), latency_text(new), "") for title, (old, new) in timed.items()),
     ]

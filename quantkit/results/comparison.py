@@ -115,8 +115,8 @@ class Metric:
     """A measure of the task, for both models."""
 
     name: str
-    """mae, rmse, iou, cosine, recall, wer, cer, top1, or the name of your function. Or map, mask_map or oks_map, each also
-    with 50 after it."""
+    """mae, rmse, iou, cosine, recall, wer, cer, top1, or the name of your function. Or map, mask_map or oks_map,
+    each also with 50 after it."""
     output: str
     """Empty for your own function, which gets all outputs."""
     float_value: float | None

@@ -9,7 +9,7 @@ from quantkit.algorithms.decoders import shares_caches
 from quantkit.data.addressing import is_for_others, names_no_signature
 from quantkit.data.documents import listed_text, read_documents
 from quantkit.errors import QuantkitError, listed
-from quantkit.evaluation.transcripts import edit_library
+from quantkit.evaluation.metrics.transcripts import edit_library
 from quantkit.formats.programs import export_program, source_program
 from quantkit.formats.source import Source
 from quantkit.graph.interface import entries_of
@@ -18,8 +18,9 @@ from quantkit.graph.model import Model
 from quantkit.graph.stand_ins import lacks_stand_in, needs_stand_ins
 from quantkit.language.corpus import SHORTEST_WINDOW
 from quantkit.language.decoder import Decoder, buffers_of, find_decoder, lacks_parts
+from quantkit.language.encoder_decoder import EncoderDecoder
 from quantkit.language.halves import computes_in_halves, widened
-from quantkit.language.pairing import EncoderDecoder, NotPaired, find_encoder_decoder
+from quantkit.language.pairing import NotPaired, find_encoder_decoder
 from quantkit.language.vectorize import NotVectorizable
 from quantkit.language.window import window_of
 from quantkit.plan.advice import Adviser

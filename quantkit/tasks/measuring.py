@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from quantkit.errors import Kind, Notice, listed
+from quantkit.errors import Kind, Notice
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.check import check_budgets
 from quantkit.evaluation.evaluator import Evaluator
@@ -44,7 +44,7 @@ def measure(
     count = len(evidence.errors)
     missed = [spelled(sentence(check, count)) for check in checks if check.verdict == "missed"]
     if budget and evidence.damage and task.judge.damage_fails and not missed:
-        missed.append(f"The model is damaged, since {listed(evidence.damage, 3)}.")
+        missed.append(f"The model is damaged, since {'; '.join(evidence.damage)}.")
     return Comparison(
         **{**evidence.figures, **speed},
         samples=count,

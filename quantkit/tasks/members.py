@@ -38,7 +38,8 @@ def linked_members(members: Mapping[str, Model], stated: Mapping[str, str], pair
         if any(buffer in taker.from_others.values() for _, buffer in giver.gives)
     ]
     givers = {giver for giver, taker in feeding if giver != taker}
-    return _distinct(sorted(max(connected(members, feeding), key=len), key=lambda name: name in givers))
+    largest = max(connected(members, feeding), key=len)
+    return _distinct(sorted(largest, key=lambda name: name in givers))
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -19,8 +19,8 @@ from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.judges.judge import Judge
 from quantkit.evaluation.judges.writing import judge_of
 from quantkit.graph.model import Model
+from quantkit.language.encoder_decoder import EncoderDecoder
 from quantkit.language.paired_window import paired_sample, paired_window
-from quantkit.language.pairing import EncoderDecoder
 from quantkit.language.prompts import prompt_for
 from quantkit.language.text_format import TextFormat
 from quantkit.language.transcribing import Transcriber

@@ -210,5 +210,5 @@ def test_an_input_range_is_for_the_inputs_that_are_not_fed_back():
 
 
 def test_feedback_between_unknown_names_lists_the_known_ones():
-    with pytest.raises(quantkit.QuantkitError, match="out is none of the model's outputs. Those are next"):
+    with pytest.raises(quantkit.QuantkitError, match=r"out is none of the model's outputs\. Those are next"):
         quantized(explicit_state(), normal(4, 8), feedback={"out": "h"})

@@ -152,7 +152,7 @@ def _stream_of(op: Op, edges: Edges) -> Tensor | None:
 
 
 def _summed(rounded: list[_Rows], exact: list[_Rows], fills: list[list[Fill]], runner: Runner) -> Moments | None:
-    """Each list has the layer's input, and perhaps the stream. `fills` are by shard. None if the sums are not finite."""
+    """Each list has the layer's input and perhaps the stream, and `fills` are by shard. None unless all is finite."""
     has_stream = len(rounded) == len(exact) == 2
 
     def of_shard(shard: int) -> list[Array]:

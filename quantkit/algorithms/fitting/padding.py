@@ -1,13 +1,15 @@
 """Weighs down the rows that come from a sample's padding, which may be nine in ten of them."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from quantkit.kernels import Array
+
+# A mask hides the padding of a text, but the silence after a recording is attended to like any other frame.
+_SILENCE_WEIGHT = 0.25
 
 
 class Fill(NamedTuple):
@@ -24,11 +26,7 @@ def fill_of(value: Array) -> Fill:
         return Fill(1.0, 0.0)
     steps = np.moveaxis(value, int(np.argmax(value.shape)), 0).reshape(max(value.shape), -1)
     last = int(np.flatnonzero((steps != steps[-1]).any(axis=1)).max(initial=-1))
-    # A mask hides the padding of a text. The silence after a recording is attended to like any other frame.
-    return Fill(
-        min((last + 2) / len(steps), 1.0),
-        float(os.environ.get("QS", 1)) if value.dtype.kind == "f" else float(os.environ.get("QT", 0)),
-    )
+    return Fill(min((last + 2) / len(steps), 1.0), _SILENCE_WEIGHT if value.dtype.kind == "f" else 0.0)
 
 
 def row_weights(fills: Sequence[Fill], rows: int) -> Array:

@@ -21,7 +21,7 @@ def small_layer(key: str, data: Tensor, values: Array, result: Tensor) -> Op:
 
 
 def stream_start(subgraph: Subgraph) -> Tensor:
-    """The first sum of a dense layer's result and something else of its size."""
+    """The first sum of a dense layer's result and something else of its size, or else the largest table's rows."""
     edges = Edges(subgraph)
 
     def is_from_layer(tensor: Tensor) -> bool:
@@ -31,7 +31,8 @@ def stream_start(subgraph: Subgraph) -> Tensor:
         return writer is not None and writer.kind == "FULLY_CONNECTED"
 
     sums = (op.output for op in subgraph.ops if is_residual_sum(op) and any(map(is_from_layer, op.operands)))
-    if (start := next(sums, None)) is None:
+    tables = {op.output: table.size for op in subgraph.ops if (table := table_of(op))}
+    if (start := next(sums, None) or max(tables, key=tables.__getitem__, default=None)) is None:
         raise NotRotatable("it has no residual stream")
     return start
 

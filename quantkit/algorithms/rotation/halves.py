@@ -7,8 +7,8 @@ from quantkit.algorithms.rotation.reweighting import Turned
 from quantkit.algorithms.rotation.stream import NotRotatable
 from quantkit.analysis.sharing import originals
 from quantkit.graph.model import Model, Signature
+from quantkit.language.encoder_decoder import EncoderDecoder
 from quantkit.language.paired_window import signature_of, stepping_decoder
-from quantkit.language.pairing import EncoderDecoder
 from quantkit.language.window import flat_step
 from quantkit.results.model import Skipped
 from quantkit.runtime.runner import Runner

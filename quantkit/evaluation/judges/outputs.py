@@ -11,11 +11,11 @@ from quantkit.evaluation.evaluator import Compared, Evaluator, Watcher, parts_in
 from quantkit.evaluation.judges.judge import Evidence, Judge, Question
 from quantkit.evaluation.measures import DAMAGED_DB
 from quantkit.evaluation.metrics import metric_specs
+from quantkit.evaluation.metrics.transcripts import WER
 from quantkit.evaluation.observations import Observations, Variety
 from quantkit.evaluation.outputs import OutputFigures
 from quantkit.evaluation.saturation import Saturation
 from quantkit.evaluation.scoring import Scoring, require_values
-from quantkit.evaluation.transcripts import WER
 from quantkit.graph.model import Model
 from quantkit.runtime.program import Program
 

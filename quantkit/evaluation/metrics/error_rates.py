@@ -12,8 +12,8 @@ from quantkit.data.tokenizer import Tokenizer
 from quantkit.errors import QuantkitError, listed
 from quantkit.evaluation.evaluator import Compared
 from quantkit.evaluation.metrics.spec import MetricSpec, Score, Survey
+from quantkit.evaluation.metrics.transcripts import CER, WER, Transcripts
 from quantkit.evaluation.output_parts import Key
-from quantkit.evaluation.transcripts import CER, WER, Transcripts
 from quantkit.kernels import Array
 from quantkit.runtime.program import Entry
 from quantkit.runtime.runner import Outputs

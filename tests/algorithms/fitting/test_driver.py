@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.algorithms.fitting.padding import fill_of, row_weights
 from quantkit.graph import codes
 from quantkit.kernels import gptq
 from tests.builder import Net, load, normal, serialize, worst_sqnr
@@ -113,3 +114,9 @@ def test_a_layer_that_depends_on_its_own_output_is_refitted_on_whole_sequences(k
     refit = step_named(quantkit.quantize(model, {"x": sequences}, **options), REFIT)
     assert refit.kept and refit.gain_db > 3
     assert refit.skipped == ()
+
+
+def test_rows_of_padding_count_for_little():
+    text, sound = np.int32([[5, 7, 1, 1, 1, 1, 1, 1]]), np.float32([[[0, 1, 2, 3, 3, 3, 3, 3]] * 2])
+    weights = row_weights([fill_of(text), fill_of(sound), fill_of(np.arange(8))], 3 * 4)
+    assert weights.tolist() == [1, 1, 0, 0, 1, 1, 0.25, 0.25, 1, 1, 1, 1]

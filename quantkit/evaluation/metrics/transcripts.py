@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantkit.errors import Kind, Notice, QuantkitError
+from quantkit.errors import QuantkitError
 from quantkit.evaluation.metrics.spec import GROUPS, Score
 from quantkit.kernels import Array
 from quantkit.results.comparison import ChangedTranscript
@@ -17,10 +17,6 @@ WER, CER = "wer", "cer"
 _MAX_SHOWN = 50
 # A model that gets this share of the words wrong has not understood the samples.
 _AT_CHANCE = 90.0
-_FLOAT_AT_CHANCE = (
-    "The FLOAT model's {} is {:.0f}%, so the labels can show no loss. Check the features, the tokenizer and the "
-    "prompt, and that the labels belong to these samples."
-)
 
 
 def edit_library() -> Any:
@@ -77,7 +73,6 @@ class Transcripts:
             before, length = errors_in(truth, row.float_text, metric)
             sums[number % GROUPS] += before, errors_in(truth, row.quantized_text, metric)[0], length
         float_rate, _ = _rates(sums, np.ones(GROUPS, bool))
-        at_chance = float_rate >= _AT_CHANCE
         return Score(
             name=metric,
             title=metric.upper(),
@@ -88,9 +83,8 @@ class Transcripts:
             samples=len(labelled or self.rows),
             left_out=len(self.rows) - len(labelled),
             figures=partial(_rates, sums),
-            float_at_chance=at_chance,
+            float_at_chance=float_rate >= _AT_CHANCE,
             step=100 / max(sums[:, 2].sum(), 1),
-            warnings=(Notice(Kind.NO_GROUNDS, _FLOAT_AT_CHANCE.format(metric.upper(), float_rate)),) * at_chance,
             changed=self.changed(),
         )
 
