@@ -31,7 +31,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "weight_bits": (8, 4, 2),
     "cache": INTEGER_SCHEMES,
     "state": STATE_MODES,
-    "task": ("classes", "ranking", "detections", "masks", "keypoints", "embedding", "tokens", "signal"),
+    "task": ("classes", "ranking", "detections", "masks", "keypoints", "embedding", "tokens", "transcript", "signal"),
     "integer_only": (False, True),
     "per_tensor": (False, True),
     "split_outputs": (False, True),

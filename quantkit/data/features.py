@@ -25,6 +25,8 @@ class Features:
     frames: int | None
     """None where the model takes any number."""
     frames_first: bool
+    is_flat: bool
+    """Whether the input takes all frames along one axis."""
 
     def samples_for(self, frames: int) -> tuple[int, int]:
         """The fewest and the most samples that give so many frames."""
@@ -44,7 +46,8 @@ class Features:
         if self.coefficients:
             values = cepstra(values, self.coefficients, is_orthonormal=self.library == LIBROSA)
         values = values.astype(np.float32).reshape(calls, each, -1)
-        return values if self.frames_first else values.swapaxes(1, 2)
+        ordered = values if self.frames_first else values.swapaxes(1, 2)
+        return ordered.reshape(calls, -1) if self.is_flat else ordered
 
 
 def _sizes(port: Port) -> list[int | None]:
@@ -76,7 +79,7 @@ def features_for(port: Port, settings: FeatureSettings, rate: int) -> Features:
                 f"The input {port.name} takes {list(port.shape_signature)}, which does not hold frames of {width} "
                 "values. Check --features."
             )
-    return Features(library, analysis, coefficients, frames, frames_first)
+    return Features(library, analysis, coefficients, frames, frames_first, is_flat=len(sizes) == 1)
 
 
 def _whisper_analysis(sizes: list[int | None]) -> Analysis:

@@ -21,12 +21,13 @@ def alphabet_of(source: Source, program: Program, data: Any) -> Tokenizer | None
     return of_characters(names) if names else None
 
 
-def spells_its_tokens(source: Source, program: Program, data: Any) -> bool:
-    """Whether there are labels, and a tokenizer that is for an output. The labels are then transcripts."""
+def spells_its_tokens(source: Source, program: Program, data: Any, transcribed: bool) -> bool:
+    """Whether an output scores the tokenizer's characters or, if texts are to be `transcribed`, the class names."""
     takes_reals = all(holds_reals(port) for entry in program.entries for port in entry.inputs[:1])
-    if not (source.tokenizer and takes_reals) or Samples(None).around(data).labels is None:
+    if data is None or not (transcribed or (source.tokenizer and takes_reals)):
         return False
     try:
-        return any(frame_outputs(program.entries, load_tokenizer(source.tokenizer)))
+        alphabet = alphabet_of(source, program, data)
     except QuantkitError:
         return False  # A bundle's tokenizer may be for another of its models.
+    return alphabet is not None and any(frame_outputs(program.entries, alphabet))

@@ -8,7 +8,9 @@ from typing import Any
 from quantkit.algorithms.decoders import shares_caches
 from quantkit.data.addressing import is_for_others, names_no_signature
 from quantkit.data.documents import listed_text, read_documents
+from quantkit.data.options import Samples
 from quantkit.errors import QuantkitError, listed
+from quantkit.evaluation.answers.spelled import TRANSCRIPT
 from quantkit.evaluation.metrics.transcripts import edit_library
 from quantkit.formats.programs import export_program, source_program
 from quantkit.formats.source import Source
@@ -78,7 +80,10 @@ def choose_task(
     if pair:
         return _paired_task(source, model, pair, data, recipe, runner, fits)
     model, program = _linked(source, model, recipe.feedback, runner)
-    if transcribed := transcribed or spells_its_tokens(source, program, data):
+    if not decoder and spells_its_tokens(source, program, data, transcribed):
+        recipe = replace(recipe, task=recipe.task or TRANSCRIPT)
+        transcribed = transcribed or Samples(None).around(data).labels is not None
+    if transcribed:
         edit_library()  # So that its lack shows before any work.
     return Direct(source, model, program, recipe, runner, fits, data, transcribed=transcribed)
 

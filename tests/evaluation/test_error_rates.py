@@ -115,3 +115,28 @@ def test_the_characters_must_be_the_models(names, message):
     model = recognizer(SYMBOLS)
     with pytest.raises(QuantkitError, match=message):
         quantkit.compare(model, model, Samples(SPOKEN, class_names=names), metric="wer", jobs=1)
+
+
+def delayed():
+    """It gives every character a frame later."""
+    net = Net()
+    frames = permute(net, net.input([1, FRAMES, len(SYMBOLS)]), 0, 2, 1)
+    later = net.dense(frames, weights=8 * np.roll(np.eye(FRAMES, dtype=np.float32), 1, axis=0))
+    return net.build(permute(net, later, 0, 2, 1))
+
+
+def test_characters_that_only_move_in_time_are_no_damage(vocabulary):
+    models = recognizer(SYMBOLS), delayed()
+    spelled = quantkit.compare(*models, SPOKEN, tokenizer=vocabulary, jobs=1)
+    assert (spelled.task, spelled.far) == ("transcript", False)
+    assert [measure.value for measure in spelled.measures] == pytest.approx([0, 0], abs=1e-3)
+    assert quantkit.compare(*models, SPOKEN, tokenizer=vocabulary, task="tokens", jobs=1).far
+
+
+@pytest.mark.parametrize("classes_first", [False, True])
+def test_wrong_characters_are_damage_without_any_alphabet(classes_first):
+    models = [recognizer(SYMBOLS, confuses, classes_first) for confuses in (None, "tb")]
+    comparison = quantkit.compare(*models, SPOKEN, task="transcript", jobs=1)
+    divergence, changed = comparison.measures
+    assert comparison.far and divergence.value > 0.3
+    assert changed.value == pytest.approx(100 * 2 / 12)

@@ -11,6 +11,7 @@ from quantkit.evaluation.answers.key_points import find_key_points
 from quantkit.evaluation.answers.outputs import FloatOutputs
 from quantkit.evaluation.answers.rankings import find_rankings
 from quantkit.evaluation.answers.segmentation import find_masks
+from quantkit.evaluation.answers.spelled import TRANSCRIPT, find_transcripts
 from quantkit.evaluation.measures import Answer
 
 _log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ _FINDERS: dict[str, Callable[[FloatOutputs], Iterable[Answer]]] = {
     "keypoints": find_key_points,
     "classes": find_classes,
     "tokens": find_tokens,
+    TRANSCRIPT: find_transcripts,
     "embedding": find_embeddings,
 }
 

@@ -15,6 +15,7 @@ from quantkit.evaluation.metrics.spec import MetricSpec, Score, Survey
 from quantkit.evaluation.metrics.transcripts import CER, WER, Transcripts
 from quantkit.evaluation.output_parts import Key
 from quantkit.kernels import Array
+from quantkit.kernels.alignments import collapsed
 from quantkit.runtime.program import Entry
 from quantkit.runtime.runner import Outputs
 
@@ -74,8 +75,8 @@ class _Frames:
         return np.concatenate(rows, axis=1) if rows else np.zeros((0, 0), int)
 
     def _text(self, frames: Array) -> str:
-        tokens = frames[np.diff(frames, prepend=-1) != 0]
-        return " ".join(self._alphabet.decode((tokens[tokens != self._blank] - self._shift).tolist()).split())
+        tokens = collapsed(frames, self._blank) - self._shift
+        return " ".join(self._alphabet.decode(tokens.tolist()).split())
 
     def add(self, compared: Compared) -> None:
         called = [call.entry for call in compared.sample.calls]
