@@ -8,6 +8,7 @@ Every array has a leading axis of groups: one for a dense layer, one per channel
 [group, row, input], weights [group, input, output], and a Hessian [group, input, input].
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -39,8 +40,10 @@ def hessian_parts(rows: Array) -> list[Array]:
 
     The parts for several batches of rows add up.
     """
-    width = rows.shape[2]
-    count = 1 if width <= WIDEST_HESSIAN else -(-width * _BLOCKS_PER_WIDEST // WIDEST_HESSIAN)
+    groups, _, inputs = rows.shape
+    # The Hessians of all groups take as much memory as a single one of this width.
+    width = math.ceil(inputs * math.sqrt(groups))
+    count = 1 if width <= WIDEST_HESSIAN else min(-(-width * _BLOCKS_PER_WIDEST // WIDEST_HESSIAN), inputs)
     return [transposed(part) @ part for part in np.array_split(rows, count, axis=2)]
 
 

@@ -1,7 +1,7 @@
 """The one signature of an algorithm: from the best model so far to a candidate that may be better."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +9,10 @@ from quantkit.calibration.collect import Collected, collect
 from quantkit.calibration.observers import Request
 from quantkit.data.splits import Splits
 from quantkit.data.store import Subset
+from quantkit.evaluation.activation_cache import bytes_per_sample
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.evaluator import Evaluator
-from quantkit.graph.model import Model
+from quantkit.graph.model import Model, Subgraph
 from quantkit.ops.layers import Layer
 from quantkit.plan.plan import Plan
 from quantkit.plan.planner import Planner
@@ -23,6 +24,8 @@ from quantkit.runtime.runner import Runner
 # However large the model or the layer, fewer than these would fit noise.
 _MIN_SAMPLES = 48
 _MIN_ROWS = 256
+# However little disk space there is.
+_MIN_CACHED = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +67,16 @@ class Workload:
     replays: int
     """How often a stateful or looping model is run again while it is fitted, to see what the fits so far changed."""
     cached_bytes: float = math.inf
-    """The most disk space for the activations of a decoder's fit, which then takes fewer samples."""
+    """The most disk space for the activations of a fit, which then takes fewer samples."""
 
     def sample_count(self, model: Model) -> int:
         per_sample = sum(tensor.size for op in model.ops() for tensor in op.outputs)
         return max(int(self.activations / max(per_sample, 1)), _MIN_SAMPLES)
+
+    def cacheable(self, samples: Subset, graphs: Sequence[Subgraph], stops: Collection[str]) -> Subset:
+        """Those whose activations there is space for, if each graph is run up to the ops with these keys in turn."""
+        room = self.cached_bytes / max(sum(bytes_per_sample(graph, stops) for graph in graphs), 1)
+        return samples[: int(max(min(room, len(samples)), _MIN_CACHED))]
 
     def row_count(self, layer: Layer, groups: int) -> int:
         by_memory = self.row_values / max(groups * layer.width, layer.channels)

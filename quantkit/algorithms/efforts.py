@@ -25,11 +25,6 @@ class Effort:
 EQUALIZING = (THROUGH_GATES_AND_NORMS, replace(EQUALIZATION, part_of=THROUGH_GATES_AND_NORMS))
 _STEPS = (*EQUALIZING, RANGE_SEARCH, GPTQ, REFIT, BIAS_CORRECTION)
 
-EFFORTS = {
-    "balanced": Effort(_STEPS, Workload(activations=3.4e8, rows=8192, row_values=2e6, products=2e10, replays=2)),
-    "best": Effort(
-        _STEPS,
-        Workload(activations=1.5e9, rows=32768, row_values=1e7, products=1e11, replays=8),
-        never_behind="balanced",
-    ),
-}
+_BALANCED = Workload(activations=3.4e8, rows=8192, row_values=2e6, products=2e10, replays=2, cached_bytes=3e9)
+_BEST = Workload(activations=1.5e9, rows=32768, row_values=1e7, products=1e11, replays=8, cached_bytes=1.2e10)
+EFFORTS = {"balanced": Effort(_STEPS, _BALANCED), "best": Effort(_STEPS, _BEST, never_behind="balanced")}

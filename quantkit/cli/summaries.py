@@ -8,6 +8,7 @@ from quantkit.cli.deployment import show_deployment
 from quantkit.cli.terminal import each_member, show, show_table
 from quantkit.errors import listed, shortened
 from quantkit.passes.ending import CutOff
+from quantkit.recipe import INTEGER_SCHEMES, MIXED
 from quantkit.report.tables import RESCUE_HEADERS, kinds, rescue_rows
 from quantkit.report.wording import size_text
 from quantkit.results.model import MOSTLY_INTEGER, CacheInfo, Inspection, OpInfo, PortInfo, QuantizedModel, Rescue
@@ -24,10 +25,12 @@ def _surprises(result: QuantizedModel) -> str:
     """How the file differs from what was asked for, as sentences to append."""
     found = []
     rescue = result.rescue
+    is_static = result.recipe.scheme in (*INTEGER_SCHEMES, MIXED)
+    work = rescue.integer_work if rescue and rescue.regions and is_static else None
     if rescue and rescue.scheme:
         found.append(" It is a dynamic-range model, not int8.")
-    elif rescue and rescue.regions and rescue.integer_work is not None and rescue.integer_work < MOSTLY_INTEGER:
-        found.append(f" Only {rescue.integer_work:.0f}% of its arithmetic has integer activations.")
+    elif work is not None and work < MOSTLY_INTEGER:
+        found.append(f" Only {work:.0f}% of its arithmetic has integer activations.")
     if result.damaged:
         found.append(" It is DAMAGED.")
     return "".join(found)

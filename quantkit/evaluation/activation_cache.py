@@ -44,9 +44,7 @@ class ActivationCache:
         self._runner = runner
         self._outputs = subgraph.outputs
         # An op that expands a constant is run again in each piece that needs it.
-        self._constant_ops = {
-            op.output: op for op in subgraph.ops if op.kind == "DEQUANTIZE" and op.input(0).data is not None
-        }
+        self._constant_ops = {op.output: op for op in subgraph.ops if _expands_constant(op)}
         self._ops = [op for op in subgraph.ops if not (op.outputs and op.output in self._constant_ops)]
         self._places = {op.key: place for place, op in enumerate(self._ops)}
         self._last_read = {tensor: place for place, op in enumerate(self._ops) for tensor in op.operands}
@@ -151,6 +149,10 @@ class ActivationCache:
             self._spare.pop().unlink()
 
 
+def _expands_constant(op: Op) -> bool:
+    return op.kind == "DEQUANTIZE" and op.input(0).data is not None
+
+
 def _bytes_of(tensor: Tensor) -> int:
     return tensor.size * np.dtype(tensor.dtype).itemsize
 
@@ -167,5 +169,5 @@ def bytes_per_sample(subgraph: Subgraph, stops: Collection[str]) -> int:
             sizes = sorted(map(_bytes_of, before | {*made}), reverse=True)
             files = list(map(max, itertools.zip_longest(files, sizes, fillvalue=0)))
             before = set(made)
-        made += op.outputs
+        made += () if _expands_constant(op) else op.outputs
     return sum(files)

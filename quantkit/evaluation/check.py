@@ -101,7 +101,7 @@ def verdict_of(
         )
     verdicts = {check.verdict for check in checks}
     if "missed" in verdicts or comparison.missed:
-        headline = "The budget was missed" if checks or comparison._has_budget else _FAR
+        headline = _FAR if comparison._fails_without_budget and not checks else "The budget was missed"
         return Verdict("bad", headline, summary or " ".join(comparison.missed))
     if "unsure" in verdicts:
         return Verdict("fair", "Within the budget, but on too few samples to be sure", summary)

@@ -368,5 +368,5 @@ class Comparison(Warned):
     """What was taken from the model's metadata or from a data.yaml, as sentences."""
     diagnosis: Diagnosis | None = None
     """Only with `layers=True`."""
-    _has_budget: bool = field(default=True, repr=False, compare=False)
+    _fails_without_budget: bool = field(default=False, repr=False, compare=False)
     _decisive: Measure = field(repr=False, compare=False)

@@ -52,7 +52,7 @@ def measure(
         quantized_bytes=size_bytes,
         runtime=whole.runtime,
         missed=tuple(missed),
-        _has_budget=bool(checks),
+        _fails_without_budget=bool(missed) and not checks,
         warnings=(*evidence.warnings, *doubts(checks, count), *speed_warnings),
     )
 

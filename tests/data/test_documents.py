@@ -15,7 +15,7 @@ from quantkit.language.text_format import TextFormat
 from tests.builder import load
 from tests.language.decoders import Tiny, text, token_ids, tokenizer_json
 
-BY_LETTER = Tokenizer(lambda words: [ord(letter) % 90 for letter in words], str, lambda _: None, start=(95,))
+BY_LETTER = Tokenizer(lambda words: [ord(letter) % 90 for letter in words], str, lambda _: None, 96, start=(95,))
 
 
 def windows(data, count=0, tokenizer=BY_LETTER):

@@ -71,8 +71,9 @@ def test_every_rule_has_a_name_of_its_own_and_a_strategy():
     assert len(RULES) == len(all_rules())
     # No runtime runs a FUNCTION to compare with. tests/passes/test_activations.py runs both of its forms.
     # Nor does LiteRT run the delta rule, which tests/language/test_exports.py holds against numpy. The op table's
-    # tests run the composite, whose rule changes only its decomposition.
-    tested_elsewhere = {"write_function", "delta_rule", "casts_around_decomposition"}
+    # tests run the composite, whose rule changes only its decomposition. Only a table that a head shares has a
+    # scale for each row, which tests/tasks/test_transcribing.py runs.
+    tested_elsewhere = {"write_function", "delta_rule", "casts_around_decomposition", "scaled_rows"}
     assert set(RULES) == {*FLOAT_CASES, *INTEGER_CASES, *tested_elsewhere}
 
 

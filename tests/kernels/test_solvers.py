@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from quantkit.kernels import gptq
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise, balance
 from quantkit.kernels.gptq import damped_cholesky, gptq_round, transposed
 from quantkit.kernels.ridge import cholesky_solve
@@ -47,3 +48,10 @@ def test_balancing_evens_out_channels_unless_the_next_weights_would_pay():
     assert alone.max() / alone.min() < 3
     costly = reach * balance([noise, WeightNoise(numbers, np.ones((4, 3)), reach**2, np.full(4, 1e4))], *limits)
     assert costly.max() / costly.min() > 10
+
+
+@pytest.mark.parametrize("groups", [1, 4, 16, 64])
+def test_the_hessians_of_many_groups_take_little_more_memory_than_the_widest_single_one(groups, monkeypatch):
+    monkeypatch.setattr(gptq, "WIDEST_HESSIAN", 96)
+    parts = gptq.hessian_parts(np.ones((groups, 4, 96), np.float32))
+    assert sum(part.shape[1] for part in parts) == 96 and sum(part.size for part in parts) <= 3 * 96**2

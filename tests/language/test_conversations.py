@@ -16,7 +16,7 @@ from tests.builder import load
 from tests.language.decoders import Tiny, text
 from tests.language.exports import Export
 
-BY_LETTER = Tokenizer(lambda words: [ord(letter) - 32 for letter in words], str, {"<s>": 95}.get, start=(94,))
+BY_LETTER = Tokenizer(lambda words: [ord(letter) - 32 for letter in words], str, {"<s>": 95}.get, 96, start=(94,))
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{% endfor %}"
     "{% if add_generation_prompt %}[a]{% endif %}"

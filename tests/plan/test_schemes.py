@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit import QuantkitError
+from quantkit import QuantkitError, Recipe, Rule
 from tests.builder import Net, float_ops, interpreter, normal, run, worst_sqnr
 from tests.networks import by_name, cnn, embedding, layers, quantize
 from tests.runtimes import python_for
@@ -75,14 +75,16 @@ def test_weights_beyond_float16_stay_float():
 @pytest.mark.parametrize("scheme", ["int8", "int16", "dynamic", "weight-only"])
 def test_four_bits_spare_the_first_and_the_depthwise_layer(scheme):
     result = quantize(cnn, scheme=scheme, weight_bits=4)
-    assert [x.weights.dtype for x in layers(result)] == ["int8", "int8", "int4", "int4", "int4"]
+    # XNNPACK takes an int8 or dynamic convolution only with 8-bit weights, and this one is a small share of them.
+    convolution = "int8" if scheme in ("int8", "dynamic") else "int4"
+    assert [x.weights.dtype for x in layers(result)] == ["int8", "int8", convolution, "int4", "int4"]
     reasons = by_name(result, "reason")
     assert "first layer" in reasons["stem"] and "depthwise" in reasons["block/depthwise"]
     assert result.size_bytes < 0.18 * result.float_bytes and sqnr_of(cnn, result) > 12
 
 
 def test_two_bits_go_only_where_a_kernel_exists():
-    result = quantize(cnn, weight_bits=2)
+    result = quantize(cnn, weight_bits=2, recipe=Recipe(rules=[Rule(name="block/conv", weight_bits=2)]))
     assert [x.weights.dtype for x in layers(result)] == ["int8", "int8", "int4", "int2", "int2"]
     assert "2-bit" in by_name(result, "reason")["block/conv"]
     assert sqnr_of(cnn, result) > 3

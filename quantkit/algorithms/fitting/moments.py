@@ -13,7 +13,7 @@ from quantkit.algorithms.fitting.padding import Fill, fill_of, row_weights
 from quantkit.algorithms.fitting.shared import Skip, Weight
 from quantkit.analysis.streams import is_residual_sum
 from quantkit.data.store import Subset
-from quantkit.evaluation.activation_cache import SHARD_SAMPLES, ActivationCache, bytes_per_sample
+from quantkit.evaluation.activation_cache import SHARD_SAMPLES, ActivationCache
 from quantkit.graph.model import Edges, Op, Subgraph, Tensor
 from quantkit.graph.traversal import closure
 from quantkit.kernels import Array
@@ -28,8 +28,6 @@ _LONGEST_ROW = 3.0
 _HEAD_WINDOWS = 24
 # A thread holds a few copies of one shard's rows.
 _SHARD_ROWS = 4096
-# However little space there is.
-_MIN_SAMPLES = 4
 
 _Rows = Callable[[int], Array]
 """Gives a tensor's rows for one shard of the samples."""
@@ -76,8 +74,7 @@ def _in_order(
     Their rows follow the steps of the input at the position `source`.
     """
     runner = fitting.context.runner
-    room = fitting.context.workload.cached_bytes / sum(bytes_per_sample(graph, weights) for graph in graphs)
-    samples = samples[: int(max(min(room, len(samples)), _MIN_SAMPLES))]
+    samples = fitting.context.workload.cacheable(samples, graphs, weights)
     most_rows = max(op.input(0).size // op.input(1).shape[1] for op in graphs[0].ops if op.key in weights)
     size = min(max(_SHARD_ROWS // most_rows, 1), SHARD_SAMPLES)
     shards = [samples[start : start + size] for start in range(0, len(samples), size)]

@@ -24,5 +24,5 @@ def _spec(item: Any) -> MetricSpec:
     if callable(item):
         return own_metric(item)
     if not isinstance(item, str) or item not in METRICS:
-        raise QuantkitError(f"metric must be one of {listed(METRICS)}, or a function, not {item!r}.")
+        raise QuantkitError(f"metric must be one of {listed(METRICS, len(METRICS))}, or a function, not {item!r}.")
     return METRICS[item]

@@ -1,10 +1,15 @@
 """Which layers get fitted, and what the result says of the others."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import quantkit
+from quantkit.algorithms.efforts import EFFORTS
+from quantkit.algorithms.fitting import turns
 from quantkit.algorithms.fitting.padding import fill_of, row_weights
+from quantkit.algorithms.fitting.row_sources import CachedRows
 from quantkit.graph import codes
 from quantkit.kernels import gptq
 from tests.builder import Net, load, normal, serialize, worst_sqnr
@@ -120,3 +125,15 @@ def test_rows_of_padding_count_for_little():
     text, sound = np.int32([[5, 7, 1, 1, 1, 1, 1, 1]]), np.float32([[[0, 1, 2, 3, 3, 3, 3, 3]] * 2])
     weights = row_weights([fill_of(text), fill_of(sound), fill_of(np.arange(8))], 3 * 4)
     assert weights.tolist() == [1, 1, 0, 0, 1, 1, 0.25, 0.25, 1, 1, 1, 1]
+
+
+def test_the_refit_takes_fewer_samples_where_their_activations_would_not_fit_the_disk(monkeypatch):
+    effort = EFFORTS["balanced"]
+    monkeypatch.setitem(EFFORTS, "balanced", replace(effort, workload=replace(effort.workload, cached_bytes=1e5)))
+    counts = []
+    monkeypatch.setattr(turns, "CachedRows", lambda *given: counts.append(len(given[-1])) or CachedRows(*given))
+    net = Net()
+    model = net.build(net.dense(net.input([1, 512]), 8))
+    result = quantkit.quantize(model, correlated(128, 512, 1), scheme="weight-only", weight_bits=4, rescue=False)
+    # Each of the two models keeps a sample's 512 floats.
+    assert counts == [int(1e5 / 4096)] and step_named(result, REFIT).kept
