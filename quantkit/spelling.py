@@ -19,7 +19,7 @@ _FLAGS = "|".join(sorted(f"{SWITCHES} {OF_SAMPLES} {OF_VERBS}".split(), key=len,
 _CHOICES = """
     balanced best caffe cer classes clip cosine detections dynamic embedding empty ethos-u fast float gpu imagenet iou
     keypoints letterbox litert mae map mask_map masks mediatek-npu micro mixed oks_map outlines qualcomm-npu
-    ranking recall rmse signal tflite-runtime tokens unlabelled weight-only wer whisper
+    ranking recall rmse signal tflite-runtime tokens transcript unlabelled weight-only wer whisper
 """
 # The word after a flag is its value if it is a choice, has a digit or starts with a capital. Any other is prose.
 _VALUE = rf"(?:{'|'.join(_CHOICES.split())})(?![\w-])|[a-z-]*\d(?:[\w.,-]*\w)?|[A-Z](?:[\w./=]*\w)?"

@@ -58,3 +58,12 @@ def test_each_user_is_told_in_their_own_terms(tmp_path, capsys):
     assert "--" not in str(error.value)
     assert run(["quantize", str(path), "-o", str(tmp_path / "out.tflite"), "--scheme", "dynamic", "--io", "int8"]) == 2
     assert "--scheme dynamic computes in float" in capsys.readouterr().err
+
+
+def test_the_warning_of_no_samples_is_spelled_for_whoever_reads_it(tmp_path, capsys):
+    net = Net()
+    model = tmp_path / "model.tflite"
+    model.write_bytes(net.build(net.dense(net.input([1, 64]), 64)))
+    assert run(["quantize", str(model), "--scheme", "dynamic", "-o", str(tmp_path / "out.tflite")]) == 0
+    assert "Run `quantkit compare`" in capsys.readouterr().err
+    assert "Run `quantkit.compare()`" in quantkit.quantize(model, scheme="dynamic").warnings[-1]

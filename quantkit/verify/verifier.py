@@ -24,9 +24,7 @@ _log = logging.getLogger(__name__)
 
 # On how many samples the float model must agree between two runtimes. A wrong kernel shows on nearly any.
 _AGREEMENT_SAMPLES = 2
-_NOT_CHECKED = Notice(
-    Kind.NOT_CHECKED, "Accuracy was NOT CHECKED, because there were no samples. Run `quantkit compare` with some."
-)
+_NOT_CHECKED = "Accuracy was NOT CHECKED, because there were no samples. Run `quantkit compare` with some."
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,10 @@ def verify(calibrated: Calibrated, quantized: Program, graph: Model, size_bytes:
         tryout = task.tryout(located, graph, held)
         comparison, notes = _measure(calibrated, tryout, graph, size_bytes, adviser)
     elif len(calibrated.samples.made_up):
-        tryout, notes = task.tryout(located, graph, calibrated.samples.made_up), [_NOT_CHECKED]
+        tryout, notes = (
+            task.tryout(located, graph, calibrated.samples.made_up),
+            [Notice(Kind.NOT_CHECKED, _NOT_CHECKED)],
+        )
     else:
         tryout, notes = _run_on_made_up_inputs(task, located)
     findings = target.examine(TrialRun(task.runner, tryout.examined, graph, tryout.sample))
@@ -110,4 +111,4 @@ def _run_on_made_up_inputs(task: Task, quantized: Program) -> tuple[Tryout, list
             ) from failure
         text = f"The result was NOT RUN, because the runtime lacks the custom op {name}. Test it yourself."
         return Tryout(program, program, program, None), [Notice(Kind.NOT_CHECKED, text)]
-    return Tryout(program, program, program, samples[0], tuple(samples)), [_NOT_CHECKED]
+    return Tryout(program, program, program, samples[0], tuple(samples)), [Notice(Kind.NOT_CHECKED, _NOT_CHECKED)]

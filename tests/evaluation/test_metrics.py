@@ -66,7 +66,7 @@ def test_a_metric_that_does_not_apply():
         compare_outputs(scores, scores, metric="map")
     found = compare_outputs(scores, scores, scores.argmax(1), metric="mae")
     assert (found.float_top1, values(found)) == (100, [None, 0])
-    with pytest.raises(quantkit.QuantkitError, match="cer, cosine, iou, mae, map, .*, recall, rmse, wer"):
+    with pytest.raises(quantkit.QuantkitError, match=r"cer, cosine, iou, mae, map, .*, recall, rmse, wer"):
         compare_outputs(scores, scores, metric="f1")
 
 

@@ -135,5 +135,5 @@ def test_the_refit_takes_fewer_samples_where_their_activations_would_not_fit_the
     net = Net()
     model = net.build(net.dense(net.input([1, 512]), 8))
     result = quantkit.quantize(model, correlated(128, 512, 1), scheme="weight-only", weight_bits=4, rescue=False)
-    # Each of the two models keeps a sample's 512 floats.
-    assert counts == [int(1e5 / 4096)] and step_named(result, REFIT).kept
+    # A sample's 512 floats count twice for the float model, and once for the other.
+    assert counts == [int(1e5 / (3 * 2048))] and step_named(result, REFIT).kept
