@@ -17,6 +17,10 @@ _NAMES_IN_A_FOLDER = ("tokenizer.json", "tokenizer.model", "spiece.model", "voca
 _JSON_START = re.compile(r'\s*\{\s*"')
 _VOCABULARY_START = re.compile(r'\s*\{\s*"(?:[^"\\]|\\.)*"\s*:\s*\d')
 _SPECIAL = re.compile(r"<.+>|\[.+\]")
+# How byte-level BPE, WordPiece and their kin mark the start or end of a word. Only their tokenizer can join them.
+_MARKED_PIECE = re.compile("(\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}|##).+|.+(</w>|@@)")
+# Such a vocabulary marks a fifth of its pieces or more. Any other may have a few that look marked by chance.
+_MARKED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ def read_tokenizer(path: PathLike) -> TokenizerFile:
     if file.is_dir():
         file = next((file / name for name in _NAMES_IN_A_FOLDER if (file / name).exists()), file / "tokenizer.json")
     try:
-        return TokenizerFile(str(file), file.read_bytes())
+        return TokenizerFile(str(file), file.read_bytes(), named=True)
     except OSError as error:
         raise QuantkitError(f"Cannot read the tokenizer {file}: {error.strerror}. Check the path.") from error
 
@@ -50,7 +54,7 @@ def load_tokenizer(file: TokenizerFile) -> Tokenizer:
         text = stream.read()
     is_json = _JSON_START.match(text)
     if is_json and (ids := _vocabulary_in(text)):
-        return of_characters({number: token for token, number in ids.items()})
+        return of_characters({number: token for token, number in ids.items()}, file.title)
     library = _library("tokenizers" if is_json else "sentencepiece", file)
     if is_json and not library.__version__.startswith("0."):
         raise QuantkitError(f'Using {file.title} needs tokenizers below version 1: pip install "tokenizers<1"')
@@ -71,8 +75,9 @@ def _vocabulary_in(text: str) -> dict[str, int]:
     return content if all(type(number) is int for number in content.values()) else {}
 
 
-def of_characters(tokens: Mapping[int, str]) -> Tokenizer:
+def of_characters(tokens: Mapping[int, str], title: str) -> Tokenizer:
     """For tokens that are letters or pieces of words, by their ids. Only letters can tokenize a text."""
+    _check_spellable(tokens, title)
     ids = {token: number for number, token in tokens.items()}
     spelled = {number: _spelling(token) for number, token in tokens.items()}
     by_letter = {letter: number for number, letter in spelled.items()}
@@ -86,6 +91,17 @@ def of_characters(tokens: Mapping[int, str]) -> Tokenizer:
         return "".join(spelled.get(number, "") for number in numbers)
 
     return Tokenizer(encode, decode, ids.get, max(tokens) + 1, padding=ids.get("<pad>", 0))
+
+
+def _check_spellable(tokens: Mapping[int, str], title: str) -> None:
+    marked = [token for token in tokens.values() if _MARKED_PIECE.fullmatch(token)]
+    if len(marked) > _MARKED_SHARE * len(tokens):
+        cause = f"pieces such as {marked[0]!r} need a tokenizer to join them into words"
+    elif min(tokens) < 0 or 2 * len(tokens) <= max(tokens) + 1:
+        cause = f"only {len(tokens)} of the ids up to {max(tokens)} have a token there"
+    else:
+        return
+    raise QuantkitError(f"Cannot write text with {title}: {cause}. Give the model's tokenizer.json as --tokenizer.")
 
 
 def _spelling(token: str) -> str:

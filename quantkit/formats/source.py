@@ -30,10 +30,12 @@ _OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class TokenizerFile:
-    """A Hugging Face tokenizer's JSON or a SentencePiece model, not yet parsed."""
+    """A Hugging Face tokenizer's JSON, a SentencePiece model or a vocabulary, not yet parsed."""
 
     title: str
     content: bytes = field(repr=False)
+    named: bool = False
+    """Whether the user gave it, and not a bundle."""
 
 
 @dataclass(frozen=True)

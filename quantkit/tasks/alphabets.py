@@ -18,7 +18,7 @@ def alphabet_of(source: Source, program: Program, data: Any) -> Tokenizer | None
         return load_tokenizer(source.tokenizer)
     own = own_class_names(program, program.entries[0])
     names = read_classes(Samples(None).around(data).class_names, own, warn=lambda kind, text: None).names
-    return of_characters(names) if names else None
+    return of_characters(names, "the class names") if names else None
 
 
 def spells_its_tokens(source: Source, program: Program, data: Any, transcribed: bool) -> bool:
@@ -29,5 +29,7 @@ def spells_its_tokens(source: Source, program: Program, data: Any, transcribed: 
     try:
         alphabet = alphabet_of(source, program, data)
     except QuantkitError:
+        if transcribed or (source.tokenizer and source.tokenizer.named):
+            raise
         return False  # A bundle's tokenizer may be for another of its models.
     return alphabet is not None and any(frame_outputs(program.entries, alphabet))

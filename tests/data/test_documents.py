@@ -118,7 +118,33 @@ def test_a_hugging_face_tokenizer():
     tokenizer = load_tokenizer(TokenizerFile("it", b"\xef\xbb\xbf" + tokenizer_json(framed=True)))
     assert (tokenizer.encode("ab"), tokenizer.start, tokenizer.end, tokenizer.padding) == ([5, 6], (1,), (2,), 3)
     with pytest.raises(QuantkitError, match="neither a Hugging Face"):
-        load_tokenizer(TokenizerFile("it", b'{"a": 1}'))
+        load_tokenizer(TokenizerFile("it", b'{"model_type": "gpt2"}'))
+
+
+def vocabulary_of(ids):
+    return load_tokenizer(TokenizerFile("vocab.json", json.dumps(ids).encode()))
+
+
+@pytest.mark.parametrize(
+    ("ids", "cause"),
+    [
+        ({"a": 0, "cat": 1, "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}cat": 2}, "pieces such as '.cat'"),
+        ({"a": 0, "cat": 1, "##s": 2}, "pieces such as '##s'"),
+        ({"a": 0, "cat</w>": 1}, "pieces such as 'cat</w>'"),
+        ({"ca@@": 0, "t": 1}, "pieces such as 'ca@@'"),
+        ({"<|en|>": 50259, "<|de|>": 50261}, "only 2 of the ids up to 50261"),
+        ({"a": 1}, "only 1 of the ids up to 1"),
+    ],
+)
+def test_a_vocabulary_that_would_misspell_its_text_is_refused(ids, cause):
+    with pytest.raises(QuantkitError, match=f"vocab.json: {cause}.*tokenizer.json"):
+        vocabulary_of(ids)
+
+
+def test_a_vocabulary_may_leave_out_its_blank_and_have_letters_that_look_like_marks():
+    letters = "#|@\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
+    vocabulary = vocabulary_of({letter: number for number, letter in enumerate(letters, start=1)})
+    assert vocabulary.decode(range(5)) == letters.replace("|", " ")
 
 
 @pytest.mark.parametrize(("start", "encoding"), [("\n", "utf-8"), (" \t\r\n", "utf-8-sig"), ("\r\n", "utf-16")])

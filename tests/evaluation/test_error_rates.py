@@ -79,6 +79,20 @@ def vocabulary(tmp_path):
     return tmp_path
 
 
+@pytest.mark.parametrize("metric", [None, "wer"])
+def test_a_tokenizer_that_cannot_spell_is_not_passed_over(tmp_path, metric):
+    (tmp_path / "vocab.json").write_text(json.dumps({f"##{symbol}": number for number, symbol in enumerate(SYMBOLS)}))
+    model = recognizer(SYMBOLS)
+    with pytest.raises(QuantkitError, match="need a tokenizer to join them"):
+        quantkit.compare(model, model, SPOKEN, metric=metric, tokenizer=tmp_path, jobs=1)
+
+
+def test_class_names_that_cannot_spell_are_refused():
+    model, samples = recognizer(SYMBOLS), Samples(SPOKEN, class_names=[f"##{symbol}" for symbol in SYMBOLS])
+    with pytest.raises(QuantkitError, match="the class names: pieces such as"):
+        quantkit.compare(model, model, samples, metric="wer", jobs=1)
+
+
 def test_without_labels_the_float_models_text_is_the_truth(vocabulary):
     models = recognizer(SYMBOLS), recognizer(SYMBOLS, "tb")
     comparison = quantkit.compare(*models, SPOKEN, metric="wer", max_drop=10, tokenizer=vocabulary, jobs=1)

@@ -25,8 +25,8 @@ from tests.language.recognizers import STOP, Copier, ids_of, recordings
 
 SPECIAL = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "notimestamps"]
 WHISPER_TOKENS = ["a", *(f"<|{name}|>" for name in SPECIAL)]
-WHISPER = of_characters(dict(enumerate(WHISPER_TOKENS)))
-PLAIN = of_characters(dict(enumerate(["<s>", "<pad>", "</s>", "a"])))
+WHISPER = of_characters(dict(enumerate(WHISPER_TOKENS)), "it")
+PLAIN = of_characters(dict(enumerate(["<s>", "<pad>", "</s>", "a"])), "it")
 
 
 def prompt(tokenizer, language=None, given=None, vocabulary=100, **about):
