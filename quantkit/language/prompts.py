@@ -1,6 +1,7 @@
 """The tokens that an encoder-decoder starts from, and those that end what it writes."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from quantkit.data.tokenizer import Tokenizer
@@ -11,6 +12,9 @@ _WHISPER_START = "<|startoftranscript|>"
 # Whisper's English models have this many tokens. They have those for languages too, but were not trained with them.
 _ENGLISH_VOCABULARY = 51_864
 _IDS = re.compile(r"\s*\d{1,9}(\s*,\s*\d{1,9})*\s*")
+
+Expects = Callable[[int, int], bool]
+"""Whether the model, having read only the first token, takes the second for one that may follow."""
 
 
 @dataclass(frozen=True)
@@ -23,12 +27,12 @@ class Prompt:
         return len(self.choices)
 
 
-def prompt_for(text: TextFormat, vocabulary: int, language: str | None, given: str | None) -> Prompt:
+def prompt_for(text: TextFormat, vocabulary: int, language: str | None, given: str | None, expects: Expects) -> Prompt:
     """`language` and `given` are the user's --language and --prompt."""
     tokenizer = text.tokenizer
     assert tokenizer
     whole, words = _parsed(given, tokenizer)
-    choices: list[tuple[int, ...]] = [(token,) for token in whole or _usual_start(text)]
+    choices: list[tuple[int, ...]] = [(token,) for token in whole or _usual_start(text, vocabulary, expects)]
     if not whole and choices[0] == (tokenizer.find(_WHISPER_START),) and (len(choices) == 1 or language):
         choices[1:] = _whisper_settings(tokenizer, vocabulary, language)
     elif language:
@@ -54,15 +58,19 @@ def _parsed(given: str | None, tokenizer: Tokenizer) -> tuple[list[int], list[in
     return (tokens, []) if is_special else ([], tokens)
 
 
-def _usual_start(text: TextFormat) -> tuple[int, ...]:
+def _usual_start(text: TextFormat, vocabulary: int, expects: Expects) -> tuple[int, ...]:
     tokenizer = text.tokenizer
     assert tokenizer
     if text.about.start and text.start:
         return text.start
     if (whisper := tokenizer.find(_WHISPER_START)) is not None:
         return (whisper,)
-    # BART's decoder and its kin start from the end of a text. T5's, whose texts have no start, does from the padding.
-    return (*tokenizer.end, *tokenizer.start) if tokenizer.start else (tokenizer.padding,)
+    if not tokenizer.start:
+        return (tokenizer.padding,)  # As T5 does.
+    # BART reads the end of a text and then its start. TrOCR has the same tokenizer, but loses a word after the start.
+    both = (*tokenizer.end, *tokenizer.start)
+    can_ask = tokenizer.end and max(both) < vocabulary
+    return tokenizer.end if can_ask and not expects(both[0], both[1]) else both
 
 
 def _whisper_settings(tokenizer: Tokenizer, vocabulary: int, language: str | None) -> list[tuple[int, ...]]:

@@ -4,7 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from quantkit.data.tokenizer import Tokenizer
+from quantkit.errors import QuantkitError
 from quantkit.kernels import Array
 from quantkit.language.encoder_decoder import EncoderDecoder
 from quantkit.language.prompts import Prompt
@@ -13,6 +16,22 @@ from quantkit.runtime.runner import Runner
 
 # A worker keeps only its last models, so the float one writes for this many samples before others get their turn.
 _SAMPLES_AT_A_TIME = 64
+
+
+def expects(pair: EncoderDecoder, program: Program, runner: Runner, first: int, second: int) -> bool:
+    """Whether the second token is likelier after the first than one drawn at random.
+
+    The encoder gets a blank input, so that the answer is the same whatever the samples are. Ones leave a mask open.
+    """
+    blank = tuple(np.ones(port.shape, port.dtype) for port in pair.entries[pair.encoder].inputs)
+    sample = Sample(pair.calls(blank, [first]), written=(first, second))
+    try:
+        ((_, (outputs,)),) = runner.predict([program], [sample])
+    except QuantkitError as error:
+        raise QuantkitError(f"Give --prompt, since a run that was to find the first tokens failed. {error}") from error
+    assert pair.entry.logits is not None
+    logits = outputs[-1][pair.entry.logits].ravel()[: pair.vocabulary]
+    return bool(logits[second] > np.logaddexp.reduce(logits) - np.log(pair.vocabulary))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from quantkit.language.encoder_decoder import EncoderDecoder
 from quantkit.language.paired_window import paired_sample, paired_window
 from quantkit.language.prompts import prompt_for
 from quantkit.language.text_format import TextFormat
-from quantkit.language.transcribing import Transcriber
+from quantkit.language.transcribing import Transcriber, expects
 from quantkit.language.tying import tunable_layers
 from quantkit.plan.requests import clips_ranges, needs_ranges
 from quantkit.recipe import Recipe
@@ -44,7 +44,8 @@ class Transcribing(Direct):
         assert self.source.tokenizer
         tokenizer = load_tokenizer(self.source.tokenizer)
         text = TextFormat(tokenizer, self.source.language)
-        prompt = prompt_for(text, self.pair.vocabulary, self.recipe.language, self.recipe.prompt)
+        asking = partial(expects, self.pair, self.program, self.runner)
+        prompt = prompt_for(text, self.pair.vocabulary, self.recipe.language, self.recipe.prompt, asking)
         if len(prompt) >= self.pair.context:
             raise QuantkitError(
                 f"The prompt has {len(prompt)} tokens, and the decoder reads only {self.pair.context}. Shorten it."

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from quantkit import QuantkitError
+import quantkit
+from quantkit import QuantkitError, Samples
 from quantkit.data.store import Shelf
 from quantkit.data.tokenizer import load_tokenizer, of_characters
 from quantkit.evaluation.free_running import REPEATS, STOPS_EARLY, FreeRuns, fault_of
@@ -16,12 +17,12 @@ from quantkit.formats.source import TokenizerFile
 from quantkit.language.pairing import NotPaired, find_encoder_decoder
 from quantkit.language.prompts import Prompt, prompt_for
 from quantkit.language.text_format import TextFormat
-from quantkit.language.transcribing import Transcriber
+from quantkit.language.transcribing import Transcriber, expects
 from quantkit.runtime.program import Call, Sample
 from quantkit.runtime.runner import Runner
 from tests.builder import load
 from tests.language.decoders import Tiny
-from tests.language.recognizers import STOP, Copier, ids_of, recordings
+from tests.language.recognizers import STOP, TOKENS, Copier, ids_of, recordings
 
 SPECIAL = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "notimestamps"]
 WHISPER_TOKENS = ["a", *(f"<|{name}|>" for name in SPECIAL)]
@@ -29,8 +30,10 @@ WHISPER = of_characters(dict(enumerate(WHISPER_TOKENS)), "it")
 PLAIN = of_characters(dict(enumerate(["<s>", "<pad>", "</s>", "a"])), "it")
 
 
-def prompt(tokenizer, language=None, given=None, vocabulary=100, **about):
-    found = prompt_for(TextFormat(tokenizer, LanguageMetadata(**about)), vocabulary, language, given)
+def prompt(tokenizer, language=None, given=None, vocabulary=100, expected=True, **about):
+    found = prompt_for(
+        TextFormat(tokenizer, LanguageMetadata(**about)), vocabulary, language, given, lambda *_: expected
+    )
     return [tokens[0] if len(tokens) == 1 else tokens for tokens in found.choices], found.stops
 
 
@@ -46,6 +49,7 @@ def test_whisper_chooses_its_language_unless_it_is_told():
 def test_other_models_start_as_their_tokenizer_or_bundle_says():
     assert prompt(replace(PLAIN, end=(2,))) == ([1], (2,))
     assert prompt(replace(PLAIN, start=(0,), end=(2,))) == ([2, 0], (2,))
+    assert prompt(replace(PLAIN, start=(0,), end=(2,)), expected=False) == ([2], (2,))
     assert prompt(replace(PLAIN, start=(0,))) == ([0], (2,))
     assert prompt(PLAIN, start=(3, 3), stops=("<s>",)) == ([3, 3], (0,))
     assert prompt(WHISPER, start="<|startoftranscript|>")[0] == [2, (3, 4), 6, 7]
@@ -91,6 +95,28 @@ def test_an_open_place_of_the_prompt_takes_the_likeliest_of_its_choices(copier):
     transcriber, program = copier
     assert transcriber.write(program, (recordings(["bed"]),)) == (0, *ids_of("bed"), STOP)
     assert transcriber.write(program, (recordings(["zed"]),))[1] in ids_of("abc")
+
+
+def test_a_model_expects_the_token_that_it_would_write_and_not_every_other(copier):
+    transcriber, program = copier
+    pair = transcriber.pair
+    free = replace(transcriber, prompt=Prompt(((0,),), (STOP,)))
+    written = free.write(program, (np.ones_like(recordings([""])),))[1]
+    expected = [token for token in range(pair.vocabulary) if expects(pair, program, free.runner, 0, token)]
+    assert written in expected and len(expected) < pair.vocabulary / 2
+
+
+def test_a_start_token_that_the_model_does_not_expect_costs_it_no_letter(tmp_path):
+    pytest.importorskip("tokenizers")
+    pytest.importorskip("jiwer")
+    model = {"type": "BPE", "vocab": {token: number for number, token in enumerate(TOKENS)}, "merges": []}
+    frame = {"type": "BertProcessing", "cls": ["<c>", TOKENS.index("<c>")], "sep": ["</s>", STOP]}
+    content = {"version": "1.0", "model": model, "post_processor": frame, "decoder": {"type": "Fuse"}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    words = ["bed", "cat", "zebra"]
+    samples, built = Samples(recordings(words), labels=words), Copier().build()
+    (wer,) = quantkit.compare(built, built, samples, metric="wer", tokenizer=tmp_path, jobs=1).metrics
+    assert wer.float_value == 0
 
 
 @pytest.mark.parametrize(
