@@ -37,7 +37,7 @@ from quantkit.tasks.decoder_text import writes_own_text
 from quantkit.tasks.decoding import Decoding
 from quantkit.tasks.direct import Direct
 from quantkit.tasks.task import Task
-from quantkit.tasks.transcribing import Transcribing
+from quantkit.tasks.transcribing import Transcribing, description_of, transcriber_of
 
 _log = logging.getLogger(__name__)
 
@@ -113,8 +113,9 @@ def _paired_task(
     readers = frozenset(str(pair.entries[number].signature) for number in (pair.decoder, *pair.others))
     model = replace(model, links=pair.links, decoders=readers)
     program = replace(source_program(source, model, runner), entries=pair.entries)
-    task = Transcribing(source, model, program, recipe, runner, fits, data, pair, transcribed=True)
-    return replace(task, notes=(task.description(),))
+    transcriber = transcriber_of(source, program, pair, recipe, runner)
+    notes = (description_of(transcriber),)
+    return Transcribing(source, model, program, recipe, runner, fits, data, transcriber, transcribed=True, notes=notes)
 
 
 def _linked(source: Source, model: Model, links: Mapping[str, str], runner: Runner) -> tuple[Model, Program]:

@@ -18,6 +18,7 @@ from quantkit.errors import Notice, QuantkitError
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.evaluation.judges.judge import Judge
 from quantkit.evaluation.judges.writing import judge_of
+from quantkit.formats.source import Source
 from quantkit.graph.model import Model
 from quantkit.language.encoder_decoder import EncoderDecoder
 from quantkit.language.paired_window import paired_sample, paired_window
@@ -29,39 +30,48 @@ from quantkit.plan.requests import clips_ranges, needs_ranges
 from quantkit.recipe import Recipe
 from quantkit.results.model import Skipped
 from quantkit.runtime.program import Program, Sample
+from quantkit.runtime.runner import Runner
 from quantkit.tasks.direct import Direct
 from quantkit.tasks.rotated import rotated_like
 
 
+def transcriber_of(
+    source: Source, program: Program, pair: EncoderDecoder, recipe: Recipe, runner: Runner
+) -> Transcriber:
+    """It may run the float model, to find the prompt."""
+    assert source.tokenizer
+    tokenizer = load_tokenizer(source.tokenizer)
+    text = TextFormat(tokenizer, source.language)
+    prompt = prompt_for(text, pair.vocabulary, recipe.language, recipe.prompt, partial(expects, pair, program, runner))
+    if len(prompt) >= pair.context:
+        raise QuantkitError(
+            f"The prompt has {len(prompt)} tokens, and the decoder reads only {pair.context}. Shorten it."
+        )
+    return Transcriber(pair, prompt, tokenizer, runner)
+
+
+def description_of(transcriber: Transcriber) -> str:
+    """How the model is called, for the summary."""
+    pair = transcriber.pair
+    encoder, decoder = (pair.entries[number].signature for number in (pair.encoder, pair.decoder))
+    choices = transcriber.prompt.choices
+    prompt = ", ".join(str(tokens[0]) if len(tokens) == 1 else "each sample's language" for tokens in choices)
+    caches = f" and keeps {len(pair.entry.feedback)} cache(s)" * bool(pair.entry.feedback)
+    return (
+        f"An encoder-decoder: {decoder} takes {len(pair.from_encoder)} output(s) of {encoder}{caches}. "
+        f"Its prompt is the token(s) {prompt}."
+    )
+
+
 @dataclass(frozen=True)
 class Transcribing(Direct):
-    pair: EncoderDecoder
+    transcriber: Transcriber
 
     reports_layers = False
 
-    @cached_property
-    def transcriber(self) -> Transcriber:
-        assert self.source.tokenizer
-        tokenizer = load_tokenizer(self.source.tokenizer)
-        text = TextFormat(tokenizer, self.source.language)
-        asking = partial(expects, self.pair, self.program, self.runner)
-        prompt = prompt_for(text, self.pair.vocabulary, self.recipe.language, self.recipe.prompt, asking)
-        if len(prompt) >= self.pair.context:
-            raise QuantkitError(
-                f"The prompt has {len(prompt)} tokens, and the decoder reads only {self.pair.context}. Shorten it."
-            )
-        return Transcriber(self.pair, prompt, tokenizer, self.runner)
-
-    def description(self) -> str:
-        """How the model is called, for the summary."""
-        encoder, decoder = (self.pair.entries[number].signature for number in (self.pair.encoder, self.pair.decoder))
-        choices = self.transcriber.prompt.choices
-        prompt = ", ".join(str(tokens[0]) if len(tokens) == 1 else "each sample's language" for tokens in choices)
-        caches = f" and keeps {len(self.pair.entry.feedback)} cache(s)" * bool(self.pair.entry.feedback)
-        return (
-            f"An encoder-decoder: {decoder} takes {len(self.pair.from_encoder)} output(s) of {encoder}{caches}. "
-            f"Its prompt is the token(s) {prompt}."
-        )
+    @property
+    def pair(self) -> EncoderDecoder:
+        return self.transcriber.pair
 
     @cached_property
     def judge(self) -> Judge:
