@@ -1,6 +1,5 @@
 """One interface over Hugging Face's tokenizers, SentencePiece, and plain vocabularies of characters."""
 
-import importlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.errors import QuantkitError
+from quantkit.extras import language_package
 from quantkit.files import PathLike, open_text
 from quantkit.formats.source import TokenizerFile
 
@@ -55,7 +55,7 @@ def load_tokenizer(file: TokenizerFile) -> Tokenizer:
     is_json = _JSON_START.match(text)
     if is_json and (ids := _vocabulary_in(text)):
         return of_characters({number: token for token, number in ids.items()}, file.title)
-    library = _library("tokenizers" if is_json else "sentencepiece", file)
+    library = language_package("tokenizers" if is_json else "sentencepiece", f"Using {file.title}")
     if is_json and not library.__version__.startswith("0."):
         raise QuantkitError(f'Using {file.title} needs tokenizers below version 1: pip install "tokenizers<1"')
     try:
@@ -108,15 +108,6 @@ def _spelling(token: str) -> str:
     if token.lower() in ("|", "<space>"):
         return " "
     return "" if _SPECIAL.fullmatch(token) else token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ")
-
-
-def _library(name: str, file: TokenizerFile) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise QuantkitError(
-            f'Using {file.title} needs the {name} package. From a clone of quantkit: pip install ".[language]"'
-        ) from error
 
 
 def _from_json(library: Any, text: str) -> Tokenizer:

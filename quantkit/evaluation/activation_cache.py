@@ -52,10 +52,10 @@ class ActivationCache:
         self._done = 0
         # Writing over a file that the system has in memory is several times quicker than writing a new one.
         self._spare: list[Path] = []
-        shards = [samples[start : start + shard_samples] for start in range(0, len(samples), shard_samples)]
-        self.shard_sizes = [len(shard) for shard in shards]
+        self.shards = [samples[start : start + shard_samples] for start in range(0, len(samples), shard_samples)]
+        self.shard_sizes = [len(shard) for shard in self.shards]
         self._live = {
-            tensor: [self._store(tensor, [sample.calls[0].inputs[place] for sample in shard]) for shard in shards]
+            tensor: [self._store(tensor, [sample.calls[0].inputs[place] for sample in shard]) for shard in self.shards]
             for place, tensor in enumerate(subgraph.inputs)
         }
 

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.data.store import Kept, Shelf
+from quantkit.evaluation.answers.classes import NEAR_TIE
 from quantkit.kernels import Array
 from quantkit.language.transcribing import Transcriber
 from quantkit.runtime.program import Program, Sample
 
 STOPS_EARLY, REPEATS = "stops early", "repeats itself"
-# As for classes, a token is as good a choice if the float model gave it this share of the best one's probability.
-_NEAR_TIE = 0.67
+# As for classes, a token is as good a choice if the float model's logit for it is less than this behind the best one's.
+_NEAR_TIE_GAP = -np.log(1 - NEAR_TIE)
 # A text stops early if it lacks this share of the float model's tokens, and at least so many.
 _MISSING_SHARE, _MIN_MISSING = 1 / 3, 3
 # It repeats itself if this many more of its runs of three tokens occurred before.
@@ -57,7 +58,7 @@ class FreeRuns:
             step = int(differs.argmax())
             gap = expected[step, wanted[step]] - expected[step, chosen[step]]
             kept = self.shelf.keep(Sample(sample.calls[:1], written=sample.written))
-            self._partings[len(self._samples)] = _Parting(kept, step + 1, bool(gap < -np.log(_NEAR_TIE)))
+            self._partings[len(self._samples)] = _Parting(kept, step + 1, bool(gap < _NEAR_TIE_GAP))
         self._samples.append(Sample((), name=sample.name, transcript=sample.transcript, written=sample.written))
 
     def of(self, program: Program) -> list[Run]:

@@ -48,6 +48,11 @@ def percent(loss: float) -> float:
     return 100 * loss
 
 
+def share_of_events(*, name: str, title: str, damaged: float, shown: Callable[[float], float]) -> Gauge:
+    """A gauge whose loss is the share of classes, words or the like that changed."""
+    return Gauge(name=name, title=title, damaged=damaged, power=2, shown=shown, unit="%", counts_events=True)
+
+
 SIGNAL = "signal"
 """The task of an output that is nothing else."""
 SQNR = Gauge(name="sqnr", title="SQNR", damaged=_DAMAGED_RATIO, shown=decibels, unit="dB")

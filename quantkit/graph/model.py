@@ -358,6 +358,10 @@ class Edges:
         """What its writer reads, if it has a writer."""
         return self.producer[tensor].operands if tensor in self.producer else []
 
+    def results(self, tensor: Tensor) -> list[Tensor]:
+        """What its readers write."""
+        return [output for op in self.consumers[tensor] for output in op.outputs]
+
     def only_consumer(self, tensor: Tensor) -> Op | None:
         """The one op that reads the tensor, if nothing else does and it is no output."""
         readers = self.consumers[tensor]

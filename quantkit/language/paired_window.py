@@ -93,7 +93,7 @@ def _on_demand(ops: Sequence[Op], tokens: Tensor, outputs: Sequence[Tensor]) -> 
     edges = Edges(Subgraph(_NAME, _NAME, [], [], list(ops)))
     places = {op: place for place, op in enumerate(ops)}
     needed = closure(outputs, edges.sources)
-    from_tokens = closure([tokens], lambda tensor: (out for op in edges.consumers[tensor] for out in op.outputs))
+    from_tokens = closure([tokens], edges.results)
     order: dict[Op, None] = {}
 
     def waiting(op: Op) -> list[Op]:

@@ -103,7 +103,7 @@ def _token_input(subgraph: Subgraph) -> tuple[int | None, int]:
     edges = Edges(subgraph)
 
     def later_ids(tensor: Tensor) -> list[Tensor]:
-        return [output for op in edges.consumers[tensor] for output in op.outputs if _holds_ids(output)]
+        return [output for output in edges.results(tensor) if _holds_ids(output)]
 
     def rows(port: Tensor) -> int:
         operands = (one for ids in closure([port], later_ids) for op in edges.consumers[ids] for one in op.operands)

@@ -84,7 +84,7 @@ def _ops_after(subgraph: Subgraph, ends: list[Tensor], fed_back: Collection[Tens
     """Those that depend on an end. One that leads to another end stays."""
     edges = Edges(subgraph)
     needed = closure(ends, edges.sources)
-    later = closure(ends, lambda tensor: (result for op in edges.consumers[tensor] for result in op.outputs))
+    later = closure(ends, edges.results)
     rest = [op for op in subgraph.ops if not later.isdisjoint(op.operands) and needed.isdisjoint(op.outputs)]
     where = listed(tensor.name for tensor in ends)
     if not rest:

@@ -64,7 +64,7 @@ class Measure:
     task: str
     """What the output was taken to hold, in the words of `task`."""
     name: str
-    """kl, agreement, overlap, scores, box_iou, mask_iou, distance, cosine, neighbours or words."""
+    """kl, agreement, overlap, scores, box_iou, mask_iou, distance, cosine, neighbours, words or characters."""
     title: str
     """The same in words."""
     output: str

@@ -56,8 +56,7 @@ def summed_moments(fitting: Fitting, weights: Sequence[Weight]) -> Turns[Moments
     (exact,) = fitting.context.evaluator.view(fitting.model).entry_subgraphs()
     solvable = _solvable(fitting, weights, {op.key: op for op in subgraph.ops})
     samples = fitting.context.fitting_samples
-    edges = Edges(subgraph)
-    from_tokens = closure(subgraph.inputs[-1:], lambda t: (out for op in edges.consumers[t] for out in op.outputs))
+    from_tokens = closure(subgraph.inputs[-1:], Edges(subgraph).results)
     late = {op.key for op in subgraph.ops if not from_tokens.isdisjoint(op.operands)}
     if heads := {key: weight for key, weight in solvable.items() if weight.tables}:
         yield from _in_order(fitting, heads, [exact], samples[:_HEAD_WINDOWS], source=-1)
@@ -77,11 +76,10 @@ def _in_order(
     samples = fitting.context.workload.cacheable(samples, graphs, weights)
     most_rows = max(op.input(0).size // op.input(1).shape[1] for op in graphs[0].ops if op.key in weights)
     size = min(max(_SHARD_ROWS // most_rows, 1), SHARD_SAMPLES)
-    shards = [samples[start : start + size] for start in range(0, len(samples), size)]
-    fills = [[fill_of(sample.calls[0].inputs[source]) for sample in shard] for shard in shards]
     with ExitStack() as stack:
         caches = (ActivationCache(graph, runner, samples, shard_samples=size) for graph in graphs)
         sides = [_Side(graph, stack.enter_context(closing(cache))) for graph, cache in zip(graphs, caches, strict=True)]
+        fills = [[fill_of(sample.calls[0].inputs[source]) for sample in shard] for shard in sides[0].cache.shards]
         # Layers that read one tensor, such as a gate and its up projection, have one Hessian.
         for _, group in itertools.groupby(weights, lambda key: sides[0].ops[key].input(0)):
             keys = list(group)

@@ -14,19 +14,11 @@ from quantkit.evaluation.answers.scores import (
     look_like_logits,
     softmax,
 )
-from quantkit.evaluation.measures import Answer, Calls, Gauge, Tally, percent_kept
+from quantkit.evaluation.measures import Answer, Calls, Gauge, Tally, percent_kept, share_of_events
 from quantkit.kernels import Array
 
 DIVERGENCE = Gauge(name="kl", title="KL divergence", damaged=0.1)
-AGREEMENT = Gauge(
-    name="agreement",
-    title="Same class, near ties forgiven",
-    damaged=0.1,
-    power=2,
-    shown=percent_kept,
-    unit="%",
-    counts_events=True,
-)
+AGREEMENT = share_of_events(name="agreement", title="Same class, near ties forgiven", damaged=0.1, shown=percent_kept)
 # This share of the best class's probability is added to every class. One that is far less likely decides nothing, and
 # an 8-bit softmax, which rounds it to zero, would otherwise have no finite divergence.
 _FLOOR = 0.05
@@ -34,7 +26,7 @@ _FLOOR = 0.05
 _FAINTEST_BEST = 0.2
 # Another class is as good an answer if the float model put it less than this share of the best one's probability
 # behind. Where all classes are about as likely, the share is of the spread between them.
-_NEAR_TIE = 0.33
+NEAR_TIE = 0.33
 # Sigmoids are classes if most of them say a clear yes or no.
 _UNDECIDED = (0.2, 0.8)
 _MIN_DECIDED = 0.75
@@ -74,7 +66,7 @@ class _Scores:
         second = got + floor[:, None]
         divergence = (first * np.log(first / second) - first + second).sum(axis=1) / np.maximum(mass, 1)
         chosen = np.take_along_axis(wanted, got.argmax(axis=1)[:, None], axis=1)[:, 0]
-        changed = best - chosen > _NEAR_TIE * np.minimum(best + floor, self.spread)
+        changed = best - chosen > NEAR_TIE * np.minimum(best + floor, self.spread)
         count = len(wanted) if self.blank is None else np.maximum(1 - wanted[:, self.blank], _BLANK_WEIGHT).sum()
         return (max(float(divergence.sum()), 0.0), float(count)), (float(changed.sum()), float(count))
 

@@ -6,21 +6,13 @@ from functools import partial
 import numpy as np
 
 from quantkit.evaluation.answers.outputs import FloatOutputs, paired_rows, rows_of
-from quantkit.evaluation.measures import SQNR, Answer, Calls, Gauge, Tally, percent_kept
+from quantkit.evaluation.measures import SQNR, Answer, Calls, Gauge, Tally, percent_kept, share_of_events
 from quantkit.kernels import Array
 from quantkit.kernels.ranking import cosines, directions, highest, overlap
 
 # Noise that is independent of the vector lowers the cosine by half of its noise ratio.
 COSINE = Gauge(name="cosine", title="Cosine", damaged=SQNR.damaged / 2, shown=lambda loss: 1 - loss)
-NEIGHBOURS = Gauge(
-    name="neighbours",
-    title="Nearest neighbours kept",
-    damaged=0.25,
-    power=2,
-    shown=percent_kept,
-    unit="%",
-    counts_events=True,
-)
+NEIGHBOURS = share_of_events(name="neighbours", title="Nearest neighbours kept", damaged=0.25, shown=percent_kept)
 _NEIGHBOURS = 3
 # Among fewer samples, the nearest would be the same by chance. More would only take time.
 _MIN_GALLERY = 4 * _NEIGHBOURS

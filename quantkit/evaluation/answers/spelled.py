@@ -11,15 +11,13 @@ import numpy as np
 
 from quantkit.evaluation.answers.outputs import FloatOutputs, comparable
 from quantkit.evaluation.answers.scores import are_probabilities, commonest, softmax
-from quantkit.evaluation.measures import Answer, Calls, Gauge, Tally, percent
+from quantkit.evaluation.measures import Answer, Calls, Gauge, Tally, percent, share_of_events
 from quantkit.kernels import Array
 from quantkit.kernels.alignments import collapsed, drawn_texts, log_likelihoods
 
 TRANSCRIPT = "transcript"
 _DIVERGENCE = Gauge(name="kl", title="KL divergence for each character", damaged=0.05)
-_CHANGED = Gauge(
-    name="characters", title="Characters changed", damaged=0.04, power=2, shown=percent, unit="%", counts_events=True
-)
+_CHANGED = share_of_events(name="characters", title="Characters changed", damaged=0.04, shown=percent)
 _DRAWS = 8
 # This is added to every probability, since an 8-bit softmax rounds a small one to zero.
 _FLOOR = 1e-3

@@ -153,6 +153,11 @@ def _tally(place: int, expected: Calls, actual: Calls) -> Tally:
     return ((sum(one.noise for one in sums), sum(one.values for one in sums)),)
 
 
+def damage_mark(gauge: Gauge, accepted: float | None) -> float:
+    """In dB. A divergence that the user accepts is no damage."""
+    return DAMAGED_DB if accepted is None else min(DAMAGED_DB, gauge.decibels(accepted))
+
+
 def _examine(evaluator: Evaluator, candidate: Model | Program, question: Question) -> Evidence:
     tokens = _NextTokens(Steps(evaluator.reference))
     evaluation = evaluator.evaluate(candidate, [tokens], "Comparing")
@@ -160,8 +165,7 @@ def _examine(evaluator: Evaluator, candidate: Model | Program, question: Questio
     losses = errors.by_task
     figures = tokens.steps.figures(errors)
     divergence = figures["kl"]
-    accepted = question.budget.max_kl
-    mark_db = DAMAGED_DB if accepted is None else min(DAMAGED_DB, _DIVERGENCE.decibels(accepted))
+    mark_db = damage_mark(_DIVERGENCE, question.budget.max_kl)
     is_far = bool(losses.surely_under(DAMAGED_DB))
     return Evidence(
         errors=errors,

@@ -13,9 +13,9 @@ from quantkit.evaluation import alarms, closeness
 from quantkit.evaluation.evaluator import Compared, Evaluation, Evaluator
 from quantkit.evaluation.free_running import REPEATS, STOPS_EARLY, FreeRuns, Run
 from quantkit.evaluation.judges.judge import Evidence, Judge, Question
-from quantkit.evaluation.judges.next_token import Steps, parts_by
+from quantkit.evaluation.judges.next_token import Steps, damage_mark, parts_by
 from quantkit.evaluation.losses import Column, Losses
-from quantkit.evaluation.measures import DAMAGED_DB, Gauge, percent
+from quantkit.evaluation.measures import DAMAGED_DB, Gauge, percent, share_of_events
 from quantkit.evaluation.metrics.spec import with_interval
 from quantkit.evaluation.metrics.transcripts import WER, Transcripts, errors_in
 from quantkit.evaluation.scoring import TaskScores, require_values
@@ -28,14 +28,8 @@ from quantkit.runtime.program import Program
 
 # docs/encoder-decoders.md has the evidence for these marks.
 _DIVERGENCE = Gauge(name="kl", title="KL divergence of the next token", damaged=0.1)
-_WORDS_OF_A_TRANSCRIPT = Gauge(
-    name="words",
-    title="Words changed, near ties forgiven",
-    damaged=0.05,
-    power=2,
-    shown=percent,
-    unit="%",
-    counts_events=True,
+_WORDS_OF_A_TRANSCRIPT = share_of_events(
+    name="words", title="Words changed, near ties forgiven", damaged=0.05, shown=percent
 )
 # A translation or a summary has many right wordings, and one other word changes all that follows it.
 _WORDS_OF_A_TEXT = replace(_WORDS_OF_A_TRANSCRIPT, damaged=0.3)
@@ -93,8 +87,7 @@ def _examine(
     broken += [f"at position {step} the KL divergence is {step_kl:.3g}"] * (step_kl > _DAMAGED_STEP)
     damage = [*_past(losses, DAMAGED_DB), *broken]
     # A loose limit on the divergence accepts noise of any size, but no text that is broken.
-    accepted = question.budget.max_kl
-    mark_db = DAMAGED_DB if accepted is None else min(DAMAGED_DB, _DIVERGENCE.decibels(accepted))
+    mark_db = damage_mark(_DIVERGENCE, question.budget.max_kl)
 
     idle = _idle_warnings(transcriber, runs)
     findings = [_damage_warning(damage, runs, question.adviser)] if damage else merged(closeness.doubts(losses))

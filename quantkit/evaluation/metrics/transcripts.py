@@ -1,14 +1,13 @@
 """What two models wrote for each sample, and the error rates of that. jiwer aligns the texts."""
 
-import importlib
 import unicodedata
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantkit.errors import QuantkitError
 from quantkit.evaluation.metrics.spec import GROUPS, Score
+from quantkit.extras import language_package
 from quantkit.kernels import Array
 from quantkit.results.comparison import ChangedTranscript
 from quantkit.runtime.program import Sample
@@ -20,12 +19,7 @@ _AT_CHANCE = 90.0
 
 
 def edit_library() -> Any:
-    try:
-        return importlib.import_module("jiwer")
-    except ImportError as error:
-        raise QuantkitError(
-            'Comparing texts needs the jiwer package. From a clone of quantkit: pip install ".[language]"'
-        ) from error
+    return language_package("jiwer", "Comparing texts")
 
 
 def normalized(text: str) -> str:
