@@ -101,6 +101,8 @@ def quantize(
     data: Any = None,
     *,
     stats: Statistics | PathLike | None = None,
+    max_ram: int | None = None,
+    max_size: int | None = None,
     recipe: Recipe | PathLike | None = None,
     report: PathLike | None = None,
     report_samples: bool = False,
@@ -116,7 +118,7 @@ def quantize(
     A damaged model is returned all the same, with `damaged` set.
     Bad input raises QuantkitError. Each of the result's warnings is also issued as a QuantkitWarning.
     """
-    settings = recipe_from(recipe, options, Options)
+    settings = recipe_from(recipe, options, Options, max_ram=max_ram, max_size=max_size)
     reports = Reports(report, explorer, data, report_samples)
     _check_reports(reports, model=model, data=data, stats=stats, recipe=recipe, **options)
     statistics = stats if stats is None or isinstance(stats, Statistics) else Statistics.load(stats)
@@ -141,6 +143,7 @@ def tune(
     min_sqnr: float | None = None,
     max_drop: float | None = None,
     max_kl: float | None = None,
+    max_ram: int | None = None,
     max_size: int | None = None,
     metric: str | Metric | None = None,
     box_layout: str | None = None,
@@ -162,7 +165,8 @@ def tune(
     `report`, `report_samples` and `explorer` are as for `quantize`.
     """
     clock = Clock(time_limit)
-    settings = recipe_from(recipe, options, Options)
+    settings = recipe_from(recipe, options, Options, max_ram=max_ram, max_size=max_size)
+    max_size = settings.max_size
     budget = Budget(
         min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, max_size=max_size, metric=metric, box_layout=box_layout
     )
@@ -275,10 +279,14 @@ def _check_reports(reports: Reports, **arguments: Any) -> None:
     check_overwrites({"report": reports.report, "explorer": reports.explorer}, inputs)
 
 
-def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], allowed: type) -> Recipe:
-    """The recipe with the keyword arguments laid over it. `allowed` is the TypedDict of a verb's options."""
+def recipe_from(recipe: Recipe | PathLike | None, options: Mapping[str, Any], allowed: type, **named: Any) -> Recipe:
+    """The recipe with the keyword arguments laid over it.
+
+    `allowed` is the TypedDict of a verb's options, and `named` are the settings that the verb takes by name.
+    """
     if unknown := options.keys() - allowed.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    options = {**options, **named}
     base = Recipe() if recipe is None else recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
     given = {item.name: options[item.name] for item in fields(Recipe) if options.get(item.name) is not None}
     patterns = options.get("keep_float") or ()

@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from fnmatch import fnmatchcase
+from numbers import Real
 from typing import Any
 
 from quantkit.calibration.ranges import METHODS
@@ -14,6 +15,7 @@ from quantkit.data.feed import STATE_MODES
 from quantkit.errors import QuantkitError, listed, near_names
 from quantkit.files import PathLike, open_text, replacing
 from quantkit.graph.codes import OP_CODES
+from quantkit.spelling import flag
 from quantkit.targets.catalog import find_target, profile_copy
 
 FORMAT_VERSION = 1
@@ -38,6 +40,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "rescue": (False, True),
 }
 _COUNTS = ("block_size", "samples", "seed")
+_BUDGETS = ("max_ram", "max_size")
 # Well within float32, in which scales are stored.
 _MAX_INPUT_SPAN = 1e30
 
@@ -144,6 +147,10 @@ class Recipe:
     """Whether all of a layer's weights have one scale, in place of one for each output channel."""
     cache: str | None = None
     """int8 or int16, for a language model's caches of keys and values. Unset, they have the activations' type."""
+    max_ram: int | None = None
+    """The largest arena in bytes, for micro and ethos-u."""
+    max_size: int | None = None
+    """The largest file in bytes."""
     samples: int | None = None
     """How many samples to use; 0 for all. Unset, it is at most 500."""
     seed: int = 0
@@ -187,6 +194,9 @@ class Recipe:
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
             raise QuantkitError("cut_at must be a list of the names of tensors.")
         object.__setattr__(self, "cut_at", tuple(names))
+        for name in _BUDGETS:
+            if (limit := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _checked_bytes(name, limit))
         if self.input_range is not None:
             object.__setattr__(self, "input_range", _checked_range(self.input_range))
 
@@ -248,6 +258,12 @@ def _known(table: dict[str, Any], kind: type[Rule | Recipe]) -> dict[str, Any]:
         if key not in names:
             raise QuantkitError(f"{key} is not a setting. The nearest are {near_names(key, names)}.")
     return table
+
+
+def _checked_bytes(name: str, limit: Any) -> int:
+    if isinstance(limit, bool) or not isinstance(limit, Real) or not 1 <= float(limit) < 2**63:
+        raise QuantkitError(f"{flag(name)} must be a finite number of bytes, more than 0; not {limit!r}.")
+    return math.floor(limit)
 
 
 def _checked_range(ends: Any) -> tuple[float, float]:

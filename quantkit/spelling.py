@@ -11,9 +11,9 @@ OF_SAMPLES = """
 """
 OF_VERBS = """
     block-size box-layout cache cut-at data effort explorer feedback input-range io jobs keep-float language max-drop
-    max-kl max-size member metric min-sqnr prompt ranges recipe report runtime runtime-python samples scheme seed state
-    stats target time-limit task timeout tokenizer validation vela-accelerator vela-config vela-memory-mode
-    vela-system-config weight-bits
+    max-kl max-ram max-size member metric min-sqnr prompt ranges recipe report runtime runtime-python samples scheme
+    seed state stats target time-limit task timeout tokenizer validation vela-accelerator vela-config
+    vela-memory-mode vela-system-config weight-bits
 """
 _FLAGS = "|".join(sorted(f"{SWITCHES} {OF_SAMPLES} {OF_VERBS}".split(), key=len, reverse=True))
 _CHOICES = """

@@ -1,5 +1,7 @@
 """Flags that several commands share. Each arrives under the name of the Python argument."""
 
+import math
+import re
 from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
@@ -16,6 +18,7 @@ from quantkit.spelling import flag
 from quantkit.targets.catalog import builtin_targets
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
 def stacked(*decorators: Decorator) -> Decorator:
@@ -49,6 +52,15 @@ def _pair(_context: click.Context, _parameter: click.Parameter, text: str | None
     except ValueError:
         raise click.BadParameter(f"{text!r} is not two numbers with a comma between them, such as 0,255.") from None
     return low, high
+
+
+def _bytes(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
+    """Reads a size such as 250KB. Rounding first keeps 0.29MB from falling a byte short."""
+    if text is None:
+        return None
+    if not (parts := re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *([kmg]i?)?b?", text.strip().lower())):
+        raise click.BadParameter(f"{text!r} is not a size, such as 250000, 250KB or 1.5MiB.")
+    return math.floor(round(float(parts[1]) * _UNITS[parts[2] or ""], 3))
 
 
 def _cluster(context: click.Context, _parameter: click.Parameter, address: str | None) -> Executor | None:
@@ -114,9 +126,15 @@ data_options = stacked(
     ),
 )
 
+device_budgets = stacked(
+    click.option("--max-ram", metavar="SIZE", callback=_bytes, help="The largest arena, for micro and ethos-u."),
+    click.option("--max-size", metavar="SIZE", callback=_bytes, help="The largest file, such as 250KB or 1.5MiB."),
+)
+
 recipe_options = stacked(
     choice("scheme", "What becomes integer.  [default: int8]"),
     target_option("Where the model will run.  [default: litert]"),
+    device_budgets,
     choice("io", "The type of inputs and outputs.  [default: float; integer for micro and ethos-u]"),
     click.option("--input-range", metavar="MIN,MAX", callback=_pair, help="The real values that integer inputs span."),
     click.option(

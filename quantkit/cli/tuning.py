@@ -2,8 +2,6 @@
 
 import csv
 import io
-import math
-import re
 from collections.abc import Mapping
 from dataclasses import astuple, fields
 from pathlib import Path
@@ -26,16 +24,6 @@ from quantkit.results.tuning import Trial, TunedModel
 
 _RECIPE_SUFFIX = ".recipe.toml"
 _TRADEOFF_SUFFIX = ".tradeoff.csv"
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-
-
-def _bytes(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
-    """Reads a size such as 250KB. Rounding first keeps 0.29MB from falling a byte short."""
-    if text is None:
-        return None
-    if not (parts := re.fullmatch(r"(\d{1,15}(?:\.\d*)?|\.\d+) *([kmg]i?)?b?", text.strip().lower())):
-        raise click.BadParameter(f"{text!r} is not a size, such as 250000, 250KB or 1.5MiB.")
-    return math.floor(round(float(parts[1]) * _UNITS[parts[2] or ""], 3))
 
 
 def _beside(output: str, suffix: str) -> str:
@@ -66,7 +54,6 @@ def _files_beside(output: str, arguments: Mapping[str, Any]) -> dict[str, str]:
 )
 @box_layout_option
 @max_kl_option
-@click.option("--max-size", metavar="SIZE", callback=_bytes, help="The largest file, such as 250KB or 1.5MiB.")
 @click.option(
     "--validation",
     multiple=True,
