@@ -263,7 +263,7 @@ def _known(table: dict[str, Any], kind: type[Rule | Recipe]) -> dict[str, Any]:
 def _checked_bytes(name: str, limit: Any) -> int:
     if isinstance(limit, bool) or not isinstance(limit, Real) or not 1 <= float(limit) < 2**63:
         raise QuantkitError(f"{flag(name)} must be a finite number of bytes, more than 0; not {limit!r}.")
-    return math.floor(limit)
+    return int(float(limit))
 
 
 def _checked_range(ends: Any) -> tuple[float, float]:
