@@ -30,13 +30,18 @@ def quantize(
 ) -> QuantizedModel:
     prepared = prepare_task(source, data, recipe, runner, has_statistics=stats is not None)
     calibrated = calibrate_task(prepared, "quantkit quantize", stats)
+    return with_reports(finish(prepared, calibrated), calibrated, reports)
+
+
+def finish(prepared: Prepared, calibrated: Calibrated) -> QuantizedModel:
+    """All that follows calibration, for the task's recipe."""
     start = calibrated.quantized(prepared.task.recipe)
     if rescued := rescue(calibrated, start):
-        return with_reports(_deliver_rescued(prepared, calibrated, start, rescued), calibrated, reports)
+        return _deliver_rescued(prepared, calibrated, start, rescued)
     result = deliver(prepared, calibrated, start)
     if result.damaged:
         result = replace(result, rescue_skipped=spelled(obstacle(calibrated, start) or _NO_DAMAGE_SEEN))
-    return with_reports(result, calibrated, reports)
+    return result
 
 
 def _deliver_rescued(prepared: Prepared, calibrated: Calibrated, start: Candidate, rescued: Rescued) -> QuantizedModel:
