@@ -4,7 +4,7 @@ from quantkit.cli.terminal import show, show_table
 from quantkit.errors import listed
 from quantkit.formats.c_resolver import resolver_lines
 from quantkit.report.tables import kinds
-from quantkit.targets.deployment import Deployment
+from quantkit.targets.deployment import Deployment, VelaFigures
 
 
 def show_deployment(deployment: Deployment) -> None:
@@ -15,7 +15,9 @@ def show_deployment(deployment: Deployment) -> None:
         _show_placement(deployment)
     elif deployment.unaccelerated:
         show(f"Outside XNNPACK, on slower kernels: {kinds(deployment.unaccelerated)}.")
-    if deployment.arena_bytes:
+    if deployment.vela:
+        _show_compiled(deployment, deployment.vela)
+    elif deployment.arena_bytes:
         where = "on this computer, before compiling" if deployment.accelerator else "on this computer"
         show(f"Arena: {deployment.arena_bytes} bytes {where}. Leave room for the device's own kernels.")
     if deployment.ops_to_register:
@@ -39,6 +41,26 @@ def _show_placement(deployment: Deployment) -> None:
     show(f"{sentence}.")
     if on_cpu:
         show_table(("On the CPU", "Name", "Because"), [(op.type, op.name, op.reason) for op in on_cpu])
+
+
+def _show_compiled(deployment: Deployment, vela: VelaFigures) -> None:
+    memories = {"SRAM": vela.sram_bytes, "DRAM": vela.dram_bytes, "flash": vela.flash_bytes}
+    used = ", ".join(f"{count} bytes of {memory}" for memory, count in memories.items() if count)
+    show(f"Vela, for {vela.system_config} with {vela.memory_mode}:")
+    show(f"  Memory: {used or 'none'}. The compiled file has {vela.file_bytes} bytes.")
+    time = f"{vela.cycles / vela.clock_mhz / 1e3:.3g} ms at {vela.clock_mhz:g} MHz"
+    show(
+        f"  Time: about {vela.cycles:,} cycles, or {time}{', and the ops on the CPU' * bool(deployment.unaccelerated)}."
+    )
+    found = (
+        "ESTIMATED, since Micro could not load it here" if deployment.arena_estimated else "measured on this computer"
+    )
+    show(
+        f"Arena: {deployment.arena_bytes} bytes of {vela.arena_memory} for the compiled file. "
+        f"That is Vela's memory plan and what Micro adds, {found}."
+    )
+    if vela.arena_memory != "SRAM" and vela.sram_bytes:
+        show(f"The NPU's driver also needs those {vela.sram_bytes} bytes of SRAM, as its fast memory.")
 
 
 def _counted(count: int, noun: str) -> str:

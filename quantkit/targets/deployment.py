@@ -19,6 +19,30 @@ class CpuOp:
 
 
 @dataclass(frozen=True, kw_only=True)
+class VelaFigures:
+    """What Arm's compiler says of the file that it made for an Ethos-U NPU."""
+
+    sram_bytes: int
+    """The activations and the NPU's working memory. If `arena_memory` is not SRAM, this is only the NPU's cache."""
+    dram_bytes: int
+    """The weights and activations that the memory mode puts in DRAM."""
+    flash_bytes: int
+    """The weights that it puts in flash."""
+    file_bytes: int
+    """The size of the compiled file, which also holds the NPU's commands."""
+    cycles: int
+    """Its estimate for one call. The ops on the CPU are not counted."""
+    clock_mhz: float
+    """The NPU's clock in that system configuration."""
+    system_config: str
+    """The one that was given, or else Vela's default for the NPU."""
+    memory_mode: str
+    """The one that was given, or else Vela's default for the NPU."""
+    arena_memory: str
+    """Where that mode expects Micro's arena, such as SRAM or DRAM."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Deployment:
     """A field is None where it does not apply to the target, or its tool is not installed."""
 
@@ -33,7 +57,12 @@ class Deployment:
     ops_to_register: tuple[str, ...] | None = None
     """The op types for Micro's resolver; for ethos-u, those of the file that Vela compiles."""
     arena_bytes: int | None = None
-    """Micro's arena on this computer. A device's pointers and kernels make it differ a little."""
+    """Micro's arena on this computer. A device's pointers and kernels make it differ a little. For ethos-u, it is
+    that of the file that Vela compiles."""
+    arena_estimated: bool | None = None
+    """For ethos-u: whether Micro could not load that file here, so that its share of the arena is an estimate."""
+    vela: VelaFigures | None = None
+    """For ethos-u: the compiler's own figures."""
     accelerator: str | None = None
     """The accelerator that `unaccelerated` and `partitions` describe, such as ethos-u55-128."""
     partitions: int | None = None

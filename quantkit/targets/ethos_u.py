@@ -17,6 +17,7 @@ from quantkit.targets.deployment import Deployment, Examination, TrialRun
 from quantkit.targets.micro_ops import MICRO_OPS
 from quantkit.targets.runtimes import install_hint
 from quantkit.targets.target import Target
+from quantkit.targets.vela_arena import estimated_arena, measured_arena
 
 # What Vela places on each NPU when the shapes allow. The tests compile every op to check these lists.
 _EVERYWHERE = """
@@ -87,26 +88,30 @@ def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, 
 
 
 def _examine(board: vela.Board, trial: TrialRun) -> Examination:
-    """Compile the result, only to learn where Vela places each op."""
-    on_micro = micro.TARGET.examine(trial)
-    deployment = Deployment(arena_bytes=on_micro.deployment.arena_bytes)
+    """Compile the result, only to learn where Vela places each op and what memory the compiled file needs."""
     if not vela.is_installed():
-        text = f"Vela is not installed, so which ops the NPU takes was NOT CHECKED. {install_hint('ethos-u')}"
-        return Examination(deployment, (Notice(Kind.NOT_CHECKED, text), *on_micro.warnings))
-    compiled, on_cpu = vela.compile_for_npu(Path(trial.program.path), trial.runner.scratch_file(), board)
-    if stranded := _needing_the_npu(compiled):
+        text = (
+            "Vela is not installed, so which ops the NPU takes was NOT CHECKED, and the arena is not known. "
+            f"{install_hint('ethos-u')}"
+        )
+        return Examination(warnings=(Notice(Kind.NOT_CHECKED, text), *micro.age_warnings(trial.graph)))
+    compiled = vela.compile_for_npu(Path(trial.program.path), trial.runner.scratch_file(), board)
+    if stranded := _needing_the_npu(compiled.model):
         raise QuantkitError(
             f"Vela leaves {listed(f'{op.type} {op.name}' for op in stranded)} to the CPU, where Micro cannot run that, "
             "so nothing was written. Give it another precision in a recipe, or take it out of the model."
         )
-    deployment = replace(
-        deployment,
-        unaccelerated=on_cpu,
-        ops_to_register=micro.op_types(compiled),
+    measured = measured_arena(compiled, trial.runner)
+    deployment = Deployment(
+        unaccelerated=compiled.on_cpu,
+        ops_to_register=micro.op_types(compiled.model),
+        arena_bytes=measured or estimated_arena(compiled),
+        arena_estimated=not measured,
+        vela=compiled.figures,
         accelerator=board.accelerator,
-        partitions=sum(op.type == vela.NPU_OP for op in compiled.ops()),
+        partitions=sum(op.type == vela.NPU_OP for op in compiled.model.ops()),
     )
-    warnings = micro.age_warnings(compiled)
+    warnings = micro.age_warnings(compiled.model)
     if not deployment.partitions:
         warnings += (Notice(Kind.TARGET, "Vela places NO OP on the NPU."),)
     return Examination(deployment, warnings)

@@ -1,15 +1,17 @@
-"""Asks Arm's Vela compiler which ops an Ethos-U NPU leaves to the CPU."""
+"""Asks Arm's Vela compiler which ops an Ethos-U NPU leaves to the CPU, and what the model then costs."""
 
 import configparser
+import csv
 import importlib.util
 import logging
 import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -20,7 +22,8 @@ from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
 from quantkit.graph.model import Model, Op, Quantization, Subgraph, Tensor
 from quantkit.kernels.affine import Range, covering
-from quantkit.targets.deployment import CpuOp
+from quantkit.targets.deployment import CpuOp, VelaFigures
+from quantkit.targets.runtimes import install_hint
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +41,8 @@ _TIMEOUT_SECONDS = 1800
 _REMEMBERED_OPS = 1024
 # Enough of its last line to show the cause, without flooding the message.
 _MAX_QUOTED_CHARACTERS = 300
+# The unit of memory in its summary.
+_KIB = 1024
 _REASON = re.compile(r"operator: (\w+), ofm: '(.*)'\nReason: (.*)")
 _REMEDY = "Use --target micro to run the model on the CPU alone."
 
@@ -51,6 +56,20 @@ class Board:
     """The text of a configuration file."""
     system_config: str | None = None
     memory_mode: str | None = None
+    optimise: Literal["Size", "Performance"] | None = None
+    """Size takes the least SRAM. Performance, which is Vela's default, spends up to `arena_cache_size` on speed."""
+    arena_cache_size: int | None = None
+    """In bytes. It overrides the memory mode's."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What Vela made of a model."""
+
+    model: Model
+    content: bytes = field(repr=False)
+    on_cpu: tuple[CpuOp, ...]
+    figures: VelaFigures
 
 
 def is_installed() -> bool:
@@ -104,8 +123,8 @@ def _section(parser: configparser.ConfigParser, kind: str, chosen: str | None, c
     raise QuantkitError(f"Vela's configuration {config} {problem}. Give {flag} one of {listed(names, 20)}.")
 
 
-def compile_for_npu(path: Path, folder: Path, board: Board | None = None) -> tuple[Model, tuple[CpuOp, ...]]:
-    """Compile into a new folder. Returns the compiled model, and its ops that are not the NPU's."""
+def compile_for_npu(path: Path, folder: Path, board: Board | None = None) -> Compiled:
+    """Compile into a folder that holds no earlier result."""
     folder.mkdir(exist_ok=True)
     command = [sys.executable, "-P", "-m", "ethosu.vela", str(path), *_arguments(board or Board(), folder)]
     _log.info("Running Vela with %s", " ".join(command[5:]))
@@ -123,10 +142,36 @@ def compile_for_npu(path: Path, folder: Path, board: Board | None = None) -> tup
         )
 
     # Vela succeeds even if it maps nothing, so the compiled file is what tells. Its output adds the reasons.
-    model = import_model(open_source(compiled.read_bytes()))
+    content = compiled.read_bytes()
+    model = import_model(open_source(content))
     reasons = {(kind, name): reason for kind, name, reason in _REASON.findall(output)}
-    on_cpu = [op for op in model.ops() if op.type != NPU_OP]
-    return model, tuple(CpuOp(op.type, op.name, reasons.get((op.type, op.name), "")) for op in on_cpu)
+    left = [op for op in model.ops() if op.type != NPU_OP]
+    on_cpu = tuple(CpuOp(op.type, op.name, reasons.get((op.type, op.name), "")) for op in left)
+    return Compiled(model, content, on_cpu, _figures(folder, len(content)))
+
+
+def _figures(folder: Path, file_bytes: int) -> VelaFigures:
+    """From the summary that Vela writes beside the compiled file."""
+    try:
+        (summary,) = folder.glob("*_summary_*.csv")
+        (row,) = csv.DictReader(summary.read_text(encoding="utf-8").splitlines())
+
+        def used(memory: str) -> int:
+            return round(float(row[f"{memory}_memory_used"]) * _KIB)
+
+        return VelaFigures(
+            sram_bytes=used("sram"),
+            dram_bytes=used("dram"),
+            flash_bytes=used("on_chip_flash") + used("off_chip_flash"),
+            file_bytes=file_bytes,
+            cycles=round(float(row["cycles_total"])),
+            clock_mhz=float(row["core_clock"]) / 1e6,
+            system_config=row["system_config"],
+            memory_mode=row["memory_mode"],
+            arena_memory=row["feature_map_storage_area"],
+        )
+    except (KeyError, ValueError) as error:
+        raise QuantkitError(f"Vela's summary cannot be read ({error}). {install_hint('ethos-u')}") from error
 
 
 def takes(op: Op, dtype: str, board: Board) -> bool:
@@ -154,7 +199,7 @@ def _takes_all(content: bytes, board: Board) -> bool:
         path = Path(folder, "op.tflite")
         path.write_bytes(content)
         try:
-            return not compile_for_npu(path, Path(folder), board)[1]
+            return not compile_for_npu(path, Path(folder), board).on_cpu
         except QuantkitError:
             return False
 
@@ -165,6 +210,8 @@ def _arguments(board: Board, folder: Path) -> list[str]:
         "output-dir": str(folder),
         "system-config": board.system_config,
         "memory-mode": board.memory_mode,
+        "optimise": board.optimise,
+        "arena-cache-size": board.arena_cache_size,
     }
     if board.config is not None:
         # Vela has rules of its own for relative paths and suffixes, which a copy avoids.

@@ -161,7 +161,7 @@ def test_vela_places_the_ops_that_the_table_says(runner, precision, accelerator)
         recipe = Recipe(scheme=precision, target=target, rules=[Rule(precision=precision)])
         model = rewrite(start.model, Planner(start.model, start.observed).plan(recipe))
         path = export_program(model, runner, "all ops").path
-        _, on_cpu = compile_for_npu(Path(path), runner.scratch_file(), Board(accelerator))
+        on_cpu = compile_for_npu(Path(path), runner.scratch_file(), Board(accelerator)).on_cpu
         placed |= kinds - {op.type for op in on_cpu}
     # The U85 takes only some forms of GATHER, and tests/targets/test_boards.py has one.
     assert placed == npu_ops(accelerator)[precision] - {"GATHER"}
