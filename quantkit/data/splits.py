@@ -120,14 +120,14 @@ def split_for_search(
     """Adds the samples for a search, and those for a final check that nothing else has seen.
 
     `calibration` was read to calibrate, and `everything` may hold more. Samples are told apart by content, since data
-    repeats.
+    repeats. If `max_search` is 0, the check gets all that are spare.
     """
     kept = _digests(splits.kept)
     aside = _digests(splits.aside) - kept
     seen = (kept | _digests(calibration)) - aside
     spare = _without(splits.aside, seen) + _without(everything, seen | aside)
     if validation is None:
-        check = spare[: max(len(spare) // 2, MIN_CHECKED)]
+        check = spare if max_search == 0 else spare[: max(len(spare) // 2, MIN_CHECKED)]
     else:
         check = _without(validation, seen | aside)
         if repeats := len(validation) - len(check):

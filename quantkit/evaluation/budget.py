@@ -11,7 +11,7 @@ from quantkit.errors import QuantkitError
 from quantkit.evaluation.detection.detector import BoxLayout
 from quantkit.evaluation.metrics import metric_specs
 from quantkit.evaluation.metrics.spec import MetricSpec
-from quantkit.results.tuning import Check
+from quantkit.results.comparison import Check
 from quantkit.spelling import flag
 
 NEEDS_LABELS = (

@@ -9,8 +9,7 @@ from quantkit.evaluation.budget import NEEDS_LABELS, Budget, room_of
 from quantkit.evaluation.judges.judge import Evidence
 from quantkit.evaluation.sentences import closeness_sentence, task_sentences
 from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
-from quantkit.results.comparison import Comparison, Metric
-from quantkit.results.tuning import Check
+from quantkit.results.comparison import Check, Comparison, Metric
 from quantkit.spelling import spelled
 
 # An interval that allows a larger drop than this, in points, has not shown that accuracy is kept.

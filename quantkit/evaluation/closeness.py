@@ -7,6 +7,7 @@ from quantkit.errors import Finding, Kind
 from quantkit.evaluation.losses import Losses
 from quantkit.evaluation.measures import CLOSE_DB, DAMAGED_DB, SIGNAL
 from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
+from quantkit.kernels.measures import decibels
 from quantkit.results.comparison import Measure
 
 _MAY_BE_DAMAGED = "The quantized model MAY BE DAMAGED: {}. A few hard samples could explain that, so compare on more."
@@ -39,6 +40,7 @@ def task_figures(losses: Losses, is_damaged: bool, sqnr_low_db: float | None) ->
         "verdict": "damaged" if is_damaged else _verdict(losses, sqnr_low_db),
         "far": is_damaged,
         "_decisive": measure_of(losses, losses.worst_smooth),
+        "_decisive_db": decibels(float(losses.ratios[losses.worst_smooth])),
     }
 
 

@@ -2,13 +2,14 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+from quantkit.data.store import Subset
 from quantkit.evaluation.answers import find_answers
 from quantkit.evaluation.answers.outputs import FloatOutputs
 from quantkit.evaluation.errors import Errors
@@ -124,8 +125,9 @@ class Evaluator:
         self.samples = samples
         self._count = len(samples) if isinstance(samples, Sized) else count
         self._may_cache = isinstance(samples, Sized)
-        self._cache: Path | None = None
         self._earlier: Errors | None = None
+        self.caches: dict[Hashable, Path] = {}
+        """The references' outputs, by what ran on which samples. Evaluators with one table run each of those once."""
 
     @cached_property
     def parts(self) -> OutputParts:
@@ -134,7 +136,20 @@ class Evaluator:
     def on(self, samples: Iterable[Sample], reference: Program | None = None) -> "Evaluator":
         """One for other samples, or another file of the same float model. The figures of both can be compared."""
         reference = reference or self.reference
-        return Evaluator(self.runner, reference, samples, parts=lambda _: self.parts, view=self.view)
+        other = Evaluator(self.runner, reference, samples, parts=lambda _: self.parts, view=self.view)
+        other.caches = self.caches
+        return other
+
+    @cached_property
+    def _cache_key(self) -> Hashable:
+        if not isinstance(self.samples, Subset):
+            return object()
+        run = self.reference
+        return run.token, run.runtime, run.python, run.xnnpack, run.entries, tuple(self.samples.items)
+
+    @property
+    def _cache(self) -> Path | None:
+        return self.caches.get(self._cache_key)
 
     def cache_reference(self) -> bool:
         """Runs the reference if it has not run. Returns whether its outputs are kept."""
@@ -148,7 +163,7 @@ class Evaluator:
         """One for the last ops of a model, whose samples are the cached activations of this one's, in order."""
         assert self._cache is not None
         other = self.on(samples, replace(self.reference, entries=tuple(entries)))
-        other._cache = self._cache
+        other.caches = {other._cache_key: self._cache}
         return other
 
     def like_reference(self, view: Model) -> Program:
@@ -239,7 +254,7 @@ class Evaluator:
                     self._may_cache = file.tell() <= _CACHE_BYTES
                 yield sample, outputs
         if self._may_cache:
-            self._cache = path
+            self.caches[self._cache_key] = path
         else:
             path.unlink()
 

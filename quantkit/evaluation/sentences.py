@@ -9,8 +9,7 @@ from quantkit.evaluation.measures import SIGNAL
 from quantkit.evaluation.scoring import TOP1
 from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
 from quantkit.kernels.measures import Z_95
-from quantkit.results.comparison import AccuracyChange, Comparison, DetectionAgreement, Metric
-from quantkit.results.tuning import Check
+from quantkit.results.comparison import AccuracyChange, Check, Comparison, DetectionAgreement, Metric
 from quantkit.spelling import flag, spelled
 
 _SAMPLES = {

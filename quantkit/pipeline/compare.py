@@ -56,7 +56,7 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     store = Store(DIAGNOSIS_SAMPLES, asked.recipe.seed, runner.scratch_file)
     diagnoses = asked.layers or (asked.reports.wanted if task.reports_layers else asked.reports.explorer)
     evaluator = task.evaluator(reference, task.model, store.passing(samples) if diagnoses else samples, expected)
-    comparison = measure(task, evaluator, quantized, graph, other.size_bytes, adviser, asked.budget)
+    comparison = measure(task, evaluator, quantized, graph, other.size_bytes, adviser, asked.budget, is_test_set=True)
 
     diagnosis = None
     problems: list[Notice] = []

@@ -82,6 +82,11 @@ def check_combination(recipe: Recipe) -> None:
         raise QuantkitError(faults + Adviser(recipe).advice(*remedies))
 
 
+def faults_of(recipe: Recipe) -> str:
+    """Why `check_combination` would refuse it, without the advice. It is empty if it would not."""
+    return " ".join(conflict.fault for conflict in _conflicts(recipe))
+
+
 def _conflicts(recipe: Recipe) -> Iterator[_Conflict]:
     main = main_precision(recipe)
     target = target_of(recipe)

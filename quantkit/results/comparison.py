@@ -160,6 +160,28 @@ class Metric:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Check:
+    """One budget, and how the model did against it."""
+
+    budget: str
+    """min_sqnr (dB), max_drop (points of top-1, or the metric's units), max_kl (nats) or max_size (bytes)."""
+    limit: float
+    """What was asked for, in that budget's unit."""
+    value: float
+    """What was measured, in the same unit."""
+    margin: float
+    """How far chance alone could move the value, by its 95% confidence interval."""
+    verdict: str
+    """met, missed, or unsure when it seems met but the samples are too few to tell."""
+    objection: str = ""
+    """Why it is missed whatever the value: the model is damaged, or the figures prove nothing."""
+    worst: str = ""
+    """For min_sqnr: the output or part that has this value."""
+    metric: Metric | None = None
+    """For max_drop: both models' figures, and the interval of the change."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DetectionAgreement:
     """A detector's two sets of detections, counting those with a score of 0.25 or more. It needs no labels."""
 
@@ -360,6 +382,8 @@ class Comparison(Warned):
     """Of each signature that the samples call, if they call several."""
     runtime: str
     """Where the quantized model ran."""
+    checks: tuple[Check, ...] = ()
+    """One for each budget of accuracy that was given."""
     missed: tuple[str, ...] = ()
     """A sentence for each budget that was missed, and for the damage of an encoder-decoder."""
     warnings: tuple[Notice, ...] = ()
@@ -370,3 +394,5 @@ class Comparison(Warned):
     """Only with `layers=True`."""
     _fails_without_budget: bool = field(default=False, repr=False, compare=False)
     _decisive: Measure = field(repr=False, compare=False)
+    _decisive_db: float = field(default=0.0, repr=False, compare=False)
+    """That measure on the scale of the SQNR, on which any two models compare."""

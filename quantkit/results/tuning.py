@@ -8,34 +8,12 @@ from quantkit.errors import Notice
 from quantkit.files import PathLike
 from quantkit.kernels import Array
 from quantkit.recipe import Recipe
-from quantkit.results import comparison
 from quantkit.results.base import Warned
+from quantkit.results.comparison import Check
 from quantkit.results.model import QuantizedModel
 
 Metric = Callable[[list[dict[str, Array]], list[Any]], float]
 """From each sample's outputs by name, and each sample's label, to a score. Higher is better."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Check:
-    """One budget, and how the model did against it."""
-
-    budget: str
-    """min_sqnr (dB), max_drop (points of top-1, or the metric's units), max_kl (nats) or max_size (bytes)."""
-    limit: float
-    """What was asked for, in that budget's unit."""
-    value: float
-    """What was measured, in the same unit."""
-    margin: float
-    """How far chance alone could move the value, by its 95% confidence interval."""
-    verdict: str
-    """met, missed, or unsure when it seems met but the samples are too few to tell."""
-    objection: str = ""
-    """Why it is missed whatever the value: the model is damaged, or the figures prove nothing."""
-    worst: str = ""
-    """For min_sqnr: the output or part that has this value."""
-    metric: comparison.Metric | None = None
-    """For max_drop: both models' figures, and the interval of the change."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,14 @@
 """A simplified float model with its statistics and samples, from which any recipe's quantized model can be made."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.algorithms.improve import improve
 from quantkit.calibration.statistics import Observed
 from quantkit.data.splits import Splits
+from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Model
 from quantkit.plan.advice import Adviser
@@ -28,6 +29,8 @@ class Calibrated:
     """On the held-out samples. Every stage shares it, so that the float model runs on them only once."""
     given: frozenset[str]
     """The command and the flags that the user gave, which no advice should name."""
+    budget: Budget = field(default_factory=Budget)
+    """The accuracy that the finished file is scored by and checked against. It changes no file."""
 
     @cached_property
     def checking(self) -> Evaluator:

@@ -125,20 +125,23 @@ class Direct(Task):
             warnings = given.warnings
             feed.notes += [note for note in given.notes if note not in feed.notes]
         everything = Subset()
+        leaves_some = validation is None and not search.only_checks
+        # Beside validation samples, only a search has a use for those that calibration does not take.
+        wants_others = leaves_some or (not feed.takes_all and (validation is None or not search.only_checks))
         # Single samples that fill a fixed batch give other batches at each count, so none can be set aside.
-        if not feed.stacks and (validation is None or not feed.takes_all):
-            if validation is None:
+        if not feed.stacks and wants_others:
+            if leaves_some:
                 limit = self._calibration_count(most, feed)
             feed.shelve([most, limit], self.runner.scratch_file, self.runner.progress)
             feed.choose(most)
             everything, total = self._all_of(feed, most)
-            if validation is None and feed.available == feed.expected:
+            if leaves_some and feed.available == feed.expected:
                 limit = self._calibration_count(total, feed)
             feed.choose(limit)
         calibration = self._store(most)
         splits = self._split(feed, calibration.passing(feed), calibrator)
         splits = replace(splits, tuning=SearchSplits(limit=limit, warnings=tuple(warnings)))
-        max_search = None if search.labelled else ENOUGH_TO_SEARCH
+        max_search = 0 if search.only_checks else None if search.labelled else ENOUGH_TO_SEARCH
         return split_for_search(splits, calibration.subset(), everything, validation, max_search)
 
     def _calibration_count(self, total: int, feed: Feed) -> int:

@@ -29,21 +29,24 @@ def measure(
     graph: Model,
     size_bytes: int,
     adviser: Adviser,
-    budget: Budget | None = None,
+    budget: Budget,
+    *,
     judged: Program | None = None,
+    is_test_set: bool = False,
+    in_sample: bool = False,
 ) -> Comparison:
     """`whole` is the driven quantized file, and `graph` its graph. `judged` is its view, if the samples are for that.
 
-    There is a `budget`, if only an empty one, when the samples are a test set and not those of calibration.
+    A test set is not the data of calibration. Figures are `in_sample` if no samples could be kept from that.
     """
-    question = Question(budget or Budget(), adviser, graph if budget else None, task.alphabet)
+    question = Question(budget, adviser, graph if is_test_set else None, task.alphabet)
     evidence = task.judge.examine(evaluator, judged or whole, question)
-    checks = check_budgets(question.budget, evidence)
-    speed = task.speed(evaluator, whole, graph, thorough=budget is not None)
+    checks = check_budgets(budget, evidence, in_sample)
+    speed = task.speed(evaluator, whole, graph, thorough=is_test_set)
     speed_warnings = speed.pop("warnings", ())
     count = len(evidence.errors)
     missed = [spelled(sentence(check, count)) for check in checks if check.verdict == "missed"]
-    if budget and evidence.damage and task.judge.damage_fails and not missed:
+    if is_test_set and evidence.damage and task.judge.damage_fails and not missed:
         missed.append(f"The model is damaged, since {'; '.join(evidence.damage)}.")
     return Comparison(
         **{**evidence.figures, **speed},
@@ -51,6 +54,7 @@ def measure(
         float_bytes=task.source.size_bytes,
         quantized_bytes=size_bytes,
         runtime=whole.runtime,
+        checks=checks,
         missed=tuple(missed),
         _fails_without_budget=bool(missed) and not checks,
         warnings=(*evidence.warnings, *doubts(checks, count), *speed_warnings),

@@ -26,11 +26,13 @@ from quantkit.runtime.runner import Runner
 
 
 class SearchNeeds(NamedTuple):
-    """What `tune` needs of the samples, beyond calibration."""
+    """What `tune` or `sweep` needs of the samples, beyond calibration."""
 
     validation: Any
     labelled: bool
     """Whether a budget is on a score against labels, which takes many samples."""
+    only_checks: bool = False
+    """If nothing is searched, calibration takes what it would for `quantize`, and the check gets all the rest."""
 
 
 class SampleStream(NamedTuple):

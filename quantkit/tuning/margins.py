@@ -8,7 +8,7 @@ from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.check import check_budgets, drop_of
 from quantkit.evaluation.judges.judge import Evidence
 from quantkit.kernels.measures import Z_95, decibels
-from quantkit.results.tuning import Check
+from quantkit.results.comparison import Check
 
 # A wider interval than this calls for more samples, not for more float ops.
 MAX_MARGIN_DB = 3.0

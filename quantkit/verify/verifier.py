@@ -86,14 +86,25 @@ def _measure(
     checked = calibrated.samples.checked
     reference, notes = reference_beside(usual.runner, usual.reference, tryout.judged, checked[:_AGREEMENT_SAMPLES])
     evaluator = usual if reference == usual.reference else usual.on(checked, reference)
+    in_sample = calibrated.samples.tuning.checked_on == "calibration"
     try:
-        comparison = measure(calibrated.task, evaluator, tryout.whole, graph, size_bytes, adviser, judged=tryout.judged)
+        comparison = measure(
+            calibrated.task,
+            evaluator,
+            tryout.whole,
+            graph,
+            size_bytes,
+            adviser,
+            calibrated.budget,
+            judged=tryout.judged,
+            in_sample=in_sample,
+        )
     except RuntimeFailure as failure:
         if tryout.whole.runtime == usual.reference.runtime:
             raise
         advice = adviser.advice("changing that op", {"target": "litert"})
         raise QuantkitError(failure, f"Nothing was written.{advice}") from failure
-    if not calibrated.samples.held_out and calibrated.samples.tuning.checked_on == "calibration":
+    if not calibrated.samples.held_out and in_sample:
         comparison = on_calibration_samples(comparison)
     return comparison, [*notes, *comparison.warnings]
 

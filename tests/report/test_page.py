@@ -11,8 +11,9 @@ from quantkit.cli.main import run
 from quantkit.evaluation.classes import paired_change
 from quantkit.report.findings import findings_of
 from quantkit.report.rendering import page
+from quantkit.results.comparison import Check
 from quantkit.results.diagnosis import Distribution
-from quantkit.results.tuning import Check, Trial, TunedModel
+from quantkit.results.tuning import Trial, TunedModel
 from tests.builder import Net, normal
 from tests.report.browser import visit
 
