@@ -18,6 +18,7 @@ from typing import Any
 import click
 
 import quantkit
+from quantkit.cli.help import Command
 from quantkit.cli.main import cli
 from quantkit.errors import Kind
 
@@ -100,6 +101,8 @@ def _command_section(command: click.Command, earlier: Sequence[click.Command]) -
         yield _table(("Flag", "Meaning"), [(_code(form), _prose(text)) for form, text in own.values()])
     for reminder in reminders:
         yield textwrap.fill(reminder, _LINE_WIDTH, break_on_hyphens=False) + "\n"
+    if isinstance(command, Command) and command.examples:
+        yield "\n".join(["```sh", *command.example_lines(), "```\n"])
 
 
 def _command_line() -> Iterator[str]:

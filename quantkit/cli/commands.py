@@ -8,6 +8,7 @@ import click
 from quantkit import api, demo
 from quantkit.cli.comparing import compare, show_comparison
 from quantkit.cli.exit_codes import DAMAGED
+from quantkit.cli.help import Command, Group
 from quantkit.cli.options import (
     choice,
     data_options,
@@ -25,14 +26,28 @@ from quantkit.cli.terminal import each_member, show, show_json
 from quantkit.files import together
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    examples=[
+        ("int8, calibrated on a few hundred real inputs", "model.tflite --data samples.npy -o int8.tflite"),
+        (
+            "Photos, prepared as they were in training, and a report",
+            "model.tflite --data photos/ --normalize imagenet\n--report report.html -o int8.tflite",
+        ),
+        ("8-bit weights alone, which needs no samples", "model.tflite --scheme dynamic -o dynamic.tflite"),
+        (
+            "For a microcontroller with 100 KB of RAM to spare, as a C array",
+            "model.tflite --data samples.npy --target micro\n--max-ram 100KB --c-array model.cc -o int8.tflite",
+        ),
+    ],
+)
 @click.argument("model")
 @click.option("-o", "--output", type=OUTPUT, required=True, metavar="OUT", help="The quantized .tflite, or bundle.")
-@click.option("--stats", metavar="FILE", help="Statistics from `calibrate`, in place of samples.")
-@click.option("--c-array", type=C_SOURCE, metavar="FILE", help="Also write the model as a C source and header.")
 @recipe_options
+@click.option("--c-array", type=C_SOURCE, metavar="FILE", help="Also write the model as a C source and header.")
 @report_options
 @data_options
+@Group.SAMPLES.option("--stats", metavar="FILE", help="Statistics from `calibrate`, in place of samples.")
 @run_options
 def quantize(
     model: str, output: str, c_array: str | None, save_recipe: str | None, as_json: bool, **options: Any
@@ -52,7 +67,15 @@ def quantize(
     return DAMAGED if result.damaged else 0
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    examples=[
+        (
+            "Read the samples once, then give `quantize` --stats model.stats",
+            "model.tflite --data samples.npy -o model.stats",
+        ),
+    ],
+)
 @click.argument("model")
 @click.option("-o", "--output", type=OUTPUT, required=True, metavar="FILE", help="The statistics file.")
 @data_options
@@ -70,7 +93,13 @@ def calibrate(model: str, output: str, data: Any, as_json: bool, **options: Any)
             show(note)
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    examples=[
+        ("Where the size, the arithmetic and the RAM go", "model.tflite"),
+        ("What would stay float on a microcontroller", "model.tflite --target micro"),
+    ],
+)
 @click.argument("model")
 @choice("scheme", "The scheme to judge it for.  [default: int8]", "int8")
 @target_option("The target to judge it for.  [default: litert]", "litert")

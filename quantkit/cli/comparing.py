@@ -6,6 +6,7 @@ import click
 
 from quantkit import api
 from quantkit.cli.exit_codes import MISSED_BUDGET
+from quantkit.cli.help import Command, Group
 from quantkit.cli.layers import show_diagnosis
 from quantkit.cli.options import data_options, report_options, required, run_options, runtime_python_option, task_option
 from quantkit.cli.terminal import each_member, say, show, show_json, show_table
@@ -17,7 +18,7 @@ from quantkit.report.wording import FIGURE_HEADERS, OUTPUT_HEADERS, figure_rows,
 from quantkit.results.comparison import Comparison
 from quantkit.targets.runtimes import RUNTIMES
 
-box_layout_option = click.option(
+box_layout_option = Group.JUDGING.option(
     "--box-layout",
     metavar="WORDS",
     help=f"How a detector's outputs are laid out: {'|'.join(KINDS)}, {'|'.join(ORDERS)} and {'|'.join(UNITS)}, "
@@ -25,7 +26,7 @@ box_layout_option = click.option(
 )
 
 
-max_kl_option = click.option(
+max_kl_option = Group.JUDGING.option(
     "--max-kl",
     type=float,
     metavar="NATS",
@@ -33,7 +34,17 @@ max_kl_option = click.option(
 )
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    examples=[
+        ("Accuracy on photos in a folder for each class", "model.tflite int8.tflite --data test/"),
+        ("Which layers lose accuracy, and why", "model.tflite int8.tflite --data test.npy --layers"),
+        (
+            "Fail a build that loses more than one point",
+            "model.tflite int8.tflite --data test.npy\n--labels labels.npy --max-drop 1",
+        ),
+    ],
+)
 @click.argument("float_model", metavar="FLOAT")
 @click.argument("quantized_model", metavar="QUANTIZED")
 @click.option("--min-sqnr", type=float, metavar="DB", help="Exit 1 if any output, or any part of one, is below this.")

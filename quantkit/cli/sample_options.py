@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from quantkit.cli.help import Group
 from quantkit.data.options import DECIMAL_MARKS, PRESETS, RESIZE_MODES, YOLO_MISSING, YOLO_POINTS, Arguments, Samples
 from quantkit.spelling import flag
 
@@ -40,55 +41,63 @@ _OPTIONS = (
         help="Samples: a folder of photos, audio or arrays, a list of paths, a YOLO data.yaml, a CSV, .npy or .npz "
         "file, or file.py:function. Repeat it for each input or signature. INPUT=NUMBER sets an input for all samples.",
     ),
-    click.option(
+    Group.SAMPLES.option(
         "--labels",
         metavar="PATH",
         help="A CSV of file and label or transcript, a .npy with one label per sample, a COCO JSON file, or a "
         "folder of YOLO text files or PNG masks.",
     ),
-    click.option(
+    Group.SAMPLES.option(
         "--class-names", metavar="FILE", help="Class names in the order of the output: one per line, or a data.yaml."
     ),
-    click.option(
+    Group.SAMPLES.option(
         "--yolo-missing",
         type=click.Choice(YOLO_MISSING),
         help="Whether a photo without a YOLO file has no objects, or is left out.  [default: empty, if they are few]",
     ),
-    click.option(
+    Group.SAMPLES.option(
         "--yolo-points", type=click.Choice(YOLO_POINTS), help="What long lines of YOLO files hold, if it is unclear."
     ),
-    click.option("--label-column", metavar="COLUMN", help="A table's column of labels: a name, or a number from 1."),
-    click.option(
+    Group.TABLES.option(
+        "--label-column", metavar="COLUMN", help="A table's column of labels: a name, or a number from 1."
+    ),
+    Group.TABLES.option(
         "--columns", multiple=True, metavar="A,B", callback=_names, help="A table's columns, in the model's order."
     ),
-    click.option(
+    Group.TABLES.option(
         "--drop-columns", multiple=True, metavar="A,B", callback=_names, help="A table's columns to leave out."
     ),
-    click.option("--header/--no-header", default=None, help="Whether a table's first row of numbers is a header."),
-    click.option("--decimal", type=click.Choice(DECIMAL_MARKS), help="A table's decimal mark, if it is unclear."),
-    click.option("--normalize", type=click.Choice(list(PRESETS)), help="A usual mean and std for photos."),
-    click.option("--mean", metavar="M[,M,M]", callback=_numbers, help="Subtract this; photos run from 0 to 255."),
-    click.option("--std", metavar="S[,S,S]", callback=_numbers, help="Then divide by this."),
-    click.option(
+    Group.TABLES.option(
+        "--header/--no-header", default=None, help="Whether a table's first row of numbers is a header."
+    ),
+    Group.TABLES.option(
+        "--decimal", type=click.Choice(DECIMAL_MARKS), help="A table's decimal mark, if it is unclear."
+    ),
+    Group.PHOTOS.option("--normalize", type=click.Choice(list(PRESETS)), help="A usual mean and std for photos."),
+    Group.PHOTOS.option(
+        "--mean", metavar="M[,M,M]", callback=_numbers, help="Subtract this; photos run from 0 to 255."
+    ),
+    Group.PHOTOS.option("--std", metavar="S[,S,S]", callback=_numbers, help="Then divide by this."),
+    Group.PHOTOS.option(
         "--resize",
         type=click.Choice(RESIZE_MODES),
         help="How photos get the input's size.  [default: the model's, or stretch]",
     ),
-    click.option(
+    Group.PHOTOS.option(
         "--pad-value",
         type=int,
         metavar="0..255",
         help="The grey that a letterbox pads with.  [default: the model's, or 0]",
     ),
-    click.option(
+    Group.PHOTOS.option(
         "--antialias/--no-antialias",
         default=None,
         help="Smooth photos as they shrink, like Pillow, or not, like TensorFlow and OpenCV.  "
         "[default: the model's, or antialias]",
     ),
-    click.option("--bgr", is_flag=True, default=None, help="The model takes blue first."),
-    click.option("--sample-rate", type=int, metavar="HZ", help="The rate of the model's audio."),
-    click.option(
+    Group.PHOTOS.option("--bgr", is_flag=True, default=None, help="The model takes blue first."),
+    Group.AUDIO_AND_TEXT.option("--sample-rate", type=int, metavar="HZ", help="The rate of the model's audio."),
+    Group.AUDIO_AND_TEXT.option(
         "--features",
         metavar="KIND[:SETTINGS]",
         help="What recordings are turned into: whisper, standardized, or log-mel or mfcc with settings, as in "
@@ -108,9 +117,10 @@ def sample_options(command: Callable[..., Any]) -> Callable[..., Any]:
             raise click.UsageError(f"{flag(given[0])} describes samples. Give them with --data.")
         return command(*args, data=Samples(Arguments(data), **options) if data else None, **others)
 
+    decorated: Callable[..., Any] = with_data
     for option in reversed(_OPTIONS):
-        with_data = option(with_data)
-    return with_data
+        decorated = option(decorated)
+    return decorated
 
 
 def prepared_like(data: Samples | None, texts: Sequence[str], labels: str | None = None) -> Samples | None:

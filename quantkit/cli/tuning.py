@@ -12,6 +12,7 @@ import click
 from quantkit import api
 from quantkit.cli.comparing import box_layout_option, max_kl_option
 from quantkit.cli.exit_codes import MISSED_BUDGET
+from quantkit.cli.help import Command, Group
 from quantkit.cli.options import data_options, recipe_options, report_options, required, run_options
 from quantkit.cli.outputs import C_SOURCE, OutputFile
 from quantkit.cli.sample_options import SOURCE_FORM, prepared_like
@@ -38,7 +39,20 @@ def _files_beside(output: str, arguments: Mapping[str, Any]) -> dict[str, str]:
     return files
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    examples=[
+        (
+            "Lose at most one point, on photos in a folder for each class",
+            "model.tflite --data train/ --validation val/\n--max-drop 1 -o tuned.tflite",
+        ),
+        (
+            "With no labels, keep every output close to the float model's",
+            "model.tflite --data samples.npy --min-sqnr 30 -o tuned.tflite",
+        ),
+        ("The most accurate model that fits in 2 MB", "model.tflite --data samples.npy --max-size 2MB -o tuned.tflite"),
+    ],
+)
 @click.argument("model")
 @click.option(
     "-o", "--output", type=OutputFile(_files_beside), required=True, metavar="OUT", help="The quantized .tflite."
@@ -60,10 +74,10 @@ def _files_beside(output: str, arguments: Mapping[str, Any]) -> dict[str, str]:
     metavar=SOURCE_FORM,
     help="Samples for the final check, prepared like --data.  [default: a data.yaml's val, or some of --data]",
 )
-@click.option("--validation-labels", metavar="FILE", help="As --labels, for those samples.")
+@Group.SAMPLES.option("--validation-labels", metavar="FILE", help="As --labels, for those samples.")
 @click.option("--time-limit", type=float, metavar="SECONDS", help="Then settle for the best model so far.")
-@click.option("--c-array", type=C_SOURCE, metavar="FILE", help="Also write the model as a C source and header.")
 @recipe_options
+@click.option("--c-array", type=C_SOURCE, metavar="FILE", help="Also write the model as a C source and header.")
 @report_options
 @data_options
 @run_options
