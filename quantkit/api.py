@@ -115,6 +115,7 @@ def quantize(
     iterable of samples, or a function that returns one, such as TFLiteConverter's `representative_dataset`.
     `report` is an HTML file to write, and `explorer` a JSON file of each layer's error for Model Explorer.
     The report shows pictures and names of samples only with `report_samples`.
+    `max_ram` and `max_size` are the device's budgets, in bytes. If one is missed, `budgets.met` is False.
     A damaged model is returned all the same, with `damaged` set.
     Bad input raises QuantkitError. Each of the result's warnings is also issued as a QuantkitWarning.
     """
@@ -131,7 +132,7 @@ def quantize(
 
     with _opened(model, options, settings, data, reports) as models:
         settings = bundles.with_fixed_ports(models, settings)
-        result = bundles.quantize_each(models, data, quantize_one)
+        result = bundles.quantize_each(models, data, settings, quantize_one)
     warn(result.warnings)
     return result
 
@@ -160,30 +161,42 @@ def tune(
     `max_drop` is in points of top-1 or of a detector's mAP, or in the units of `metric`. That is mae, rmse, iou,
     map, mask_map, oks_map, cosine, recall, wer, cer, or a function
     `metric(outputs, labels)`, which gets a dict of outputs and a label for each sample and returns a score; higher is
-    better. `box_layout` and `max_kl` are as for `compare`. `max_size` is in bytes and `time_limit` in seconds.
+    better. `box_layout` and `max_kl` are as for `compare`. `max_ram` and `max_size` are as for `quantize`.
+    `time_limit` is in seconds.
     The budgets are checked on `validation`, or on a data.yaml's val photos, or else on some of `data` set aside.
     `report`, `report_samples` and `explorer` are as for `quantize`.
     """
     clock = Clock(time_limit)
     settings = recipe_from(recipe, options, Options, max_ram=max_ram, max_size=max_size)
-    max_size = settings.max_size
     budget = Budget(
-        min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, max_size=max_size, metric=metric, box_layout=box_layout
+        min_sqnr=min_sqnr,
+        max_drop=max_drop,
+        max_kl=max_kl,
+        max_ram=settings.max_ram,
+        max_size=settings.max_size,
+        metric=metric,
+        box_layout=box_layout,
     )
     budget.check_searchable()
     reports = Reports(report, explorer, data, report_samples)
     _check_reports(reports, model=model, data=data, validation=validation, recipe=recipe, **options)
 
-    def tune_one(source: Source, room: int | None) -> TunedModel:
+    def tune_one(source: Source) -> TunedModel:
         with running(source, settings, options) as runner:
-            own = replace(budget, max_size=room)
             return tuning.tune(
-                source, data, runner, recipe=settings, validation=validation, budget=own, clock=clock, reports=reports
+                source,
+                data,
+                runner,
+                recipe=settings,
+                validation=validation,
+                budget=budget,
+                clock=clock,
+                reports=reports,
             )
 
     with _opened(model, options, settings, data) as models:
         settings = bundles.with_fixed_ports(models, settings)
-        result = bundles.tune_only(models, max_size, tune_one)
+        result = bundles.tune_only(models, settings, tune_one)
     warn(result.warnings)
     return result
 

@@ -94,6 +94,8 @@ class Kind(StrEnum):
     """The application must treat the inputs, outputs or metadata in another way than it may expect."""
     TARGET = "target"
     """The target runs some ops slowly, or may not run them."""
+    BUDGET = "budget"
+    """The result does not fit the device's RAM or flash."""
     SEARCH = "search"
     """The rescue or the search stopped short."""
     SETTINGS = "settings"

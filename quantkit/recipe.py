@@ -30,7 +30,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "io": ("float", "int8", "uint8", "int16"),
     "effort": ("fast", "balanced", "best"),
     "ranges": METHODS,
-    "weight_bits": (8, 4, 2),
+    "weight_bits": (8, 4, 3, 2),
     "cache": INTEGER_SCHEMES,
     "state": STATE_MODES,
     "task": ("classes", "ranking", "detections", "masks", "keypoints", "embedding", "tokens", "transcript", "signal"),
@@ -77,7 +77,7 @@ class Rule:
     precision: str | None = None
     """The name of a scheme other than mixed, or float."""
     weight_bits: int | None = None
-    """8, 4 or 2."""
+    """8, 4, 3 or 2. Only micro takes 3."""
     block_size: int | None = None
     """One scale for every so many weights."""
     per_tensor: bool | None = None
@@ -140,7 +140,7 @@ class Recipe:
     ranges: str | None = None
     """Unset, the held-out samples decide between mse and minmax."""
     weight_bits: int = 8
-    """8, 4 or 2."""
+    """8, 4, 3 or 2. Only micro takes 3."""
     block_size: int | None = None
     """One scale for every so many weights. It needs the dynamic scheme and 4 bits."""
     per_tensor: bool = False

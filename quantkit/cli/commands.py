@@ -7,7 +7,7 @@ import click
 
 from quantkit import api, demo
 from quantkit.cli.comparing import compare, show_comparison
-from quantkit.cli.exit_codes import DAMAGED
+from quantkit.cli.exit_codes import DAMAGED, MISSED_BUDGET
 from quantkit.cli.help import Command, Group
 from quantkit.cli.options import (
     choice,
@@ -64,6 +64,8 @@ def quantize(
         show_json({"output": output, **result.to_dict()})
     else:
         show_quantized(result, output)
+    if result.budgets and not result.budgets.met:
+        return MISSED_BUDGET
     return DAMAGED if result.damaged else 0
 
 

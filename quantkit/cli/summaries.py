@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from quantkit.cli.budgets import show_budgets
 from quantkit.cli.comparing import show_comparison
 from quantkit.cli.deployment import show_deployment
 from quantkit.cli.terminal import each_member, show, show_table
@@ -33,6 +34,8 @@ def _surprises(result: QuantizedModel) -> str:
         found.append(f" Only {work:.0f}% of its arithmetic has integer activations.")
     if result.damaged:
         found.append(" It is DAMAGED.")
+    if result.budgets and not result.budgets.met:
+        found.append(" It DOES NOT FIT the budget.")
     return "".join(found)
 
 
@@ -71,6 +74,8 @@ def _show_one_model(result: QuantizedModel, shows_ports: bool) -> None:
         show(f"Checked on {result.comparison.samples} sample(s) {which}, with {result.comparison.runtime}:")
         show_comparison(result.comparison)
     show_deployment(result.deployment)
+    if result.budgets:
+        show_budgets(result.budgets)
 
 
 def _cache_sentence(cache: CacheInfo) -> str:

@@ -20,6 +20,7 @@ NEEDS_LABELS = (
 # A figure that equals its limit meets it, whatever the rounding of the sums behind it.
 _ROUNDING = 1e-9
 _ACCURACY_LIMITS = ("min_sqnr", "max_drop", "max_kl")
+DEVICE_LIMITS = ("max_ram", "max_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,16 +30,17 @@ class Budget:
     min_sqnr: float | None = None
     max_drop: float | None = None
     max_kl: float | None = None
+    max_ram: int | None = None
     max_size: int | None = None
     metric: Any = None
     box_layout: str | None = None
 
     def __post_init__(self) -> None:
-        for name in (*_ACCURACY_LIMITS, "max_size"):
+        for name in (*_ACCURACY_LIMITS, *DEVICE_LIMITS):
             limit = getattr(self, name)
             if limit is not None and not (isinstance(limit, int | float | np.number) and math.isfinite(limit)):
                 raise QuantkitError(f"{flag(name)} must be a finite number, not {limit!r}.")
-            if limit is not None and limit <= 0 and name in ("max_kl", "max_size"):
+            if limit is not None and limit <= 0 and name in ("max_kl", *DEVICE_LIMITS):
                 raise QuantkitError(f"{flag(name)} must be more than 0.")
         metric_specs(self.metric)
         BoxLayout.parse(self.box_layout)
@@ -48,8 +50,10 @@ class Budget:
             raise QuantkitError("--max-drop is how much may be lost, so it cannot be negative.")
         if len(self.specs) > 1 or (self.specs and self.max_drop is None):
             raise QuantkitError("The search takes one metric, with --max-drop for how far it may fall.")
-        if not self.on_accuracy and self.max_size is None:
-            raise QuantkitError("There is no budget to meet. Give --min-sqnr, --max-drop, --max-kl or --max-size.")
+        if not self.on_accuracy and self.max_size is None and self.max_ram is None:
+            raise QuantkitError(
+                "There is no budget to meet. Give --min-sqnr, --max-drop, --max-kl, --max-size or --max-ram."
+            )
 
     @cached_property
     def specs(self) -> tuple[MetricSpec, ...]:

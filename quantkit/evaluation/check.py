@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from quantkit.errors import Notice, QuantkitError, listed
-from quantkit.evaluation.budget import NEEDS_LABELS, Budget, room_of
+from quantkit.evaluation.budget import DEVICE_LIMITS, NEEDS_LABELS, Budget, room_of
 from quantkit.evaluation.judges.judge import Evidence
 from quantkit.evaluation.sentences import closeness_sentence, task_sentences
 from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
@@ -27,7 +27,7 @@ def check_budgets(budget: Budget, evidence: Evidence, in_sample: bool = False) -
     checks = []
     for check in _figures(budget, evidence):
         enough = _has_interval(check, evidence) and not in_sample
-        is_sure = check.budget == "max_size" or (enough and room_of(check) >= check.margin)
+        is_sure = check.budget in DEVICE_LIMITS or (enough and room_of(check) >= check.margin)
         objection = _objection(check, evidence)
         verdict = "missed" if objection or room_of(check) < 0 else "met" if is_sure else "unsure"
         checks.append(replace(check, verdict=verdict, objection=objection))
@@ -57,6 +57,8 @@ def _figures(budget: Budget, evidence: Evidence) -> Iterator[Check]:
             raise QuantkitError(NEEDS_LABELS)
         drop, _, most = drop_of(metric)
         yield replace(_unjudged("max_drop", budget.max_drop, drop, most - drop), metric=metric)
+    if budget.max_ram is not None and evidence.ram_bytes is not None:
+        yield Check(budget="max_ram", limit=budget.max_ram, value=evidence.ram_bytes, margin=0, verdict="")
     if budget.max_size is not None:
         yield Check(budget="max_size", limit=budget.max_size, value=evidence.size_bytes, margin=0, verdict="")
 
@@ -70,7 +72,7 @@ def _objection(check: Check, evidence: Evidence) -> str:
     if evidence.damage:
         return f"The model is damaged, since {listed(evidence.damage, 3)}."
     # A size is a fact, whatever the samples.
-    no_grounds = [] if check.budget == "max_size" else list(evidence.no_grounds)
+    no_grounds = [] if check.budget in DEVICE_LIMITS else list(evidence.no_grounds)
     if check.metric and check.metric.float_at_chance:
         no_grounds.append("the float model is no better than chance on the labels")
     return f"The figures prove nothing, since {listed(no_grounds)}." if no_grounds else ""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from quantkit.errors import Kind, Notice, listed
-from quantkit.evaluation.budget import is_within, room_of
+from quantkit.evaluation.budget import DEVICE_LIMITS, is_within, room_of
 from quantkit.evaluation.measures import SIGNAL
 from quantkit.evaluation.scoring import TOP1
 from quantkit.kernels.intervals import MIN_SAMPLES_TO_TELL
@@ -23,11 +23,12 @@ _SAMPLES = {
 def sentence(check: Check, count: int, checked_on: str = "") -> str:
     """The verdict on one budget, which was checked on so many samples. Only a search says what those were."""
     budget = f"{flag(check.budget)} {check.limit:.10g}"
-    if check.budget == "max_size":
+    if check.budget in DEVICE_LIMITS:
+        subject = "the arena" if check.budget == "max_ram" else "the file"
         if not is_within(check):
-            return f"Missed {budget}: the smallest model with these settings has {check.value:.0f} bytes."
+            return f"Missed {budget}: {subject} of the nearest model has {check.value:.0f} bytes."
         if check.objection:
-            return f"Missed {budget}, although the file has {check.value:.0f} bytes. {check.objection}"
+            return f"Missed {budget}, although {subject} has {check.value:.0f} bytes. {check.objection}"
         return f"Met {budget} with {check.value:.0f} bytes."
     # A budget that is unsure though its whole interval is within it had too few samples for that interval to hold.
     is_bounded = count >= MIN_SAMPLES_TO_TELL and not (check.verdict == "unsure" and room_of(check) >= check.margin)

@@ -12,6 +12,7 @@ _IRREGULAR_METHODS = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
     "TFLite_Detection_PostProcess": "DetectionPostprocess",
     "CIRCULAR_BUFFER": "CircularBuffer",
+    "TFLM_DECODE": "Decode",
     "ethos-u": "EthosU",
 }
 # How printable bytes are written in a string literal. Two bare question marks could start a trigraph.

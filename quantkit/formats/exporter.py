@@ -19,7 +19,7 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers.table import Table
 
 from quantkit.formats.flatbuffer_writer import BYTE, INT, OFFSET, Packed, Packer, pack_object
-from quantkit.formats.index_metadata import portable_metadata
+from quantkit.formats.index_metadata import offline_plan, portable_metadata
 from quantkit.graph import codes
 from quantkit.graph.model import Model, Op, Quantization, Signature, Subgraph, Tensor
 from quantkit.graph.pages import release_pages
@@ -47,6 +47,13 @@ def model_bytes(model: Model) -> bytes:
     file = io.BytesIO()
     write_model(model, file)
     return file.getvalue()
+
+
+def stored_bytes(model: Model) -> int:
+    """Of the constants and the metadata in its file, where equal ones are stored once."""
+    tables = _Tables(model)
+    tables.finish(outside=False)
+    return sum(data.size for data in tables.buffers)
 
 
 def write_model(model: Model, file: BinaryIO) -> None:
@@ -120,7 +127,7 @@ class _Tables:
         subgraphs = [self._subgraph(subgraph) for subgraph in model.subgraphs]
         op_codes = [packer.packed(_operator_code(*entry)) for entry in self._codes]
         signatures = [self._signature(signature) for signature in model.signatures]
-        metadata = [self._metadata(name, content) for name, content in portable_metadata(model)]
+        metadata = [self._metadata(name, content) for name, content in portable_metadata(model) + offline_plan(model)]
         self.stubs = [self._stub(data, outside) for data in self.buffers]
         root = packer.table(
             (0, INT, codes.SCHEMA_VERSION),
@@ -185,7 +192,7 @@ class _Tables:
         return packer.table(
             (0, OFFSET, packer.integers(tensor.shape)),
             (2, INT, self._buffer(tensor.data) or None),
-            (3, OFFSET, packer.string(_raw(tensor.name))),
+            (3, OFFSET, packer.string(_raw(tensor.name)) if tensor.name else None),
             (4, OFFSET, self._quantization(tensor.quantization, index) if tensor.quantization else None),
             (6, OFFSET, packer.generated(sparsity) if sparsity else None),
             (7, OFFSET, None if tensor.shape_signature is None else packer.integers(tensor.shape_signature)),

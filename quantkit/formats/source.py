@@ -50,6 +50,8 @@ class Source:
     language: LanguageMetadata = field(default_factory=LanguageMetadata)
     parts: Mapping[str, "Source"] = field(default_factory=dict)
     """The files that it was joined from, by part, if it is several models of a bundle."""
+    beside_bytes: int = 0
+    """What the rest of its bundle may take of a budget of size."""
 
     @property
     def size_bytes(self) -> int:

@@ -1,14 +1,20 @@
 """Which computed tensors are alive while each op runs, and the RAM that they take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantkit.graph.codes import NUMPY_TYPES
-from quantkit.graph.model import Subgraph, Tensor
+from quantkit.graph.model import Op, Subgraph, Tensor
 
 # Micro starts every tensor at a multiple of this many bytes.
 ARENA_ALIGNMENT = 16
+# These sum into a buffer as large as their output.
+_ACCUMULATING = ("TRANSPOSE_CONV", "MEAN", "SUM")
+
+Scratch = Callable[[Op], int]
+"""The bytes that an op takes only while it runs, beside its inputs and outputs."""
 
 
 @dataclass(frozen=True)
@@ -62,3 +68,17 @@ def alive_at(subgraph: Subgraph, position: int) -> list[Tensor]:
     """The activations that are alive while the op at this position runs, the largest first."""
     alive = [life.tensor for life in lifetimes(subgraph) if life.first <= position <= life.last]
     return sorted(alive, key=ram_bytes, reverse=True)
+
+
+def scratch_bytes(op: Op) -> int:
+    """What Micro's reference kernel asks for. Packed weights are unpacked for each call."""
+    unpacked = sum(aligned(tensor.size) for tensor in op.operands if tensor.dtype == "int4")
+    if op.kind not in _ACCUMULATING or op.output.is_float:
+        return unpacked
+    is_wide = (op.kind, op.output.dtype) == ("TRANSPOSE_CONV", "int16")
+    return unpacked + aligned((8 if is_wide else 4) * op.output.size)
+
+
+def needed_bytes(subgraph: Subgraph, scratch: Scratch = scratch_bytes) -> list[int]:
+    """For each op, its scratch and the activations that are alive. No arena is smaller than the largest of these."""
+    return [live + scratch(op) for op, live in zip(subgraph.ops, live_bytes(subgraph), strict=True)]

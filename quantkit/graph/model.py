@@ -293,6 +293,8 @@ class Model:
     """Only a language model has these. They are by the name of a port, in whichever signature."""
     decoders: frozenset[str] = frozenset()
     """Only an encoder-decoder has these: the names of its signatures that read tokens."""
+    arena_offsets: Mapping[Tensor, int] = field(default_factory=dict, repr=False)
+    """Where Micro is to put each activation. It holds only for this very graph, so a copy has none."""
 
     def ops(self) -> Iterator[Op]:
         return (op for subgraph in self.subgraphs for op in subgraph.ops)
@@ -320,7 +322,8 @@ class Model:
             for op in subgraph.ops:
                 op.subgraphs = {option: twin[called] for option, called in op.subgraphs.items()}
         signatures = [replace(s, subgraph=twin[s.subgraph], outputs=dict(s.outputs)) for s in self.signatures]
-        return replace(self, subgraphs=list(twin.values()), signatures=signatures, metadata=list(self.metadata))
+        subgraphs = list(twin.values())
+        return replace(self, subgraphs=subgraphs, signatures=signatures, metadata=list(self.metadata), arena_offsets={})
 
 
 def reachable(roots: list[Subgraph], through: Callable[[Op], bool] = lambda _: True) -> list[Subgraph]:

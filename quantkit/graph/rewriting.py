@@ -252,7 +252,7 @@ class _Driver:
         """Remove the writers of those tensors that nothing reads any more, and then their writers."""
         while tensors:
             writer = self._edges.producer.get(tensors.pop())
-            if writer is None or _has_side_effects(writer):
+            if writer is None or has_side_effects(writer):
                 continue
             if not any(self._edges.consumers[result] or result in self._edges.outputs for result in writer.outputs):
                 self._remove(writer)
@@ -275,5 +275,5 @@ def _keys_of(ops: list[Op]) -> set[str]:
     return {op.key for op in ops} | {tensor.key for op in ops for tensor in (*op.operands, *op.outputs)}
 
 
-def _has_side_effects(op: Op) -> bool:
+def has_side_effects(op: Op) -> bool:
     return op.kind == "CUSTOM" or bool(op.subgraphs) or any(tensor.is_variable for tensor in op.operands)

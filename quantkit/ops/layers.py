@@ -72,6 +72,8 @@ class WeightFormat:
     bits: int = 8
     granularity: Granularity = "channel"
     block_size: int = 0
+    in_table: bool = False
+    """Whether the weights are int8 with only so many bits' worth of values, until the file puts those in a table."""
 
 
 def support_of(layer: Layer, precision: str, form: WeightFormat) -> Support:

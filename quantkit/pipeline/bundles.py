@@ -14,13 +14,14 @@ from quantkit.recipe import Recipe
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
 from quantkit.results.tuning import TunedModel
-from quantkit.tasks.sources import Models, assign
+from quantkit.tasks.sources import Assignment, Models, assign
 
 _log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 # A model of another size moves what follows it to another aligned place, which may add this much.
 _MAX_PADDING = 16 << 10
+_AS_IT_IS = "was left as it is"
 
 
 def with_fixed_ports(models: Models, recipe: Recipe) -> Recipe:
@@ -38,12 +39,30 @@ def with_fixed_ports(models: Models, recipe: Recipe) -> Recipe:
     return recipe if io_type(recipe) == "float" else replace(recipe, io="float")
 
 
-def quantize_each(models: Models, data: Any, quantize: Callable[[Source, Any], QuantizedModel]) -> QuantizedModel:
+def quantize_each(
+    models: Models, data: Any, recipe: Recipe, quantize: Callable[[Source, Any], QuantizedModel]
+) -> QuantizedModel:
     """A model of a bundle that cannot be quantized stays as it is, with a warning that says why."""
     if models.bundle is None:
         return quantize(models.source(""), data)
-    results, notes = _each(models, data, lambda name, own: quantize(models.source(name), own), "was left as it is")
-    return bundled(models, results, notes)
+    if recipe.max_size is None:
+        results, notes = _each(assign(models, data), lambda name, own: quantize(models.source(name), own), _AS_IT_IS)
+        return bundled(models, results, notes)
+    # One model is fitted to the budget. It comes last, when the size of the others is known.
+    source = _with_room(models, None, "--max-size")
+    main, *others = assign(models, data)
+    saved = 0
+
+    def quantize_member(name: str, own: Any) -> QuantizedModel:
+        nonlocal saved
+        if name == main.name:
+            return quantize(replace(source, beside_bytes=source.beside_bytes - saved), own)
+        result = quantize(models.source(name), own)
+        saved += result.float_bytes - result.size_bytes - _MAX_PADDING
+        return replace(result, budgets=None)
+
+    results, notes = _each([*others, main._replace(is_required=True)], quantize_member, _AS_IT_IS)
+    return bundled(models, {main.name: results[main.name]} | results, notes)
 
 
 def bundled(models: Models, results: Mapping[str, QuantizedModel], notes: Sequence[Notice] = ()) -> QuantizedModel:
@@ -72,19 +91,26 @@ def bundled(models: Models, results: Mapping[str, QuantizedModel], notes: Sequen
     )
 
 
-def tune_only(models: Models, max_size: int | None, tune: Callable[[Source, int | None], TunedModel]) -> TunedModel:
-    """`max_size` is for the whole file, so the search gets what the rest of a bundle leaves of it."""
-    source = models.only("tune")
+def tune_only(models: Models, recipe: Recipe, tune: Callable[[Source], TunedModel]) -> TunedModel:
+    source = _with_room(models, recipe.max_size, "tune")
+    result = tune(source)
     if models.bundle is None:
-        return tune(source, max_size)
+        return result
+    summary = result.summary + f" That counts {source.beside_bytes} bytes for the rest of the bundle." * bool(
+        recipe.max_size
+    )
+    return replace(result, model=bundled(models, {models.names[0]: result.model}), summary=summary)
+
+
+def _with_room(models: Models, max_size: int | None, purpose: str) -> Source:
+    """The one model to work on. A budget of size is for the whole file, so it gets what the rest of a bundle leaves."""
+    source = models.only(purpose)
+    if models.bundle is None:
+        return source
     others = models.size_bytes - source.size_bytes + _MAX_PADDING * (1 + len(models.parts))
     if max_size is not None and max_size <= others:
         raise QuantkitError(f"The rest of {models.bundle.title} alone takes {others} bytes. Allow a larger size.")
-    result = tune(source, max_size and max_size - others)
-    summary = result.summary + (
-        f" The rest of the bundle takes up to {others} bytes of the budget." if max_size else ""
-    )
-    return replace(result, model=bundled(models, {models.names[0]: result.model}), summary=summary)
+    return replace(source, beside_bytes=others)
 
 
 def compare_each(
@@ -106,7 +132,7 @@ def compare_each(
             raise QuantkitError("There are no samples for it.")
         return with_tokenizer(floats.source(name), others.source(name), own)
 
-    results, notes = _each(floats, data, compare_pair, "was NOT COMPARED")
+    results, notes = _each(assign(floats, data), compare_pair, "was NOT COMPARED")
     warnings = _by_name(results)
     missed = tuple(f"{name}: {text}" for name, result in results.items() for text in result.missed)
     return replace(next(iter(results.values())), warnings=(*warnings, *notes), missed=missed, members=results)
@@ -125,12 +151,12 @@ def _by_name(results: Mapping[str, QuantizedModel | Comparison]) -> tuple[Notice
 
 
 def _each(
-    models: Models, data: Any, verb: Callable[[str, Any], _Result], outcome: str
+    assignments: Sequence[Assignment], verb: Callable[[str, Any], _Result], outcome: str
 ) -> tuple[dict[str, _Result], list[Notice]]:
     """The results by name, and a note for each model that the verb refused. That is an error if no model is left."""
     results: dict[str, _Result] = {}
     notes = []
-    for name, own, is_required in assign(models, data):
+    for name, own, is_required in assignments:
         _log.info("Working on %s.", name)
         try:
             results[name] = verb(name, own)

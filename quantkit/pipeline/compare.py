@@ -9,8 +9,9 @@ from quantkit.errors import Notice
 from quantkit.evaluation.budget import Budget
 from quantkit.files import PathLike
 from quantkit.formats.importer import import_model
-from quantkit.formats.programs import source_program
-from quantkit.formats.source import Source
+from quantkit.formats.programs import export_program, source_program
+from quantkit.formats.source import Source, open_source
+from quantkit.graph.lookup_tables import decoded, has_tables
 from quantkit.graph.model import Model
 from quantkit.pipeline import outputs
 from quantkit.pipeline.reporting import ops_in, try_diagnosis
@@ -21,10 +22,13 @@ from quantkit.report.findings import findings_of
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import QuantizedModel
 from quantkit.runtime.runner import Runner
+from quantkit.spelling import spelled
 from quantkit.targets.runtimes import moved_to
 from quantkit.tasks.choosing import choose_task
 from quantkit.tasks.measuring import measure
 from quantkit.verify.reference import reference_beside
+
+_EXPANDED = "The weights in look-up tables were expanded first, since only --runtime micro reads those."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +50,12 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     """`source` is the float model, and `other` the quantized one."""
     task = choose_task(source, data, asked.recipe, runner, fits=False, transcribed=asked.budget.reads_text)
     task.judge.check_applies(asked.budget)
-    graph = import_model(other)
-    quantized = task.driven(moved_to(source_program(other, graph, runner), asked.runtime, asked.runtime_python), graph)
+    stored = import_model(other)
+    graph = decoded(stored)
+    program = source_program(other, stored, runner)
+    if graph is not stored:
+        program = replace(program, stand_in=export_program(graph, runner, other.title).path)
+    quantized = task.driven(moved_to(program, asked.runtime, asked.runtime_python), graph)
     task = task if task.model.buffers else outputs.like(task, quantized)
     reference, notes = reference_beside(runner, task.float_program, quantized)
     adviser = _adviser(graph, asked)
@@ -62,12 +70,16 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     problems: list[Notice] = []
     if diagnoses:
         made_with = asked.made.recipe if asked.made else replace(adviser.recipe, seed=asked.recipe.seed)
+        graph = import_model(open_source(asked.made._plain)) if asked.made and asked.made._plain else graph
         model, doubts = task.counterpart(graph, made_with)
         inputs = (runner, task.view(model), task.view(graph), task.to_diagnose(store.subset()), adviser)
         diagnosis, problems = (diagnose(*inputs), []) if asked.layers else try_diagnosis(*inputs)
         problems += doubts
+    expanded = [spelled(_EXPANDED)] * (has_tables(stored) and asked.runtime != "micro")
     warnings = (*sample_warnings, *notes, *comparison.warnings, *problems)
-    comparison = replace(comparison, diagnosis=diagnosis, warnings=warnings, notes=(*task.notes, *sample_notes))
+    comparison = replace(
+        comparison, diagnosis=diagnosis, warnings=warnings, notes=(*task.notes, *sample_notes, *expanded)
+    )
 
     if asked.reports.wanted:
         ops = asked.made.ops if asked.made else ops_in(other)

@@ -8,6 +8,7 @@ from typing import Any
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.errors import Kind, Notice
+from quantkit.formats.exporter import model_bytes
 from quantkit.formats.importer import import_model
 from quantkit.formats.parts import split
 from quantkit.formats.programs import export_program
@@ -18,6 +19,7 @@ from quantkit.language.tying import untied_warnings
 from quantkit.ops.releases import stamp_min_runtime_version
 from quantkit.passes.canonical import skipped_notes
 from quantkit.passes.composites import restore_composites
+from quantkit.pipeline.budgets import budgets_of, check_unchanged
 from quantkit.pipeline.inspect import describe_ops, describe_ports
 from quantkit.pipeline.start import Prepared
 from quantkit.plan.input_columns import column_warnings
@@ -34,6 +36,7 @@ from quantkit.targets.deployment import Deployment
 from quantkit.targets.finishing import finish_for_target
 from quantkit.tasks.calibrated import Calibrated
 from quantkit.tasks.task import Task
+from quantkit.tuning.narrowing import Narrowed
 from quantkit.verify.resizing import resizing_warnings
 from quantkit.verify.verifier import check_invariants, verify
 
@@ -41,7 +44,7 @@ from quantkit.verify.verifier import check_invariants, verify
 _IN_MEMORY_BYTES = 32 << 20
 
 
-def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) -> QuantizedModel:
+def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate, narrowed: Narrowed) -> QuantizedModel:
     """It changes the candidate's model, by the target's last rewrites."""
     task = calibrated.task
     samples = calibrated.samples
@@ -55,10 +58,16 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
     choices |= plan.choices
     ops = describe_ops(model, choices, {op.key: op.name for op in prepared.model.ops()})
     _restore(prepared, model, recipe)
-    program = export_program(model, task.runner, "the quantized model")
-    files = _files(task, model, program)
+    device = calibrated.device
+    form = device.form_of(model, plan)
+    fit = device.fit(form) if device.has_budgets else None
+    form = fit.after.form if fit else form
+    program = export_program(form.graph, task.runner, "the quantized model")
+    check_unchanged(calibrated, form, program)
+    files = _files(task, form.graph, program)
     size_bytes = sum(os.path.getsize(file.path) for _, file in files.values())
-    verified = verify(calibrated, program, model, size_bytes, adviser)
+    verified = verify(calibrated, program, form.graph, size_bytes, adviser)
+    budgets = budgets_of(calibrated, recipe, fit, size_bytes, narrowed) if fit else None
 
     warnings = [*prepared.warnings, *samples.warnings, *plan.warnings, *verified.warnings]
     if verified.deployment.verified_on:
@@ -77,6 +86,9 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
     warnings.sort(key=lambda warning: warning.kind is not Kind.DAMAGE)
     if io_type(recipe) != "float":
         warnings = [*column_warnings(program.entries, samples.kept, adviser), *warnings]
+
+    if budgets and not budgets.met:
+        warnings.insert(0, Notice(Kind.BUDGET, budgets.limit))
 
     def without_cache() -> Model:
         other = Candidate.planned(candidate.planner, replace(recipe, cache=None), candidate.range_method).quantized
@@ -100,9 +112,11 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate) ->
         comparison=verified.comparison,
         damaged=bool(verified.comparison and verified.comparison.far),
         deployment=verified.deployment,
+        budgets=budgets,
         warnings=tuple(warnings),
         recipe=recipe,
         _content=_content(Path(files[""][1].path)),
+        _plain=None if form.graph is model else model_bytes(model),
     )
     if len(files) == 1:
         return result
@@ -145,7 +159,7 @@ def _member(whole: QuantizedModel, part: str, source: Source, graph: Model, prog
     )
     if not part:
         return result
-    nothing: dict[str, Any] = dict.fromkeys(("int8_work", "cache", "comparison", "samples_available"))
+    nothing: dict[str, Any] = dict.fromkeys(("int8_work", "cache", "comparison", "samples_available", "budgets"))
     return replace(result, samples=0, notes=(), steps=(), warnings=(), deployment=Deployment(), **nothing)
 
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from quantkit.algorithms.algorithm import Candidate
 from quantkit.calibration.statistics import Statistics
 from quantkit.evaluation.closeness import measure_of
 from quantkit.formats.source import Source
@@ -17,6 +16,7 @@ from quantkit.results.model import QuantizedModel, Rescue
 from quantkit.runtime.runner import Runner
 from quantkit.spelling import spelled
 from quantkit.tasks.calibrated import Calibrated
+from quantkit.tuning.narrowing import Narrowing, filled, narrowing_of
 from quantkit.tuning.rescue import Rescued, obstacle, rescue
 
 _NO_DAMAGE_SEEN = (
@@ -35,20 +35,25 @@ def quantize(
 
 def finish(prepared: Prepared, calibrated: Calibrated) -> QuantizedModel:
     """All that follows calibration, for the task's recipe."""
-    start = calibrated.quantized(prepared.task.recipe)
-    if rescued := rescue(calibrated, start):
-        return _deliver_rescued(prepared, calibrated, start, rescued)
-    result = deliver(prepared, calibrated, start)
+    narrowing = narrowing_of(calibrated, calibrated.quantized(prepared.task.recipe))
+    calibrated, start = narrowing.calibrated, narrowing.start
+    if rescued := rescue(calibrated, start, narrowing.is_narrower):
+        return _deliver_rescued(prepared, narrowing, rescued)
+    chosen = filled(calibrated, start) if narrowing.is_narrower else start
+    result = deliver(prepared, calibrated, chosen, narrowing.outcome(chosen))
     if result.damaged:
         result = replace(result, rescue_skipped=spelled(obstacle(calibrated, start) or _NO_DAMAGE_SEEN))
     return result
 
 
-def _deliver_rescued(prepared: Prepared, calibrated: Calibrated, start: Candidate, rescued: Rescued) -> QuantizedModel:
+def _deliver_rescued(prepared: Prepared, narrowing: Narrowing, rescued: Rescued) -> QuantizedModel:
     """Both of the rescue's figures come from the samples that were set aside, once it has made its choice."""
-    before = calibrated.checking.evaluate(start.quantized).errors
+    start = narrowing.start
+    before = narrowing.calibrated.checking.evaluate(start.quantized).errors
     made_from, chosen = rescued.calibrated, rescued.candidate
-    result = deliver(replace(prepared, task=made_from.task, model=made_from.model), made_from, chosen)
+    chosen = filled(made_from, chosen) if narrowing.is_narrower else chosen
+    prepared = replace(prepared, task=made_from.task, model=made_from.model)
+    result = deliver(prepared, made_from, chosen, narrowing.outcome(chosen))
     assert result.comparison
     outcome = Rescue(
         goal_db=rescued.goal_db,

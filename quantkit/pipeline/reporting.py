@@ -33,7 +33,8 @@ def with_reports(result: _Made, calibrated: Calibrated, reports: Reports) -> _Ma
     findings: Findings = findings_of(result)
     problems: list[Notice] = []
     if task.reports_layers and len(held):
-        graph = import_model(open_source(result.to_bytes()))
+        made = result.model if isinstance(result, TunedModel) else result
+        graph = import_model(open_source(made._plain or made.to_bytes()))
         diagnosis, problems = try_diagnosis(task.runner, task.model, graph, held, calibrated.adviser(result.recipe))
         findings = replace(findings, diagnosis=diagnosis)
     elif reports.explorer is not None:

@@ -8,6 +8,7 @@ from typing import Any
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Observed, Statistics, observations_for
 from quantkit.data.splits import Splits
+from quantkit.device.limits import check_measurable
 from quantkit.errors import Kind, Notice, QuantkitError
 from quantkit.evaluation.evaluator import SURVEY_SAMPLES, Evaluator
 from quantkit.formats.source import Source
@@ -64,6 +65,8 @@ class Opened:
         model = prepare(task.model, recipe, task.runner)
         requests_of(model, recipe)  # A rule that matches nothing fails now, not after calibration.
         refuse_missing_ops(model, target_of(recipe), source=self.unsplit)
+        if recipe.max_ram:
+            check_measurable(model, target_of(recipe), task.runner)
         warnings = outputs.warnings
         if any(weights_to_expand(task.model, partial(is_as_asked, recipe))):
             warnings.append(Notice(Kind.PRECISION, _ROUNDED_TWICE))

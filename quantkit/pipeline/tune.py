@@ -41,8 +41,6 @@ def tune(
 ) -> TunedModel:
     if data is None:
         raise QuantkitError("The search needs samples. Give them with --data.")
-    if not budget.on_accuracy and recipe.weight_bits == 8:
-        raise QuantkitError("--max-size alone chooses each layer's bits. Add --weight-bits 4, or --min-sqnr.")
     prepared = prepare_task(source, data, recipe, runner, transcribed=budget.reads_text)
     prepared.task.judge.check_applies(budget)
     validation = validation_in(data) if validation is None else validation
@@ -52,7 +50,7 @@ def tune(
     # This search takes the rescue's place, also when the recipe is used again.
     recipe = replace(prepared.task.recipe, rescue=False, samples=calibrated.samples.tuning.limit)
     outcome = search_and_check(calibrated, recipe, budget, clock)
-    model = deliver(prepared, calibrated, outcome.candidate)
+    model = deliver(prepared, calibrated, outcome.candidate, outcome.narrowed)
     return with_reports(_result(model, outcome, calibrated, budget, clock), calibrated, reports)
 
 
@@ -68,7 +66,9 @@ def _result(
     samples = calibrated.samples.tuning
     count = len(samples.check)
     in_sample = samples.checked_on == "calibration"
-    evidence = replace(outcome.evidence, size_bytes=model.size_bytes)
+    evidence = outcome.evidence
+    if model.budgets:
+        evidence = replace(evidence, size_bytes=model.budgets.size_bytes, ram_bytes=model.budgets.ram_bytes)
     if in_sample and not calibrated.samples.held_out:
         evidence = replace(evidence, no_grounds=("these few samples also set the ranges",))
     checks = check_budgets(budget, evidence, in_sample)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from quantkit.errors import QuantkitError, indented, listed
 from quantkit.graph.codes import PACKED_BITS
 from quantkit.graph.model import Op
-from quantkit.ops.layers import Granularity, Layer, WeightFormat
+from quantkit.ops.layers import Granularity, Layer
 from quantkit.ops.table import WEIGHT_AXES
 from quantkit.plan.advice import NO_CALIBRATION, Adviser, Remedy
 from quantkit.plan.plan import Choice, Plan
@@ -165,7 +165,9 @@ def _refusal(layer: Layer, asked: _WeightSettings) -> Cause | None:
     else:
         precisions = [asked.scheme]
     refusals = [
-        form_refusal(layer, precision, WeightFormat(asked.bits, granularity, asked.block_size), asked.target)
+        form_refusal(
+            layer, precision, asked.target.weight_form(asked.bits, granularity, asked.block_size), asked.target
+        )
         for precision in precisions
         for granularity in granularities
     ]

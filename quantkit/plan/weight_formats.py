@@ -65,7 +65,9 @@ def layer_choice(layer: Layer, precision: str, request: OpRequest, delicate: Cau
     """The form nearest to the request that the target runs correctly at this precision, if there is any."""
     if not layer.weights.is_float:
         return Choice(precision, stored_format(layer.weights))
-    widths = [bits for bits in (2, 4, 8) if bits >= request.weight_bits]
+    widths = sorted(
+        bits for bits in {request.weight_bits, *request.target.table_bits, 4, 8} if bits >= request.weight_bits
+    )
     cause = None
     if delicate and request.weight_bits < 8 and "weight_bits" not in request.by_rule:
         widths = [8]
@@ -84,8 +86,8 @@ def _forms_in_order(widths: list[int], request: OpRequest) -> list[WeightFormat]
     forms = []
     for bits in widths:
         if request.block_size:
-            forms.append(WeightFormat(bits, "block", request.block_size))
-        forms += [WeightFormat(bits, granularity) for granularity in granularities]
+            forms.append(request.target.weight_form(bits, "block", request.block_size))
+        forms += [request.target.weight_form(bits, granularity) for granularity in granularities]
     return forms
 
 

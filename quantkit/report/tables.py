@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantkit.errors import listed
+from quantkit.results.budgets import Budgets, Saving
 from quantkit.results.diagnosis import Diagnosis, LayerError, Sensitivity
 from quantkit.results.model import OpInfo, Rescue
 from quantkit.targets.deployment import CpuOp
@@ -38,7 +39,7 @@ def op_groups(ops: Sequence[OpInfo]) -> list[OpGroup]:
     """The ops that are as asked come first."""
     groups: dict[tuple[str, int | None, str], list[OpInfo]] = defaultdict(list)
     for op in ops:
-        groups[op.precision, op.weight_bits if op.weight_bits in (2, 4) else None, op.reason].append(op)
+        groups[op.precision, op.weight_bits if op.weight_bits in (2, 3, 4) else None, op.reason].append(op)
     found = [OpGroup(*key, members) for key, members in groups.items()]
     return sorted(found, key=lambda group: (bool(group.reason), -len(group.ops)))
 
@@ -90,3 +91,34 @@ def suspects(diagnosis: Diagnosis) -> list[Suspect]:
         number, layer = max(named, key=lambda item: item[1].at in group.at, default=(None, None))
         found.append(Suspect(group, layer, number))
     return found
+
+
+SAVING_HEADERS = ("Step", "RAM saved", "Flash saved", "Cost", "")
+
+
+def saving_rows(budgets: Budgets) -> list[tuple[str, ...]]:
+    return [
+        (
+            step.step,
+            f"{step.ram_bytes or 0:,}" * (step.ram_bytes is not None),
+            f"{step.size_bytes:,}",
+            _cost(step),
+            step.detail,
+        )
+        for step in budgets.steps
+    ]
+
+
+def _cost(step: Saving) -> str:
+    if step.lost_db is not None:
+        return f"{step.lost_db:.1f} dB"
+    return f"{step.added_work:+.0f}% work" if step.added_work else "none"
+
+
+def budgets_sentence(budgets: Budgets) -> str:
+    figures = (("RAM", budgets.ram_bytes or 0, budgets.max_ram), ("Size", budgets.size_bytes, budgets.max_size))
+    return " ".join(
+        f"{title}: {value:,} bytes, {'within' if value <= limit else 'OVER'} the budget of {limit:,}."
+        for title, value, limit in figures
+        if limit
+    )

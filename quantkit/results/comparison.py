@@ -164,7 +164,7 @@ class Check:
     """One budget, and how the model did against it."""
 
     budget: str
-    """min_sqnr (dB), max_drop (points of top-1, or the metric's units), max_kl (nats) or max_size (bytes)."""
+    """min_sqnr (dB), max_drop (points of top-1, or the metric's units), max_kl (nats), max_ram or max_size (bytes)."""
     limit: float
     """What was asked for, in that budget's unit."""
     value: float

@@ -11,6 +11,7 @@ from quantkit.passes.ending import CutOff
 from quantkit.passes.splitting import SplitOutput
 from quantkit.recipe import Recipe
 from quantkit.results.base import Result, Warned
+from quantkit.results.budgets import Budgets
 from quantkit.results.comparison import Comparison, Measure
 from quantkit.targets.deployment import Deployment
 
@@ -224,6 +225,8 @@ class QuantizedModel(Warned):
     """Whether that comparison, or that of any model of a bundle, found damage. The command then exits with 1."""
     deployment: Deployment
     """What the application must know of its target."""
+    budgets: Budgets | None = None
+    """How it stands against `max_ram` and `max_size`, and what was done to meet them. None if neither was given."""
     warnings: tuple[Notice, ...]
     """Each is also issued as a QuantkitWarning."""
     recipe: Recipe
@@ -232,6 +235,8 @@ class QuantizedModel(Warned):
     """For a bundle of several models, each quantized one by name. The sizes and warnings above are then the whole
     bundle's, and the other fields are those of the first."""
     _content: bytes | mmap.mmap = field(repr=False, compare=False)
+    _plain: bytes | None = field(default=None, repr=False, compare=False)
+    """The same model before it was fitted to the device, if that changed it. Its layers are whole and have names."""
 
     def to_bytes(self) -> bytes:
         """The file's content."""

@@ -69,8 +69,9 @@ def set_weights(
     stored: Tensor, values: Array, scales: Array, form: WeightFormat, axis: int, repeat: bool = False
 ) -> None:
     """Put integers, given as one row for each output channel, into a tensor. `repeat` writes one scale for each."""
-    stored.dtype = f"int{form.bits}"
-    stored.data = constants.storage(arithmetic.from_rows(values, stored.shape, axis), form.bits)
+    stored_bits = 8 if form.in_table else form.bits
+    stored.dtype = f"int{stored_bits}"
+    stored.data = constants.storage(arithmetic.from_rows(values, stored.shape, axis), stored_bits)
     if form.granularity == "block":
         stored.quantization = constants.blockwise(stored, scales, form.block_size)
     elif form.granularity == "tensor" and not repeat:

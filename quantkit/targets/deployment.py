@@ -40,6 +40,12 @@ class VelaFigures:
     """The one that was given, or else Vela's default for the NPU."""
     arena_memory: str
     """Where that mode expects Micro's arena, such as SRAM or DRAM."""
+    flags: str = ""
+    """What Vela must also be given to keep to `max_ram`. All the figures above are with these."""
+    usual_arena_bytes: int = 0
+    """With `flags`: the arena without them."""
+    usual_cycles: int = 0
+    """With `flags`: the cycles without them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +85,8 @@ class TrialRun:
     graph: Model
     sample: Sample | None
     """One that it ran on; None if it could not be run."""
+    max_ram: int | None = None
+    """A compiler is asked to keep to this."""
 
     def facts_from(self, runtime: str) -> dict[str, Any]:
         """What that runtime's engine says of the loaded model. Empty unless the model ran there."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from quantkit.errors import Kind, Notice, QuantkitError, listed
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
+from quantkit.graph.memory import ARENA_ALIGNMENT
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.ops.table import COMPARISONS, TABLE
 from quantkit.runtime.program import Program
@@ -88,6 +89,31 @@ def _locate(target: Target, runner: Runner, program: Program) -> tuple[Program, 
 
 
 def _examine(board: vela.Board, trial: TrialRun) -> Examination:
+    """Vela spends RAM on speed. If that misses the budget, it is given less to spend, and at last none."""
+    usual = _compiled_for(board, trial)
+    figures, arena_bytes = usual.deployment.vela, usual.deployment.arena_bytes or 0
+    if trial.max_ram is None or figures is None or arena_bytes + ARENA_ALIGNMENT <= trial.max_ram:
+        return usual
+    share = max(trial.max_ram - ARENA_ALIGNMENT - (arena_bytes - figures.sram_bytes), 1)
+    frugal = {
+        f"--arena-cache-size {share}": replace(board, arena_cache_size=share),
+        "--optimise Size": replace(board, optimise="Size"),
+    }
+    best = usual
+    for flags, other in frugal.items():
+        found = _compiled_for(other, trial)
+        assert found.deployment.vela and found.deployment.arena_bytes and best.deployment.arena_bytes
+        if found.deployment.arena_bytes < best.deployment.arena_bytes:
+            own = replace(
+                found.deployment.vela, flags=flags, usual_arena_bytes=arena_bytes, usual_cycles=figures.cycles
+            )
+            best = replace(found, deployment=replace(found.deployment, vela=own))
+        if found.deployment.arena_bytes <= trial.max_ram:
+            break
+    return best
+
+
+def _compiled_for(board: vela.Board, trial: TrialRun) -> Examination:
     """Compile the result, only to learn where Vela places each op and what memory the compiled file needs."""
     if not vela.is_installed():
         text = (
@@ -147,6 +173,9 @@ _ANY_BOARD = replace(
     name="ethos-u",
     precisions=("int8", "int16"),
     weight_bits=(8,),
+    table_bits=(),
+    plans_arena=False,
+    compiles=True,
     quantized_rules=micro.ANY_BOARD_RULES,
     extra="ethos-u",
     locate=_locate,

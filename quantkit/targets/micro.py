@@ -5,6 +5,7 @@ import numpy as np
 from quantkit.errors import Kind, Notice, listed
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import open_source
+from quantkit.graph.lookup_tables import has_tables
 from quantkit.graph.model import UNSTAMPED, Model, Op, Quantization
 from quantkit.graph.rewriting import Rewrite, rule
 from quantkit.ops import recurrent
@@ -74,6 +75,12 @@ def age_warnings(model: Model) -> tuple[Notice, ...]:
             "If the resolver has no call for an op, your board needs a newer Micro."
         )
         warnings.append(Notice(Kind.TARGET, text))
+    if has_tables(model):
+        text = (
+            "Some weights are in look-up tables, which need the DECODE op that TFLite Micro gained in 2025. Board "
+            "packages often carry an older copy, and no other runtime has that op. Weights of 4 or 8 bits need none."
+        )
+        warnings.append(Notice(Kind.TARGET, text))
     return tuple(warnings)
 
 
@@ -105,6 +112,7 @@ def _examine(trial: TrialRun) -> Examination:
 TARGET = Target(
     name="micro",
     runtime="micro",
+    table_bits=(3, 2),
     op_limits=_op_limits,
     weight_limits=vendor_kernels.weight_limits,
     emulates=_emulates,
@@ -119,4 +127,5 @@ TARGET = Target(
     quantized_rules=vendor_kernels.ESP32_S3_RULES + ANY_BOARD_RULES,
     locate=_locate,
     examine=_examine,
+    plans_arena=True,
 )

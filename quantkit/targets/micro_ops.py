@@ -2,6 +2,7 @@
 
 from quantkit.analysis.axes import depends_on_values
 from quantkit.graph.codes import SHAPE_READERS
+from quantkit.graph.lookup_tables import DECODE
 from quantkit.graph.model import Edges, Op, Tensor
 from quantkit.ops.table import CASTS, COMPARISONS, CONTROL_FLOW, VARIABLE_ACCESS
 
@@ -18,7 +19,7 @@ _MICRO_OPS = """
 """
 MICRO_OPS = frozenset(_MICRO_OPS.split())
 # The custom ops that come with Micro, by how their names start.
-CUSTOM_OPS = ("TFLite_Detection_PostProcess", "CIRCULAR_BUFFER", "Signal")
+CUSTOM_OPS = ("TFLite_Detection_PostProcess", "CIRCULAR_BUFFER", "Signal", DECODE)
 # Micro has no releases, and board packages carry whatever copy they took. One from early 2023 lacks these.
 RECENT_OPS = ("BATCH_MATMUL", "DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "REDUCE_ALL", "REDUCE_MIN", "REVERSE_V2")
 

@@ -42,6 +42,9 @@ def profiled_target(profile: Profile, cpu: Target) -> Target:
         float_rules=(),
         int8_rules=(),
         examine=partial(_examine, profile, cpu),
+        # Its compiler plans the memory, and is not run.
+        table_bits=(),
+        plans_arena=False,
     )
 
     def is_too_new(op: Op) -> bool:

@@ -8,7 +8,7 @@ from quantkit.errors import Kind, Notice
 from quantkit.graph.functions import FUNCTION
 from quantkit.graph.model import Edges, Model, Op
 from quantkit.graph.rewriting import RewriteRule
-from quantkit.ops.layers import Layer, WeightFormat, support_of
+from quantkit.ops.layers import Granularity, Layer, WeightFormat, support_of
 from quantkit.ops.releases import Release, highest_version
 from quantkit.ops.spec import Support
 from quantkit.ops.table import CAST_FROM_INT8, TABLE
@@ -52,6 +52,8 @@ class Target:
     """The activation types that it is meant to compute in. A scheme that uses another is refused."""
     weight_bits: tuple[int, ...] = (8, 4, 2)
     """The widths that its tools accept, whatever the kernels could run."""
+    table_bits: tuple[int, ...] = ()
+    """The widths that it stores as indices into a table of 8-bit values, which it expands for each call."""
     op_limits: Callable[[Op, str], str] = lambda op, dtype: ""
     """Refuses a float op as int8 or int16, although the op table allows it."""
     weight_limits: Callable[[Layer, str, WeightFormat], str] = lambda layer, precision, form: ""
@@ -121,6 +123,13 @@ class Target:
     examine: Callable[[TrialRun], Examination] = lambda trial: Examination()
     """Finds what the application must know, such as the ops left on the CPU. It may raise QuantkitError."""
 
+    # How a model is fitted to its memory.
+
+    plans_arena: bool = False
+    """Whether Micro runs the file as it is, so that the file's order of ops and its memory plan decide the RAM."""
+    compiles: bool = False
+    """Whether `examine` compiles the file, and measures the RAM and flash that the result takes."""
+
     # Its own settings.
 
     options: tuple[str, ...] = ()
@@ -161,8 +170,20 @@ class Target:
             return self._lack(TABLE[op.kind].support(dtype), f"{dtype} kernel for it")
         return self.op_limits(op, dtype)
 
+    @property
+    def widths(self) -> list[int]:
+        """Of the weights that it takes in any form, the narrowest first."""
+        return sorted({*self.weight_bits, *self.table_bits})
+
+    def weight_form(self, bits: int, granularity: Granularity, block_size: int = 0) -> WeightFormat:
+        return WeightFormat(bits, granularity, block_size, in_table=bits in self.table_bits)
+
     def weights_refusal(self, layer: Layer, precision: str, form: WeightFormat) -> str:
         """Why the layer cannot have its weights in this form here."""
+        if form.in_table:
+            if precision not in ("int8", "int16") or layer.is_lookup:
+                return f"{self.name} takes {form.bits}-bit weights only for layers that compute in integers"
+            return self.weights_refusal(layer, precision, WeightFormat(8, form.granularity, form.block_size))
         if form.bits not in self.weight_bits:
             return f"the compiler for {self.name} does not take {form.bits}-bit weights"
         support = support_of(layer, precision, form)

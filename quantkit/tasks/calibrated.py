@@ -8,6 +8,7 @@ from quantkit.algorithms.algorithm import Candidate
 from quantkit.algorithms.improve import improve
 from quantkit.calibration.statistics import Observed
 from quantkit.data.splits import Splits
+from quantkit.device.budgets import Device
 from quantkit.evaluation.budget import Budget
 from quantkit.evaluation.evaluator import Evaluator
 from quantkit.graph.model import Model
@@ -36,6 +37,10 @@ class Calibrated:
     def checking(self) -> Evaluator:
         """On the samples that give the figures."""
         return self.evaluator.on(self.samples.checked)
+
+    @property
+    def device(self) -> Device:
+        return Device.of(self.task.recipe, self.task.runner, self.task.source.beside_bytes)
 
     def with_scheme(self, scheme: str) -> "Calibrated":
         """The same model and samples, as a run with a scheme that needs no statistics would have prepared them."""

@@ -60,7 +60,9 @@ class DynamicRival:
     def if_better_than(self, chosen: FullEvaluation) -> FullEvaluation | None:
         """Makes the dynamic model in full."""
         model = self.evaluate(self.calibrated.quantized(replace(self.calibrated.task.recipe, rescue=False)))
-        return model if self._beats(model, chosen) else None
+        device = self.calibrated.device
+        has_room = not device.has_budgets or device.trial(model.candidate.quantized, model.candidate.plan).met
+        return model if has_room and self._beats(model, chosen) else None
 
     def _beats(self, dynamic: FullEvaluation, chosen: FullEvaluation) -> bool:
         return self._worth(dynamic) > self._worth(chosen) - _NEAR_TIE_DB

@@ -31,8 +31,10 @@ def harmful_ends(search: Search) -> list[RoundingSensitivity]:
     if not ends:
         return []
     before = search.proxies.rough_ratios(State())
-    found = []
+    found: list[RoundingSensitivity] = []
     for end in ends:
+        if not search.has_room_for(end.union(*(other.needs or () for other in found))):
+            continue
         removed = before - search.proxies.rough_ratios(end)
         logger.info("An end of %d op(s) alone allows %.1f dB.", len(end), worst_db(removed))
         if (removed >= np.maximum(_MUCH_OF_THE_ERROR * ratios, _BEYOND_CHANCE * before))[falls_short].any():

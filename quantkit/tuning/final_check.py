@@ -16,6 +16,7 @@ from quantkit.tasks.calibrated import Calibrated
 from quantkit.tasks.task import Task
 from quantkit.tuning.clock import Clock
 from quantkit.tuning.margins import misses, slack_db
+from quantkit.tuning.narrowing import Narrowed, narrowing_of
 from quantkit.tuning.search import TOLERANCE_DB, FullEvaluation, Search, SearchSettings
 from quantkit.tuning.space import Freedom, raised_ops
 
@@ -31,6 +32,7 @@ class Outcome:
     raised: set[str]
     """The addresses of the ops that were given a higher precision."""
     tradeoff: tuple[Trial, ...]
+    narrowed: Narrowed
 
 
 def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clock: Clock) -> Outcome:
@@ -38,9 +40,9 @@ def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clo
     task = calibrated.task
     samples = calibrated.samples.tuning
     freedom = Freedom(precisions=bool(budget.on_accuracy))
-    settings = SearchSettings(freedom=freedom, by_task=budget.min_sqnr is None, max_size=budget.max_size or math.inf)
-    # The search keeps to the size by itself, so the judge is asked only about accuracy.
-    accuracy = replace(budget, max_size=None)
+    settings = SearchSettings(freedom=freedom, by_task=budget.min_sqnr is None)
+    # The search keeps to the device's budgets by itself, so the judge is asked only about accuracy.
+    accuracy = replace(budget, max_ram=None, max_size=None)
     in_check = in_search = Question(accuracy, calibrated.adviser(recipe), alphabet=task.alphabet)
     if samples.only_validation_is_labelled:
         # A drop against the float model's answers is many times that against labels, so it would raise ops for nothing.
@@ -56,7 +58,9 @@ def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clo
         return FullEvaluation(candidate, evidence.errors, evidence.size_bytes, slack_db(evidence, in_search.budget))
 
     with clock.timing_evaluation():
-        start = evaluate(calibrated.quantized(recipe))
+        narrowing = narrowing_of(calibrated, calibrated.quantized(recipe))
+        start = evaluate(narrowing.start)
+    calibrated = narrowing.calibrated
     search = Search(calibrated, start, samples.search, evaluate, settings, clock)
     with search.showing_progress("Searching"):
         # With the size as its only budget, no model is accurate enough, so the search fills the size.
@@ -73,7 +77,7 @@ def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clo
             chosen = better
             evidence = _examine_on_target(task, checking, chosen.candidate, in_check)
     raised = {at for key in raised_ops(chosen.state) for at in search.space.addresses(key)}
-    return Outcome(chosen.candidate, evidence, raised, search.tradeoff(chosen))
+    return Outcome(chosen.candidate, evidence, raised, search.tradeoff(chosen), narrowing.outcome(chosen.candidate))
 
 
 def _examine_on_target(task: Task, evaluator: Evaluator, candidate: Candidate, question: Question) -> Evidence:

@@ -67,7 +67,8 @@ def name_limit(search: Search, chosen: FullEvaluation, goal_db: float) -> str:
     subject = _SUBJECTS[largest.origin].format(name=shortened(largest.name))
     limit = f"The limit is {subject}."
     if largest.needs:
-        return f"{limit} {_NOT_WORTH_IT}"
+        has_room = search.has_room_for(chosen.state | largest.needs)
+        return f"{limit} {_NOT_WORTH_IT if has_room else _NO_ROOM}"
     if largest.origin is not Origin.INTERFACE:
         return f"{limit} {_FIXED_BY[largest.origin]}"
     is_joined = any(len(parts) > 1 for parts in errors.parts.of_output.values())
@@ -81,6 +82,7 @@ _SUBJECTS = {
     Origin.WEIGHTS: "the rounding of weights, above all those of {name}",
 }
 _NOT_WORTH_IT = "Raising more would cost much for little gain; `quantkit tune --min-sqnr` pays that price if you ask."
+_NO_ROOM = "Raising that would miss the budget of RAM or size."
 _FIXED_BY = {
     Origin.ACTIVATIONS: "A rule or the scheme fixes the precision there, or the target has no wider kernel.",
     Origin.WEIGHTS: "No one layer's are to blame, or they are as wide as the settings and the target allow.",

@@ -75,19 +75,25 @@ def obstacle(calibrated: Calibrated, start: Candidate) -> str:
         return "--integer-only means int8 throughout. Under --scheme mixed it could use int16"
     if recipe.effort == "fast":
         return "--effort fast has none"
-    return "there were too few samples to search with" if start.errors is None else ""
+    if start.errors is None:
+        return "there were too few samples to search with"
+    device = calibrated.device
+    is_too_large = device.has_budgets and not device.trial(start.quantized, start.plan).met
+    return "the model misses its budget as it is, and raising ops would make it larger" if is_too_large else ""
 
 
-def rescue(calibrated: Calibrated, start: Candidate) -> Rescued | None:
-    """None if the model is to stay as it is. One that is close by its task pays nothing."""
-    if obstacle(calibrated, start):
+def rescue(calibrated: Calibrated, start: Candidate, fills_size: bool = False) -> Rescued | None:
+    """None if the model is to stay as it is. One that is close by its task pays nothing.
+
+    `fills_size` says that the weights are narrow only for a budget of size, all of which is spent on them afterwards.
+    """
+    if start.errors is None:
         return None
-    assert start.errors is not None
     # A model that has a wide region anyway pays little for moving that region's edges, so more is asked of it.
     mark, goal = (SOUND_DB, CLOSE_DB) if _computes_wide(start) else (DAMAGED_DB, SOUND_DB)
     held = start.errors.by_task
     in_doubt = _is_under(start.errors, mark + held.margin_db)
-    if not in_doubt and held.db >= CLOSE_DB:
+    if (not in_doubt and held.db >= CLOSE_DB) or obstacle(calibrated, start):
         return None
     samples = calibrated.samples.kept[:_MAX_SAMPLES] if in_doubt else calibrated.samples.held
     evaluator = calibrated.evaluator.on(samples) if in_doubt else calibrated.evaluator
@@ -104,9 +110,11 @@ def rescue(calibrated: Calibrated, start: Candidate) -> Rescued | None:
     first = evaluate(start)
     logger.info("By its task, the model is at %.1f dB on %d samples.", first.errors.by_task.db, len(samples))
     work = SearchWork(calibrated, calls_in(samples))
-    search = Search(calibrated, first, samples, evaluate, _search_settings(first, goal, work), Clock(None))
+    settings = _search_settings(first, goal, work)
+    settings = replace(settings, max_size=math.inf) if fills_size else settings
+    search = Search(calibrated, first, samples, evaluate, settings, Clock(None))
     # Samples flatter the few bits that were fitted to them, and a few wider layers cost little. So doubt is enough.
-    needs_bits = in_doubt and start.recipe.weight_bits < 8 and first.slack_db < 0
+    needs_bits = in_doubt and start.recipe.weight_bits < 8 and first.slack_db < 0 and not fills_size
     if needs_bits or _is_under(first.errors, mark):
         return _from_ruin(search, evaluate, goal, _TINY_MODELS if work.is_slight else _MODELS)
     # For an integer target, a model that is all int8 suits more tools, so only ruin takes that from it.
@@ -115,7 +123,7 @@ def rescue(calibrated: Calibrated, start: Candidate) -> Rescued | None:
     with search.showing_progress("Rescuing", ranks=False):
         raised = search.in_full(_needs_of(ends))
     is_better = raised.errors.by_task.mean_ratio < first.errors.by_task.mean_ratio
-    return _rescued(search, raised, ends, goal) if is_better else None
+    return _rescued(search, raised, ends, goal) if is_better and search.has_room_for(raised.state) else None
 
 
 def _from_ruin(search: Search, evaluate: Callable[[Candidate], FullEvaluation], goal: float, models: int) -> Rescued:
@@ -125,7 +133,7 @@ def _from_ruin(search: Search, evaluate: Callable[[Candidate], FullEvaluation], 
     left = search.start.errors.by_task.ratios - sum(end.ratios for end in ends)
     ends_may_do = bool(ends) and worst_db(left) >= _ENOUGH_DB
     with search.showing_progress("Rescuing", ranks=not ends_may_do):
-        if ends_may_do and _is_enough(raised := search.in_full(search.base)):
+        if ends_may_do and _is_enough(raised := search.in_full(search.base)) and search.has_room_for(raised.state):
             return _rescued(search, raised, ends, goal)
         chosen = search.best()
         rival = DynamicRival.of(search, chosen, evaluate)

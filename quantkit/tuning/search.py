@@ -18,6 +18,7 @@ from functools import cached_property
 
 from quantkit.algorithms.algorithm import Candidate
 from quantkit.data.store import Subset
+from quantkit.device.budgets import Fit
 from quantkit.evaluation.errors import Errors
 from quantkit.evaluation.losses import Losses
 from quantkit.kernels.measures import worst_db
@@ -37,7 +38,15 @@ from quantkit.tuning.sensitivities import (
     remaining_db,
     without_float_weights,
 )
-from quantkit.tuning.space import DYNAMIC_DENSE, Freedom, SearchSpace, State, raised_ops
+from quantkit.tuning.space import (
+    DYNAMIC_DENSE,
+    WIDER_ACTIVATIONS,
+    Freedom,
+    PrecisionChange,
+    SearchSpace,
+    State,
+    raised_ops,
+)
 from quantkit.tuning.work import SearchWork
 
 logger = logging.getLogger(__name__)
@@ -53,6 +62,8 @@ _BEYOND_THE_PREDICTION = 2
 # About so many proxy evaluations go with each full one, and so many samples with each rounding that is ranked.
 _PROXIES_IN_A_ROUND = 4
 _SAMPLES_IN_A_RUN = 16
+# How often a round may choose again, after a state that the device has no room for.
+_MAX_VETOES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +74,7 @@ class SearchSettings:
     by_task: bool = True
     """Whether it steers by the task's measures, or else by the SQNR."""
     max_size: float = math.inf
+    """A limit of the search's own. It keeps to the device's budgets in any case."""
     db_per_cost: float = 0.0
     """What one unit of cost must gain. Above 0, the search stops short of a budget that costs more than that."""
     damaged_under_db: float = math.inf
@@ -109,6 +121,7 @@ class Search:
         self.base = State()
         """The changes that every state of the path has."""
         self.start = start
+        self._device = calibrated.device
         self._evaluate = evaluate
         self._settings = settings
         self._clock = clock
@@ -116,6 +129,10 @@ class Search:
         self._sampler = ImportanceSampler(calibrated.evaluator, samples, start.errors, settings.losses)
         self._work = SearchWork(calibrated, self._sampler.calls)
         self._evaluated = {start.state: start}
+        self._fits: dict[State, Fit] = {}
+        self._spare_bytes = math.inf
+        self._barred: set[PrecisionChange] = set()
+        """The changes that take more RAM than there is."""
         self._order: dict[tuple[State, bool], None] = {(start.state, True): None}
 
     def db(self, model: FullEvaluation) -> float:
@@ -159,6 +176,7 @@ class Search:
             with self._clock.timing_evaluation():
                 candidate = self.calibrated.quantized(self.space.recipe(state))
                 self._evaluated[state] = replace(self._evaluate(candidate), state=state)
+            self._fits.pop(state, None)  # Its own equalization may have added other ops than the start's.
             self._order[state, True] = None
             self._advance(self._full_work)
             found = self.db(self._evaluated[state])
@@ -225,23 +243,61 @@ class Search:
         if not failing or self._clock.is_late() or not any(item.needs for item in self.sensitivities):
             return
         latest = min(self._fitting(), key=lambda model: abs(slack(model)))
-        spare_bytes = self._settings.max_size - self.start.size_bytes
-        path = greedy_path(self.sensitivities, self.costs, spare_bytes, self.base)
+        self._spare_bytes = min(self._spare_bytes, self._spare_size(self.start))
+        path = self._path()
         for rounds in range(self._settings.max_rounds):
-            if (excess := latest.size_bytes - self._settings.max_size) > 0:
-                # The estimate of the size was too low, so the next one must be lower by as much.
-                spare_bytes = min(spare_bytes, self.costs.change(State(), latest.state).size_bytes - excess)
-                path = greedy_path(self.sensitivities, self.costs, spare_bytes, self.base)
+            if not self._is_fitting(latest):
+                path = self._path_without(latest.state, path, self._spare_size(latest))
             # The proxy's figures for the best model that failed, and for the worst that passed.
             failed = max(self._proxy_db(model.state) for model in self._fitting() if slack(model) < 0)
             passed = min((self._proxy_db(m.state) for m in self._fitting() if slack(m) >= 0), default=math.inf)
             is_narrow = 0 <= slack(latest) < TOLERANCE_DB or passed - failed < TOLERANCE_DB
             if (passed < math.inf and (is_narrow or rounds >= self._settings.rounds_to_save)) or self._clock.is_late():
                 return
-            state = self._choose(path, _next_goal(self._just_passing(latest, slack), failed, passed))
-            if state in self._evaluated:
+            goal = _next_goal(self._just_passing(latest, slack), failed, passed)
+            state = self._choose(path, goal)
+            for _ in range(_MAX_VETOES):
+                if self.has_room_for(state):
+                    break
+                path = self._path_without(state, path, self._fit(state).spare_size)
+                state = self._choose(path, goal)
+            if state in self._evaluated or not self.has_room_for(state):
                 return
             latest = self.in_full(state)
+
+    def _path(self) -> list[State]:
+        allowed = [item for item in self.sensitivities if self._barred.isdisjoint(item.needs or ())]
+        return greedy_path(allowed, self.costs, self._spare_bytes, self.base)
+
+    def _path_without(self, state: State, path: list[State], spare_size: float) -> list[State]:
+        """A new path, after one of the last one's states turned out to be too large."""
+        if spare_size < 0:
+            # The estimate of the size was too low, so the next one must be lower by as much.
+            self._spare_bytes = min(self._spare_bytes, self.costs.change(State(), state).size_bytes + spare_size)
+        if self._device.max_ram and (fit := self._fit(state)).spare_ram < 0:
+            wider = {change for change in state - self.base if change.kind in WIDER_ACTIVATIONS}
+            # If none of those is where RAM is short, the records of their casts are to blame. The last step then goes.
+            earlier = max((other for other in path if other < state), key=len, default=self.base)
+            self._barred |= {change for change in wider if change.at in fit.crowding} or state - earlier
+        return self._path()
+
+    def has_room_for(self, state: State) -> bool:
+        """Whether the device has, once the steps that change no output are taken."""
+        return not self._device.has_budgets or self._fit(state).met
+
+    def _fit(self, state: State) -> Fit:
+        """Fitting weights changes no size, so a state is weighed before it is evaluated in full."""
+        if state not in self._fits:
+            model = self._evaluated[state].candidate if state in self._evaluated else self.proxies.unfitted(state)
+            self._fits[state] = self._device.trial(model.quantized, model.plan)
+        return self._fits[state]
+
+    def _spare_size(self, model: FullEvaluation) -> float:
+        of_device = self._fit(model.state).spare_size if self._device.has_budgets else math.inf
+        return min(self._settings.max_size - model.size_bytes, of_device)
+
+    def _is_fitting(self, model: FullEvaluation) -> bool:
+        return model.size_bytes <= self._settings.max_size and self.has_room_for(model.state)
 
     def _just_passing(self, latest: FullEvaluation, slack: Callable[[FullEvaluation], float]) -> float:
         """The proxy's figure at which a model like this one would just pass."""
@@ -290,7 +346,7 @@ class Search:
         return min(slack_db, 0) + _DAMAGE_WEIGHT * damage_db - self._settings.db_per_cost * cost
 
     def _fitting(self) -> list[FullEvaluation]:
-        return [model for model in self._evaluated.values() if model.size_bytes <= self._settings.max_size]
+        return [model for model in self._evaluated.values() if self._is_fitting(model)]
 
     @cached_property
     def proxies(self) -> Proxies:

@@ -19,6 +19,7 @@ from quantkit.tasks.calibrated import Calibrated
 
 
 class ChangeKind(IntEnum):
+    WEIGHTS_3_BITS = auto()
     WEIGHTS_4_BITS = auto()
     WEIGHTS_8_BITS = auto()
     ACTIVATIONS = auto()
@@ -38,7 +39,8 @@ class PrecisionChange(NamedTuple):
 
 WIDE_INTERFACE = PrecisionChange("", ChangeKind.INTERFACE)
 DYNAMIC_DENSE = PrecisionChange("", ChangeKind.DYNAMIC)
-_WEIGHT_BITS = {4: ChangeKind.WEIGHTS_4_BITS, 8: ChangeKind.WEIGHTS_8_BITS}
+WIDER_ACTIVATIONS = (ChangeKind.ACTIVATIONS, ChangeKind.INTERFACE)
+_WEIGHT_BITS = {3: ChangeKind.WEIGHTS_3_BITS, 4: ChangeKind.WEIGHTS_4_BITS, 8: ChangeKind.WEIGHTS_8_BITS}
 
 State = frozenset[PrecisionChange]
 """A point of the search space, as its changes from the starting model."""
@@ -131,7 +133,7 @@ class SearchSpace:
         steps: dict[int | None, State] = {}
         taken = State()
         for bits, kind in _WEIGHT_BITS.items():
-            if start.bits and start.bits < bits:
+            if start.bits and start.bits < bits and bits in self.target.widths:
                 taken |= {PrecisionChange(op.key, kind)}
                 steps[bits] = taken
         if not self.keeps_integers and op.key in self._free:

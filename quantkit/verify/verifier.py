@@ -62,7 +62,7 @@ def verify(calibrated: Calibrated, quantized: Program, graph: Model, size_bytes:
         )
     else:
         tryout, notes = _run_on_made_up_inputs(task, located)
-    findings = target.examine(TrialRun(task.runner, tryout.examined, graph, tryout.sample))
+    findings = target.examine(TrialRun(task.runner, tryout.examined, graph, tryout.sample, task.recipe.max_ram))
     warnings = [*warnings, *notes, *findings.warnings]
     if not tryout.sample:
         return Verified(comparison, findings.deployment, warnings)

@@ -33,6 +33,8 @@ class Evidence:
 
     errors: Errors
     size_bytes: int
+    ram_bytes: int | None = field(default=None, kw_only=True)
+    """The arena, where that was measured."""
     damage: tuple[str, ...] = ()
     """An error that the budget accepts is no damage, however large it is."""
     no_grounds: tuple[str, ...] = ()
