@@ -1,7 +1,5 @@
 """Says which budgets a model misses and what stands in their way, or why one cannot be measured."""
 
-from dataclasses import replace
-
 from quantkit.device.budgets import Fit
 from quantkit.device.windows import window_of
 from quantkit.errors import QuantkitError, listed, shortened
@@ -38,9 +36,8 @@ def check_measurable(model: Model, target: Target, runner: Runner) -> None:
 
 
 def ram_limit(fit: Fit, max_ram: int, adviser: Adviser) -> str:
-    """The peak is described on the form that has names."""
     arena = fit.after.ram_bytes or 0
-    main = replace(fit.after.form, has_names=True, is_planned=False).graph.subgraphs[0]
+    main = fit.after.form.graph.subgraphs[0]
     missed = f"Missed --max-ram {max_ram}: the nearest model needs an arena of {arena:,} bytes."
     for side, tensors in (("input", main.inputs), ("output", main.outputs)):
         if (size := sum(map(ram_bytes, tensors))) > max_ram:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.device.windows import Boxes, Window, sides_of, window_of
+from quantkit.errors import shortened
 from quantkit.graph import codes
 from quantkit.graph.build import Builder
 from quantkit.graph.memory import lifetimes
@@ -21,6 +22,7 @@ from quantkit.ops.table import CONVOLUTIONS, PADS, POOLS
 
 # The axes of an image along which stripes are joined.
 _HEIGHT, _WIDTH = 1, 2
+_NAME_LETTERS = 30
 
 
 class Grid(NamedTuple):
@@ -178,7 +180,7 @@ class _StripeWriter:
     def _like(self, image: Tensor, sides: Array) -> Tensor:
         part = self._build.like(image, (image.shape[0], *sides.tolist(), image.shape[3]))
         # A converter's names are hundreds of bytes long, and a stretch makes hundreds of tensors.
-        part.name = f"part of {image.key}"
+        part.name = f"part of {shortened(image.name, _NAME_LETTERS)}"
         return part
 
     def _index(self, values: Array) -> Tensor:

@@ -7,6 +7,7 @@ from quantkit.ops.layers import layer_of
 def strip_names(model: Model) -> None:
     """The inputs, the outputs and the signature keep their names, by which applications and `compare` know them."""
     ports = {tensor for subgraph in model.entry_subgraphs() for tensor in (*subgraph.inputs, *subgraph.outputs)}
+    model.writes_names = False
     model.description = ""
     model.metadata = []
     model.attachments = []
@@ -16,7 +17,6 @@ def strip_names(model: Model) -> None:
         for op in subgraph.ops:
             op.other_fields = {name: value for name, value in op.other_fields.items() if name != "debugMetadataIndex"}
         for tensor in set(subgraph.tensors()) - ports:
-            tensor.name = ""
             tensor.shape_signature = None
             if tensor.shape:  # A scalar needs the field, to tell it from a tensor of unknown rank.
                 tensor.other_fields = {name: value for name, value in tensor.other_fields.items() if name != "hasRank"}

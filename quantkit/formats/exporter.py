@@ -111,6 +111,7 @@ class _Tables:
         self._packer = Packer()
         self._numbers = {subgraph: number for number, subgraph in enumerate(model.subgraphs)}
         self._indices = {s: {tensor: index for index, tensor in enumerate(s.tensors())} for s in model.subgraphs}
+        self._ports = {tensor for entry in model.entry_subgraphs() for tensor in (*entry.inputs, *entry.outputs)}
         self._codes: dict[tuple[str, str, int], int] = {}
         self._alike: dict[tuple[int, int], list[int]] = defaultdict(list)
         # Offsets of what many tables repeat, and so share.
@@ -187,12 +188,13 @@ class _Tables:
 
     def _tensor(self, tensor: Tensor, index: dict[Tensor, int]) -> int:
         packer = self._packer
+        name = tensor.name if self._model.writes_names or tensor in self._ports else ""
         sparsity = tensor.other_fields.get("sparsity")
         variants = [packer.generated(variant) for variant in tensor.other_fields.get("variantTensors", ())]
         return packer.table(
             (0, OFFSET, packer.integers(tensor.shape)),
             (2, INT, self._buffer(tensor.data) or None),
-            (3, OFFSET, packer.string(_raw(tensor.name)) if tensor.name else None),
+            (3, OFFSET, packer.string(_raw(name)) if name else None),
             (4, OFFSET, self._quantization(tensor.quantization, index) if tensor.quantization else None),
             (6, OFFSET, packer.generated(sparsity) if sparsity else None),
             (7, OFFSET, None if tensor.shape_signature is None else packer.integers(tensor.shape_signature)),

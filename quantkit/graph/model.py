@@ -293,6 +293,8 @@ class Model:
     """Only a language model has these. They are by the name of a port, in whichever signature."""
     decoders: frozenset[str] = frozenset()
     """Only an encoder-decoder has these: the names of its signatures that read tokens."""
+    writes_names: bool = True
+    """If not, only the inputs and outputs have their names in the file. Messages still know the others."""
     arena_offsets: Mapping[Tensor, int] = field(default_factory=dict, repr=False)
     """Where Micro is to put each activation. It holds only for this very graph, so a copy has none."""
 
