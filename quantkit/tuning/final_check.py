@@ -64,7 +64,7 @@ def search_and_check(calibrated: Calibrated, recipe: Recipe, budget: Budget, clo
     search = Search(calibrated, start, samples.search, evaluate, settings, clock)
     with search.showing_progress("Searching"):
         # With the size as its only budget, no model is accurate enough, so the search fills the size.
-        chosen = search.best() if budget.on_accuracy else search.best(math.inf)
+        chosen = search.best(math.inf) if budget.max_size and not budget.on_accuracy else search.best()
         evidence = _examine_on_target(task, checking, chosen.candidate, in_check)
         for _ in range(_MAX_RETRIES):
             # Chance may explain a miss on one set of samples, but seldom on both.
