@@ -8,6 +8,7 @@ import click
 from quantkit import api, demo
 from quantkit.cli.comparing import compare, show_comparison
 from quantkit.cli.exit_codes import DAMAGED, MISSED_BUDGET
+from quantkit.cli.firmware import c_array_fields, show_c_array
 from quantkit.cli.help import Command, Group
 from quantkit.cli.options import (
     choice,
@@ -56,14 +57,14 @@ def quantize(
     with together():
         result = api.quantize(model, **options)
         result.save(output)
-        if c_array:
-            result.save_c_array(c_array)
+        c_files = result.save_c_array(c_array) if c_array else None
         if save_recipe:
             result.recipe.save(save_recipe)
     if as_json:
-        show_json({"output": output, **result.to_dict()})
+        show_json({"output": output, **c_array_fields(c_files), **result.to_dict()})
     else:
         show_quantized(result, output)
+        show_c_array(c_files)
     if result.budgets and not result.budgets.met:
         return MISSED_BUDGET
     return DAMAGED if result.damaged else 0

@@ -12,6 +12,7 @@ import click
 from quantkit import api
 from quantkit.cli.comparing import box_layout_option, max_kl_option
 from quantkit.cli.exit_codes import MISSED_BUDGET
+from quantkit.cli.firmware import c_array_fields, show_c_array
 from quantkit.cli.help import Command, Group
 from quantkit.cli.options import data_options, recipe_options, report_options, required, run_options
 from quantkit.cli.outputs import C_SOURCE, OutputFile
@@ -107,13 +108,14 @@ def tune(
         result.save(output)
         result.recipe.save(recipe)
         _save_tradeoff(result, tradeoff)
-        if c_array:
-            result.model.save_c_array(c_array)
+        c_files = result.model.save_c_array(c_array) if c_array else None
     if as_json:
-        show_json({"output": output, "recipe_file": recipe, "tradeoff_file": tradeoff, **result.to_dict()})
+        files = {"output": output, "recipe_file": recipe, "tradeoff_file": tradeoff, **c_array_fields(c_files)}
+        show_json({**files, **result.to_dict()})
     else:
         show_quantized(result.model, output)
         _show_search(result, recipe, tradeoff)
+        show_c_array(c_files)
     if not result.met:
         say(result.summary)
     return 0 if result.met else MISSED_BUDGET

@@ -127,12 +127,17 @@ def open_data_set(source: Any) -> DataSet | None:
     return DataSet(path, settings, names)
 
 
+def data_set_in(data: Any) -> DataSet | None:
+    """None unless the samples are one data set."""
+    source = Samples(None).around(data).source
+    sources = source.texts if isinstance(source, Arguments) else [source]
+    return open_data_set(sources[0]) if len(sources) == 1 else None
+
+
 def validation_in(data: Any) -> Samples | None:
     """The same samples for a final check, if they are a data set with photos for that. It has its own labels."""
-    samples = Samples(None).around(data)
-    sources = samples.source.texts if isinstance(samples.source, Arguments) else [samples.source]
-    data_set = open_data_set(sources[0]) if len(sources) == 1 else None
-    return replace(samples, labels=None) if data_set and data_set.has_validation else None
+    data_set = data_set_in(data)
+    return replace(Samples(None).around(data), labels=None) if data_set and data_set.has_validation else None
 
 
 def label_files(files: Sequence[File]) -> list[Path | None]:

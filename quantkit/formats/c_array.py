@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
 from mmap import mmap
 from pathlib import Path
 
 from quantkit.errors import QuantkitError
 from quantkit.files import PathLike, check_writable, open_text, replacing, together
-from quantkit.formats.c_header import array_declarations, header_text
+from quantkit.formats.c_header import Findings, array_declarations, header_text
 from quantkit.formats.exporter import ALIGNMENT
 from quantkit.formats.importer import import_model
 from quantkit.formats.source import Source
@@ -60,19 +59,13 @@ def _is_ours(file: Path) -> bool:
         return text.read(len(_NOTICE)) == _NOTICE
 
 
-def write_c_array(
-    content: bytes | mmap, path: PathLike, arena_bytes: int | None = None, deployed_ops: Sequence[str] | None = None
-) -> None:
-    """Write both files whole, or neither.
-
-    `arena_bytes` is what Micro used, if it ran. `deployed_ops` are the ops of the file that the device will run,
-    which differ from the model's own if a compiler comes between.
-    """
+def write_c_array(content: bytes | mmap, path: PathLike, findings: Findings) -> None:
+    """Write both files whole, or neither."""
     source_path, header_path = check_c_array(path)
     name = _identifier(source_path.stem)
     model = import_model(Source("the quantized model", content))
     with together(), replacing(header_path) as header, replacing(source_path) as source:
-        header.write(f"{_NOTICE}\n{header_text(name, model, arena_bytes, deployed_ops)}".encode())
+        header.write(f"{_NOTICE}\n{header_text(name, model, findings)}".encode())
         # The source repeats the declarations, so that no file name need be written into it.
         source.write(f"{_NOTICE}\n{array_declarations(name)}".encode())
         source.write(_ARRAY_START.format(name=name, alignment=ALIGNMENT).encode())

@@ -1,14 +1,16 @@
-"""The C header of a model: all that firmware needs to set up an interpreter and to convert values.
+"""The C header of a model: all that firmware needs to set up an interpreter, to check it and to read its outputs.
 
-It compiles as C or C++ and includes none of Micro's headers. Names from the model appear only inside string literals.
+It compiles as C or C++ and includes none of Micro's headers. Users' names appear only inside string literals.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from quantkit.formats.c_arena import estimate_arena
 from quantkit.formats.c_resolver import c_string, resolver_call
+from quantkit.formats.c_self_test import Vectors, self_test_section
 from quantkit.formats.exporter import ALIGNMENT
 from quantkit.graph.codes import NUMPY_TYPES
 from quantkit.graph.interface import entries_of
@@ -59,26 +61,51 @@ auto {function}(Resolver& resolver) -> decltype({first_call}) {{
 }}
 #endif
 """
+_CLASS_NAME = """\
+/* The name of a class, in UTF-8. It is empty for a number that has none. */
+static inline const char* {name}_class_name(int number) {{
+  switch (number) {{
+{cases}    default: return "";
+  }}
+}}
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """What the header says beyond what the file holds."""
+
+    arena_bytes: int | None = None
+    """What Micro used, if it ran."""
+    is_arena_estimated: bool = False
+    deployed_ops: Sequence[str] | None = None
+    """The ops of the file that the device will run, which differ from the model's own if a compiler comes between."""
+    class_names: Mapping[int, str] = field(default_factory=dict)
+    self_test: Vectors | str = "none was made"
+    """Or the reason why there is none."""
 
 
 def array_declarations(name: str) -> str:
     return _DECLARATIONS.format(name=name)
 
 
-def header_text(name: str, model: Model, arena_bytes: int | None, deployed_ops: Sequence[str] | None) -> str:
+def header_text(name: str, model: Model, findings: Findings) -> str:
     """`name` is a C identifier, which starts every symbol."""
     guard = f"{name.upper()}_DATA_H"
     sections = [f"#ifndef {guard}\n#define {guard}\n", "#include <stdint.h>\n", array_declarations(name)]
     sections.append("/* Inputs and outputs, in the interpreter's order. real = SCALE * (stored - ZERO_POINT). */\n")
     for number, entry in enumerate(entries_of(model)):
         sections += _entry_sections(f"{name}_signature_{number}" if number else name, entry)
-    sections.append(_arena_section(name, model, arena_bytes))
-    sections.append(_variables_section(name, model))
     op_types = sorted({op.type for op in model.ops()})
+    deployed_ops = list(findings.deployed_ops or op_types)
+    sections.append(_arena_section(name, model, findings, is_compiled=deployed_ops != op_types))
+    sections.append(_variables_section(name, model))
     sections.append(_ops_section(name, op_types))
-    if deployed_ops and list(deployed_ops) != op_types:
+    if deployed_ops != op_types:
         sections.append("/* For the file that the accelerator's compiler makes of this model. */")
         sections.append(_ops_section(f"{name}_compiled", deployed_ops))
+    sections.append(_classes_section(name, findings.class_names))
+    sections.append(self_test_section(name, findings.self_test))
     return "\n".join([*sections, "#endif\n"])
 
 
@@ -115,11 +142,14 @@ def _port_section(prefix: str, port: Port) -> str:
     return f"typedef {c_type} {prefix}_t;\n{_defines(prefix, **values)}"
 
 
-def _arena_section(name: str, model: Model, arena_bytes: int | None) -> str:
-    if arena_bytes:
-        origin = "as Micro's reference kernels used it on a 64-bit computer"
-    else:
+def _arena_section(name: str, model: Model, findings: Findings, is_compiled: bool) -> str:
+    arena_bytes = findings.arena_bytes
+    if not arena_bytes:
         origin = "ESTIMATED from the graph, since Micro was not run"
+    elif is_compiled:
+        origin = "for the compiled file" + ", with Micro's own share ESTIMATED" * findings.is_arena_estimated
+    else:
+        origin = "as Micro's reference kernels used it on a 64-bit computer"
     # The interpreter aligns the arena that it is given, at a cost of up to one alignment.
     size = (arena_bytes or estimate_arena(model)) + ALIGNMENT
     return (
@@ -134,6 +164,12 @@ def _variables_section(name: str, model: Model) -> str:
     variables = {(handle.get("container") or b"", handle.get("sharedName") or b"") for handle in handles}
     comment = "/* Unless this is 0, give the interpreter a tflite::MicroResourceVariables with room for so many. */\n"
     return comment + _defines(name, VARIABLE_COUNT=len(variables))
+
+
+def _classes_section(name: str, names: Mapping[int, str]) -> str:
+    text = _defines(name, CLASS_COUNT=max(names, default=-1) + 1)
+    cases = "".join(f"    case {number}: return {c_string(names[number])};\n" for number in sorted(names))
+    return text + _CLASS_NAME.format(name=name, cases=cases) * bool(names)
 
 
 def _ops_section(prefix: str, op_types: Sequence[str]) -> str:

@@ -25,9 +25,10 @@ from quantkit.pipeline.start import Prepared
 from quantkit.plan.input_columns import column_warnings
 from quantkit.plan.requests import io_type, quantizes_activations
 from quantkit.plan.warnings import no_positive_warnings
-from quantkit.plan.work import arithmetic_share
+from quantkit.plan.work import arithmetic_share, multiplications
 from quantkit.preparation import runs_composites
 from quantkit.recipe import Recipe
+from quantkit.results.firmware import Firmware
 from quantkit.results.model import QuantizedModel
 from quantkit.runtime.program import Program
 from quantkit.spelling import spelled
@@ -117,6 +118,7 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate, na
         recipe=recipe,
         _content=_content(Path(files[""][1].path)),
         _plain=None if form.graph is model else model_bytes(model),
+        _firmware=Firmware.of(task.output_classes, sum(map(multiplications, prepared.model.ops())), task.runner),
     )
     if len(files) == 1:
         return result

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from quantkit.errors import Kind, Notice
 from quantkit.files import PathLike, replacing
-from quantkit.formats.c_array import write_c_array
 from quantkit.passes.ending import CutOff
 from quantkit.passes.splitting import SplitOutput
 from quantkit.recipe import Recipe
 from quantkit.results.base import Result, Warned
 from quantkit.results.budgets import Budgets
 from quantkit.results.comparison import Comparison, Measure
+from quantkit.results.firmware import CArray, Firmware
 from quantkit.targets.deployment import Deployment
 
 _WRITE_BYTES = 1 << 24
@@ -237,6 +237,7 @@ class QuantizedModel(Warned):
     _content: bytes | mmap.mmap = field(repr=False, compare=False)
     _plain: bytes | None = field(default=None, repr=False, compare=False)
     """The same model before it was fitted to the device, if that changed it. Its layers are whole and have names."""
+    _firmware: Firmware = field(default_factory=Firmware, repr=False, compare=False)
 
     def to_bytes(self) -> bytes:
         """The file's content."""
@@ -248,12 +249,13 @@ class QuantizedModel(Warned):
             for start in range(0, len(self._content), _WRITE_BYTES):
                 file.write(self._content[start : start + _WRITE_BYTES])
 
-    def save_c_array(self, path: PathLike) -> None:
+    def save_c_array(self, path: PathLike) -> CArray:
         """Write an aligned C source and its header. `kws.c` defines `kws_data` and `kws_size`.
 
-        The header also describes the inputs, the outputs, the arena and the ops. It replaces only one of our own.
+        The header also has the inputs, the outputs, the arena, the ops, the class names and a self-test, for which the
+        model is run. It replaces only one of our own.
         """
-        write_c_array(self._content, path, self.deployment.arena_bytes, self.deployment.ops_to_register)
+        return self._firmware.write(self._content, path, self.deployment)
 
 
 @dataclass(frozen=True, kw_only=True)

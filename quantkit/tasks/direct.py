@@ -12,6 +12,7 @@ from quantkit.calibration.calibrator import Calibrator
 from quantkit.data.data_yaml import Split
 from quantkit.data.encoders import encoded
 from quantkit.data.feed import CALIBRATION_SAMPLES, Feed
+from quantkit.data.output_classes import OutputClasses, output_classes
 from quantkit.data.splits import (
     ASIDE_SHARE,
     ENOUGH_TO_SEARCH,
@@ -57,6 +58,10 @@ class Direct(Task):
     @cached_property
     def alphabet(self) -> Tokenizer | None:
         return alphabet_of(self.source, self.program, self.data) if self.transcribed else None
+
+    @property
+    def output_classes(self) -> OutputClasses:
+        return output_classes(self.program, self.data)
 
     def read(self, calibrator: Calibrator | None, search: SearchNeeds | None = None) -> Splits:
         if self.data is None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from quantkit.algorithms.efforts import EFFORTS, Effort
 from quantkit.calibration.calibrator import Calibrator
 from quantkit.calibration.statistics import Observed
+from quantkit.data.output_classes import OutputClasses
 from quantkit.data.splits import Splits
 from quantkit.data.store import Subset
 from quantkit.data.tokenizer import Tokenizer
@@ -100,6 +101,11 @@ class Task(ABC):
     def alphabet(self) -> Tokenizer | None:
         """Spells the characters that the model scores for each frame, if its text is to be compared."""
         return None
+
+    @property
+    def output_classes(self) -> OutputClasses:
+        """The names of the classes that the model scores."""
+        return OutputClasses()
 
     def evaluator(
         self, reference: Program, graph: Model, samples: Iterable[Sample], count: int | None = None

@@ -1,6 +1,5 @@
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,8 +7,10 @@ import pytest
 from quantkit import QuantkitError
 from quantkit.formats.c_arena import estimate_arena
 from quantkit.formats.c_array import c_paths, check_c_array, write_c_array
+from quantkit.formats.c_header import Findings
 from quantkit.formats.c_resolver import resolver_lines
 from tests.builder import Net, kinds, load, normal, quantized
+from tests.formats.compiling import compile_and_run
 from tests.networks import cnn, quantize
 from tests.runtimes import python_for
 
@@ -59,28 +60,19 @@ def content():
     return quantized(net.build(hidden, net("LOGISTIC", hidden)), normal(8, 2, 6) + 1, io="int8")
 
 
-def compile_and_run(folder, *arguments):
-    if not shutil.which("c++"):
-        pytest.skip("no C++ compiler")
-    subprocess.run(
-        ["c++", "-Wall", "-Wextra", "-pedantic", "-Werror", *arguments, "-o", "main"], cwd=folder, check=True
-    )
-    return subprocess.run([folder / "main"], capture_output=True, check=True).stdout
-
-
 @pytest.mark.parametrize(
     ("file", "name", "source_language", "main_language"),
     [("kws.c", "kws", "c", "c++"), ('2 "é" * model.v1.cc', "model_2_model_v1", "c++", "c")],
 )
 def test_array_compiles_and_holds_the_bytes(tmp_path, content, file, name, source_language, main_language):
-    write_c_array(content, tmp_path / file)
+    write_c_array(content, tmp_path / file, Findings())
     shutil.copy((tmp_path / file).with_suffix(".h"), tmp_path / "copy.h")
     (tmp_path / "program").write_text(_MAIN.replace("NAME", name.upper()).replace("name", name))
     assert compile_and_run(tmp_path, "-x", source_language, file, "-x", main_language, "program") == content
 
 
 def test_firmware_needs_only_the_header(tmp_path, content):
-    write_c_array(content, tmp_path / "kws.cc", arena_bytes=1000)
+    write_c_array(content, tmp_path / "kws.cc", Findings(arena_bytes=1000))
     (tmp_path / "firmware.cc").write_text(_FIRMWARE)
     calls, figures, name = compile_and_run(tmp_path, "-std=c++11", "firmware.cc").decode().split("\n", 2)
     assert calls.split() == ["dense", "logistic", "dense"]
@@ -95,7 +87,7 @@ def test_header_of_a_scalar_a_custom_op_and_a_compiled_file_compiles(tmp_path):
     net = Net()
     output = net("CUSTOM", net.input(()))
     net.ops[-1].custom_code = HOSTILE_NAME
-    write_c_array(net.build(output), tmp_path / "m.cc", deployed_ops=["ethos-u"])
+    write_c_array(net.build(output), tmp_path / "m.cc", Findings(deployed_ops=["ethos-u"]))
     program = """
         #include <cstdio>
         #include "m.h"
@@ -124,7 +116,7 @@ def test_estimated_arena_is_enough_and_not_wasteful():
 def test_hand_written_file_is_not_replaced(tmp_path, content, given, theirs):
     (tmp_path / theirs).write_bytes(b"// Mine \xe9\n")
     with pytest.raises(QuantkitError, match=f"{theirs}, which quantkit did not write"):
-        write_c_array(content, tmp_path / given)
+        write_c_array(content, tmp_path / given, Findings())
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [(theirs, b"// Mine \xe9\n")]
 
 
@@ -132,7 +124,7 @@ def test_hand_written_file_is_not_replaced(tmp_path, content, given, theirs):
 def test_header_that_any_release_wrote_is_replaced(tmp_path, content, encoding, newline):
     (tmp_path / "kws.h").write_text(_OLD_HEADER, encoding, newline=newline)
     (tmp_path / "kws.cc").write_text("// The file that was asked for.")
-    write_c_array(content, tmp_path / "kws.cc")
+    write_c_array(content, tmp_path / "kws.cc", Findings())
     assert "KWS_ARENA_SIZE" in (tmp_path / "kws.h").read_text()
     assert check_c_array(tmp_path / "kws.cc") == (tmp_path / "kws.cc", tmp_path / "kws.h")
 
@@ -150,13 +142,13 @@ def test_folder_is_refused(tmp_path):
 
 
 def test_resolver_methods_have_micros_spelling():
-    lines = resolver_lines(["L2_POOL_2D", "PADV2", "SELECT_V2", "SPACE_TO_BATCH_ND", "ethos-u", 'my"op'])
+    lines = resolver_lines(["L2_POOL_2D", "PADV2", "SELECT_V2", "SPACE_TO_BATCH_ND", "TFLM_DECODE", 'my"op'])
     assert [line.removeprefix("resolver.Add") for line in lines[1:]] == [
         "L2Pool2D();",
         "PadV2();",
         "SelectV2();",
         "SpaceToBatchNd();",
-        "EthosU();",
+        "Decode();",
         'Custom("my\\"op", your_registration);',
     ]
 
@@ -165,6 +157,7 @@ def test_resolver_methods_have_micros_spelling():
 _MICRO = """
 #pragma once
 #include <cstdio>
+enum TfLiteStatus { kTfLiteOk };
 namespace tflite {
 struct MicroAllocator { static MicroAllocator* Create(uint8_t*, size_t) { return new MicroAllocator; } };
 struct MicroResourceVariables {
@@ -178,7 +171,7 @@ struct MicroInterpreter {
   MicroInterpreter(const void*, Resolver&, MicroAllocator*, MicroResourceVariables* variables) {
     std::printf("%d", variables ? variables->room : 0);
   }
-  void AllocateTensors() {}
+  TfLiteStatus AllocateTensors() { return kTfLiteOk; }
 };
 }
 """
@@ -193,12 +186,12 @@ def test_the_documented_firmware_makes_room_for_the_variables(tmp_path, count):
         x = net("ADD", x, net.read(name, (1, 4)))
         net.assign(name, x)
     content = net.build(x)
-    write_c_array(content, tmp_path / "kws.cc")
-    page = (Path(__file__).parents[2] / "docs" / "targets.md").read_text("utf-8")
+    write_c_array(content, tmp_path / "kws.cc", Findings())
+    page = (Path(__file__).parents[2] / "docs" / "firmware.md").read_text("utf-8")
     firmware = page.partition("```cpp\n")[2].partition("```")[0]
-    (tmp_path / "firmware.cc").write_text(f"{firmware}int main() {{ setup(); }}\n")
+    (tmp_path / "firmware.cc").write_text(f"{firmware}int main() {{ return !start_model(); }}\n")
     calls = resolver_lines(sorted(set(kinds(content))))[1:]
-    methods = "".join(f"int {call.removeprefix('resolver.').rstrip(';')} {{ return 0; }}" for call in calls)
+    methods = "".join(f"TfLiteStatus {call.removeprefix('resolver.').rstrip(';')} {{ return {{}}; }}" for call in calls)
     for number, header in enumerate(re.findall(r'#include "(tensorflow.*)"', firmware)):
         (tmp_path / header).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / header).write_text("" if number else _MICRO.replace("RESOLVER", methods))
