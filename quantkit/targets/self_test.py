@@ -18,9 +18,11 @@ import numpy as np
 from quantkit.errors import RuntimeFailure
 from quantkit.formats.c_inputs import Pattern
 from quantkit.formats.c_self_test import Expectation, Vectors
+from quantkit.formats.exporter import model_bytes
 from quantkit.formats.importer import import_model
 from quantkit.formats.programs import source_program
 from quantkit.formats.source import Source
+from quantkit.graph.lookup_tables import decoded, has_tables
 from quantkit.graph.model import Edges, Model, Tensor
 from quantkit.graph.stand_ins import needs_stand_ins
 from quantkit.graph.traversal import walk
@@ -109,7 +111,7 @@ class _Bench:
     def __init__(self, content: bytes, runtime: str, runner: Runner) -> None:
         source = Source("the quantized model", content)
         model = import_model(source)
-        if runtime != "micro" and needs_stand_ins(model):
+        if runtime != "micro" and (needs_stand_ins(model) or has_tables(model)):
             raise NoSelfTest("LiteRT cannot run this model, and TFLite Micro did not")
         program = source_program(source, model, runner)
         entry = _as_stored(program.entries[0])
@@ -142,15 +144,17 @@ class _Bench:
         self.calls = 1 if program.state == "none" else _CALLS_WITH_STATE
         on_litert = replace(program, entries=(entry,), xnnpack=False)
         self._program = moved_to(on_litert, runtime, runner.runtime_python) if runtime == "micro" else on_litert
+        if has_tables(model):
+            on_litert = self._with_content(on_litert, model_bytes(decoded(model)))
         self._peers = [peer for peer in (on_litert, replace(on_litert, xnnpack=True)) if peer != self._program]
-        self._faulty = [self._with_content(damaged) for damaged in _with_faults(content, model)]
+        self._faulty = [self._with_content(self._program, damaged) for damaged in _with_faults(content, model)]
         if not self._faulty:
             raise NoSelfTest("the model has no weights")
 
-    def _with_content(self, content: bytes) -> Program:
+    def _with_content(self, program: Program, content: bytes) -> Program:
         path = self._runner.scratch_file(".tflite")
         path.write_bytes(content)
-        return replace(self._program, path=str(path), token=f"{self._program.token}/{path.name}")
+        return replace(program, path=str(path), token=f"{program.token}/{path.name}")
 
     def candidates(self) -> Iterator[tuple[Pattern, ...]]:
         random = np.random.default_rng(0)
