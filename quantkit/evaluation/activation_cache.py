@@ -95,10 +95,10 @@ class ActivationCache:
 
         def run(shard: int) -> list[_Stored]:
             paths = [by_shard[shard] for by_shard in files]
-            sources = [(tensor.dtype, self._live[tensor][shard]) for tensor in inputs]
+            sources = [self._live[tensor][shard] for tensor in inputs]
             request = {
                 "count": self.shard_sizes[shard],
-                "inputs": [{"path": str(item.path), "dtype": dtype, "shapes": item.shapes} for dtype, item in sources],
+                "inputs": [{"path": str(item.path), "shapes": item.shapes} for item in sources],
                 "outputs": [str(path) for path in paths],
             }
             return list(map(_Stored, paths, self._runner.ask("advance", [program], request)))
@@ -125,6 +125,10 @@ class ActivationCache:
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor in self._live
+
+    def shapes(self, tensor: Tensor) -> list[tuple[int, ...]]:
+        """Of each sample's value."""
+        return [shape for stored in self._live[tensor] for shape in stored.shapes]
 
     def values(self, tensor: Tensor, shard: int) -> Iterator[Array]:
         """As stored, one sample at a time. They are views, which hold only until the cache moves on."""

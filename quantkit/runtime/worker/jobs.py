@@ -72,21 +72,16 @@ def _histograms(table: Any, widths: list[int]) -> list[Any]:
 def advance(models: list[Loaded], request: dict[str, Any]) -> list[Any]:
     """Run a piece of a model from files of stored values to others; return each output's shapes."""
     (model,) = models
-    entry = model.program["entries"][0]
-    shapes: list[list[Any]] = [[] for _ in request["outputs"]]
+    assert isinstance(model.engine, InterpreterEngine)
+    by_sample = []
     with ExitStack() as stack:
-        readers = [(stack.enter_context(open(item["path"], "rb")), item) for item in request["inputs"]]
+        readers = [stack.enter_context(open(item["path"], "rb")) for item in request["inputs"]]
         writers = [stack.enter_context(open(path, "r+b")) for path in request["outputs"]]
         for number in range(request["count"]):
             model.deadline.renew()
-            inputs = []
-            for file, item in readers:
-                inputs.append(np.empty(item["shapes"][number], item["dtype"]))
-                file.readinto(inputs[-1].reshape(-1).view(np.uint8).data)
-            for position, value in enumerate(model.engine.run(entry, inputs)):
-                writers[position].write(value.reshape(-1).view(np.uint8).data)
-                shapes[position].append(value.shape)
-    return shapes
+            shapes = [item["shapes"][number] for item in request["inputs"]]
+            by_sample.append(model.engine.run_on_files(readers, shapes, writers))
+    return [[shapes[position] for shapes in by_sample] for position in range(len(writers))]
 
 
 def latency(models: list[Loaded], request: dict[str, Any]) -> list[float]:
