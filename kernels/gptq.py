@@ -15,16 +15,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.kernels import Array
+from quantkit.kernels.triangular import cholesky, transposed
 
 # A Hessian this wide takes 150 MB. A wider layer gets a block-diagonal one, whose memory grows only with the width.
 WIDEST_HESSIAN = 6144
 _BLOCKS_PER_WIDEST = 3
 # Inputs are rounded in batches of this many, so that most of the work is one matrix product for each batch.
 _BATCH = 128
-
-
-def transposed(matrices: Array) -> Array:
-    return matrices.swapaxes(1, 2)
 
 
 @dataclass(frozen=True)
@@ -76,10 +73,8 @@ def damped_cholesky(hessian: Array, damping: float) -> Array:
     diagonal = np.arange(hessian.shape[1])
     level = hessian[:, diagonal, diagonal].mean(axis=1, keepdims=True)
     while True:
-        damped = hessian.copy()
-        damped[:, diagonal, diagonal] += np.where(level > 1e-30, damping * level, 1)
         try:
-            return np.linalg.cholesky(damped)
+            return cholesky(hessian, np.where(level > 1e-30, damping * level, 1))
         except np.linalg.LinAlgError:
             if not damping < 1e6:
                 raise
@@ -87,10 +82,10 @@ def damped_cholesky(hessian: Array, damping: float) -> Array:
             damping *= 10
 
 
-def solved(block: HessianBlock, cholesky: Array, right: Array) -> Array:
+def solved(block: HessianBlock, factor: Array, right: Array) -> Array:
     """The damped Hessian's inverse times a matrix, for a dense layer. Both have the inputs in the layer's own order."""
     order = block.inputs - block.inputs.min()
-    inverse = _inverse_of_lower(cholesky[0])
+    inverse = _inverse_of_lower(factor[0])
     result = np.empty_like(right)
     result[order] = inverse.T @ (inverse @ right[order])
     return result
@@ -106,23 +101,28 @@ def _inverse_of_lower(matrix: Array) -> Array:
     return np.block([[first, np.zeros_like(below.T)], [below, second]])
 
 
-def gptq_round(weights: Array, steps: Array, cholesky: Array, levels: tuple[int, int]) -> Array:
+def gptq_round(weights: Array, steps: Array, factor: Array, levels: tuple[int, int]) -> Array:
     """Rounds one input's weights at a time, moving those still to come so as to cancel the error in the output.
 
     This is the nearest-plane form of GPTQ, which needs no inverse. With H = L L', the error is the norm of L' E, whose
     row j involves only rows j and later of E. So it goes from the last input to the first, which is why the strongest
     inputs should come last. `steps` is the scale of each weight. Returns whole numbers of steps.
     """
-    pulls = transposed(cholesky / np.diagonal(cholesky, axis1=1, axis2=2)[:, None, :])
-    stored = np.empty_like(weights)
-    errors = np.empty_like(weights)
-    for end in range(weights.shape[1], 0, -_BATCH):
+    pulls = transposed(factor / np.diagonal(factor, axis1=1, axis2=2)[:, None, :])
+    # The loop is many small operations. They are quickest on adjacent values, so the inputs' axis goes first.
+    wanted, steps = (np.ascontiguousarray(array.swapaxes(0, 1)) for array in (weights, steps))
+    stored = np.empty_like(wanted)
+    errors = np.empty_like(wanted)
+    by_group = errors.swapaxes(0, 1)
+    lowest, highest = (np.array(level, wanted.dtype) for level in levels)
+    for end in range(len(wanted), 0, -_BATCH):
         start = max(end - _BATCH, 0)
-        targets = weights[:, start:end] - pulls[:, start:end, end:] @ errors[:, end:]
+        stored[start:end] = wanted[start:end] - (pulls[:, start:end, end:] @ by_group[:, end:]).swapaxes(0, 1)
         within_batch = np.ascontiguousarray(pulls[:, start:end, start:end])
         for j in range(end - 1, start - 1, -1):
-            pull = within_batch[:, j - start, None, j - start + 1 :] @ errors[:, j + 1 : end]
-            nearest = np.rint((targets[:, j - start] - pull[:, 0]) / steps[:, j])
-            stored[:, j] = np.minimum(np.maximum(nearest, levels[0]), levels[1])
-            errors[:, j] = stored[:, j] * steps[:, j] - weights[:, j]
-    return stored
+            row, step = stored[j], steps[j]
+            row -= (within_batch[:, j - start, None, j - start + 1 :] @ by_group[:, j + 1 : end])[:, 0]
+            row /= step
+            np.minimum(np.maximum(np.rint(row, out=row), lowest, out=row), highest, out=row)
+            np.subtract(row * step, wanted[j], out=errors[j])
+    return stored.swapaxes(0, 1)

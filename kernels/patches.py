@@ -1,5 +1,6 @@
 """The input values that a convolution multiplies for chosen output positions."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,8 +45,16 @@ def patch_pixels(
     return np.where(row_exists[:, :, None] & column_exists[:, None, :], pixels, -1).reshape(len(positions), -1)
 
 
-def patches(image: Array, pixels: Array, padding: float = 0) -> Array:
-    """[position, tap, channel] values."""
-    found = image.reshape(-1, image.shape[-1]).take(pixels, axis=0)
-    found[pixels < 0] = padding
+def patches(images: Iterable[Array], pixels: Sequence[Array], channels: int, padding: float = 0) -> Array:
+    """[position, tap, channel] values, with each image's positions after those of the one before."""
+    found = None
+    start = 0
+    for image, own in zip(images, pixels, strict=True):
+        if found is None:
+            found = np.empty((sum(map(len, pixels)), own.shape[1], channels), image.dtype)
+        # In its default mode, `take` would fill a copy of the destination.
+        part = image.reshape(-1, channels).take(own, axis=0, out=found[start : start + len(own)], mode="clip")
+        part[own < 0] = padding
+        start += len(own)
+    assert found is not None
     return found

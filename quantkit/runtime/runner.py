@@ -13,6 +13,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from quantkit.errors import QuantkitError, writing_scratch
 from quantkit.files import PathLike
 from quantkit.kernels import Array
@@ -190,6 +192,15 @@ class Runner:
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """Apply the function on `jobs` threads, reading only a little ahead. It may call `ask`, but not `map`."""
         return map_in_order(self._threads, 2 * self.jobs, function, items)
+
+    def together(self, first: Callable[[], _Item], second: Callable[[], _Result]) -> tuple[_Item, _Result]:
+        """The results of two pieces of arithmetic. Another thread takes the second, if one is free in time."""
+        if self.jobs == 1:
+            return first(), second()
+        # numpy's handling of overflows is set for each thread.
+        other = self._threads.submit(np.errstate(**np.geterr())(second))
+        result = first()
+        return result, second() if other.cancel() else awaited(other)
 
     def run(
         self, job: str, programs: Sequence[Program], samples: Iterable[Sample]

@@ -3,8 +3,8 @@ import pytest
 
 from quantkit.kernels import gptq
 from quantkit.kernels.balancing import ActivationNoise, WeightNoise, balance
-from quantkit.kernels.gptq import damped_cholesky, gptq_round, transposed
-from quantkit.kernels.ridge import cholesky_solve
+from quantkit.kernels.gptq import damped_cholesky, gptq_round
+from quantkit.kernels.triangular import cholesky_solve, transposed
 
 
 def correlated(seed, groups, width):
@@ -13,11 +13,22 @@ def correlated(seed, groups, width):
     return inputs + 0.1 * random.normal(size=inputs.shape), random.normal(size=(groups, width, 5))
 
 
-@pytest.mark.parametrize(("groups", "width"), [(1, 1), (7, 9), (1, 300)])
+@pytest.mark.parametrize(("groups", "width"), [(1, 1), (7, 9), (30, 9), (2, 128), (1, 300)])
 def test_the_factored_solve_agrees_with_numpy(groups, width):
     inputs, right = correlated(0, groups, width)
     factor = damped_cholesky(transposed(inputs) @ inputs, 0.01)
     assert np.allclose(cholesky_solve(factor, right), np.linalg.solve(factor @ transposed(factor), right))
+
+
+@pytest.mark.parametrize("spread", [0, 3])
+def test_a_factor_in_float32_loses_far_less_than_the_damping_adds(spread):
+    """The inputs are nearly of rank 3, and their sizes differ by so many powers of ten."""
+    inputs = (correlated(0, 1, 300)[0] * np.logspace(0, spread, 300)).astype(np.float32)
+    hessian = transposed(inputs) @ inputs
+    added = 0.002 * np.trace(hessian[0]) / 300
+    factor = damped_cholesky(hessian, 0.002)[0]
+    assert factor.dtype == np.float32 and not np.triu(factor, 1).any()
+    assert np.linalg.norm(factor.astype(np.float64) @ factor.T - hessian[0] - added * np.eye(300), 2) < 0.02 * added
 
 
 @pytest.mark.parametrize("seed", range(3))

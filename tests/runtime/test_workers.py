@@ -89,3 +89,25 @@ def test_a_discarded_model_leaves_the_workers_memory():
         assert program.path in mapped.read_text()
         runner.discard(program)
         assert program.path not in mapped.read_text()
+
+
+def test_arithmetic_on_a_second_thread_keeps_the_callers_handling_of_overflows():
+    started = threading.Event()
+
+    def overflowing():
+        started.set()
+        return np.geterr()["over"], threading.current_thread()
+
+    with Runner(jobs=2) as runner, np.errstate(over="ignore"):
+        waited, (handling, thread) = runner.together(lambda: started.wait(60), overflowing)
+    assert waited and handling == "ignore" and thread is not threading.current_thread()
+
+
+def test_arithmetic_does_not_wait_for_a_thread_that_is_busy():
+    released = threading.Event()
+    with Runner(jobs=2) as runner:
+        for _ in range(2):
+            runner._threads.submit(released.wait, 60)
+        threads = runner.together(threading.current_thread, threading.current_thread)
+        released.set()
+    assert set(threads) == {threading.current_thread()}

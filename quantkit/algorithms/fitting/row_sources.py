@@ -13,11 +13,12 @@ import numpy as np
 
 from quantkit.algorithms.algorithm import Context
 from quantkit.algorithms.fitting.rows import (
+    Picked,
     RowReader,
     Rows,
     choose_positions,
+    for_products,
     group_count,
-    joined_rows,
     output_rows,
     row_reader,
 )
@@ -40,8 +41,8 @@ def _rows_per_sample(context: Context, layer: Layer, samples: int) -> int:
 class _FloatRows:
     """What the float layer read and wrote, at random positions of each sample."""
 
-    readers: list[RowReader]
-    """One for each sample, which takes those positions."""
+    read: RowReader
+    """Takes those positions."""
     inputs: Array
     outputs: Array
 
@@ -71,15 +72,13 @@ class CachedRows:
             return None
         most = _rows_per_sample(self._context, layer, sum(floats.shard_sizes))
         random = np.random.default_rng(seed)
-        readers = []
-        inputs = []
-        outputs = []
-        for output, data in zip(floats.all_values(layer.op.output), floats.all_values(layer.data), strict=True):
-            positions = choose_positions(output.shape, layer.channels, most, random)
-            readers.append(row_reader(layer, data.shape, output.shape, positions))
-            inputs.append(readers[-1](data, 0))
-            outputs.append(output_rows(layer, output, positions))
-        return _FloatRows(readers, joined_rows(inputs), joined_rows(outputs))
+        picks = [
+            Picked(data, output, choose_positions(output, layer.channels, most, random))
+            for data, output in zip(floats.shapes(layer.data), floats.shapes(layer.op.output), strict=True)
+        ]
+        read = row_reader(layer, picks)
+        outputs = output_rows(layer, floats.all_values(layer.op.output), picks)
+        return _FloatRows(read, read(floats.all_values(layer.data), 0), outputs)
 
     def rows(self, user: User) -> Rows | None:
         """None if its input is not an activation."""
@@ -91,10 +90,9 @@ class CachedRows:
         if floats is None or not self._integers.holds(data):
             return None
         padding = data.affine.zero_point if data.affine else 0
-        values = zip(floats.readers, self._integers.all_values(data), strict=True)
-        stored = joined_rows([read(value, padding) for read, value in values])
+        stored = for_products(floats.read(self._integers.all_values(data), padding))
         inputs = data.affine.dequantize(stored) if data.affine else stored
-        return Rows(inputs, wanted=floats.outputs, float_inputs=floats.inputs)
+        return Rows.centring(inputs, wanted=floats.outputs, float_inputs=floats.inputs)
 
     def close(self, finished: bool) -> None:
         """After an error the thread is not waited for, since the runner ends its work."""
@@ -150,7 +148,7 @@ class ReplayedRows:
     def float_rows(self, user: User) -> Rows | None:
         """What the float layer reads. None if it never ran."""
         found = self._float_inputs[user]
-        return Rows(_joined(found, list(found))) if found else None
+        return Rows.centring(_joined(found, list(found))) if found else None
 
     def rows(self, user: User) -> Rows | None:
         """From the samples on which the layer ran equally often in both models. None if there are none."""
@@ -159,7 +157,7 @@ class ReplayedRows:
         alike = [sample for sample, (runs, _) in exact.items() if sample in noisy and noisy[sample][0] == runs]
         if not alike:
             return None
-        return Rows(_joined(noisy, alike), _joined(self._wanted[user], alike), _joined(exact, alike))
+        return Rows.centring(_joined(noisy, alike), _joined(self._wanted[user], alike), _joined(exact, alike))
 
     def _collect(self, model: Model, *groups: dict[User, Request]) -> list[dict[User, _BySample]]:
         context = self._context
@@ -183,11 +181,10 @@ class ReplayedRows:
         output_shape = (len(runs) * declared[0], *declared[1:])
         random = np.random.default_rng([self._context.recipe.seed, self._seeds[user], sample])
         positions = choose_positions(output_shape, layer.channels, self._most[user], random)
-        if not is_input:
-            return len(runs), output_rows(layer, runs, positions)
-        data = runs.reshape(-1, *layer.data.shape[1:])
-        return len(runs), row_reader(layer, data.shape, output_shape, positions)(data, 0)
+        data = runs.reshape(-1, *layer.data.shape[1:]) if is_input else runs
+        picks = [Picked(data.shape, output_shape, positions)]
+        return len(runs), row_reader(layer, picks)([data], 0) if is_input else output_rows(layer, [data], picks)
 
 
 def _joined(found: _BySample, samples: Sequence[int]) -> Array:
-    return joined_rows([found[sample][1] for sample in samples])
+    return for_products(np.concatenate([found[sample][1] for sample in samples], axis=1))

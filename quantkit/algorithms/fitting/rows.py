@@ -1,8 +1,10 @@
 """Any layer as a batch of matrix products: rows of input values, times weights, give rows of outputs."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +13,8 @@ from quantkit.kernels import Array
 from quantkit.kernels.patches import Window, patch_pixels, patches
 from quantkit.ops.layers import Layer
 
-RowReader = Callable[[Array, float], Array]
-"""From a layer's input, and the value that its padding holds, to [group, position, input] in the input's own type."""
+RowReader = Callable[[Iterable[Array], float], Array]
+"""From a layer's input for each sample, and the value that its padding holds, to [group, row, input] in that type."""
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,28 @@ class Rows:
     """The data that one layer is fitted to. The rows of one sample are adjacent."""
 
     inputs: Array
-    """[group, row, input]: what the layer reads."""
-    wanted: Array | None = None
+    """[group, row, input]: what the layer reads, less its mean, which the bias answers for."""
+    mean: Array
+    wanted: Array | None
     """[group, row, output]: what the float layer gave, after its activation."""
-    float_inputs: Array | None = None
-    """What the float layer read, if `inputs` are the quantized layer's."""
+    float_inputs: Array | None
+    """What the float layer read, if `inputs` are the quantized layer's. They are not centred."""
+
+    @classmethod
+    def centring(cls, inputs: Array, wanted: Array | None = None, float_inputs: Array | None = None) -> "Rows":
+        """It changes `inputs` in place."""
+        mean = column_sums(inputs) / inputs.shape[1]
+        inputs -= mean
+        return cls(inputs, mean, wanted, float_inputs)
+
+
+class Picked(NamedTuple):
+    """The rows that are taken of one sample."""
+
+    input_shape: tuple[int, ...]
+    output_shape: tuple[int, ...]
+    positions: Array
+    """In the layer's output."""
 
 
 def group_count(layer: Layer) -> int:
@@ -40,14 +59,29 @@ def choose_positions(output_shape: tuple[int, ...], channels: int, most: int, ra
     return np.arange(count) if count <= most else np.sort(random.choice(count, most, replace=False))
 
 
-def row_reader(
-    layer: Layer, input_shape: tuple[int, ...], output_shape: tuple[int, ...], positions: Array
-) -> RowReader:
+def row_reader(layer: Layer, picks: Sequence[Picked]) -> RowReader:
     """Reads the input values that the layer multiplies for these positions of its output."""
-    op = layer.op
     groups = group_count(layer)
+    channels = layer.width if layer.op.kind == "FULLY_CONNECTED" else layer.data.shape[-1]
+    pixels = []
+    for shapes, alike in itertools.groupby(picks, lambda pick: (pick.input_shape, pick.output_shape)):
+        positions = [pick.positions for pick in alike]
+        ends = np.cumsum([len(own) for own in positions])
+        pixels += np.split(_pixels(layer, *shapes, np.concatenate(positions)), ends[:-1])
+
+    def read(values: Iterable[Array], padding: float) -> Array:
+        found = patches(values, pixels, channels, padding)
+        by_group = found.reshape(*found.shape[:2], groups, channels // groups).transpose(2, 0, 1, 3)
+        return by_group.reshape(groups, len(found), layer.width)
+
+    return read
+
+
+def _pixels(layer: Layer, input_shape: tuple[int, ...], output_shape: tuple[int, ...], positions: Array) -> Array:
+    """[position, tap]: where in its input the layer reads."""
+    op = layer.op
     if op.kind == "FULLY_CONNECTED":
-        return lambda value, _: value.reshape(1, -1, layer.width)[:, positions]
+        return positions[:, None]
     window = Window(
         (layer.weights.shape[1], layer.weights.shape[2]),
         (op.options["strideH"], op.options["strideW"]),
@@ -56,26 +90,27 @@ def row_reader(
         op.kind == "TRANSPOSE_CONV",
     )
     is_pointwise = window == Window((1, 1))
-    pixels = positions[:, None] if is_pointwise else patch_pixels(window, input_shape, output_shape, positions)
-
-    def read(value: Array, padding: float) -> Array:
-        by_group = patches(value, pixels, padding).reshape(*pixels.shape, groups, -1).transpose(2, 0, 1, 3)
-        return by_group.reshape(groups, len(positions), layer.width)
-
-    return read
+    return positions[:, None] if is_pointwise else patch_pixels(window, input_shape, output_shape, positions)
 
 
-def output_rows(layer: Layer, value: Array, positions: Array) -> Array:
-    """[group, position, output]"""
+def output_rows(layer: Layer, values: Iterable[Array], picks: Sequence[Picked]) -> Array:
+    """[group, row, output], from the layer's output for each sample."""
     groups = group_count(layer)
-    return value.reshape(-1, groups, layer.channels // groups)[positions].swapaxes(0, 1)
+    found = patches(values, [pick.positions[:, None] for pick in picks], layer.channels)
+    return np.ascontiguousarray(found.reshape(len(found), groups, layer.channels // groups).swapaxes(0, 1))
 
 
-def joined_rows(parts: Sequence[Array]) -> Array:
-    """The rows of several samples. Each group's are adjacent in memory, however the parts lie, as BLAS needs."""
-    groups, _, width = parts[0].shape
-    joined = np.empty((groups, sum(part.shape[1] for part in parts), width), parts[0].dtype)
-    return np.concatenate(parts, axis=1, out=joined)
+def for_products(rows: Array) -> Array:
+    """The same rows with each group's adjacent in memory, as BLAS needs.
+
+    A depthwise layer has many rows of a few inputs, so it is several times quicker with the rows innermost.
+    """
+    return rows if rows.flags.c_contiguous else np.ascontiguousarray(rows.swapaxes(1, 2)).swapaxes(1, 2)
+
+
+def column_sums(rows: Array) -> Array:
+    """As a matrix product, which is several times quicker than `sum` along that axis."""
+    return np.ones((1, rows.shape[1]), np.float32) @ rows
 
 
 def to_grouped(rows: Array, groups: int) -> Array:

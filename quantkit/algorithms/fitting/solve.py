@@ -2,25 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
 from quantkit.algorithms.algorithm import Context
 from quantkit.algorithms.fitting.driver import Fitting
 from quantkit.algorithms.fitting.rounding import DAMPING_OF_TABLES, limits_of, round_with_gptq, steps_of
-from quantkit.algorithms.fitting.rows import Rows, from_grouped, to_grouped
+from quantkit.algorithms.fitting.rows import Rows, column_sums, from_grouped, to_grouped
 from quantkit.algorithms.fitting.shared import Skip, User, Weight
 from quantkit.algorithms.fitting.turns import RowsByUser
 from quantkit.graph.codes import ACTIVATION_LIMITS
 from quantkit.graph.constants import real_values
 from quantkit.kernels import Array
-from quantkit.kernels.gptq import HessianBlock, damped_cholesky, hessian_blocks, transposed
-from quantkit.kernels.ridge import best_length, cholesky_solve
+from quantkit.kernels.gptq import HessianBlock, damped_cholesky, hessian_blocks
+from quantkit.kernels.ridge import best_length
 from quantkit.kernels.symmetric import BIAS_LIMIT, as_rows, from_rows
+from quantkit.kernels.triangular import cholesky_solve, transposed
 from quantkit.ops.layers import Layer
 from quantkit.ops.table import MAX_MULTIPLIER
 from quantkit.rewrite.weights import bias_of, set_bias, set_weights, visible_bias
+from quantkit.runtime.runner import Runner
 
 # But for scale and offset, these ops are tanh(x / width).
 _SQUASH_WIDTHS = {"TANH": 1.0, "LOGISTIC": 2.0}
@@ -53,20 +55,26 @@ def fit_weights(fitting: Fitting, weight: Weight, rows: RowsByUser) -> None:
 
 def correct_biases(fitting: Fitting, weight: Weight, rows: RowsByUser) -> None:
     for user, own in rows.items():
-        if reason := Skip.NO_ROWS if own is None else correct_bias(user, own):
+        if reason := Skip.NO_ROWS if own is None else correct_bias(user, own, fitting.context.runner):
             fitting.skips.add(reason, user.layer.op)
     if weight.users[0] in rows:
         _pass_bias_on(weight)
 
 
-def correct_bias(user: User, rows: Rows) -> Skip | None:
+def correct_bias(user: User, rows: Rows, runner: Runner) -> Skip | None:
     """Removes the mean error of each output channel. Returns the reason if it cannot."""
     layer = user.twin
     groups = len(rows.inputs)
     weights = to_grouped(as_rows(real_values(layer.weights), layer.spec.axis), groups)
     bias = bias_of(layer)
-    residual, slopes = _residual(user, rows, rows.inputs @ weights + bias.reshape(groups, 1, -1))
-    corrected = bias + _mean_where(residual, slopes).reshape(-1)
+    mean_output = bias.reshape(groups, 1, -1) + rows.mean @ weights
+
+    def sums(half: slice) -> Array:
+        return np.stack([column_sums(each) for each in _residual(user, rows, weights, mean_output, half)])
+
+    middle = rows.inputs.shape[1] // 2
+    halves = runner.together(partial(sums, slice(middle)), partial(sums, slice(middle, None)))
+    corrected = bias + _mean_of(*np.add(*halves)).reshape(-1)
     table = layer.weights.quantization
     if not _runnable(layer, table.scales if table else np.ones(1), corrected):
         return Skip.OVERFLOW
@@ -75,53 +83,50 @@ def correct_bias(user: User, rows: Rows) -> Skip | None:
 
 
 @dataclass(frozen=True)
-class _Centred:
-    """One user's rows with their mean taken out, which its bias then answers for."""
+class _Part:
+    """One user's share of a fit."""
 
     user: User
     rows: Rows
-    mean: Array
-    inputs: Array
     mean_output: Array
     """What the float weights and bias give for the mean input, before the activation."""
 
     @classmethod
-    def of(cls, user: User, rows: Rows, weights: Array) -> "_Centred":
-        groups, count, _ = rows.inputs.shape
-        mean = _column_sums(rows.inputs) / count
+    def of(cls, user: User, rows: Rows, weights: Array) -> "_Part":
         bias = visible_bias(user.twin, from_grouped(weights), bias_of(user.layer))
-        return cls(user, rows, mean, rows.inputs - mean, bias.reshape(groups, 1, -1) + mean @ weights)
+        return cls(user, rows, bias.reshape(len(weights), 1, -1) + rows.mean @ weights)
 
     @property
     def split(self) -> int:
         """The rows before this one are solved on, and the rest check the solution."""
-        count = self.inputs.shape[1]
+        count = self.rows.inputs.shape[1]
         return count - count // _CHECKING_SHARE
 
     def bias_for(self, weights: Array) -> Array:
         """The bias that keeps the mean output as it was."""
-        return (self.mean_output - self.mean @ weights).reshape(-1)
+        return (self.mean_output - self.rows.mean @ weights).reshape(-1)
 
 
 def _fit(context: Context, weight: Weight, rows: Sequence[Rows]) -> Skip | None:
     """There is one Rows for each user. Returns the reason if it cannot."""
     first = weight.users[0].layer
     weights = to_grouped(as_rows(first.weights.values, first.spec.axis), len(rows[0].inputs))
-    parts = [_Centred.of(user, own, weights) for user, own in zip(weight.users, rows, strict=True)]
-    solving = _pooled([part.inputs[:, : part.split] for part in parts])
-    checking = _pooled([part.inputs[:, part.split :] for part in parts])
+    parts = [_Part.of(user, own, weights) for user, own in zip(weight.users, rows, strict=True)]
+    solving = _pooled([part.rows.inputs[:, : part.split] for part in parts])
+    checking = _pooled([part.rows.inputs[:, part.split :] for part in parts])
     if not checking.size:
         return Skip.NO_ROWS
-    blocks = hessian_blocks(solving)
-    if not all(np.isfinite(block.matrix).all() for block in blocks):
-        return Skip.NOT_FINITE
-
-    scarcity = len(blocks[0].inputs) / solving.shape[1]
-    damping = (DAMPING_OF_TABLES if weight.tables else _DAMPING) + _DAMPING_WHEN_SCARCE * scarcity
-    factors = [damped_cholesky(block.matrix, damping) for block in blocks]
     # A refit of a tied table would change what its lookups give, which the layers before were fitted to.
-    if rows[0].wanted is not None and not weight.tables:
-        weights = weights + _refit(parts, weights, checking, blocks, factors)
+    refits = rows[0].wanted is not None and not weight.tables
+    factored, lacking = context.runner.together(
+        partial(_factored, solving, DAMPING_OF_TABLES if weight.tables else _DAMPING),
+        lambda: _lacking(parts, weights) if refits else None,
+    )
+    if factored is None:
+        return Skip.NOT_FINITE
+    blocks, factors = factored
+    if lacking:
+        weights = weights + _refit(lacking, checking, blocks, factors)
 
     # The biases get room to double, since they are not final. Weighing the scales by the Hessian, as for a decoder,
     # loses as often as it gains on small CNNs.
@@ -136,31 +141,53 @@ def _fit(context: Context, weight: Weight, rows: Sequence[Rows]) -> Skip | None:
     return _store(weight, parts, stored, scales, steps)
 
 
-def _refit(
-    parts: Sequence[_Centred], weights: Array, checking: Array, blocks: Sequence[HessianBlock], factors: Sequence[Array]
-) -> Array | float:
-    """The change of the weights. `factors` are the blocks' Cholesky factors."""
+def _factored(inputs: Array, least_damping: float) -> tuple[list[HessianBlock], list[Array]] | None:
+    """The blocks of the Hessian, and their Cholesky factors. None if they are not finite."""
+    blocks = hessian_blocks(inputs)
+    if not all(np.isfinite(block.matrix).all() for block in blocks):
+        return None
+    damping = least_damping + _DAMPING_WHEN_SCARCE * len(blocks[0].inputs) / inputs.shape[1]
+    return blocks, [damped_cholesky(block.matrix, damping) for block in blocks]
+
+
+@dataclass(frozen=True)
+class _Lacking:
+    """What the outputs lack with the float weights."""
+
+    correlation: Array
+    """With the inputs, on the rows that are solved on."""
+    residual: Array
+    slopes: Array
+    """These two are of the rows that check the solution."""
+
+
+def _lacking(parts: Sequence[_Part], weights: Array) -> _Lacking:
     correlations = []
     slope_sums = []
     checking_residuals = []
     checking_slopes = []
     for part in parts:
-        residual, slopes = _residual(part.user, part.rows, part.inputs @ weights + part.mean_output)
-        residual -= _mean_where(residual, slopes) * slopes
-        solved_on = residual[:, : part.split]
-        correlations.append(_correlation(part.rows, solved_on) - transposed(part.mean) @ _column_sums(solved_on))
-        slope_sums.append(_column_sums(slopes[:, : part.split]))
+        residual, slopes = _residual(part.user, part.rows, weights, part.mean_output)
+        residual -= _mean_of(column_sums(residual), column_sums(slopes)) * slopes
+        correlations.append(_correlation(part.rows, residual[:, : part.split]))
+        slope_sums.append(column_sums(slopes[:, : part.split]))
         checking_residuals.append(residual[:, part.split :])
         checking_slopes.append(slopes[:, part.split :])
 
     count = sum(part.split for part in parts)
     correlation = reduce(np.add, correlations) * ((1 + _PRIOR_SHARE) * count)
     correlation /= reduce(np.add, slope_sums) + _PRIOR_SHARE * count
+    return _Lacking(correlation, _pooled(checking_residuals), _pooled(checking_slopes))
 
-    change = np.empty_like(correlation)
+
+def _refit(
+    lacking: _Lacking, checking: Array, blocks: Sequence[HessianBlock], factors: Sequence[Array]
+) -> Array | float:
+    """The change of the weights. `factors` are the blocks' Cholesky factors."""
+    change = np.empty_like(lacking.correlation)
     for block, factor in zip(blocks, factors, strict=True):
-        change[:, block.inputs] = cholesky_solve(factor, correlation[:, block.inputs])
-    length = best_length(change, checking, _pooled(checking_residuals), _pooled(checking_slopes))
+        change[:, block.inputs] = cholesky_solve(factor, lacking.correlation[:, block.inputs])
+    length = best_length(change, checking, lacking.residual, lacking.slopes)
     return change * length if length else 0.0  # A change that is not finite has no length, and must leave no NaN.
 
 
@@ -170,25 +197,31 @@ def _correlation(rows: Rows, residual: Array) -> Array:
     A plain regression on noisy inputs shrinks the weights, which trades noise that later layers would average away for
     an error that they would not. The float inputs as instruments avoid that, but remove no noise either.
     """
-    noisy = transposed(rows.inputs[:, : residual.shape[1]])
+    noisy = rows.inputs[:, : residual.shape[1]]
     if rows.float_inputs is None:
-        return noisy @ residual
-    exact = transposed(rows.float_inputs[:, : residual.shape[1]])
-    # With one output for each group, as in a depthwise layer, a second product is cheaper than the sum.
-    return (exact @ residual + noisy @ residual if residual.shape[2] == 1 else (exact + noisy) @ residual) / 2
+        return transposed(noisy) @ residual
+    exact = rows.float_inputs[:, : residual.shape[1]]
+    if residual.shape[2] == 1:
+        # A depthwise layer's float inputs lie as they were gathered, with the groups innermost, which suits einsum.
+        of_exact = np.einsum("rig,rg->ig", exact.transpose(1, 2, 0), np.ascontiguousarray(residual[:, :, 0].T))
+        both = of_exact.T[:, :, None] + transposed(noisy) @ residual
+    else:
+        both = transposed(exact + noisy) @ residual
+    return (both - transposed(rows.mean) @ column_sums(residual)) / 2
 
 
-def _residual(user: User, rows: Rows, computed: Array) -> tuple[Array, Array]:
-    """What each output lacks as the next op sees it, and the slope there: how much of a change would show, from 0 to 1.
-
-    It overwrites `computed`.
-    """
+def _residual(
+    user: User, rows: Rows, weights: Array, mean_output: Array, some: slice = slice(None)
+) -> tuple[Array, Array]:
+    """What each output lacks as the next op sees it, and the slope: how much of a change would show, from 0 to 1."""
+    computed = rows.inputs[:, some] @ weights
+    computed += mean_output
     assert rows.wanted is not None
     low, high = ACTIVATION_LIMITS[user.twin.op.activation]
     if affine := user.twin.op.output.affine:
         low = max(low, affine.range.low)
         high = min(high, affine.range.high)
-    wanted = np.clip(rows.wanted, low, high)
+    wanted = np.clip(rows.wanted[:, some], low, high)
     np.clip(computed, low, high, out=computed)
     above_floor = (wanted > low) | (computed > low)
     below_ceiling = (wanted < high) | (computed < high)
@@ -204,13 +237,13 @@ def _better_rounding(compensated: Array, weights: Array, steps: Array, limits: t
     """For each group, GPTQ's rounding unless nearest rounding does better on rows that GPTQ has not seen."""
 
     def error(stored: Array) -> Array:
-        return _column_sums(np.square(inputs @ (stored * steps - weights))).sum(axis=2, keepdims=True)
+        return column_sums(np.square(inputs @ (stored * steps - weights))).sum(axis=2, keepdims=True)
 
     nearest = np.clip(np.rint(weights / steps), *limits)
     return np.where(error(nearest) < error(compensated), nearest, compensated)
 
 
-def _store(weight: Weight, parts: Sequence[_Centred], stored: Array, scales: Array, steps: Array) -> Skip | None:
+def _store(weight: Weight, parts: Sequence[_Part], stored: Array, scales: Array, steps: Array) -> Skip | None:
     real = stored * steps
     biases = [part.bias_for(real) for part in parts]
     twins = [user.twin for user in weight.users]
@@ -252,10 +285,5 @@ def _pooled(parts: Sequence[Array]) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
-def _column_sums(rows: Array) -> Array:
-    """As a matrix product, which is several times quicker than `sum` along that axis."""
-    return np.ones((1, rows.shape[1]), np.float32) @ rows
-
-
-def _mean_where(values: Array, slopes: Array) -> Array:
-    return _column_sums(values) / (_column_sums(slopes) + _PRIOR_ROWS)
+def _mean_of(residual_sums: Array, slope_sums: Array) -> Array:
+    return residual_sums / (slope_sums + _PRIOR_ROWS)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from quantkit.algorithms.fitting.rows import group_count, output_rows, row_reader, to_grouped
+from quantkit.algorithms.fitting.rows import Picked, group_count, output_rows, row_reader, to_grouped
 from quantkit.kernels.symmetric import as_rows
 from quantkit.ops.layers import layer_of
 from tests.builder import Net, call, interpreter, normal
@@ -25,7 +25,8 @@ def test_rows_times_weights_give_what_the_runtime_gives(form, seed):
         y = net("CONV_2D", x, weights, np.zeros(6, "f"), dilationHFactor=1 + seed % 3, **options)
     value, layer = normal(2, 9, 8, 4), layer_of(net.ops[-1])
     (output,) = call(interpreter(net.build(y), xnnpack=False), value)
-    positions = np.arange(output.size // layer.channels)
-    inputs = row_reader(layer, value.shape, output.shape, positions)(value, 0)
+    every = np.arange(output.size // layer.channels)
+    picks = [Picked(value.shape, output.shape, positions) for positions in (every, every[1::3])]
+    inputs = row_reader(layer, picks)([value, -value], 0)
     weights = to_grouped(as_rows(layer.weights.values, layer.spec.axis), group_count(layer))
-    assert np.allclose(inputs @ weights, output_rows(layer, output, positions), atol=1e-4)
+    assert np.allclose(inputs @ weights, output_rows(layer, [output, -output], picks), atol=1e-4)

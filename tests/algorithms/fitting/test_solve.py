@@ -7,6 +7,7 @@ from quantkit.algorithms.fitting.solve import correct_bias
 from quantkit.graph.model import Edges
 from quantkit.ops.layers import layer_of
 from quantkit.rewrite.weights import bias_of
+from quantkit.runtime.runner import Runner
 from tests.builder import Net, load, normal
 
 
@@ -18,7 +19,8 @@ def test_errors_that_a_saturating_op_hides_do_not_move_the_bias(reader, shift):
     layer = layer_of(next(load(model).ops()))
     hidden = (np.arange(2000) % 2).astype(np.float32).reshape(1, -1, 1)
     inputs = normal(1, 2000, 1) - 20 * hidden
-    correct_bias(User(layer, layer, None, 0, reader), Rows(inputs, inputs - 20 * hidden))
+    with Runner(1) as runner:
+        correct_bias(User(layer, layer, None, 0, reader), Rows.centring(inputs, inputs - 20 * hidden), runner)
     assert bias_of(layer)[0] == pytest.approx(shift, abs=0.1)
 
 
