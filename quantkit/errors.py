@@ -65,9 +65,10 @@ def listed(names: Iterable[object], most: int = 8, count: int | None = None) -> 
     return ", ".join(shown) + (f" and {rest} more" if rest else "")
 
 
-def shortened(name: str, most: int = 90) -> str:
-    """Converters join the names of fused ops into hundreds of letters, of which both ends tell the most."""
-    return name if len(name) <= most else f"{name[: most // 2]}\N{HORIZONTAL ELLIPSIS}{name[-(most // 2) :]}"
+def shortened(text: str, most: int = 90) -> str:
+    """Both ends of a long text. The name of an op or a tensor needs `short_name`, which keeps its layer's number."""
+    half = most // 2
+    return text if len(text) <= most else f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[len(text) - half :]}"
 
 
 def near_names(wanted: str, known: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
         )
         for layer in diagnosis.layers
     ]
-    show_table(("At", "Op", "Precision", "Built up", "Own", "Clipped", "Range used", "Name"), rows, range(3, 7))
+    show_table(("At", "Op", "Precision", "Built up", "Own", "Clipped", "Range used", "Name"), rows, range(3, 7), name=7)
     if diagnosis.unmatched:
         show(f"{diagnosis.unmatched} layer(s) of the float model were not found in the quantized one.")
     if diagnosis.unranked:
@@ -34,7 +34,7 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
         )
         for place, group in ranked
     ]
-    show_table(("", "At", "Op", "Both", "Weights", "Activations", "Cause", "Name"), rows, numeric=[0, 3, 4, 5])
+    show_table(("", "At", "Op", "Both", "Weights", "Activations", "Cause", "Name"), rows, numeric=[0, 3, 4, 5], name=7)
     for place, group in ranked:
         if group.cause:
             show(f"{place}. {group.type}, {group.cause}. {group.explanation}")

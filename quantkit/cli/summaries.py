@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from quantkit.cli.budgets import show_budgets
 from quantkit.cli.comparing import show_comparison
-from quantkit.cli.deployment import show_deployment
+from quantkit.cli.deployment import show_deployment, show_peak
 from quantkit.cli.terminal import each_member, show, show_table
-from quantkit.errors import listed, shortened
+from quantkit.errors import listed
+from quantkit.graph.names import short_name
 from quantkit.passes.ending import CutOff
 from quantkit.recipe import INTEGER_SCHEMES, MIXED
+from quantkit.report import costs
 from quantkit.report.tables import RESCUE_HEADERS, kinds, rescue_rows
 from quantkit.report.wording import size_text
 from quantkit.results.model import MOSTLY_INTEGER, CacheInfo, Inspection, OpInfo, PortInfo, QuantizedModel, Rescue
@@ -73,7 +75,7 @@ def _show_one_model(result: QuantizedModel, shows_ports: bool) -> None:
         which = "that were set aside" if result.comparison.held_out else "that also set the ranges"
         show(f"Checked on {result.comparison.samples} sample(s) {which}, with {result.comparison.runtime}:")
         show_comparison(result.comparison)
-    show_deployment(result.deployment)
+    show_deployment(result)
     if result.budgets:
         show_budgets(result.budgets)
 
@@ -97,9 +99,9 @@ def _show_cut(cut: CutOff) -> None:
 
 def _show_rescue(rescue: Rescue) -> None:
     show(f"Rescued from a model in which {rescue.before.clause}. --no-rescue gives that model.")
-    rows = [(shortened(name), *rest) for name, *rest in rescue_rows(rescue)]
+    rows = [(short_name(name), *rest) for name, *rest in rescue_rows(rescue)]
     if rows:
-        show_table(RESCUE_HEADERS, rows, numeric=[1, 3, 4, 5])
+        show_table(RESCUE_HEADERS, rows, numeric=[1, 3, 4, 5], name=0)
 
 
 def show_inspection(inspection: Inspection) -> None:
@@ -108,8 +110,14 @@ def show_inspection(inspection: Inspection) -> None:
         (op.at, op.type, op.precision, op.weight_bits, _scale(op.scale), op.zero_point, op.name)
         for op in inspection.ops
     ]
-    show_table(("At", "Op", "Precision", "Weight bits", "Scale", "Zero point", "Name"), rows, numeric=[3, 4, 5])
-    show(f"{len(inspection.ops)} ops, {size_text(inspection.size_bytes)}.")
+    show_table(("At", "Op", "Precision", "Weight bits", "Scale", "Zero point", "Name"), rows, [3, 4, 5], name=6)
+    show_table(costs.COST_HEADERS, costs.cost_rows(inspection.ops), numeric=[4, 5, 6])
+    if signatures := costs.signature_rows(inspection.footprint):
+        show_table(costs.SIGNATURE_HEADERS, signatures, numeric=[1, 2])
+    if inspection.footprint.peak:
+        show_peak(inspection.footprint.peak)
+    for sentence in costs.total_sentences(inspection):
+        show(sentence)
     for title, names in (("Metadata", inspection.metadata), ("Appended files", inspection.attachments)):
         if names:
             show(f"{title}: {listed(names)}.")
@@ -139,7 +147,7 @@ def _show_reasons(title: str, ops: Sequence[OpInfo]) -> None:
         groups[op.precision, op.reason].append(op)
     rows = []
     for (precision, reason), members in groups.items():
-        subject = f"{members[0].type} {shortened(members[0].name)}" if len(members) == 1 else kinds(members)
+        subject = f"{members[0].type} {short_name(members[0].name, 32)}" if len(members) == 1 else kinds(members)
         rows.append((subject, precision, reason))
     if rows:
         show_table((title, "Precision", "Because"), rows)

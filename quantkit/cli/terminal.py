@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,18 +11,19 @@ from typing import Any, TypeVar
 import click
 
 from quantkit.errors import printable
+from quantkit.graph.names import ELLIPSIS
 from quantkit.progress import bars_cleared
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
 
-# A pipe has no width to fit, and wrapped cells would defeat grep.
-_PIPE_WIDTH = 10_000
 _Result = TypeVar("_Result", Comparison, Inspection, QuantizedModel)
 
 
 def _encodable(text: str) -> str:
     """The text with an escape for each character that stdout's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
+    if not ELLIPSIS.encode(encoding, "ignore"):
+        text = text.replace(ELLIPSIS, "~")  # Its escape would push a table out of line.
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
@@ -43,23 +45,22 @@ def show_json(content: Any) -> None:
     click.echo(json.dumps(content, indent=2))
 
 
-def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[int] = ()) -> None:
-    """Print a table and an empty line. The columns whose positions are in `numeric` are aligned to the right."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+def show_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], numeric: Sequence[int] = (), name: int | None = None
+) -> None:
+    """Print a table and an empty line, within the terminal's width.
 
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for position, header in enumerate(headers):
-        table.add_column(header, justify="right" if position in numeric else "left", overflow="fold")
-    for row in rows:
-        cells = ["" if cell is None else _encodable(printable(cell)) for cell in row]
-        table.add_row(*map(Text, cells))
-    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
-    with console.capture() as captured:
-        console.print(table)
-    lines = [line.rstrip() for line in captured.get().splitlines()]
-    click.echo("\n".join(lines) + "\n")
+    The columns whose positions are in `numeric` are aligned to the right. That at `name` has the names of ops or
+    tensors, which may be shortened.
+    """
+    from quantkit.cli.columns import table_lines
+
+    cells = [["" if cell is None else _encodable(printable(cell)) for cell in row] for row in rows]
+    # A pipe has no width to fit, and wrapped or shortened cells would defeat grep.
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    head, body = table_lines(headers, cells, numeric, name, room)
+    click.secho("\n".join(head), bold=True)
+    click.echo(_encodable("".join(f"{line}\n" for line in body)))
 
 
 class _LogPrinter(logging.Handler):

@@ -144,7 +144,7 @@ def _show_search(result: TunedModel, recipe: str, tradeoff: str) -> None:
     show_table(("Ops raised", "Size", "Cost", "SQNR gained (dB)", ""), rows, numeric=range(4))
     if raised := [op for op in result.model.ops if op.at in result.raised]:
         ops = [(op.at, op.type, op.precision, op.weight_bits, op.name) for op in raised]
-        show_table(("Raised", "Op", "Precision", "Weight bits", "Name"), ops, numeric=[3])
+        show_table(("Raised", "Op", "Precision", "Weight bits", "Name"), ops, numeric=[3], name=4)
     show(f"Wrote {recipe}, for `quantkit quantize --recipe`, and {len(result.tradeoff)} trial(s) to {tradeoff}.")
     if result.met:
         show(result.summary)

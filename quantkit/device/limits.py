@@ -2,10 +2,11 @@
 
 from quantkit.device.budgets import Fit
 from quantkit.device.windows import window_of
-from quantkit.errors import QuantkitError, listed, shortened
+from quantkit.errors import QuantkitError, listed
 from quantkit.formats.exporter import stored_bytes
 from quantkit.graph.memory import alive_at, needed_bytes, ram_bytes
 from quantkit.graph.model import Model, Subgraph, Tensor
+from quantkit.graph.names import short_name
 from quantkit.plan.advice import Adviser, Remedy
 from quantkit.runtime.runner import Runner
 from quantkit.targets import vela
@@ -60,7 +61,7 @@ def _peak(main: Subgraph, arena: int, adviser: Adviser) -> str:
     op = main.ops[place]
     alive = alive_at(main, place)
     found = (
-        f"At its peak, {op.type} {shortened(op.name, _NAME_LETTERS)} needs {needs[place]:,} bytes, for "
+        f"At its peak, {op.type} {short_name(op.name, _NAME_LETTERS)} needs {needs[place]:,} bytes, for "
         f"{_sized(alive)}. The other {arena - needs[place]:,} are Micro's records of ops and channels, and any state."
     )
     why = (
@@ -78,7 +79,7 @@ def _narrower(tensors: list[Tensor]) -> list[Remedy]:
 
 
 def _sized(tensors: list[Tensor]) -> str:
-    return listed((f"{shortened(t.name, _NAME_LETTERS)} ({t.dtype} {list(t.shape)})" for t in tensors), 3)
+    return listed((f"{short_name(t.name, _NAME_LETTERS)} ({t.dtype} {list(t.shape)})" for t in tensors), 3)
 
 
 def size_limit(fit: Fit, max_size: int, size_bytes: int) -> str:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from quantkit.device.windows import Boxes, Window, sides_of, window_of
-from quantkit.errors import shortened
 from quantkit.graph import codes
 from quantkit.graph.build import Builder
 from quantkit.graph.memory import lifetimes
 from quantkit.graph.model import Op, Subgraph, Tensor
+from quantkit.graph.names import short_name
 from quantkit.kernels import Array
 from quantkit.ops.table import CONVOLUTIONS, PADS, POOLS
 
@@ -180,7 +180,7 @@ class _StripeWriter:
     def _like(self, image: Tensor, sides: Array) -> Tensor:
         part = self._build.like(image, (image.shape[0], *sides.tolist(), image.shape[3]))
         # A converter's names are hundreds of bytes long, and a stretch makes hundreds of tensors.
-        part.name = f"part of {shortened(image.name, _NAME_LETTERS)}"
+        part.name = f"part of {short_name(image.name.removeprefix('part of '), _NAME_LETTERS)}"
         return part
 
     def _index(self, values: Array) -> Tensor:

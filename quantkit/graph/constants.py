@@ -52,6 +52,15 @@ def real_values(tensor: Tensor) -> Array:
     return np.asarray((values - zero_points) * quantization.scales.reshape(along))
 
 
+def stored_bytes(tensor: Tensor) -> int:
+    """What a constant takes in the file. A sparse one has indices beside its values."""
+    levels = getattr(tensor.other_fields.get("sparsity"), "dimMetadata", None) or ()
+    vectors = (
+        getattr(vector, "values", None) for level in levels for vector in (level.arraySegments, level.arrayIndices)
+    )
+    return tensor.values.nbytes + sum(vector.nbytes for vector in vectors if vector is not None)
+
+
 def storage_key(tensor: Tensor) -> Hashable:
     """Equal for constants that are the same memory, as the tensors of one buffer of the file are."""
     values = tensor.values

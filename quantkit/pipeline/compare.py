@@ -14,13 +14,15 @@ from quantkit.formats.source import Source, open_source
 from quantkit.graph.lookup_tables import decoded, has_tables
 from quantkit.graph.model import Model
 from quantkit.pipeline import outputs
+from quantkit.pipeline.footprint import footprint_of
 from quantkit.pipeline.reporting import ops_in, try_diagnosis
 from quantkit.plan.advice import Adviser, recipe_like
 from quantkit.recipe import Recipe
 from quantkit.report.files import Reports
-from quantkit.report.findings import findings_of
+from quantkit.report.findings import device_of, findings_of
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import QuantizedModel
+from quantkit.runtime.program import Sample
 from quantkit.runtime.runner import Runner
 from quantkit.spelling import spelled
 from quantkit.targets.runtimes import moved_to
@@ -66,6 +68,11 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
     evaluator = task.evaluator(reference, task.model, store.passing(samples) if diagnoses else samples, expected)
     comparison = measure(task, evaluator, quantized, graph, other.size_bytes, adviser, asked.budget, is_test_set=True)
 
+    if quantized.runtime == "micro":
+        # With no calls, the model is only loaded.
+        arena_bytes = runner.ask("describe", [quantized], Sample(()).message)["arena_bytes"]
+        comparison = replace(comparison, arena_bytes=arena_bytes, footprint=footprint_of(graph, "micro"))
+
     diagnosis = None
     problems: list[Notice] = []
     if diagnoses:
@@ -83,7 +90,9 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
 
     if asked.reports.wanted:
         ops = asked.made.ops if asked.made else ops_in(other)
-        asked.reports.write(replace(findings_of(comparison), ops=ops), source, reference, other)
+        findings = findings_of(comparison)
+        device = (asked.made and device_of(asked.made)) or findings.device
+        asked.reports.write(replace(findings, ops=ops, device=device), source, reference, other)
     return comparison
 
 

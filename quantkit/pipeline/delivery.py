@@ -20,6 +20,7 @@ from quantkit.ops.releases import stamp_min_runtime_version
 from quantkit.passes.canonical import skipped_notes
 from quantkit.passes.composites import restore_composites
 from quantkit.pipeline.budgets import budgets_of, check_unchanged
+from quantkit.pipeline.footprint import footprint_of
 from quantkit.pipeline.inspect import describe_ops, describe_ports
 from quantkit.pipeline.start import Prepared
 from quantkit.plan.input_columns import column_warnings
@@ -104,6 +105,7 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate, na
         cut_off=prepared.cut_off,
         split_outputs=prepared.split_outputs,
         ops=ops,
+        footprint=footprint_of(form.graph, target_of(recipe).runtime),
         int8_work=arithmetic_share(candidate.planner.model, plan.choices, ("int8", "dynamic")),
         cache=task.cache_info(model, without_cache),
         samples=samples.read,
@@ -157,6 +159,7 @@ def _member(whole: QuantizedModel, part: str, source: Source, graph: Model, prog
         float_bytes=len(source.content),
         **describe_ports(program.entries),
         ops=tuple(op for op in whole.ops if op.at in keys),
+        footprint=footprint_of(graph, target_of(whole.recipe).runtime),
         _content=content,
     )
     if not part:

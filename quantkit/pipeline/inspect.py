@@ -1,5 +1,6 @@
 """The stages of `inspect`, and the descriptions of ops and ports that `quantize` gives too."""
 
+from dataclasses import replace
 from typing import Any
 
 from quantkit.formats.importer import import_model
@@ -11,6 +12,7 @@ from quantkit.ops.layers import WeightFormat, layer_of
 from quantkit.passes.canonical import may_need_probes
 from quantkit.passes.constant_folding import needs_arithmetic
 from quantkit.passes.shapes import lacks_shapes
+from quantkit.pipeline.footprint import LiveRam, footprint_of, op_costs
 from quantkit.plan.plan import Choice
 from quantkit.plan.planner import Planner
 from quantkit.preparation import load_model, prepare
@@ -19,6 +21,7 @@ from quantkit.results.model import Inspection, OpInfo, PortInfo
 from quantkit.runtime.program import Entry, Port
 from quantkit.runtime.runner import Runner
 from quantkit.spelling import spelled
+from quantkit.targets.catalog import target_of
 
 
 def inspect(source: Source, recipe: Recipe) -> Inspection:
@@ -36,10 +39,14 @@ def inspect(source: Source, recipe: Recipe) -> Inspection:
         key: choice for key, choice in planned.items() if choice.cause and choice.precision not in INTEGER_SCHEMES
     }
     edges = Edges(*model.subgraphs)
+    runtime = target_of(recipe).runtime
+    live = {op.key: count for op, count in LiveRam(model, runtime).by_op().items()}
+    ops = describe_ops(model, {op.key: _as_it_is(op, edges) for op in model.ops()})
     return Inspection(
         size_bytes=len(source.content),
         **describe_ports(entries_of(model)),
-        ops=describe_ops(model, {op.key: _as_it_is(op, edges) for op in model.ops()}),
+        ops=tuple(replace(op, live_bytes=live[op.at]) for op in ops),
+        footprint=footprint_of(model, runtime),
         would_stay_float=describe_ops(simplified, floats),
         metadata=tuple(name for name, _ in model.metadata),
         attachments=tuple(name for name, _ in model.attachments),
@@ -83,15 +90,15 @@ def describe_ports(entries: tuple[Entry, ...]) -> dict[str, Any]:
 
 def describe_ops(model: Model, choices: dict[str, Choice], names: dict[str, str] | None = None) -> tuple[OpInfo, ...]:
     """The ops that have a choice. `names` holds those of the float model, by key, where a cast has taken one over."""
+    costs = op_costs(model)
     found = []
     for op in model.ops():
         if choice := choices.get(op.key):
             affine = op.outputs[0].affine if op.outputs else None
             parameters = (affine.scale, affine.zero_point) if affine else (None, None)
             name = (names or {}).get(op.key, op.name)
-            found.append(
-                OpInfo(op.key, op.type, name, choice.precision, _bits(choice), spelled(choice.message), *parameters)
-            )
+            how = (choice.precision, _bits(choice), spelled(choice.message))
+            found.append(OpInfo(op.key, op.type, name, *how, *parameters, **costs[op]))
     return tuple(found)
 
 

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from quantkit.analysis.parts import output_parts
 from quantkit.calibration.statistics import Observed
-from quantkit.errors import Finding, Kind, Notice, merged, shortened
+from quantkit.errors import Finding, Kind, Notice, merged
 from quantkit.graph.model import Tensor
+from quantkit.graph.names import short_name
 from quantkit.plan.advice import FLOAT_PORTS, Adviser, Remedy
 from quantkit.plan.decisions import Decision
 from quantkit.plan.logits import score_sigmoids
@@ -38,7 +39,7 @@ def no_positive_warnings(network: Network, plan: Plan, observed: Mapping[str, Ob
 
 
 def _subject(node: Node) -> str:
-    return f"{node.op.type} {shortened(node.op.name)}"
+    return f"{node.op.type} {short_name(node.op.name)}"
 
 
 def _overruled(decision: Decision, network: Network, adviser: Adviser) -> Finding:

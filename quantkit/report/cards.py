@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from quantkit.evaluation.measures import SIGNAL
-from quantkit.report.findings import Findings
+from quantkit.report.findings import Device, Findings
 from quantkit.report.wording import interval_text, latency_text, size_text
 from quantkit.results.comparison import Comparison, Measure, Metric
 
@@ -37,16 +37,40 @@ def _speed_card(comparison: Comparison) -> Card:
 
 def cards_of(findings: Findings) -> list[Card]:
     comparison = findings.comparison
+    if findings.device:
+        before = findings.model.float_bytes if findings.model else comparison.float_bytes if comparison else 0
+        return [*_device_cards(findings.device, before), *(_accuracy_cards(findings, comparison) if comparison else [])]
     if comparison is None:
         return [_size_card(findings.model.float_bytes, findings.model.size_bytes)] if findings.model else []
+    size = _size_card(comparison.float_bytes, comparison.quantized_bytes)
+    return [*_accuracy_cards(findings, comparison), size, _speed_card(comparison)]
+
+
+def _device_cards(device: Device, float_bytes: int) -> list[Card]:
+    """This computer's latency says nothing of a microcontroller, so the only time is Vela's."""
+    if device.arena_bytes:
+        kind = "Micro's arena, partly estimated" if device.arena_estimated else "Micro's arena"
+        ram = Card("RAM", size_text(device.arena_bytes), _against(device.arena_bytes, device.max_ram) or kind)
+    else:
+        live = device.footprint.peak.live_bytes if device.footprint.peak else 0
+        ram = Card("RAM, activations alone", size_text(live), "the arena was not measured")
+    size = _size_card(float_bytes, device.file_bytes)
+    title = "Flash, after Vela" if device.vela else "Flash"
+    cards = [ram, Card(title, size.value, _against(device.file_bytes, device.max_size) or size.note)]
+    if device.vela and device.vela.cycles:
+        note = f"Vela's estimate, at {device.vela.clock_mhz:g} MHz"
+        cards.append(Card("Time on the NPU", latency_text(device.vela.milliseconds), note))
+    return cards
+
+
+def _against(count: int, budget: int | None) -> str:
+    return f"{'within' if count <= budget else 'OVER'} the budget of {size_text(budget)}" if budget else ""
+
+
+def _accuracy_cards(findings: Findings, comparison: Comparison) -> list[Card]:
     checks = findings.tuned.checks if findings.tuned else ()
     searched = [_metric_card(check.metric) for check in checks if check.metric]
-    return [
-        *(searched or _task_cards(comparison))[:1],
-        _measure_card(comparison._decisive, comparison),
-        _size_card(comparison.float_bytes, comparison.quantized_bytes),
-        _speed_card(comparison),
-    ]
+    return [*(searched or _task_cards(comparison))[:1], _measure_card(comparison._decisive, comparison)]
 
 
 def _measure_card(measure: Measure, comparison: Comparison) -> Card:

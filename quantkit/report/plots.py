@@ -10,8 +10,10 @@ import leather
 import numpy as np
 from markupsafe import Markup
 
-from quantkit.errors import printable, shortened
-from quantkit.report.tables import listed_layers
+from quantkit.errors import printable
+from quantkit.graph.names import short_name
+from quantkit.report.findings import Device
+from quantkit.report.tables import MAX_ROWS, listed_layers
 from quantkit.report.wording import size_text
 from quantkit.results.diagnosis import LayerError
 from quantkit.results.tuning import Trial, TunedModel
@@ -112,7 +114,7 @@ def error_along(layers: Sequence[LayerError]) -> Markup:
 
     def dots(style: str, radius: float, figure: Callable[[LayerError], float | None]) -> _Mark:
         found = [(n, one, db) for n, one in listed_layers(layers).items() if (db := figure(one)) is not None]
-        tips = [f"{n}. {one.type} {shortened(one.name, 60)}: {db:.1f} dB" for n, one, db in found]
+        tips = [f"{n}. {one.type} {short_name(one.name, 60)}: {db:.1f} dB" for n, one, db in found]
         return _Mark(style, [(n, _capped(db)) for n, _, db in found], radius, tips)
 
     radius = 4.5 if len(layers) < 40 else 3.2 if len(layers) < 200 else 2.2
@@ -122,6 +124,32 @@ def error_along(layers: Sequence[LayerError]) -> Markup:
         dots("total", radius / 1.5, lambda layer: layer.sqnr_db),
     ]
     return _draw("Error along the layers", marks, _WIDE, ("Layer, in running order", "SQNR (dB)"), x_step=1)
+
+
+def ram_along(device: Device) -> Markup:
+    """The live activations at each op, under lines for the arena and the budget."""
+    along = device.footprint._along
+    highest_first = sorted(range(len(along)), key=lambda place: -along[place].live_bytes)
+
+    def tip(place: int) -> str:
+        op = along[place]
+        return f"{place}. {op.type} {short_name(op.name, 60)}: {op.live_bytes} bytes"
+
+    def dots(style: str, radius: float, places: Sequence[int]) -> _Mark:
+        return _Mark(style, [(n, along[n].live_bytes / 1e3) for n in places], radius, list(map(tip, places)))
+
+    def level(style: str, count: int) -> _Mark:
+        return _Mark(style, [(-0.5, count / 1e3), (len(along) - 0.5, count / 1e3)])
+
+    limits = {"arena": device.arena_bytes, "budget": device.max_ram}
+    marks = [
+        level("floor", 0),  # It is not drawn, and makes the axis start at zero.
+        *(level(style, count) for style, count in limits.items() if count),
+        _Mark("total", [(place, op.live_bytes / 1e3) for place, op in enumerate(along)]),
+        dots("total", 3 if len(along) < 200 else 1.5, highest_first[1:MAX_ROWS]),
+        dots("own", 6, highest_first[:1]),
+    ]
+    return _draw("RAM along the ops", marks, _WIDE, ("Op, in running order", "RAM (KB)"), x_step=1)
 
 
 def histogram(layer: LayerError) -> Markup | None:

@@ -9,7 +9,8 @@ from markupsafe import Markup
 
 from quantkit.errors import printable, shortened
 from quantkit.evaluation.sentences import task_sentence, task_sentences
-from quantkit.report import tables, wording
+from quantkit.graph.names import short_name
+from quantkit.report import costs, tables, wording
 from quantkit.report.cards import cards_of
 from quantkit.report.findings import Findings, findings_of
 from quantkit.results.comparison import Comparison
@@ -23,7 +24,7 @@ _CODE = re.compile(r"`([^`]+)`")
 
 def with_short_names(sentence: str) -> str:
     """Any very long word in it is taken to be a name."""
-    return " ".join(shortened(word, 48) for word in sentence.split(" "))
+    return " ".join(short_name(word, 48) for word in sentence.split(" "))
 
 
 def with_code(sentence: str) -> Markup:
@@ -51,6 +52,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters |= {
         "short": shortened,
+        "short_name": short_name,
         "short_names": with_short_names,
         "with_code": with_code,
         # Jinja applies any other filter to a constant only once, and the spelling can change between reports.
@@ -59,7 +61,12 @@ def _templates() -> jinja2.Environment:
         "size": wording.size_text,
     }
     templates.globals.update(
-        wording=wording, task_sentence=task_sentence, task_sentences=task_sentences, tables=tables, version=VERSION
+        costs=costs,
+        wording=wording,
+        task_sentence=task_sentence,
+        task_sentences=task_sentences,
+        tables=tables,
+        version=VERSION,
     )
     return templates
 

@@ -134,5 +134,6 @@ def figure_rows(comparison: Comparison) -> list[_Row]:
         *(_measure_row(measure, names_output) for measure in measures),
         *_pair_rows(comparison),
         ("Size", size_text(comparison.float_bytes), size_text(comparison.quantized_bytes), ""),
+        *([("Arena", "", size_text(comparison.arena_bytes), "")] if comparison.arena_bytes else []),
         *((f"{title}, 1 thread", latency_text(old), latency_text(new), "") for title, (old, new) in timed.items()),
     ]

@@ -7,6 +7,7 @@ from quantkit.errors import Notice
 from quantkit.kernels import Array
 from quantkit.results.base import Warned
 from quantkit.results.diagnosis import Diagnosis
+from quantkit.results.footprint import Footprint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -382,6 +383,10 @@ class Comparison(Warned):
     """Of each signature that the samples call, if they call several."""
     runtime: str
     """Where the quantized model ran."""
+    arena_bytes: int | None = None
+    """From `compare` on micro: the smallest arena that the quantized model loads in, on this computer."""
+    footprint: Footprint | None = field(default=None, repr=False)
+    """From `compare` on micro: the quantized model's totals, and its peak of RAM."""
     checks: tuple[Check, ...] = ()
     """One for each budget of accuracy that was given."""
     missed: tuple[str, ...] = ()

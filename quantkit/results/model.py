@@ -13,6 +13,7 @@ from quantkit.results.base import Result, Warned
 from quantkit.results.budgets import Budgets
 from quantkit.results.comparison import Comparison, Measure
 from quantkit.results.firmware import CArray, Firmware
+from quantkit.results.footprint import Footprint
 from quantkit.targets.deployment import Deployment
 
 _WRITE_BYTES = 1 << 24
@@ -58,6 +59,16 @@ class OpInfo:
     """Of its first output."""
     zero_point: int | None
     """Of its first output."""
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    """Of the inputs that are no weights or other constants, as the file stores them."""
+    output_shapes: tuple[tuple[int, ...], ...] = ()
+    """As the file stores them."""
+    weight_bytes: int = 0
+    """The constants that it reads, as they are stored, also behind a DEQUANTIZE. Shared ones count for each reader."""
+    multiply_adds: int = 0
+    """Of one run, if it is a layer or a product of matrices."""
+    live_bytes: int | None = None
+    """The activations that are alive while it runs. Only `inspect` gives it, since a budget may reorder the ops."""
 
 
 @dataclass(frozen=True)
@@ -203,6 +214,8 @@ class QuantizedModel(Warned):
     """The float model's outputs that `split_outputs` made several of, and how to join each again."""
     ops: tuple[OpInfo, ...] = field(repr=False)
     """Each op that had float inputs or outputs, with what became of it."""
+    footprint: Footprint = field(repr=False)
+    """The totals and the peak of RAM, of the file as it is written."""
     int8_work: float | None = None
     """The percentage of the multiplications in layers and matrix products that have 8-bit inputs."""
     cache: CacheInfo | None = None
@@ -270,6 +283,8 @@ class Inspection(Result):
     """Of every signature."""
     ops: tuple[OpInfo, ...] = field(repr=False)
     """As they are in the file."""
+    footprint: Footprint = field(repr=False)
+    """Their totals, and the peak of RAM."""
     would_stay_float: tuple[OpInfo, ...]
     """Judged from the graph alone. Samples can add to these."""
     metadata: tuple[str, ...]

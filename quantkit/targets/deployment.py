@@ -47,6 +47,11 @@ class VelaFigures:
     usual_cycles: int = 0
     """With `flags`: the cycles without them."""
 
+    @property
+    def milliseconds(self) -> float:
+        """Those cycles at that clock."""
+        return self.cycles / self.clock_mhz / 1e3
+
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantkit.errors import shortened
+from quantkit.graph.names import short_name
 from quantkit.graph.traversal import connected
 from quantkit.kernels.measures import decibels, worst_db
 from quantkit.plan.advice import FLOAT_PORTS
@@ -64,7 +64,7 @@ def name_limit(search: Search, chosen: FullEvaluation, goal_db: float) -> str:
     by_origin = [[item for item in left if item.origin is origin] for origin in Origin]
     sensitivities = max(filter(None, by_origin), key=lambda group: sum(item.ratios[part] for item in group))
     largest = max(sensitivities, key=lambda item: item.ratios[part])
-    subject = _SUBJECTS[largest.origin].format(name=shortened(largest.name))
+    subject = _SUBJECTS[largest.origin].format(name=short_name(largest.name))
     limit = f"The limit is {subject}."
     if largest.needs:
         has_room = search.has_room_for(chosen.state | largest.needs)

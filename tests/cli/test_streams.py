@@ -155,7 +155,7 @@ def test_the_summary_shortens_a_fused_name_and_the_json_keeps_it(capsys):
     command = ["quantize", "long.tflite", "--data", "x.npy", "--keep-float", "start/*", "-o", "out.tflite"]
     assert run(command) == 0
     (row,) = (line for line in capsys.readouterr().out.splitlines() if "start/" in line)
-    assert ";end" in row and len(row) < 200
+    assert "end " in row and len(row) < 200
     assert run([*command, "--json"]) == 0
     assert name in [op["name"] for op in json.loads(capsys.readouterr().out)["ops"]]
 

@@ -36,7 +36,7 @@ def test_the_figures_are_those_that_vela_prints(result, tmp_path, capsys):
     assert re.search(rf"Total SRAM used +{figures.sram_bytes / 1024:.2f} KiB", printed)
     assert re.search(rf"Flash used +{figures.flash_bytes / 1024:.2f} KiB", printed)
     assert figures.file_bytes == (tmp_path / "output" / "model_vela.tflite").stat().st_size
-    show_deployment(result.deployment)
+    show_deployment(result)
     summary = capsys.readouterr().out
     assert f"{figures.sram_bytes} bytes of SRAM" in summary and f"{figures.cycles:,} cycles" in summary
 
