@@ -20,16 +20,18 @@ __all__ = [
     "Rule",
     "Samples",
     "Statistics",
+    "Sweep",
     "TunedModel",
     "calibrate",
     "compare",
     "inspect",
     "quantize",
+    "sweep",
     "tune",
 ]
 
 if TYPE_CHECKING:
-    from quantkit.api import calibrate, compare, inspect, quantize, tune
+    from quantkit.api import calibrate, compare, inspect, quantize, sweep, tune
     from quantkit.calibration.statistics import Statistics
     from quantkit.data.options import Samples
     from quantkit.data.records import Calls
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from quantkit.recipe import Recipe, Rule
     from quantkit.results.comparison import Comparison
     from quantkit.results.model import Inspection, QuantizedModel
+    from quantkit.results.sweep import Sweep
     from quantkit.results.tuning import TunedModel
 else:
     _HOMES = {

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from quantkit.calibration.statistics import Statistics
@@ -18,14 +19,18 @@ from quantkit.pipeline import calibrate as calibrating
 from quantkit.pipeline import compare as comparing
 from quantkit.pipeline import inspect as inspecting
 from quantkit.pipeline import quantize as quantizing
+from quantkit.pipeline import sweep as sweeping
 from quantkit.pipeline import tune as tuning
 from quantkit.recipe import Recipe, Rule
 from quantkit.report.files import Reports
 from quantkit.results.base import Result
 from quantkit.results.comparison import Comparison
+from quantkit.results.folder import file_names
 from quantkit.results.model import Inspection, QuantizedModel
+from quantkit.results.sweep import Sweep
 from quantkit.results.tuning import Metric, TunedModel
 from quantkit.runtime.runner import Runner
+from quantkit.sweeping.forms import Wanted
 from quantkit.targets.catalog import option_owners, target_of
 from quantkit.targets.runtimes import find_runtime
 from quantkit.tasks.sources import Models, open_models
@@ -34,9 +39,9 @@ from quantkit.verify.causes import explaining_failures
 
 
 def _notebook_cell(result: Any) -> str:
-    from quantkit.report.rendering import notebook_cell
+    from quantkit.report import rendering, sweep_page
 
-    return notebook_cell(result)
+    return sweep_page.notebook_cell(result) if isinstance(result, Sweep) else rendering.notebook_cell(result)
 
 
 Result.notebook_view = _notebook_cell
@@ -67,10 +72,9 @@ class SampleOptions(RunOptions, total=False):
     """Which of a bundle's models to work on; all by default."""
 
 
-class Options(SampleOptions, total=False):
+class ModelOptions(SampleOptions, total=False):
     """Each one given overrides the recipe's."""
 
-    scheme: str | None
     target: PathLike | None
     """A target's name, or the path of a profile in TOML."""
     vela_accelerator: str | None
@@ -86,14 +90,20 @@ class Options(SampleOptions, total=False):
     task: str | None
     rescue: bool | None
     ranges: str | None
-    weight_bits: int | None
-    block_size: int | None
     per_tensor: bool | None
     cache: str | None
     keep_float: str | Sequence[str] | None
     """Op types, or patterns of op names."""
     runtime_python: PathLike | None
     """The Python of another environment, whose copy of the target's runtime verifies the result."""
+
+
+class Options(ModelOptions, total=False):
+    """The form of the model, of which `sweep` tries each."""
+
+    scheme: str | None
+    weight_bits: int | None
+    block_size: int | None
 
 
 def quantize(
@@ -197,6 +207,54 @@ def tune(
     with _opened(model, options, settings, data) as models:
         settings = bundles.with_fixed_ports(models, settings)
         result = bundles.tune_only(models, settings, tune_one)
+    warn(result.warnings)
+    return result
+
+
+def sweep(
+    model: ModelLike,
+    data: Any,
+    *,
+    scheme: str | Sequence[str] | None = None,
+    weight_bits: int | Sequence[int] | None = None,
+    block_size: int | None = None,
+    min_sqnr: float | None = None,
+    max_drop: float | None = None,
+    max_kl: float | None = None,
+    max_ram: int | None = None,
+    max_size: int | None = None,
+    metric: str | Metric | None = None,
+    box_layout: str | None = None,
+    validation: Any = None,
+    recipe: Recipe | PathLike | None = None,
+    report: PathLike | None = None,
+    **options: Unpack[ModelOptions],
+) -> Sweep:
+    """Make each scheme and width of weights that the target runs, measure them, and recommend one.
+
+    `scheme` and `weight_bits` narrow the rows to those that they name. `block_size` is for the row that has blocks:
+    32 by default, and 0 for no such row. The budgets, `metric`, `box_layout` and `validation` are as for `tune`.
+    Each row is fitted to `max_ram` and `max_size`, as by `quantize`. `report` is an HTML file to write.
+    No model is written until you call the result's `save`.
+    """
+    settings = recipe_from(recipe, options, ModelOptions, max_ram=max_ram, max_size=max_size)
+    budget = Budget(min_sqnr=min_sqnr, max_drop=max_drop, max_kl=max_kl, metric=metric, box_layout=box_layout)
+    budget.check_drop()
+    wanted = Wanted.of(scheme, weight_bits, block_size)
+    _check_reports(Reports(report, None, data), model=model, data=data, validation=validation, recipe=recipe, **options)
+
+    def sweep_one(source: Source, packed: bundles.Packing) -> Sweep:
+        asked = sweeping.Sweeping(settings, wanted, budget, validation, partial(file_names, model), packed)
+        with running(source, settings, options) as runner:
+            return sweeping.sweep(source, data, runner, asked)
+
+    with _opened(model, options, settings, data) as models:
+        settings = bundles.with_fixed_ports(models, settings)
+        result = bundles.sweep_only(models, settings, sweep_one)
+    if report is not None:
+        from quantkit.report.sweep_page import with_report
+
+        result = with_report(result, report, model)
     warn(result.warnings)
     return result
 

@@ -202,13 +202,17 @@ class Recipe:
 
     def save(self, path: PathLike) -> None:
         """Write it as TOML."""
+        with replacing(path) as file:
+            file.write(self.to_toml().encode())
+
+    def to_toml(self) -> str:
+        """What `save` writes."""
         import tomli_w
 
         content = {name: value for name, value in asdict(self).items() if value not in (None, {}, ())}
         if self.rules:
             content["rules"] = [_given(rule) for rule in self.rules]
-        with replacing(path) as file:
-            tomli_w.dump({"version": FORMAT_VERSION, **content}, file)
+        return tomli_w.dumps({"version": FORMAT_VERSION, **content})
 
     @classmethod
     def load(cls, path: PathLike) -> "Recipe":

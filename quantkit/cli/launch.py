@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TextIO
 
 from quantkit.cli.exit_codes import BAD_INPUT, INTERRUPTED
 
-_COMMANDS_THAT_RUN_MODELS = {"quantize", "calibrate", "compare", "tune", "demo"}
+_COMMANDS_THAT_RUN_MODELS = {"quantize", "calibrate", "compare", "tune", "sweep", "demo"}
 # A graph is many small objects and little garbage, so Python's default of 700 spends time and frees nothing.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 # The numbers of two of mallopt's settings, from glibc's malloc.h.

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from quantkit.cli import commands, tuning
+from quantkit.cli import commands, sweeping, tuning
 from quantkit.cli.exit_codes import BAD_INPUT, INTERRUPTED
 from quantkit.cli.outputs import check_files
 from quantkit.cli.terminal import say, show_warning, showing_log
@@ -21,7 +21,7 @@ from quantkit.version import VERSION
 def cli() -> None:
     """Quantize TFLite (LiteRT) models, and check the result.
 
-    Exit status: 0 for success, 1 for a missed accuracy budget, 2 for bad input.
+    Exit status: 0 for success, 1 for a missed budget or a damaged model, 2 for bad input.
     """
 
 
@@ -43,7 +43,7 @@ def _add_command(command: click.Command) -> None:
     cli.add_command(command)
 
 
-for _command in (*commands.ALL, tuning.tune):
+for _command in (*commands.ALL, tuning.tune, sweeping.sweep):
     _add_command(_command)
 
 

@@ -45,9 +45,12 @@ class Budget:
         metric_specs(self.metric)
         BoxLayout.parse(self.box_layout)
 
-    def check_searchable(self) -> None:
+    def check_drop(self) -> None:
         if self.max_drop is not None and self.max_drop < 0:
             raise QuantkitError("--max-drop is how much may be lost, so it cannot be negative.")
+
+    def check_searchable(self) -> None:
+        self.check_drop()
         if len(self.specs) > 1 or (self.specs and self.max_drop is None):
             raise QuantkitError("The search takes one metric, with --max-drop for how far it may fall.")
         if not self.on_accuracy and self.max_size is None and self.max_ram is None:

@@ -7,18 +7,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from quantkit.errors import InternalError, Kind, Notice, QuantkitError, writing_scratch
+from quantkit.errors import InternalError, Kind, Notice, QuantkitError, listed, writing_scratch
 from quantkit.formats.source import Source
 from quantkit.plan.requests import io_type
 from quantkit.recipe import Recipe
 from quantkit.results.comparison import Comparison
 from quantkit.results.model import Inspection, QuantizedModel
+from quantkit.results.sweep import Sweep
 from quantkit.results.tuning import TunedModel
+from quantkit.spelling import spelled
 from quantkit.tasks.sources import Assignment, Models, assign
 
 _log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+Packing = Callable[[QuantizedModel], QuantizedModel]
+"""Puts a result back into its bundle."""
 # A model of another size moves what follows it to another aligned place, which may add this much.
 _MAX_PADDING = 16 << 10
 _AS_IT_IS = "was left as it is"
@@ -100,6 +104,15 @@ def tune_only(models: Models, recipe: Recipe, tune: Callable[[Source], TunedMode
         recipe.max_size
     )
     return replace(result, model=bundled(models, {models.names[0]: result.model}), summary=summary)
+
+
+def sweep_only(models: Models, recipe: Recipe, sweep: Callable[[Source, Packing], Sweep]) -> Sweep:
+    source = _with_room(models, recipe.max_size, "the sweep")
+    result = sweep(source, lambda made: bundled(models, {models.names[0]: made}))
+    if others := models.names[1:]:
+        note = f"The bundle's other models are left as they are, which `quantkit quantize` would not: {listed(others)}."
+        return replace(result, notes=(*result.notes, spelled(note)))
+    return result
 
 
 def _with_room(models: Models, max_size: int | None, purpose: str) -> Source:

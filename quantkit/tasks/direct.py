@@ -184,7 +184,7 @@ class Direct(Task):
         programs = [evaluator.reference, align(evaluator.reference, quantized).program]
         seconds = _TIMING_SECONDS if thorough else _BRIEF_TIMING_SECONDS
         latencies = {}
-        for entry, sample in _up_to_each_entry(sample for sample, _ in evaluator.survey).items():
+        for entry, sample in up_to_each_entry(sample for sample, _ in evaluator.survey).items():
             before, after = self.runner.ask("latency", programs, {"sample": sample.message, "seconds": seconds})
             latencies[entry] = Latency(evaluator.reference.entries[entry].signature or "", 1000 * before, 1000 * after)
         main = latencies[evaluator.survey[0][0].entry]
@@ -192,7 +192,7 @@ class Direct(Task):
         return {"float_latency_ms": main.float_ms, "quantized_latency_ms": main.quantized_ms, "latencies": several}
 
 
-def _up_to_each_entry(samples: Iterable[Sample]) -> dict[int, Sample]:
+def up_to_each_entry(samples: Iterable[Sample]) -> dict[int, Sample]:
     """For each entry point, the first sample that calls it, up to the last such call."""
     found: dict[int, Sample] = {}
     for sample in samples:

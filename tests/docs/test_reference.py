@@ -24,7 +24,7 @@ def test_it_has_every_name_field_option_and_flag():
             assert all(f"| `{field}` |" in sections[name] for field in public)
         elif inspect.isfunction(value):
             assert all(f"{argument}: " in sections[name] for argument in inspect.signature(value).parameters)
-    options = sections["Options"] + sections["SampleOptions"] + sections["RunOptions"]
+    options = "".join(text for name, text in sections.items() if name.endswith("Options"))
     assert all(f"| `{option}` |" in options for option in api.Options.__annotations__)
     assert "| `arena_bytes` |" in sections["Deployment"]
     for name, command in cli.commands.items():
