@@ -38,8 +38,8 @@ class _Column:
         return max(widest, _longest_word([self.header]))
 
     def least_width(self) -> int:
-        """Anything narrower splits a word."""
-        return self.width if self.is_name else _longest_word([self.header, *self.cells])
+        """Anything narrower splits a word, or parts a figure from its unit."""
+        return self.width if self.is_name or self.is_numeric else _longest_word([self.header, *self.cells])
 
     def lines(self, text: str) -> list[str]:
         """The text, wrapped and padded."""

@@ -14,6 +14,7 @@ from quantkit.targets.deployment import Deployment, VelaFigures
 def show_deployment(result: QuantizedModel) -> None:
     """Print each of the findings that the target gave."""
     deployment = result.deployment
+    device = device_of(result)
     if deployment.kernel_sets:
         _show_kernel_sets(deployment.kernel_sets, deployment.xnnpack_only or ())
     if deployment.accelerator:
@@ -26,9 +27,9 @@ def show_deployment(result: QuantizedModel) -> None:
         where = "on this computer, before compiling" if deployment.accelerator else "on this computer"
         show(f"Arena: {deployment.arena_bytes} bytes {where}. Leave room for the device's own kernels.")
     # A compiler lays the memory out anew, so the peak of this file would say little.
-    if device_of(result) and not deployment.vela:
+    if device and not deployment.vela:
         _show_arena_parts(result)
-    if deployment.arena_bytes and result.recipe.max_ram is None:
+    if device and device.suggests_max_ram:
         show("--max-ram can lower the arena.")
     if deployment.ops_to_register:
         show("Register these ops for the compiled file:" if deployment.accelerator else "Register these ops:")

@@ -27,6 +27,8 @@ class Device:
     vela: VelaFigures | None = None
     max_ram: int | None = None
     max_size: int | None = None
+    suggests_max_ram: bool = False
+    """Whether that budget was not given, and would be taken."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +82,12 @@ def findings_of(result: Comparison | QuantizedModel | TunedModel) -> Findings:
 
 def device_of(model: QuantizedModel) -> Device | None:
     """None unless its target is a microcontroller."""
-    if find_target(model.recipe.target, model.recipe.profile).runtime != "micro":
+    target = find_target(model.recipe.target, model.recipe.profile)
+    if target.runtime != "micro":
         return None
     found = model.deployment
+    is_measured = bool(found.arena_bytes) and not found.arena_estimated
+    takes_budget = bool(target.plans_arena or target.compiles)
     return Device(
         footprint=model.footprint,
         arena_bytes=found.arena_bytes,
@@ -91,4 +96,5 @@ def device_of(model: QuantizedModel) -> Device | None:
         vela=found.vela,
         max_ram=model.recipe.max_ram,
         max_size=model.recipe.max_size,
+        suggests_max_ram=is_measured and takes_budget and model.recipe.max_ram is None,
     )

@@ -1,7 +1,6 @@
 """The report for a microcontroller."""
 
 import re
-from dataclasses import replace
 
 import pytest
 
@@ -29,14 +28,20 @@ def test_it_leads_with_ram_and_flash(made):
     html = page(findings_of(made[1]))
     assert cards(html)[0].startswith("RAM") and cards(html)[1] == "Flash" and "Latency" not in cards(html)
     assert f"wide&lt;/i&gt;: {16 * 16 * (3 + 8)} bytes" in html and "<i>wide" not in html
-    assert "series budget" not in html and "max_ram" in html
+    assert "series budget" not in html
 
 
 def test_the_budget_is_a_line(made):
     python_for("micro")
-    result = replace(made[1], recipe=replace(made[1].recipe, max_ram=1000))
+    model, unlimited = made
+    budget = unlimited.deployment.arena_bytes - 100
+    result = quantkit.quantize(model, SAMPLES, target="micro", effort="fast", max_ram=budget, jobs=1)
     html = page(findings_of(result))
-    assert "series budget" in html and "OVER the budget of 1.0 KB" in html
+    assert "series budget" in html and "the budget of" in html and "Fitting the device" in html
+    assert "can lower" not in html and "can lower" in page(findings_of(unlimited))
+    # The plot is of the file as it was fitted.
+    written = quantkit.inspect(result.to_bytes(), target="micro").ops
+    assert sorted(map(int, re.findall(r": (\d+) bytes</title>", html))) == sorted(op.live_bytes for op in written)
 
 
 def test_compare_on_micro_measures_the_arena(made, tmp_path):
