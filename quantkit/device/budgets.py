@@ -90,18 +90,25 @@ class Device:
 
     def trial(self, quantized: Model, plan: Plan) -> Fit:
         """For a model that a search weighs, which is left as it is. It saves all the size that it can."""
-        return self.fit(self.form_of_copy(quantized, plan), least_size=True)
+        steps = self._within_ram(self.form_of_copy(quantized, plan))
+        if self.target.plans_arena and self.max_size is not None:
+            steps.latest = self.measure(replace(steps.latest.form, has_names=False, has_bias_scales=False))
+        return steps.fit
 
-    def fit(self, form: Form, least_size: bool = False) -> Fit:
+    def fit(self, form: Form) -> Fit:
+        steps = self._within_ram(form)
+        for step in (steps.strip_names, steps.strip_bias_scales):
+            if self.target.plans_arena and steps.spare_size < 0:
+                step()
+        return steps.fit
+
+    def _within_ram(self, form: Form) -> "_Steps":
         steps = _Steps(self, form)
-        if self.target.plans_arena:
-            for step in (steps.reorder, steps.plan_memory, steps.stripe):
-                if steps.spare_ram < ARENA_ALIGNMENT:  # The C header adds that much, for an arena that is not aligned.
-                    step()
-            for step in (steps.strip_names, steps.strip_bias_scales):
-                if steps.spare_size < (math.inf if least_size else 0):
-                    step()
-        return Fit(steps.latest, tuple(steps.savings), steps.spare_ram, steps.spare_size)
+        for step in (steps.reorder, steps.plan_memory, steps.stripe):
+            # The C header adds one alignment, for an arena that is not aligned.
+            if self.target.plans_arena and steps.spare_ram < ARENA_ALIGNMENT:
+                step()
+        return steps
 
     def measure(self, form: Form) -> Footprint:
         asks_target = self.max_ram is not None or self.target.compiles
@@ -126,6 +133,10 @@ class _Steps:
     @property
     def spare_size(self) -> float:
         return math.inf if self._device.max_size is None else self._device.max_size - self.latest.size_bytes
+
+    @property
+    def fit(self) -> Fit:
+        return Fit(self.latest, tuple(self.savings), self.spare_ram, self.spare_size)
 
     def _take(self, step: str, found: Footprint, detail: str, added_work: float = 0.0) -> None:
         ram_bytes = None if self._device.max_ram is None else _ram(self.latest) - _ram(found)

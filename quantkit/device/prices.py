@@ -12,8 +12,8 @@ from quantkit.kernels import Array
 from quantkit.ops.table import CONVOLUTIONS, PADS
 from quantkit.plan.work import PER_VALUE, multiplications
 
-# Micro's CONCATENATION joins at most ten tensors. Each stripe also costs RAM for its ops, so finer grids gain nothing.
-_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10)
+# Each stripe costs RAM for the records of its ops, so finer grids gain nothing.
+_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 16, 24)
 _MAX_STRIPES = 36
 # Whole rows lie together in memory, so grids with fewer columns come first, and win a tie.
 GRIDS = [Grid(rows, columns) for columns in _COUNTS for rows in _COUNTS if 1 < rows * columns <= _MAX_STRIPES]

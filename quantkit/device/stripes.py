@@ -19,6 +19,7 @@ from quantkit.graph.model import Op, Subgraph, Tensor
 from quantkit.graph.names import short_name
 from quantkit.kernels import Array
 from quantkit.ops.table import CONVOLUTIONS, PADS, POOLS
+from quantkit.targets.plain_layers import MAX_JOINED
 
 # The axes of an image along which stripes are joined.
 _HEIGHT, _WIDTH = 1, 2
@@ -127,9 +128,9 @@ class _StripeWriter:
             for tensor, found in parts.items():
                 found.append(self._part(tensor, _one(layout.shares(tensor), stripe)))
                 if grid.rows > 1 and grid.columns > 1 and (stripe + 1) % grid.columns == 0:
-                    found[-grid.columns :] = [self._row(found[-grid.columns :], tensor)]
+                    found[-grid.columns :] = [self._joined(found[-grid.columns :], _WIDTH)]
         for tensor, found in parts.items():
-            self._build.op("CONCATENATION", found, [tensor], axis=_HEIGHT if grid.rows > 1 else _WIDTH)
+            self._joined(found, _HEIGHT if grid.rows > 1 else _WIDTH, tensor)
         return self._build.ops
 
     def _write_op(self, step: Step, stripe: int) -> None:
@@ -173,9 +174,14 @@ class _StripeWriter:
         self._build.op("PADV2" if for_maximum else "PAD", inputs, [padded])
         return padded
 
-    def _row(self, parts: list[Tensor], whole: Tensor) -> Tensor:
-        joined = self._like(whole, np.array([parts[0].shape[_HEIGHT], whole.shape[_WIDTH]]))
-        return self._build.op("CONCATENATION", parts, [joined], axis=_WIDTH).output
+    def _joined(self, parts: list[Tensor], axis: int, result: Tensor | None = None) -> Tensor:
+        if len(parts) > MAX_JOINED:
+            parts = [self._joined(parts[at : at + MAX_JOINED], axis) for at in range(0, len(parts), MAX_JOINED)]
+        if result is None:
+            sides = sides_of(parts[0])
+            sides[axis - _HEIGHT] = sum(part.shape[axis] for part in parts)
+            result = replace(self._like(parts[0], sides), name=parts[0].name)
+        return self._build.op("CONCATENATION", parts, [result], axis=axis).output
 
     def _like(self, image: Tensor, sides: Array) -> Tensor:
         part = self._build.like(image, (image.shape[0], *sides.tolist(), image.shape[3]))

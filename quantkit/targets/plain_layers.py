@@ -16,7 +16,7 @@ from quantkit.ops.layers import Layer, is_grouped, layer_of
 from quantkit.targets.integer_ops import stored_like
 
 # Micro's CONCATENATION refuses more.
-_MAX_JOINED = 10
+MAX_JOINED = 10
 
 
 @rule("CONV_2D", scope="vendor", when=on_integers)
@@ -82,11 +82,11 @@ def _channels_of(build: Rewrite, constant: Tensor, channels: slice) -> Tensor:
 
 def _join_channels(build: Rewrite, parts: list[Tensor], result: Tensor) -> None:
     axis = len(result.shape) - 1
-    while len(parts) > _MAX_JOINED:
-        batch = parts[:_MAX_JOINED]
+    while len(parts) > MAX_JOINED:
+        batch = parts[:MAX_JOINED]
         joined = build.like(result, (*result.shape[:-1], sum(part.shape[-1] for part in batch)))
         build.op("CONCATENATION", batch, [joined], axis=axis)
-        parts = [joined, *parts[_MAX_JOINED:]]
+        parts = [joined, *parts[MAX_JOINED:]]
     build.op("CONCATENATION", parts, [result], axis=axis)
 
 

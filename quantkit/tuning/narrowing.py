@@ -78,14 +78,15 @@ def narrowing_of(calibrated: Calibrated, wide: Candidate) -> Narrowing:
         return as_it_is
     if obstacle := _obstacle(calibrated, wide):
         return replace(as_it_is, remark=obstacle)
-    options = list(_narrower(calibrated, wide, keeps_ram=fit.spare_ram >= 0))
-    if not options:
-        return replace(as_it_is, remark="The target, the scheme or the rules allow no narrower weights.")
-    for recipe, planned in options:
+    options = []
+    for recipe, planned in _narrower(calibrated, wide, keeps_ram=fit.spare_ram >= 0):
+        options.append((recipe, planned))
         if planned.spare_size >= 0:
             made = _made(calibrated, recipe, wide)
             if _fit(calibrated, made.start).spare_size >= 0:
                 return made
+    if not options:
+        return replace(as_it_is, remark="The target, the scheme or the rules allow no narrower weights.")
     narrowest, least = options[-1]
     remark = f"Even with {narrowest.weight_bits}-bit weights it has {least.after.size_bytes} bytes"
     for recipe, _ in reversed(options):

@@ -276,10 +276,16 @@ class Search:
             self._spare_bytes = min(self._spare_bytes, self.costs.change(State(), state).size_bytes + spare_size)
         if self._device.max_ram and (fit := self._fit(state)).spare_ram < 0:
             wider = {change for change in state - self.base if change.kind in WIDER_ACTIVATIONS}
-            # If none of those is where RAM is short, the records of their casts are to blame. The last step then goes.
-            earlier = max((other for other in path if other < state), key=len, default=self.base)
-            self._barred |= {change for change in wider if change.at in fit.crowding} or state - earlier
+            crowding = {change for change in wider if change.at in fit.crowding}
+            if not crowding:
+                # Micro's records are to blame. They grow with every step, so the path ends where they pass the budget.
+                earlier = [other for other in path if other < state]
+                return earlier[: max(bisect.bisect_left(earlier, True, key=self._is_short_of_ram), 1)] or [self.base]
+            self._barred |= crowding
         return self._path()
+
+    def _is_short_of_ram(self, state: State) -> bool:
+        return self._fit(state).spare_ram < 0
 
     def has_room_for(self, state: State) -> bool:
         """Whether the device has, once the steps that change no output are taken."""
