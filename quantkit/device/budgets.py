@@ -8,7 +8,7 @@ from functools import cached_property
 from quantkit.device.forms import Footprint, Form, footprint_of
 from quantkit.device.stretches import Striping, stripings
 from quantkit.errors import listed
-from quantkit.graph.memory import ARENA_ALIGNMENT, alive_at, needed_bytes
+from quantkit.graph.memory import ARENA_ALIGNMENT, alive_at, item_bytes, needed_bytes, ram_bytes
 from quantkit.graph.model import Model
 from quantkit.plan.plan import Plan
 from quantkit.recipe import Recipe
@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 _AS_NEAR = 0.01
 # The estimate of a striping's RAM is seldom off by more than this share, so only those that come closer are measured.
 _DOUBT = 0.02
+# A tensor is blamed for a lack of RAM if it has this share of the largest one's size.
+_LARGE = 0.25
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,11 @@ class Fit:
 
     @cached_property
     def crowding(self) -> set[str]:
-        """The addresses of the ops that use the tensors alive at those. A port of the model counts as an empty one."""
+        """Those of the ops that use the large, wide tensors alive there. A port of the model has an empty address."""
         main = self.after.form.graph.subgraphs[0]
         alive = {tensor for place in self._short_places for tensor in alive_at(main, place)}
+        wide = {tensor: ram_bytes(tensor) for tensor in alive if item_bytes(tensor) > 1}
+        alive = {tensor for tensor, size in wide.items() if size >= _LARGE * max(wide.values())}
         users = (op for op in main.ops if not alive.isdisjoint((*op.operands, *op.outputs)))
         ports = set() if alive.isdisjoint((*main.inputs, *main.outputs)) else {""}
         return ports | {at for op in users for _, _, at in op.identities}

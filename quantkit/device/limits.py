@@ -5,7 +5,7 @@ from quantkit.device.windows import window_of
 from quantkit.errors import QuantkitError, listed
 from quantkit.formats.exporter import stored_bytes
 from quantkit.graph.memory import alive_at, needed_bytes, ram_bytes
-from quantkit.graph.model import Model, Subgraph, Tensor
+from quantkit.graph.model import Model, Tensor
 from quantkit.graph.names import short_name
 from quantkit.plan.advice import Adviser, Remedy
 from quantkit.runtime.runner import Runner
@@ -52,24 +52,29 @@ def ram_limit(fit: Fit, max_ram: int, adviser: Adviser) -> str:
     if compiled := fit.after.deployment.vela:
         cause = f"Vela's plan takes {compiled.sram_bytes:,} bytes of SRAM even when it is told to save it."
         return f"{missed} {cause}{adviser.advice('a model with smaller layers')}"
-    return f"{missed} {_peak(main, arena, adviser)}"
+    return f"{missed} {_peak(fit.after.form.graph, arena, adviser)}"
 
 
-def _peak(main: Subgraph, arena: int, adviser: Adviser) -> str:
+def _peak(graph: Model, arena: int, adviser: Adviser) -> str:
+    main = graph.subgraphs[0]
     needs = needed_bytes(main)
     place = needs.index(max(needs))
     op = main.ops[place]
     alive = alive_at(main, place)
-    found = (
-        f"At its peak, {op.type} {short_name(op.name, _NAME_LETTERS)} needs {needs[place]:,} bytes, for "
-        f"{_sized(alive)}. The other {arena - needs[place]:,} are Micro's records of ops and channels, and any state."
+    subject = f"At its peak, {op.type} {short_name(op.name, _NAME_LETTERS)} needs {needs[place]:,} bytes"
+    records = (
+        f"The other {arena - needs[place]:,} are Micro's own: its records of {len(list(graph.ops()))} ops and their "
+        "channels, any state, and what it needs while it loads them."
     )
+    if 2 * needs[place] < arena:
+        return f"{subject}. {records}{adviser.advice('a model with fewer ops and channels')}"
     why = (
-        "More stripes would take more in records than they save."
+        "More stripes would add more of those than they save."
         if window_of(op)
         else f"That {op.type} cannot run in stripes."
     )
-    return f"{found} {why}{adviser.advice(*_narrower(alive), 'a model with smaller layers there')}"
+    advice = adviser.advice(*_narrower(alive), "a model with smaller layers there")
+    return f"{subject}, for {_sized(alive)}. {records} {why}{advice}"
 
 
 def _narrower(tensors: list[Tensor]) -> list[Remedy]:

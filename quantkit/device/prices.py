@@ -164,11 +164,11 @@ class _GrowingStretch:
 
 
 def _pixel_bytes(image: Tensor) -> int:
-    return image.shape[0] * image.shape[3] * item_bytes(image)
+    return image.shape[0] * image.shape[-1] * item_bytes(image)
 
 
 def _copying(areas: Array, image: Tensor) -> Array:
-    return _PER_OP + PER_VALUE * areas * image.shape[0] * image.shape[3]
+    return _PER_OP + PER_VALUE * areas * image.shape[0] * image.shape[-1]
 
 
 def _before_each(values: Array) -> Array:

@@ -7,22 +7,22 @@ PAD does that, so every value is computed from the same numbers as before.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantkit.device.windows import Boxes, Window, sides_of, window_of
+from quantkit.device.windows import Boxes, Window, on_axes, sides_of, window_of
 from quantkit.graph import codes
-from quantkit.graph.build import Builder
+from quantkit.graph.build import Builder, new_op
 from quantkit.graph.memory import lifetimes
 from quantkit.graph.model import Op, Subgraph, Tensor
 from quantkit.graph.names import short_name
 from quantkit.kernels import Array
-from quantkit.ops.table import CONVOLUTIONS, PADS, POOLS
+from quantkit.ops.table import CONVOLUTIONS, PADS, POOLS, RESHAPES
 from quantkit.targets.plain_layers import MAX_JOINED
 
-# The axes of an image along which stripes are joined.
-_HEIGHT, _WIDTH = 1, 2
+# The sides of an image, counted from its last axis.
+_HEIGHT, _WIDTH = -3, -2
 _NAME_LETTERS = 30
 
 
@@ -142,14 +142,16 @@ class _StripeWriter:
         options = dict(op.options)
         if op.kind in PADS:
             own = op.input(1).values
-            inputs[1] = self._index(np.array([own[0], *margins, own[3]]))
+            inputs[1] = self._index(on_axes(op.output, own[0].tolist(), margins, own[-1].tolist()))
         elif op.kind in (*CONVOLUTIONS, *POOLS):
             inputs[0] = self._padded(parts[op.input(0)], margins, for_maximum=op.kind == "MAX_POOL_2D")
             options["padding"] = codes.VALID
         outputs = [self._like(tensor, results.lengths) for tensor in op.outputs]
+        copy = replace(op, inputs=inputs, outputs=outputs, options=options)
+        if op.kind in RESHAPES:
+            copy = new_op(op.key, "RESHAPE", [inputs[0], self._index(outputs[0].shape)], outputs)
         key = f"{op.key}/stripe{stripe}" if stripe else op.key
-        formerly = op.identities if stripe else op.formerly
-        self._build.ops.append(replace(op, key=key, inputs=inputs, outputs=outputs, options=options, formerly=formerly))
+        self._build.ops.append(replace(copy, key=key, formerly=op.identities))
         self._held |= {tensor: (part, results) for tensor, part in zip(op.outputs, outputs, strict=True)}
 
     def _part(self, image: Tensor, box: Boxes) -> Tensor:
@@ -157,8 +159,8 @@ class _StripeWriter:
         if np.array_equal(held, box):
             return source
         part = self._like(image, box.lengths)
-        begin = np.array([0, *(box.start - held.start), 0])
-        self._build.op("SLICE", [source, self._index(begin), self._index(np.array(part.shape))], [part])
+        begin = on_axes(image, 0, box.start - held.start, 0)
+        self._build.op("SLICE", [source, self._index(begin), self._index(part.shape)], [part])
         return part
 
     def _padded(self, part: Tensor, margins: Array, for_maximum: bool) -> Tensor:
@@ -166,7 +168,7 @@ class _StripeWriter:
         if not margins.any():
             return part
         padded = self._like(part, sides_of(part) + margins.sum(axis=1))
-        inputs = [part, self._index(np.array([(0, 0), *margins, (0, 0)]))]
+        inputs = [part, self._index(on_axes(part, [0, 0], margins, [0, 0]))]
         if for_maximum:
             lowest = self._build.like(part, ())
             lowest.data = np.array(np.finfo(part.dtype).min if part.is_float else np.iinfo(part.dtype).min, part.dtype)
@@ -181,18 +183,19 @@ class _StripeWriter:
             sides = sides_of(parts[0])
             sides[axis - _HEIGHT] = sum(part.shape[axis] for part in parts)
             result = replace(self._like(parts[0], sides), name=parts[0].name)
-        return self._build.op("CONCATENATION", parts, [result], axis=axis).output
+        return self._build.op("CONCATENATION", parts, [result], axis=len(result.shape) + axis).output
 
     def _like(self, image: Tensor, sides: Array) -> Tensor:
-        part = self._build.like(image, (image.shape[0], *sides.tolist(), image.shape[3]))
+        part = self._build.like(image, on_axes(image, image.shape[0], sides, image.shape[-1]))
         # A converter's names are hundreds of bytes long, and a stretch makes hundreds of tensors.
         part.name = f"part of {short_name(image.name.removeprefix('part of '), _NAME_LETTERS)}"
         return part
 
-    def _index(self, values: Array) -> Tensor:
-        key = tuple(values.reshape(-1).tolist())
+    def _index(self, numbers: Sequence[Any]) -> Tensor:
+        values = np.array(numbers, np.int32)
+        key = (values.ndim, *values.reshape(-1).tolist())
         if key not in self._indices:
-            self._indices[key] = self._build.constant(values.astype(np.int32))
+            self._indices[key] = self._build.constant(values)
             self._indices[key].name = ""
         return self._indices[key]
 

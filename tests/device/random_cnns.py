@@ -3,14 +3,14 @@
 import numpy as np
 
 from quantkit.graph import codes
-from tests.builder import Net, join
+from tests.builder import Net, join, reshape
 
 
 class RandomCnn:
     def __init__(self, seed):
         self.net = Net(seed=seed)
         self.random = np.random.default_rng(seed)
-        height = self.pick(1, 9, 12, 16, 21)
+        height = self.pick(1, 1, 9, 12, 16, 21)
         self.shape = (self.pick(1, 1, 1, 2), height, self.pick(40, 57) if height == 1 else self.pick(8, 13, 16), 4)
 
     def pick(self, *choices):
@@ -21,7 +21,8 @@ class RandomCnn:
         outputs = []
         blocks = (self.convolution, self.depthwise, self.pool, self.pad, self.residual, self.branches, self.gate)
         for _ in range(self.random.integers(3, 7)):
-            x = self.pick(*blocks, self.activation, self.grouped, self.side_by_side)(x)
+            x = self.pick(*blocks, self.activation, self.grouped, self.side_by_side, self.dense)(x)
+            x = self.as_signal(x) if 1 in x.shape[1:3] and self.pick(True, False) else x
             outputs += [x] * (self.random.random() < 0.12)
         return self.net.build(*outputs, self.convolution(x))
 
@@ -90,6 +91,18 @@ class RandomCnn:
         """Two wide branches in a wasteful order."""
         wide = [self.convolution(x, 16) for _ in range(2)]
         return self.net("ADD", *(self.convolution(branch, 4) for branch in wide))
+
+    def dense(self, x):
+        return self.net.dense(x, self.pick(8, 16))
+
+    def as_signal(self, x):
+        """Through three axes and back, as converters write one-dimensional layers."""
+        batch, length, channels = x.shape[0], max(x.shape[1:3]), x.shape[3]
+        x = self.net("MUL", reshape(self.net, x, batch, length, channels), self.net.normal(channels))
+        x = self.net("PAD", self.net("TANH", x), [[0, 0], [3, 0], [0, 0]], shape=(batch, length + 3, channels))
+        axis = self.pick(1, 2)
+        shape = (*x.shape[:axis], 1, *x.shape[axis:])
+        return self.net("EXPAND_DIMS", x, axis, shape=shape)
 
     def gate(self, x):
         means = self.net("MEAN", x, [1, 2], shape=(x.shape[0], 1, 1, x.shape[3]), keepDims=True)

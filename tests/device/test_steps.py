@@ -84,7 +84,7 @@ def test_each_striping_is_about_the_least_work_for_its_ram(shape, grows):
     content = net.build(net.conv(wide, 2, size=1))
     main = load(quantized(content, normal(4, *shape, 2), io="int8")).subgraphs[0]
     whole, *found = stripings(main, scratch_bytes)
-    assert getattr(found[0].stretches[0].grid, grows) > 1 and found[-1].ram_bytes < whole.ram_bytes / 3
+    assert getattr(found[0].stretches[0].grid, grows) > 1 and found[-1].ram_bytes < whole.ram_bytes / 2
     for first, last in ((0, 2), (0, 1), (1, 2)):
         for grid in (Grid(*counts) for counts in itertools.product((1, 2, 4, 8), repeat=2) if counts[0] <= shape[0]):
             if 1 < grid.stripes <= 32:

@@ -68,18 +68,17 @@ class MicroEngine:
         return {"arena_bytes": self._least_arena(int(total[1])) if total else None}
 
     def _least_arena(self, in_use: int) -> int:
-        """The smallest arena that the model loads in, to within a hundredth.
+        """The smallest arena that the model loads in.
 
         That can be far more than is in use afterwards, since loading also needs room for temporary records.
         """
-        step = max(_ALIGNMENT, in_use // 100)
-        too_small = in_use - step
-        enough = in_use
+        enough = in_use + -in_use % _ALIGNMENT
+        too_small = enough - _ALIGNMENT
         while enough < self._arena and not self._loads_in(enough):
             too_small = enough
             enough = min(2 * enough, self._arena)
-        while enough - too_small > step:
-            middle = (too_small + enough) // 2
+        while enough - too_small > _ALIGNMENT:
+            middle = (too_small + enough) // (2 * _ALIGNMENT) * _ALIGNMENT
             if self._loads_in(middle):
                 enough = middle
             else:
