@@ -10,6 +10,7 @@ import pytest
 import quantkit
 from quantkit.cli.main import run
 from quantkit.formats.exporter import model_bytes
+from quantkit.graph.lookup_tables import decoding
 from quantkit.results.firmware import Firmware
 from quantkit.targets.deployment import Deployment
 from tests.builder import Net, interpreter, load, normal, quantization, reshape
@@ -162,6 +163,19 @@ def test_micro_gives_the_expected_outputs_from_the_file_alone(tmp_path):
     board = Board(tmp_path, result.to_bytes(), "micro")
     assert Path(written.header).read_text().partition("The self-test.")[2] == header.partition("The self-test.")[2]
     assert board.result(xnnpack=True) == 0
+
+
+@pytest.mark.slow
+def test_weights_that_only_micro_expands_are_tested_too(tmp_path):
+    python_for("micro")
+    plain = quantize(classifier, target="micro", jobs=1).to_bytes()
+    model = load(plain)
+    (layer,) = model.subgraphs[0].ops
+    expansion = decoding(layer.input(1), "table")
+    layer.inputs[1] = expansion.output
+    model.subgraphs[0].ops.insert(0, expansion)
+    board = Board(tmp_path, model_bytes(model), "micro")
+    assert board.test.faults_noticed == 8 and board.result(plain) == 0
 
 
 def constant_output(net):
