@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from quantkit.device.forms import Footprint, Form, footprint_of
+from quantkit.device.pieces import piece_widths
+from quantkit.device.prices import device_work
 from quantkit.device.stretches import Striping, stripings
 from quantkit.errors import listed
 from quantkit.graph.memory import ARENA_ALIGNMENT, alive_at, item_bytes, needed_bytes, ram_bytes
@@ -108,7 +110,7 @@ class Device:
 
     def _within_ram(self, form: Form) -> "_Steps":
         steps = _Steps(self, form)
-        for step in (steps.reorder, steps.plan_memory, steps.stripe):
+        for step in (steps.reorder, steps.plan_memory, steps.split, steps.stripe):
             # The C header adds one alignment, for an arena that is not aligned.
             if self.target.plans_arena and steps.spare_ram < ARENA_ALIGNMENT:
                 step()
@@ -164,6 +166,15 @@ class _Steps:
         else:
             self._take("memory plan", self.latest, "Micro's own plan is as good")
 
+    def split(self) -> None:
+        form = replace(self.latest.form, is_planned=True)
+        main = form.model.subgraphs[0]
+        room = max(needed_bytes(main, form.scratch), default=0) + int(self.spare_ram)
+        if widths := piece_widths(main, form.scratch, room):
+            found = self._device.measure(form.in_pieces(widths))
+            detail = f"{len(widths)} layer(s) unpack their weights a few channels at a time"
+            self._take("pieces", found, detail, 100 * (_work(found.form) / _work(form) - 1))
+
     def stripe(self) -> None:
         form = replace(self.latest.form, is_planned=True)
         whole, *others = stripings(form.model.subgraphs[0], form.scratch)
@@ -190,6 +201,10 @@ class _Steps:
         found = self._device.measure(replace(self.latest.form, has_bias_scales=False))
         if found.size_bytes < self.latest.size_bytes:
             self._take("bias scales", found, "Convolutions' biases have no scales, so XNNPACK no longer takes them")
+
+
+def _work(form: Form) -> int:
+    return sum(device_work(op, form.scratch) for op in form.model.subgraphs[0].ops)
 
 
 def _ram(footprint: Footprint) -> int:

@@ -1,11 +1,13 @@
 """A quantized model as its file for a device, and the RAM and flash that the file takes there."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from quantkit.device.arena import plan_arena
 from quantkit.device.order import reordered
+from quantkit.device.pieces import split_layers
 from quantkit.device.stripes import Stretch, striped
 from quantkit.device.stripping import strip_bias_scales, strip_names
 from quantkit.formats.programs import export_program
@@ -43,6 +45,12 @@ class Form:
         if ops == main.ops:
             return None
         main.ops = ops
+        return replace(self, model=twin)
+
+    def in_pieces(self, widths: Mapping[str, int]) -> "Form":
+        twin = self.model.copy()
+        split_layers(twin, widths)
+        stamp_versions(twin)
         return replace(self, model=twin)
 
     def scratch(self, op: Op) -> int:

@@ -3,7 +3,7 @@
 from quantkit.device.budgets import Fit
 from quantkit.device.windows import window_of
 from quantkit.errors import QuantkitError, listed
-from quantkit.formats.exporter import stored_bytes
+from quantkit.formats.exporter import buffer_bytes
 from quantkit.graph.memory import alive_at, needed_bytes, ram_bytes
 from quantkit.graph.model import Model, Tensor
 from quantkit.graph.names import short_name
@@ -92,5 +92,5 @@ def size_limit(fit: Fit, max_size: int, size_bytes: int) -> str:
     missed = f"Missed --max-size {max_size}: the nearest model has {size_bytes} bytes."
     if fit.after.deployment.vela:
         return f"{missed} That is the file as Vela compiles it."
-    weights = stored_bytes(fit.after.form.graph)
+    weights = buffer_bytes(fit.after.form.graph)
     return f"{missed} Its weights and biases take {weights:,} of them."

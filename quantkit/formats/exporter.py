@@ -49,7 +49,7 @@ def model_bytes(model: Model) -> bytes:
     return file.getvalue()
 
 
-def stored_bytes(model: Model) -> int:
+def buffer_bytes(model: Model) -> int:
     """Of the constants and the metadata in its file, where equal ones are stored once."""
     tables = _Tables(model)
     tables.finish(outside=False)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from quantkit.device.budgets import Fit
-from quantkit.device.forms import Form
 from quantkit.device.limits import ram_limit, size_limit
 from quantkit.errors import InternalError
 from quantkit.formats.programs import export_program
+from quantkit.graph.model import Model
 from quantkit.recipe import Recipe
 from quantkit.results.budgets import Budgets
 from quantkit.runtime.program import Program
@@ -19,12 +19,10 @@ from quantkit.verify.causes import made_up_samples
 _COMPARED_SAMPLES = 3
 
 
-def check_unchanged(calibrated: Calibrated, form: Form, program: Program) -> None:
+def check_unchanged(calibrated: Calibrated, model: Model, program: Program) -> None:
     """Run the file beside the model that it was made from, on the target's runtime."""
-    if form.graph is form.model:
-        return
     task, target = calibrated.task, calibrated.device.target
-    plain = export_program(form.model, task.runner, "the quantized model")
+    plain = export_program(model, task.runner, "the quantized model")
     programs = [target.locate(target, task.runner, one)[0] for one in (plain, program)]
     # If that runtime is not installed, verification warns of it.
     if all(one.runtime == target.runtime for one in programs):

@@ -65,7 +65,8 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate, na
     fit = device.fit(form) if device.has_budgets else None
     form = fit.after.form if fit else form
     program = export_program(form.graph, task.runner, "the quantized model")
-    check_unchanged(calibrated, form, program)
+    if form.graph is not model:
+        check_unchanged(calibrated, model, program)
     files = _files(task, form.graph, program)
     size_bytes = sum(os.path.getsize(file.path) for _, file in files.values())
     verified = verify(calibrated, program, form.graph, size_bytes, adviser)

@@ -8,7 +8,7 @@ class Saving:
     """One step towards the budgets. A saving is negative where the step added bytes."""
 
     step: str
-    """order, memory plan, stripes, names, bias scales, compiler or narrow weights."""
+    """order, memory plan, pieces, stripes, names, bias scales, compiler or narrow weights."""
     detail: str
     """What it did, or why it did nothing, in words."""
     ram_bytes: int | None = None

@@ -64,15 +64,15 @@ def _split_groups(layer: Layer, build: Rewrite) -> None:
     results = []
     for group, part in enumerate(parts):
         channels = slice(group * group_outputs, (group + 1) * group_outputs)
-        inputs = [part, _channels_of(build, layer.weights, channels), _channels_of(build, layer.bias, channels)]
+        inputs = [part, channels_of(build, layer.weights, channels), channels_of(build, layer.bias, channels)]
         results.append(build.like(op.output, (*op.output.shape[:-1], group_outputs)))
         key = f"{op.key}/group{group}" if group else op.key
         build.add(new_op(key, "CONV_2D", inputs, results[-1:], **op.options))
-    _join_channels(build, results, op.output)
+    join_channels(build, results, op.output)
 
 
-def _channels_of(build: Rewrite, constant: Tensor, channels: slice) -> Tensor:
-    """The part of a convolution's weights or bias that belongs to some output channels."""
+def channels_of(build: Rewrite, constant: Tensor, channels: slice) -> Tensor:
+    """The part of a layer's weights or bias that belongs to some output channels."""
     part = stored_like(build, constant, stored_values(constant)[channels])
     table = constant.quantization
     if table and len(table.scales) > 1:
@@ -80,7 +80,7 @@ def _channels_of(build: Rewrite, constant: Tensor, channels: slice) -> Tensor:
     return part
 
 
-def _join_channels(build: Rewrite, parts: list[Tensor], result: Tensor) -> None:
+def join_channels(build: Rewrite, parts: list[Tensor], result: Tensor) -> None:
     axis = len(result.shape) - 1
     while len(parts) > MAX_JOINED:
         batch = parts[:MAX_JOINED]

@@ -72,7 +72,7 @@ class Narrowing:
 
 
 def narrowing_of(calibrated: Calibrated, wide: Candidate) -> Narrowing:
-    """The widest start that meets the size. If none does, it is the narrowest that is not damaged."""
+    """The widest start that meets the size. If none does, it is one width down, unless that is damaged."""
     as_it_is = Narrowing(calibrated, wide, wide)
     if calibrated.device.max_size is None or (fit := _fit(calibrated, wide)).spare_size >= 0:
         return as_it_is
@@ -88,13 +88,14 @@ def narrowing_of(calibrated: Calibrated, wide: Candidate) -> Narrowing:
     if not options:
         return replace(as_it_is, remark="The target, the scheme or the rules allow no narrower weights.")
     narrowest, least = options[-1]
-    remark = f"Even with {narrowest.weight_bits}-bit weights it has {least.after.size_bytes} bytes"
-    for recipe, _ in reversed(options):
-        made = _made(calibrated, recipe, wide)
-        if calibrated.evaluator.evaluate(made.start.quantized).errors.by_task.db >= DAMAGED_DB:
-            is_narrowest = recipe is narrowest
-            return replace(made, remark="No weights can be narrower." if is_narrowest else f"{remark}, and is damaged.")
-    return replace(as_it_is, remark=f"{remark}, and is damaged.")
+    least_bytes = least.after.size_bytes + calibrated.task.source.beside_bytes
+    remark = f"Even with {narrowest.weight_bits}-bit weights it would have {least_bytes} bytes."
+    if pinned := len(narrowest.rules) - len(wide.recipe.rules):
+        remark += f" --max-ram keeps {pinned} layer(s) in 8 bits, since it leaves no room to unpack them."
+    # Fewer bits than these cost much accuracy, and would miss the budget all the same.
+    made = _made(calibrated, options[0][0], wide)
+    is_sound = calibrated.evaluator.evaluate(made.start.quantized).errors.by_task.db >= DAMAGED_DB
+    return replace(made if is_sound else as_it_is, remark=remark)
 
 
 def _fit(calibrated: Calibrated, candidate: Candidate) -> Fit:

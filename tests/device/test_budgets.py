@@ -149,16 +149,18 @@ def test_with_no_samples_no_layer_is_narrowed_blindly():
     assert result.warning_kinds[0] == "budget"
 
 
-def test_a_layer_stays_wide_if_there_is_no_ram_to_unpack_it():
+@pytest.mark.parametrize(("spare_ram", "large_bits"), [(7000, 4), (3000, 8)])
+def test_a_large_layer_is_unpacked_in_pieces_or_else_stays_wide(spare_ram, large_bits):
     net = Net()
-    x = net.dense(net.input([1, 400]), 32, RELU, name="large")
+    x = net.dense(net.input([1, 600]), 32, RELU, name="large")
     for _ in range(3):
         x = net.dense(net.dense(x, 64, RELU), 32)
-    model, rows = net.build(x), normal(40, 400)
+    model, rows = net.build(x), normal(40, 600)
     wide = for_micro(model, rows, per_tensor=True)
-    room = {"max_ram": wide.deployment.arena_bytes + 3000, "max_size": wide.size_bytes - 4000}
+    room = {"max_ram": wide.deployment.arena_bytes + spare_ram, "max_size": wide.size_bytes - spare_ram - 1500}
     result = for_micro(model, rows, per_tensor=True, **room)
-    assert result.budgets.met and bits(result)["large"] == 8 and min(bits(result).values()) < 8
+    assert result.budgets.met and bits(result)["large"] == large_bits and min(bits(result).values()) < 8
+    assert ("pieces" in steps(result)) == (large_bits == 4)
     assert on_micro(result.to_bytes(), room["max_ram"], STORED).size == 32
 
 
@@ -213,7 +215,7 @@ def test_vela_is_told_to_spend_less_ram():
 def test_a_report_shows_the_layers_of_a_model_in_stripes(tmp_path):
     result = for_micro(cnn(), PHOTOS, max_ram=30_000, max_size=33_000, report=tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert "report" not in result.warning_kinds and "stem" in page
+    assert "report" not in result.warning_kinds and "stem" in page and steps(result)["stripes"].detail in page
     diagnosis = quantkit.compare(cnn(), result, PHOTOS, layers=True).diagnosis
     assert not diagnosis.unmatched and min(layer.own_sqnr_db for layer in diagnosis.layers) > 10
 

@@ -1,4 +1,4 @@
-"""No step of the first kind changes an output: not the order, a memory plan, stripes, dropped bytes or a table."""
+"""The steps of the first kind change no output: order, memory plan, pieces, stripes, dropped bytes and tables."""
 
 import os
 from dataclasses import replace
@@ -50,6 +50,8 @@ def forms_of(plain, random):
     yield plain
     form = plain.reordered() or plain
     yield replace(form, is_planned=True)
+    layers = (op for op in form.model.ops() if op.kind in ("CONV_2D", "FULLY_CONNECTED"))
+    form = form.in_pieces({op.key: 8 for op in layers if op.output.shape[-1] > 9 and random.random() < 0.5})
     yield replace(form, has_names=False, has_bias_scales=False)
     best = stripings(form.model.subgraphs[0], form.scratch)[-1].stretches
     for stretches in (best, random_stretches(form, random)):
