@@ -259,7 +259,7 @@ class Evaluator:
             path.unlink()
 
     def _predict_on_one_worker(self, programs: Sequence[Program], samples: Iterable[Sample]) -> _Predictions:
-        for shard in shards_of(samples):
+        for shard in shards_of(samples, programs[0]):
             by_program = self.runner.ask("predict", programs, [sample.message for sample in shard])
             for place, sample in enumerate(shard):
                 yield sample, [outputs[place] for outputs in by_program]

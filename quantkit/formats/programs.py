@@ -22,6 +22,7 @@ def _program(model: Model, path: str, title: str) -> Program:
         hidden_state=holds_state(model.subgraphs[1:]),
         metadata=dict(model.metadata).get("TFLITE_METADATA", b""),
         attachments=tuple(model.attachments),
+        values=sum(tensor.size for op in model.ops() for tensor in (*op.operands, *op.outputs)),
     )
 
 

@@ -137,6 +137,8 @@ class Program:
     """If only TFLite Micro runs the file: a close copy for the other runtimes."""
     is_cut: bool = False
     """Whether it ends earlier than the model that its metadata describes."""
+    values: int = 0
+    """How many values its ops read and write, as a rough measure of a call's work. 0 if that is unknown."""
 
     @property
     def is_stateful(self) -> bool:

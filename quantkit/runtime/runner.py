@@ -26,12 +26,14 @@ from quantkit.runtime.remote import Remote
 
 DEFAULT_TIMEOUT = 120.0
 """Seconds for one call. Less would cut off large models on slow machines, and more would hide a hang for longer."""
-# Shards are cut by the samples alone, so results never depend on the number of workers. Larger ones cost fewer
-# messages. Smaller ones share the work more evenly, and hold less in memory.
+# Shards are cut by the samples and the model alone, so results never depend on the number of workers. Larger ones cost
+# fewer messages. Smaller ones share the work more evenly, and hold less in memory.
 _MAX_SHARD_SAMPLES = 16
 _MAX_SHARD_BYTES = 2 << 20
 # A shard is no more than this share of the samples before it, so that a few samples still reach every worker.
 _MAX_SHARD_SHARE = 1 / 8
+# But a message takes about as long as ops that read and write this many values, so a small model's are not shared out.
+_MIN_SHARD_VALUES = 2_000_000
 # A decoder takes a few bytes and returns megabytes, so its logits count towards a shard's size too. With this many to
 # the byte, a full shard returns about 130 MB.
 _LOGITS_PER_BYTE = 16
@@ -60,19 +62,22 @@ def _logit_count(entry: Entry) -> int:
     return 0 if entry.logits is None else math.prod(entry.outputs[entry.logits].shape)
 
 
-def shards_of(samples: Iterable[Sample], entries: Sequence[Entry] = ()) -> Iterator[list[Sample]]:
-    """Cut the samples into runs that are each one message to a worker. `entries` are those of the model to be run."""
+def shards_of(samples: Iterable[Sample], program: Program | None = None) -> Iterator[list[Sample]]:
+    """Cut the samples into runs that are each one message to a worker, which will run that program."""
+    least_calls = _MIN_SHARD_VALUES / program.values if program and program.values else 0
     shard: list[Sample] = []
-    size = 0
+    size = calls = 0
     for before, sample in enumerate(samples):
         shard.append(sample)
+        calls += len(sample.calls)
         size += sample.nbytes
-        if entries:
-            size += sum(_logit_count(entries[call.entry]) for call in sample.calls) // _LOGITS_PER_BYTE
-        if len(shard) >= min(before * _MAX_SHARD_SHARE, _MAX_SHARD_SAMPLES) or size >= _MAX_SHARD_BYTES:
+        if program:
+            size += sum(_logit_count(program.entries[call.entry]) for call in sample.calls) // _LOGITS_PER_BYTE
+        has_its_share = len(shard) >= before * _MAX_SHARD_SHARE and calls >= least_calls
+        if has_its_share or len(shard) >= _MAX_SHARD_SAMPLES or size >= _MAX_SHARD_BYTES:
             yield shard
             shard = []
-            size = 0
+            size = calls = 0
     if shard:
         yield shard
 
@@ -206,7 +211,7 @@ class Runner:
         self, job: str, programs: Sequence[Program], samples: Iterable[Sample]
     ) -> Iterator[tuple[list[Sample], Any]]:
         """Each shard of samples with the job's result for it."""
-        shards = shards_of(samples, programs[0].entries if programs else ())
+        shards = shards_of(samples, programs[0] if programs else None)
         first = next(shards, None)
         if first is None:
             return

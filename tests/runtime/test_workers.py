@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from quantkit.graph.model import Quantization
 from quantkit.kernels.affine import Affine
 from quantkit.runtime import process
 from quantkit.runtime.program import Call, Sample
-from quantkit.runtime.runner import Runner, map_in_order
+from quantkit.runtime.runner import Runner, map_in_order, shards_of
 from tests.builder import Net, load, normal, quantized
 from tests.processes import endless_model
 
@@ -111,3 +112,11 @@ def test_arithmetic_does_not_wait_for_a_thread_that_is_busy():
         threads = runner.together(threading.current_thread, threading.current_thread)
         released.set()
     assert set(threads) == {threading.current_thread()}
+
+
+def test_only_a_model_whose_calls_outlast_a_message_shares_out_a_few_samples():
+    samples = [Sample((Call(0, (row,)),)) for row in normal(20, 1, 4)]
+    with Runner(jobs=1) as runner:
+        small = export_program(load(adder()), runner, "the model")
+    assert [len(shard) for shard in shards_of(samples, small)] == [16, 4]
+    assert [len(shard) for shard in shards_of(samples[:4], replace(small, values=10**7))] == [1, 1, 1, 1]
