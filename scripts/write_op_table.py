@@ -34,7 +34,8 @@ _WEIGHTS = """\
 ## Weights
 
 By the number of scales. A layer whose shape rules a form out gets the nearest one, with the reason. `ethos-u` takes
-only 8 bits.
+only 8 bits. `micro` also takes 3 and 2 bits [in look-up tables](fitting.md#look-up-tables), wherever it takes 8 in a
+layer that computes in integers.
 """
 
 

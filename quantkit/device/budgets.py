@@ -7,7 +7,6 @@ from functools import cached_property
 
 from quantkit.device.forms import Footprint, Form, footprint_of
 from quantkit.device.pieces import piece_widths
-from quantkit.device.prices import device_work
 from quantkit.device.stretches import Striping, stripings
 from quantkit.errors import listed
 from quantkit.graph.memory import ARENA_ALIGNMENT, alive_at, item_bytes, needed_bytes, ram_bytes
@@ -173,7 +172,7 @@ class _Steps:
         if widths := piece_widths(main, form.scratch, room):
             found = self._device.measure(form.in_pieces(widths))
             detail = f"{len(widths)} layer(s) unpack their weights a few channels at a time"
-            self._take("pieces", found, detail, 100 * (_work(found.form) / _work(form) - 1))
+            self._take("pieces", found, detail, found.form.added_work(form))
 
     def stripe(self) -> None:
         form = replace(self.latest.form, is_planned=True)
@@ -191,7 +190,7 @@ class _Steps:
         least = min(map(_ram, measured.values()))
         enough = max(goal, least) if least <= goal + ARENA_ALIGNMENT else (1 + _AS_NEAR) * least
         chosen = next(striping for striping, found in measured.items() if _ram(found) <= enough)
-        self._take("stripes", measured[chosen], _described(chosen, form), 100 * (chosen.work / whole.work - 1))
+        self._take("stripes", measured[chosen], _described(chosen, form), measured[chosen].form.added_work(form))
 
     def strip_names(self) -> None:
         found = self._device.measure(replace(self.latest.form, has_names=False))
@@ -201,10 +200,6 @@ class _Steps:
         found = self._device.measure(replace(self.latest.form, has_bias_scales=False))
         if found.size_bytes < self.latest.size_bytes:
             self._take("bias scales", found, "Convolutions' biases have no scales, so XNNPACK no longer takes them")
-
-
-def _work(form: Form) -> int:
-    return sum(device_work(op, form.scratch) for op in form.model.subgraphs[0].ops)
 
 
 def _ram(footprint: Footprint) -> int:

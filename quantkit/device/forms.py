@@ -8,6 +8,7 @@ from functools import cached_property
 from quantkit.device.arena import plan_arena
 from quantkit.device.order import reordered
 from quantkit.device.pieces import split_layers
+from quantkit.device.prices import device_work
 from quantkit.device.stripes import Stretch, striped
 from quantkit.device.stripping import strip_bias_scales, strip_names
 from quantkit.formats.programs import export_program
@@ -52,6 +53,14 @@ class Form:
         split_layers(twin, widths)
         stamp_versions(twin)
         return replace(self, model=twin)
+
+    def added_work(self, before: "Form") -> float:
+        """In percent, on a microcontroller."""
+        return 100 * (self._work / before._work - 1)
+
+    @property
+    def _work(self) -> int:
+        return sum(device_work(op, self.scratch) for op in striped(self.model.subgraphs[0], self.stretches))
 
     def scratch(self, op: Op) -> int:
         """Weights that a table expands for one op take RAM just as its scratch does."""

@@ -4,6 +4,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from quantkit.formats.index_metadata import OFFLINE_PLAN
 from quantkit.graph.memory import ram_bytes
 from quantkit.graph.model import Model
 
@@ -13,7 +14,7 @@ _PLAN_HEADER = 3
 
 def planned_bytes(content: bytes, model: Model) -> int:
     """Where the last tensor ends in the memory plan of a file, whose graph this is."""
-    plan = dict(model.metadata).get("OfflineMemoryAllocation", b"")
+    plan = dict(model.metadata).get(OFFLINE_PLAN, b"")
     offsets = np.frombuffer(plan, "<i4")[_PLAN_HEADER:].tolist()
     root = schema.Model.GetRootAs(content)
     end = 0

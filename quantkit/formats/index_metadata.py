@@ -5,10 +5,10 @@ import numpy as np
 from quantkit.errors import Kind, Notice
 from quantkit.graph.model import Model
 
-_OFFLINE_PLAN = "OfflineMemoryAllocation"
+OFFLINE_PLAN = "OfflineMemoryAllocation"
 # Each entry's name, with what its loss means. Runtimes trust these entries, so a stale one is worse than none.
 _HOLDING_INDICES = {
-    _OFFLINE_PLAN: "Micro now plans its arena itself, unless --max-ram needs a new plan",
+    OFFLINE_PLAN: "Micro now plans its arena itself, unless --max-ram needs a new plan",
     "model_control_dependencies": "runtimes now keep ops with side effects in the file's order",
 }
 
@@ -24,7 +24,7 @@ def offline_plan(model: Model) -> list[tuple[str, bytes]]:
         return []
     offsets = [model.arena_offsets.get(tensor, -1) for subgraph in model.subgraphs for tensor in subgraph.tensors()]
     # The format's version, and two counts: Micro reads only that of the tensors.
-    return [(_OFFLINE_PLAN, np.array([0, len(model.subgraphs), len(offsets), *offsets], "<i4").tobytes())]
+    return [(OFFLINE_PLAN, np.array([0, len(model.subgraphs), len(offsets), *offsets], "<i4").tobytes())]
 
 
 def dropped_metadata_notices(model: Model) -> list[Notice]:

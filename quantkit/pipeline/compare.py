@@ -5,10 +5,11 @@ from typing import Any
 
 from quantkit.data.store import Store
 from quantkit.diagnosis.diagnose import DIAGNOSIS_SAMPLES, diagnose
-from quantkit.errors import Notice
+from quantkit.errors import Kind, Notice
 from quantkit.evaluation.budget import Budget
 from quantkit.files import PathLike
 from quantkit.formats.importer import import_model
+from quantkit.formats.index_metadata import OFFLINE_PLAN
 from quantkit.formats.programs import export_program, source_program
 from quantkit.formats.source import Source, open_source
 from quantkit.graph.lookup_tables import decoded, has_tables
@@ -30,6 +31,10 @@ from quantkit.tasks.choosing import choose_task
 from quantkit.tasks.measuring import measure
 from quantkit.verify.reference import reference_beside
 
+_IN_PARTS = (
+    "The layers were NOT DIAGNOSED, since some run in stripes or pieces. Diagnose the model that its recipe gives "
+    "without --max-ram, which has the same outputs."
+)
 _EXPANDED = "The weights in look-up tables were expanded first, since only --runtime micro reads those."
 
 
@@ -82,6 +87,10 @@ def compare(source: Source, data: Any, runner: Runner, other: Source, asked: Com
         inputs = (runner, task.view(model), task.view(graph), task.to_diagnose(store.subset()), adviser)
         diagnosis, problems = (diagnose(*inputs), []) if asked.layers else try_diagnosis(*inputs)
         problems += doubts
+        # Equalization cannot be undone beside a layer that was not found, so the figures of the others would mislead.
+        if diagnosis and diagnosis.unmatched and OFFLINE_PLAN in dict(graph.metadata):
+            diagnosis = None
+            problems.append(Notice(Kind.REPORT, _IN_PARTS))
     expanded = [spelled(_EXPANDED)] * (has_tables(stored) and asked.runtime != "micro")
     warnings = (*sample_warnings, *notes, *comparison.warnings, *problems)
     comparison = replace(

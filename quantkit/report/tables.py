@@ -110,9 +110,9 @@ def saving_rows(budgets: Budgets) -> list[tuple[str, ...]]:
 
 
 def _cost(step: Saving) -> str:
-    if step.lost_db is not None:
-        return f"{step.lost_db:.1f} dB"
-    return f"{step.added_work:+.0f}% work" if step.added_work else "none"
+    costs = [] if step.lost_db is None else [f"{step.lost_db:.1f} dB"]
+    costs += [f"{step.added_work:+.1f}% work"] if step.added_work else []
+    return listed(costs) or "none"
 
 
 def budgets_sentence(budgets: Budgets) -> str:

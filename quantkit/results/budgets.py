@@ -16,7 +16,8 @@ class Saving:
     size_bytes: int = 0
     """What it took off the file."""
     added_work: float = 0.0
-    """In percent: multiply-adds, with the writing of values and the starting of ops counted as such."""
+    """In percent: multiply-adds, with the writing of values and the starting of ops counted as such. For the compiler,
+    it is the NPU's cycles."""
     lost_db: float | None = None
     """How much it raised the error by the task's measures. None for a step that changes no output."""
 

@@ -66,6 +66,8 @@ class Narrowing:
             detail=f"Layers: {layers}. {change}",
             ram_bytes=before.ram_bytes and after.ram_bytes and before.ram_bytes - after.ram_bytes,
             size_bytes=before.size_bytes - after.size_bytes,
+            # Micro unpacks narrow weights in every call.
+            added_work=after.form.added_work(before.form) if device.target.plans_arena else 0.0,
             lost_db=wide.db - narrow.db,
         )
         return Narrowed((saving,), self.remark)

@@ -218,6 +218,8 @@ def test_a_report_shows_the_layers_of_a_model_in_stripes(tmp_path):
     assert "report" not in result.warning_kinds and "stem" in page and steps(result)["stripes"].detail in page
     diagnosis = quantkit.compare(cnn(), result, PHOTOS, layers=True).diagnosis
     assert not diagnosis.unmatched and min(layer.own_sqnr_db for layer in diagnosis.layers) > 10
+    of_the_file = quantkit.compare(cnn(), result.to_bytes(), PHOTOS, layers=True)
+    assert of_the_file.diagnosis is None and "NOT DIAGNOSED" in of_the_file.warnings[-1]
 
 
 def test_a_budget_of_size_is_for_a_whole_bundle():
