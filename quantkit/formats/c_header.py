@@ -77,6 +77,8 @@ class Findings:
 
     arena_bytes: int | None = None
     """What Micro used, if it ran."""
+    compiled_arena_bytes: int | None = None
+    """The same for the file that an accelerator's compiler makes of it."""
     is_arena_estimated: bool = False
     deployed_ops: Sequence[str] | None = None
     """The ops of the file that the device will run, which differ from the model's own if a compiler comes between."""
@@ -98,12 +100,15 @@ def header_text(name: str, model: Model, findings: Findings) -> str:
         sections += _entry_sections(f"{name}_signature_{number}" if number else name, entry)
     op_types = sorted({op.type for op in model.ops()})
     deployed_ops = list(findings.deployed_ops or op_types)
-    sections.append(_arena_section(name, model, findings, is_compiled=deployed_ops != op_types))
+    sections.append(_arena_section(name, model, findings))
     sections.append(_variables_section(name, model))
     sections.append(_ops_section(name, op_types))
     if deployed_ops != op_types:
         sections.append("/* For the file that the accelerator's compiler makes of this model. */")
         sections.append(_ops_section(f"{name}_compiled", deployed_ops))
+    if findings.compiled_arena_bytes:
+        origin = "for the compiled file" + ", with Micro's own share ESTIMATED" * findings.is_arena_estimated
+        sections.append(_arena_size(f"{name}_compiled", findings.compiled_arena_bytes, origin))
     sections.append(_classes_section(name, findings.class_names))
     sections.append(self_test_section(name, findings.self_test))
     return "\n".join([*sections, "#endif\n"])
@@ -142,20 +147,23 @@ def _port_section(prefix: str, port: Port) -> str:
     return f"typedef {c_type} {prefix}_t;\n{_defines(prefix, **values)}"
 
 
-def _arena_section(name: str, model: Model, findings: Findings, is_compiled: bool) -> str:
-    arena_bytes = findings.arena_bytes
-    if not arena_bytes:
+def _arena_section(name: str, model: Model, findings: Findings) -> str:
+    """Firmware may use this size for the array or for the compiled file, so it is enough for both."""
+    origin = "as Micro's reference kernels used it on a 64-bit computer"
+    if not findings.arena_bytes:
         origin = "ESTIMATED from the graph, since Micro was not run"
-    elif is_compiled:
-        origin = "for the compiled file" + ", with Micro's own share ESTIMATED" * findings.is_arena_estimated
-    else:
-        origin = "as Micro's reference kernels used it on a 64-bit computer"
+    own = findings.arena_bytes or estimate_arena(model)
+    if (findings.compiled_arena_bytes or 0) > own:
+        origin = "as the compiled file needs it"
+    return _arena_size(name, max(own, findings.compiled_arena_bytes or 0), origin)
+
+
+def _arena_size(prefix: str, arena_bytes: int, origin: str) -> str:
     # The interpreter aligns the arena that it is given, at a cost of up to one alignment.
-    size = (arena_bytes or estimate_arena(model)) + ALIGNMENT
     return (
         f"/* The tensor arena in bytes, {origin}.\n"
         "   A vendor's kernels may need more. Define it before this header to change it. */\n"
-        f"#ifndef {name.upper()}_ARENA_SIZE\n{_defines(name, ARENA_SIZE=size)}#endif\n"
+        f"#ifndef {prefix.upper()}_ARENA_SIZE\n{_defines(prefix, ARENA_SIZE=arena_bytes + ALIGNMENT)}#endif\n"
     )
 
 

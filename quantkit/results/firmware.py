@@ -69,7 +69,8 @@ class Firmware:
         except NoSelfTest as refusal:
             reason = str(refusal)
         findings = Findings(
-            arena_bytes=deployment.arena_bytes,
+            arena_bytes=deployment.uncompiled_arena_bytes or (None if deployment.vela else deployment.arena_bytes),
+            compiled_arena_bytes=deployment.arena_bytes if deployment.vela else None,
             is_arena_estimated=bool(deployment.arena_estimated),
             deployed_ops=deployment.ops_to_register,
             class_names=self.classes.names,

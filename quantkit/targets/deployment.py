@@ -70,6 +70,8 @@ class Deployment:
     arena_bytes: int | None = None
     """Micro's arena on this computer. A device's pointers and kernels make it differ a little. For ethos-u, it is
     that of the file that Vela compiles."""
+    uncompiled_arena_bytes: int | None = None
+    """For ethos-u: the arena of the result itself, on the CPU alone."""
     arena_estimated: bool | None = None
     """For ethos-u: whether Micro could not load that file here, so that its share of the arena is an estimate."""
     vela: VelaFigures | None = None

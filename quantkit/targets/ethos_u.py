@@ -115,12 +115,13 @@ def _examine(board: vela.Board, trial: TrialRun) -> Examination:
 
 def _compiled_for(board: vela.Board, trial: TrialRun) -> Examination:
     """Compile the result, only to learn where Vela places each op and what memory the compiled file needs."""
+    on_cpu = Deployment(uncompiled_arena_bytes=micro.TARGET.examine(trial).deployment.arena_bytes)
     if not vela.is_installed():
         text = (
             "Vela is not installed, so which ops the NPU takes was NOT CHECKED, and the arena is not known. "
             f"{install_hint('ethos-u')}"
         )
-        return Examination(warnings=(Notice(Kind.NOT_CHECKED, text), *micro.age_warnings(trial.graph)))
+        return Examination(on_cpu, (Notice(Kind.NOT_CHECKED, text), *micro.age_warnings(trial.graph)))
     compiled = vela.compile_for_npu(Path(trial.program.path), trial.runner.scratch_file(), board)
     if stranded := _needing_the_npu(compiled.model):
         raise QuantkitError(
@@ -128,7 +129,8 @@ def _compiled_for(board: vela.Board, trial: TrialRun) -> Examination:
             "so nothing was written. Give it another precision in a recipe, or take it out of the model."
         )
     measured = measured_arena(compiled, trial.runner)
-    deployment = Deployment(
+    deployment = replace(
+        on_cpu,
         unaccelerated=compiled.on_cpu,
         ops_to_register=micro.op_types(compiled.model),
         arena_bytes=measured or estimated_arena(compiled),

@@ -61,3 +61,12 @@ def test_an_arena_in_dram_is_not_sized_by_the_cache(result, tmp_path):
     with Runner(jobs=1) as runner:
         measured = vela_arena.measured_arena(compiled, runner)
     assert 48 * 48 * 3 < planned < measured <= vela_arena.estimated_arena(compiled)
+
+
+def test_the_headers_usual_arena_holds_the_array_and_the_compiled_file(result, tmp_path):
+    from tflite_micro import runtime
+
+    result.save_c_array(tmp_path / "m.c")
+    sizes = dict(re.findall(r"#define M_(\w*)ARENA_SIZE (\d+)", (tmp_path / "m.h").read_text()))
+    assert int(sizes[""]) >= int(sizes["COMPILED_"]) == result.deployment.arena_bytes + 16
+    runtime.Interpreter.from_bytes(result.to_bytes(), arena_size=int(sizes[""]))
