@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+import quantkit
 from benchmarks.processes import LONGEST_FAILURE, cost_of
 from quantkit.cli.terminal import show_table
 from quantkit.formats.exporter import write_model
@@ -27,7 +28,7 @@ PEERS = ("tensorflow", "litert-quantizer", "litert-quantizer-profiler")
 QUANTKIT = (sys.executable, "-m", "quantkit")
 # A split of the samples is arrays, text, or a folder of photos.
 SAMPLE_SUFFIXES = (".npz", ".txt", "")
-HEADERS = ("Model", "Tool", "Error", "Float score", "Score", "KB", "Speedup", "Seconds", "Peak MiB", "")
+HEADERS = ("Model", "Tool", "Float", "Score", "Int8 %", "Seconds", "Error", "KB", "Speedup", "Peak MiB", "")
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,16 @@ def write_for_peers(model: Path, path: Path) -> None:
         write_model(graph, file)
 
 
-def figures_of(comparison: dict[str, Any]) -> list[object]:
-    """The columns from Error to Speedup. The score is the task's own: a metric, perplexity or top-1."""
+def int8_share(model: Path) -> str:
+    """The percentage of the multiply-adds that have 8-bit inputs. It is read from the file, whichever tool wrote it."""
+    ops = quantkit.inspect(model).ops
+    total = sum(op.multiply_adds for op in ops)
+    narrow = sum(op.multiply_adds for op in ops if op.precision in ("int8", "uint8", "dynamic"))
+    return f"{100 * narrow / total:.1f}" if total else ""
+
+
+def figures_of(comparison: dict[str, Any], quantized: Path, seconds: float) -> list[object]:
+    """The columns from Float to Speedup. The score is the task's own: a metric, perplexity or top-1."""
     if comparison["kl"] is not None:
         error = f"KL {comparison['kl']:.3f}"
         scores = comparison["float_perplexity"], comparison["quantized_perplexity"]
@@ -77,8 +86,10 @@ def figures_of(comparison: dict[str, Any]) -> list[object]:
     if metrics := comparison["metrics"]:
         scores = metrics[0]["float_value"], metrics[0]["quantized_value"]
     return [
-        error,
         *("" if score is None else f"{score:.2f}" for score in scores),
+        int8_share(quantized),
+        f"{seconds:.2f}",
+        error,
         round(comparison["quantized_bytes"] / 1e3),
         f"{comparison['float_latency_ms'] / comparison['quantized_latency_ms']:.2f}",
     ]
@@ -117,10 +128,10 @@ def rows_for(model: Path, trial: Trial, scratch: Path) -> Iterator[list[object]]
         start = [model.stem, tool if tool in PEERS else f"quantkit {tool}"]
         comparison = {"error": first[tool].failure} if first[tool].failure else compare(model, scratch / tool, trial)
         if "error" in comparison:
-            yield [*start, *[""] * 7, comparison["error"][:LONGEST_FAILURE]]
+            yield [*start, *[""] * 8, comparison["error"][:LONGEST_FAILURE]]
             continue
         seconds = statistics.median(each[tool].seconds for each in rounds or [first])
-        yield [*start, *figures_of(comparison), f"{seconds:.2f}", round(first[tool].peak_mib)]
+        yield [*start, *figures_of(comparison, scratch / tool, seconds), round(first[tool].peak_mib), ""]
 
 
 def compare(model: Path, quantized: Path, trial: Trial) -> dict[str, Any]:
@@ -166,7 +177,7 @@ def main(folder: Path, names: Sequence[str], tools: Sequence[str], keep: Path | 
                 if keep and made.exists():
                     keep.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(made, keep / f"{model.stem}.{made.name}.tflite")
-    show_table(HEADERS, rows, numeric=range(2, 9))
+    show_table(HEADERS, rows, numeric=range(2, 10))
 
 
 if __name__ == "__main__":

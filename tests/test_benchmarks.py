@@ -23,5 +23,6 @@ def test_the_benchmark_scores_each_tool_on_a_folder(tmp_path, tool):
     for path in (calibration, test):
         shutil.move(path, tmp_path / f"digits.{path.name}")
     result = CliRunner().invoke(main, [str(tmp_path), "--tool", tool, "--peer-python", python])
-    sqnr, unit, float_top1, top1, kilobytes = result.stdout.splitlines()[1].split(tool)[1].split()[:5]
-    assert unit == "dB" and float(sqnr) > 15 and float(float_top1) - float(top1) < 2 and int(kilobytes) < 60
+    float_top1, top1, int8, _, sqnr, unit, kilobytes = result.stdout.splitlines()[1].split(tool)[1].split()[:7]
+    assert float(float_top1) - float(top1) < 2 and float(int8) == 100
+    assert unit == "dB" and float(sqnr) > 15 and int(kilobytes) < 60
