@@ -38,9 +38,8 @@ class SharedStart:
             with suppress(QuantkitError):  # It is refused again when its turn comes.
                 prepared = self.prepared(recipe)
                 graphs.setdefault(_shape_of(prepared.model), prepared)
-        calibrators = (calibrator_of(prepared, task.program) for prepared in graphs.values())
-        first = next(calibrators, None)
-        self._first = first and _Repeatable.like(first, keeps=len(graphs) > 1)
+        first = next(iter(graphs.values()), None)
+        self._first = _Repeatable.like(calibrator_of(first, task.program), len(graphs) > 1) if first else None
         self.samples = task.read(self._first, needs)
         self._observed: dict[Hashable, Mapping[str, Observed]] = {}
         if self._first:

@@ -76,7 +76,9 @@ def _latency(row: SweepRow) -> str:
     if not (row.latency_ms and row.latency_low_ms and row.latency_high_ms):
         return ""
     spread = 50 * (row.latency_high_ms - row.latency_low_ms) / row.latency_ms
-    return latency_text(row.latency_ms) + f" \N{PLUS-MINUS SIGN}{spread:.0f}%" * bool(spread)
+    # Rows that take microseconds must still show their differences.
+    text = latency_text(row.latency_ms) if row.latency_ms >= 0.1 else f"{row.latency_ms:#.3g} ms"
+    return text + f" \N{PLUS-MINUS SIGN}{spread:.0f}%" * bool(spread)
 
 
 def _score(row: SweepRow) -> str:

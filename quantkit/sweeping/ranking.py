@@ -121,40 +121,41 @@ class Ranking:
 
     def _under_budget(self, within: Sequence[SweepRow]) -> tuple[SweepRow, list[str]]:
         """As for `tune`, a row that seems to meet the budgets does, with a word on how sure that is."""
-        chosen, rank = self._fastest(within)
+        chosen = self._fastest(within)
         comparison = _comparison(chosen)
-        sentences = [f"{chosen.name} is {rank} within the budgets."]
+        sentences = [self._rank(chosen, within, "within the budgets")]
         sentences += [sentence(check, comparison.samples) for check in comparison.checks]
         if chosen.budgets == "unsure" and (sure := [row for row in within if row.budgets == "met"]):
-            sentences.append(f"The fastest that is sure to meet them is {self._fastest(sure)[0].name}.")
+            sentences.append(f"The fastest that is sure to meet them is {self._fastest(sure).name}.")
         return chosen, sentences
 
     def _by_default(self, within: Sequence[SweepRow]) -> tuple[SweepRow, list[str]]:
         fitting = " that fits" * any(row.model and row.model.budgets for row in within)
         if sound := [row for row in within if _seems_sound(_comparison(row))]:
-            chosen, rank = self._fastest(sound)
-            sentences = [f"{chosen.name} is {rank}{fitting} with little or no loss."]
+            chosen = self._fastest(sound)
+            sentences = [self._rank(chosen, sound, f"that {'fits and ' * bool(fitting)}shows little or no loss")]
         else:
             chosen = max(within, key=_closeness_db)
-            sentences = [f"Every file{fitting} has some loss, and {chosen.name} is the closest to the float model."]
+            sentences = [f"Every file{fitting} may lose accuracy, and {chosen.name} is the closest to the float model."]
         comparison = _comparison(chosen)
         sentences.append(closeness_sentence(comparison))
-        verdict = verdict_of(comparison, ())
-        sentences.append(f"{verdict.headline}, on {comparison.samples} samples.")
-        quickest, _ = self._fastest(within)
+        sentences.append(f"{verdict_of(comparison, ()).headline}.")
+        quickest = self._fastest(within)
         if _QUICKER[self.speed_by](quickest, chosen):
             budget = "--max-kl" if comparison.kl is not None else "--max-drop" if chosen.score else "--min-sqnr"
             sentences.append(f"{quickest.name} is faster but loses more; {budget} says how much you accept.")
         return chosen, sentences
 
-    def _fastest(self, rows: Sequence[SweepRow]) -> tuple[SweepRow, str]:
-        """Among equals, the smallest, and then the most accurate. It comes with the words for its rank."""
+    def _fastest(self, rows: Sequence[SweepRow]) -> SweepRow:
+        """Among equals, the smallest, and then the most accurate."""
         quickest = _best(rows, _QUICKER[self.speed_by])
-        chosen = max(_best(_best(quickest, _is_smaller), _needs_less_ram), key=_closeness_db)
-        if len(rows) == 1:
-            return chosen, "the only file"
-        equals = listed(row.name for row in quickest if row is not chosen)
-        return chosen, f"as fast as {equals}, and no larger, so it is the best file" if equals else "the fastest file"
+        return max(_best(_best(quickest, _is_smaller), _needs_less_ram), key=_closeness_db)
+
+    def _rank(self, chosen: SweepRow, rows: Sequence[SweepRow], condition: str) -> str:
+        """Why it was chosen among the rows, which all meet the condition."""
+        equals = listed(row.name for row in _best(rows, _QUICKER[self.speed_by]) if row is not chosen)
+        ties = f" As fast, but no smaller: {equals}." if equals else ""
+        return f"{chosen.name} is the {'fastest' if len(rows) > 1 else 'only'} file {condition}.{ties}"
 
 
 def _best(rows: Sequence[SweepRow], order: _Order) -> list[SweepRow]:
