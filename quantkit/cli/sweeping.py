@@ -1,5 +1,7 @@
 """The sweep command."""
 
+import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -108,10 +110,19 @@ def _check_folder(folder: str, model: str, options: dict[str, Any]) -> None:
         check_overwrites({**outputs, "--report": report}, inputs)
 
 
+def _show_rows(result: Sweep) -> None:
+    """As two tables, if one would not fit the terminal."""
+    names, costs, accuracy = sweep_table.columns(result)
+    whole = [names, *costs, *accuracy]
+    width = sum(max(map(len, [column.header, *column.cells])) + 2 for column in whole) - 2
+    fits = not sys.stdout.isatty() or width <= shutil.get_terminal_size().columns
+    for columns in [whole] if fits else [[names, *costs], [names, *accuracy]]:
+        numeric = [position for position, column in enumerate(columns) if column.is_numeric]
+        show_table([column.header for column in columns], zip(*(one.cells for one in columns), strict=True), numeric)
+
+
 def _show_sweep(result: Sweep, folder: str) -> None:
-    columns = sweep_table.columns(result)
-    numeric = [position for position, column in enumerate(columns) if column.is_numeric]
-    show_table([column.header for column in columns], zip(*(column.cells for column in columns), strict=True), numeric)
+    _show_rows(result)
     show(f"{sweep_table.RECOMMENDED_MARK} recommended   {sweep_table.UNBEATEN_MARK} no other row beats it")
     for sentence in sweep_table.explanations(result):
         show(sentence)

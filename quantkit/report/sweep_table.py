@@ -42,8 +42,15 @@ class Column(NamedTuple):
     is_numeric: bool = True
 
 
-def columns(sweep: Sweep) -> list[Column]:
+class Columns(NamedTuple):
     """Those that any row has a figure for."""
+
+    names: Column
+    costs: list[Column]
+    accuracy: list[Column]
+
+
+def columns(sweep: Sweep) -> Columns:
 
     def column(header: str, cell: Callable[[SweepRow], str], is_numeric: bool = True) -> Column:
         return Column(header, [cell(row) for row in sweep.rows], is_numeric)
@@ -51,24 +58,26 @@ def columns(sweep: Sweep) -> list[Column]:
     score = next((row.score for row in sweep.rows if row.score), None)
     measure = next(row.measure for row in sweep.rows if row.measure)
     estimates = sweep.speed_by == "estimate"
-    found = [
-        column("", lambda row: f"{mark_of(sweep, row) or ' '} {row.name}", is_numeric=False),
+    names = column("", lambda row: f"{_mark(sweep, row) or ' '} {row.name}", is_numeric=False)
+    costs = [
         column("Size", lambda row: size_text(row.size_bytes)),
         column("RAM", lambda row: size_text(row.ram_bytes) if row.ram_bytes else ""),
         column("Cycles", lambda row: figure_text(row.cycles, ",")),
         column("Est. time", lambda row: f"{100 * row.estimated_time:.3g}%" if estimates else ""),
         column("Latency" if sweep.speed_by == "latency" else "Latency here", _latency),
         column("In int8", lambda row: figure_text(row.int8_work, ".0f", "%")),
+    ]
+    accuracy = [
         column(score.title if score else "", _score),
         column("Change, 95%", lambda row: row.score.interval_text() if row.score and row.model else ""),
         column(measure.title, lambda row: row.measure.value_text(row.measure.value) if row.measure else ""),
         column("95% interval", lambda row: interval_text(row.measure) if row.measure and not score else ""),
         column("Verdict", _verdict, is_numeric=False),
     ]
-    return [one for one in found if any(one.cells)]
+    return Columns(names, *([one for one in group if any(one.cells)] for group in (costs, accuracy)))
 
 
-def mark_of(sweep: Sweep, row: SweepRow) -> str:
+def _mark(sweep: Sweep, row: SweepRow) -> str:
     return RECOMMENDED_MARK if row.name == sweep.recommended else UNBEATEN_MARK * row.unbeaten
 
 

@@ -121,8 +121,10 @@ class Wanted:
             plain = made.get(replace(form, scheme="int8"))
             if form.scheme == MIXED and plain and _needs_nothing_wider(plain):
                 return "The int8 scheme left no op in float, so none is to be put in int16. --scheme mixed makes it."
-            takes_long = planned.work() > _MAX_SLOW_WORK or (is_large and form.weight_bits < 8)
-            if takes_long and planned.work() > _SLOW_FACTOR * planned.work("float"):
+            is_narrow = form.weight_bits < 8
+            # XNNPACK expands only 8-bit weights at load, and leaves narrower ones to be expanded in each call.
+            is_slow = planned.work() > _SLOW_FACTOR * planned.work("float") or (is_narrow and form.scheme == "weight-only")
+            if is_slow and (planned.work() > _MAX_SLOW_WORK or (is_large and is_narrow)):
                 return f"It takes long, as LiteRT runs it far slower than float. --scheme {form.scheme} makes it."
         wider = (model for other, model in made.items() if replace(other, weight_bits=form.weight_bits) == form)
         if not self.widths and any(_has_no_bits_to_spare(model, form, is_large) for model in wider):

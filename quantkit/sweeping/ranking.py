@@ -147,19 +147,25 @@ class Ranking:
         return chosen, sentences
 
     def _fastest(self, rows: Sequence[SweepRow]) -> SweepRow:
-        """Among equals, the smallest, and then the most accurate."""
+        """Among equals, the surest to be accurate enough, then the smallest, and then the most accurate."""
         quickest = _best(rows, _QUICKER[self.speed_by])
-        return max(_best(_best(quickest, _is_smaller), _needs_less_ram), key=_closeness_db)
+        surest = _best(quickest, lambda row, other: _certainty(row) > _certainty(other))
+        return max(_best(_best(surest, _is_smaller), _needs_less_ram), key=_closeness_db)
 
     def _rank(self, chosen: SweepRow, rows: Sequence[SweepRow], condition: str) -> str:
         """Why it was chosen among the rows, which all meet the condition."""
         equals = listed(row.name for row in _best(rows, _QUICKER[self.speed_by]) if row is not chosen)
-        ties = f" As fast, but no smaller: {equals}." if equals else ""
+        ties = f" Others are as fast, but no better: {equals}." if equals else ""
         return f"{chosen.name} is the {'fastest' if len(rows) > 1 else 'only'} file {condition}.{ties}"
 
 
 def _best(rows: Sequence[SweepRow], order: _Order) -> list[SweepRow]:
     return [row for row in rows if not any(order(other, row) for other in rows)]
+
+
+def _certainty(row: SweepRow) -> int:
+    """Where the samples leave a budget in doubt, a row that is close to the float model is the safer."""
+    return 2 if row.budgets == "met" else int(row.verdict == "close")
 
 
 def _seems_sound(comparison: Comparison) -> bool:
@@ -177,8 +183,8 @@ def _none_will_do(made: Sequence[SweepRow]) -> str:
         nearest = min(accurate, key=lambda row: (len(row.missed), row.size_bytes + (row.ram_bytes or 0)))
     else:
         nearest = min(sound, key=lambda row: (len(row.missed), -_closeness_db(row)))
-    advice = "`quantkit tune` searches between the rows, layer by layer."
-    return f"No file meets the budgets. The nearest is {nearest.name}. {' '.join(nearest.missed)} {advice}"
+    advice = " `quantkit tune` searches between the rows, layer by layer." * (not accurate)
+    return f"No file meets the budgets. The nearest is {nearest.name}. {' '.join(nearest.missed)}{advice}"
 
 
 def _spelled(sentences: Sequence[str]) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ from quantkit.verify.reference import reference_beside
 _UNSTEADY = 1.3
 _BUSY = "The latencies were unsteady, so more rows count as equally fast. Sweep again while the computer is idle."
 _NOT_IN_TURNS = "A language model's latency is that of one token. Each file was timed once, as soon as it was made."
+_ESTIMATED_ARENA = "Micro could not load the compiled files here, so its own share of each arena is an estimate."
 _SEVERAL_SIGNATURES = "A latency is the sum of one call of each signature."
 
 _Text = TypeVar("_Text", bound=str)
@@ -75,6 +76,7 @@ def tabulate(calibrated: Calibrated, made: Sequence[Made], missing: Sequence[Mis
     graphs = [import_model(one.source) for one in made]
     timed = _time(calibrated, made, graphs) if task.calibrates_as_it_reads else _timed_alone(made)
     has_arenas = all(one.model.deployment.arena_bytes for one in made)
+    is_estimated = any(one.model.deployment.arena_estimated for one in made)
     speed_by = _speed_by(target, made)
     ranking = Ranking(speed_by)
     rows = ranking.judged(list(_rows(calibrated, made, graphs, timed, has_arenas)))
@@ -90,7 +92,7 @@ def tabulate(calibrated: Calibrated, made: Sequence[Made], missing: Sequence[Mis
         checked_on=calibrated.samples.tuning.checked_on,
         checked_samples=made[0].comparison.samples,
         processor=this_processor(),
-        notes=(*_in_all([one.model.notes for one in made]), *timed.notes),
+        notes=(*_in_all([one.model.notes for one in made]), *timed.notes, *[_ESTIMATED_ARENA] * is_estimated),
         warnings=(*calibrated.samples.tuning.warnings, *_warnings(rows, chosen, missing, speed_by)),
     )
 
@@ -179,7 +181,7 @@ def _surprises(one: Made) -> Iterator[str]:
         yield f"The rescue raised {sum(len(region.at) for region in rescue.regions)} op(s)."
     steps = one.model.budgets.steps if one.model.budgets else ()
     if taken := [step.step for step in steps if step.ram_bytes or step.size_bytes]:
-        yield f"Fitted by {listed(taken)}."
+        yield f"Steps towards the budgets: {listed(taken)}."
 
 
 def _in_all(groups: Sequence[Sequence[_Text]]) -> list[_Text]:

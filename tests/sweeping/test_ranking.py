@@ -88,6 +88,12 @@ def test_the_fastest_within_a_budget_comes_with_the_fastest_that_is_sure():
     assert "float model is faster" in ranked(rows[0], row("safe", 200, 12, 60, check="met"))[2]
 
 
+def test_among_equally_fast_rows_doubt_counts_before_size():
+    small, close = row("small", 50, 2, 21, check="unsure"), row("close", 100, 2, 30, check="unsure")
+    assert ranked(small, close)[1] == "close"
+    assert ranked(row("sure", 60, 2, 22, check="met"), small, close)[1] == "sure"
+
+
 def test_one_disturbed_turn_does_not_move_a_timing():
     assert Timing.of([2.0, 2.1, 9.0, 2.2, 1.9]) == (2.1, 2.0, 2.2)
 
