@@ -122,8 +122,9 @@ class Wanted:
             if form.scheme == MIXED and plain and _needs_nothing_wider(plain):
                 return "The int8 scheme left no op in float, so none is to be put in int16. --scheme mixed makes it."
             is_narrow = form.weight_bits < 8
-            # XNNPACK expands only 8-bit weights at load, and leaves narrower ones to be expanded in each call.
-            is_slow = planned.work() > _SLOW_FACTOR * planned.work("float") or (is_narrow and form.scheme == "weight-only")
+            # XNNPACK takes no layer whose weights are expanded from under 8 bits.
+            expands_each_call = is_narrow and form.scheme == "weight-only"
+            is_slow = expands_each_call or planned.work() > _SLOW_FACTOR * planned.work("float")
             if is_slow and (planned.work() > _MAX_SLOW_WORK or (is_large and is_narrow)):
                 return f"It takes long, as LiteRT runs it far slower than float. --scheme {form.scheme} makes it."
         wider = (model for other, model in made.items() if replace(other, weight_bits=form.weight_bits) == form)
