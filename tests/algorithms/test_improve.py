@@ -110,6 +110,7 @@ def test_the_bytes_depend_on_neither_order_nor_workers_nor_reading_once():
     assert quantkit.quantize(model, iter(samples[::-1]), jobs=3).to_bytes() == expected
 
 
+@pytest.mark.slow
 def test_a_hundred_times_more_heavy_tailed_samples_give_no_worse_a_model():
     net = Net()
     model = net.build(net.dense(net.dense(net.input([1, 16]), 32, codes.RELU), 8))

@@ -21,7 +21,7 @@ def rules_in(remedy):
 
 
 @pytest.mark.parametrize(("fault", "cause", "part", "options"), CASES)
-@pytest.mark.parametrize(("at", "seed"), [(3, 0), (16, 1)])
+@pytest.mark.parametrize(("at", "seed"), [(3, 0), pytest.param(16, 1, marks=pytest.mark.slow)])
 def test_a_planted_fault_ranks_first_with_its_cause_and_a_remedy_that_works(fault, cause, part, options, at, seed):
     model, data, fresh = planted.chain(fault, at, seed), planted.samples(), planted.samples(seed=2)
     quantized = quantkit.quantize(model, data, effort="fast", **options)
