@@ -137,7 +137,7 @@ def test_recipe_saved_on_windows(tmp_path, encoding):
         ("version = 1\nscheme = int8", "not valid TOML.*line 2"),
         ("version = 1\nweight-bits = 4", "nearest are weight_bits"),
         ('version = 1\nscheme = "int4"', "one of int8, int16"),
-        ('version = 1\nweight_bits = "4"', "one of 8, 4, 2"),
+        ('version = 1\nweight_bits = "4"', "one of 8, 4, 3, 2"),
         ('version = 1\n[rules]\nop = "ADD"', r"\[\[rules\]\]"),
         ('version = 1\n[[rules]]\nop = "ADD"', "rule 1.*sets nothing"),
         ('version = 1\n[[rules]]\nop = ["ADD"]\nprecision = "float"', "must be text"),

@@ -106,6 +106,8 @@ def _fit(calibrated: Calibrated, candidate: Candidate) -> Fit:
 
 def _obstacle(calibrated: Calibrated, wide: Candidate) -> str:
     advice = calibrated.adviser(wide.recipe).advice
+    if wide.recipe.weight_bits < 8:
+        return f"No weights get fewer bits than --weight-bits {wide.recipe.weight_bits} names."
     if not len(calibrated.samples.held):
         return "Which layers can bear fewer bits is found on samples." + advice("--data", {"weight_bits": 4})
     if any(node.layer and not node.layer.weights.is_float for node in wide.planner.network.nodes):
@@ -117,7 +119,7 @@ def _narrower(calibrated: Calibrated, wide: Candidate, keeps_ram: bool) -> Itera
     """The recipe for each width that is possible, the widest first, and how it would fit. No weight is fitted yet."""
     if wide.recipe.scheme == "float16":
         return
-    for bits in (bits for bits in reversed(calibrated.device.target.widths) if bits < wide.recipe.weight_bits):
+    for bits in (bits for bits in reversed(calibrated.device.target.widths) if bits < 8):
         try:
             planned = Candidate.planned(wide.planner, replace(wide.recipe, weight_bits=bits), wide.range_method)
             refuse_if_unmet(planned.planner, planned.plan, calibrated.adviser(planned.recipe))

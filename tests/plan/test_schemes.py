@@ -187,7 +187,7 @@ def only_convolutions():
 @pytest.mark.parametrize(
     ("network", "options", "message"),
     [
-        (cnn, {"target": "micro", "weight_bits": 2}, r'head/hidden: micro.*\n.*`weight_bits=4`.*`target="litert"`'),
+        (cnn, {"weight_bits": 3}, r'head/hidden.*3-bit.*`weight_bits=4`.*`target="micro"`'),
         (cnn, {"target": "ethos-u", "weight_bits": 4}, r'head/hidden.*compiler.*`weight_bits=8`.*`target="litert"`'),
         (cnn, {"target": "tflite-runtime", "scheme": "int16", "weight_bits": 4}, r'head/hidden.*`scheme="int8"`'),
         (only_convolutions, {"weight_bits": 2}, r'CONV_2D lonely.*`weight_bits=4`.*`scheme="weight-only"`'),
@@ -205,7 +205,7 @@ def only_convolutions():
         (cnn, {"scheme": "float16", "weight_bits": 4}, "no integer weights"),
         (cnn, {"scheme": "dynamic", "io": "int8"}, "computes in float"),
         (cnn, {"input_range": (0, 255)}, 'Try `io="int8"`'),
-        (cnn, {"weight_bits": 3}, "one of 8, 4, 2"),
+        (cnn, {"weight_bits": 5}, "one of 8, 4, 3, 2"),
     ],
 )
 def test_refusal_names_the_cause_and_what_would_work(network, options, message):

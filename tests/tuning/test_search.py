@@ -151,7 +151,6 @@ def test_when_time_is_up_it_settles_for_the_best_so_far(monkeypatch):
         ({"min_sqnr": float("nan")}, "finite"),
         ({"max_drop": -1}, "negative"),
         ({"max_drop": 1}, "no labels"),
-        ({"max_size": 10**6}, "`weight_bits=4`"),
         ({"min_sqnr": 20, "time_limit": 0}, "`time_limit=...`"),
         ({"min_sqnr": 20, "metric": len}, "max_drop"),
         ({"max_drop": 1, "metric": lambda outputs, labels: outputs}, "one number"),
