@@ -53,7 +53,10 @@ from quantkit.files import together
 def quantize(
     model: str, output: str, c_array: str | None, save_recipe: str | None, as_json: bool, **options: Any
 ) -> int:
-    """Quantize MODEL, verify the result and write it. If that is damaged, it is written and the exit code is 1."""
+    """Quantize MODEL, verify the result and write it.
+
+    If that is damaged or does not fit a budget, it is written and the exit code is 1.
+    """
     with together():
         result = api.quantize(model, **options)
         result.save(output)

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from quantkit.device.forms import Footprint, Form, footprint_of
+from quantkit.device.forms import Form, Measurement, measurement_of
 from quantkit.device.pieces import piece_widths
 from quantkit.device.stretches import Striping, stripings
 from quantkit.errors import listed
@@ -33,7 +33,7 @@ _LARGE = 0.25
 class Fit:
     """A model after those steps."""
 
-    after: Footprint
+    after: Measurement
     steps: tuple[Saving, ...]
     spare_ram: float
     """What is left of the budget; negative if that is missed, and infinite if there is none."""
@@ -115,9 +115,9 @@ class Device:
                 step()
         return steps
 
-    def measure(self, form: Form) -> Footprint:
+    def measure(self, form: Form) -> Measurement:
         asks_target = self.max_ram is not None or self.target.compiles
-        return footprint_of(form, self.target, self.runner, asks_target, self.max_ram)
+        return measurement_of(form, self.target, self.runner, asks_target, self.max_ram)
 
 
 class _Steps:
@@ -143,7 +143,7 @@ class _Steps:
     def fit(self) -> Fit:
         return Fit(self.latest, tuple(self.savings), self.spare_ram, self.spare_size)
 
-    def _take(self, step: str, found: Footprint, detail: str, added_work: float = 0.0) -> None:
+    def _take(self, step: str, found: Measurement, detail: str, added_work: float = 0.0) -> None:
         ram_bytes = None if self._device.max_ram is None else _ram(self.latest) - _ram(found)
         size_bytes = self.latest.size_bytes - found.size_bytes
         _log.info("%s: %s bytes of RAM, and %d of flash.", step, found.ram_bytes, found.size_bytes)
@@ -202,9 +202,9 @@ class _Steps:
             self._take("bias scales", found, "Convolutions' biases have no scales, so XNNPACK no longer takes them")
 
 
-def _ram(footprint: Footprint) -> int:
-    assert footprint.ram_bytes is not None, "check_measurable lets no model through whose arena is unknown"
-    return footprint.ram_bytes
+def _ram(measurement: Measurement) -> int:
+    assert measurement.ram_bytes is not None, "check_measurable lets no model through whose arena is unknown"
+    return measurement.ram_bytes
 
 
 def _described(striping: Striping, form: Form) -> str:

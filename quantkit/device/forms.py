@@ -106,7 +106,7 @@ class Form:
 
 
 @dataclass(frozen=True, eq=False)
-class Footprint:
+class Measurement:
     form: Form
     size_bytes: int
     deployment: Deployment
@@ -117,7 +117,7 @@ class Footprint:
         return self.deployment.arena_bytes
 
 
-def footprint_of(form: Form, target: Target, runner: Runner, asks_target: bool, max_ram: int | None) -> Footprint:
+def measurement_of(form: Form, target: Target, runner: Runner, asks_target: bool, max_ram: int | None) -> Measurement:
     """The target loads the file, or compiles it, but does not run it."""
     program = export_program(form.graph, runner, "the quantized model")
     size_bytes = os.path.getsize(program.path)
@@ -127,4 +127,4 @@ def footprint_of(form: Form, target: Target, runner: Runner, asks_target: bool, 
         deployment = target.examine(TrialRun(runner, located, form.graph, Sample(()), max_ram)).deployment
         runner.unload(located)
     runner.discard(program)
-    return Footprint(form, deployment.vela.file_bytes if deployment.vela else size_bytes, deployment)
+    return Measurement(form, deployment.vela.file_bytes if deployment.vela else size_bytes, deployment)

@@ -4,12 +4,13 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from quantkit.errors import listed
+from quantkit.formats.index_metadata import OFFLINE_PLAN
 from quantkit.graph.constants import stored_bytes
 from quantkit.graph.interface import entries_of
 from quantkit.graph.lookup_tables import DECODE
 from quantkit.graph.memory import Scratch, alive_at, needed_bytes, ram_bytes, scratch_bytes
 from quantkit.graph.model import Model, Op, Subgraph, Tensor, reachable
-from quantkit.plan.work import multiply_adds
+from quantkit.plan.work import multiplications
 from quantkit.results.footprint import Footprint, LiveAt, Peak, SignatureCost, TensorInfo
 
 # These turn a constant from the form that is stored into the one that a layer reads.
@@ -29,7 +30,7 @@ def op_costs(model: Model) -> dict[Op, dict[str, Any]]:
             "input_shapes": tuple(tensor.shape for tensor in sources if tensor.data is None),
             "output_shapes": tuple(tensor.shape for tensor in op.outputs),
             "weight_bytes": _distinct_bytes(sources),
-            "multiply_adds": multiply_adds(op),
+            "multiply_adds": multiplications(op),
         }
     return found
 
@@ -130,7 +131,7 @@ def _call_work(subgraph: Subgraph, counted: dict[Subgraph, int]) -> int:
         total = 0
         for op in subgraph.ops:
             called = [_call_work(inner, counted) for inner in op.subgraphs.values() if op.kind != "CALL_ONCE"]
-            total += multiply_adds(op) + (max(called, default=0) if op.kind == "IF" else sum(called))
+            total += multiplications(op) + (max(called, default=0) if op.kind == "IF" else sum(called))
         counted[subgraph] = total
     return counted[subgraph]
 
@@ -159,6 +160,6 @@ def _caveats(model: Model) -> tuple[str, ...]:
         found.append("The multiply-adds count one turn of each loop.")
     if custom := sorted({op.type for op in ops if op.kind == "CUSTOM"} - {DECODE}):
         found.append(f"The arithmetic and scratch memory of {listed(custom, 3)} are not known.")
-    if "OfflineMemoryAllocation" in dict(model.metadata):
+    if OFFLINE_PLAN in dict(model.metadata):
         found.append("The file has a memory plan, in which tensors may overlap.")
     return tuple(found)

@@ -4,8 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 
 from quantkit.graph.model import Model, Op
-from quantkit.ops import recurrent
-from quantkit.ops.layers import Layer, layer_of
+from quantkit.ops.layers import Layer
 from quantkit.ops.table import weight_spec
 from quantkit.plan.plan import Choice
 
@@ -27,31 +26,15 @@ def op_work(op: Op) -> int:
 
 def multiplications(op: Op) -> int:
     """Those of a layer or a product of matrices. Any other op has few beside these, and counts as none."""
-    if (layer := layer_of(op)) and not layer.is_lookup:
-        return _of_layer(layer)
-    if op.kind == "BATCH_MATMUL":
-        summed = op.input(0).shape[-2:][:1] if op.options.get("adjX") else op.input(0).shape[-1:]
-        return op.output.size * max(summed, default=1)
-    if op.kind in recurrent.FUSED:
-        steps = op.input(0).size // max((*op.input(0).shape[-1:], 1))
-        return steps * sum(tensor.size for tensor in op.operands if tensor.data is not None)
-    return 0
-
-
-def _of_layer(layer: Layer) -> int:
-    if layer.op.kind == "TRANSPOSE_CONV":
-        return layer.data.size * layer.weights.size // max((*layer.data.shape[-1:], 1))
-    return layer.op.output.size * layer.width
-
-
-def multiply_adds(op: Op) -> int:
-    """Those of any file's op. It also counts layers that no plan treats, such as those whose weights are computed."""
     if len(op.operands) < 2 or not op.outputs:
         return 0
     data, weights = op.operands[:2]
     if (spec := weight_spec(op)) and spec.bias is not None:
         is_whole = op.optional(spec.data) and weights.size and spec.axis < len(weights.shape)
         return _of_layer(Layer(op, spec, weights)) if is_whole else 0
+    if op.kind == "BATCH_MATMUL":
+        summed = data.shape[-2:][:1] if op.options.get("adjX") else data.shape[-1:]
+        return op.output.size * max(summed, default=1)
     if op.kind in ("CONV_3D", "CONV_3D_TRANSPOSE"):
         # The filter's last axis is the output's channels, or the input's if it is transposed.
         wide = op.output if op.kind == "CONV_3D" else op.operands[:3][-1]
@@ -59,7 +42,13 @@ def multiply_adds(op: Op) -> int:
     if op.kind.endswith(("LSTM", "RNN", "SVDF")):
         matrices = (tensor for tensor in op.operands[1:] if len(tensor.shape) == 2 and not tensor.is_variable)
         return math.prod(data.shape[:-1]) * sum(matrix.size for matrix in matrices)
-    return multiplications(op) if op.kind == "BATCH_MATMUL" and op.optional(0) else 0
+    return 0
+
+
+def _of_layer(layer: Layer) -> int:
+    if layer.op.kind == "TRANSPOSE_CONV":
+        return layer.data.size * layer.weights.size // max((*layer.data.shape[-1:], 1))
+    return layer.op.output.size * layer.width
 
 
 def arithmetic_share(model: Model, choices: Mapping[str, Choice], precisions: Collection[str]) -> float | None:
