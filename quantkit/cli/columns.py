@@ -1,4 +1,4 @@
-"""Lays a table out in the width that there is. rich's tables take a minute for a model with 20,000 ops."""
+"""Lays a table out in the width that there is. rich's tables would cut a name where its layer's number is."""
 
 import itertools
 import textwrap

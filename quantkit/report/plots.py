@@ -28,7 +28,7 @@ _LONG_NUMBER = re.compile(r"\d+\.\d+(?:[eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
-class _Mark:
+class Mark:
     """A series of dots if it has a radius, else a line."""
 
     style: str
@@ -66,8 +66,8 @@ class _Scale(leather.Scale):  # type: ignore[misc]
         return f"{value:.5g}"
 
 
-def _draw(
-    title: str, marks: Sequence[_Mark], size: tuple[int, int], axes: tuple[str, str] | None = None, x_step: float = 0
+def draw(
+    title: str, marks: Sequence[Mark], size: tuple[int, int], axes: tuple[str, str] | None = None, x_step: float = 0
 ) -> Markup:
     """Without names for the axes, heights go unlabelled."""
     chart = leather.Chart()
@@ -105,25 +105,25 @@ def _rounded(value: str) -> str:
     return _LONG_NUMBER.sub(lambda found: f"{round(float(found[0]), 2):g}", value)
 
 
-def _capped(decibels: float) -> float:
+def capped(decibels: float) -> float:
     return min(max(decibels, _FLOOR_DB), _CEILING_DB)
 
 
 def error_along(layers: Sequence[LayerError]) -> Markup:
     """Each layer's own error, and the error so far."""
 
-    def dots(style: str, radius: float, figure: Callable[[LayerError], float | None]) -> _Mark:
+    def dots(style: str, radius: float, figure: Callable[[LayerError], float | None]) -> Mark:
         found = [(n, one, db) for n, one in listed_layers(layers).items() if (db := figure(one)) is not None]
         tips = [f"{n}. {one.type} {short_name(one.name, 60)}: {db:.1f} dB" for n, one, db in found]
-        return _Mark(style, [(n, _capped(db)) for n, _, db in found], radius, tips)
+        return Mark(style, [(n, capped(db)) for n, _, db in found], radius, tips)
 
     radius = 4.5 if len(layers) < 40 else 3.2 if len(layers) < 200 else 2.2
     marks = [
         dots("own", radius, lambda layer: layer.own_sqnr_db if (layer.own_sqnr_db or 0) < _CEILING_DB else None),
-        _Mark("total", [(n, _capped(layer.sqnr_db)) for n, layer in enumerate(layers, 1)]),
+        Mark("total", [(n, capped(layer.sqnr_db)) for n, layer in enumerate(layers, 1)]),
         dots("total", radius / 1.5, lambda layer: layer.sqnr_db),
     ]
-    return _draw("Error along the layers", marks, _WIDE, ("Layer, in running order", "SQNR (dB)"), x_step=1)
+    return draw("Error along the layers", marks, _WIDE, ("Layer, in running order", "SQNR (dB)"), x_step=1)
 
 
 def ram_along(device: Device) -> Markup:
@@ -135,21 +135,21 @@ def ram_along(device: Device) -> Markup:
         op = along[place]
         return f"{place}. {op.type} {short_name(op.name, 60)}: {op.live_bytes} bytes"
 
-    def dots(style: str, radius: float, places: Sequence[int]) -> _Mark:
-        return _Mark(style, [(n, along[n].live_bytes / 1e3) for n in places], radius, list(map(tip, places)))
+    def dots(style: str, radius: float, places: Sequence[int]) -> Mark:
+        return Mark(style, [(n, along[n].live_bytes / 1e3) for n in places], radius, list(map(tip, places)))
 
-    def level(style: str, count: int) -> _Mark:
-        return _Mark(style, [(-0.5, count / 1e3), (len(along) - 0.5, count / 1e3)])
+    def level(style: str, count: int) -> Mark:
+        return Mark(style, [(-0.5, count / 1e3), (len(along) - 0.5, count / 1e3)])
 
     limits = {"arena": device.arena_bytes, "budget": device.max_ram}
     marks = [
         level("floor", 0),  # It is not drawn, and makes the axis start at zero.
         *(level(style, count) for style, count in limits.items() if count),
-        _Mark("total", [(place, op.live_bytes / 1e3) for place, op in enumerate(along)]),
+        Mark("total", [(place, op.live_bytes / 1e3) for place, op in enumerate(along)]),
         dots("total", 3 if len(along) < 200 else 1.5, highest_first[1:MAX_ROWS]),
         dots("own", 6, highest_first[:1]),
     ]
-    return _draw("RAM along the ops", marks, _WIDE, ("Op, in running order", "RAM (KB)"), x_step=1)
+    return draw("RAM along the ops", marks, _WIDE, ("Op, in running order", "RAM (KB)"), x_step=1)
 
 
 def histogram(layer: LayerError) -> Markup | None:
@@ -160,11 +160,11 @@ def histogram(layer: LayerError) -> Markup | None:
     heights = np.log1p(np.array(values.counts, np.float64))
     edges = np.linspace(values.low, values.high, len(heights) + 1)
     outline = list(zip(np.repeat(edges, 2), [0, *np.repeat(heights / heights.max() * 0.9, 2), 0], strict=True))
-    marks = [_Mark("values", outline)]
+    marks = [Mark("values", outline)]
     if layer.range:
         low, high = layer.range
-        marks.insert(0, _Mark("range", [(low, 0), (low, 1), (high, 1), (high, 0)]))
-    return _draw("Histogram of the layer's values", marks, _SMALL)
+        marks.insert(0, Mark("range", [(low, 0), (low, 1), (high, 1), (high, 0)]))
+    return draw("Histogram of the layer's values", marks, _SMALL)
 
 
 def _style(trial: Trial) -> str:
@@ -176,14 +176,14 @@ def _style(trial: Trial) -> str:
 def tradeoff(tuned: TunedModel) -> Markup:
     """Each model that the search measured, by its cost and its SQNR."""
 
-    def dots(style: str, radius: float) -> _Mark:
+    def dots(style: str, radius: float) -> Mark:
         trials = [trial for trial in tuned.tradeoff if _style(trial) == style]
         tips = [f"{t.raised_ops} ops raised, {size_text(t.size_bytes)}, {t.sqnr_db:.1f} dB" for t in trials]
-        return _Mark(style, [(t.cost, _capped(t.sqnr_db)) for t in trials], radius, tips)
+        return Mark(style, [(t.cost, capped(t.sqnr_db)) for t in trials], radius, tips)
 
     costs = [trial.cost for trial in tuned.tradeoff]
     ends = (min(costs) - 0.01, max(costs) + 0.01)
     limits = [check.limit for check in tuned.checks if check.budget == "min_sqnr"]
-    budgets = [_Mark("budget", [(cost, limit) for cost in ends]) for limit in limits]
+    budgets = [Mark("budget", [(cost, limit) for cost in ends]) for limit in limits]
     marks = [*budgets, dots("proxy", 4), dots("total", 5), dots("chosen", 8)]
-    return _draw("Accuracy against cost", marks, _WIDE, ("Cost: size and latency, 1 at the start", "SQNR (dB)"))
+    return draw("Accuracy against cost", marks, _WIDE, ("Cost: size and latency, 1 at the start", "SQNR (dB)"))

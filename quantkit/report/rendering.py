@@ -41,7 +41,7 @@ def _shown(value: Any) -> Any:
 
 
 @cache
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("quantkit.report"),
         autoescape=True,
@@ -74,7 +74,7 @@ def _templates() -> jinja2.Environment:
 def _fill(template: str, findings: Findings, **more: Any) -> str:
     findings = findings.to_show()
     return (
-        _templates()
+        templates()
         .get_template(template)
         .render(**vars(findings), verdict=findings.verdict, cards=cards_of(findings), **more)
     )
@@ -90,5 +90,5 @@ def page(findings: Findings) -> str:
 def notebook_cell(result: Comparison | QuantizedModel | TunedModel | Inspection) -> str:
     """The verdict and the tables, without plots or anything of single samples."""
     if isinstance(result, Inspection):
-        return _templates().get_template("inspection.html").render(inspection=result)
+        return templates().get_template("inspection.html").render(inspection=result)
     return _fill("cell.html", findings_of(result))

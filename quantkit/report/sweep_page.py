@@ -15,7 +15,7 @@ from quantkit.evaluation.measures import CLOSE_DB, DAMAGED_DB
 from quantkit.files import PathLike, replacing
 from quantkit.formats.source import ModelLike
 from quantkit.report import sweep_table
-from quantkit.report.rendering import _templates
+from quantkit.report.rendering import templates
 from quantkit.report.wording import size_text
 from quantkit.results.sweep import Sweep, SweepRow
 
@@ -44,7 +44,7 @@ def notebook_cell(sweep: Sweep) -> str:
 def _fill(template: str, sweep: Sweep, **more: Any) -> str:
     warnings = [without_samples(warning) for warning in sweep.warnings]
     values = {"sweep": sweep, "table": sweep_table, "verdict": _verdict(sweep), "warnings": warnings}
-    return _templates().get_template(template).render(**values, **more)
+    return templates().get_template(template).render(**values, **more)
 
 
 def _verdict(sweep: Sweep) -> Verdict:
@@ -72,18 +72,18 @@ def _style(sweep: Sweep, row: SweepRow) -> str:
 
 
 def _plot(sweep: Sweep, axis: str, gain: Callable[[SweepRow], float]) -> Markup:
-    from quantkit.report.plots import _capped, _draw, _Mark  # A notebook cell does without them.
+    from quantkit.report.plots import Mark, capped, draw  # A notebook cell does without them.
 
     made = sweep.rows[1:]
     ends = (0, 1.05 * max(map(gain, made)))
-    marks = [_Mark(style, [(end, db) for end in ends]) for style, db in (("budget", DAMAGED_DB), ("close", CLOSE_DB))]
+    marks = [Mark(style, [(end, db) for end in ends]) for style, db in (("budget", DAMAGED_DB), ("close", CLOSE_DB))]
     names = []
     for style, radius in (("proxy", 4), ("total", 5), ("chosen", 7)):
         rows = [row for row in made if _style(sweep, row) == style]
         tips = [f"{row.name}: {size_text(row.size_bytes)}, {row.closeness_db:.1f} dB" for row in rows]
-        marks.append(_Mark(style, [(gain(row), _capped(row.closeness_db or 0)) for row in rows], radius, tips))
+        marks.append(Mark(style, [(gain(row), capped(row.closeness_db or 0)) for row in rows], radius, tips))
         names += [row.name for row in rows]
-    return _labelled(_draw(f"{_ACCURACY_AXIS} against: {axis}", marks, _PLOT_SIZE, (axis, _ACCURACY_AXIS)), names)
+    return _labelled(draw(f"{_ACCURACY_AXIS} against: {axis}", marks, _PLOT_SIZE, (axis, _ACCURACY_AXIS)), names)
 
 
 class _Box(NamedTuple):
