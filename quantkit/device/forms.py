@@ -11,6 +11,7 @@ from quantkit.device.pieces import split_layers
 from quantkit.device.prices import device_work
 from quantkit.device.stripes import Stretch, striped
 from quantkit.device.stripping import strip_bias_scales, strip_names
+from quantkit.formats.parts import size_of
 from quantkit.formats.programs import export_program
 from quantkit.graph.lookup_tables import decoding, index_bits
 from quantkit.graph.memory import aligned, scratch_bytes
@@ -119,12 +120,12 @@ class Measurement:
 
 def measurement_of(form: Form, target: Target, runner: Runner, asks_target: bool, max_ram: int | None) -> Measurement:
     """The target loads the file, or compiles it, but does not run it."""
+    if not asks_target:
+        return Measurement(form, size_of(form.graph), Deployment())
     program = export_program(form.graph, runner, "the quantized model")
     size_bytes = os.path.getsize(program.path)
-    deployment = Deployment()
-    if asks_target:
-        located, _ = target.locate(target, runner, program)  # Its warnings come again when the result is verified.
-        deployment = target.examine(TrialRun(runner, located, form.graph, Sample(()), max_ram)).deployment
-        runner.unload(located)
+    located, _ = target.locate(target, runner, program)  # Its warnings come again when the result is verified.
+    deployment = target.examine(TrialRun(runner, located, form.graph, Sample(()), max_ram)).deployment
+    runner.unload(located)
     runner.discard(program)
     return Measurement(form, deployment.vela.file_bytes if deployment.vela else size_bytes, deployment)

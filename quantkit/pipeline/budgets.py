@@ -39,10 +39,8 @@ def check_unchanged(calibrated: Calibrated, model: Model, program: Program) -> N
     task.runner.discard(plain)
 
 
-def budgets_of(calibrated: Calibrated, recipe: Recipe, fit: Fit, files_bytes: int, narrowed: Narrowed) -> Budgets:
-    """`files_bytes` counts for a model that is written as several files."""
-    source = calibrated.task.source
-    size_bytes = (files_bytes if source.parts else fit.after.size_bytes) + source.beside_bytes
+def budgets_of(calibrated: Calibrated, recipe: Recipe, fit: Fit, narrowed: Narrowed) -> Budgets:
+    size_bytes = fit.after.size_bytes + calibrated.task.source.beside_bytes
     limits = []
     if recipe.max_ram and fit.spare_ram < 0:
         limits.append(ram_limit(fit, recipe.max_ram, calibrated.adviser(recipe)))

@@ -100,9 +100,8 @@ def tune_only(models: Models, recipe: Recipe, tune: Callable[[Source], TunedMode
     result = tune(source)
     if models.bundle is None:
         return result
-    summary = result.summary + f" That counts {source.beside_bytes} bytes for the rest of the bundle." * bool(
-        recipe.max_size
-    )
+    rest = f" That counts {source.beside_bytes} bytes for the rest of the bundle, and its padding."
+    summary = result.summary + (rest if recipe.max_size else "")
     return replace(result, model=bundled(models, {models.names[0]: result.model}), summary=summary)
 
 

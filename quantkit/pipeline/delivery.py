@@ -70,7 +70,7 @@ def deliver(prepared: Prepared, calibrated: Calibrated, candidate: Candidate, na
     files = _files(task, form.graph, program)
     size_bytes = sum(os.path.getsize(file.path) for _, file in files.values())
     verified = verify(calibrated, program, form.graph, size_bytes, adviser)
-    budgets = budgets_of(calibrated, recipe, fit, size_bytes, narrowed) if fit else None
+    budgets = budgets_of(calibrated, recipe, fit, narrowed) if fit else None
 
     warnings = [*prepared.warnings, *samples.warnings, *plan.warnings, *verified.warnings]
     if verified.deployment.verified_on:

@@ -33,7 +33,8 @@ class Budgets:
     ram_bytes: int | None
     """The arena, as measured on Micro. None if there was no `max_ram`."""
     size_bytes: int
-    """The file. For ethos-u, it is the one that Vela compiles."""
+    """The file. For ethos-u, it is the one that Vela compiles. For a bundle, it allows 16 KiB of padding for each
+    model, and so is a little more than the file has."""
     met: bool
     """Whether both are. If not, the result is the nearest model, and the command exits with 1."""
     limit: str
