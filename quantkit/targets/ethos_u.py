@@ -107,7 +107,8 @@ def _examine(board: vela.Board, trial: TrialRun) -> Examination:
             own = replace(
                 found.deployment.vela, flags=flags, usual_arena_bytes=arena_bytes, usual_cycles=figures.cycles
             )
-            best = replace(found, deployment=replace(found.deployment, vela=own))
+            warning = Notice(Kind.TARGET, f"Give Vela {flags}. Without that, the arena takes {arena_bytes:,} bytes.")
+            best = Examination(replace(found.deployment, vela=own), (warning, *found.warnings))
         if found.deployment.arena_bytes <= trial.max_ram:
             break
     return best

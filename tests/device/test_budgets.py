@@ -209,6 +209,7 @@ def test_vela_is_told_to_spend_less_ram():
     result = for_micro(cnn(), PHOTOS, target="ethos-u", max_ram=usual * 0.7, max_size=10**6)
     vela = result.deployment.vela
     assert result.budgets.met and result.budgets.ram_bytes == result.deployment.arena_bytes
+    assert any(vela.flags in warning for warning in result.warnings)
     assert vela.flags in steps(result)["compiler"].detail and result.budgets.size_bytes == vela.file_bytes
 
 
