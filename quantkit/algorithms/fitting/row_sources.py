@@ -4,8 +4,10 @@ A layer of a stateless entry point depends only on earlier ops, so an activation
 stateful model, a layer's input depends on its own earlier outputs, so the whole model is run again.
 """
 
+import itertools
+from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,23 +16,31 @@ import numpy as np
 from quantkit.algorithms.algorithm import Context
 from quantkit.algorithms.fitting.rows import (
     Picked,
-    RowReader,
     Rows,
     choose_positions,
     for_products,
     group_count,
+    input_channels,
+    input_pixels,
+    input_rows,
+    output_pixels,
     output_rows,
-    row_reader,
 )
 from quantkit.algorithms.fitting.shared import User, Weight
 from quantkit.calibration.collect import collect
 from quantkit.calibration.observers import Request, Values
 from quantkit.data.store import Subset
-from quantkit.evaluation.activation_cache import ActivationCache
+from quantkit.evaluation.activation_cache import ActivationCache, Pick, Shapes
 from quantkit.graph.model import Model, Subgraph, Tensor
 from quantkit.kernels import Array
+from quantkit.kernels.patches import patches
 from quantkit.ops.layers import Layer
 from quantkit.runtime.futures import awaited
+
+# The float model runs through several layers at once, so that its widest tensors are never stored. Their rows may have
+# so many values together.
+_STRETCH_VALUES = 12e6
+_STRETCH_LAYERS = 16
 
 
 def _rows_per_sample(context: Context, layer: Layer, samples: int) -> int:
@@ -41,8 +51,8 @@ def _rows_per_sample(context: Context, layer: Layer, samples: int) -> int:
 class _FloatRows:
     """What the float layer read and wrote, at random positions of each sample."""
 
-    read: RowReader
-    """Takes those positions."""
+    pixels: Sequence[Array]
+    """Of its input, for those positions."""
     inputs: Array
     outputs: Array
 
@@ -55,42 +65,71 @@ class CachedRows:
     ) -> None:
         self._context = context
         self._floats = ActivationCache(source, context.runner, samples)
-        self._integers = ActivationCache(quantized, context.runner, samples)
-        self._waiting = iter(enumerate(users))
-        # The float model does not depend on the fits, so a thread keeps it one layer ahead.
+        self._samples = len(samples)
+        self._waiting = deque((seed, user.layer) for seed, user in enumerate(users))
+        self._ready: deque[_FloatRows | None] = deque()
+        # The float model does not depend on the fits, so a thread keeps it some layers ahead.
         self._thread = ThreadPoolExecutor(1)
-        self._ahead = self._start_next()
+        self._ahead = self._thread.submit(self._next_float_rows)
+        self._integers = ActivationCache(quantized, context.runner, samples)
 
-    def _start_next(self) -> Future[_FloatRows | None] | None:
-        number, user = next(self._waiting, (0, None))
-        return self._thread.submit(self._float_rows, user.layer, number) if user else None
+    def _next_stretch(self) -> list[tuple[int, Layer]]:
+        """Layers whose rows fit into memory together. It ends where the cache has least to store."""
+        values = itertools.accumulate(self._row_values(layer) for _, layer in self._waiting)
+        most = max(sum(1 for _ in itertools.takewhile(lambda total: total <= _STRETCH_VALUES, values)), 1)
+        ends = list(itertools.islice(self._waiting, min(most, _STRETCH_LAYERS)))
+        last = min(reversed(range(len(ends))), key=lambda at: self._floats.bytes_after(ends[at][1].op), default=-1)
+        return [self._waiting.popleft() for _ in range(last + 1)]
 
-    def _float_rows(self, layer: Layer, seed: int) -> _FloatRows | None:
-        floats = self._floats
-        floats.run_through(layer.op)
-        if not floats.holds(layer.data):
-            return None
-        most = _rows_per_sample(self._context, layer, sum(floats.shard_sizes))
+    def _row_values(self, layer: Layer) -> int:
+        groups = group_count(layer)
+        rows = min(
+            self._context.workload.row_count(layer, groups), self._samples * layer.op.output.size // layer.channels
+        )
+        return rows * (groups * layer.width + layer.channels)
+
+    def _next_float_rows(self) -> list[_FloatRows | None]:
+        """None for a layer whose input is not an activation."""
+        stretch = self._next_stretch()
+        layers = {seed: layer for seed, layer in stretch if self._floats.computes(layer.data)}
+        picks: list[Pick] = []
+
+        def picks_for(shapes: Shapes) -> list[Pick]:
+            picks[:] = [pick for seed, layer in layers.items() for pick in self._picks(layer, seed, shapes)]
+            return picks
+
+        values = self._floats.pick_through(stretch[-1][1].op, picks_for) if stretch else []
+        found = {
+            seed: _FloatRows(pick.pixels or (), input_rows(layer, inputs), output_rows(layer, outputs))
+            for (seed, layer), pick, inputs, outputs in zip(
+                layers.items(), picks[::2], values[::2], values[1::2], strict=True
+            )
+        }
+        return [found.get(seed) for seed, _ in stretch]
+
+    def _picks(self, layer: Layer, seed: int, shapes: Shapes) -> tuple[Pick, Pick]:
+        most = _rows_per_sample(self._context, layer, self._samples)
         random = np.random.default_rng(seed)
-        picks = [
+        picked = [
             Picked(data, output, choose_positions(output, layer.channels, most, random))
-            for data, output in zip(floats.shapes(layer.data), floats.shapes(layer.op.output), strict=True)
+            for data, output in zip(shapes(layer.data), shapes(layer.op.output), strict=True)
         ]
-        read = row_reader(layer, picks)
-        outputs = output_rows(layer, floats.all_values(layer.op.output), picks)
-        return _FloatRows(read, read(floats.all_values(layer.data), 0), outputs)
+        read = Pick(layer.data, input_channels(layer), input_pixels(layer, picked))
+        return read, Pick(layer.op.output, layer.channels, output_pixels(picked))
 
     def rows(self, user: User) -> Rows | None:
         """None if its input is not an activation."""
-        assert self._ahead is not None
         data = user.twin.data
         self._integers.run_before(user.twin.op)
-        floats = awaited(self._ahead)
-        self._ahead = self._start_next()
+        if not self._ready:
+            self._ready += awaited(self._ahead)
+            self._ahead = self._thread.submit(self._next_float_rows)
+        floats = self._ready.popleft()
         if floats is None or not self._integers.holds(data):
             return None
         padding = data.affine.zero_point if data.affine else 0
-        stored = for_products(floats.read(self._integers.all_values(data), padding))
+        found = patches(self._integers.all_values(data), floats.pixels, input_channels(user.layer), padding)
+        stored = for_products(input_rows(user.layer, found))
         inputs = data.affine.dequantize(stored) if data.affine else stored
         return Rows.centring(inputs, wanted=floats.outputs, float_inputs=floats.inputs)
 
@@ -183,7 +222,9 @@ class ReplayedRows:
         positions = choose_positions(output_shape, layer.channels, self._most[user], random)
         data = runs.reshape(-1, *layer.data.shape[1:]) if is_input else runs
         picks = [Picked(data.shape, output_shape, positions)]
-        return len(runs), row_reader(layer, picks)([data], 0) if is_input else output_rows(layer, [data], picks)
+        if is_input:
+            return len(runs), input_rows(layer, patches([data], input_pixels(layer, picks), input_channels(layer)))
+        return len(runs), output_rows(layer, patches([data], output_pixels(picks), layer.channels))
 
 
 def _joined(found: _BySample, samples: Sequence[int]) -> Array:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,11 +10,8 @@ import numpy as np
 
 from quantkit.graph import codes
 from quantkit.kernels import Array
-from quantkit.kernels.patches import Window, patch_pixels, patches
+from quantkit.kernels.patches import Window, patch_pixels
 from quantkit.ops.layers import Layer
-
-RowReader = Callable[[Iterable[Array], float], Array]
-"""From a layer's input for each sample, and the value that its padding holds, to [group, row, input] in that type."""
 
 
 @dataclass(frozen=True)
@@ -59,22 +56,29 @@ def choose_positions(output_shape: tuple[int, ...], channels: int, most: int, ra
     return np.arange(count) if count <= most else np.sort(random.choice(count, most, replace=False))
 
 
-def row_reader(layer: Layer, picks: Sequence[Picked]) -> RowReader:
-    """Reads the input values that the layer multiplies for these positions of its output."""
-    groups = group_count(layer)
-    channels = layer.width if layer.op.kind == "FULLY_CONNECTED" else layer.data.shape[-1]
+def input_channels(layer: Layer) -> int:
+    return layer.width if layer.op.kind == "FULLY_CONNECTED" else layer.data.shape[-1]
+
+
+def input_pixels(layer: Layer, picks: Sequence[Picked]) -> list[Array]:
+    """For each sample, [row, tap]: the pixels that the layer multiplies for these positions of its output."""
     pixels = []
     for shapes, alike in itertools.groupby(picks, lambda pick: (pick.input_shape, pick.output_shape)):
         positions = [pick.positions for pick in alike]
         ends = np.cumsum([len(own) for own in positions])
         pixels += np.split(_pixels(layer, *shapes, np.concatenate(positions)), ends[:-1])
+    return pixels
 
-    def read(values: Iterable[Array], padding: float) -> Array:
-        found = patches(values, pixels, channels, padding)
-        by_group = found.reshape(*found.shape[:2], groups, channels // groups).transpose(2, 0, 1, 3)
-        return by_group.reshape(groups, len(found), layer.width)
 
-    return read
+def output_pixels(picks: Sequence[Picked]) -> list[Array]:
+    return [pick.positions[:, None] for pick in picks]
+
+
+def input_rows(layer: Layer, found: Array) -> Array:
+    """From the [row, tap, channel] values at those pixels to [group, row, input]."""
+    groups = group_count(layer)
+    by_group = found.reshape(*found.shape[:2], groups, found.shape[2] // groups).transpose(2, 0, 1, 3)
+    return by_group.reshape(groups, len(found), layer.width)
 
 
 def _pixels(layer: Layer, input_shape: tuple[int, ...], output_shape: tuple[int, ...], positions: Array) -> Array:
@@ -93,10 +97,9 @@ def _pixels(layer: Layer, input_shape: tuple[int, ...], output_shape: tuple[int,
     return positions[:, None] if is_pointwise else patch_pixels(window, input_shape, output_shape, positions)
 
 
-def output_rows(layer: Layer, values: Iterable[Array], picks: Sequence[Picked]) -> Array:
-    """[group, row, output], from the layer's output for each sample."""
+def output_rows(layer: Layer, found: Array) -> Array:
+    """The same for its output's values, to [group, row, output]."""
     groups = group_count(layer)
-    found = patches(values, [pick.positions[:, None] for pick in picks], layer.channels)
     return np.ascontiguousarray(found.reshape(len(found), groups, layer.channels // groups).swapaxes(0, 1))
 
 

@@ -72,7 +72,7 @@ def _caches(fitting: Fitting, users: Sequence[User]) -> Iterator[dict[Subgraph, 
             samples = fitting.context.fitting_samples.of_entry(entry)
             if own and len(samples):
                 stops = {layer.op.key for user in own for layer in (user.layer, user.twin)}
-                # The float model's cache holds each layer's output beside its input, so it counts twice.
+                # The float model's cache may hold a layer's output beside its input, so it counts twice.
                 samples = fitting.context.workload.cacheable(samples, [source, source, quantized], stops)
                 caches[source] = CachedRows(fitting.context, source, quantized, own, samples)
         yield caches

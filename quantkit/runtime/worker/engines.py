@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from io import BufferedRandom, BufferedReader
+from io import BufferedReader
 from typing import Any, Protocol
 
 import numpy as np
@@ -79,19 +79,18 @@ class InterpreterEngine:
         self._last_call()
         return [self._interpreter.get_tensor(index) for index in self._outputs]
 
-    def run_on_files(
-        self, readers: list[BufferedReader], shapes: list[tuple[int, ...]], writers: list[BufferedRandom]
-    ) -> list[tuple[int, ...]]:
-        """Run the first subgraph with no copy between the files and the runtime. Returns the outputs' shapes."""
+    def run_on_files(self, readers: list[BufferedReader], shapes: list[tuple[int, ...]]) -> None:
+        """Run the first subgraph with no copy between the files and the runtime."""
         if shapes != self._shapes:
             self._allocate_for(shapes)
-        # The views get no names, since the interpreter refuses to run while a debugger keeps one alive.
+        # The view gets no name, since the interpreter refuses to run while a debugger keeps one alive.
         for position, index in enumerate(self._inputs):
             readers[position].readinto(self._interpreter.tensor(index)())
         self._interpreter.invoke()
-        for position, index in enumerate(self._outputs):
-            writers[position].write(self._interpreter.tensor(index)())
-        return [self._interpreter.tensor(index)().shape for index in self._outputs]
+
+    def output(self, position: int) -> Any:
+        """A view, which must be gone before the next call."""
+        return self._interpreter.tensor(self._outputs[position])()
 
     def _allocate_for(self, shapes: list[tuple[int, ...]]) -> None:
         """Give the first subgraph's inputs these shapes."""

@@ -70,18 +70,34 @@ def _histograms(table: Any, widths: list[int]) -> list[Any]:
 
 
 def advance(models: list[Loaded], request: dict[str, Any]) -> list[Any]:
-    """Run a piece of a model from files of stored values to others; return each output's shapes."""
+    """Run a piece of a model from files of stored values to others; return the shapes of each file's output.
+
+    A file takes one of the piece's outputs whole, or only some of its pixels.
+    """
     (model,) = models
-    assert isinstance(model.engine, InterpreterEngine)
-    by_sample = []
+    engine = model.engine
+    assert isinstance(engine, InterpreterEngine)
+    shapes: list[list[Any]] = [[] for _ in request["outputs"]]
     with ExitStack() as stack:
         readers = [stack.enter_context(open(item["path"], "rb")) for item in request["inputs"]]
-        writers = [stack.enter_context(open(path, "r+b")) for path in request["outputs"]]
+        writers = [stack.enter_context(open(item["path"], "r+b")) for item in request["outputs"]]
         for number in range(request["count"]):
             model.deadline.renew()
-            shapes = [item["shapes"][number] for item in request["inputs"]]
-            by_sample.append(model.engine.run_on_files(readers, shapes, writers))
-    return [[shapes[position] for shapes in by_sample] for position in range(len(writers))]
+            engine.run_on_files(readers, [item["shapes"][number] for item in request["inputs"]])
+            for place, item in enumerate(request["outputs"]):
+                shapes[place].append(engine.output(item["position"]).shape)
+                writers[place].write(_taken(engine.output(item["position"]), item, number))
+    return shapes
+
+
+def _taken(value: Any, item: dict[str, Any], number: int) -> Any:
+    """A pixel of -1 is padding, and gets zeros."""
+    if item["pixels"] is None or not value.size:
+        return value
+    pixels = item["pixels"][number]
+    found = value.reshape(-1, item["channels"]).take(pixels, axis=0, mode="clip")
+    found[pixels < 0] = 0
+    return found
 
 
 def latency(models: list[Loaded], request: dict[str, Any]) -> list[float]:

@@ -1,7 +1,17 @@
 import numpy as np
 import pytest
 
-from quantkit.algorithms.fitting.rows import Picked, group_count, output_rows, row_reader, to_grouped
+from quantkit.algorithms.fitting.rows import (
+    Picked,
+    group_count,
+    input_channels,
+    input_pixels,
+    input_rows,
+    output_pixels,
+    output_rows,
+    to_grouped,
+)
+from quantkit.kernels.patches import patches
 from quantkit.kernels.symmetric import as_rows
 from quantkit.ops.layers import layer_of
 from tests.builder import Net, call, interpreter, normal
@@ -27,6 +37,7 @@ def test_rows_times_weights_give_what_the_runtime_gives(form, seed):
     (output,) = call(interpreter(net.build(y), xnnpack=False), value)
     every = np.arange(output.size // layer.channels)
     picks = [Picked(value.shape, output.shape, positions) for positions in (every, every[1::3])]
-    inputs = row_reader(layer, picks)([value, -value], 0)
+    inputs = input_rows(layer, patches([value, -value], input_pixels(layer, picks), input_channels(layer)))
     weights = to_grouped(as_rows(layer.weights.values, layer.spec.axis), group_count(layer))
-    assert np.allclose(inputs @ weights, output_rows(layer, [output, -output], picks), atol=1e-4)
+    outputs = output_rows(layer, patches([output, -output], output_pixels(picks), layer.channels))
+    assert np.allclose(inputs @ weights, outputs, atol=1e-4)
