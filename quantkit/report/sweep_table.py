@@ -16,7 +16,7 @@ _RAM = {
 }
 _SAYS_LITTLE = "This computer's latency says little of the device, so speeds are compared by"
 _SPEED = {
-    "latency": "Latency is on one thread of this computer; \N{PLUS-MINUS SIGN} is its spread between turns.",
+    "latency": "Latency is on one thread of this computer; \N{PLUS-MINUS SIGN} is its standard error over the turns.",
     "cycles": f"{_SAYS_LITTLE} Vela's cycles. Sizes are of the files that Vela compiles.",
     "estimate": f"{_SAYS_LITTLE} an estimate from the arithmetic, as a share of the float model's time.",
 }

@@ -30,9 +30,9 @@ class SweepRow:
     latency_ms: float | None
     """Of one call, or of a language model's token, on one thread of this computer. None if it could not be timed."""
     latency_low_ms: float | None
-    """The same in a quick turn of the timing."""
+    """That, less its standard error over the turns of the timing."""
     latency_high_ms: float | None
-    """The same in a slow one. Rows whose spans overlap count as equally fast."""
+    """That, plus its standard error. Rows whose spans overlap count as equally fast."""
     cycles: int | None = None
     """For ethos-u: Vela's estimate of the NPU's cycles."""
     estimated_time: float

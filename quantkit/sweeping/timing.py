@@ -1,5 +1,6 @@
 """Times several files in turns, so that a change in the machine's load falls on all of them alike."""
 
+import math
 from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
@@ -14,10 +15,13 @@ _TURN_SECONDS = 0.02
 # A file whose call takes longer than this has averaged the noise out by itself, and gets fewer turns.
 _LONG_CALL_MS = 250
 _ROUNDS_IF_LONG = 2
+# Files that may be the quickest get more turns, since the recommendation hangs on their order.
+_ROUNDS_IF_CLOSE = 21
+_CLOSE = 1.15
 
 
 class Timing(NamedTuple):
-    """In milliseconds for a call: the middle turn, and the turns on either side of it."""
+    """In milliseconds for a call: the middle turn, and how far chance could move that."""
 
     middle: float
     low: float
@@ -25,19 +29,29 @@ class Timing(NamedTuple):
 
     @classmethod
     def of(cls, turns: Sequence[float]) -> "Timing":
-        """With enough turns, the quickest and the slowest are left out."""
-        kept = sorted(turns)[1:-1] if len(turns) >= _ROUNDS else sorted(turns)
-        return cls(median(kept), kept[0], kept[-1])
+        """The place of a median among so many turns has a standard error of half their square root."""
+        left_out = max(round((len(turns) - 1 - math.sqrt(len(turns))) / 2), 0)
+        return cls(median(turns), sorted(turns)[left_out], sorted(turns)[-1 - left_out])
 
 
 def time_in_turns(runner: Runner, programs: Sequence[Program], samples: Sequence[Sample]) -> list[Timing]:
     """Of the samples' last calls together, on one thread, while every other worker waits."""
     turns: list[list[float]] = [[] for _ in programs]
-    with progress_bar("Timing", _ROUNDS * len(programs), runner.progress, "turns") as advance:
-        for number in range(_ROUNDS):
-            for program, own in zip(programs, turns, strict=True):
-                if number < _ROUNDS_IF_LONG or min(own) < _LONG_CALL_MS:
-                    requests = ({"sample": sample.message, "seconds": _TURN_SECONDS} for sample in samples)
-                    own.append(1000 * sum(runner.ask("latency", [program], request)[0] for request in requests))
-                advance(1)
+    with progress_bar("Timing", _ROUNDS_IF_CLOSE, runner.progress, "rounds") as advance:
+        for number in range(_ROUNDS_IF_CLOSE):
+            for place in _due(turns, number):
+                requests = ({"sample": sample.message, "seconds": _TURN_SECONDS} for sample in samples)
+                seconds = sum(runner.ask("latency", [programs[place]], request)[0] for request in requests)
+                turns[place].append(1000 * seconds)
+            advance(1)
     return [Timing.of(own) for own in turns]
+
+
+def _due(turns: Sequence[Sequence[float]], number: int) -> list[int]:
+    """The files that have a turn in this round."""
+    places = [place for place, own in enumerate(turns) if number < _ROUNDS_IF_LONG or min(own) < _LONG_CALL_MS]
+    if number < _ROUNDS:
+        return places
+    timings = [Timing.of(own) for own in turns]
+    close = [place for place in places if timings[place].low <= _CLOSE * min(one.high for one in timings)]
+    return close if len(close) > 1 else []
