@@ -20,6 +20,8 @@ from quantkit.spelling import spelled
 _SAME_TIME = 1.05
 _SAME_BYTES = 1.02
 _SAME_DB = 1.0
+# However noisy the timing, a larger lead than this is more likely real than not, and too much to give away.
+_SAME_NOISY_TIME = 1.15
 # Where the samples are too few to show that a model is close, it must seem closer by so much.
 _DOUBT_DB = 5.0
 
@@ -41,7 +43,7 @@ def _needs_less_ram(row: SweepRow, other: SweepRow) -> bool:
 
 def _is_quicker_here(row: SweepRow, other: SweepRow) -> bool:
     are_apart = _is_less(row.latency_high_ms, other.latency_low_ms, 1)
-    return are_apart and _is_less(row.latency_ms, other.latency_ms, _SAME_TIME)
+    return _is_less(row.latency_ms, other.latency_ms, _SAME_TIME if are_apart else _SAME_NOISY_TIME)
 
 
 _QUICKER: dict[str, _Order] = {

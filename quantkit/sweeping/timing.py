@@ -18,6 +18,10 @@ _ROUNDS_IF_LONG = 2
 # Files that may be the quickest get more turns, since the recommendation hangs on their order.
 _ROUNDS_IF_CLOSE = 21
 _CLOSE = 1.15
+_SETTLED = 1.03
+
+Round = dict[int, float]
+"""The milliseconds of each file that had a turn, by its place."""
 
 
 class Timing(NamedTuple):
@@ -36,22 +40,35 @@ class Timing(NamedTuple):
 
 def time_in_turns(runner: Runner, programs: Sequence[Program], samples: Sequence[Sample]) -> list[Timing]:
     """Of the samples' last calls together, on one thread, while every other worker waits."""
-    turns: list[list[float]] = [[] for _ in programs]
+
+    def turn(program: Program) -> float:
+        requests = ({"sample": sample.message, "seconds": _TURN_SECONDS} for sample in samples)
+        return 1000 * sum(runner.ask("latency", [program], request)[0] for request in requests)
+
+    rounds: list[Round] = []
+    due = list(range(len(programs)))
     with progress_bar("Timing", _ROUNDS_IF_CLOSE, runner.progress, "rounds") as advance:
-        for number in range(_ROUNDS_IF_CLOSE):
-            for place in _due(turns, number):
-                requests = ({"sample": sample.message, "seconds": _TURN_SECONDS} for sample in samples)
-                seconds = sum(runner.ask("latency", [programs[place]], request)[0] for request in requests)
-                turns[place].append(1000 * seconds)
+        while due:
+            rounds.append({place: turn(programs[place]) for place in due})
+            due = _due(rounds)
             advance(1)
-    return [Timing.of(own) for own in turns]
+    return timings_of(rounds)
 
 
-def _due(turns: Sequence[Sequence[float]], number: int) -> list[int]:
-    """The files that have a turn in this round."""
-    places = [place for place, own in enumerate(turns) if number < _ROUNDS_IF_LONG or min(own) < _LONG_CALL_MS]
-    if number < _ROUNDS:
+def timings_of(rounds: Sequence[Round]) -> list[Timing]:
+    """A computer's speed drifts. What all the turns of a round have in common is that drift, so it is taken out."""
+    usual = {place: median(one[place] for one in rounds if place in one) for place in rounds[0]}
+    drifts = [median(one[place] / usual[place] for place in one) if len(one) > 1 else 1 for one in rounds]
+    pairs = list(zip(rounds, drifts, strict=True))
+    return [Timing.of([one[place] / drift for one, drift in pairs if place in one]) for place in usual]
+
+
+def _due(rounds: Sequence[Round]) -> list[int]:
+    """The files that have a turn in the next round."""
+    timings = timings_of(rounds)
+    places = [place for place, own in enumerate(timings) if len(rounds) < _ROUNDS_IF_LONG or own.low < _LONG_CALL_MS]
+    if len(rounds) < _ROUNDS:
         return places
-    timings = [Timing.of(own) for own in turns]
     close = [place for place in places if timings[place].low <= _CLOSE * min(one.high for one in timings)]
-    return close if len(close) > 1 else []
+    is_settled = all(timings[place].high <= _SETTLED * timings[place].low for place in close)
+    return [] if is_settled or len(close) < 2 or len(rounds) == _ROUNDS_IF_CLOSE else close

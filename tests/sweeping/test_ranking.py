@@ -11,7 +11,7 @@ from quantkit.results.comparison import Check, Metric
 from quantkit.results.sweep import SweepRow
 from quantkit.sweeping.processor import describe, this_processor
 from quantkit.sweeping.ranking import Ranking
-from quantkit.sweeping.timing import Timing
+from quantkit.sweeping.timing import Timing, timings_of
 from tests.builder import Net, normal
 
 
@@ -56,8 +56,15 @@ def test_a_row_is_beaten_only_by_one_that_is_worse_in_nothing():
 
 
 def test_a_lead_within_the_noise_of_the_timing_decides_nothing():
-    assert ranked(row("a", 100, 2, 30, noise=0.3), row("b", 90, 2.4, 30, noise=0.3))[:2] == ({"b"}, "b")
-    assert ranked(row("a", 100, 2, 30, noise=0.1), row("b", 90, 2.4, 30, noise=0.1))[:2] == ({"a", "b"}, "a")
+    assert ranked(row("a", 100, 2, 30, noise=0.3), row("b", 90, 2.2, 30, noise=0.3))[:2] == ({"b"}, "b")
+    assert ranked(row("a", 100, 2, 30, noise=0.05), row("b", 90, 2.2, 30, noise=0.05))[:2] == ({"a", "b"}, "a")
+    assert ranked(row("a", 100, 2, 30, noise=0.3), row("b", 90, 2.4, 30, noise=0.3))[1] == "a"
+
+
+def test_a_drift_of_the_computers_speed_hides_no_lead():
+    rounds = [{0: 10 * drift, 1: 11 * drift} for drift in (1, 1.4, 0.7, 1.3, 0.8, 1, 1.2)]
+    quick, slow = timings_of(rounds)
+    assert quick.high < slow.low and round(slow.middle / quick.middle, 6) == 1.1
 
 
 def test_labels_overrule_closeness_only_when_they_are_sure():
